@@ -1,0 +1,3 @@
+"""Token mixers: the registry, and one file a mixer. Importing a file registers its mixer."""
+
+from vca_gen.attention import softmax, vca  # noqa: F401

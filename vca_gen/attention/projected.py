@@ -1,0 +1,43 @@
+"""What most mixers share: the four projections, and a depthwise convolution on the token grid."""
+
+from torch import Tensor, nn
+
+from vca_gen.ops.vca_reference import from_grid, split_heads, to_grid
+from vca_gen.runtime.errors import UserError
+
+Grid = tuple[int, ...]
+
+
+class ProjectedMixer(nn.Module):
+    """A mixer between the usual `qkv` and `proj` layers. A subclass writes `mix`."""
+
+    def __init__(self, dim: int, num_heads: int) -> None:
+        super().__init__()
+        if dim % num_heads:
+            raise UserError(f"{num_heads} heads do not divide the width {dim}.")
+        self.dim, self.num_heads, self.head_dim = dim, num_heads, dim // num_heads
+        self.qkv = nn.Linear(dim, 3 * dim)
+        self.proj = nn.Linear(dim, dim)
+
+    def forward(self, tokens: Tensor, grid: Grid) -> Tensor:
+        return self.proj(self.mix(self.qkv(tokens), tuple(grid)))
+
+    def mix(self, qkv: Tensor, grid: Grid) -> Tensor:
+        """From packed (batch, tokens, 3 x width) to the input of `proj`."""
+        raise NotImplementedError
+
+    def heads(self, qkv: Tensor) -> list[Tensor]:
+        """q, k and v, each (batch, heads, tokens, head size)."""
+        return [split_heads(part, self.num_heads) for part in qkv.chunk(3, dim=-1)]
+
+    def values(self, qkv: Tensor) -> Tensor:
+        return qkv[..., 2 * self.dim :]
+
+
+def depthwise_conv(channels: int, kernel: int = 3, axes: int = 2) -> nn.Conv2d | nn.Conv3d:
+    return (nn.Conv2d if axes == 2 else nn.Conv3d)(channels, channels, kernel, padding=kernel // 2, groups=channels)
+
+
+def convolve_tokens(conv: nn.Module, tokens: Tensor, grid: Grid) -> Tensor:
+    """Applies a convolution to tokens that lie row-major on the grid. Prefix tokens get zero."""
+    return from_grid(conv(to_grid(tokens, grid)), tokens.shape[1])

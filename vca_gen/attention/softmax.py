@@ -1,0 +1,26 @@
+"""Ordinary attention, with VCA's depthwise term as an option: the control for how much that term alone gives."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from vca_gen.attention.projected import Grid, ProjectedMixer, convolve_tokens, depthwise_conv
+from vca_gen.attention.registry import Site, register_attention
+from vca_gen.ops.vca_reference import join_heads
+from vca_gen.runtime.settings import Settings
+
+
+class SoftmaxOptions(Settings):
+    local: bool = False
+    """Add a 3x3 depthwise convolution of V."""
+
+
+@register_attention("softmax", SoftmaxOptions)
+class SoftmaxAttention(ProjectedMixer):
+    def __init__(self, site: Site, options: SoftmaxOptions) -> None:
+        super().__init__(site.dim, site.num_heads)
+        self.local = depthwise_conv(site.dim) if options.local else None
+
+    def mix(self, qkv: Tensor, grid: Grid) -> Tensor:
+        q, k, v = self.heads(qkv)
+        mixed = join_heads(F.scaled_dot_product_attention(q, k, v))
+        return mixed if self.local is None else mixed + convolve_tokens(self.local, self.values(qkv), grid)

@@ -1,0 +1,168 @@
+"""Visual-Contrast Attention (Pu et al., arXiv 2511.00833) and its ablations. docs/attention.md has the definition."""
+
+import math
+from typing import Any, Literal, Self
+
+import torch
+import torch.nn.functional as F
+from pydantic import field_validator, model_validator
+from torch import Tensor, nn
+
+from vca_gen.attention.contrast import Contrast
+from vca_gen.attention.projected import Grid, ProjectedMixer, convolve_tokens, depthwise_conv
+from vca_gen.attention.registry import Site, register_attention
+from vca_gen.ops import vca_reference as plain
+from vca_gen.ops.backend import HasKernels
+from vca_gen.ops.vca_fused import HEAD_SIZES, MOST_CELLS, fused_vca
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.settings import Settings, Sides
+
+Stream = Literal["pool+embedding", "pool", "embedding"]
+
+
+class VCAOptions(Settings):
+    pool: Sides | None = None
+    """The grid of contrast tokens. By default half the token grid's side, rounded up, and at most 8."""
+    joint: bool = True
+    """One Stage II softmax over both streams, rather than one over each."""
+    half_scale: bool = False
+    """Scale Stage II by 1/sqrt(d/2) rather than 1/sqrt(d)."""
+    local: bool = True
+    """Add a depthwise convolution of V."""
+    generator: Literal["avg", "max", "conv"] = "avg"
+    """How q becomes the pooled content."""
+    stages: Literal["both", "first", "second"] = "both"
+    """Which stages subtract a negative map."""
+    positive: Stream = "pool+embedding"
+    """What the positive tokens are made of."""
+    negative: Stream = "pool+embedding"
+    """What the negative tokens are made of."""
+    differential: bool = False
+    """No embeddings: the two streams are the two halves of each head, each with its own softmax."""
+
+    @field_validator("pool")
+    @classmethod
+    def _two_or_three_sides(cls, pool: Grid | None) -> Grid | None:
+        if pool is not None and not 1 <= len(pool) <= 3:
+            raise ValueError("give one side for a square, two for an image or three for a volume")
+        return pool * 2 if pool is not None and len(pool) == 1 else pool
+
+    @model_validator(mode="after")
+    def _differential_stands_alone(self) -> Self:
+        if self.differential and (self.stages, self.positive, self.negative) != ("both", *["pool+embedding"] * 2):
+            raise ValueError("differential has its own streams in both stages: leave stages, positive and negative out")
+        return self
+
+
+def default_pool(grid: Grid) -> Grid:
+    return tuple(min(8, (side + 1) // 2) for side in grid)
+
+
+class VisualContrastAttention(ProjectedMixer, HasKernels):
+    """Call it as `layer(tokens, grid)`. Tokens beyond the grid's count are a prefix. A pool of three sides takes volumes.
+
+    `options` are the other fields of `VCAOptions`.
+    """
+
+    kernel_name = "VCA"
+
+    def __init__(self, dim: int, num_heads: int, pool: Grid | int = (8, 8), depth: int = 0, **options: Any) -> None:
+        super().__init__(dim, num_heads)
+        chosen = VCAOptions.parse({"pool": pool, **options})
+        self.pool: Grid = chosen.pool or (8, 8)
+        self.generator, self.differential = chosen.generator, chosen.differential
+        self.streams = ("pool", "pool") if chosen.differential else (chosen.positive, chosen.negative)
+        self.joint = chosen.joint and not chosen.differential
+        self.stage1_scale = (self.head_dim / (2 if chosen.differential else 1)) ** -0.5
+        self.stage2_scale = (self.head_dim / (2 if chosen.differential or chosen.half_scale else 1)) ** -0.5
+
+        embedded = sum("embedding" in stream for stream in self.streams)
+        self.embedding = nn.Parameter(torch.randn(embedded, math.prod(self.pool), dim)) if embedded else None
+        self.stage1 = Contrast(self.head_dim, self.head_dim, depth) if chosen.stages != "second" else None
+        self.stage2 = Contrast(self.head_dim, self.head_dim, depth) if chosen.stages != "first" else None
+        self.local = depthwise_conv(dim, axes=len(self.pool)) if chosen.local else None
+        dense_conv = nn.Conv2d if len(self.pool) == 2 else nn.Conv3d
+        self.reduce = dense_conv(dim, dim, 3, stride=2, padding=1) if chosen.generator == "conv" else nn.Identity()
+
+    def shape_obstacle(self) -> str | None:
+        if self.generator != "avg" or self.streams != ("pool+embedding",) * 2 or None in (self.stage1, self.stage2):
+            return "the kernels do not cover the ablations"
+        if len(self.pool) != 2 or self.pool[0] * self.pool[1] > MOST_CELLS:
+            return f"the kernels cover 2-D pools of up to {MOST_CELLS} cells"
+        return None if self.head_dim in HEAD_SIZES else "the kernels cover head sizes 32, 64 and 72"
+
+    def mix(self, qkv: Tensor, grid: Grid) -> Tensor:
+        prefix = qkv.shape[1] - math.prod(grid)
+        if len(grid) != len(self.pool) or prefix < 0:
+            raise UserError(f"The grid {grid} does not fit {qkv.shape[1]} tokens and the pool {self.pool}.")
+        if self.obstacle(qkv.device, qkv.dtype, "the kernels take no prefix tokens" if prefix else None):
+            return self._mix_plainly(qkv, grid)
+        assert self.stage1 is not None and self.stage2 is not None and self.embedding is not None
+        lams, gains = (torch.stack(pair) for pair in zip(self.stage1(), self.stage2(), strict=True))
+        local: Any = None if self.local is None else (self.local.weight, self.local.bias)
+        return fused_vca(
+            qkv, self.embedding, lams, gains, local, self.num_heads, grid, self.pool, self.stage2_scale, self.joint
+        )
+
+    def _pooled(self, qkv: Tensor, grid: Grid) -> Tensor:
+        image = self.reduce(plain.to_grid(qkv[..., : self.dim], grid))
+        if self.generator == "max":
+            largest = F.adaptive_max_pool2d if len(grid) == 2 else F.adaptive_max_pool3d
+            return plain.from_grid(largest(image, self.pool))
+        return plain.from_grid(plain.average_pool(image, self.pool))
+
+    def _contrast_tokens(self, pooled: Tensor) -> Tensor:
+        """t+ and then t-, by head."""
+        streams, row = [], 0
+        for stream in self.streams:
+            tokens = pooled if "pool" in stream else torch.zeros_like(pooled)
+            if self.embedding is not None and "embedding" in stream:
+                tokens, row = (tokens + self.embedding[row]).to(pooled.dtype), row + 1
+            streams.append(plain.split_heads(tokens, self.num_heads))
+        if self.differential:
+            first_half = torch.arange(self.head_dim, device=pooled.device) < self.head_dim // 2
+            streams = [streams[0] * first_half, streams[1] * ~first_half]
+        return torch.cat(streams, dim=-2)
+
+    def _mix_plainly(self, qkv: Tensor, grid: Grid) -> Tensor:
+        q, k, v = self.heads(qkv)
+        pooled = self._pooled(qkv, grid)
+        contrast = self._contrast_tokens(pooled)
+        if self.stage1 is None:
+            summary = F.scaled_dot_product_attention(plain.split_heads(pooled, self.num_heads), k, v)
+        else:
+            lam, gain = self.stage1()
+            summary = plain.summarise(contrast, k, v, lam, gain, self.stage1_scale)
+        if self.stage2 is None:
+            heads = F.scaled_dot_product_attention(q, contrast.chunk(2, dim=-2)[0], summary, scale=self.stage2_scale)
+        else:
+            lam, gain = self.stage2()
+            heads = plain.read_out(q, contrast, summary, lam, gain, self.stage2_scale, self.joint)
+        mixed = plain.join_heads(heads)
+        return mixed if self.local is None else mixed + convolve_tokens(self.local, self.values(qkv), grid)
+
+    def stage1_maps(self, tokens: Tensor, grid: Grid) -> tuple[Tensor, Tensor, Tensor]:
+        """A+, A- and A+ - lambda A- of Stage I, each (batch, heads, cells, tokens)."""
+        if self.stage1 is None:
+            raise UserError("This VCA layer has no contrast in Stage I, so it has no maps to draw.")
+        qkv = self.qkv(tokens)
+        logits = self._contrast_tokens(self._pooled(qkv, grid)) @ self.heads(qkv)[1].mT * self.stage1_scale
+        positive, negative = logits.softmax(-1).chunk(2, dim=-2)
+        return positive, negative, positive - self.stage1()[0] * negative
+
+    def multiply_adds(self, grid: Grid) -> int:
+        """By the definition, which subtracts Stage II's maps before their one product with the summary."""
+        tokens = math.prod(grid)
+        logits = 1 if self.differential else 2
+        products = (2 if self.stage1 is None else logits + 2) + (2 if self.stage2 is None else logits + 1)
+        taps = 3 ** len(grid)
+        total = tokens * self.dim * (4 * self.dim + products * math.prod(self.pool) + taps * (self.local is not None))
+        return total + (self.generator == "conv") * taps * self.dim**2 * math.prod((side + 1) // 2 for side in grid)
+
+
+@register_attention("vca", VCAOptions)
+def _build(site: Site, options: VCAOptions) -> VisualContrastAttention:
+    pool = options.pool or default_pool(site.grid)
+    if len(pool) != len(site.grid):
+        raise UserError(f"The pool {pool} needs as many sides as the token grid {site.grid}.")
+    return VisualContrastAttention(site.dim, site.num_heads, pool, site.depth, **options.model_dump(exclude={"pool"}))

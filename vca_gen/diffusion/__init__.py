@@ -1,0 +1,1 @@
+"""Objectives, solvers and guidance. They see a callable, never a model class."""

@@ -1,0 +1,1 @@
+"""From weights or pictures to scores."""

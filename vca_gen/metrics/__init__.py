@@ -1,0 +1,1 @@
+"""Feature extractors and the distances between sets of features."""

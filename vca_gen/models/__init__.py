@@ -1,0 +1,1 @@
+"""The DiT and SiT backbone."""

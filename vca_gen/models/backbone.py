@@ -1,0 +1,107 @@
+"""The transformer that DiT and SiT share."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from vca_gen.attention.registry import Site, create_attention
+from vca_gen.models.block import Block, FinalLayer
+from vca_gen.models.config import ModelConfig, shape_of
+from vca_gen.models.embeddings import LabelEmbedding, PatchEmbedding, TimeEmbedding, position_table
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.seeds import generator_for
+
+
+class Backbone(nn.Module):
+    """`model(x, t, y)`. The label `num_classes` means no class; dropping labels is the trainer's job."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.config = config
+        self.activation_checkpointing = False
+        width = config.width
+        self.pos_embed = nn.Parameter(position_table(config.grid, width), requires_grad=False)
+        self.x_embedder = PatchEmbedding(config.in_channels, width, config.patch_size)
+        self.t_embedder = TimeEmbedding(width, config.time_frequency_shift)
+        self.y_embedder = LabelEmbedding(config.num_classes + config.null_class, width)
+        self.blocks = nn.ModuleList()
+        for depth in range(config.depth):
+            name = config.mixer_of(depth)
+            site = Site(width, config.num_heads, config.grid, depth)
+            mixer = create_attention(name, site, config.attention_options[name])
+            self.blocks.append(Block(width, mixer, config.mlp_norm_eps))
+        self.final_layer = FinalLayer(width, config.patch_size**2 * config.head_channels)
+
+    def forward(self, x: Tensor, t: Tensor, y: Tensor) -> Tensor:
+        config = self.config
+        if x.shape[1:] != (config.in_channels, *config.input_size):
+            raise UserError(f"This model takes (batch, {config.in_channels}, *{config.input_size}), not {tuple(x.shape)}.")
+        stream = self.x_embedder(x) + self.pos_embed
+        condition = self.t_embedder(t) + self.y_embedder(y)
+        for block in self.blocks:
+            if self.activation_checkpointing and torch.is_grad_enabled():
+                stream = checkpoint(block, stream, condition, config.grid, use_reentrant=False, preserve_rng_state=False)
+            else:
+                stream = block(stream, condition, config.grid)
+        patches = self.final_layer(stream, condition).view(len(x), *config.grid, config.patch_size, config.patch_size, -1)
+        out = patches.permute(0, 5, 1, 3, 2, 4).reshape(len(x), -1, *config.input_size)
+        return out if config.family == "DiT" else out[:, : config.in_channels]
+
+    @torch.no_grad()
+    def initialise(self, seed: int) -> None:
+        """The original's scheme. Each layer draws by its name, so models that differ in a mixer share all the rest."""
+        for name, layer in self.named_modules():
+            if not (isinstance(layer, nn.Linear | nn.Embedding) or layer is self.x_embedder.proj):
+                continue
+            generator = generator_for(seed, "init", name.replace(".inner", ""))
+            if "adaLN_modulation" in name or name.startswith("final_layer"):
+                layer.weight.zero_()
+            elif name.startswith(("t_embedder", "y_embedder")):
+                layer.weight.normal_(std=0.02, generator=generator)
+            else:
+                nn.init.xavier_uniform_(layer.weight.flatten(1), generator=generator)
+            if (bias := getattr(layer, "bias", None)) is not None:
+                bias.zero_()
+
+    def compile_blocks(self) -> None:
+        """In place, so that parameter names stay as they are and equal blocks share one compilation."""
+        for block in (*self.blocks, self.final_layer):
+            block.compile(dynamic=False)
+
+
+def fresh_model(config: ModelConfig, seed: int) -> Backbone:
+    """A model ready to train. The caller's random state is left alone."""
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        torch.default_generator.manual_seed(seed)
+        model = Backbone(config)
+    model.initialise(seed)
+    return model
+
+
+def empty_model(config: ModelConfig) -> Backbone:
+    """A model whose parameters are on the meta device, for counting and loading."""
+    from accelerate import init_empty_weights
+
+    with torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
+        return Backbone(config)
+
+
+def create_model(
+    name: str = "DiT-S/2",
+    attention: str = "vca",
+    input_size: int | tuple[int, int] = 32,
+    in_channels: int = 4,
+    num_classes: int = 1000,
+    attention_options: Mapping[str, Any] | None = None,
+    **overrides: Any,
+) -> Backbone:
+    """A freshly initialised model, seeded from torch's global generator. `overrides` are fields of `ModelConfig`."""
+    given = {"attention": attention, "input_size": input_size, "in_channels": in_channels, "num_classes": num_classes}
+    config = ModelConfig.parse(shape_of(name) | given | {"attention_options": attention_options} | overrides)
+    device = torch.get_default_device()
+    if device.type == "meta":
+        return Backbone(config)
+    return fresh_model(config, int(torch.randint(2**31, (), device="cpu"))).to(device)

@@ -1,0 +1,93 @@
+"""The size table, and the settings that fix a model's shape."""
+
+import re
+from typing import Any, Literal, Self
+
+from pydantic import PositiveFloat, PositiveInt, field_validator, model_validator
+
+from vca_gen.attention.registry import options_by_mixer
+from vca_gen.ops.adaln import NORM_EPS
+from vca_gen.runtime.errors import UserError, suggestion
+from vca_gen.runtime.settings import Settings, Sides, as_items
+
+Family = Literal["DiT", "SiT"]
+# depth, width, heads
+SIZES = {"Nano": (4, 64, 2), "S": (12, 384, 6), "B": (12, 768, 12), "L": (24, 1024, 16), "XL": (28, 1152, 16)}
+MODEL_NAMES = [f"{family}-{size}/{patch}" for family in ("DiT", "SiT") for size in SIZES for patch in (1, 2, 4, 8)]
+
+
+def shape_of(name: str) -> dict[str, Any]:
+    """The fields of `ModelConfig` that a name such as DiT-S/2 fixes."""
+    if name not in MODEL_NAMES:
+        raise UserError(
+            f"Unknown model '{name}'.{suggestion(name, MODEL_NAMES)} "
+            "Models are {DiT,SiT}-{Nano,S,B,L,XL}/{1,2,4,8}."
+        )
+    family, size, patch = re.split("[-/]", name)
+    depth, width, heads = SIZES[size]
+    return {"family": family, "depth": depth, "width": width, "num_heads": heads, "patch_size": int(patch)}
+
+
+class ModelConfig(Settings):
+    family: Family
+    depth: PositiveInt
+    width: PositiveInt
+    num_heads: PositiveInt
+    patch_size: PositiveInt
+    input_size: Sides = (32, 32)
+    """Height and width of the latents or pixels that the model sees."""
+    in_channels: PositiveInt = 4
+    num_classes: PositiveInt = 1000
+    attention: str = "vca"
+    """A mixer's name, or several with commas between, which repeat from block to block."""
+    attention_options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
+    learn_sigma: bool = True
+    """Whether the head has a second set of channels. SiT keeps and ignores them, as the original does."""
+    null_class: bool = True
+    """Whether the label table has a row for no class, which guidance needs."""
+    time_frequency_shift: int = 0
+    """1 for weights from diffusers, which divides the time frequencies' exponents by 127 rather than 128."""
+    mlp_norm_eps: PositiveFloat = NORM_EPS
+
+    @model_validator(mode="before")
+    @classmethod
+    def _spell_out_options(cls, values: dict[str, Any]) -> dict[str, Any]:
+        names = as_items(values.get("attention", "vca"))
+        if not names:
+            raise ValueError("attention is empty")
+        options = options_by_mixer(names, values.get("attention_options") or {})
+        return values | {"attention": ",".join(names), "attention_options": options}
+
+    @field_validator("input_size")
+    @classmethod
+    def _two_sides(cls, size: tuple[int, ...]) -> tuple[int, ...]:
+        if len(size) not in (1, 2):
+            raise ValueError("give one side, or a height and a width")
+        return size * 2 if len(size) == 1 else size
+
+    @model_validator(mode="after")
+    def _patches_fit(self) -> Self:
+        if any(side % self.patch_size for side in self.input_size):
+            raise ValueError(
+                f"The patch size {self.patch_size} does not divide the model's input, {self.input_size[0]} x "
+                f"{self.input_size[1]}. Change --image-size or the number after the slash in --model"
+            )
+        return self
+
+    @property
+    def name(self) -> str:
+        sizes = {shape: size for size, shape in SIZES.items()}
+        size = sizes.get((self.depth, self.width, self.num_heads), f"{self.depth}x{self.width}")
+        return f"{self.family}-{size}/{self.patch_size}"
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        return self.input_size[0] // self.patch_size, self.input_size[1] // self.patch_size
+
+    @property
+    def head_channels(self) -> int:
+        return self.in_channels * (2 if self.learn_sigma else 1)
+
+    def mixer_of(self, block: int) -> str:
+        names = self.attention.split(",")
+        return names[block % len(names)]

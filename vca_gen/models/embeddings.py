@@ -1,0 +1,51 @@
+"""How patches, positions, times and labels enter the model. Attribute names are those of the original DiT's files."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+TIME_FEATURES = 256
+
+
+def position_table(grid: tuple[int, int], width: int) -> Tensor:
+    """(1, tokens, width), in four quarters: sin(column), cos(column), sin(row), cos(row)."""
+    frequencies = 10000.0 ** -(torch.arange(width // 4, dtype=torch.float64) / (width // 4))
+    rows, columns = torch.meshgrid(torch.arange(grid[0]), torch.arange(grid[1]), indexing="ij")
+    angles = [position.reshape(-1, 1) * frequencies for position in (columns, rows)]
+    return torch.cat([wave(angle) for angle in angles for wave in (torch.sin, torch.cos)], dim=1).float()[None]
+
+
+class PatchEmbedding(nn.Module):
+    def __init__(self, channels: int, width: int, patch_size: int) -> None:
+        super().__init__()
+        self.patch_size = patch_size
+        self.proj = nn.Conv2d(channels, width, patch_size, stride=patch_size)
+
+    def forward(self, images: Tensor) -> Tensor:
+        # The convolution as one matrix product: it leaves the tokens contiguous and its backward pass deterministic.
+        patches = images.unfold(2, self.patch_size, self.patch_size).unfold(3, self.patch_size, self.patch_size)
+        return F.linear(patches.movedim(1, 3).flatten(3).flatten(1, 2), self.proj.weight.flatten(1), self.proj.bias)
+
+
+class TimeEmbedding(nn.Module):
+    def __init__(self, width: int, frequency_shift: int) -> None:
+        super().__init__()
+        self.frequency_shift = frequency_shift
+        self.mlp = nn.Sequential(nn.Linear(TIME_FEATURES, width), nn.SiLU(), nn.Linear(width, width))
+
+    def forward(self, t: Tensor) -> Tensor:
+        half = TIME_FEATURES // 2
+        exponents = -math.log(10000) * torch.arange(half, device=t.device, dtype=torch.float32)
+        angles = t[:, None].float() * torch.exp(exponents / (half - self.frequency_shift))
+        return self.mlp(torch.cat([angles.cos(), angles.sin()], dim=1).to(next(self.parameters()).dtype))
+
+
+class LabelEmbedding(nn.Module):
+    def __init__(self, rows: int, width: int) -> None:
+        super().__init__()
+        self.embedding_table = nn.Embedding(rows, width)
+
+    def forward(self, labels: Tensor) -> Tensor:
+        return self.embedding_table(labels)

@@ -1,0 +1,1 @@
+"""Each fused op: a plain PyTorch reference beside its Triton kernels."""

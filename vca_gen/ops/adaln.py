@@ -1,0 +1,116 @@
+"""adaLN's step between two branches: add the gated branch to the stream, then norm and modulate it for the next.
+
+Either half may be absent. Both paths return the new stream and the next branch's input.
+"""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+NORM_EPS = 1e-6
+WIDTH_MULTIPLE = 32
+# Tile sizes from a sweep on an H100.
+FORWARD_TILES = {"BLOCK": 4, "num_warps": 4}
+BACKWARD_TILES = {"BLOCK": 4, "CHUNK": 32, "num_warps": 4}
+
+
+def modulate(stream: Tensor, shift: Tensor, scale: Tensor, eps: float = NORM_EPS) -> Tensor:
+    normed = F.layer_norm(stream, stream.shape[-1:], eps=eps)
+    return torch.addcmul(shift[:, None], normed, 1 + scale[:, None].to(normed.dtype))
+
+
+def add_gated(stream: Tensor, update: Tensor, gate: Tensor) -> Tensor:
+    return torch.addcmul(stream, update, gate[:, None])
+
+
+def _sizes(stream: Tensor, gate: Tensor | None, scale: Tensor | None) -> dict[str, Any]:
+    _, tokens, width = stream.shape
+    (stride,) = {vector.stride(0) for vector in (gate, scale) if vector is not None}
+    channels = math.gcd(width, 256)
+    halves = {"GATED": gate is not None, "NORMED": scale is not None}
+    return {"N": tokens, "STRIDE": stride, "PIECES": width // channels, "CHANNELS": channels, **halves}
+
+
+def _like(stream: Tensor, source: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
+    """A custom op cannot return None, so the output of an absent half is empty."""
+    return stream.new_empty(0) if source is None else stream.new_empty(stream.shape, dtype=dtype or source.dtype)
+
+
+def _forward_outputs(
+    stream: Tensor, update: Tensor | None, gate: Tensor | None, shift: Tensor | None, scale: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    return _like(stream, gate, stream.dtype), _like(stream, scale)
+
+
+@torch.library.custom_op("vca_gen::adaln_forward", mutates_args=())
+def adaln_forward(
+    stream: Tensor, update: Tensor | None, gate: Tensor | None, shift: Tensor | None, scale: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    from vca_gen.ops import adaln_kernels
+
+    outputs = _forward_outputs(stream, update, gate, shift, scale)
+    with torch.cuda.device_of(stream):
+        adaln_kernels.adaln_forward[math.ceil(stream.shape[1] / FORWARD_TILES["BLOCK"]), len(stream)](
+            stream, update, gate, shift, scale, *outputs, **_sizes(stream, gate, scale), **FORWARD_TILES
+        )
+    return outputs
+
+
+def _backward_outputs(
+    dnew_stream: Tensor, dmodulated: Tensor | None, new_stream: Tensor | None, update: Tensor | None, *_: Any
+) -> tuple[Tensor, Tensor, Tensor]:
+    batch, tokens, width = dnew_stream.shape
+    chunks = (tokens - 1) // BACKWARD_TILES["CHUNK"] + 1
+    shares = dnew_stream.new_empty(batch, chunks, 3, width, dtype=torch.float32)
+    return _like(dnew_stream, new_stream), _like(dnew_stream, update), shares
+
+
+@torch.library.custom_op("vca_gen::adaln_backward", mutates_args=())
+def adaln_backward(
+    dnew_stream: Tensor, dmodulated: Tensor | None, new_stream: Tensor | None, update: Tensor | None,
+    gate: Tensor | None, scale: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
+    from vca_gen.ops import adaln_kernels
+
+    outputs = _backward_outputs(dnew_stream, dmodulated, new_stream, update)
+    with torch.cuda.device_of(dnew_stream):
+        adaln_kernels.adaln_backward[outputs[2].shape[1], len(dnew_stream)](
+            new_stream, update, gate, scale, dnew_stream, dmodulated, *outputs,
+            **_sizes(dnew_stream, gate, scale), **BACKWARD_TILES,
+        )  # fmt: skip
+    return outputs
+
+
+adaln_forward.register_fake(_forward_outputs)
+adaln_backward.register_fake(_backward_outputs)
+
+
+class _FusedAdaLN(torch.autograd.Function):
+    """A Function, as a custom op may not hand its input back, and the stream's two gradients are summed in-kernel."""
+
+    @staticmethod
+    def forward(ctx: Any, stream: Tensor, update: Any, gate: Any, shift: Any, scale: Any) -> tuple[Tensor, Tensor]:
+        new_stream, modulated = adaln_forward(stream, update, gate, shift, scale)
+        normed = stream if gate is None else new_stream
+        ctx.save_for_backward(None if scale is None else normed, update, gate, scale)
+        return stream.view_as(stream) if gate is None else new_stream, modulated
+
+    @staticmethod
+    def backward(ctx: Any, dnew_stream: Tensor, dmodulated: Tensor) -> tuple[Tensor | None, ...]:
+        normed, update, gate, scale = ctx.saved_tensors
+        dstream, dupdate, shares = adaln_backward(
+            dnew_stream.contiguous(), None if scale is None else dmodulated.contiguous(), normed, update, gate, scale
+        )
+        dgate, dshift, dscale = shares.sum(1).to((gate if scale is None else scale).dtype).unbind(1)
+        gated = (None, None) if gate is None else (dupdate, dgate)
+        return (dnew_stream, *gated, None, None) if scale is None else (dstream, *gated, dshift, dscale)
+
+
+def fused_adaln(
+    stream: Tensor, update: Tensor | None, gate: Tensor | None, shift: Tensor | None, scale: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    """Gate, shift and scale must be slices of one tensor, as a block's modulation layer gives them."""
+    return _FusedAdaLN.apply(stream.contiguous(), None if update is None else update.contiguous(), gate, shift, scale)

@@ -1,0 +1,71 @@
+"""The choice between plain PyTorch and the Triton kernels. It is made at run time and never changes a parameter."""
+
+import importlib.util
+import os
+from typing import Literal
+
+import torch
+from torch import nn
+
+from vca_gen.runtime.errors import UserError
+
+Backend = Literal["auto", "reference", "triton"]
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
+_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
+_MEASURED_CAPABILITY = (9, 0)
+
+
+@torch.compiler.assume_constant_result
+def hardware_obstacle(backend: Backend, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why no kernel should run on this device in this format, or None."""
+    if not _HAS_TRITON:
+        return "Triton is not installed"
+    if backend == "triton" and _INTERPRETED:
+        return "Triton's interpreter computes bf16 wrongly" if dtype == torch.bfloat16 else None
+    if device.type != "cuda" or torch.version.hip:
+        return "the kernels need an NVIDIA GPU"
+    if dtype not in (torch.bfloat16, torch.float16):
+        return "the kernels need bf16 or fp16"
+    capability = torch.cuda.get_device_capability(device)
+    if capability < (8, 0):
+        return "the kernels need an Ampere GPU or newer"
+    if backend == "auto" and capability != _MEASURED_CAPABILITY:
+        return "the kernels have only been checked on Hopper GPUs; --backend triton tries them here"
+    return None
+
+
+class HasKernels(nn.Module):
+    """A module with a fused path beside its plain one."""
+
+    backend: Backend = "auto"
+    kernel_name: str
+
+    def shape_obstacle(self) -> str | None:
+        """Why the kernels do not cover this module's options, or None."""
+        return None
+
+    def obstacle(self, device: torch.device, dtype: torch.dtype, input_obstacle: str | None = None) -> str | None:
+        """Why this module takes the plain path, or None. An explicit `triton` that cannot run is an error."""
+        if self.backend == "reference":
+            return "it was asked for"
+        reason = hardware_obstacle(self.backend, device, dtype) or self.shape_obstacle() or input_obstacle
+        if reason and self.backend == "triton":
+            raise UserError(f"--backend triton cannot run {self.kernel_name}: {reason}. Use --backend auto.")
+        return reason
+
+
+def set_backend(model: nn.Module, backend: Backend) -> None:
+    for module in model.modules():
+        if isinstance(module, HasKernels):
+            module.backend = backend
+
+
+def describe_backend(model: nn.Module, device: torch.device, dtype: torch.dtype) -> str:
+    """What each fused op of the model will run on, and why."""
+    verdicts: dict[str, list[str]] = {}
+    for module in model.modules():
+        if isinstance(module, HasKernels):
+            reason = module.obstacle(device, dtype)
+            verdict = f"reference ({reason})" if reason else "triton (the kernels cover this device, format and shape)"
+            verdicts.setdefault(verdict, []).append(module.kernel_name)
+    return "; ".join(f"{' and '.join(dict.fromkeys(names))}: {verdict}" for verdict, names in verdicts.items())

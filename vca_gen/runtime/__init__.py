@@ -1,0 +1,1 @@
+"""Processes, seeds, files, errors and devices: what every other package stands on."""

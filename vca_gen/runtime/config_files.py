@@ -1,0 +1,73 @@
+"""YAML config files: found by path or by shipped name, and chained with `extends`."""
+
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from vca_gen.runtime.errors import UserError, suggestion
+
+_PACKAGE = Path(__file__).parents[1]
+# A wheel holds the configs inside the package; a checkout holds them beside it.
+SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
+
+
+class _TextLoader(yaml.SafeLoader):
+    """Leaves scalars as text for the settings to convert: YAML alone makes `no` false, `010` eight and `1e-4` text."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value).replace("-", "_") in seen:
+                raise yaml.MarkedYAMLError(problem=f"'{key.value}' is set twice", problem_mark=key.start_mark)
+            seen.add(str(key.value).replace("-", "_"))
+        return super().construct_mapping(node, deep)
+
+
+for _tag in ("bool", "int", "float", "timestamp"):
+    _TextLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", _TextLoader.construct_scalar)
+
+
+def parse_yaml(source: str | bytes, where: str) -> Any:
+    try:
+        return yaml.load(source, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise UserError(f"{where}{line} is not valid YAML: {error.problem}.") from None
+    except yaml.reader.ReaderError as error:
+        raise UserError(f"{where} is not readable text ({error.reason}). Save it as UTF-8.") from None
+
+
+def shipped_configs() -> dict[str, Path]:
+    return {path.relative_to(SHIPPED).with_suffix("").as_posix(): path for path in sorted(SHIPPED.rglob("*.yaml"))}
+
+
+def find_config(name: str, beside: Path = Path()) -> Path:
+    if (path := beside / Path(name).expanduser()).is_file():
+        return path
+    shipped = shipped_configs()
+    key = name.removeprefix("configs/").removesuffix(".yaml").lower()
+    if key not in shipped:
+        raise UserError(f"No config file or shipped config is named '{name}'.{suggestion(key, shipped)}")
+    return shipped[key]
+
+
+def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in changes.items():
+        both_mappings = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = merge(base[key], value) if both_mappings else value
+    return merged
+
+
+def read_config(name: str, children: tuple[Path, ...] = ()) -> dict[str, Any]:
+    """The settings of a config, laid over those of the config that it extends."""
+    path = find_config(name, children[-1].parent if children else Path()).resolve()
+    if path in children:
+        raise UserError(f"{path} extends itself.")
+    content = parse_yaml(path.read_bytes(), str(path)) or {}
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold 'name: value' lines.")
+    values = {str(key).replace("-", "_"): value for key, value in content.items()}
+    parent = values.pop("extends", None)
+    return merge(read_config(str(parent), (*children, path)), values) if parent else values

@@ -1,0 +1,44 @@
+"""Replays a function as one CUDA graph."""
+
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import torch
+
+T = TypeVar("T")
+_WARM_UP_CALLS = 2
+
+
+class Graphed(Generic[T]):
+    """Wraps a function of tensors whose shapes never change. Its result is overwritten by the next call.
+
+    Each call does the function's work exactly once: the warm-up calls are real ones, and capture runs nothing.
+    """
+
+    def __init__(self, function: Callable[..., T]) -> None:
+        self._function = function
+        self._stream = torch.cuda.Stream()
+        self._calls = 0
+        self._graph: torch.cuda.CUDAGraph | None = None
+
+    def __call__(self, *inputs: torch.Tensor) -> T:
+        self._calls += 1
+        if self._calls <= _WARM_UP_CALLS:
+            return self._warm_up(inputs)
+        if self._graph is None:
+            self._inputs = [tensor.clone() for tensor in inputs]
+            self._graph = torch.cuda.CUDAGraph()
+            # Loader threads pin memory meanwhile, which the default mode would count against the capture.
+            with torch.cuda.graph(self._graph, stream=self._stream, capture_error_mode="thread_local"):
+                self._result = self._function(*self._inputs)
+        for slot, tensor in zip(self._inputs, inputs, strict=True):
+            slot.copy_(tensor)
+        self._graph.replay()
+        return self._result
+
+    def _warm_up(self, inputs: tuple[torch.Tensor, ...]) -> T:
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            result = self._function(*inputs)
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return result

@@ -1,0 +1,34 @@
+"""The frame that every plot shares."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from vca_gen.runtime.files import atomic_write
+
+
+@contextmanager
+def figure(path: Path, rows: int = 1, columns: int = 1, panel: tuple[float, float] = (6, 4)) -> Iterator[list[Any]]:
+    """Yields the axes, row by row, and then saves them as a PNG."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    # A dollar sign in a user's name for something is not mathematics.
+    style = {"text.parse_math": False, "axes.grid": True, "grid.alpha": 0.3, "axes.axisbelow": True}
+    with matplotlib.rc_context(style):
+        drawing = Figure(figsize=(panel[0] * columns, panel[1] * rows), layout="constrained")
+        yield list(drawing.subplots(rows, columns, squeeze=False).flat)
+        with atomic_write(path) as scratch:
+            drawing.savefig(scratch, format="png", dpi=110)
+
+
+def log_scale(axes: Any, axis: str) -> None:
+    """A logarithmic axis with plain numbers, since the default labels are written as mathematics."""
+    from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
+
+    getattr(axes, f"set_{axis}scale")("log")
+    ticks = getattr(axes, f"{axis}axis")
+    ticks.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
+    ticks.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    ticks.set_minor_formatter(NullFormatter())

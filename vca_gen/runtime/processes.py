@@ -1,0 +1,74 @@
+"""The processes of one job, as started by `accelerate launch`, `torchrun` or plain Python."""
+
+import logging
+import os
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar, cast
+
+import torch
+import torch.distributed as dist
+
+from vca_gen.runtime.errors import UserError
+
+T = TypeVar("T")
+
+
+class Processes:
+    """Ranks agree over a CPU channel, so that waiting on a slow disk neither stalls a GPU nor meets NCCL's timeout."""
+
+    def __init__(self, trackers: list[str] | None = None, project_dir: str | None = None) -> None:
+        from accelerate import Accelerator
+
+        # Without cpu=True, torchrun on CPUs gives unrelated processes that all believe they are rank 0.
+        # Precision and compilation are the step's own business, whatever the user's Accelerate config says.
+        self.accelerator = Accelerator(
+            cpu=not torch.cuda.is_available(),
+            mixed_precision="no",
+            dynamo_backend="no",
+            log_with=trackers,
+            project_dir=project_dir,
+        )
+        self.rank: int = self.accelerator.process_index
+        self.count: int = self.accelerator.num_processes
+        self.device: torch.device = self.accelerator.device if torch.cuda.is_available() else torch.device("cpu")
+        if self.count != int(os.environ.get("WORLD_SIZE", self.count)):
+            raise UserError(f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but only {self.count} process(es) joined.")
+        self._channel = dist.new_group(backend="gloo", timeout=timedelta(days=2)) if self.count > 1 else None
+        if not self.is_main:
+            logging.getLogger("vca_gen").setLevel(logging.ERROR)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [value] * self.count
+        if self.count > 1:
+            dist.all_gather_object(values, value, group=self._channel)
+        return values
+
+    def on_each(self, job: Callable[[], T]) -> list[T]:
+        """Runs `job` on every rank and gathers the results. A user's mistake on one rank is raised on all."""
+        outcome: T | UserError
+        try:
+            outcome = job()
+        except UserError as error:
+            outcome = error
+        outcomes = self.gather(outcome)
+        for result in outcomes:
+            if isinstance(result, UserError):
+                raise result
+        return cast(list[T], outcomes)
+
+    def on_main(self, job: Callable[[], T]) -> T:
+        """Runs `job` on rank 0 alone, and gives every rank its result."""
+        return cast(T, self.on_each(lambda: job() if self.is_main else None)[0])
+
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether any rank has raised it."""
+        votes = torch.tensor(flags, dtype=torch.uint8)
+        if self.count > 1:
+            dist.all_reduce(votes, dist.ReduceOp.MAX, group=self._channel)
+        return votes.bool().tolist()

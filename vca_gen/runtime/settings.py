@@ -1,0 +1,81 @@
+"""The base of every component's frozen settings, and the plain messages for wrong ones."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PositiveInt, ValidationError
+
+from vca_gen.runtime.errors import UserError, suggestion
+
+
+def as_items(value: Any) -> Any:
+    """Lets a list be typed as `4 4`, `4,4` or, where it has one item, bare."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return [part for item in items for part in (item.replace(",", " ").split() if isinstance(item, str) else [item])]
+
+
+def as_list(value: Any) -> Any:
+    """Lets one item stand for a list of texts, which may themselves hold spaces and commas."""
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _as_sides(value: Any) -> Any:
+    return as_items(value.lower().replace("x", " ") if isinstance(value, str) else value)
+
+
+def _as_whole_number(value: Any) -> Any:
+    """Reads `4e5`, which pydantic takes for a float only."""
+    return float(value) if isinstance(value, str) and "e" in value and value[0].isdigit() else value
+
+
+Sides = Annotated[tuple[PositiveInt, ...], BeforeValidator(_as_sides)]
+Count = Annotated[PositiveInt, BeforeValidator(_as_whole_number)]
+UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+
+
+class Settings(BaseModel):
+    """A frozen group of settings. The docstring under a field is its help on the command line."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Converts and checks `values`, which may all be text, and raises a UserError that names each wrong one."""
+        try:
+            return cls.model_validate(dict(values))
+        except ValidationError as error:
+            # A misspelt key also leaves its twin missing, which would only distract.
+            unknown = [problem for problem in error.errors() if problem["type"] == "extra_forbidden"]
+            raise UserError(" ".join(cls._describe(problem) for problem in unknown or error.errors())) from None
+
+    @classmethod
+    def _describe(cls, problem: Mapping[str, Any]) -> str:
+        message = problem["msg"].removeprefix("Value error, ").rstrip(".")
+        message += "" if message.endswith("?") else "."
+        if not problem["loc"]:
+            return message
+        name = str(problem["loc"][0])
+        if problem["type"] == "extra_forbidden":
+            return f"Unknown setting '{name}'." + (
+                suggestion(name, cls.model_fields) or f" Known: {', '.join(cls.model_fields) or 'none'}."
+            )
+        if problem["type"] == "missing" and len(problem["loc"]) == 1:
+            return f"{flag(name)} is required."
+        return f"{name} cannot be {problem['input']!r}: {message}"
+
+    def part(self, group: type["Settings"]) -> dict[str, Any]:
+        """The values of the fields that `group` has."""
+        return {name: getattr(self, name) for name in group.model_fields}
+
+    def replace(self, **changes: Any) -> Self:
+        return self.parse(self.model_dump(exclude_unset=True) | changes)
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """One phrase for each key whose value has changed."""
+    return [f"{key} was {before.get(key)!r} and is now {now[key]!r}" for key in now if before.get(key) != now[key]]

@@ -1,0 +1,1 @@
+"""Benchmarks, paired comparisons, contrast maps and the demo."""

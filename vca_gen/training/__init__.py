@@ -1,0 +1,1 @@
+"""The training run: its loop, step, checkpoints and logs."""

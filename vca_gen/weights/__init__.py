@@ -1,0 +1,1 @@
+"""Self-describing weight files, and importers for other people's."""
