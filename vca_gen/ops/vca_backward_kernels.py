@@ -59,12 +59,13 @@ def stage2_backward(
     u, u_tail = load_head(summary + image * (CELLS * C) + head * D, cells, real, C, D, MAIN)
     weight = tl.load(lam)
 
-    du, du_tail = tl.zeros((PADDED, MAIN), tl.float32), tl.zeros((PADDED, TAIL), tl.float32)
-    dplus, dplus_tail = tl.zeros((PADDED, MAIN), tl.float32), tl.zeros((PADDED, TAIL), tl.float32)
-    dminus, dminus_tail = tl.zeros((PADDED, MAIN), tl.float32), tl.zeros((PADDED, TAIL), tl.float32)
+    # These sums are kept transposed: the tensor cores then read both factors straight from shared memory.
+    du, du_tail = tl.zeros((MAIN, PADDED), tl.float32), tl.zeros((TAIL, PADDED), tl.float32)
+    dplus, dplus_tail = tl.zeros((MAIN, PADDED), tl.float32), tl.zeros((TAIL, PADDED), tl.float32)
+    dminus, dminus_tail = tl.zeros((MAIN, PADDED), tl.float32), tl.zeros((TAIL, PADDED), tl.float32)
     dgain, dgain_tail = tl.zeros((MAIN,), tl.float32), tl.zeros((TAIL,), tl.float32)
     dlam = tl.zeros((BLOCK,), tl.float32)
-    for start in tl.range(0, CHUNK, BLOCK, num_stages=STAGES):
+    for start in tl.range(0, CHUNK, BLOCK, num_stages=STAGES, disable_licm=True):
         tokens = chunk * CHUNK + start + tl.arange(0, BLOCK)
         valid = rows_below(tokens, N, CHUNK)
         q, q_tail = load_head(qkv + packed, tokens, valid, 3 * C, D, MAIN)
@@ -73,6 +74,8 @@ def stage2_backward(
             SCALE, CELLS, JOINT,
         )  # fmt: skip
         weights = (map_p - weight * map_m).to(u.dtype)
+        # In fp32 the maps would not stay in registers beside the three accumulators.
+        map_p, map_m = map_p.to(u.dtype), map_m.to(u.dtype)
         dy, dy_tail = load_head(dout, tokens, valid, C, D, MAIN)
         g, g_tail = load_gain(gain, D, MAIN)
         do, do_tail, dg, dg_tail, delta_p = _norm_backward(
@@ -80,7 +83,7 @@ def stage2_backward(
         )
         dgain, dgain_tail = dgain + dg, dgain_tail + dg_tail
         do, do_tail = do.to(u.dtype), do_tail.to(u.dtype)
-        du, du_tail = tl.dot(tl.trans(weights), do, du), tl.dot(tl.trans(weights), do_tail, du_tail)
+        du, du_tail = tl.dot(do.T, weights, du), tl.dot(do_tail.T, weights, du_tail)
 
         dweights = head_dot(do, do_tail, u, u_tail, D, MAIN)
         through_minus = tl.sum(map_m * dweights, 1)
@@ -92,16 +95,16 @@ def stage2_backward(
             delta_p -= delta_m
         dlogits_p = (map_p * (dweights - delta_p)).to(u.dtype)
         dlogits_m = (map_m * (-weight * dweights - delta_m)).to(u.dtype)
+        dplus, dplus_tail = tl.dot(q.T, dlogits_p, dplus), tl.dot(q_tail.T, dlogits_p, dplus_tail)
+        dminus, dminus_tail = tl.dot(q.T, dlogits_m, dminus), tl.dot(q_tail.T, dlogits_m, dminus_tail)
         dq = tl.dot(dlogits_m, minus, tl.dot(dlogits_p, plus))
         dq_tail = tl.dot(dlogits_m, minus_tail, tl.dot(dlogits_p, plus_tail))
         store_head(dqkv + packed, tokens, valid, dq * SCALE, dq_tail * SCALE, 3 * C, D, MAIN)
-        dplus, dplus_tail = tl.dot(tl.trans(dlogits_p), q, dplus), tl.dot(tl.trans(dlogits_p), q_tail, dplus_tail)
-        dminus, dminus_tail = tl.dot(tl.trans(dlogits_m), q, dminus), tl.dot(tl.trans(dlogits_m), q_tail, dminus_tail)
 
-    store_head(dsummary + slot * (CELLS * C) + head * D, cells, real, du, du_tail, C, D, MAIN)
+    store_head(dsummary + slot * (CELLS * C) + head * D, cells, real, du.T, du_tail.T, C, D, MAIN)
     dcontrast += slot * (2 * CELLS * C) + head * D
-    store_head(dcontrast, cells, real, dplus * SCALE, dplus_tail * SCALE, C, D, MAIN)
-    store_head(dcontrast + CELLS * C, cells, real, dminus * SCALE, dminus_tail * SCALE, C, D, MAIN)
+    store_head(dcontrast, cells, real, dplus.T * SCALE, dplus_tail.T * SCALE, C, D, MAIN)
+    store_head(dcontrast + CELLS * C, cells, real, dminus.T * SCALE, dminus_tail.T * SCALE, C, D, MAIN)
     store_stage_gradients(dstage + (slot * HEADS + head) * (D + 1), dgain, dgain_tail, tl.sum(dlam), D, MAIN)
 
 
@@ -157,12 +160,12 @@ def stage1_backward(
         map_m = tl.exp2(head_dot(minus, minus_tail, k, k_tail, D, MAIN) * (SCALE * LOG2E) - log_sum_m)
         map_p, map_m = tl.where(valid[None, :], map_p, 0.0), tl.where(valid[None, :], map_m * -weight, 0.0)
         dweights = head_dot(dz, dz_tail, v, v_tail, D, MAIN)
-        weights = tl.trans((map_p + map_m).to(k.dtype))
+        weights = (map_p + map_m).to(k.dtype)
         dlogits_p = (map_p * (dweights - delta_p)).to(k.dtype)
         dlogits_m = (map_m * (dweights - delta_m)).to(k.dtype)
-        dv, dv_tail = tl.dot(weights, dz), tl.dot(weights, dz_tail)
+        dv, dv_tail = tl.dot(dz.T, weights).T, tl.dot(weights.T, dz_tail)
         store_head(dqkv + packed + 2 * C, tokens, valid, dv, dv_tail, 3 * C, D, MAIN)
-        dk = tl.dot(tl.trans(dlogits_m), minus, tl.dot(tl.trans(dlogits_p), plus))
+        dk = tl.dot(minus.T, dlogits_m, tl.dot(plus.T, dlogits_p)).T
         dk_tail = tl.dot(tl.trans(dlogits_m), minus_tail, tl.dot(tl.trans(dlogits_p), plus_tail))
         store_head(dqkv + packed + C, tokens, valid, dk * SCALE, dk_tail * SCALE, 3 * C, D, MAIN)
         dplus, dplus_tail = tl.dot(dlogits_p, k, dplus), tl.dot(dlogits_p, k_tail, dplus_tail)

@@ -1,5 +1,7 @@
 """The processes of one job, as started by `accelerate launch`, `torchrun` or plain Python."""
 
+import atexit
+import functools
 import logging
 import os
 from collections.abc import Callable
@@ -17,8 +19,8 @@ T = TypeVar("T")
 class Processes:
     """Ranks agree over a CPU channel, so that waiting on a slow disk neither stalls a GPU nor meets NCCL's timeout."""
 
-    def __init__(self, trackers: list[str] | None = None, project_dir: str | None = None) -> None:
-        from accelerate import Accelerator
+    def __init__(self) -> None:
+        from accelerate import Accelerator, DistributedDataParallelKwargs
 
         # Without cpu=True, torchrun on CPUs gives unrelated processes that all believe they are rank 0.
         # Precision and compilation are the step's own business, whatever the user's Accelerate config says.
@@ -26,8 +28,7 @@ class Processes:
             cpu=not torch.cuda.is_available(),
             mixed_precision="no",
             dynamo_backend="no",
-            log_with=trackers,
-            project_dir=project_dir,
+            kwargs_handlers=[DistributedDataParallelKwargs(gradient_as_bucket_view=True)],
         )
         self.rank: int = self.accelerator.process_index
         self.count: int = self.accelerator.num_processes
@@ -35,6 +36,7 @@ class Processes:
         if self.count != int(os.environ.get("WORLD_SIZE", self.count)):
             raise UserError(f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but only {self.count} process(es) joined.")
         self._channel = dist.new_group(backend="gloo", timeout=timedelta(days=2)) if self.count > 1 else None
+        atexit.register(self.accelerator.state.destroy_process_group)
         if not self.is_main:
             logging.getLogger("vca_gen").setLevel(logging.ERROR)
 
@@ -72,3 +74,8 @@ class Processes:
         if self.count > 1:
             dist.all_reduce(votes, dist.ReduceOp.MAX, group=self._channel)
         return votes.bool().tolist()
+
+
+@functools.cache
+def current_processes() -> Processes:
+    return Processes()

@@ -1,0 +1,116 @@
+"""Between uint8 images and what the model sees: a VAE's scaled latents, or pixels in [-1, 1]."""
+
+import hashlib
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vca_gen.data.images import to_bytes
+from vca_gen.runtime.errors import UserError, first_line
+from vca_gen.runtime.precision import Precision, computing_in
+
+PIXELS = "none"
+SD_VAES = {"ema": "stabilityai/sd-vae-ft-ema", "mse": "stabilityai/sd-vae-ft-mse"}
+_PIXELS_PER_CHUNK = 32 * 256 * 256
+
+
+def vae_source(name: str) -> str:
+    """`none`, a hub id, or an absolute folder, which still opens from another working directory."""
+    if name.lower() == PIXELS:
+        return PIXELS
+    folder = Path(name).expanduser()
+    return SD_VAES.get(name) or (str(folder.resolve()) if folder.is_dir() else name)
+
+
+class Autoencoder:
+    """The identity on pixels, and the base of `VAE`."""
+
+    source = PIXELS
+    stride = 1
+
+    def __init__(self, channels: int) -> None:
+        self.channels = self.image_channels = channels
+
+    def fingerprint(self) -> str:
+        return f"pixels in {self.channels} channel(s)"
+
+    def latent_side(self, image_size: int) -> int:
+        if image_size % self.stride:
+            raise UserError(f"--image-size {image_size} must be a multiple of the VAE's stride, {self.stride}.")
+        return image_size // self.stride
+
+    def moments(self, images: Tensor) -> Tensor:
+        """The posterior's mean and then its standard deviation, joined along the channels."""
+        return torch.cat([images / 127.5 - 1, torch.zeros_like(images, dtype=torch.float32)], dim=1)
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return to_bytes(latents)
+
+
+class VAE(Autoencoder):
+    """diffusers' AutoencoderKL. It follows its input to any device."""
+
+    def __init__(self, source: str, precision: Precision = "auto") -> None:
+        self.source, self.network = source, _load_network(source)
+        # The original scripts decode with TF32, and half precision can overflow inside a VAE.
+        self.precision: Precision = "tf32" if precision == "auto" else precision
+        config = self.network.config
+        self.channels, self.image_channels = config.latent_channels, config.in_channels
+        self.stride = 2 ** (len(config.block_out_channels) - 1)
+        self.scale, self.shift = config.scaling_factor, config.shift_factor or 0.0
+
+    def fingerprint(self) -> str:
+        """Of the encoding alone, so that a copy, or the same VAE with a retrained decoder, counts as the same."""
+        digest = hashlib.sha256(repr((self.scale, self.shift)).encode())
+        for name, tensor in sorted(self.network.state_dict().items()):
+            if name.startswith(("encoder.", "quant_conv.")):
+                digest.update(tensor.cpu().contiguous().numpy().tobytes())
+        return f"encoder {digest.hexdigest()[:12]}"
+
+    def _chunks(self, batch: Tensor, pixels_each: int) -> list[Tensor]:
+        if self.network.device != batch.device:
+            self.network.to(batch.device)
+        chunks = batch.split(max(1, _PIXELS_PER_CHUNK // pixels_each))
+        return [chunk.contiguous(memory_format=torch.channels_last) for chunk in chunks]
+
+    @torch.no_grad()
+    def moments(self, images: Tensor) -> Tensor:
+        encoded = []
+        for chunk in self._chunks(images, images[0, 0].numel()):
+            with computing_in(self.precision, images.device):
+                posterior = self.network.encode(chunk / 127.5 - 1).latent_dist
+            encoded.append(torch.cat([posterior.mean.float() - self.shift, posterior.std.float()], 1) * self.scale)
+        return torch.cat(encoded)
+
+    @torch.no_grad()
+    def decode(self, latents: Tensor) -> Tensor:
+        decoded = []
+        for chunk in self._chunks(latents, latents[0, 0].numel() * self.stride**2):
+            with computing_in(self.precision, latents.device):
+                images = self.network.decode(chunk / self.scale + self.shift).sample.float()
+            if not images.isfinite().all():
+                raise UserError(f"The VAE overflowed in {self.precision}. Try --vae-precision fp32.")
+            decoded.append(to_bytes(images))
+        return torch.cat(decoded).contiguous()
+
+
+def _load_network(source: str) -> Any:
+    from diffusers import AutoencoderKL
+
+    try:
+        network, report = AutoencoderKL.from_pretrained(source, output_loading_info=True)
+        if report["missing_keys"]:
+            raise ValueError(f"it has no tensor {report['missing_keys'][0]}")
+    except (OSError, ValueError, RuntimeError) as error:
+        raise UserError(
+            f"Could not load the VAE '{source}'. It needs config.json and diffusion_pytorch_model.safetensors: put "
+            f"both in a folder and pass --vae FOLDER, or work in pixels with --vae none. ({first_line(error)[:200]})"
+        ) from None
+    return network.eval().requires_grad_(False).to(memory_format=torch.channels_last)
+
+
+def load_autoencoder(name: str, pixel_channels: int = 3, precision: Precision = "auto") -> Autoencoder:
+    source = vae_source(name)
+    return Autoencoder(pixel_channels) if source == PIXELS else VAE(source, precision)

@@ -1,0 +1,55 @@
+"""Class names, and the look-up from what a user types to an index."""
+
+import functools
+import numbers
+import unicodedata
+from collections.abc import Sequence
+from pathlib import Path
+
+from vca_gen.runtime.errors import UserError, suggestion
+
+
+@functools.cache
+def imagenet_classes() -> dict[str, list[str]]:
+    """Each synset in label order, with its usual name and then its other names."""
+    lines = Path(__file__).with_name("imagenet_classes.tsv").read_text(encoding="utf-8").splitlines()
+    return {synset: names for synset, *names in (line.split("\t") for line in lines)}
+
+
+def default_class_names(count: int) -> list[str]:
+    """For files that hold no names: a thousand classes are taken for ImageNet's."""
+    return list(imagenet_classes()) if count == 1000 else [str(index) for index in range(count)]
+
+
+def caption(name: str) -> str:
+    return imagenet_classes().get(name, [name])[0]
+
+
+def _loosely(text: str) -> str:
+    return " ".join(text.replace("_", " ").casefold().split())
+
+
+def class_index(label: int | str, names: Sequence[str]) -> int:
+    """Text is tried as a name, exactly and then loosely, and then as an index. An int is an index."""
+    if not isinstance(label, numbers.Integral):
+        text = unicodedata.normalize("NFC", str(label))
+        aliases = [imagenet_classes().get(name, []) for name in names]
+        tiers = (
+            [index for index, name in enumerate(names) if name == text],
+            [index for index, name in enumerate(names) if caption(name) == text],
+            [index for index, name in enumerate(names) if _loosely(text) in (_loosely(name), _loosely(caption(name)))],
+            [index for index, others in enumerate(aliases) if _loosely(text) in map(_loosely, others)],
+        )
+        matches = next((tier for tier in tiers if tier), [])
+        if len(matches) > 1:
+            choices = " or ".join(f"{index} ({caption(names[index])})" for index in matches)
+            raise UserError(f"The class '{text}' could be {choices}. Give its index.")
+        if matches:
+            return matches[0]
+        if not text.strip().removeprefix("-").isdecimal():
+            captions = [caption(name) for name in names]
+            hint = suggestion(text, captions) or f" Classes: {', '.join(captions[:12])}{', ...' * (len(names) > 12)}"
+            raise UserError(f"This model has no class '{text}'.{hint}")
+    if not 0 <= int(label) < len(names):
+        raise UserError(f"Class {label} is out of range: this model has classes 0 to {len(names) - 1}.")
+    return int(label)

@@ -1,0 +1,97 @@
+"""A folder of class folders."""
+
+import logging
+import os
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from vca_gen.data.images import BrokenImage, looks_like_image, open_image, to_array
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.files import digest_of
+from vca_gen.runtime.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+class ReadConfig(Settings):
+    exif_rotate: bool = True
+    """Turn photos upright as their EXIF says. The original scripts do not."""
+    skip_broken: bool = False
+    """Name an unreadable image and go on, rather than stop."""
+
+
+def _composed(name: str) -> str:
+    """macOS stores accents apart from their letters, and old archives hold names that are not UTF-8."""
+    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
+
+
+def _walk(folder: str, prefix: str = "", above: frozenset[str] = frozenset()) -> Iterator[str]:
+    """Relative names of the visible files. Links are followed, except back into a folder above."""
+    real = os.path.realpath(folder)
+    if real in above:
+        return
+    with os.scandir(folder) as entries:
+        visible = [entry for entry in entries if not entry.name.startswith(".") and entry.name != "__MACOSX"]
+    for entry in sorted(visible, key=lambda entry: _composed(entry.name)):
+        if entry.is_dir():
+            yield from _walk(entry.path, f"{prefix}{entry.name}/", above | {real})
+        elif entry.is_file() or entry.is_symlink():
+            yield prefix + entry.name
+
+
+class ImageFolder:
+    """Every image under `root`, in sorted order. With `by_class`, its top folder is its class."""
+
+    def __init__(self, root: Path, config: ReadConfig, by_class: bool = True) -> None:
+        if not root.is_dir():
+            raise UserError(f"{root} is not a folder." if root.exists() else f"The folder {root} does not exist.")
+        self.root, self.config = root, config
+        self.files: list[str] = []
+        others: list[str] = []
+        for name in tqdm(_walk(str(root)), desc=f"listing {root.name}", unit=" files", delay=2, leave=False):
+            (self.files if looks_like_image(os.path.join(root, name)) else others).append(name)
+        if not self.files:
+            raise UserError(f"{root} holds no images. Expected JPEG, PNG, WebP, BMP, GIF, TIFF, PPM or AVIF files.")
+        if others:
+            log.info("Passing over %d file(s) in %s that are not images, such as %s", len(others), root, others[0])
+        loose = [name for name in self.files if "/" not in name]
+        if by_class and 0 < len(loose) < len(self.files):
+            log.warning("Passing over %d image(s) outside any class folder, such as %s", len(loose), root / loose[0])
+            self.files = [name for name in self.files if "/" in name]
+        tops = [name.partition("/")[0] if "/" in name else root.resolve().name for name in self.files]
+        indices = {top: index for index, top in enumerate(dict.fromkeys(tops))}
+        self.class_names = [_composed(top) for top in indices]
+        self.labels = np.array([indices[top] for top in tops])
+        self._reported: set[int] = set()
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def fingerprint(self) -> str:
+        return f"{len(self)} files, {digest_of([_composed(name) for name in self.files])[:12]}"
+
+    def read(self, index: int, size: int, channels: int) -> np.ndarray | None:
+        """The cropped pixels, or None for a broken image that the user asked to skip."""
+        try:
+            return to_array(open_image(self.root / self.files[index], self.config.exif_rotate), size, channels)
+        except BrokenImage as error:
+            if not self.config.skip_broken:
+                raise BrokenImage(f"{error}, or pass --skip-broken.") from None
+            if index not in self._reported:
+                self._reported.add(index)
+                log.error("Skipping: %s.", error)
+            return None
+
+    def common_size(self) -> int | None:
+        """The short side that images spread over the folder share, if they do share one."""
+        sides = set()
+        for name in self.files[:: len(self) // 32 + 1]:
+            try:
+                sides.add(min(open_image(self.root / name).size))
+            except BrokenImage:
+                continue  # Reading it for real reports it.
+        return sides.pop() if len(sides) == 1 else None

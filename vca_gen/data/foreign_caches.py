@@ -1,0 +1,90 @@
+"""Reads fast-DiT's and REPA's latent caches. Both come from the SD VAE, and neither holds a second flip."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from vca_gen.data.autoencoder import SD_VAES
+from vca_gen.data.classes import default_class_names
+from vca_gen.data.examples import Examples
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.files import digest_of, read_json
+
+FAST_DIT_FEATURES, FAST_DIT_LABELS = "imagenet256_features", "imagenet256_labels"
+_SD_SCALE, _SD_STRIDE, _SD_CHANNELS = 0.18215, 8, 4
+
+
+def _load(path: Path) -> np.ndarray:
+    try:
+        return np.load(path, allow_pickle=False)
+    except (OSError, ValueError, EOFError) as error:
+        raise UserError(f"{path} is not a readable .npy array: {error}.") from None
+
+
+class _ArrayFiles(Examples):
+    """One .npy file an example."""
+
+    def __init__(self, folder: Path, names: list[str], leading: tuple[int, ...], classes: int) -> None:
+        self._folder, self._names = folder, names
+        found = _load(folder / names[0]).shape
+        if found[:-2] != leading:
+            raise UserError(f"{folder / names[0]} has shape {found}; this kind of cache has {leading} and two sides.")
+        self.shape = _SD_CHANNELS, found[-2], found[-1]
+        self.vae, self.image_size = SD_VAES["ema"], found[-1] * _SD_STRIDE
+        self.class_names = default_class_names(classes)
+        files = f"{len(names)} files, {digest_of(names)[:12]}"
+        self.identity = {"data_path": files, "image_size": self.image_size, "vae": self.vae}
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def _checked(self, label: int, index: int) -> int:
+        if not 0 <= label < len(self.class_names):
+            raise UserError(f"{self._names[index]} has label {label}, outside --num-classes {len(self.class_names)}.")
+        return label
+
+
+class FastDiTCache(_ArrayFiles):
+    """One frozen draw from each posterior, already scaled."""
+
+    def __init__(self, folder: Path, num_classes: int | None) -> None:
+        self._labels = folder / FAST_DIT_LABELS
+        names, label_names = (
+            sorted(name for name in os.listdir(folder / part) if name.endswith(".npy") and not name.startswith("."))
+            for part in (FAST_DIT_FEATURES, FAST_DIT_LABELS)
+        )
+        if not names or names != label_names:
+            raise UserError(f"{folder} has {len(names)} feature and {len(label_names)} label files, which do not pair up.")
+        if num_classes is None:
+            scan = tqdm(names, desc="counting classes (--num-classes skips this)", delay=2, leave=False)
+            num_classes = 1 + max(int(_load(self._labels / name).max()) for name in scan)
+        super().__init__(folder / FAST_DIT_FEATURES, names, (1, _SD_CHANNELS), num_classes)
+
+    def read(self, index: int, flip: bool) -> tuple[np.ndarray, int]:
+        latent = _load(self._folder / self._names[index])[0].astype(np.float32)
+        label = int(_load(self._labels / self._names[index]).item())
+        return np.concatenate([latent, np.zeros_like(latent)]), self._checked(label, index)
+
+
+def repa_folder(path: Path) -> Path | None:
+    """The folder that holds a dataset.json and mean-and-deviation arrays, as REPA and EDM2 both write."""
+    candidates = (path / "vae-sd", path)
+    return next((at for at in candidates if (at / "dataset.json").is_file() and any(at.glob("*/*.npy"))), None)
+
+
+class RepaCache(_ArrayFiles):
+    """Means and standard deviations, unscaled."""
+
+    def __init__(self, folder: Path, num_classes: int | None) -> None:
+        pairs = read_json(folder / "dataset.json").get("labels")
+        labelled = dict(pairs) if pairs else {str(path.relative_to(folder)): 0 for path in folder.glob("*/[!.]*.npy")}
+        names = sorted(labelled)
+        self._labels = np.array([labelled[name] for name in names])
+        names = [name.replace("\\", "/") for name in names]
+        super().__init__(folder, names, (2 * _SD_CHANNELS,), num_classes or int(self._labels.max()) + 1)
+
+    def read(self, index: int, flip: bool) -> tuple[np.ndarray, int]:
+        moments = _load(self._folder / self._names[index]).astype(np.float32) * _SD_SCALE
+        return moments, self._checked(int(self._labels[index]), index)

@@ -1,0 +1,71 @@
+"""ADM's .npz of images, `arr_0` as uint8 (N, H, W, 3), read and written a batch at a time."""
+
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import torch
+from numpy.lib import format as npy
+from torch import Tensor
+
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.files import atomic_write
+
+IMAGES = "arr_0"
+
+
+@contextmanager
+def reading_npz(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except UserError:
+        raise
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+        raise UserError(f"{path} is not a readable .npz file: {error}.") from None
+
+
+def read_arrays(path: Path, names: tuple[str, ...]) -> dict[str, np.ndarray]:
+    """Those of `names` that the file has."""
+    with reading_npz(path) as archive:
+        present = [name for name in names if f"{name}.npy" in archive.namelist()]
+        return {name: npy.read_array(archive.open(f"{name}.npy"), allow_pickle=False) for name in present}
+
+
+def _read_header(file: IO[bytes], path: Path) -> tuple[int, ...]:
+    reader = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
+    shape, column_major, dtype = reader(file)
+    if dtype != np.uint8 or column_major or len(shape) < 3 or shape[3:] not in ((), (1,), (3,)) or 0 in shape:
+        raise UserError(f"{IMAGES} in {path} is {dtype} {shape}. It must be row-major uint8 (images, height, width, 3).")
+    return shape
+
+
+def image_shape(path: Path) -> tuple[int, ...] | None:
+    with reading_npz(path) as archive:
+        return _read_header(archive.open(f"{IMAGES}.npy"), path) if f"{IMAGES}.npy" in archive.namelist() else None
+
+
+def read_images(path: Path, batch_size: int, count: int) -> Iterator[Tensor]:
+    """The first `count` images, as uint8 (batch, channels, height, width)."""
+    with reading_npz(path) as archive, archive.open(f"{IMAGES}.npy") as file:
+        shape = _read_header(file, path)
+        for start in range(0, count, batch_size):
+            size = min(batch_size, count - start)
+            batch = np.frombuffer(file.read(size * int(np.prod(shape[1:]))), np.uint8).reshape(size, *shape[1:3], -1)
+            yield torch.from_numpy(batch.copy()).permute(0, 3, 1, 2)
+
+
+@contextmanager
+def writing_images(path: Path, labels: Tensor, height: int, width: int) -> Iterator[Callable[[Tensor], object]]:
+    """Yields a function that appends a batch. The labels go in `arr_1`, as ADM's own sampler has them."""
+    with atomic_write(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+        with archive.open("arr_1.npy", "w") as file:
+            npy.write_array(file, labels.numpy())
+        with archive.open(f"{IMAGES}.npy", "w", force_zip64=True) as file:
+            header = {"descr": "|u1", "fortran_order": False, "shape": (len(labels), height, width, 3)}
+            npy.write_array_header_1_0(file, header)
+            yield lambda batch: file.write(batch.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy().tobytes())

@@ -1,0 +1,73 @@
+"""Opens whatever --data-path points at, and holds a cache to the settings that the user gave."""
+
+import logging
+from typing import Literal
+
+from pydantic import PositiveInt
+
+from vca_gen.data.autoencoder import PIXELS, SD_VAES, load_autoencoder, vae_source
+from vca_gen.data.examples import Examples, FolderExamples, ImageConfig
+from vca_gen.data.foreign_caches import FAST_DIT_FEATURES, FastDiTCache, RepaCache, repa_folder
+from vca_gen.data.latent_cache import MANIFEST, PLAN, LatentCache, shard_path
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.settings import flag
+
+log = logging.getLogger(__name__)
+
+
+class DataConfig(ImageConfig):
+    num_classes: PositiveInt | None = None
+    """Only fast-DiT's and REPA's caches use it. Elsewhere the classes come from the data."""
+    cache_source: Literal["repa", "edm2"] | None = None
+    """Who wrote a cache of .npy files with a dataset.json. The files cannot tell."""
+
+
+def _open_cache(config: DataConfig) -> Examples | None:
+    path = config.data_path
+    if (path / MANIFEST).is_file() and shard_path(path, 0).exists():
+        return LatentCache(path)
+    if (path / PLAN).is_file():
+        raise UserError(f"{path} is an unfinished latent cache. Run the same vca-gen encode command to finish it.")
+    if (path / FAST_DIT_FEATURES).is_dir():
+        return FastDiTCache(path, config.num_classes)
+    if (folder := repa_folder(path)) is None:
+        return None
+    if config.cache_source is None:
+        raise UserError(
+            f"{path} could be REPA's cache or EDM2's. They look alike but encode different pixel ranges. "
+            "If REPA's tools wrote it, pass --cache-source repa."
+        )
+    if config.cache_source == "edm2":
+        raise UserError("EDM2 encodes pixels in [0, 1], and DiT and SiT in [-1, 1]. Make a cache with vca-gen encode.")
+    return RepaCache(folder, config.num_classes)
+
+
+def _hold_to_settings(cache: Examples, config: DataConfig) -> None:
+    recorded = {name: cache.identity[name] for name in ("image_size", "exif_rotate") if name in cache.identity}
+    recorded |= {"channels": cache.shape[0]} if cache.vae == PIXELS else {}
+    for name in config.model_fields_set & recorded.keys():
+        if getattr(config, name) != recorded[name]:
+            raise UserError(
+                f"{config.data_path} was encoded with {name} {recorded[name]}, not {getattr(config, name)}. "
+                f"Encode it again, or make {flag(name)} agree."
+            )
+    if "vae" in config.model_fields_set and (asked := vae_source(config.vae)) != cache.vae:
+        # The two SD VAEs share an encoder, and another cache's maker may be kept anywhere.
+        trusted = {asked, cache.vae} <= set(SD_VAES.values()) or not isinstance(cache, LatentCache)
+        if PIXELS in (asked, cache.vae) or not (trusted or load_autoencoder(asked).fingerprint() == cache.identity["vae"]):
+            raise UserError(f"{config.data_path} was encoded with the VAE '{cache.vae}', not '{asked}'. Drop --vae.")
+        cache.vae = asked
+
+
+def open_examples(config: DataConfig) -> Examples:
+    examples = _open_cache(config)
+    if examples is None:
+        examples = FolderExamples(config)
+    else:
+        _hold_to_settings(examples, config)
+    found = len(examples.class_names)
+    if config.num_classes and config.num_classes < found:
+        raise UserError(f"--num-classes is {config.num_classes}, but {config.data_path} has {found}. Drop the flag.")
+    if config.num_classes and config.num_classes > found:
+        log.warning("--num-classes is %d, but the data has %d, which is used.", config.num_classes, found)
+    return examples

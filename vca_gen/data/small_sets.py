@@ -1,0 +1,48 @@
+"""Two small real data sets, written as class folders: scikit-learn's digits and Fashion-MNIST."""
+
+import gzip
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+from tqdm import tqdm
+
+from vca_gen.runtime.errors import UserError
+
+FASHION_SOURCE = Path("/usr/share/datasets/fashion-mnist")
+# Zalando's names, but for the slash in T-shirt/top, which no folder name can hold.
+FASHION_CLASSES = ("T-shirt", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
+
+
+def write_class_folders(folder: Path, images: np.ndarray, labels: np.ndarray, names: Sequence[str]) -> None:
+    for name in names:
+        (folder / name).mkdir(parents=True, exist_ok=True)
+    for index, image in enumerate(tqdm(images, desc=f"writing {folder}", unit=" images", delay=1)):
+        Image.fromarray(image).save(folder / names[labels[index]] / f"{index:05d}.png")
+
+
+def digits() -> tuple[np.ndarray, np.ndarray]:
+    """1,797 handwritten digits as uint8 (8, 8), and their labels."""
+    from sklearn.datasets import load_digits
+
+    bunch = load_digits()
+    return (bunch.images * 255 / 16).round().astype(np.uint8), bunch.target
+
+
+def write_digits(folder: Path) -> None:
+    write_class_folders(folder, *digits(), list("0123456789"))
+
+
+def write_fashion_mnist(folder: Path, source: Path = FASHION_SOURCE) -> None:
+    def read(name: str, header_bytes: int) -> np.ndarray:
+        if not (source / name).is_file():
+            raise UserError(
+                f"{source / name} is missing. Install the Debian package dataset-fashion-mnist, or pass --source with "
+                "a folder of the four .gz files from github.com/zalandoresearch/fashion-mnist."
+            )
+        return np.frombuffer(gzip.decompress((source / name).read_bytes()), np.uint8, offset=header_bytes)
+
+    for split, prefix in (("train", "train"), ("test", "t10k")):
+        images = read(f"{prefix}-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28)
+        write_class_folders(folder / split, images, read(f"{prefix}-labels-idx1-ubyte.gz", 8), FASHION_CLASSES)

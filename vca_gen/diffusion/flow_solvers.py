@@ -1,0 +1,128 @@
+"""ODE and SDE solvers for SiT. Each evaluation of a drift calls the network once."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from typing import Annotated, Literal
+
+import torch
+from pydantic import Field, NonNegativeFloat, PositiveFloat
+from torch import Tensor
+
+from vca_gen.diffusion.flow import AnyCase, FlowConfig, PathPoint, path_at
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.settings import Settings
+
+Drift = Callable[[Tensor, float], Tensor]
+DiffusionForm = Literal["constant", "sbdm", "sigma", "linear", "decreasing", "increasing-decreasing"]
+_SINGULAR_MARGIN = 1e-3
+
+
+class SolverConfig(Settings):
+    atol: PositiveFloat = 1e-6
+    """dopri5: absolute tolerance."""
+    rtol: PositiveFloat = 1e-3
+    """dopri5: relative tolerance."""
+    diffusion_form: Annotated[DiffusionForm, AnyCase] = "sigma"
+    """SDE: the form of the diffusion coefficient."""
+    diffusion_norm: NonNegativeFloat = 1.0
+    """SDE: its size."""
+    last_step: Annotated[Literal["mean", "euler", "tweedie", "none"], AnyCase] = "mean"
+    """SDE: the noiseless last step."""
+    last_step_size: Annotated[float, Field(ge=0, lt=0.9)] = 0.04
+    """SDE: that step's length."""
+
+
+class FlowField:
+    """Velocity and score, from a network that predicts either or the noise."""
+
+    def __init__(self, network: Drift, config: FlowConfig) -> None:
+        self.network, self.config = network, config
+
+    def point(self, t: float) -> PathPoint:
+        return path_at(self.config.path_type, torch.tensor(t, dtype=torch.float64))
+
+    def velocity(self, x: Tensor, t: float) -> Tensor:
+        return self.network(x, t) if self.config.prediction == "velocity" else self.velocity_and_score(x, t)[0]
+
+    def velocity_and_score(self, x: Tensor, t: float) -> tuple[Tensor, Tensor]:
+        output, point = self.network(x, t), self.point(t)
+        a, s, da, ds = map(float, point)
+        if self.config.prediction == "velocity":
+            return output, (a * output - da * x) / (s * (da * s - a * ds))
+        score = output if self.config.prediction == "score" else -output / s
+        return da / a * x + float(point.g) * score, score
+
+    def diffusion(self, t: float, solver: SolverConfig) -> float:
+        """w, where the SDE is dx = (velocity + w score) dt + sqrt(2 w) dW. The paper's w is twice this."""
+        point, norm = self.point(t), solver.diffusion_norm
+        return {
+            "constant": norm,
+            "sbdm": norm * float(point.g),
+            "sigma": norm * float(point.s),
+            "linear": norm * (1 - t),
+            "decreasing": (norm * math.cos(math.pi * t) + 1) ** 2 / 4,
+            "increasing-decreasing": norm * math.sin(math.pi * t) ** 2,
+        }[solver.diffusion_form]
+
+
+def _intervals(start: float, end: float, count: int) -> Iterable[tuple[float, float]]:
+    return itertools.pairwise(torch.linspace(start, end, count + 1, dtype=torch.float64).tolist())
+
+
+def _advance(drift: Drift, x: Tensor, now: float, then: float, heun: bool) -> Tensor:
+    slope = drift(x, now)
+    if heun:
+        slope = (slope + drift(x + (then - now) * slope, then)) / 2
+    return x + (then - now) * slope
+
+
+def solve_ode(field: FlowField, x: Tensor, method: str, steps: int, solver: SolverConfig) -> Tensor:
+    start, end = field.config.time_range(field.config.sample_eps, vp_default=_SINGULAR_MARGIN)
+    if method == "dopri5":
+        from torchdiffeq import odeint
+
+        # Left alone, the solver steps past the end and interpolates back, and there the field is undefined.
+        return odeint(
+            lambda t, state: field.velocity(state, min(float(t), end)),
+            x,
+            torch.tensor([start, end], dtype=torch.float64, device=x.device),
+            method="dopri5",
+            atol=solver.atol,
+            rtol=solver.rtol,
+            options={"step_t": torch.tensor([end], dtype=torch.float64, device=x.device)},
+        )[-1]
+    for now, then in _intervals(start, end, steps):
+        x = _advance(field.velocity, x, now, then, heun=method == "heun")
+    return x
+
+
+def solve_sde(
+    field: FlowField, x: Tensor, draw: Callable[[], Tensor], heun: bool, steps: int, solver: SolverConfig
+) -> Tensor:
+    """`steps` counts the noiseless last step."""
+    flow = field.config
+    start, end = flow.time_range(flow.sample_eps, vp_default=_SINGULAR_MARGIN)
+    has_last_step = solver.last_step != "none" and solver.last_step_size > 0
+    if has_last_step and steps < 2:
+        raise UserError("An SDE with a last step needs --num-sampling-steps of 2 or more.")
+    if solver.diffusion_form == "sbdm" and flow.path_type != "vp":
+        start = start or flow.sample_eps or _SINGULAR_MARGIN  # g is infinite at 0
+    if has_last_step:
+        end = 1 - solver.last_step_size
+    elif heun and end == 1:
+        end -= flow.sample_eps or _SINGULAR_MARGIN  # Heun looks at the end, where a velocity gives no score
+
+    def drift(state: Tensor, t: float) -> Tensor:
+        velocity, score = field.velocity_and_score(state, t)
+        return velocity + field.diffusion(t, solver) * score
+
+    for now, then in _intervals(start, end, steps - has_last_step):
+        kick = math.sqrt(2 * field.diffusion(now, solver) * (then - now)) * draw()
+        x = _advance(drift, x + kick, now, then, heun=True) if heun else _advance(drift, x, now, then, False) + kick
+    if not has_last_step:
+        return x
+    if solver.last_step == "tweedie":
+        point = field.point(end)
+        return (x + float(point.s) ** 2 * field.velocity_and_score(x, end)[1]) / float(point.a)
+    return _advance(drift if solver.last_step == "mean" else field.velocity, x, end, 1.0, heun=False)

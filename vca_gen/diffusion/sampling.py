@@ -1,0 +1,84 @@
+"""Picks a sampler, and puts classifier-free guidance between it and the network."""
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import BeforeValidator, Field, field_validator
+from torch import Tensor
+
+from vca_gen.diffusion.ddpm import TRAINING_STEPS, respace, sample_chain
+from vca_gen.diffusion.flow import AnyCase, FlowConfig
+from vca_gen.diffusion.flow_solvers import Drift, FlowField, SolverConfig, solve_ode, solve_sde
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.settings import Count, as_items
+
+Network = Callable[[Tensor, Tensor, Tensor], Tensor]
+Sampler = Literal["ddpm", "ddim", "euler", "heun", "dopri5", "sde", "sde_heun"]
+Share = Annotated[float, Field(ge=0, le=1)]
+# The first of each is the default.
+SAMPLERS: dict[str, tuple[Sampler, ...]] = {"DiT": ("ddpm", "ddim"), "SiT": ("heun", "euler", "dopri5", "sde", "sde_heun")}
+
+
+class SamplerConfig(SolverConfig):
+    sampler: Annotated[Sampler, AnyCase] | None = None
+    """DiT: ddpm (default) or ddim. SiT: heun (default), euler, dopri5, sde or sde_heun."""
+    num_sampling_steps: Count = 250
+    """N steps are N steps. Heun calls the network twice in each, and dopri5 picks its own."""
+    cfg_channels: Annotated[Literal["all", "3"], AnyCase] = "all"
+    """Guide every channel, or the first three as the original scripts do."""
+    guidance_interval: Annotated[tuple[Share, Share], BeforeValidator(as_items)] = (0.0, 1.0)
+    """Guide only between these noise levels: 0 is clean and 1 is pure noise."""
+    eta: Share = 0.0
+    """DDIM: how much fresh noise each step adds."""
+    clip_denoised: bool | None = None
+    """DiT: clamp each estimate of the data to [-1, 1]. By default on for pixels and off for latents."""
+
+    @field_validator("guidance_interval")
+    @classmethod
+    def _ordered(cls, interval: tuple[float, float]) -> tuple[float, float]:
+        if interval[0] > interval[1]:
+            raise ValueError("the lower level comes first")
+        return interval
+
+    def resolved(self, family: str, in_pixels: bool) -> "SamplerConfig":
+        """These settings alone, checked against the model and with its defaults filled in."""
+        sampler = self.sampler or SAMPLERS[family][0]
+        if sampler not in SAMPLERS[family]:
+            raise UserError(f"--sampler {sampler} is not for a {family} model. Use {', '.join(SAMPLERS[family])}.")
+        if family == "DiT":
+            respace(self.num_sampling_steps)
+        clip = (in_pixels and family == "DiT") if self.clip_denoised is None else self.clip_denoised
+        filled: dict[str, Any] = {"sampler": sampler, "clip_denoised": clip}
+        return SamplerConfig.parse(self.part(SamplerConfig) | filled)
+
+
+def guided(
+    network: Network, family: str, labels: Tensor, null_label: int, scale: float, config: SamplerConfig
+) -> Drift:
+    """The network as a function of x and t. Where guidance is off, the unconditional half is never computed."""
+    both_labels = torch.cat([labels, torch.full_like(labels, null_label)])
+    low, high = config.guidance_interval
+
+    def field(x: Tensor, t: float) -> Tensor:
+        noise_level = t / (TRAINING_STEPS - 1) if family == "DiT" else 1 - t
+        if scale == 1 or not low - 1e-9 <= noise_level <= high + 1e-9:
+            return network(x, x.new_full((len(x),), t), labels)
+        conditional, unconditional = network(torch.cat([x, x]), x.new_full((2 * len(x),), t), both_labels).chunk(2)
+        count = x.shape[1] if config.cfg_channels == "all" else min(3, x.shape[1])
+        pushed = unconditional[:, :count] + scale * (conditional[:, :count] - unconditional[:, :count])
+        return torch.cat([pushed, conditional[:, count:]], dim=1)
+
+    return field
+
+
+def integrate(field: Drift, noise: Tensor, draw: Callable[[], Tensor], flow: FlowConfig, config: SamplerConfig) -> Tensor:
+    """Carries noise to data with the sampler that `config` names."""
+    assert config.sampler is not None
+    steps = config.num_sampling_steps
+    if config.sampler in SAMPLERS["DiT"]:
+        eta = config.eta if config.sampler == "ddim" else None
+        return sample_chain(field, noise, draw, steps, eta, bool(config.clip_denoised))
+    if config.sampler.startswith("sde"):
+        return solve_sde(FlowField(field, flow), noise, draw, config.sampler == "sde_heun", steps, config)
+    return solve_ode(FlowField(field, flow), noise, config.sampler, steps, config)

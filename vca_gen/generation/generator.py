@@ -1,0 +1,89 @@
+"""Makes numbered images. Image i depends on the seed, its label and i, and not on its batch (dopri5 aside)."""
+
+import logging
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vca_gen.data.autoencoder import PIXELS, Autoencoder
+from vca_gen.diffusion.sampling import SamplerConfig, guided, integrate
+from vca_gen.generation.denoiser import Denoiser
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.seeds import derive_seed
+from vca_gen.weights.card import ModelCard
+
+log = logging.getLogger(__name__)
+
+
+class NoiseStreams:
+    """One generator an image, on the CPU, so that every device and batch size sees the same noise."""
+
+    def __init__(self, seed: int, indices: Sequence[int], shape: tuple[int, ...], device: torch.device) -> None:
+        # Counting up from one hash keeps 50,000 seeds distinct in the 32 bits that the generator reads.
+        first = derive_seed(seed, "image")
+        self._generators = [torch.Generator().manual_seed(first + index) for index in indices]
+        self._shape, self._device = shape, device
+
+    def __call__(self) -> Tensor:
+        noise = torch.empty(len(self._generators), *self._shape, pin_memory=self._device.type == "cuda")
+        for row, generator in zip(noise, self._generators, strict=True):
+            row.normal_(generator=generator)
+        return noise.to(self._device, non_blocking=True)
+
+
+def check_guidance(card: ModelCard, scale: float) -> None:
+    if scale != 1 and not (card.model.null_class and card.trained_unconditional):
+        raise UserError("This model was trained without label dropout, so it cannot be guided. Pass --cfg-scale 1.")
+    if scale < 1:
+        log.warning("Guidance %g pushes away from the class. It is 1, not 0, that turns guidance off.", scale)
+
+
+@dataclass
+class ImageGenerator:
+    denoiser: Denoiser
+    card: ModelCard
+    autoencoder: Autoencoder
+    sampling: SamplerConfig
+    cfg_scale: float
+    seed: int
+    batch_size: int
+    on_call: Callable[[], object] = lambda: None
+
+    def __post_init__(self) -> None:
+        self.sampling = self.sampling.resolved(self.card.model.family, self.card.vae == PIXELS)
+
+    def planned_calls(self) -> int | None:
+        """Network calls for one batch, where they are known beforehand."""
+        config, steps = self.sampling, self.sampling.num_sampling_steps
+        has_last_step = config.last_step != "none" and config.last_step_size > 0
+        counts = {"dopri5": None, "heun": 2 * steps, "sde_heun": 2 * steps - has_last_step}
+        return counts.get(str(config.sampler), steps)
+
+    def latents(self, indices: Sequence[int], labels: Sequence[int]) -> Tensor:
+        model, device, count = self.card.model, self.denoiser.device, len(indices)
+        # Filling a short batch is far cheaper than compiling for its size.
+        filler = self.batch_size - count if self.denoiser.compiled and self.sampling.sampler != "dopri5" else 0
+        draw = NoiseStreams(self.seed, [*indices, *[0] * filler], (model.in_channels, *model.input_size), device)
+
+        def network(x: Tensor, t: Tensor, y: Tensor) -> Tensor:
+            self.on_call()
+            return self.denoiser(x, t, y)
+
+        classes = torch.tensor([*labels, *[0] * filler], device=device)
+        field = guided(network, model.family, classes, model.num_classes, self.cfg_scale, self.sampling)
+        latents = integrate(field, draw(), draw, self.card.flow, self.sampling)[:count]
+        if not latents.isfinite().all():
+            raise UserError("Sampling gave values that are not finite. Try --precision fp32, more steps or less guidance.")
+        return latents
+
+    def images(self, indices: Sequence[int], labels: Sequence[int]) -> Tensor:
+        """One batch, as uint8 (batch, channels, height, width) on the model's device."""
+        return self.autoencoder.decode(self.latents(indices, labels))
+
+    def batches(self, labels: Sequence[int]) -> Iterator[Tensor]:
+        """Images 0 to len(labels) - 1."""
+        for start in range(0, len(labels), self.batch_size):
+            chosen = labels[start : start + self.batch_size]
+            yield self.images(range(start, start + len(chosen)), chosen)

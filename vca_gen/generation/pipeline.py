@@ -1,0 +1,137 @@
+"""Class labels to pictures, in diffusers' manner."""
+
+import logging
+import math
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Self
+
+import torch
+from PIL.Image import Image
+from tqdm import tqdm
+
+from vca_gen.data.autoencoder import PIXELS, Autoencoder, load_autoencoder
+from vca_gen.data.classes import class_index
+from vca_gen.data.images import to_pil
+from vca_gen.diffusion.sampling import SamplerConfig
+from vca_gen.generation.denoiser import Denoiser, repays_compiling
+from vca_gen.generation.generator import ImageGenerator, check_guidance
+from vca_gen.ops.backend import Backend
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.precision import Precision, default_device
+from vca_gen.weights.card import LoadedWeights
+from vca_gen.weights.export import export_weights
+from vca_gen.weights.loading import LoadConfig, load_weights
+
+log = logging.getLogger(__name__)
+
+
+class PipelineConfig(LoadConfig):
+    vae: str | None = None
+    """Another decoder: ema, mse, a hub id or a folder. By default the one the model was trained with."""
+    precision: Precision = "auto"
+    """auto is bf16 on a GPU and fp32 on a CPU."""
+    vae_precision: Precision = "auto"
+    """The VAE's number format. auto is tf32."""
+    backend: Backend = "auto"
+    """Plain PyTorch or the fused kernels. auto uses the kernels in a compiled job."""
+    compile: bool | Literal["auto"] = "auto"
+    """Compile and graph the model. auto does so on a GPU when the job is long enough to repay it."""
+
+
+@dataclass(frozen=True)
+class PipelineOutput:
+    images: list[Image]
+    labels: list[int]
+    network_calls: int
+
+
+class Pipeline:
+    """It starts on the GPU where there is one."""
+
+    def __init__(self, loaded: LoadedWeights, config: PipelineConfig) -> None:
+        self.card, self.source, self.kind, self.config = loaded.card, loaded.path, loaded.kind, config
+        self.model = loaded.build()
+        self._autoencoder: Autoencoder | None = None
+        self.to(default_device())
+        if self.kind == "ema" and self.card.ema_initial_share > 0.01:
+            share = self.card.ema_initial_share
+            log.warning("The EMA is still %.0f%% the initial weights, so expect noise. Try --weights raw.", 100 * share)
+
+    @classmethod
+    def from_pretrained(cls, path: str | os.PathLike[str], **options: Any) -> Self:
+        """From a run folder, a checkpoint, an export, a hub id or another tool's file. See `PipelineConfig`."""
+        config = PipelineConfig.parse(options)
+        return cls(load_weights(path, config), config)
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        card = self.card.replace(vae=self.autoencoder.source) if self.config.vae else self.card
+        export_weights(Path(folder), card, self.model.state_dict(), self.kind)
+
+    def to(self, device: torch.device | str) -> Self:
+        if isinstance(device, torch.dtype):
+            raise UserError("The weights stay in fp32. Choose a format with from_pretrained(path, precision='bf16').")
+        self.model.to(device)
+        self._compiled: Denoiser | None = None
+        return self
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.pos_embed.device
+
+    @property
+    def class_names(self) -> list[str]:
+        return self.card.class_names
+
+    @property
+    def autoencoder(self) -> Autoencoder:
+        if self._autoencoder is None:
+            channels = self.card.model.in_channels
+            found = load_autoencoder(self.config.vae or self.card.vae, channels, self.config.vae_precision)
+            if (found.source == PIXELS) != (self.card.vae == PIXELS) or found.channels != channels:
+                raise UserError(
+                    f"--vae {found.source} cannot decode this model, which has {channels} channel(s) and was trained "
+                    f"with --vae {self.card.vae}."
+                )
+            self._autoencoder = found
+        return self._autoencoder
+
+    def generator(self, sampling: SamplerConfig, cfg_scale: float, seed: int, batch_size: int, count: int) -> ImageGenerator:
+        """For a job of `count` images, which decides whether compiling pays."""
+        config = self.config
+        sampling = sampling.resolved(self.card.model.family, self.card.vae == PIXELS)
+        check_guidance(self.card, cfg_scale)
+        calls = count * sampling.num_sampling_steps * (1 if cfg_scale == 1 else 2)
+        if config.compile is True or (config.compile == "auto" and repays_compiling(self.model, calls)):
+            denoiser = self._compiled = self._compiled or Denoiser(self.model, config.precision, config.backend, True)
+        else:
+            denoiser = Denoiser(self.model, config.precision, config.backend)
+        return ImageGenerator(denoiser, self.card, self.autoencoder, sampling, cfg_scale, seed, min(batch_size, count))
+
+    def __call__(
+        self,
+        class_labels: Iterable[int | str] | int | str,
+        cfg_scale: float = 4.0,
+        seed: int = 0,
+        num_steps: int = 250,
+        sampler: str | None = None,
+        batch_size: int = 32,
+        **options: Any,
+    ) -> PipelineOutput:
+        """One PIL image for each label. `options` are the other fields of `SamplerConfig`."""
+        sampling = SamplerConfig.parse({"sampler": sampler, "num_sampling_steps": num_steps} | options)
+        given = class_labels.tolist() if isinstance(class_labels, torch.Tensor) else class_labels
+        labels = [class_index(label, self.class_names) for label in ([given] if isinstance(given, int | str) else given)]
+        if not labels or batch_size < 1:
+            raise UserError("Give at least one class label, and a batch size of at least 1.")
+        generator = self.generator(sampling, cfg_scale, seed, batch_size, len(labels))
+        denoiser, planned = generator.denoiser, generator.planned_calls()
+        log.info("%s, %s weights, %s, %s. Backend: %s", self.card.model.name, self.kind, generator.sampling.sampler, denoiser.precision, denoiser.backend)
+        before = denoiser.calls
+        total = planned and planned * math.ceil(len(labels) / generator.batch_size)
+        with tqdm(total=total, desc="sampling", unit=" calls", delay=1, leave=False) as bar:
+            generator.on_call = bar.update
+            images = [to_pil(image) for batch in generator.batches(labels) for image in batch.cpu()]
+        return PipelineOutput(images, labels, denoiser.calls - before)

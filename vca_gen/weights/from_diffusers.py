@@ -1,0 +1,99 @@
+"""Imports diffusers' DiT: a DiTTransformer2DModel folder, or a DiTPipeline folder around one."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vca_gen.models.config import ModelConfig
+from vca_gen.models.embeddings import position_table
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.files import read_json
+from vca_gen.weights.card import LoadedWeights
+from vca_gen.weights.original import foreign_card
+from vca_gen.weights.pickles import read_foreign_file
+
+_OUTER = {"x_embedder.proj": "pos_embed.proj", "final_layer.adaLN_modulation.1": "proj_out_1", "final_layer.linear": "proj_out_2"}
+_IN_BLOCK = {
+    "adaLN_modulation.1": "norm1.linear",
+    "attn.proj": "attn1.to_out.0",
+    "mlp.fc1": "ff.net.0.proj",
+    "mlp.fc2": "ff.net.2",
+}
+# diffusers keeps a copy of these in every block.
+_COPIED = {
+    "t_embedder.mlp.0.weight": "timestep_embedder.linear_1.weight",
+    "t_embedder.mlp.0.bias": "timestep_embedder.linear_1.bias",
+    "t_embedder.mlp.2.weight": "timestep_embedder.linear_2.weight",
+    "t_embedder.mlp.2.bias": "timestep_embedder.linear_2.bias",
+    "y_embedder.embedding_table.weight": "class_embedder.embedding_table.weight",
+}
+_REQUIRED = {"norm_type": "ada_norm_zero", "activation_fn": "gelu-approximate", "attention_bias": True, "norm_elementwise_affine": False}
+
+
+def transformer_folder(folder: Path) -> Path | None:
+    return next((at for at in (folder / "transformer", folder) if (at / "config.json").is_file()), None)
+
+
+def _renamed(theirs: dict[str, Tensor], config: ModelConfig, folder: Path) -> dict[str, Tensor]:
+    ours = {"pos_embed": position_table(config.grid, config.width)}
+    blocks = [f"transformer_blocks.{index}" for index in range(config.depth)]
+    for part in ("weight", "bias"):
+        ours |= {f"{name}.{part}": theirs[f"{source}.{part}"] for name, source in _OUTER.items()}
+        for index, block in enumerate(blocks):
+            ours |= {f"blocks.{index}.{name}.{part}": theirs[f"{block}.{at}.{part}"] for name, at in _IN_BLOCK.items()}
+            ours[f"blocks.{index}.attn.qkv.{part}"] = torch.cat([theirs[f"{block}.attn1.to_{x}.{part}"] for x in "qkv"])
+    for name, source in _COPIED.items():
+        ours[name], *copies = (theirs[f"{block}.norm1.emb.{source}"] for block in blocks)
+        if not all(torch.equal(ours[name], copy) for copy in copies):
+            raise UserError(
+                f"The blocks in {folder} hold different copies of {source}, as training in diffusers leaves them. "
+                "DiT has one time and label embedding for all blocks, so this model cannot be imported."
+            )
+    return ours
+
+
+def _pipeline_facts(folder: Path, model: ModelConfig) -> dict[str, Any]:
+    facts: dict[str, Any] = {}
+    if (folder / "vae" / "config.json").is_file():
+        stride = 2 ** (len(read_json(folder / "vae" / "config.json")["block_out_channels"]) - 1)
+        facts |= {"vae": str((folder / "vae").resolve()), "image_size": model.input_size[0] * stride}
+    if (folder / "model_index.json").is_file() and model.num_classes != 1000:
+        names = read_json(folder / "model_index.json").get("id2label")
+        if isinstance(names, dict):
+            facts["class_names"] = [names.get(str(index), str(index)) for index in range(model.num_classes)]
+    return facts
+
+
+def read_diffusers(folder: Path, inner: Path) -> LoadedWeights:
+    theirs = read_json(inner / "config.json")
+    if theirs.get("_class_name") not in ("DiTTransformer2DModel", "Transformer2DModel"):
+        raise UserError(f"{inner} holds a {theirs.get('_class_name', 'model of another kind')}, not a DiT.")
+    for name, value in _REQUIRED.items():
+        if theirs.get(name, value) != value:
+            raise UserError(f"{inner} has {name} {theirs[name]!r}. Only DiT's own, {value!r}, can be imported.")
+    files = sorted(inner.glob("diffusion_pytorch_model*.safetensors")) or sorted(inner.glob("diffusion_pytorch_model*.bin"))
+    files = [file for file in files if len(file.suffixes) == 1] or files  # full precision before a .fp16 variant
+    if not files:
+        raise UserError(f"{inner} has no diffusion_pytorch_model.safetensors.")
+    tensors = {name: tensor for file in files for name, tensor in read_foreign_file(file).items()}
+    try:
+        model = ModelConfig(
+            family="DiT",
+            depth=theirs["num_layers"],
+            width=theirs["num_attention_heads"] * theirs["attention_head_dim"],
+            num_heads=theirs["num_attention_heads"],
+            patch_size=theirs["patch_size"],
+            input_size=theirs["sample_size"],
+            in_channels=theirs["in_channels"],
+            num_classes=theirs["num_embeds_ada_norm"],
+            attention="softmax",
+            learn_sigma=(theirs.get("out_channels") or 0) > theirs["in_channels"],
+            time_frequency_shift=1,
+            mlp_norm_eps=theirs.get("norm_eps", 1e-5),
+        )
+        renamed = _renamed(tensors, model, inner)
+    except KeyError as error:
+        raise UserError(f"{inner} is not a whole DiT: it lacks {error}.") from None
+    return LoadedWeights(foreign_card(model, **_pipeline_facts(folder, model)), renamed, files[0], "ema")

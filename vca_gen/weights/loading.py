@@ -1,0 +1,97 @@
+"""Opens whatever --ckpt points at."""
+
+import os
+import re
+from pathlib import Path
+
+from pydantic import PositiveInt
+
+from vca_gen.diffusion.flow import FlowConfig
+from vca_gen.models.backbone import Backbone
+from vca_gen.models.config import Family, shape_of
+from vca_gen.runtime.errors import UserError, first_line
+from vca_gen.runtime.settings import flag
+from vca_gen.weights.card import LoadedWeights, WeightsKind
+from vca_gen.weights.from_diffusers import read_diffusers, transformer_folder
+from vca_gen.weights.native import EXPORT_FILE, checkpoints_in, is_native, newest_whole, read_native
+from vca_gen.weights.original import read_original
+
+
+class LoadConfig(FlowConfig):
+    """Our own files need none of this. A value that contradicts the file is an error."""
+
+    weights: WeightsKind = "ema"
+    """The averaged weights, or those of the last step."""
+    family: Family | None = None
+    """For an original file that cannot tell."""
+    num_heads: PositiveInt | None = None
+    """For an original file of an unusual width."""
+    model: str | None = None
+    """As in the original scripts: checked against the file."""
+    image_size: PositiveInt | None = None
+    """Checked against the file."""
+    num_classes: PositiveInt | None = None
+    """Checked against the file."""
+
+
+def _from_hub(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    looks_like_an_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not name.endswith((".pt", ".pth", ".safetensors"))
+    if not looks_like_an_id or Path(name).parent.exists():
+        raise UserError(f"{name} does not exist.")
+    try:
+        return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*/diffusion_pytorch_model.bin"]))
+    except Exception as error:  # Its HTTP client's errors share no base with its own.
+        raise UserError(
+            f"{name} is not on this disk, and the hub did not give it ({first_line(error)[:200]}). "
+            f"Pass a local folder that holds {EXPORT_FILE} to --ckpt."
+        ) from None
+
+
+def run_checkpoints(folder: Path) -> list[Path]:
+    """Of our run folder or the original's, or of the checkpoints folder inside either."""
+    places = [(at, ending) for at in (folder / "checkpoints", folder) for ending in ("safetensors", "pt")]
+    return next(filter(None, (checkpoints_in(*place) for place in places)), [])
+
+
+def _read(path: Path, config: LoadConfig) -> LoadedWeights:
+    if path.is_file():
+        if path.suffix == ".safetensors" and is_native(path):
+            return read_native(path, config.weights)
+        family = config.family or (shape_of(config.model)["family"] if config.model else None)
+        loaded = read_original(path, config.weights, family, config.num_heads)
+        unrecorded = config.model_fields_set - loaded.card.flow.model_fields_set
+        flow = loaded.card.flow.replace(**{k: v for k, v in config.part(FlowConfig).items() if k in unrecorded})
+        return LoadedWeights(loaded.card.replace(flow=flow), loaded.tensors, path, loaded.kind)
+    if checkpoints := run_checkpoints(path):
+        newest = checkpoints[-1]
+        if newest.suffix == ".pt":
+            return _read(newest, config)
+        return newest_whole(checkpoints, lambda file: read_native(file, config.weights))
+    if inner := transformer_folder(path):
+        return read_diffusers(path, inner)
+    if (path / EXPORT_FILE).is_file():
+        return _read(path / EXPORT_FILE, config)
+    raise UserError(f"{path} holds no checkpoint, no {EXPORT_FILE} and no diffusers model.")
+
+
+def load_weights(source: str | os.PathLike[str], config: LoadConfig) -> LoadedWeights:
+    path = Path(source).expanduser()
+    loaded = _read(path if path.exists() else _from_hub(str(source)), config)
+    card, model = loaded.card, loaded.card.model
+    facts = {"family": model.family, "model": model.name, "num_heads": model.num_heads, "num_classes": model.num_classes}
+    facts |= {"image_size": card.image_size, "path_type": card.flow.path_type, "prediction": card.flow.prediction}
+    for name in config.model_fields_set & facts.keys():
+        if getattr(config, name) not in (None, facts[name]):
+            raise UserError(f"{loaded.path} has {name} {facts[name]}, not {getattr(config, name)}. Drop {flag(name)}.")
+    if config.sample_eps is not None:
+        card = card.replace(flow=card.flow.replace(sample_eps=config.sample_eps))
+    return LoadedWeights(card, loaded.tensors, loaded.path, loaded.kind)
+
+
+def load_model(
+    path: str | os.PathLike[str], weights: WeightsKind = "ema", family: Family | None = None, num_heads: int | None = None
+) -> Backbone:
+    """The model of a run folder, checkpoint, export, original file or diffusers folder: in eval mode, on the CPU."""
+    return load_weights(path, LoadConfig.parse({"weights": weights, "family": family, "num_heads": num_heads})).build()

@@ -1,0 +1,49 @@
+"""Starts a model from another's weights, across a new class list, resolution or attention."""
+
+import re
+from collections import defaultdict
+
+import torch
+from torch import Tensor
+
+from vca_gen.models.backbone import Backbone
+from vca_gen.runtime.errors import UserError
+from vca_gen.weights.card import LoadedWeights, ModelCard
+
+_LABELS = "y_embedder.embedding_table.weight"
+
+
+def _label_rows(source: ModelCard, class_names: list[str]) -> dict[int, int]:
+    """For each new row that has one, the old row of the same class. The row for no class is the last."""
+    old = {name: row for row, name in enumerate(source.class_names)}
+    rows = {row: old[name] for row, name in enumerate(class_names) if name in old}
+    return rows | ({len(class_names): len(source.class_names)} if source.model.null_class else {})
+
+
+@torch.no_grad()
+def transfer(source: LoadedWeights, model: Backbone, class_names: list[str]) -> str:
+    """Copies what fits into `model`, and says what was kept, reset and left behind."""
+    old, new = source.card.model, model.config
+    if (old.depth, old.width, old.num_heads) != (new.depth, new.width, new.num_heads):
+        raise UserError(f"{source.path} is a {old.name} and cannot start a {new.name}. Drop --model.")
+    target: dict[str, Tensor] = model.state_dict()
+    fates: dict[str, list[str]] = defaultdict(list)
+    for name, tensor in target.items():
+        found = source.tensors.get(name, source.tensors.get(name.replace(".inner", "")))
+        if name == _LABELS:
+            rows = _label_rows(source.card, class_names)
+            tensor[list(rows)] = source.tensors[name][list(rows.values())].float()
+            fates["kept"].append(f"{len(rows)} of {len(tensor)} rows of {name}")
+            fates["reset"] += [f"the other {len(tensor) - len(rows)} rows of {name}"] * (len(rows) < len(tensor))
+        elif found is not None and found.shape == tensor.shape and (name != "pos_embed" or old.grid == new.grid):
+            tensor.copy_(found)
+            fates["kept"].append(name)
+        else:
+            fates["reset"].append(name)
+    used = {*target, *(name.replace(".inner", "") for name in target)}
+    fates["left behind"] = [name for name in source.tensors if name not in used]
+    lines = [f"Starting from {source.path}"]
+    for fate, names in fates.items():
+        groups = dict.fromkeys(re.sub(r"\.(weight|bias)$", "", re.sub(r"blocks\.\d+", "blocks.*", name)) for name in names)
+        lines.append(f"  {fate}: {', '.join(groups) or 'nothing'}")
+    return "\n".join(lines)
