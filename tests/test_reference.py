@@ -28,7 +28,9 @@ def tiny(family):
     return vca_gen.load_model(FOLDER / "tiny_weights.safetensors", family=family, num_heads=2).requires_grad_(False)
 
 
-@pytest.mark.parametrize("case", ["default", "ragged_with_prefix", "no_local", "separate_half_scale", "pool_above_grid"])
+@pytest.mark.parametrize(
+    "case", ["default", "ragged_with_prefix", "no_local", "separate_half_scale", "pool_above_grid"]
+)
 def test_vca_cases(case):
     with safe_open(FOLDER / "vca_cases.safetensors", "pt") as file:
         options = json.loads(file.metadata()[case])
@@ -76,13 +78,23 @@ SIT_SAMPLERS = {"ode_euler": "euler", "ode_heun": "heun", "sde_euler": "sde", "s
 
 @pytest.mark.parametrize(
     ("name", "sampler", "scale", "path"),
-    [("dit.ddpm_10", "ddpm", 1, "linear"), ("dit.ddim_10", "ddim", 1, "linear"), ("dit.ddpm_10_cfg1.5_3ch", "ddpm", 1.5, "linear")]
-    + [(f"sit.{key}_10.{path}", sampler, 1, path) for key, sampler in SIT_SAMPLERS.items() for path in ("linear", "gvp")],
+    [
+        ("dit.ddpm_10", "ddpm", 1, "linear"),
+        ("dit.ddim_10", "ddim", 1, "linear"),
+        ("dit.ddpm_10_cfg1.5_3ch", "ddpm", 1.5, "linear"),
+    ]
+    + [
+        (f"sit.{key}_10.{path}", sampler, 1, path)
+        for key, sampler in SIT_SAMPLERS.items()
+        for path in ("linear", "gvp")
+    ],
 )
 def test_samplers(theirs, name, sampler, scale, path):
     family = "DiT" if name.startswith("dit") else "SiT"
     config = SamplerConfig(sampler=sampler, num_sampling_steps=10, cfg_channels="3")
     field = guided(tiny(family), family, theirs["sample_labels"], 5, scale, config)
     with torch.no_grad():
-        ours = integrate(field, theirs["noise"], iter(theirs["step_noise"]).__next__, FlowConfig(path_type=path), config)
+        ours = integrate(
+            field, theirs["noise"], iter(theirs["step_noise"]).__next__, FlowConfig(path_type=path), config
+        )
     assert relative_error(ours, theirs[name]) < TOLERANCE

@@ -59,9 +59,9 @@ def default_pool(grid: Grid) -> Grid:
 
 
 class VisualContrastAttention(ProjectedMixer, HasKernels):
-    """Call it as `layer(tokens, grid)`. Tokens beyond the grid's count are a prefix. A pool of three sides takes volumes.
+    """Call it as `layer(tokens, grid)`. Tokens beyond the grid's count are a prefix.
 
-    `options` are the other fields of `VCAOptions`.
+    A pool of three sides takes volumes. `options` are the other fields of `VCAOptions`.
     """
 
     kernel_name = "VCA"

@@ -1,6 +1,5 @@
 """Between uint8 images and what the model sees: a VAE's scaled latents, or pixels in [-1, 1]."""
 
-import hashlib
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch import Tensor
 from vca_gen.data.images import to_bytes
 from vca_gen.runtime.errors import UserError, first_line
 from vca_gen.runtime.precision import Precision, computing_in
+from vca_gen.runtime.tensor_files import fingerprint_of
 
 PIXELS = "none"
 SD_VAES = {"ema": "stabilityai/sd-vae-ft-ema", "mse": "stabilityai/sd-vae-ft-mse"}
@@ -35,6 +35,9 @@ class Autoencoder:
 
     def fingerprint(self) -> str:
         return f"pixels in {self.channels} channel(s)"
+
+    def describe(self) -> dict[str, str]:
+        return {"source": self.source}
 
     def latent_side(self, image_size: int) -> int:
         if image_size % self.stride:
@@ -63,11 +66,16 @@ class VAE(Autoencoder):
 
     def fingerprint(self) -> str:
         """Of the encoding alone, so that a copy, or the same VAE with a retrained decoder, counts as the same."""
-        digest = hashlib.sha256(repr((self.scale, self.shift)).encode())
-        for name, tensor in sorted(self.network.state_dict().items()):
-            if name.startswith(("encoder.", "quant_conv.")):
-                digest.update(tensor.cpu().contiguous().numpy().tobytes())
-        return f"encoder {digest.hexdigest()[:12]}"
+        tensors = sorted(self.network.state_dict().items())
+        encoder = [tensor for name, tensor in tensors if name.startswith(("encoder.", "quant_conv."))]
+        return f"encoder {fingerprint_of([*encoder, torch.tensor([self.scale, self.shift])])[:12]}"
+
+    def describe(self) -> dict[str, str]:
+        return {
+            "source": self.source,
+            "weights": fingerprint_of(self.network.parameters()),
+            "precision": self.precision,
+        }
 
     def _chunks(self, batch: Tensor, pixels_each: int) -> list[Tensor]:
         if self.network.device != batch.device:

@@ -7,16 +7,16 @@ from pathlib import Path
 import numpy as np
 import torch
 from pydantic import NonNegativeInt, PositiveInt
-from safetensors import SafetensorError, safe_open
 from tqdm import tqdm
 
 from vca_gen.data.examples import FolderExamples, ImageConfig
 from vca_gen.data.latent_cache import MANIFEST, PLAN, Manifest, shard_index, shard_path
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import remove_partial_files, sole_writer, write_json, write_tensors
+from vca_gen.runtime.files import remove_partial_files, sole_writer, write_json
 from vca_gen.runtime.prefetch import prefetch
 from vca_gen.runtime.processes import current_processes
 from vca_gen.runtime.settings import UserPath, differences
+from vca_gen.runtime.tensor_files import is_whole, write_tensors
 
 log = logging.getLogger(__name__)
 
@@ -32,14 +32,6 @@ class EncodeConfig(ImageConfig):
     """Threads that decode images, for each process."""
 
 
-def _is_whole(path: Path) -> bool:
-    try:
-        with safe_open(path, "pt"):
-            return True
-    except (OSError, SafetensorError):
-        return False
-
-
 def _start(folder: Path, plan: Manifest, shards: int) -> list[int]:
     """Records the plan, or holds the folder to the one it has, and lists the shards still to write."""
     recorded = next((path for path in (folder / PLAN, folder / MANIFEST) if path.exists()), None)
@@ -52,7 +44,7 @@ def _start(folder: Path, plan: Manifest, shards: int) -> list[int]:
     else:
         write_json(folder / PLAN, plan.model_dump(mode="json"))
     remove_partial_files(folder)
-    return [index for index in range(shards) if not _is_whole(shard_path(folder, index))]
+    return [index for index in range(shards) if not is_whole(shard_path(folder, index))]
 
 
 def _write_shards(
@@ -95,7 +87,9 @@ def _finish(folder: Path, plan: Manifest, shards: int) -> Manifest:
 def encode(config: EncodeConfig) -> Manifest:
     processes = current_processes()
     examples = FolderExamples(config)
-    spans = [range(len(examples))[start : start + config.shard_size] for start in range(0, len(examples), config.shard_size)]
+    spans = [
+        range(len(examples))[start : start + config.shard_size] for start in range(0, len(examples), config.shard_size)
+    ]
     described = {name: getattr(examples, name) for name in ("vae", "image_size", "shape", "class_names", "identity")}
     plan = Manifest(**described, shard_size=config.shard_size, shard_rows=[], shard_bytes=[])
     with ExitStack() as stack:

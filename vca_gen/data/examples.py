@@ -58,10 +58,14 @@ class Examples:
 class FolderExamples(Examples):
     autoencoder: Autoencoder
 
-    def __init__(self, config: ImageConfig) -> None:
+    def __init__(self, config: ImageConfig, loaded: Autoencoder | None = None) -> None:
         self.folder = ImageFolder(config.data_path, config)
-        self.autoencoder = load_autoencoder(config.vae, config.channels, config.vae_precision)
-        self.class_names, self.image_size, self.vae = self.folder.class_names, config.image_size, self.autoencoder.source
+        self.autoencoder = loaded or load_autoencoder(config.vae, config.channels, config.vae_precision)
+        self.class_names, self.image_size, self.vae = (
+            self.folder.class_names,
+            config.image_size,
+            self.autoencoder.source,
+        )
         side = self.autoencoder.latent_side(config.image_size)
         self.shape = self.autoencoder.channels, side, side
         self.identity = {

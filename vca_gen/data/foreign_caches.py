@@ -56,7 +56,9 @@ class FastDiTCache(_ArrayFiles):
             for part in (FAST_DIT_FEATURES, FAST_DIT_LABELS)
         )
         if not names or names != label_names:
-            raise UserError(f"{folder} has {len(names)} feature and {len(label_names)} label files, which do not pair up.")
+            raise UserError(
+                f"{folder} has {len(names)} feature and {len(label_names)} label files, which do not pair up."
+            )
         if num_classes is None:
             scan = tqdm(names, desc="counting classes (--num-classes skips this)", delay=2, leave=False)
             num_classes = 1 + max(int(_load(self._labels / name).max()) for name in scan)

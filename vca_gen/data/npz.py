@@ -40,7 +40,9 @@ def _read_header(file: IO[bytes], path: Path) -> tuple[int, ...]:
     reader = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, column_major, dtype = reader(file)
     if dtype != np.uint8 or column_major or len(shape) < 3 or shape[3:] not in ((), (1,), (3,)) or 0 in shape:
-        raise UserError(f"{IMAGES} in {path} is {dtype} {shape}. It must be row-major uint8 (images, height, width, 3).")
+        raise UserError(
+            f"{IMAGES} in {path} is {dtype} {shape}. It must be row-major uint8 (images, height, width, 3)."
+        )
     return shape
 
 

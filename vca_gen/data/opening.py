@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import PositiveInt
 
-from vca_gen.data.autoencoder import PIXELS, SD_VAES, load_autoencoder, vae_source
+from vca_gen.data.autoencoder import PIXELS, SD_VAES, Autoencoder, load_autoencoder, vae_source
 from vca_gen.data.examples import Examples, FolderExamples, ImageConfig
 from vca_gen.data.foreign_caches import FAST_DIT_FEATURES, FastDiTCache, RepaCache, repa_folder
 from vca_gen.data.latent_cache import MANIFEST, PLAN, LatentCache, shard_path
@@ -54,15 +54,18 @@ def _hold_to_settings(cache: Examples, config: DataConfig) -> None:
     if "vae" in config.model_fields_set and (asked := vae_source(config.vae)) != cache.vae:
         # The two SD VAEs share an encoder, and another cache's maker may be kept anywhere.
         trusted = {asked, cache.vae} <= set(SD_VAES.values()) or not isinstance(cache, LatentCache)
-        if PIXELS in (asked, cache.vae) or not (trusted or load_autoencoder(asked).fingerprint() == cache.identity["vae"]):
+        if PIXELS in (asked, cache.vae) or not (
+            trusted or load_autoencoder(asked).fingerprint() == cache.identity["vae"]
+        ):
             raise UserError(f"{config.data_path} was encoded with the VAE '{cache.vae}', not '{asked}'. Drop --vae.")
         cache.vae = asked
 
 
-def open_examples(config: DataConfig) -> Examples:
+def open_examples(config: DataConfig, loaded: Autoencoder | None = None) -> Examples:
+    """`loaded` spares an image folder a second copy of the VAE."""
     examples = _open_cache(config)
     if examples is None:
-        examples = FolderExamples(config)
+        examples = FolderExamples(config, loaded)
     else:
         _hold_to_settings(examples, config)
     found = len(examples.class_names)

@@ -17,4 +17,6 @@ def batch_indices(count: int, batch_size: int, seed: int, step: int) -> Tensor:
     """For step 0 onward. A batch runs on into the next epoch, so a small set repeats within it."""
     start, stop = step * batch_size, (step + 1) * batch_size
     epochs = range(start // count, (stop - 1) // count + 1)
-    return torch.cat([_shuffled(count, seed, epoch)[max(0, start - epoch * count) : stop - epoch * count] for epoch in epochs])
+    return torch.cat(
+        [_shuffled(count, seed, epoch)[max(0, start - epoch * count) : stop - epoch * count] for epoch in epochs]
+    )

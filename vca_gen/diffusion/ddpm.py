@@ -118,7 +118,9 @@ def sample_chain(
         least, most = schedule.least_log_variance[index].item(), schedule.most_log_variance[index].item()
         if ddim_eta is None:
             learned = output.shape[1] > channels
-            spread = (learned_log_variance(output[:, channels:], least, most) / 2).exp() if learned else math.exp(least / 2)
+            spread = (
+                (learned_log_variance(output[:, channels:], least, most) / 2).exp() if learned else math.exp(least / 2)
+            )
             x = schedule.data_weight[index].item() * data + schedule.noisy_weight[index].item() * x + spread * draw()
         else:
             fresh = ddim_eta * math.exp(least / 2)

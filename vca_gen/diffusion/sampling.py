@@ -17,7 +17,10 @@ Network = Callable[[Tensor, Tensor, Tensor], Tensor]
 Sampler = Literal["ddpm", "ddim", "euler", "heun", "dopri5", "sde", "sde_heun"]
 Share = Annotated[float, Field(ge=0, le=1)]
 # The first of each is the default.
-SAMPLERS: dict[str, tuple[Sampler, ...]] = {"DiT": ("ddpm", "ddim"), "SiT": ("heun", "euler", "dopri5", "sde", "sde_heun")}
+SAMPLERS: dict[str, tuple[Sampler, ...]] = {
+    "DiT": ("ddpm", "ddim"),
+    "SiT": ("heun", "euler", "dopri5", "sde", "sde_heun"),
+}
 
 
 class SamplerConfig(SolverConfig):
@@ -72,7 +75,9 @@ def guided(
     return field
 
 
-def integrate(field: Drift, noise: Tensor, draw: Callable[[], Tensor], flow: FlowConfig, config: SamplerConfig) -> Tensor:
+def integrate(
+    field: Drift, noise: Tensor, draw: Callable[[], Tensor], flow: FlowConfig, config: SamplerConfig
+) -> Tensor:
     """Carries noise to data with the sampler that `config` names."""
     assert config.sampler is not None
     steps = config.num_sampling_steps

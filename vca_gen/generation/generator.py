@@ -75,7 +75,9 @@ class ImageGenerator:
         field = guided(network, model.family, classes, model.num_classes, self.cfg_scale, self.sampling)
         latents = integrate(field, draw(), draw, self.card.flow, self.sampling)[:count]
         if not latents.isfinite().all():
-            raise UserError("Sampling gave values that are not finite. Try --precision fp32, more steps or less guidance.")
+            raise UserError(
+                "Sampling gave values that are not finite. Try --precision fp32, more steps or less guidance."
+            )
         return latents
 
     def images(self, indices: Sequence[int], labels: Sequence[int]) -> Tensor:

@@ -98,11 +98,17 @@ class Pipeline:
             self._autoencoder = found
         return self._autoencoder
 
-    def generator(self, sampling: SamplerConfig, cfg_scale: float, seed: int, batch_size: int, count: int) -> ImageGenerator:
+    def check(self, sampling: SamplerConfig, cfg_scales: list[float]) -> None:
+        """Raises now what sampling with these settings would raise later."""
+        sampling.resolved(self.card.model.family, self.autoencoder.source == PIXELS)
+        for scale in cfg_scales:
+            check_guidance(self.card, scale)
+
+    def generator(
+        self, sampling: SamplerConfig, cfg_scale: float, seed: int, batch_size: int, count: int
+    ) -> ImageGenerator:
         """For a job of `count` images, which decides whether compiling pays."""
         config = self.config
-        sampling = sampling.resolved(self.card.model.family, self.card.vae == PIXELS)
-        check_guidance(self.card, cfg_scale)
         calls = count * sampling.num_sampling_steps * (1 if cfg_scale == 1 else 2)
         if config.compile is True or (config.compile == "auto" and repays_compiling(self.model, calls)):
             denoiser = self._compiled = self._compiled or Denoiser(self.model, config.precision, config.backend, True)
@@ -123,12 +129,22 @@ class Pipeline:
         """One PIL image for each label. `options` are the other fields of `SamplerConfig`."""
         sampling = SamplerConfig.parse({"sampler": sampler, "num_sampling_steps": num_steps} | options)
         given = class_labels.tolist() if isinstance(class_labels, torch.Tensor) else class_labels
-        labels = [class_index(label, self.class_names) for label in ([given] if isinstance(given, int | str) else given)]
+        labels = [
+            class_index(label, self.class_names) for label in ([given] if isinstance(given, int | str) else given)
+        ]
         if not labels or batch_size < 1:
             raise UserError("Give at least one class label, and a batch size of at least 1.")
+        self.check(sampling, [cfg_scale])
         generator = self.generator(sampling, cfg_scale, seed, batch_size, len(labels))
         denoiser, planned = generator.denoiser, generator.planned_calls()
-        log.info("%s, %s weights, %s, %s. Backend: %s", self.card.model.name, self.kind, generator.sampling.sampler, denoiser.precision, denoiser.backend)
+        log.info(
+            "%s, %s weights, %s, %s. Backend: %s",
+            self.card.model.name,
+            self.kind,
+            generator.sampling.sampler,
+            denoiser.precision,
+            denoiser.backend,
+        )
         before = denoiser.calls
         total = planned and planned * math.ceil(len(labels) / generator.batch_size)
         with tqdm(total=total, desc="sampling", unit=" calls", delay=1, leave=False) as bar:

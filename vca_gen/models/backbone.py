@@ -38,15 +38,21 @@ class Backbone(nn.Module):
     def forward(self, x: Tensor, t: Tensor, y: Tensor) -> Tensor:
         config = self.config
         if x.shape[1:] != (config.in_channels, *config.input_size):
-            raise UserError(f"This model takes (batch, {config.in_channels}, *{config.input_size}), not {tuple(x.shape)}.")
+            raise UserError(
+                f"This model takes (batch, {config.in_channels}, *{config.input_size}), not {tuple(x.shape)}."
+            )
         stream = self.x_embedder(x) + self.pos_embed
         condition = self.t_embedder(t) + self.y_embedder(y)
         for block in self.blocks:
             if self.activation_checkpointing and torch.is_grad_enabled():
-                stream = checkpoint(block, stream, condition, config.grid, use_reentrant=False, preserve_rng_state=False)
+                stream = checkpoint(
+                    block, stream, condition, config.grid, use_reentrant=False, preserve_rng_state=False
+                )
             else:
                 stream = block(stream, condition, config.grid)
-        patches = self.final_layer(stream, condition).view(len(x), *config.grid, config.patch_size, config.patch_size, -1)
+        patches = self.final_layer(stream, condition).view(
+            len(x), *config.grid, config.patch_size, config.patch_size, -1
+        )
         out = patches.permute(0, 5, 1, 3, 2, 4).reshape(len(x), -1, *config.input_size)
         return out if config.family == "DiT" else out[:, : config.in_channels]
 

@@ -1,7 +1,7 @@
 """Device functions shared by VCA's kernels.
 
 Triton's tiles have power-of-two sides, and padding XL's head of 72 to 128 would nearly double the work. So a head is a
-pair of tiles: MAIN channels and a tail of up to 16. Where D == MAIN nothing consumes the tail and the compiler drops it.
+pair of tiles: MAIN channels and a tail of up to 16. Where D == MAIN nothing uses the tail and the compiler drops it.
 """
 
 import triton
@@ -80,7 +80,7 @@ def inverse_rms(main, tail, D: tl.constexpr, MAIN: tl.constexpr):
 @triton.jit
 def stage2_weights(positive, negative, SCALE: tl.constexpr, CELLS: tl.constexpr, JOINT: tl.constexpr):
     """Stage II's two maps from their logits, each as exponentials and the factor that normalises a row."""
-    if CELLS < positive.shape[1]:
+    if positive.shape[1] > CELLS:
         real = tl.arange(0, positive.shape[1])[None, :] < CELLS
         positive = tl.where(real, positive, float("-inf"))
         negative = tl.where(real, negative, float("-inf"))

@@ -58,7 +58,13 @@ class Problem:
     def head_sizes(self) -> dict[str, int]:
         size = self.width // self.heads
         padded = max(16, next_power_of_2(self.cells))
-        return {"HEADS": self.heads, "D": size, "MAIN": 1 << size.bit_length() - 1, "CELLS": self.cells, "PADDED": padded}
+        return {
+            "HEADS": self.heads,
+            "D": size,
+            "MAIN": 1 << size.bit_length() - 1,
+            "CELLS": self.cells,
+            "PADDED": padded,
+        }
 
     def chunk(self, programs_per_chunk: int, block: int) -> int:
         """Tokens for one program: all of them, unless that would leave the GPU short of programs."""

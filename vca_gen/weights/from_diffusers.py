@@ -10,11 +10,15 @@ from vca_gen.models.config import ModelConfig
 from vca_gen.models.embeddings import position_table
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import read_json
+from vca_gen.runtime.tensor_files import read_foreign_file
 from vca_gen.weights.card import LoadedWeights
 from vca_gen.weights.original import foreign_card
-from vca_gen.weights.pickles import read_foreign_file
 
-_OUTER = {"x_embedder.proj": "pos_embed.proj", "final_layer.adaLN_modulation.1": "proj_out_1", "final_layer.linear": "proj_out_2"}
+_OUTER = {
+    "x_embedder.proj": "pos_embed.proj",
+    "final_layer.adaLN_modulation.1": "proj_out_1",
+    "final_layer.linear": "proj_out_2",
+}
 _IN_BLOCK = {
     "adaLN_modulation.1": "norm1.linear",
     "attn.proj": "attn1.to_out.0",
@@ -29,7 +33,12 @@ _COPIED = {
     "t_embedder.mlp.2.bias": "timestep_embedder.linear_2.bias",
     "y_embedder.embedding_table.weight": "class_embedder.embedding_table.weight",
 }
-_REQUIRED = {"norm_type": "ada_norm_zero", "activation_fn": "gelu-approximate", "attention_bias": True, "norm_elementwise_affine": False}
+_REQUIRED = {
+    "norm_type": "ada_norm_zero",
+    "activation_fn": "gelu-approximate",
+    "attention_bias": True,
+    "norm_elementwise_affine": False,
+}
 
 
 def transformer_folder(folder: Path) -> Path | None:
@@ -73,7 +82,9 @@ def read_diffusers(folder: Path, inner: Path) -> LoadedWeights:
     for name, value in _REQUIRED.items():
         if theirs.get(name, value) != value:
             raise UserError(f"{inner} has {name} {theirs[name]!r}. Only DiT's own, {value!r}, can be imported.")
-    files = sorted(inner.glob("diffusion_pytorch_model*.safetensors")) or sorted(inner.glob("diffusion_pytorch_model*.bin"))
+    files = sorted(inner.glob("diffusion_pytorch_model*.safetensors")) or sorted(
+        inner.glob("diffusion_pytorch_model*.bin")
+    )
     files = [file for file in files if len(file.suffixes) == 1] or files  # full precision before a .fp16 variant
     if not files:
         raise UserError(f"{inner} has no diffusion_pytorch_model.safetensors.")

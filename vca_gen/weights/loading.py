@@ -41,7 +41,9 @@ def _from_hub(name: str) -> Path:
     if not looks_like_an_id or Path(name).parent.exists():
         raise UserError(f"{name} does not exist.")
     try:
-        return Path(snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*/diffusion_pytorch_model.bin"]))
+        return Path(
+            snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*/diffusion_pytorch_model.bin"])
+        )
     except Exception as error:  # Its HTTP client's errors share no base with its own.
         raise UserError(
             f"{name} is not on this disk, and the hub did not give it ({first_line(error)[:200]}). "
@@ -80,7 +82,12 @@ def load_weights(source: str | os.PathLike[str], config: LoadConfig) -> LoadedWe
     path = Path(source).expanduser()
     loaded = _read(path if path.exists() else _from_hub(str(source)), config)
     card, model = loaded.card, loaded.card.model
-    facts = {"family": model.family, "model": model.name, "num_heads": model.num_heads, "num_classes": model.num_classes}
+    facts = {
+        "family": model.family,
+        "model": model.name,
+        "num_heads": model.num_heads,
+        "num_classes": model.num_classes,
+    }
     facts |= {"image_size": card.image_size, "path_type": card.flow.path_type, "prediction": card.flow.prediction}
     for name in config.model_fields_set & facts.keys():
         if getattr(config, name) not in (None, facts[name]):
@@ -91,7 +98,10 @@ def load_weights(source: str | os.PathLike[str], config: LoadConfig) -> LoadedWe
 
 
 def load_model(
-    path: str | os.PathLike[str], weights: WeightsKind = "ema", family: Family | None = None, num_heads: int | None = None
+    path: str | os.PathLike[str],
+    weights: WeightsKind = "ema",
+    family: Family | None = None,
+    num_heads: int | None = None,
 ) -> Backbone:
     """The model of a run folder, checkpoint, export, original file or diffusers folder: in eval mode, on the CPU."""
     return load_weights(path, LoadConfig.parse({"weights": weights, "family": family, "num_heads": num_heads})).build()

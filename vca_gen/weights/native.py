@@ -1,20 +1,19 @@
-"""Our weight file: safetensors with a JSON header. A checkpoint and an export differ only in their groups of tensors."""
+"""Our weight file: safetensors with a JSON header. A checkpoint and an export differ in their groups of tensors."""
 
 import json
 import logging
 import re
 import zlib
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import require_known_version, write_tensors
+from vca_gen.runtime.files import require_known_version
+from vca_gen.runtime.tensor_files import DamagedFile, opened, write_tensors
 from vca_gen.weights.card import LoadedWeights, ModelCard, WeightsKind
 
 log = logging.getLogger(__name__)
@@ -23,10 +22,6 @@ T = TypeVar("T")
 FORMAT_VERSION = 1
 EXPORT_FILE = "model.safetensors"
 _HEADER, _HEADER_CHECKSUM = "vca_gen", "vca_gen_crc32"
-
-
-class DamagedFile(UserError):
-    pass
 
 
 def _checksum(tensors: Mapping[str, Tensor]) -> int:
@@ -45,19 +40,15 @@ def write_weights(
     }
     checksums = {group: _checksum(tensors) for group, tensors in copies.items()}
     header = json.dumps(
-        {"format_version": FORMAT_VERSION, "card": card.model_dump(mode="json"), "crc32": checksums, "training": training}
+        {
+            "format_version": FORMAT_VERSION,
+            "card": card.model_dump(mode="json"),
+            "crc32": checksums,
+            "training": training,
+        }
     )
     flat = {f"{group}.{name}": tensor for group, tensors in copies.items() for name, tensor in tensors.items()}
     write_tensors(path, flat, {_HEADER: header, _HEADER_CHECKSUM: str(zlib.crc32(header.encode()))})
-
-
-@contextmanager
-def opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "pt") as file:
-            yield file
-    except SafetensorError as error:
-        raise DamagedFile(f"{path} is damaged or is not a safetensors file ({error}).") from None
 
 
 def is_native(path: Path) -> bool:
@@ -117,4 +108,6 @@ def newest_whole(checkpoints: list[Path], read: Callable[[Path], T]) -> T:
             return read(path)
         except DamagedFile as error:
             log.warning("%s Falling back to the checkpoint before it.", error)
-    raise UserError(f"Every checkpoint in {checkpoints[0].parent} is damaged. Restore one, or start another run folder.")
+    raise UserError(
+        f"Every checkpoint in {checkpoints[0].parent} is damaged. Restore one, or start another run folder."
+    )

@@ -13,8 +13,8 @@ from vca_gen.data.classes import default_class_names
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.models.config import SIZES, Family, ModelConfig
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.tensor_files import read_foreign_file
 from vca_gen.weights.card import LoadedWeights, ModelCard, WeightsKind
-from vca_gen.weights.pickles import read_foreign_file
 
 log = logging.getLogger(__name__)
 _SD_STRIDE = 8

@@ -44,6 +44,8 @@ def transfer(source: LoadedWeights, model: Backbone, class_names: list[str]) -> 
     fates["left behind"] = [name for name in source.tensors if name not in used]
     lines = [f"Starting from {source.path}"]
     for fate, names in fates.items():
-        groups = dict.fromkeys(re.sub(r"\.(weight|bias)$", "", re.sub(r"blocks\.\d+", "blocks.*", name)) for name in names)
+        groups = dict.fromkeys(
+            re.sub(r"\.(weight|bias)$", "", re.sub(r"blocks\.\d+", "blocks.*", name)) for name in names
+        )
         lines.append(f"  {fate}: {', '.join(groups) or 'nothing'}")
     return "\n".join(lines)

@@ -1,0 +1,3 @@
+# Contrast tokens by a strided convolution.
+attention: vca
+attention_options: {vca: {generator: conv}}

@@ -1,0 +1,3 @@
+# Contrast in Stage I only.
+attention: vca
+attention_options: {vca: {stages: first}}

@@ -1,0 +1,3 @@
+# Both streams are embeddings alone.
+attention: vca
+attention_options: {vca: {positive: embedding, negative: embedding}}

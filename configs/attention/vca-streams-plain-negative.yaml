@@ -1,0 +1,3 @@
+# The negative stream has no embedding.
+attention: vca
+attention_options: {vca: {negative: pool}}

@@ -1,0 +1,3 @@
+# The positive stream has no embedding.
+attention: vca
+attention_options: {vca: {positive: pool}}

@@ -1,0 +1,3 @@
+# DiT-B/8 with the papers' recipe.
+extends: paper.yaml
+model: DiT-B/8

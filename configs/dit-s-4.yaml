@@ -1,0 +1,3 @@
+# DiT-S/4 with the papers' recipe.
+extends: paper.yaml
+model: DiT-S/4

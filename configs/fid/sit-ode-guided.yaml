@@ -1,0 +1,3 @@
+# SiT's guided ODE protocol.
+extends: sit-ode.yaml
+cfg_scale: 1.5

@@ -1,0 +1,12 @@
+# What the papers' ImageNet 256 runs share. Add --data-path, and --attention softmax for the baseline.
+image_size: 256
+vae: ema
+global_batch_size: 256
+max_steps: 400000
+lr: 1e-4
+ema_decay: 0.9999
+ema_warmup: false
+exif_rotate: false
+attention: vca
+attention_options:
+  vca: {pool: [8, 8]}

@@ -1,0 +1,3 @@
+# SiT-L/2 with the papers' recipe.
+extends: paper.yaml
+model: SiT-L/2

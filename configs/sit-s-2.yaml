@@ -1,0 +1,3 @@
+# SiT-S/2 with the papers' recipe.
+extends: paper.yaml
+model: SiT-S/2

@@ -1,0 +1,3 @@
+# SiT-S/8 with the papers' recipe.
+extends: paper.yaml
+model: SiT-S/8

@@ -1,0 +1,3 @@
+from vca_gen.cli.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,23 @@
+"""vca-gen configs"""
+
+from collections.abc import Sequence
+
+import yaml
+
+from vca_gen.cli.parsing import read_settings
+from vca_gen.runtime.config_files import read_config, shipped_configs
+from vca_gen.runtime.settings import Settings
+
+
+class ConfigsConfig(Settings):
+    name: str | None = None
+    """Show this config, with all that it extends."""
+
+
+def run(summary: str, arguments: Sequence[str]) -> None:
+    name = ConfigsConfig.parse(read_settings("configs", summary, ConfigsConfig, arguments, positional="name")).name
+    if name:
+        print(yaml.safe_dump(read_config(name), allow_unicode=True, sort_keys=False), end="")
+        return
+    for key, path in shipped_configs().items():
+        print(f"{key:34}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")

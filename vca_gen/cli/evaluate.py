@@ -1,0 +1,22 @@
+"""vca-gen evaluate"""
+
+from collections.abc import Sequence
+
+from vca_gen.cli.original_flags import ALIASES, HINTS, OriginalFlags, with_sampler
+from vca_gen.cli.parsing import read_settings
+from vca_gen.evaluation.config import EvaluateConfig
+from vca_gen.evaluation.evaluate import evaluate
+from vca_gen.evaluation.report import describe
+from vca_gen.runtime.processes import current_processes
+
+
+class _Flags(EvaluateConfig, OriginalFlags):
+    pass
+
+
+def run(summary: str, arguments: Sequence[str]) -> None:
+    values = read_settings("evaluate", summary, _Flags, arguments, aliases=ALIASES, hints=HINTS)
+    config = _Flags.parse(with_sampler(values))
+    result = evaluate(config)
+    if current_processes().is_main:
+        print(describe(result), f"Wrote {config.out}", sep="\n")

@@ -1,0 +1,71 @@
+"""`vca-gen VERB`: dispatches, and turns a user's mistake into one plain message."""
+
+import importlib
+import importlib.metadata
+import logging
+import sys
+from collections.abc import Sequence
+
+import torch
+from tqdm import tqdm
+
+from vca_gen.runtime.errors import UserError, suggestion
+from vca_gen.training.signals import Interrupted
+
+VERBS = {
+    "train": "Train DiT or SiT, or resume a run.",
+    "sample": "Draw a captioned grid by class.",
+    "evaluate": "Compute FID and the rest of ADM's suite, or another Fréchet distance.",
+    "demo": "Train a tiny model on handwritten digits, then draw and score it.",
+    "dataset": "Write the digits or Fashion-MNIST as class folders.",
+    "encode": "Turn an image folder into a latent cache.",
+    "stats": "Compute the reference statistics of an image folder.",
+    "export": "Write a model's EMA weights as a folder for use elsewhere.",
+    "convert": "Turn an original DiT or SiT file, or a diffusers folder, into our format.",
+    "compare": "Train and score several attentions under the same conditions.",
+    "inspect": "Count a model's parameters and multiply-adds, and draw its contrast maps.",
+    "bench": "Time the mixer, a training step and a sampling step.",
+    "configs": "List the shipped configs, or show one.",
+}
+
+
+class _Messages(logging.Handler):
+    """Writes above any progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        tqdm.write(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), sys.stderr)
+
+
+def _dispatch(verb: str, arguments: Sequence[str]) -> None:
+    if verb in ("-h", "--help"):
+        print("usage: vca-gen VERB [flags]\n", *(f"  {name:10}{text}" for name, text in VERBS.items()), sep="\n")
+    elif verb == "--version":
+        print(importlib.metadata.version("vca-gen"))
+    elif verb in VERBS:
+        importlib.import_module(f"vca_gen.cli.{verb}").run(VERBS[verb], arguments)
+    else:
+        raise UserError(f"Unknown verb '{verb}'.{suggestion(verb, VERBS)} See vca-gen --help.")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    verb, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    logger, handler = logging.getLogger("vca_gen"), _Messages()
+    logger.setLevel(logger.level or logging.INFO)
+    logger.addHandler(handler)
+    try:
+        _dispatch(verb, rest)
+    except (UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2 if isinstance(error, UserError) else 1
+    except torch.OutOfMemoryError:
+        mend = "--micro-batch-size, or --activation-checkpointing" if verb in ("train", "compare") else "--batch-size"
+        print(f"error: The GPU ran out of memory. Try a smaller {mend}.", file=sys.stderr)
+        return 1
+    except Interrupted as stop:
+        logger.info("Stopped. %s", stop)
+        return stop.exit_code
+    except KeyboardInterrupt:
+        return 130
+    finally:
+        logger.removeHandler(handler)
+    return 0

@@ -1,0 +1,170 @@
+"""Flags and config files, made from a class of settings. Values stay text until the settings convert them."""
+
+import argparse
+import importlib
+import re
+import runpy
+import sys
+import types
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any, NoReturn
+
+from vca_gen.runtime.config_files import merge, parse_yaml, read_config
+from vca_gen.runtime.errors import UserError, suggestion
+from vca_gen.runtime.settings import Settings, as_list, flag
+
+# A flag for one of a pair also drops the other from a config file.
+_RIVALS = (("max_steps", "epochs"), ("run_dir", "results_dir"), ("ckpt", "samples"))
+_PLUGINS_LOADED: set[str] = set()
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See {self.prog} --help.")
+
+
+def _alternatives(annotation: Any) -> Iterator[Any]:
+    """The plain types and literal values that a field takes."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Literal:
+        yield from map(str, arguments)
+    elif origin in (typing.Union, types.UnionType, typing.Annotated):
+        for argument in arguments[:1] if origin is typing.Annotated else arguments:
+            yield from _alternatives(argument)
+    else:
+        yield origin or annotation
+
+
+def _add_flag(group: Any, name: str, field: Any, aliases: Sequence[str]) -> None:
+    kinds = list(_alternatives(field.annotation))
+    default = " ".join(map(str, field.default)) if isinstance(field.default, list | tuple) else field.default
+    shown = "" if field.is_required() or default in (None, "", {}) else f" [{default}]"
+    options: dict[str, Any] = {"dest": name, "help": f"{field.description or ''}{shown}".replace("%", "%%")}
+    if bool in kinds:
+        group.add_argument(flag(name), nargs="?", const="true", metavar="on|off", **options)
+        group.add_argument(flag(f"no_{name}"), dest=name, action="store_const", const="false", help=argparse.SUPPRESS)
+        return
+    if {list, tuple, dict} & set(kinds):
+        options |= {"nargs": "+", "action": "extend" if dict in kinds else "store"}
+    choices = [kind for kind in kinds if isinstance(kind, str)]
+    group.add_argument(flag(name), *aliases, metavar="|".join(choices) or name.rpartition("_")[2].upper(), **options)
+
+
+def _mapping(items: list[str], name: str) -> dict[str, Any]:
+    """From items such as `pool=4,4`, `vca.local=false` or a whole YAML mapping."""
+    mapping: dict[str, Any] = {}
+    for item in items:
+        if keyed := re.fullmatch(r"([\w.-]+)=(.*)", item):
+            value = parse_yaml(keyed[2], flag(name))
+            for key in reversed(keyed[1].replace("-", "_").split(".")):
+                value = {key: value}
+        elif not isinstance(value := parse_yaml(item, flag(name)), dict):
+            raise UserError(f"{flag(name)} takes items such as pool=4,4 local=false, not '{item}'.")
+        mapping = merge(mapping, value)
+    return mapping
+
+
+def _respelt(arguments: Sequence[str]) -> list[str]:
+    """Underscores in a flag count as hyphens, and `--options.key value` as `--options key=value`."""
+    words, pending = [], list(arguments)
+    while pending:
+        word = pending.pop(0)
+        if match := re.fullmatch(r"--([\w-]+)(?:\.([\w.-]+))?(=.*)?", word):
+            name, key, value = match.groups()
+            if key and not value:
+                following = []
+                while pending and not pending[0].startswith("--"):
+                    following.append(pending.pop(0))
+                value = "=" + " ".join(following)
+            word = flag(name) + (f"={key}{value}" if key else value or "")
+        words.append(word)
+    return words
+
+
+def _load_plugin(name: str) -> None:
+    if name in _PLUGINS_LOADED:
+        return
+    try:
+        if name.endswith(".py"):
+            runpy.run_path(name)
+        else:
+            sys.path.append(str(Path.cwd()))
+            importlib.import_module(name)
+    except (ModuleNotFoundError, FileNotFoundError) as error:
+        raise UserError(f"--plugin {name} could not be imported: {error}.") from None
+    _PLUGINS_LOADED.add(name)
+
+
+def settings_from_file(name: str, settings: type[Settings]) -> dict[str, Any]:
+    values = {}
+    for key, value in read_config(name).items():
+        if key.startswith("no_") and key[3:] in settings.model_fields:
+            key, value = key[3:], not Switch.parse({"on": value}).on
+        field = settings.model_fields.get(key)
+        # An empty value means the default.
+        if value is not None or field is None or field.default is None:
+            values[key] = value
+    return values
+
+
+class Switch(Settings):
+    on: bool
+
+
+def read_settings(
+    verb: str,
+    summary: str,
+    settings: type[Settings],
+    arguments: Sequence[str],
+    positional: str | None = None,
+    aliases: Mapping[str, Sequence[str]] = types.MappingProxyType({}),
+    hints: Mapping[str, str] = types.MappingProxyType({}),
+) -> dict[str, Any]:
+    """What the user chose, in config files and then in flags. `hints` explain words that the originals took."""
+    parser = _Parser(
+        prog=f"vca-gen {verb}", usage=f"%(prog)s {f'[{positional.upper()}] ' if positional else ''}[flags]",
+        description=f"{summary} An on|off flag also has a --no- form.",
+        allow_abbrev=False, argument_default=argparse.SUPPRESS,
+    )  # fmt: skip
+    parser.add_argument("--config", action="append", help="A YAML file or a shipped name. Flags beat it. May repeat.")
+    parser.add_argument("--plugin", action="append", help="A module or .py file that registers a mixer. May repeat.")
+    if positional:
+        parser.add_argument(
+            "positional", nargs="?", metavar=positional.upper(), help=f"The same as {flag(positional)}."
+        )
+    for name, field in reversed(settings.model_fields.items()):
+        _add_flag(parser, name, field, aliases.get(name, ()))
+    namespace, unknown = parser.parse_known_args(_respelt(arguments))
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        flags = [option for action in parser._actions for option in action.option_strings]
+        raise UserError(
+            f"Unknown argument '{word}'." + (f" {hints[word]}" if word in hints else suggestion(word, flags))
+        )
+
+    given = vars(namespace)
+    if positional and "positional" in given:
+        given[positional] = given.pop("positional")
+    values: dict[str, Any] = {}
+    for name in given.pop("config", []):
+        values = merge(values, settings_from_file(name, settings))
+    for plugin in (*as_list(values.pop("plugin", [])), *given.pop("plugin", [])):
+        _load_plugin(plugin)
+    for name in given:
+        if dict in _alternatives(settings.model_fields[name].annotation):
+            given[name] = _mapping(given[name], name)
+    for pair in _RIVALS:
+        for chosen, other in (pair, pair[::-1]):
+            if chosen in given:
+                values.pop(other, None)
+    if "attention" in given and given["attention"] != values.get("attention", "vca") and "attention_options" in values:
+        values["attention_options"] = _options_that_apply(values["attention_options"], given["attention"])
+    return merge(values, given)
+
+
+def _options_that_apply(options: Any, attention: str) -> Any:
+    """A file's options were written for the file's mixer, so another mixer gets only those under its own name."""
+    names = attention.replace(",", " ").split()
+    return {name: options[name] for name in names if name in options} if isinstance(options, dict) else options

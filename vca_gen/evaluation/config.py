@@ -1,0 +1,60 @@
+"""The settings of an evaluation."""
+
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+
+from vca_gen.data.folder import ReadConfig
+from vca_gen.diffusion.sampling import SamplerConfig
+from vca_gen.generation.pipeline import PipelineConfig
+from vca_gen.metrics.features import FeatureConfig
+from vca_gen.runtime.settings import Count, UserPath, as_items, as_list
+
+STANDARD_COUNT = 50_000
+
+
+class EvaluateConfig(ReadConfig, FeatureConfig, SamplerConfig, PipelineConfig):
+    ckpt: Annotated[list[str], BeforeValidator(as_list)] = []  # noqa: RUF012 (pydantic copies defaults)
+    """The model to sample from. Several make a sweep."""
+    all_checkpoints: bool = False
+    """Sweep over every checkpoint of the run folder."""
+    samples: UserPath | None = None
+    """Images that already exist, in a folder or an .npz."""
+    ref: str
+    """imagenet256, imagenet512, an .npz of statistics or images, or an image folder."""
+    num_fid_samples: Annotated[Count, Field(ge=2)] | None = None
+    """By default 50,000 from a model, and all of --samples."""
+    cfg_scale: Annotated[list[float], BeforeValidator(as_items), Field(min_length=1)] = [1.0]  # noqa: RUF012
+    """1 is no guidance. Several make a sweep."""
+    seed: Annotated[list[int], BeforeValidator(as_items), Field(min_length=1)] = [0]  # noqa: RUF012
+    """Several give a mean and a spread."""
+    labels: Literal["random", "balanced"] = "random"
+    """Uniformly random classes, as the papers have them, or each class in turn."""
+    batch_size: PositiveInt = 128
+    """Images at a time, for each process."""
+    image_size: PositiveInt | None = None
+    """The crop for image folders. By default the size of the samples."""
+    inception_score_order: Literal["shuffled", "file"] = "shuffled"
+    """file is ADM's: runs of 5,000 in order."""
+    sample_dir: UserPath | None = None
+    """Also write the samples here as PNG files."""
+    save_npz: UserPath | None = None
+    """Also write the samples as ADM's .npz."""
+    out: UserPath = Path("result.json")
+    """The result. Unfinished work is kept beside it."""
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if bool(self.ckpt) == bool(self.samples):
+            raise ValueError("Give either --ckpt, a model to sample from, or --samples, images that already exist")
+        several = self.all_checkpoints or len(self.ckpt) * len(self.cfg_scale) * len(self.seed) > 1
+        if self.keeps_images and (several or self.samples):
+            raise ValueError("--sample-dir and --save-npz need one checkpoint, one guidance scale and one seed")
+        if self.out.is_dir():
+            raise ValueError(f"--out {self.out} is a folder. Give a file name such as result.json")
+        return self
+
+    @property
+    def keeps_images(self) -> bool:
+        return bool(self.sample_dir or self.save_npz)

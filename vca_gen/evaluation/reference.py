@@ -1,0 +1,115 @@
+"""The real side of a comparison: ADM's files, a statistics file, or images."""
+
+import json
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from vca_gen.data import npz
+from vca_gen.data.folder import ReadConfig
+from vca_gen.evaluation.image_sets import ImageSet
+from vca_gen.evaluation.summary import Summary, summarise
+from vca_gen.metrics.features import Extractor, Inception
+from vca_gen.metrics.frechet import Gaussian
+from vca_gen.runtime.download import RemoteFile
+from vca_gen.runtime.errors import UserError, suggestion
+from vca_gen.runtime.files import atomic_write, require_known_version, sha256_of
+
+log = logging.getLogger(__name__)
+
+FORMAT_VERSION = 1
+# As many as ADM keeps for precision and recall.
+MOST_POINTS = 10_000
+_ADM = "https://openaipublic.blob.core.windows.net/diffusion/jul-2021/ref_batches/imagenet"
+NAMED = {
+    "imagenet256": RemoteFile(
+        f"{_ADM}/256/VIRTUAL_imagenet256_labeled.npz",
+        "--ref",
+        "b32732719497e42660a9affb4a966068cba0855ac449b82015e34ec376d20758",
+    ),
+    "imagenet512": RemoteFile(f"{_ADM}/512/VIRTUAL_imagenet512.npz", "--ref"),
+}
+_KEYS = {"main": ("mu", "sigma"), "spatial": ("mu_s", "sigma_s")}
+
+
+def locate(name: str) -> Path:
+    if name in NAMED:
+        return NAMED[name].fetch()
+    if not (path := Path(name).expanduser()).exists():
+        raise UserError(f"The reference {name} does not exist.{suggestion(name, NAMED)}")
+    return path
+
+
+def summarise_images(images: ImageSet, extractor: Extractor) -> Summary:
+    summary = summarise(images.features(extractor), images.count, MOST_POINTS)
+    summary.origin = images.describe() | {"count": summary.count, "extractor": extractor.identity}
+    return summary
+
+
+def write_statistics(path: Path, summary: Summary) -> None:
+    arrays: dict[str, Any] = {"provenance": json.dumps(summary.origin | {"format_version": FORMAT_VERSION})}
+    for name, gaussian in summary.gaussians.items():
+        arrays |= {key: tensor.numpy() for key, tensor in zip(_KEYS[name], gaussian, strict=True)}
+    if summary.points is not None:
+        arrays["points"] = summary.points.numpy()
+    with atomic_write(path) as scratch, scratch.open("wb") as file:
+        np.savez(file, **arrays)
+
+
+def _check_extractor(path: Path, recorded: dict[str, Any] | None, size: int, extractor: Extractor) -> None:
+    ours = extractor.identity
+    if recorded and (recorded["name"], recorded["weights"]) != (ours["name"], ours["weights"]):
+        other = (
+            f"other {ours['name']} weights" if recorded["name"] == ours["name"] else f"--features {recorded['name']}"
+        )
+        raise UserError(f"{path} was made with {other}. Use the same, or make it again with vca-gen stats.")
+    if size != extractor.size:
+        raise UserError(
+            f"{path} holds statistics of {size} features{' (Inception)' * (size == Inception.size)}, but --features "
+            f"{ours['name']} gives {extractor.size}. Make a reference for them with vca-gen stats."
+        )
+
+
+def _stored(path: Path, arrays: dict[str, np.ndarray], extractor: Extractor, config: ReadConfig) -> Summary:
+    origin = json.loads(str(arrays.get("provenance", "{}")))
+    require_known_version(origin.pop("format_version", 0), FORMAT_VERSION, path)
+    gaussians = {}
+    for name, keys in _KEYS.items():
+        if keys[0] in arrays:
+            mean, covariance = (torch.from_numpy(arrays.get(key, np.empty(0)).astype(np.float64)) for key in keys)
+            if mean.ndim != 1 or covariance.shape != mean.shape * 2 or not (covariance + mean).isfinite().all():
+                raise UserError(f"{path} needs a finite vector {keys[0]} and a square matrix {keys[1]} of its size.")
+            gaussians[name] = Gaussian(mean, covariance)
+    _check_extractor(path, origin.get("extractor"), len(gaussians["main"].mean), extractor)
+    points = torch.from_numpy(arrays["points"]) if "points" in arrays else None
+    if points is None and isinstance(extractor, Inception) and npz.image_shape(path):
+        images = ImageSet(path, config)
+        points, origin = summarise_images(images, extractor).points, origin | {"image_size": images.size}
+    return Summary(origin.get("count"), gaussians, points, origin=origin | {"statistics": "stored"})
+
+
+def load_reference(name: str, extractor: Extractor, config: ReadConfig, image_size: int) -> Summary:
+    """Stored statistics win: ADM's cover all of ImageNet, and its images serve precision and recall alone."""
+    if name in NAMED and not isinstance(extractor, Inception):
+        raise UserError(f"{name} holds Inception statistics. For other features, run vca-gen stats on the images.")
+    path = locate(name)
+    wanted = (*_KEYS["main"], *_KEYS["spatial"], "points", "provenance")
+    arrays = npz.read_arrays(path, wanted) if path.is_file() else {}
+    if "mu" in arrays:
+        summary = _stored(path, arrays, extractor, config)
+    else:
+        summary = summarise_images(ImageSet(path, config, image_size), extractor)
+    summary.origin |= {
+        "name": name,
+        "sha256": sha256_of(path) if path.is_file() else None,
+        "count": summary.count,
+        "precision_recall_count": None if summary.points is None else len(summary.points),
+    }
+    if summary.origin.get("image_size", image_size) != image_size:
+        log.warning(
+            "The reference is of %d px images and the samples of %d px.", summary.origin["image_size"], image_size
+        )
+    return summary

@@ -1,0 +1,111 @@
+"""One set of generated images: shared out over the processes, and turned into features as it is made."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from vca_gen.data.images import to_pil
+from vca_gen.data.npz import writing_images
+from vca_gen.evaluation.config import STANDARD_COUNT, EvaluateConfig
+from vca_gen.evaluation.store import FeatureStore
+from vca_gen.evaluation.summary import Summary, summarise
+from vca_gen.generation.pipeline import Pipeline
+from vca_gen.metrics.features import Extractor
+from vca_gen.runtime.precision import device_name
+from vca_gen.runtime.processes import Processes
+from vca_gen.runtime.seeds import generator_for
+
+log = logging.getLogger(__name__)
+
+
+def sample_labels(kind: str, count: int, classes: int, seed: int) -> Tensor:
+    if kind == "balanced":
+        return torch.arange(count) % classes
+    return torch.randint(classes, (count,), generator=generator_for(seed, "labels"))
+
+
+class SamplingJob:
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        weights_sha256: str,
+        extractor: Extractor,
+        config: EvaluateConfig,
+        scale: float,
+        seed: int,
+    ) -> None:
+        card, count = pipeline.card, config.num_fid_samples or STANDARD_COUNT
+        self.extractor, self.config = extractor, config
+        self.generator = generator = pipeline.generator(config, scale, seed, config.batch_size, count)
+        self.labels = sample_labels(config.labels, count, card.model.num_classes, seed)
+        decisive: dict[str, Any] = {
+            "weights_sha256": weights_sha256,
+            "weights": pipeline.kind,
+            "model": card.model.name,
+            "num_heads": card.model.num_heads,
+            "flow": card.flow.model_dump() if card.model.family == "SiT" else None,
+            **generator.sampling.model_dump(mode="json"),
+            "cfg_scale": scale,
+            "labels": config.labels,
+            "seed": seed,
+            "precision": generator.denoiser.precision,
+            "decoder": generator.autoencoder.describe(),
+            "extractor": extractor.identity,
+            # Under dopri5 an image depends on its batch mates.
+            "batch_size": generator.batch_size if generator.sampling.sampler == "dopri5" else None,
+        }
+        work = config.out.with_name(f"{config.out.name}.work")
+        self.store = FeatureStore(work, decisive | {"keeps_images": config.keeps_images}, count)
+        self.protocol = decisive | {
+            "checkpoint": str(pipeline.source),
+            "step": card.step,
+            "attention": card.model.attention,
+            "image_size": card.image_size,
+            "backend": generator.denoiser.backend,
+            "device": device_name(pipeline.device),
+        }
+
+    def generate(self, processes: Processes) -> None:
+        """Ranks meet only before and after, on the CPU, and their shares differ by one batch at most."""
+        gaps = processes.on_main(lambda: self.store.gaps(self.generator.batch_size))
+        if done := self.store.count - sum(map(len, gaps)):
+            log.info("Continuing: %d of %d images are already done.", done, self.store.count)
+        processes.on_each(lambda: self._fill(gaps[processes.rank :: processes.count], processes.is_main))
+
+    def _fill(self, spans: list[range], show: bool) -> None:
+        denoiser = self.generator.denoiser
+        with tqdm(total=sum(map(len, spans)), desc="sampling", unit=" images", disable=not show, smoothing=0) as bar:
+            for span in spans:
+                before = denoiser.calls
+                images = self.generator.images(span, self.labels[span.start : span.stop].tolist())
+                extras = {"calls": torch.full((len(span),), denoiser.calls - before)}
+                extras |= {"images": images} if self.config.keeps_images else {}
+                self.store.put(span, self.extractor(images) | extras)
+                bar.update(len(span))
+
+    def _batches(self, stack: ExitStack) -> Iterator[dict[str, Tensor]]:
+        config, calls, done = self.config, 0, 0
+        for batch in tqdm(self.store, desc="collecting", unit=" batches", delay=2, leave=False):
+            if config.save_npz:
+                if done == 0:
+                    append = stack.enter_context(
+                        writing_images(config.save_npz, self.labels, *batch["images"].shape[2:])
+                    )
+                append(batch["images"])
+            if config.sample_dir:
+                config.sample_dir.mkdir(parents=True, exist_ok=True)
+                for index, image in enumerate(batch["images"], start=done):
+                    to_pil(image).save(config.sample_dir / f"{index:06d}.png", compress_level=1)
+            calls, done = calls + int(batch.pop("calls").sum()), done + len(batch["main"])
+            yield {name: rows.to(self.extractor.device) for name, rows in batch.items() if name != "images"}
+        self.protocol["network_calls"] = calls / done
+
+    def summary(self) -> Summary:
+        """Also writes the images, where they were asked for."""
+        with ExitStack() as stack:
+            return summarise(self._batches(stack), self.store.count)

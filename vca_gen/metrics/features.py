@@ -1,0 +1,138 @@
+"""From uint8 images to the features that distances are measured on. Always in true fp32."""
+
+import io
+import logging
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vca_gen.runtime.download import RemoteFile
+from vca_gen.runtime.errors import UserError, first_line, import_extra
+from vca_gen.runtime.files import sha256_of
+from vca_gen.runtime.precision import computing_in
+from vca_gen.runtime.settings import Settings, UserPath
+from vca_gen.runtime.tensor_files import fingerprint_of, read_foreign_file
+
+log = logging.getLogger(__name__)
+
+INCEPTION_WEIGHTS = RemoteFile(
+    "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/weights-inception-2015-12-05-6726825d.pth",
+    "--inception-weights",
+    "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2",
+)
+_CHUNK = 64
+
+
+class FeatureConfig(Settings):
+    features: Literal["inception", "dinov2", "pixels"] = "inception"
+    """inception gives FID and the rest of ADM's suite. pixels needs no download and is not FID."""
+    inception_weights: UserPath | None = None
+    """A local copy of torch-fidelity's or pytorch-fid's Inception weights."""
+    dinov2_model: str = "facebook/dinov2-large"
+    """A hub id or a folder."""
+
+
+class Extractor:
+    """Gives `main`, the features of the Fréchet distance, and for Inception also `spatial` and `logits`."""
+
+    metric: str
+    size: int
+    identity: dict[str, Any]
+    """Statistics are comparable only where its `name` and `weights` agree."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def _features(self, rgb: Tensor) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def __call__(self, images: Tensor) -> dict[str, Tensor]:
+        with torch.no_grad(), computing_in("fp32", self.device):
+            chunk = _CHUNK if self.device.type == "cuda" else _CHUNK // 8
+            parts = [self._features(part.to(self.device).expand(-1, 3, -1, -1)) for part in images.split(chunk)]
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+class Pixels(Extractor):
+    metric, size = "fd_pixels", 3 * 8 * 8
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.identity = {"name": "pixels", "weights": None, "resize": "area, to 8 x 8"}
+
+    def _features(self, rgb: Tensor) -> dict[str, Tensor]:
+        return {"main": F.adaptive_avg_pool2d(rgb / 255, 8).flatten(1)}
+
+
+class Inception(Extractor):
+    metric, size = "fid", 2048
+
+    def __init__(self, device: torch.device, weights: Path | None) -> None:
+        from torch_fidelity import FeatureExtractorInceptionV3
+
+        super().__init__(device)
+        path = weights or INCEPTION_WEIGHTS.fetch()
+        if not path.is_file():
+            raise UserError(f"--inception-weights {path} is not a file.")
+        # torch-fidelity unpickles without limits, so it only gets what has passed the safe reader.
+        checked = io.BytesIO()
+        torch.save(read_foreign_file(path), checked)
+        checked.seek(0)
+        try:
+            self.network = FeatureExtractorInceptionV3("inception", ["2048", "logits_unbiased"], checked).to(device)
+        except (RuntimeError, TypeError):
+            raise UserError(
+                f"{path} does not hold the Inception of FID. Use the file {INCEPTION_WEIGHTS.url}"
+            ) from None
+        self.network.Mixed_6d.branch1x1.register_forward_hook(self._keep_spatial)
+        digest = sha256_of(path)
+        standard = digest == INCEPTION_WEIGHTS.sha256
+        self.identity = {"name": "inception", "weights": digest, "standard_weights": standard, "resize": "TF1 bilinear"}
+        if not standard:
+            log.warning("%s has an unknown hash. Its scores cannot be compared with published ones.", path)
+
+    def _keep_spatial(self, _module: Any, _inputs: Any, output: Tensor) -> None:
+        # TensorFlow keeps channels last, and ADM's statistics are flattened in that order.
+        self._spatial = output[:, :7].permute(0, 2, 3, 1).flatten(1)
+
+    def _features(self, rgb: Tensor) -> dict[str, Tensor]:
+        pooled, logits = self.network(rgb)
+        return {"main": pooled, "spatial": self._spatial, "logits": logits}
+
+
+class Dinov2(Extractor):
+    metric = "fd_dinov2"
+
+    def __init__(self, device: torch.device, model: str) -> None:
+        super().__init__(device)
+        transformers = import_extra("transformers", "--features dinov2")
+        transformers.logging.disable_progress_bar()
+        try:
+            self.network = transformers.AutoModel.from_pretrained(model, use_safetensors=True, trust_remote_code=False)
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"Could not load '{model}'. It needs config.json and model.safetensors: put both in a folder and pass "
+                f"--dinov2-model FOLDER. ({first_line(error)[:200]})"
+            ) from None
+        if not self.network.config.model_type.startswith("dinov2"):
+            raise UserError(f"--dinov2-model {model} is a {self.network.config.model_type} model, not DINOv2.")
+        self.size = self.network.config.hidden_size
+        weights = fingerprint_of(self.network.parameters())
+        self.identity = {"name": "dinov2", "weights": weights, "model": model, "resize": "antialiased bicubic, to 224"}
+        self.network.float().eval().to(device)
+        self._mean, self._std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], device=device)[
+            ..., None, None
+        ]
+
+    def _features(self, rgb: Tensor) -> dict[str, Tensor]:
+        resized = F.interpolate(rgb / 255, (224, 224), mode="bicubic", antialias=True)
+        return {"main": self.network(pixel_values=(resized - self._mean) / self._std).pooler_output}
+
+
+def load_extractor(config: FeatureConfig, device: torch.device) -> Extractor:
+    if config.features == "inception":
+        return Inception(device, config.inception_weights)
+    return Dinov2(device, config.dinov2_model) if config.features == "dinov2" else Pixels(device)

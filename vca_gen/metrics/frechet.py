@@ -1,0 +1,48 @@
+"""The Fréchet distance between two Gaussians, fitted in float64 a batch at a time."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+class Gaussian(NamedTuple):
+    mean: Tensor
+    covariance: Tensor
+
+
+class RunningMoments:
+    def __init__(self) -> None:
+        self.count = 0
+
+    def add(self, features: Tensor) -> None:
+        features = features.double()
+        if self.count == 0:
+            # Sums about a point near the mean do not cancel.
+            self._origin = features.mean(0)
+            self._sum = torch.zeros_like(self._origin)
+            self._products = torch.outer(self._sum, self._sum)
+        centred = features - self._origin
+        self.count += len(features)
+        self._sum += centred.sum(0)
+        self._products.addmm_(centred.T, centred)
+
+    def gaussian(self) -> Gaussian:
+        offset = self._sum / self.count
+        covariance = (self._products - self.count * torch.outer(offset, offset)) / (self.count - 1)
+        return Gaussian((self._origin + offset).cpu(), covariance.cpu())
+
+
+def _root(eigenvalues: Tensor) -> Tensor:
+    """Rounding noise in the null space would add up under the root, so it counts as the zero it is."""
+    floor = eigenvalues.max() * torch.finfo(torch.float64).eps * 8
+    return torch.where(eigenvalues > floor, eigenvalues, 0).sqrt()
+
+
+def frechet_distance(first: Gaussian, second: Gaussian) -> float:
+    """By symmetric eigenvalues, which stay real however few the samples."""
+    values, vectors = torch.linalg.eigh(first.covariance)
+    half = vectors * _root(values)
+    overlap = _root(torch.linalg.eigvalsh(half.T @ second.covariance @ half)).sum()
+    spread = first.covariance.trace() + second.covariance.trace() - 2 * overlap
+    return max(0.0, ((first.mean - second.mean).square().sum() + spread).item())

@@ -1,0 +1,38 @@
+"""Precision and recall by nearest-neighbour balls (Kynkäänniemi et al., arXiv 1904.06991), with ADM's k of 3."""
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from vca_gen.runtime.precision import tf32
+
+NEIGHBOURS = 3
+_ROWS = 1024
+
+
+def _squared_distances(rows: Tensor, columns: Tensor, label: str) -> Iterator[Tensor]:
+    """A strip of rows at a time: the whole table for 50,000 samples would take 10 GB."""
+    lengths = torch.linalg.vector_norm(columns, dim=1).square()
+    for strip in tqdm(rows.split(_ROWS), desc=label, delay=2, leave=False):
+        yield torch.addmm(lengths, strip, columns.T, alpha=-2).add_(strip.square().sum(1, keepdim=True)).clamp_(min=0)
+
+
+def _radii(points: Tensor) -> Tensor:
+    # The nearest of all is the point itself.
+    strips = _squared_distances(points, points, "neighbours")
+    return torch.cat([strip.topk(NEIGHBOURS + 1, largest=False).values[:, -1] for strip in strips])
+
+
+def precision_and_recall(samples: Tensor, reference: Tensor) -> tuple[float, float]:
+    """The share of samples inside some reference ball, and the share of the reference inside some sample's."""
+    precise, recalled = 0, torch.zeros(len(reference), dtype=torch.bool, device=reference.device)
+    with tf32(False):
+        reference_radii, sample_radii = _radii(reference), _radii(samples).split(_ROWS)
+        for strip, radii in zip(
+            _squared_distances(samples, reference, "precision and recall"), sample_radii, strict=True
+        ):
+            precise += int((strip <= reference_radii).any(1).sum())
+            recalled |= (strip <= radii[:, None]).any(0)
+    return precise / len(samples), int(recalled.sum()) / len(reference)

@@ -1,0 +1,67 @@
+"""Files of tensors. Other people's are read without running any code in them."""
+
+import argparse
+import hashlib
+import pickle
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+
+from vca_gen.runtime.errors import UserError, first_line
+from vca_gen.runtime.files import atomic_write
+
+
+class DamagedFile(UserError):
+    pass
+
+
+def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, str] | None = None) -> None:
+    with atomic_write(path) as scratch:
+        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, scratch, metadata)
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[Any]:
+    try:
+        with safe_open(path, "pt") as file:
+            yield file
+    except SafetensorError as error:
+        raise DamagedFile(f"{path} is damaged or is not a safetensors file ({error}).") from None
+
+
+def is_whole(path: Path) -> bool:
+    """Whether a safetensors file is there and as long as its header says."""
+    try:
+        with opened(path):
+            return True
+    except (OSError, DamagedFile):
+        return False
+
+
+def read_foreign_file(path: Path) -> Any:
+    if path.suffix == ".safetensors":
+        with opened(path) as file:
+            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+    try:
+        # The original trainers store their flags as a Namespace, which holds values and no code.
+        with torch.serialization.safe_globals([argparse.Namespace]):
+            return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError as error:
+        blocked = str(error).partition("GLOBAL ")[2].partition(" ")[0]
+        reason = f"it holds a {blocked}, which is unsafe to unpickle" if blocked else "it is not a file of tensors"
+        raise UserError(f"Refusing {path}: {reason}. Save the bare state_dict where you trust the file.") from None
+    except (RuntimeError, EOFError, KeyError, IndexError, UnicodeDecodeError) as error:
+        raise UserError(f"{path} is damaged or is not a PyTorch file ({first_line(error)}).") from None
+
+
+def fingerprint_of(tensors: Iterable[torch.Tensor]) -> str:
+    """Of the values alone, whatever file or device they came from."""
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(tensor.detach().float().cpu().numpy().tobytes())
+    return digest.hexdigest()

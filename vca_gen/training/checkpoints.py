@@ -1,0 +1,71 @@
+"""A run's checkpoints: milestones that stay, and rolling ones that newer saves replace."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.files import remove_partial_files
+from vca_gen.weights.card import ModelCard
+from vca_gen.weights.native import checkpoints_in, newest_whole, read_group, read_header, step_of, write_weights
+
+log = logging.getLogger(__name__)
+# The second is what a damaged newest one falls back to.
+_NEWEST_KEPT = 2
+
+
+@dataclass(frozen=True)
+class Saved:
+    path: Path
+    card: ModelCard
+    training: dict[str, Any]
+    groups: dict[str, dict[str, Tensor]]
+
+    @classmethod
+    def read(cls, path: Path) -> "Saved":
+        header = read_header(path)
+        groups = {group: read_group(path, header, group) for group in header["crc32"]}
+        if not header["training"]:
+            raise UserError(f"{path} is an export and holds no training state. Use it with --init-from.")
+        return cls(path, ModelCard.parse(header["card"]), header["training"], groups)
+
+    def restore(self, state: dict[str, dict[str, Tensor]]) -> None:
+        """From the CPU into tensors that already exist, so that resuming needs no more GPU memory than starting."""
+        for group, tensors in state.items():
+            # A run that turns to fp16 has no loss scale to restore.
+            for name in tensors.keys() & self.groups[group].keys() if group == "guard" else tensors:
+                tensors[name].copy_(self.groups[group][name])
+        self.groups.clear()
+
+
+class Checkpoints:
+    def __init__(self, run_folder: Path) -> None:
+        self.folder = run_folder / "checkpoints"
+
+    def newest(self) -> Saved | None:
+        if checkpoints_in(self.folder, "pt"):
+            raise UserError(f"{self.folder.parent} is a run of the original scripts. Start from it with --init-from.")
+        found = checkpoints_in(self.folder)
+        return newest_whole(found, Saved.read) if found else None
+
+    def tidy(self, resumed: Saved | None) -> None:
+        """Clears half-written files, and moves the damaged checkpoints that were passed over out of the way."""
+        remove_partial_files(self.folder)
+        found = checkpoints_in(self.folder)
+        for path in found[found.index(resumed.path) + 1 :] if resumed else []:
+            log.warning("Keeping the damaged file as %s", path.rename(path.with_name(f"{path.name}.damaged")))
+
+    def save(self, card: ModelCard, state: dict[str, dict[str, Tensor]], training: dict[str, Any], stays: bool) -> Path:
+        if not all(tensor.isfinite().all() for tensor in state["raw"].values()):
+            raise UserError(f"The weights at step {card.step} are not finite, so they were not saved. Lower --lr.")
+        path = self.folder / f"{card.step:07d}{'' if stays else '.rolling'}.safetensors"
+        write_weights(path, card, state, training)
+        found = checkpoints_in(self.folder)
+        for old in found:
+            replaced = old not in found[-_NEWEST_KEPT:] or step_of(old) == card.step
+            if ".rolling" in old.name and old != path and replaced:
+                old.unlink()
+        return path

@@ -1,0 +1,66 @@
+"""The settings of a training run."""
+
+import math
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+
+from vca_gen.data.opening import DataConfig
+from vca_gen.diffusion.flow import FlowConfig
+from vca_gen.models.config import Family
+from vca_gen.runtime.settings import Count, UserPath
+from vca_gen.training.monitors import MonitorConfig
+from vca_gen.training.recipe import Recipe
+from vca_gen.training.speed import SpeedConfig
+from vca_gen.training.tracking import TrackerConfig
+
+
+class RunConfig(TrackerConfig, MonitorConfig, SpeedConfig, FlowConfig, Recipe, DataConfig):
+    """All but the run's place on the disk."""
+
+    model: str = "DiT-XL/2"
+    """{DiT,SiT}-{Nano,S,B,L,XL}/{1,2,4,8}. DiT is diffusion and SiT is flow."""
+    attention: str = "vca"
+    """A mixer's name, or several with commas between, which repeat from block to block."""
+    attention_options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
+    """The mixer's options, such as pool=4,4 local=false."""
+    init_from: str | None = None
+    """Weights to fine-tune. They also give the model, attention, VAE and image size that you leave out."""
+    family: Family | None = None
+    """For an --init-from file that cannot tell."""
+    num_heads: PositiveInt | None = None
+    """For an --init-from file of an unusual width."""
+    max_steps: Count | None = None
+    """The length of the run in steps."""
+    epochs: PositiveFloat = 1400
+    """The length of the run in passes over the data, where --max-steps is not given."""
+    log_every: Count = 100
+    """Steps between lines of metrics.jsonl."""
+    ckpt_every: Count = 50_000
+    """Steps between checkpoints that stay."""
+    save_every_minutes: NonNegativeFloat = 15
+    """Time between rolling checkpoints, which newer ones replace. 0 turns them off."""
+    max_skipped_steps: PositiveInt = 10
+    """Stop after this many non-finite steps in a row."""
+    num_workers: NonNegativeInt = 4
+    """Threads that load data, for each process."""
+
+    @model_validator(mode="after")
+    def _flow_settings_need_sit(self) -> Self:
+        changed = [
+            name for name, value in self.part(FlowConfig).items() if value != FlowConfig.model_fields[name].default
+        ]
+        if changed and self.model.startswith("DiT") and ("model" in self.model_fields_set or not self.init_from):
+            raise ValueError(f"{changed[0]} is for SiT models, and --model is {self.model}")
+        return self
+
+    def total_steps(self, examples: int) -> int:
+        return self.max_steps or math.ceil(self.epochs * examples / self.global_batch_size)
+
+
+class TrainConfig(RunConfig):
+    results_dir: UserPath = Path("results")
+    """A new numbered run folder is made in here."""
+    run_dir: UserPath | None = None
+    """Exactly this folder. The same command again resumes the run in it."""

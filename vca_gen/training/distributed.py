@@ -1,0 +1,25 @@
+"""Wraps a model for data-parallel training."""
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from vca_gen.runtime.processes import Processes
+
+
+def _mean_in_rank_order(_state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    shares = [torch.empty_like(bucket.buffer()) for _ in range(dist.get_world_size())]
+    dist.all_gather(shares, bucket.buffer())
+    mean: torch.futures.Future[Tensor] = torch.futures.Future()
+    mean.set_result(bucket.buffer().copy_(sum(shares[1:], shares[0]) / len(shares)))
+    return mean
+
+
+def distribute(model: nn.Module, processes: Processes) -> nn.Module:
+    processes.accelerator.free_memory()
+    wrapped = processes.accelerator.prepare(model)
+    if processes.device.type == "cpu":
+        # DDP regroups its buckets after a process's first step. With three ranks or more that reorders an all-reduce's
+        # sums, and a resumed run would differ in the last bit.
+        wrapped.register_comm_hook(None, _mean_in_rank_order)
+    return wrapped

@@ -1,0 +1,167 @@
+"""The training loop: step, log, look, save."""
+
+import logging
+import math
+import signal
+import statistics
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm import tqdm
+
+from vca_gen.data.examples import Examples
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.processes import Processes
+from vca_gen.training.batches import training_batches
+from vca_gen.training.checkpoints import Checkpoints
+from vca_gen.training.config import TrainConfig
+from vca_gen.training.monitors import Monitors
+from vca_gen.training.signals import Interrupted, stop_requests
+from vca_gen.training.step import TrainStep
+from vca_gen.training.tracking import RunLog
+from vca_gen.weights.card import ModelCard
+
+log = logging.getLogger(__name__)
+_BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}, {remaining} left{postfix}]"
+
+
+@dataclass
+class Loop:
+    config: TrainConfig
+    card: ModelCard
+    examples: Examples
+    trainer: TrainStep
+    monitors: Monitors
+    processes: Processes
+    folder: Path
+    record: dict[str, Any]
+    """What each checkpoint says about the run, besides its progress."""
+    step: int
+    """Steps taken so far."""
+
+    def run(self, end: int) -> None:
+        config, processes, start = self.config, self.processes, self.step
+        self._saved_step = start
+        # As many as training itself puts through the model at a time.
+        self._chunk = config.micro_batch_size or config.global_batch_size // processes.count
+        processes.on_main(self._open_log)
+        steps = range(start, end)
+        batches = training_batches(self.examples, self.trainer.objective, config, processes, steps, config.num_workers)
+        bar = tqdm(
+            total=end, initial=start, desc="training", bar_format=_BAR, disable=not processes.is_main, mininterval=0.5
+        )
+        self._saved_time = time.monotonic()
+        self._rate_from = self.step, time.monotonic()
+        try:
+            with stop_requests() as signals, closing(batches), bar:
+                while self.step < end:
+                    problem = None
+                    try:
+                        batch = next(batches)
+                    except UserError as error:
+                        problem = error
+                    minutes = (time.monotonic() - self._saved_time) / 60
+                    stop, save = processes.any(bool(problem or signals), 0 < config.save_every_minutes < minutes)
+                    if stop:
+                        self._stop(problem, signals)
+                    if save:
+                        self._save(stays=False)
+                    self.trainer(self.step, batch)
+                    self.step += 1
+                    self._after_step(bar, last=self.step == end)
+        finally:
+            if processes.is_main:
+                self._log.close()
+
+    def _logs_at(self, step: int) -> bool:
+        return step % self.config.log_every == 0 or self.monitors.due(step)
+
+    def _open_log(self) -> None:
+        start = self.step
+        # The line at the end of a shorter run would not be there had the run been this long from the start.
+        self._log = RunLog(
+            self.folder, self.config, start, lambda step: step < start or (step == start and self._logs_at(step))
+        )
+
+    def _after_step(self, bar: Any, last: bool) -> None:
+        config, processes, step = self.config, self.processes, self.step
+        bar.update()
+        logs, milestone = last or self._logs_at(step), last or step % config.ckpt_every == 0
+        if logs:
+            line = self._losses()
+            bar.set_postfix_str(
+                f"loss {line['loss'] or math.nan:.4f}, {line['images_per_second']:,.0f} images/s", refresh=False
+            )
+            try:
+                line |= self.monitors.measure(self.trainer, step, last, self._chunk)
+            except UserError as error:
+                log.warning("No held-out loss or score at step %d: %s", step, error)
+            processes.on_main(lambda: self._log.write(line))
+        # Reading the guard makes the host wait for a GPU, which it does at a log anyway.
+        if logs or milestone or processes.device.type == "cpu":
+            self._check_guard()
+        if milestone:
+            self._save(stays=True)
+        if processes.is_main:
+            self.monitors.preview(self.trainer, step, last, self._chunk, self.folder / "samples")
+        if logs:
+            self._rate_from = step, time.monotonic()
+
+    def _losses(self) -> dict[str, Any]:
+        """The loss is the mean since the last multiple of --log-every."""
+        windows = self.processes.gather(self.trainer.window.tolist())
+        count, norm = windows[0][1], self.trainer.grad_norm.item()
+        if self.step % self.config.log_every == 0:
+            self.trainer.window.zero_()
+        images = (self.step - self._rate_from[0]) * self.config.global_batch_size
+        return {
+            "step": self.step,
+            "loss": statistics.fmean(total for total, _ in windows) / count if count else None,
+            "lr": self.config.lr_at(self.step - 1),
+            "grad_norm": norm if math.isfinite(norm) else None,
+            "skipped_steps": int(self.trainer.guard.skipped),
+            "epoch": self.step * self.config.global_batch_size / len(self.examples),
+            "images_per_second": round(images / (time.monotonic() - self._rate_from[1]), 1),
+        }
+
+    def _check_guard(self) -> None:
+        streak = int(self.trainer.guard.streak)
+        if streak >= self.config.max_skipped_steps:
+            self.trainer.guard.streak.zero_()
+            self._save(stays=False)
+            raise UserError(
+                f"Stopping at step {self.step}: the last {streak} steps had a loss or gradient that was not finite. "
+                "None touched the weights. Look for NaN in the data, or try a lower --lr, --max-grad-norm or bf16."
+            )
+        if streak:
+            log.warning("Skipped step %d: its loss or gradient was not finite.", self.step)
+
+    def _stop(self, problem: UserError | None, signals: list[int]) -> None:
+        self._save(stays=False)
+        outcomes = self.processes.gather((problem, signals))
+        kept = f"Step {self.step} is saved. " if self.step else ""
+        hint = f"{kept}Continue with the same command and --run-dir {self.folder}"
+        if problems := [problem for problem, _ in outcomes if problem]:
+            raise UserError(f"{problems[0]} {hint}" if self.step else str(problems[0]))
+        raise Interrupted(hint, next((numbers[0] for _, numbers in outcomes if numbers), signal.SIGTERM))
+
+    def _save(self, stays: bool) -> None:
+        if self.step > self._saved_step:
+            share = 0.0 if self.config.init_from else self.config.ema_initial_share(self.step)
+            card = self.card.replace(step=self.step, ema_initial_share=share)
+            record = self.record | {"windows": self.processes.gather(self.trainer.window.tolist())}
+            self.processes.on_main(lambda: Checkpoints(self.folder).save(card, self.trainer.state(), record, stays))
+            self._saved_step = self.step
+            if stays:
+                self.processes.on_main(lambda: self._log.plot())
+        self._saved_time = time.monotonic()
+
+
+def restore_window(trainer: TrainStep, windows: list[list[float]], processes: Processes) -> None:
+    """Each rank takes back its own running loss, or with another process count their mean."""
+    saved = torch.tensor(windows, dtype=torch.float64)
+    trainer.window.copy_(saved[processes.rank] if len(saved) == processes.count else saved.mean(0))

@@ -1,0 +1,153 @@
+"""Looks at the EMA during a run: preview grids, a held-out loss and a small score. None of it affects training."""
+
+import functools
+import logging
+from pathlib import Path
+
+import torch
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from vca_gen.data.autoencoder import Autoencoder, load_autoencoder
+from vca_gen.data.classes import caption
+from vca_gen.data.examples import Examples
+from vca_gen.data.folder import ReadConfig
+from vca_gen.data.images import to_pil
+from vca_gen.diffusion.sampling import SamplerConfig
+from vca_gen.evaluation.reference import load_reference
+from vca_gen.evaluation.sampling_job import sample_labels
+from vca_gen.evaluation.summary import summarise
+from vca_gen.generation.denoiser import Denoiser
+from vca_gen.generation.generator import ImageGenerator
+from vca_gen.generation.grid import draw_grid, save_picture
+from vca_gen.metrics.features import Extractor, FeatureConfig, load_extractor
+from vca_gen.metrics.frechet import frechet_distance
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.processes import Processes
+from vca_gen.runtime.seeds import generator_for
+from vca_gen.runtime.settings import UserPath
+from vca_gen.training.step import Batch, TrainStep, example_losses
+from vca_gen.weights.card import ModelCard
+
+log = logging.getLogger(__name__)
+_PREVIEWS, _VALIDATION_BATCH = 16, 64
+
+
+class MonitorConfig(ReadConfig, FeatureConfig):
+    sample_every: NonNegativeInt = 10_000
+    """Steps between preview grids. The last step gets one too. 0 turns them off."""
+    cfg_scale: float = 4.0
+    """The guidance of previews."""
+    preview_steps: int = Field(25, ge=2, le=1000)
+    """Sampling steps of previews and of the periodic score."""
+    val_path: UserPath | None = None
+    """Held-out images or their cache, for a loss at fixed noise."""
+    val_every: PositiveInt = 1000
+    """Steps between held-out losses. The last step gets one too."""
+    val_samples: PositiveInt = 2048
+    """The most held-out images to use."""
+    score_ref: str | None = None
+    """A reference, as evaluate's --ref, for a small unguided Fréchet distance during the run."""
+    score_every: PositiveInt = 10_000
+    """Steps between those scores. The last step gets one too."""
+    score_samples: int = Field(2500, ge=2)
+    """Images in each of those scores."""
+
+
+class Monitors:
+    def __init__(
+        self,
+        config: MonitorConfig,
+        card: ModelCard,
+        examples: Examples,
+        held_out: Examples | None,
+        processes: Processes,
+    ) -> None:
+        self.config, self.card, self.held_out, self.processes = config, card, held_out, processes
+        self._loaded = examples.autoencoder
+        if held_out is not None:
+            if unknown := [name for name in held_out.class_names if name not in card.class_names]:
+                raise UserError(f"--val-path has the class '{unknown[0]}', which the training data lacks.")
+            self._held_out_labels = torch.tensor([card.class_names.index(name) for name in held_out.class_names])
+        if config.score_ref:
+            processes.on_main(self._prepare_reference)
+            self._loaded = self.autoencoder
+
+    def _prepare_reference(self) -> None:
+        self._reference = load_reference(str(self.config.score_ref), self.extractor, self.config, self.card.image_size)
+
+    @functools.cached_property
+    def extractor(self) -> Extractor:
+        return load_extractor(self.config, self.processes.device)
+
+    @functools.cached_property
+    def autoencoder(self) -> Autoencoder:
+        return self._loaded or load_autoencoder(self.card.vae, self.card.model.in_channels)
+
+    def due(self, step: int) -> bool:
+        config = self.config
+        validates = self.held_out is not None and step % config.val_every == 0
+        return validates or (bool(config.score_ref) and step % config.score_every == 0)
+
+    def measure(self, trainer: TrainStep, step: int, last: bool, chunk: int) -> dict[str, float]:
+        found = {}
+        if self.held_out is not None and (last or step % self.config.val_every == 0):
+            found["val_loss"] = self._held_out_loss(trainer, self.held_out, chunk)
+        if self.config.score_ref and (last or step % self.config.score_every == 0):
+            found[f"{self.extractor.metric}_{self.config.score_samples}"] = self._score(trainer, chunk)
+        return found
+
+    def _generator(self, trainer: TrainStep, scale: float, chunk: int) -> ImageGenerator:
+        denoiser = Denoiser(trainer.ema.current(), trainer.speed.precision)
+        sampling = SamplerConfig(num_sampling_steps=self.config.preview_steps)
+        return ImageGenerator(denoiser, self.card, self.autoencoder, sampling, scale, 0, chunk)
+
+    def preview(self, trainer: TrainStep, step: int, last: bool, chunk: int, folder: Path) -> None:
+        if not (self.config.sample_every and (last or step % self.config.sample_every == 0)):
+            return
+        names = self.card.class_names
+        labels = [index * len(names) // _PREVIEWS for index in range(_PREVIEWS)]
+        try:
+            # Guidance doubles a batch, and the doubled one must fit where training's does.
+            scale = self.config.cfg_scale if self.card.trained_unconditional else 1
+            batches = self._generator(trainer, scale, max(1, chunk // 2)).batches(labels)
+            images = [to_pil(image) for batch in batches for image in batch]
+            save_picture(draw_grid(images, [caption(names[label]) for label in labels]), folder / f"{step:07d}.png")
+        except UserError as error:
+            log.warning("No preview at step %d: %s", step, error)
+
+    @torch.no_grad()
+    def _held_out_loss(self, trainer: TrainStep, examples: Examples, chunk: int) -> float:
+        processes, model, objective = self.processes, trainer.ema.current(), trainer.objective
+        chosen = torch.randperm(len(examples), generator=generator_for("held out"))[: self.config.val_samples]
+        # Evenly spread times give a steadier figure than random ones.
+        times = objective.times((torch.arange(len(chosen)) + 0.5) / len(chosen))
+        groups = list(enumerate(zip(chosen.split(_VALIDATION_BATCH), times.split(_VALIDATION_BATCH), strict=True)))
+
+        def my_sum() -> float:
+            total = 0.0
+            for number, (indices, t) in groups[processes.rank :: processes.count]:
+                rows, labels = examples.read_batch(indices.tolist(), [False] * len(indices))
+                draws = torch.randn(2, len(indices), *examples.shape, generator=generator_for("held out", number))
+                loaded = (rows, *draws, t, self._held_out_labels[labels])
+                for rows, posterior, *rest in zip(*(x.to(processes.device).split(chunk) for x in loaded), strict=True):
+                    batch = Batch(examples.latents(rows, posterior), *rest)
+                    total += example_losses(model, objective, batch, trainer.speed).double().sum().item()
+            return total
+
+        return sum(processes.on_each(my_sum)) / len(chosen)
+
+    def _score(self, trainer: TrainStep, chunk: int) -> float:
+        processes, count = self.processes, self.config.score_samples
+        generator = self._generator(trainer, 1.0, chunk)
+        labels = sample_labels("random", count, len(self.card.class_names), 0)
+
+        def my_features() -> list[torch.Tensor]:
+            spans = torch.arange(count).split(chunk)[processes.rank :: processes.count]
+            return [
+                self.extractor(generator.images(span.tolist(), labels[span].tolist()))["main"].cpu() for span in spans
+            ]
+
+        batches = [{"main": rows} for share in processes.on_each(my_features) for rows in share]
+        return processes.on_main(
+            lambda: frechet_distance(summarise(batches, count).gaussians["main"], self._reference.gaussians["main"])
+        )

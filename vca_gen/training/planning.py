@@ -1,0 +1,116 @@
+"""Settles what a run is: its folder, its settings after --init-from or a checkpoint, and whether it may resume."""
+
+import itertools
+import re
+from pathlib import Path
+from typing import Any
+
+from vca_gen.attention.registry import options_by_mixer
+from vca_gen.data.autoencoder import PIXELS, vae_source
+from vca_gen.data.examples import Examples
+from vca_gen.data.latent_cache import MANIFEST
+from vca_gen.data.opening import open_examples
+from vca_gen.diffusion.flow import FlowConfig
+from vca_gen.models.config import ModelConfig, shape_of
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.settings import as_items, differences
+from vca_gen.training.checkpoints import Saved
+from vca_gen.training.config import RunConfig, TrainConfig
+from vca_gen.training.recipe import Recipe
+from vca_gen.weights.card import LoadedWeights, ModelCard
+from vca_gen.weights.loading import LoadConfig, load_weights
+
+
+def numbered_folder(results: Path, model: str) -> Path:
+    results.mkdir(parents=True, exist_ok=True)
+    numbers = [int(match[1]) for path in results.iterdir() if (match := re.match(r"(\d+)-", path.name))]
+    for number in itertools.count(max(numbers, default=-1) + 1):
+        folder = results / f"{number:03d}-{model.replace('/', '-')}"
+        try:
+            folder.mkdir()
+        except FileExistsError:
+            continue  # Another job took it just now.
+        return folder
+    raise AssertionError
+
+
+def given_settings(config: TrainConfig) -> dict[str, Any]:
+    """What the user chose, with paths that hold from any working directory."""
+    given = config.model_dump(mode="json", exclude_unset=True, include=set(RunConfig.model_fields))
+    paths = {name: str(value.resolve()) for name in given if isinstance(value := getattr(config, name), Path)}
+    return given | paths | ({"vae": vae_source(config.vae)} if "vae" in given else {})
+
+
+def continue_settings(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    """A resumed run keeps each setting that the new command leaves out."""
+    merged = earlier | now
+    if "epochs" in now and "max_steps" not in now:
+        merged.pop("max_steps", None)
+    return merged
+
+
+def load_start(config: TrainConfig) -> LoadedWeights | None:
+    if config.init_from is None:
+        return None
+    options = {"family": config.family, "num_heads": config.num_heads}
+    return load_weights(config.init_from, LoadConfig.parse(options))
+
+
+def inherit(config: TrainConfig, source: ModelCard) -> TrainConfig:
+    """Fills what the user left out from the model that is being fine-tuned."""
+    model = source.model
+    inherited: dict[str, Any] = {"model": model.name, "attention": model.attention, "vae": source.vae}
+    inherited |= {"image_size": source.image_size} | ({"channels": model.in_channels} if source.vae == PIXELS else {})
+    if "attention" not in config.model_fields_set or config.attention == model.attention:
+        # Plain keys beat those under a mixer's name, so the user's own still apply.
+        config = config.replace(attention_options=model.attention_options | config.attention_options)
+    if ("model" not in config.model_fields_set or config.model.startswith("SiT")) and model.family == "SiT":
+        inherited |= source.flow.model_dump()
+    if (config.data_path / MANIFEST).is_file():  # A cache knows its own.
+        inherited = {name: value for name, value in inherited.items() if name not in ("vae", "image_size", "channels")}
+    return config.replace(**{name: value for name, value in inherited.items() if name not in config.model_fields_set})
+
+
+def plan_shape(config: TrainConfig, parent: ModelCard | None) -> dict[str, Any]:
+    """All of the model that the data does not decide. `parent` is the model being resumed or fine-tuned."""
+    from_data = {"input_size", "in_channels", "num_classes", "null_class"}
+    shape = parent.model.model_dump(exclude=from_data) if parent else {}
+    shape |= {} if parent and config.model == parent.model.name else shape_of(config.model)
+    options = options_by_mixer(as_items(config.attention), config.attention_options)
+    return shape | {"attention": config.attention, "attention_options": options}
+
+
+def plan_card(config: TrainConfig, shape: dict[str, Any], examples: Examples) -> ModelCard:
+    model = ModelConfig.parse(
+        shape
+        | {"input_size": examples.shape[1:], "in_channels": examples.shape[0], "num_classes": len(examples.class_names)}
+    )
+    described = {name: getattr(examples, name) for name in ("vae", "image_size", "class_names")}
+    flow = FlowConfig.parse(config.part(FlowConfig))
+    return ModelCard(model=model, flow=flow, trained_unconditional=config.label_dropout > 0, **described)
+
+
+def open_held_out(config: TrainConfig, examples: Examples) -> Examples | None:
+    if config.val_path is None:
+        return None
+    like_training = {"data_path": config.val_path, "vae": examples.vae, "image_size": examples.image_size}
+    like_training |= {"channels": examples.shape[0]} if examples.vae == PIXELS else {}
+    return open_examples(config.replace(num_classes=None, **like_training), examples.autoencoder)
+
+
+def identity(config: TrainConfig, card: ModelCard, examples: Examples) -> dict[str, Any]:
+    """Everything whose change would make the rest of the run another run."""
+    model = card.model
+    described = {"model": model.name, "attention": model.attention, "attention_options": model.attention_options}
+    fixed = config.model_dump(mode="json", include={*Recipe.model_fields, *FlowConfig.model_fields} - {"sample_eps"})
+    return described | examples.identity | fixed
+
+
+def check_resume(saved: Saved, now: dict[str, Any]) -> None:
+    # A setting that a later release adds is absent from older checkpoints, and is not a change.
+    before = now | saved.training["identity"]
+    if changed := differences(before, now):
+        raise UserError(
+            f"Cannot resume {saved.path.parents[1]}: {'; '.join(changed)}. Restore the setting, or start a new "
+            f"--run-dir with --init-from {saved.path.parents[1]}."
+        )

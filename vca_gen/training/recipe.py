@@ -1,0 +1,59 @@
+"""The optimiser's settings, and what they give at each step. The defaults are the papers', bar the EMA's warm-up."""
+
+import math
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+
+from vca_gen.runtime.settings import Count, Settings, as_items
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Recipe(Settings):
+    global_batch_size: Count = 256
+    """Images in a step, over all processes."""
+    global_seed: int = 0
+    """Fixes the initial weights, data order, flips, times and noise."""
+    lr: PositiveFloat = 1e-4
+    """AdamW's learning rate."""
+    lr_schedule: Literal["constant", "cosine"] = "constant"
+    """What follows the warm-up."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the learning rate rises from zero."""
+    decay_steps: Count | None = None
+    """Where the cosine ends. By default the length that the run was first given."""
+    min_lr_ratio: Fraction = 0.1
+    """The cosine's floor, as a share of --lr."""
+    betas: Annotated[tuple[Fraction, Fraction], BeforeValidator(as_items)] = (0.9, 0.999)
+    """AdamW's decay rates."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's weight decay."""
+    max_grad_norm: PositiveFloat | None = None
+    """Clip the gradient to this norm."""
+    ema_decay: Fraction = 0.9999
+    """The decay of the weights' moving average."""
+    ema_warmup: bool = True
+    """Let the decay grow as (1 + step) / (10 + step), so that a short run's average is not its initial weights."""
+    label_dropout: Fraction = 0.1
+    """The share of examples trained with no class, which guidance needs."""
+    flip: bool = True
+    """Mirror half of the images."""
+
+    def lr_at(self, step: int) -> float:
+        """For step 0 onward."""
+        if step < self.warmup_steps:
+            return self.lr * (step + 1) / self.warmup_steps
+        if self.lr_schedule == "constant" or self.decay_steps is None:
+            return self.lr
+        progress = min(1, (step - self.warmup_steps) / max(1, self.decay_steps - self.warmup_steps))
+        return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * (1 + math.cos(math.pi * progress)) / 2)
+
+    def ema_decay_at(self, step: int) -> float:
+        return min(self.ema_decay, (1 + step) / (10 + step)) if self.ema_warmup else self.ema_decay
+
+    def ema_initial_share(self, steps: int) -> float:
+        if not self.ema_warmup:
+            return self.ema_decay**steps
+        # A warmed-up average has forgotten its start long before the hundredth step.
+        return math.prod(self.ema_decay_at(step) for step in range(min(steps, 100)))

@@ -1,0 +1,93 @@
+"""metrics.jsonl, the loss plot, and TensorBoard and W&B through Accelerate's trackers."""
+
+import json
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from vca_gen.runtime.errors import UserError, first_line, import_extra
+from vca_gen.runtime.files import digest_of, write_text
+from vca_gen.runtime.plots import figure, log_scale
+from vca_gen.runtime.settings import Settings
+
+METRICS = "metrics.jsonl"
+
+
+class TrackerConfig(Settings):
+    tensorboard: bool = False
+    """Also log to TensorBoard, in the run folder."""
+    wandb: bool = False
+    """Also log to Weights & Biases. Its own WANDB_ variables apply."""
+
+    def require_trackers(self) -> None:
+        """Accelerate would drop a missing one in silence."""
+        for name in TrackerConfig.model_fields:
+            if getattr(self, name):
+                import_extra(name, f"--{name}")
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    """Without the torn line that a kill or a full disk can leave."""
+    lines = []
+    for line in (folder / METRICS).read_bytes().splitlines() if (folder / METRICS).exists() else []:
+        with suppress(ValueError):
+            lines.append(json.loads(line))
+    return lines
+
+
+class RunLog:
+    def __init__(self, folder: Path, config: TrackerConfig, start: int, keeps: Callable[[int], bool]) -> None:
+        """Drops the lines of steps that will be taken again, so that each step is logged once."""
+        from accelerate.tracking import TensorBoardTracker, WandBTracker
+
+        self._folder = folder
+        write_text(
+            folder / METRICS, "".join(json.dumps(line) + "\n" for line in read_metrics(folder) if keeps(line["step"]))
+        )
+        self._trackers = []
+        if config.tensorboard:
+            self._trackers.append(TensorBoardTracker("tensorboard", folder, purge_step=start + 1))
+        if config.wandb:
+            run_id = digest_of([str(folder.resolve()), (folder / ".lock").stat().st_ino])[:16]
+            project = os.environ.get("WANDB_PROJECT", "vca-gen")
+            settings = config.model_dump(mode="json")
+            self._trackers.append(
+                WandBTracker(project, name=folder.name, dir=folder, id=run_id, resume="allow", config=settings)
+            )
+        for tracker in self._trackers:
+            try:
+                tracker.start()
+            except Exception as error:  # Each tracker has errors of its own.
+                raise UserError(f"--{tracker.name} could not start: {first_line(error)}") from error
+
+    def write(self, line: dict[str, Any]) -> None:
+        try:
+            with (self._folder / METRICS).open("a") as file:
+                file.write(json.dumps(line) + "\n")
+        except OSError as error:
+            raise UserError(f"Could not write {self._folder / METRICS}: {error}.") from error
+        for tracker in self._trackers:
+            tracker.log(
+                {key: value for key, value in line.items() if key != "step" and value is not None}, line["step"]
+            )
+
+    def plot(self) -> None:
+        lines = read_metrics(self._folder)
+        curves = {key: [(line["step"], line[key]) for line in lines if line.get(key)] for key in ("loss", "val_loss")}
+        if not curves["loss"]:
+            return
+        with figure(self._folder / "loss.png") as (axes,):
+            for key, label in (("loss", "training"), ("val_loss", "held out, EMA")):
+                if curves[key]:
+                    axes.plot(*zip(*curves[key], strict=True), marker="." if len(curves[key]) < 50 else "", label=label)
+            losses = [loss for _, loss in curves["loss"]]
+            if max(losses) > 5 * min(losses):
+                log_scale(axes, "y")
+            axes.set(xlabel="step", ylabel="loss", title=self._folder.name)
+            axes.legend()
+
+    def close(self) -> None:
+        for tracker in self._trackers:
+            tracker.finish()

@@ -1,0 +1,119 @@
+"""Starts or resumes a training run."""
+
+import functools
+import logging
+from collections.abc import Mapping
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from vca_gen.data.opening import open_examples
+from vca_gen.diffusion.objective import objective_for
+from vca_gen.models.backbone import fresh_model
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.files import remove_partial_files, sole_writer, write_text
+from vca_gen.runtime.precision import device_name
+from vca_gen.runtime.processes import Processes, current_processes
+from vca_gen.training import planning
+from vca_gen.training.checkpoints import Checkpoints, Saved
+from vca_gen.training.config import RunConfig, TrainConfig
+from vca_gen.training.distributed import distribute
+from vca_gen.training.loop import Loop, restore_window
+from vca_gen.training.monitors import Monitors
+from vca_gen.training.step import TrainStep
+from vca_gen.weights.card import ModelCard
+from vca_gen.weights.transfer import transfer
+
+log = logging.getLogger(__name__)
+
+
+def _find_checkpoint(folder: Path | None, processes: Processes, stack: ExitStack) -> Saved | None:
+    """Takes the folder's lock first, so that what it finds stays the newest."""
+    if folder is None:
+        return None
+    processes.on_main(lambda: stack.enter_context(sole_writer(folder)))
+    saved = Checkpoints(folder).newest()
+    if len(set(processes.gather(saved and saved.card.step))) > 1:
+        raise UserError(f"The processes see different checkpoints in {folder}. It must be on a shared file system.")
+    return saved
+
+
+def _prepare_folder(folder: Path, config: TrainConfig, card: ModelCard, saved: Saved | None) -> None:
+    settings = config.model_dump(mode="json", include=set(RunConfig.model_fields))
+    settings |= planning.given_settings(config) | {"vae": card.vae, "image_size": card.image_size}
+    settings |= {"channels": card.model.in_channels} if card.model.in_channels in (1, 3) else {}
+    remove_partial_files(folder)
+    Checkpoints(folder).tidy(saved)
+    (folder / "samples").mkdir(exist_ok=True)
+    write_text(folder / "config.yaml", yaml.safe_dump(settings, allow_unicode=True))
+
+
+def train(settings: Mapping[str, Any]) -> Path:
+    """Takes the fields of `TrainConfig` that the user chose, trains to the end, and returns the run folder."""
+    processes = current_processes()
+    run_dir = Path(settings["run_dir"]).expanduser() if settings.get("run_dir") else None
+    if run_dir is None or not run_dir.exists():
+        TrainConfig.parse(settings)
+    with ExitStack() as stack:
+        saved = _find_checkpoint(run_dir, processes, stack)
+        config = TrainConfig.parse(
+            planning.continue_settings(saved.training["settings"] if saved else {}, dict(settings))
+        )
+        config.require_trackers()
+        speed = config.resolved(processes.device, processes.count)
+        if config.global_batch_size < processes.count:
+            raise UserError(
+                f"--global-batch-size {config.global_batch_size} is less than the {processes.count} processes."
+            )
+
+        start = None if saved else planning.load_start(config)
+        config = planning.inherit(config, start.card) if start else config
+        parent = saved.card if saved else start.card if start else None
+        shape = planning.plan_shape(config, parent)
+        examples = open_examples(config)
+        end = config.total_steps(len(examples))
+        if config.lr_schedule == "cosine" and config.decay_steps is None:
+            config = config.replace(decay_steps=saved.training["identity"]["decay_steps"] if saved else end)
+        card = planning.plan_card(config, shape, examples)
+        identity = planning.identity(config, card, examples)
+        step = (saved.card.step or 0) if saved else 0
+        if saved:
+            planning.check_resume(saved, identity)
+            if step >= end:
+                log.info("%s has reached step %d. Give a larger --max-steps to go on.", run_dir, step)
+                return saved.path.parents[1]
+            log.info("Resuming from %s", saved.path)
+
+        monitors = Monitors(config, card, examples, planning.open_held_out(config, examples), processes)
+        model = fresh_model(card.model, config.global_seed)
+        if start:
+            log.info(transfer(start, model, card.class_names))
+            del start
+        objective = objective_for(card.model.family, card.flow, processes.device)
+        wrap = functools.partial(distribute, processes=processes) if processes.count > 1 else None
+        trainer = TrainStep(model.to(processes.device), objective, config, speed, wrap)
+        if saved:
+            saved.restore(trainer.state())
+            restore_window(trainer, saved.training["windows"], processes)
+
+        folder = run_dir or processes.on_main(lambda: planning.numbered_folder(config.results_dir, card.model.name))
+        if run_dir is None:
+            processes.on_main(lambda: stack.enter_context(sole_writer(folder)))
+        processes.on_main(lambda: _prepare_folder(folder, config, card, saved))
+        log.info(
+            "%s with %s attention, %s parameters, on %s examples in %d class(es). Writing to %s",
+            card.model.name, card.model.attention, f"{sum(p.numel() for p in model.parameters()):,}",
+            f"{len(examples):,}", len(card.class_names), folder,
+        )  # fmt: skip
+        log.info(
+            "%d x %s, %s, %s, %s. Backend: %s",
+            processes.count, device_name(processes.device), speed.precision,
+            "compiled" if speed.compile else "not compiled", "graphed" if speed.cuda_graph else "not graphed",
+            trainer.backend,
+        )  # fmt: skip
+        record = {"identity": identity, "settings": planning.given_settings(config)}
+        Loop(config, card, examples, trainer, monitors, processes, folder, record, step).run(end)
+        log.info("Done. Draw from it with: vca-gen sample --ckpt %s", folder)
+        return folder
