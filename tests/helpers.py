@@ -1,4 +1,122 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from safetensors.torch import load_file
+
+import vca_gen
+from vca_gen.cli.main import main
+from vca_gen.weights.native import checkpoints_in
+
+ROOT = Path(__file__).parents[1]
+TINY = ["--vae", "none", "--image-size", 8, "--global-batch-size", 8, "--sample-every", 0, "--lr", 1e-3]
+
+
 def relative_error(ours, theirs):
     ours, theirs = ours.detach().double().cpu(), theirs.detach().double().cpu()
     assert ours.shape == theirs.shape
     return ((ours - theirs).norm() / theirs.norm()).item()
+
+
+@torch.no_grad()
+def randomised(model, seed=0, spread=0.05):
+    """A fresh DiT outputs zero, which would let any comparison pass."""
+    generator = torch.Generator().manual_seed(seed)
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter += spread * torch.randn(parameter.shape, generator=generator).to(parameter.device)
+    return model
+
+
+def nano(name="DiT-Nano/2", **options):
+    torch.manual_seed(0)
+    return randomised(vca_gen.create_model(name, **{"input_size": 8, "num_classes": 5} | options))
+
+
+def example_inputs(model, batch=3):
+    config, generator = model.config, torch.Generator().manual_seed(1)
+    x = torch.randn(batch, config.in_channels, *config.input_size, generator=generator)
+    t = torch.linspace(0.05, 0.95, batch)
+    return x, (t * 1000).long() if config.family == "DiT" else t, torch.arange(batch) % config.num_classes
+
+
+def write_images(folder, counts, size=8, seed=0):
+    """Noisy images whose colour follows their class."""
+    random = np.random.default_rng(seed)
+    for name, count in counts.items():
+        (folder / name).mkdir(parents=True, exist_ok=True)
+        colour = random.integers(40, 215, 3)
+        for index in range(count):
+            pixels = (colour + random.integers(-40, 40, (size, size, 3))).astype(np.uint8)
+            Image.fromarray(pixels).save(folder / name / f"{index:03d}.png")
+    return folder
+
+
+def cli(*arguments):
+    assert main([str(argument) for argument in arguments]) == 0
+
+
+def refusal(capsys, *arguments):
+    """The one message of a command that must fail."""
+    capsys.readouterr()
+    assert main([str(argument) for argument in arguments]) != 0
+    message = capsys.readouterr().err
+    assert "Traceback" not in message
+    return message[message.index("error: ") :]
+
+
+def train_arguments(data, run, *extra, model="SiT-Nano/4"):
+    return ["train", "--model", model, "--data-path", data, "--run-dir", run, *TINY, *extra]
+
+
+def train(data, run, *extra, **options):
+    cli(*train_arguments(data, run, *extra, **options))
+    return run
+
+
+def final_state(run):
+    return load_file(checkpoints_in(run / "checkpoints")[-1])
+
+
+def logged(run, key="loss"):
+    lines = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
+    return [(line["step"], line[key]) for line in lines if key in line]
+
+
+def same_bits(first, second):
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def start(*arguments, launcher=(), **options):
+    """Starts vca-gen in a process of its own, on one thread."""
+    command = [sys.executable, *launcher, "-m", "vca_gen", *arguments]
+    path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"}
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    return subprocess.Popen([str(word) for word in command], env=environment, **pipes | options)
+
+
+def finish(process, code=0):
+    try:
+        output = process.communicate(timeout=300)[0]
+    finally:
+        process.kill()
+    assert process.returncode == code, output[-3000:]
+    return output
+
+
+def torchrun(ranks, *extra, port=None):
+    address = ["--master-addr", "127.0.0.1", "--master-port", port or free_port()]
+    return ["-m", "torch.distributed.run", "--nproc-per-node", ranks, *address, *extra]

@@ -2,6 +2,7 @@
 
 from vca_gen.attention.projected import ProjectedMixer
 from vca_gen.attention.registry import Site, list_attentions, register_attention
+from vca_gen.attention.swap import swap_attention
 from vca_gen.attention.vca import VisualContrastAttention
 from vca_gen.generation.pipeline import Pipeline
 from vca_gen.models.backbone import create_model
@@ -22,4 +23,5 @@ __all__ = [
     "load_model",
     "register_attention",
     "set_backend",
+    "swap_attention",
 ]

@@ -1,3 +1,15 @@
 """Token mixers: the registry, and one file a mixer. Importing a file registers its mixer."""
 
-from vca_gen.attention import softmax, vca  # noqa: F401
+from vca_gen.attention import (  # noqa: F401
+    agent,
+    cola,
+    differential,
+    efficient,
+    ei,
+    focused_linear,
+    gmm,
+    hydra,
+    linear_angular,
+    softmax,
+    vca,
+)

@@ -2,7 +2,7 @@
 
 from torch import Tensor, nn
 
-from vca_gen.ops.vca_reference import from_grid, split_heads, to_grid
+from vca_gen.ops.vca_reference import average_pool, from_grid, split_heads, to_grid
 from vca_gen.runtime.errors import UserError
 
 Grid = tuple[int, ...]
@@ -41,3 +41,7 @@ def depthwise_conv(channels: int, kernel: int = 3, axes: int = 2) -> nn.Conv2d |
 def convolve_tokens(conv: nn.Module, tokens: Tensor, grid: Grid) -> Tensor:
     """Applies a convolution to tokens that lie row-major on the grid. Prefix tokens get zero."""
     return from_grid(conv(to_grid(tokens, grid)), tokens.shape[1])
+
+
+def pool_tokens(tokens: Tensor, grid: Grid, size: Grid) -> Tensor:
+    return from_grid(average_pool(to_grid(tokens, grid), size))

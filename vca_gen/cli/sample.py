@@ -28,7 +28,7 @@ _LONGEST_NAME_BYTES = 200
 class SampleConfig(OriginalFlags, SamplerConfig, PipelineConfig):
     ckpt: str | None = None
     """A run folder, checkpoint, export, hub id, original .pt file or diffusers folder. Without it, the released DiT."""
-    class_labels: Annotated[list[str], BeforeValidator(as_list)] = []  # noqa: RUF012 (pydantic copies defaults)
+    class_labels: Annotated[list[str], BeforeValidator(as_list)] = []
     """Names or indices. By default the first 16 classes, or for ImageNet the original's eight."""
     per_class: PositiveInt = 1
     """Images for each label."""

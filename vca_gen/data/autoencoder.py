@@ -13,6 +13,7 @@ from vca_gen.runtime.tensor_files import fingerprint_of
 
 PIXELS = "none"
 SD_VAES = {"ema": "stabilityai/sd-vae-ft-ema", "mse": "stabilityai/sd-vae-ft-mse"}
+SD_SCALE, SD_STRIDE, SD_CHANNELS = 0.18215, 8, 4
 _PIXELS_PER_CHUNK = 32 * 256 * 256
 
 

@@ -6,14 +6,13 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from vca_gen.data.autoencoder import SD_VAES
+from vca_gen.data.autoencoder import SD_CHANNELS, SD_SCALE, SD_STRIDE, SD_VAES
 from vca_gen.data.classes import default_class_names
 from vca_gen.data.examples import Examples
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import digest_of, read_json
 
 FAST_DIT_FEATURES, FAST_DIT_LABELS = "imagenet256_features", "imagenet256_labels"
-_SD_SCALE, _SD_STRIDE, _SD_CHANNELS = 0.18215, 8, 4
 
 
 def _load(path: Path) -> np.ndarray:
@@ -31,8 +30,8 @@ class _ArrayFiles(Examples):
         found = _load(folder / names[0]).shape
         if found[:-2] != leading:
             raise UserError(f"{folder / names[0]} has shape {found}; this kind of cache has {leading} and two sides.")
-        self.shape = _SD_CHANNELS, found[-2], found[-1]
-        self.vae, self.image_size = SD_VAES["ema"], found[-1] * _SD_STRIDE
+        self.shape = SD_CHANNELS, found[-2], found[-1]
+        self.vae, self.image_size = SD_VAES["ema"], found[-1] * SD_STRIDE
         self.class_names = default_class_names(classes)
         files = f"{len(names)} files, {digest_of(names)[:12]}"
         self.identity = {"data_path": files, "image_size": self.image_size, "vae": self.vae}
@@ -62,7 +61,7 @@ class FastDiTCache(_ArrayFiles):
         if num_classes is None:
             scan = tqdm(names, desc="counting classes (--num-classes skips this)", delay=2, leave=False)
             num_classes = 1 + max(int(_load(self._labels / name).max()) for name in scan)
-        super().__init__(folder / FAST_DIT_FEATURES, names, (1, _SD_CHANNELS), num_classes)
+        super().__init__(folder / FAST_DIT_FEATURES, names, (1, SD_CHANNELS), num_classes)
 
     def read(self, index: int, flip: bool) -> tuple[np.ndarray, int]:
         latent = _load(self._folder / self._names[index])[0].astype(np.float32)
@@ -85,8 +84,8 @@ class RepaCache(_ArrayFiles):
         names = sorted(labelled)
         self._labels = np.array([labelled[name] for name in names])
         names = [name.replace("\\", "/") for name in names]
-        super().__init__(folder, names, (2 * _SD_CHANNELS,), num_classes or int(self._labels.max()) + 1)
+        super().__init__(folder, names, (2 * SD_CHANNELS,), num_classes or int(self._labels.max()) + 1)
 
     def read(self, index: int, flip: bool) -> tuple[np.ndarray, int]:
-        moments = _load(self._folder / self._names[index]).astype(np.float32) * _SD_SCALE
+        moments = _load(self._folder / self._names[index]).astype(np.float32) * SD_SCALE
         return moments, self._checked(int(self._labels[index]), index)

@@ -15,7 +15,7 @@ STANDARD_COUNT = 50_000
 
 
 class EvaluateConfig(ReadConfig, FeatureConfig, SamplerConfig, PipelineConfig):
-    ckpt: Annotated[list[str], BeforeValidator(as_list)] = []  # noqa: RUF012 (pydantic copies defaults)
+    ckpt: Annotated[list[str], BeforeValidator(as_list)] = []
     """The model to sample from. Several make a sweep."""
     all_checkpoints: bool = False
     """Sweep over every checkpoint of the run folder."""
@@ -25,9 +25,9 @@ class EvaluateConfig(ReadConfig, FeatureConfig, SamplerConfig, PipelineConfig):
     """imagenet256, imagenet512, an .npz of statistics or images, or an image folder."""
     num_fid_samples: Annotated[Count, Field(ge=2)] | None = None
     """By default 50,000 from a model, and all of --samples."""
-    cfg_scale: Annotated[list[float], BeforeValidator(as_items), Field(min_length=1)] = [1.0]  # noqa: RUF012
+    cfg_scale: Annotated[list[float], BeforeValidator(as_items), Field(min_length=1)] = [1.0]
     """1 is no guidance. Several make a sweep."""
-    seed: Annotated[list[int], BeforeValidator(as_items), Field(min_length=1)] = [0]  # noqa: RUF012
+    seed: Annotated[list[int], BeforeValidator(as_items), Field(min_length=1)] = [0]
     """Several give a mean and a spread."""
     labels: Literal["random", "balanced"] = "random"
     """Uniformly random classes, as the papers have them, or each class in turn."""

@@ -40,7 +40,7 @@ class ModelConfig(Settings):
     num_classes: PositiveInt = 1000
     attention: str = "vca"
     """A mixer's name, or several with commas between, which repeat from block to block."""
-    attention_options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
+    attention_options: dict[str, Any] = {}
     learn_sigma: bool = True
     """Whether the head has a second set of channels. SiT keeps and ignores them, as the original does."""
     null_class: bool = True

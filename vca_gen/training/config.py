@@ -23,7 +23,7 @@ class RunConfig(TrackerConfig, MonitorConfig, SpeedConfig, FlowConfig, Recipe, D
     """{DiT,SiT}-{Nano,S,B,L,XL}/{1,2,4,8}. DiT is diffusion and SiT is flow."""
     attention: str = "vca"
     """A mixer's name, or several with commas between, which repeat from block to block."""
-    attention_options: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies defaults)
+    attention_options: dict[str, Any] = {}
     """The mixer's options, such as pool=4,4 local=false."""
     init_from: str | None = None
     """Weights to fine-tune. They also give the model, attention, VAE and image size that you leave out."""

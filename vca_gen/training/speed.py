@@ -25,7 +25,7 @@ class SpeedConfig(Settings):
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass, to save memory."""
 
-    def resolved(self, device: torch.device, processes: int) -> "SpeedConfig":
+    def on_device(self, device: torch.device, processes: int) -> "SpeedConfig":
         on_gpu = device.type == "cuda"
         if self.cuda_graph is True and not on_gpu:
             raise UserError("--cuda-graph needs a GPU.")

@@ -12,6 +12,7 @@ import yaml
 from vca_gen.data.opening import open_examples
 from vca_gen.diffusion.objective import objective_for
 from vca_gen.models.backbone import fresh_model
+from vca_gen.models.cost import parameter_count
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import remove_partial_files, sole_writer, write_text
 from vca_gen.runtime.precision import device_name
@@ -62,7 +63,7 @@ def train(settings: Mapping[str, Any]) -> Path:
             planning.continue_settings(saved.training["settings"] if saved else {}, dict(settings))
         )
         config.require_trackers()
-        speed = config.resolved(processes.device, processes.count)
+        speed = config.on_device(processes.device, processes.count)
         if config.global_batch_size < processes.count:
             raise UserError(
                 f"--global-batch-size {config.global_batch_size} is less than the {processes.count} processes."
@@ -104,7 +105,7 @@ def train(settings: Mapping[str, Any]) -> Path:
         processes.on_main(lambda: _prepare_folder(folder, config, card, saved))
         log.info(
             "%s with %s attention, %s parameters, on %s examples in %d class(es). Writing to %s",
-            card.model.name, card.model.attention, f"{sum(p.numel() for p in model.parameters()):,}",
+            card.model.name, card.model.attention, f"{parameter_count(model):,}",
             f"{len(examples):,}", len(card.class_names), folder,
         )  # fmt: skip
         log.info(

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from vca_gen.data.autoencoder import PIXELS, SD_VAES
+from vca_gen.data.autoencoder import PIXELS, SD_STRIDE, SD_VAES
 from vca_gen.data.classes import default_class_names
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.models.config import SIZES, Family, ModelConfig
@@ -17,7 +17,6 @@ from vca_gen.runtime.tensor_files import read_foreign_file
 from vca_gen.weights.card import LoadedWeights, ModelCard, WeightsKind
 
 log = logging.getLogger(__name__)
-_SD_STRIDE = 8
 
 
 def foreign_card(model: ModelConfig, **known: Any) -> ModelCard:
@@ -25,7 +24,7 @@ def foreign_card(model: ModelConfig, **known: Any) -> ModelCard:
     in_pixels = model.in_channels in (1, 3)
     assumed = {
         "vae": PIXELS if in_pixels else SD_VAES["ema"],
-        "image_size": model.input_size[0] * (1 if in_pixels else _SD_STRIDE),
+        "image_size": model.input_size[0] * (1 if in_pixels else SD_STRIDE),
         "class_names": default_class_names(model.num_classes),
     }
     return ModelCard.parse({"model": model} | assumed | known)

@@ -1,0 +1,71 @@
+import os
+from unittest import mock
+
+import pytest
+import torch
+from helpers import train, write_images
+
+# One thread each, since the suite runs a worker a core, and subprocesses must round as this one does.
+torch.set_num_threads(1)
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(autouse=True)
+def scratch_directory(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("VCA_GEN_CACHE", str(tmp_path / "downloads"))
+
+
+@pytest.fixture(scope="session")
+def data(tmp_path_factory):
+    """21 images, so that batches of 8 straddle the ends of epochs."""
+    return write_images(tmp_path_factory.mktemp("data"), {"cat": 7, "dog": 8, "red panda": 6})
+
+
+@pytest.fixture(scope="session")
+def sit_run(data, tmp_path_factory):
+    return train(data, tmp_path_factory.mktemp("sit"), "--max-steps", 40, "--ckpt-every", 20, "--sample-every", 40)
+
+
+@pytest.fixture(scope="session")
+def dit_run(data, tmp_path_factory):
+    return train(data, tmp_path_factory.mktemp("dit"), "--max-steps", 20, model="DiT-Nano/2")
+
+
+def save_small_vae(folder, seed=0):
+    from diffusers import AutoencoderKL
+
+    torch.manual_seed(seed)
+    AutoencoderKL(
+        down_block_types=["DownEncoderBlock2D"] * 2,
+        up_block_types=["UpDecoderBlock2D"] * 2,
+        block_out_channels=[8, 8],
+        norm_num_groups=4,
+        latent_channels=5,
+        scaling_factor=0.7,
+        shift_factor=0.2,
+    ).save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def vae_folder(tmp_path_factory):
+    """The real class with seeded weights: stride 2 and five channels, so that nothing can assume SD's."""
+    return save_small_vae(tmp_path_factory.mktemp("vae"))
+
+
+@pytest.fixture(scope="session")
+def inception_weights(tmp_path_factory):
+    """Seeded weights for the real network, scaled so that images still differ at its far end."""
+    from torch_fidelity import FeatureExtractorInceptionV3
+
+    torch.manual_seed(0)
+    with mock.patch("torch.load"), mock.patch.object(FeatureExtractorInceptionV3, "load_state_dict"):
+        network = FeatureExtractorInceptionV3("inception", ["2048"], "unused")
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.Conv2d | torch.nn.Linear):
+            torch.nn.init.kaiming_normal_(layer.weight)
+    network.fc.bias.normal_()
+    path = tmp_path_factory.mktemp("inception") / "weights.pth"
+    torch.save(network.state_dict(), path)
+    return path

@@ -1,0 +1,53 @@
+"""Holds the fused ops to the plain path in float64. The interpreter's tests and the GPU's share it."""
+
+import copy
+
+import torch
+from helpers import relative_error
+
+from vca_gen import VisualContrastAttention, set_backend
+from vca_gen.models.block import Block
+
+
+def _errors(fused, run, inputs, dtype):
+    """The relative error of the output, of each input's gradient and of each parameter's."""
+    exact = copy.deepcopy(fused).double()
+    set_backend(fused, "triton")
+    set_backend(exact, "reference")
+    ours = [tensor.clone().requires_grad_() for tensor in inputs]
+    theirs = [tensor.double().requires_grad_() for tensor in inputs]
+    with torch.autocast(inputs[0].device.type, dtype, enabled=dtype != torch.float32):
+        output = run(fused, *ours)
+    expected, upstream = run(exact, *theirs), torch.randn_like(output)
+    output.backward(upstream)
+    expected.backward(upstream.double())
+    errors = {"output": relative_error(output, expected)}
+    for index, (mine, other) in enumerate(zip(ours, theirs, strict=True)):
+        for part, pair in enumerate(zip(mine.grad.chunk(3, -1), other.grad.chunk(3, -1), strict=True)):
+            errors[f"input {index}, third {part}"] = relative_error(*pair)
+    for (name, mine), other in zip(fused.named_parameters(), exact.parameters(), strict=True):
+        if other.grad is not None:
+            errors[name] = relative_error(mine.grad, other.grad)
+    return errors
+
+
+def mixer_errors(head_size, grid, pool, dtype, device="cpu", batch=2, heads=2, **options):
+    torch.manual_seed(0)
+    layer = VisualContrastAttention(heads * head_size, heads, pool, depth=3, **options).to(device)
+    for stage in (layer.stage1, layer.stage2):
+        stage.gain.data.uniform_(0.5, 1.5)
+    qkv = torch.randn(batch, grid[0] * grid[1], 3 * heads * head_size, device=device).to(dtype)
+    return _errors(layer, lambda module, packed: module.mix(packed, grid), [qkv], dtype)
+
+
+def block_errors(width, heads, grid, dtype, device="cpu", call=lambda block, *inputs: block(*inputs)):
+    torch.manual_seed(0)
+    block = Block(width, VisualContrastAttention(width, heads, (2, 2))).to(device)
+    inputs = [torch.randn(2, grid[0] * grid[1], width, device=device) + 0.5, torch.randn(2, width, device=device)]
+    return _errors(block, lambda module, *tensors: call(module, *tensors, grid), inputs, dtype)
+
+
+def assert_within(errors, tolerance):
+    # Lambda's gradient is one sum of terms of both signs, so it carries more of their rounding.
+    limits = {name: tolerance * (10 if "lambda" in name else 1) for name in errors}
+    assert not {name: error for name, error in errors.items() if not error < limits[name]}

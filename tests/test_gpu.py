@@ -1,0 +1,150 @@
+"""What only a GPU can show: the kernels in half precision, and the graphed step."""
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import cli, final_state, free_port, logged, nano, relative_error, train, write_images
+from kernel_checks import assert_within, block_errors, mixer_errors
+
+from vca_gen import Pipeline
+from vca_gen.diffusion.flow import FlowConfig, FlowObjective
+from vca_gen.training.recipe import Recipe
+from vca_gen.training.speed import SpeedConfig
+from vca_gen.training.step import Batch, TrainStep
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+TOLERANCES = {torch.bfloat16: 2e-2, torch.float16: 3e-3}
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def images(tmp_path):
+    return write_images(tmp_path / "images", {"a": 20, "b": 20, "c": 20}, size=16)
+
+
+@pytest.mark.parametrize("dtype", TOLERANCES)
+@pytest.mark.parametrize(
+    ("head_size", "grid", "pool", "options"),
+    [
+        (32, (4, 4), (2, 2), {}),
+        (32, (2, 8), (8, 8), {"local": False}),
+        (64, (16, 16), (8, 8), {}),
+        (64, (14, 14), (7, 7), {"joint": False, "half_scale": True}),
+        (64, (64, 64), (8, 8), {}),
+        (72, (16, 16), (8, 8), {}),
+        (72, (27, 35), (5, 6), {}),
+    ],
+)
+def test_mixer_against_float64(head_size, grid, pool, options, dtype):
+    assert_within(mixer_errors(head_size, grid, pool, dtype, "cuda", batch=3, **options), TOLERANCES[dtype])
+
+
+@pytest.mark.parametrize(("width", "heads"), [(384, 6), (768, 12), (1024, 16), (1152, 16)])
+def test_block_against_float64(width, heads):
+    assert_within(block_errors(width, heads, (7, 5), torch.float16, "cuda"), 5e-3)
+
+
+def curve(images, run, *flags, steps=60):
+    schedule = ["--warmup-steps", 10, "--lr-schedule", "cosine", "--decay-steps", 60, "--max-grad-norm", 1]
+    train(
+        images, run, "--image-size", 16, "--max-steps", steps, "--log-every", 5, *schedule, *flags, model="DiT-Nano/2"
+    )
+    return torch.tensor([loss for _, loss in logged(run)])
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_the_fast_path_follows_the_plain_loss_curve(images, tmp_path, precision):
+    plain = curve(images, tmp_path / "plain", "--precision", "fp32", "--no-compile")
+    fast = curve(images, tmp_path / "fast", "--precision", precision, "--backend", "triton", "--sample-every", 20)
+    print("largest gap", (fast / plain - 1).abs().max())
+    assert plain[-1] < 0.7 * plain[0]
+    assert (fast / plain - 1).abs().max() < 0.02
+
+
+@pytest.mark.parametrize("extra", [[], ["--activation-checkpointing"]])
+def test_a_graph_changes_nothing_under_a_schedule_accumulation_and_resume(images, tmp_path, extra):
+    flags = ["--micro-batch-size", 4, "--backend", "triton", *extra]
+    eager = curve(images, tmp_path / "eager", *flags, "--no-cuda-graph")
+    curve(images, tmp_path / "graphed", *flags, "--cuda-graph", steps=23)
+    graphed = curve(images, tmp_path / "graphed", *flags, "--cuda-graph")
+    assert relative_error(graphed, eager) < 1e-5
+    ours, theirs = final_state(tmp_path / "graphed"), final_state(tmp_path / "eager")
+    assert all(torch.allclose(ours[name], theirs[name], atol=1e-5) for name in ours)
+
+
+def stepped(speed, distribute=None, poisoned=()):
+    recipe = Recipe(global_batch_size=4, lr=1e-3, warmup_steps=8)
+    model, resolved = nano("SiT-Nano/2").cuda(), speed.on_device(torch.device("cuda"), 1)
+    trainer = TrainStep(model, FlowObjective(FlowConfig()), recipe, resolved, distribute)
+    torch.manual_seed(1)
+    for step in range(8):
+        data, noise = torch.randn(2, 4, 4, 8, 8, device="cuda")
+        batch = Batch(
+            data * (torch.nan if step in poisoned else 1), noise, torch.rand(4).cuda(), torch.arange(4).cuda()
+        )
+        torch.cuda.set_sync_debug_mode("error" if step > 3 else "default")
+        trainer(step, batch)
+        torch.cuda.set_sync_debug_mode("default")
+    weights = torch.cat([each.flatten() for group in ("raw", "ema") for each in trainer.state()[group].values()])
+    return weights, int(trainer.guard.skipped)
+
+
+def test_a_graphed_step_skips_bad_batches_without_a_sync():
+    eager, graphed = (stepped(SpeedConfig(compile=False, cuda_graph=on), poisoned={5}) for on in (False, True))
+    assert graphed[1] == eager[1] == 1
+    assert relative_error(graphed[0], eager[0]) < 1e-6
+
+
+@pytest.mark.parametrize("graphed", [False, True])
+def test_a_one_rank_nccl_group_changes_nothing(graphed):
+    speed = SpeedConfig(cuda_graph=graphed, micro_batch_size=2)
+    alone, _ = stepped(speed)
+    dist.init_process_group("nccl", f"tcp://127.0.0.1:{free_port()}", rank=0, world_size=1)
+    try:
+        grouped, _ = stepped(
+            speed, lambda model: torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
+        )
+    finally:
+        dist.destroy_process_group()
+    assert relative_error(grouped, alone) < 1e-5
+
+
+@pytest.mark.parametrize(("model", "sampler"), [("SiT-Nano/2", "heun"), ("DiT-Nano/2", "ddpm")])
+def test_the_graphed_denoiser_draws_the_same_pictures(images, tmp_path, model, sampler):
+    run = train(images, tmp_path / "run", "--max-steps", 150, "--no-compile", "--backend", "reference", model=model)
+
+    def draw(**options):
+        pipeline = Pipeline.from_pretrained(run, **options)
+        result = pipeline(
+            [0, 1, 2, 0, 1], 2.0, num_steps=12, sampler=sampler, batch_size=3, guidance_interval=(0.2, 0.8)
+        )
+        return np.stack(result.images).astype(float)
+
+    assert np.abs(draw(compile=True) - draw(precision="fp32")).mean() < 1
+
+
+def test_a_vae_cache_and_inception_on_the_gpu(images, tmp_path, vae_folder, inception_weights):
+    cli("encode", images, "--vae", vae_folder, "--image-size", 16, "--out", tmp_path / "cache")
+    flags = [
+        "--vae",
+        vae_folder,
+        "--image-size",
+        16,
+        "--max-steps",
+        6,
+        "--log-every",
+        1,
+        "--no-compile",
+        "--precision",
+        "fp32",
+    ]
+    online, cached = (train(data, tmp_path / f"run-{data.name}", *flags) for data in (images, tmp_path / "cache"))
+    assert np.allclose(logged(online), logged(cached), rtol=1e-3)
+    scoring = ["--ref", images, "--inception-weights", inception_weights, "--out", tmp_path / "result.json"]
+    cli("evaluate", "--ckpt", cached, "--num-fid-samples", 20, "--num-sampling-steps", 3, *scoring)
+    assert '"recall"' in (tmp_path / "result.json").read_text()

@@ -1,0 +1,55 @@
+"""Our reading of COLAFormer (Pattern Recognition, 2025): window attention that also sees a few condensed global tokens.
+
+Its abstract was all that was available, so the equations are ours. docs/attention.md has them.
+"""
+
+import torch
+import torch.nn.functional as F
+from pydantic import NonNegativeInt, PositiveInt
+from torch import Tensor, nn
+
+from vca_gen.attention.projected import Grid, ProjectedMixer
+from vca_gen.attention.registry import Site, register_attention
+from vca_gen.ops.vca_reference import join_heads
+from vca_gen.runtime.settings import Settings
+
+
+class ColaOptions(Settings):
+    window: PositiveInt = 8
+    """A window's side, at most the grid's."""
+    global_tokens: NonNegativeInt = 16
+    """The number of condensed tokens."""
+
+
+@register_attention("cola", ColaOptions)
+class ColaAttention(ProjectedMixer):
+    def __init__(self, site: Site, options: ColaOptions) -> None:
+        super().__init__(site.dim, site.num_heads)
+        self.window = options.window
+        self.condense = nn.Linear(site.dim, options.global_tokens, bias=False) if options.global_tokens else None
+
+    def forward(self, tokens: Tensor, grid: Grid) -> Tensor:
+        height, width = (min(self.window, side) for side in grid)
+        down, across = -(-grid[0] // height), -(-grid[1] // width)
+
+        def windows(flat: Tensor) -> Tensor:
+            padded = F.pad(flat.unflatten(1, tuple(grid)), (0, 0, 0, -grid[1] % width, 0, -grid[0] % height))
+            cut = padded.reshape(len(flat), down, height, across, width, -1).transpose(2, 3)
+            return cut.reshape(len(flat) * down * across, height * width, -1)
+
+        q, k, v = self.heads(windows(self.qkv(tokens)))
+        if self.condense is not None:
+            condensed = self.qkv(self.condense(tokens).softmax(-2).mT @ tokens)
+            _, global_k, global_v = self.heads(condensed.repeat_interleave(down * across, dim=0))
+            k, v = torch.cat([k, global_k], dim=-2), torch.cat([v, global_v], dim=-2)
+        real = None
+        if grid[0] % height or grid[1] % width:
+            real = (
+                F.pad(windows(torch.ones_like(tokens[..., :1])).mT, (0, k.shape[-2] - height * width), value=1)[:, None]
+                > 0
+            )
+        mixed = join_heads(F.scaled_dot_product_attention(q, k, v, real))
+        whole = mixed.reshape(len(tokens), down, across, height, width, -1).transpose(2, 3)
+        return self.proj(
+            whole.reshape(len(tokens), down * height, across * width, -1)[:, : grid[0], : grid[1]].flatten(1, 2)
+        )

@@ -1,0 +1,17 @@
+"""Efficient attention (Shen et al., arXiv 1812.01243): one softmax over q's channels and one over k's tokens."""
+
+from torch import Tensor
+
+from vca_gen.attention.projected import Grid, ProjectedMixer
+from vca_gen.attention.registry import NoOptions, Site, register_attention
+from vca_gen.ops.vca_reference import join_heads
+
+
+@register_attention("efficient")
+class EfficientAttention(ProjectedMixer):
+    def __init__(self, site: Site, options: NoOptions) -> None:
+        super().__init__(site.dim, site.num_heads)
+
+    def mix(self, qkv: Tensor, grid: Grid) -> Tensor:
+        q, k, v = self.heads(qkv)
+        return join_heads(q.softmax(-1) @ (k.softmax(-2).mT @ v))

@@ -1,0 +1,19 @@
+"""Hydra attention (Bolya et al., arXiv 2209.07484): as many heads as channels."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from vca_gen.attention.projected import Grid, ProjectedMixer
+from vca_gen.attention.registry import NoOptions, Site, register_attention
+from vca_gen.ops.vca_reference import at_least_fp32
+
+
+@register_attention("hydra")
+class HydraAttention(ProjectedMixer):
+    def __init__(self, site: Site, options: NoOptions) -> None:
+        super().__init__(site.dim, site.num_heads)
+
+    def mix(self, qkv: Tensor, grid: Grid) -> Tensor:
+        q, k, v = at_least_fp32(qkv).chunk(3, dim=-1)
+        pooled = (F.normalize(k, dim=-1, eps=1e-6) * v).sum(1, keepdim=True)
+        return (F.normalize(q, dim=-1, eps=1e-6) * pooled).to(qkv.dtype)

@@ -1,0 +1,106 @@
+"""Puts VCA into a timm ViT or DeiT, or into diffusers' DiT, keeping the trained projections."""
+
+import math
+import sys
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from vca_gen.attention.projected import Grid
+from vca_gen.attention.registry import Site, create_attention
+from vca_gen.attention.vca import VisualContrastAttention
+from vca_gen.runtime.errors import UserError
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+class DropIn(nn.Module):
+    """Takes the host's arguments. The host tells it the token grid before each forward pass."""
+
+    def __init__(self, vca: VisualContrastAttention, grid: Grid, dropout: nn.Module) -> None:
+        super().__init__()
+        self.vca, self.grid, self.dropout = vca, grid, dropout
+
+    def forward(self, tokens: Tensor, *positional: Any, **named: Any) -> Tensor:
+        if any(value is not None and value is not False for value in (*positional, *named.values())):
+            raise UserError("VCA takes no mask and no second sequence.")
+        return self.dropout(self.vca(tokens, self.grid))
+
+
+class _GridFollower:
+    """A hook on the patch convolution, whose output has the grid's shape at any image size."""
+
+    def __init__(self, layers: list[DropIn]) -> None:
+        self.layers = layers
+
+    def __call__(self, _convolution: nn.Module, _inputs: Any, patches: Tensor) -> None:
+        for layer in self.layers:
+            layer.grid = tuple(patches.shape[2:])
+
+
+def _is(model: nn.Module, module: str, name: str) -> bool:
+    """Without importing a library that the model cannot have come from."""
+    return module in sys.modules and isinstance(model, getattr(sys.modules[module], name))
+
+
+def _is_active(layer: nn.Module | None) -> bool:
+    return layer is not None and not isinstance(layer, nn.Identity)
+
+
+def _timm_obstacle(model: Any, attention: Any) -> str | None:
+    if type(attention).__name__ != "Attention" or getattr(attention, "qkv", None) is None:
+        return f"its blocks use {type(attention).__name__}, not timm's plain Attention"
+    if any(_is_active(getattr(attention, name, None)) for name in ("q_norm", "k_norm", "norm", "gate")):
+        return "its attention has a norm or gate inside, which VCA has no place for"
+    if _is_active(model.patch_drop):
+        return "it drops patches, and VCA needs the whole grid"
+    if not isinstance(getattr(model.patch_embed, "proj", None), nn.Conv2d):
+        return "its patches do not come from a convolution, so their grid is unknown"
+    return "its heads do not add up to its width" if attention.proj.in_features != attention.proj.out_features else None
+
+
+@torch.no_grad()
+def _drop_in(site: Site, inputs: list[Any], output: Any, dropout: nn.Module, options: dict[str, Any]) -> DropIn:
+    vca: Any = create_attention("vca", site, options)
+    vca.to(output.weight.device, output.weight.dtype)
+    for ours, theirs in ((vca.qkv, inputs), (vca.proj, [output])):
+        ours.weight.copy_(torch.cat([layer.weight for layer in theirs]))
+        biases = [torch.zeros_like(layer.weight[:, 0]) if layer.bias is None else layer.bias for layer in theirs]
+        ours.bias.copy_(torch.cat(biases))
+    return DropIn(vca, site.grid, dropout).train(output.training)
+
+
+def swap_attention(model: Model, **options: Any) -> Model:
+    """Swaps every block in place and returns the model. `options` are the fields of `VCAOptions`.
+
+    The new parameters are untrained, so the model needs fine-tuning. On an error it is left as it was.
+    """
+    host: Any = model
+    refusal = f"Cannot swap the attention of this {type(model).__name__}"
+    if any(isinstance(module, VisualContrastAttention) for module in model.modules()):
+        raise UserError(f"{refusal}: it already has VCA.")
+    layers = []
+    if _is(model, "timm.models.vision_transformer", "VisionTransformer"):
+        blocks, slot, patches = host.blocks, "attn", host.patch_embed
+        for depth, block in enumerate(blocks):
+            old: Any = getattr(block, slot, block)
+            if reason := _timm_obstacle(host, old):
+                raise UserError(f"{refusal}: {reason}.")
+            site = Site(old.proj.out_features, old.num_heads, tuple(patches.grid_size), depth)
+            layers.append(_drop_in(site, [old.qkv], old.proj, old.proj_drop, options))
+    elif _is(model, "diffusers.models.transformers.dit_transformer_2d", "DiTTransformer2DModel"):
+        blocks, slot, patches = host.transformer_blocks, "attn1", host.pos_embed
+        for depth, block in enumerate(blocks):
+            old = block.attn1
+            site = Site(old.query_dim, old.heads, (math.isqrt(patches.pos_embed.shape[1]),) * 2, depth)
+            layers.append(_drop_in(site, [old.to_q, old.to_k, old.to_v], old.to_out[0], old.to_out[1], options))
+    else:
+        raise UserError(
+            f"{refusal}. Only timm's VisionTransformer (ViT and DeiT) and diffusers' DiTTransformer2DModel are known. "
+            "Hierarchical backbones such as Swin and PVT are not. Elsewhere, use VisualContrastAttention by hand."
+        )
+    for block, layer in zip(blocks, layers, strict=True):
+        setattr(block, slot, layer)
+    patches.proj.register_forward_hook(_GridFollower(layers))
+    return model

@@ -1,0 +1,174 @@
+"""Trains variants in pairs: for each seed they share the data order, the noise and every weight that they both have."""
+
+import functools
+import logging
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from pydantic import BeforeValidator, Field, PositiveInt
+
+from vca_gen.attention.registry import list_attentions, options_by_mixer
+from vca_gen.data.folder import ReadConfig
+from vca_gen.data.latent_cache import MANIFEST
+from vca_gen.diffusion.sampling import SamplerConfig
+from vca_gen.evaluation.config import EvaluateConfig
+from vca_gen.evaluation.evaluate import evaluate
+from vca_gen.evaluation.reference import locate
+from vca_gen.metrics.features import FeatureConfig, load_extractor
+from vca_gen.models.backbone import empty_model
+from vca_gen.models.config import shape_of
+from vca_gen.models.cost import multiply_adds, parameter_count
+from vca_gen.runtime.config_files import merge, read_config, shipped_configs
+from vca_gen.runtime.errors import UserError, suggestion
+from vca_gen.runtime.files import read_json, write_json
+from vca_gen.runtime.precision import device_name
+from vca_gen.runtime.processes import current_processes
+from vca_gen.runtime.settings import Count, UserPath, as_items, as_list
+from vca_gen.studies.compare_report import write_report
+from vca_gen.studies.contenders import our_training_step
+from vca_gen.studies.timing import measure
+from vca_gen.training.config import RunConfig
+from vca_gen.training.tracking import read_metrics
+from vca_gen.training.train import train
+from vca_gen.weights.card import ModelCard
+from vca_gen.weights.loading import run_checkpoints
+from vca_gen.weights.native import read_header
+
+log = logging.getLogger(__name__)
+
+
+class CompareConfig(SamplerConfig, RunConfig):
+    variants: Annotated[list[str], BeforeValidator(as_list), Field(min_length=1)] = ["softmax", "vca"]
+    """Mixers' names, shipped ablations such as vca-no-local, or config files. The first is the baseline."""
+    seeds: Annotated[list[int], BeforeValidator(as_items), Field(min_length=1)] = [0, 1, 2]
+    """Each variant trains once with each."""
+    single_seed_variants: Annotated[list[str], BeforeValidator(as_list)] = []
+    """More variants, which train with the first seed only."""
+    val_path: UserPath
+    """Held-out images or their cache, for the loss and by default for the distance."""
+    ref: str | None = None
+    """The distance's reference, as evaluate's --ref. By default --val-path."""
+    num_fid_samples: Annotated[Count, Field(ge=2)] = 5000
+    """Unguided samples in each distance."""
+    num_sampling_steps: Count = 25
+    """Their sampling steps."""
+    batch_size: PositiveInt = 250
+    """Samples at a time."""
+    report: bool = True
+    """Time the variants and write the report. Turn it off in jobs that share out the runs, then run once more."""
+    out: UserPath = Path("results/compare")
+    """The folder for the runs and the report. The same command again continues it."""
+
+
+def _variant(name: str) -> tuple[str, dict[str, Any]]:
+    """A folder name, and the training settings that make the variant."""
+    shipped = {key.removeprefix("attention/"): path for key, path in shipped_configs().items() if "attention/" in key}
+    if all(part in list_attentions() for part in name.split(",")):
+        return name, {"attention": name}
+    if name.removeprefix("attention/") in shipped or Path(name).is_file():
+        path = shipped.get(name.removeprefix("attention/"), Path(name))
+        return path.stem, read_config(str(path))
+    raise UserError(
+        f"The variant '{name}' is no mixer, shipped ablation or file.{suggestion(name, [*list_attentions(), *shipped])}"
+    )
+
+
+def _variant_settings(config: CompareConfig) -> dict[str, dict[str, Any]]:
+    """All are checked before the first one trains."""
+    shared = config.model_dump(
+        exclude_unset=True, include=RunConfig.model_fields.keys() - {"attention", "attention_options"}
+    )
+    variants, used = {}, set()
+    for name, own in map(_variant, [*config.variants, *config.single_seed_variants]):
+        if name in variants:
+            raise UserError(f"Two variants are named '{name}'. Give each its own name.")
+        mixers = as_items(own.get("attention", "vca"))
+        known = options_by_mixer(mixers, {})
+        # A shared option goes to the variants that have it, under the mixer's name, so that a variant's own wins.
+        options = {
+            mixer: {key: value for key, value in config.attention_options.items() if key in known[mixer]}
+            for mixer in known
+        }
+        options = merge(options, {mixer: config.attention_options.get(mixer, {}) for mixer in known})
+        used |= {*known, *(key for each in known.values() for key in each)}
+        variants[name] = merge(shared | {"attention_options": options}, own)
+        options_by_mixer(mixers, RunConfig.parse(variants[name]).attention_options)
+    if unused := config.attention_options.keys() - used - set(list_attentions()):
+        raise UserError(f"No variant has the option '{min(unused)}'.")
+    return variants
+
+
+def _score(run: Path, config: CompareConfig) -> dict[str, Any]:
+    settings = config.part(SamplerConfig) | config.part(FeatureConfig) | config.part(ReadConfig)
+    settings |= {name: getattr(config, name) for name in ("num_fid_samples", "batch_size", "precision", "backend")}
+    settings |= {"ckpt": str(run_checkpoints(run)[-1]), "ref": config.ref or str(config.val_path), "labels": "balanced"}
+    scoring = EvaluateConfig.parse(settings | {"out": run / "result.json"})
+    asked = scoring.model_dump(mode="json", exclude={"out", "batch_size", "backend"})
+    on_main = current_processes().on_main
+    result = on_main(lambda: read_json(scoring.out) if scoring.out.exists() else {})
+    if result.get("settings") != asked:
+        result = evaluate(scoring) | {"settings": asked}
+        on_main(lambda: write_json(scoring.out, result))
+    return result
+
+
+def _train_and_score(folder: Path, settings: dict[str, Any], seed: int, config: CompareConfig) -> dict[str, Any]:
+    if current_processes().device.type == "cuda":
+        torch.compiler.reset()  # Dynamo allows each function only a few variants.
+    run = train(settings | {"global_seed": seed, "run_dir": folder / f"seed-{seed}"})
+    result = _score(run, config)
+    curve = [(line["step"], line["val_loss"]) for line in read_metrics(run) if "val_loss" in line]
+    if not curve:
+        raise UserError(f"{run} logged no held-out loss. See the warnings above about --val-path.")
+    return {
+        "seed": seed,
+        "run": str(run),
+        "val_loss": curve[-1][1],
+        "val_curve": curve,
+        "metrics": result["metrics"],
+        "protocol": result["protocol"],
+    }
+
+
+def _costs(run: Path, settings: RunConfig) -> dict[str, Any]:
+    """Speed is taken afresh for all variants together, since their runs may have met different loads."""
+    model = ModelCard.parse(read_header(run_checkpoints(run)[-1])["card"]).model
+    processes = current_processes()
+    size, device = settings.global_batch_size // processes.count, processes.device
+    milliseconds, peak = measure(functools.partial(our_training_step, model, size, settings, device), device, 0.1)
+    counts = {
+        "model": model.name,
+        "parameters": parameter_count(empty_model(model)),
+        "multiply_adds": multiply_adds(model),
+    }
+    return counts | {"images_per_second": 1000 * size / milliseconds, "peak_gib": peak and peak / 2**30}
+
+
+def _report(runs: dict[str, list[dict[str, Any]]], variants: dict[str, dict[str, Any]], config: CompareConfig) -> str:
+    rows = []
+    for name, settings in variants.items():
+        log.info("Timing %s", name)
+        rows.append({"name": name, **_costs(Path(runs[name][0]["run"]), RunConfig.parse(settings)), "runs": runs[name]})
+    summary = {"device": device_name(current_processes().device), "batch": config.global_batch_size, "variants": rows}
+    return write_report(
+        summary, config.out, config.cfg_scale if config.label_dropout else 1, config.part(SamplerConfig)
+    )
+
+
+def compare(config: CompareConfig) -> str:
+    variants, processes = _variant_settings(config), current_processes()
+    # What scoring will need is tried now, not after the first run has trained.
+    if config.ref is None and (config.val_path / MANIFEST).is_file():
+        raise UserError("--val-path is a cache, so the distance needs --ref: the held-out images or their statistics.")
+    if config.ref:
+        processes.on_main(lambda: locate(str(config.ref)))
+    config.resolved(shape_of(config.model)["family"], in_pixels=False)
+    processes.on_main(lambda: load_extractor(config, processes.device).size)
+    runs: dict[str, list[dict[str, Any]]] = {name: [] for name in variants}
+    # Seed by seed, so that an unfinished comparison already holds whole pairs.
+    for number, seed in enumerate(dict.fromkeys(config.seeds)):
+        for name in list(variants)[: len(config.variants) if number else None]:
+            log.info("== %s, seed %d", name, seed)
+            runs[name].append(_train_and_score(config.out / name, variants[name], seed, config))
+    return processes.on_main(lambda: _report(runs, variants, config)) if config.report else "The runs are done."

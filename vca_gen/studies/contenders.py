@@ -1,0 +1,136 @@
+"""The work that the benchmark times. Weights keep PyTorch's default initialisation, since zeros run faster."""
+
+import copy
+import itertools
+import math
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+
+from vca_gen.attention.projected import ProjectedMixer
+from vca_gen.attention.registry import Site, create_attention
+from vca_gen.diffusion.flow import FlowConfig
+from vca_gen.diffusion.objective import objective_for
+from vca_gen.generation.denoiser import Denoiser
+from vca_gen.models.backbone import Backbone
+from vca_gen.models.config import ModelConfig
+from vca_gen.ops.backend import Backend, set_backend
+from vca_gen.runtime.graphs import Graphed
+from vca_gen.runtime.precision import DTYPES, computing_in, resolve_precision, tf32
+from vca_gen.studies.timing import Work
+from vca_gen.training.recipe import Recipe
+from vca_gen.training.speed import SpeedConfig
+from vca_gen.training.step import Batch, TrainStep, example_losses
+
+Contender = Literal["vca-fused", "vca-plain", "softmax", "original", "diffusers"]
+# Our softmax model gets the fused adaLN too, so that VCA is held to the best we have.
+BACKENDS: dict[str, Backend] = {"vca-fused": "triton", "vca-plain": "reference", "softmax": "auto"}
+
+
+def attention_of(contender: Contender) -> dict[str, Any]:
+    is_vca = contender.startswith("vca")
+    return {"attention": "vca", "attention_options": {"pool": (8, 8)}} if is_vca else {"attention": "softmax"}
+
+
+def mixer_pass(contender: Contender, shape: tuple[int, ...], backward: bool, device: torch.device) -> Work:
+    """From packed qkv to the input of `proj`."""
+    batch, tokens, width, heads = shape
+    grid, precision, chosen = (math.isqrt(tokens),) * 2, resolve_precision("auto", device), attention_of(contender)
+    mixer = create_attention(chosen["attention"], Site(width, heads, grid), chosen.get("attention_options")).to(device)
+    assert isinstance(mixer, ProjectedMixer)
+    set_backend(mixer, BACKENDS[contender])
+    qkv = torch.randn(batch, tokens, 3 * width, device=device, dtype=DTYPES[precision], requires_grad=backward)
+    upstream = torch.randn_like(qkv[..., :width])
+    inputs = [qkv, *(each for name, each in mixer.named_parameters() if not name.startswith(("qkv", "proj")))]
+    mix = torch.compile(mixer.mix, dynamic=False) if qkv.is_cuda else mixer.mix
+
+    def work() -> object:
+        with torch.set_grad_enabled(backward), computing_in(precision, device):
+            mixed = mix(qkv, grid)
+        return torch.autograd.grad(mixed, inputs, upstream) if backward else mixed
+
+    return Graphed(work) if qkv.is_cuda else work
+
+
+class _DiffusersDiT(nn.Module):
+    def __init__(self, config: ModelConfig, compiled: bool) -> None:
+        from diffusers import DiTTransformer2DModel
+
+        super().__init__()
+        self.network = DiTTransformer2DModel(
+            num_attention_heads=config.num_heads,
+            attention_head_dim=config.width // config.num_heads,
+            in_channels=config.in_channels,
+            out_channels=config.head_channels,
+            num_layers=config.depth,
+            sample_size=config.input_size[0],
+            patch_size=config.patch_size,
+        )
+        for block in self.network.transformer_blocks if compiled else ():
+            block.compile(dynamic=False)
+
+    def forward(self, x: Tensor, t: Tensor, y: Tensor) -> Tensor:
+        return self.network(x, t, y).sample
+
+
+def _model(contender: Contender, config: ModelConfig, device: torch.device) -> Any:
+    with device:
+        model = _DiffusersDiT(config, device.type == "cuda") if contender == "diffusers" else Backbone(config)
+    set_backend(model, "reference")
+    return model.to(device)
+
+
+def _synthetic(config: ModelConfig, size: int, device: torch.device) -> tuple[Any, Batch]:
+    objective = objective_for(config.family, FlowConfig(), device)
+    data, noise = torch.randn(2, size, config.in_channels, *config.input_size, device=device)
+    labels = torch.randint(config.num_classes, (size,), device=device)
+    return objective, Batch(data, noise, objective.times(torch.rand(size, device=device)), labels)
+
+
+def our_training_step(config: ModelConfig, size: int, speed: SpeedConfig, device: torch.device) -> Work:
+    objective, batch = _synthetic(config, size, device)
+    recipe, steps = Recipe(global_batch_size=size), itertools.count()
+    trainer = TrainStep(_model("softmax", config, device), objective, recipe, speed.on_device(device, 1))
+    return lambda: trainer(next(steps), batch)
+
+
+def training_step(contender: Contender, config: ModelConfig, size: int, device: torch.device) -> Work:
+    if contender in BACKENDS:
+        return our_training_step(config, size, SpeedConfig(backend=BACKENDS[contender]), device)
+    objective, batch = _synthetic(config, size, device)
+    model, is_original = _model(contender, config, device), contender == "original"
+    weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    averages = copy.deepcopy([parameter.detach() for parameter in weights])
+    optimizer = torch.optim.AdamW(weights, 1e-4, weight_decay=0, fused=None if is_original else True)
+    speed = SpeedConfig(precision="tf32" if is_original else resolve_precision("auto", device))
+
+    def work() -> object:
+        optimizer.zero_grad()
+        loss = example_losses(model, objective, batch, speed).mean()
+        with tf32(True):
+            loss.backward()
+        optimizer.step()
+        with torch.no_grad():
+            if not is_original:
+                return torch._foreach_lerp_(averages, weights, 1e-4)
+            # The original averages tensor by tensor, and reads the loss at every step.
+            for average, weight in zip(averages, weights, strict=True):
+                average.mul_(0.9999).add_(weight, alpha=1e-4)
+        return loss.item()
+
+    return work
+
+
+def sampling_step(contender: Contender, config: ModelConfig, size: int, device: torch.device) -> Work:
+    """One unguided call of the network."""
+    _, (x, _, t, labels) = _synthetic(config, size, device)
+    model = _model(contender, config, device).eval()
+    if contender == "diffusers":
+        dtype = DTYPES[resolve_precision("auto", device)]
+        network, x = torch.no_grad()(model.to(dtype)), x.to(dtype)
+    elif contender == "original":
+        network = Denoiser(model, "tf32", "reference")
+    else:
+        network = Denoiser(model, "auto", BACKENDS[contender], compiled=device.type == "cuda")
+    return lambda: network(x, t, labels)

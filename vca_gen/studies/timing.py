@@ -1,0 +1,56 @@
+"""Times a piece of work, and finds its peak memory and the device's matrix rate."""
+
+import gc
+import statistics
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+Work = Callable[[], object]
+# Compiling, tuning and graph capture are over by then.
+_CALLS_BEFORE_MEMORY, _CALLS_BEFORE_TIME = 2, 2
+_REPEATS = 3
+
+
+class Timing(NamedTuple):
+    milliseconds: float
+    peak_bytes: int | None
+    """On a GPU only."""
+
+
+def _seconds_each(work: Work, calls: int, device: torch.device) -> float:
+    synchronise = torch.cuda.synchronize if device.type == "cuda" else torch.cpu.synchronize
+    synchronise()
+    start = time.perf_counter()
+    for _ in range(calls):
+        work()
+    synchronise()
+    return (time.perf_counter() - start) / calls
+
+
+def measure(prepare: Callable[[], Work], device: torch.device, seconds: float) -> Timing:
+    """The median of three stretches of about `seconds` each. The memory includes all that `prepare` allocates."""
+    on_gpu = device.type == "cuda"
+    if on_gpu:
+        # Dynamo allows each function only a few variants, and every contender is another.
+        torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
+    before = torch.cuda.memory_allocated() if on_gpu else 0
+    work = prepare()
+    _seconds_each(work, _CALLS_BEFORE_MEMORY, device)
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats()
+    _seconds_each(work, 1, device)
+    calls = max(1, round(seconds / _seconds_each(work, _CALLS_BEFORE_TIME, device)))
+    median = statistics.median(_seconds_each(work, calls, device) for _ in range(_REPEATS))
+    return Timing(1000 * median, torch.cuda.max_memory_allocated() - before if on_gpu else None)
+
+
+def matrix_rate(device: torch.device, dtype: torch.dtype, seconds: float) -> float:
+    """Floating-point operations a second, in one large product."""
+    side = 8192 if device.type == "cuda" else 1024
+    matrix = torch.randn(side, side, device=device, dtype=dtype)
+    return 2000 * side**3 / measure(lambda: lambda: matrix @ matrix, device, min(seconds, 0.02)).milliseconds
