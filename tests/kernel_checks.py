@@ -36,7 +36,8 @@ def mixer_errors(head_size, grid, pool, dtype, device="cpu", batch=2, heads=2, *
     layer = VisualContrastAttention(heads * head_size, heads, pool, depth=3, **options).to(device)
     for stage in (layer.stage1, layer.stage2):
         stage.gain.data.uniform_(0.5, 1.5)
-    qkv = torch.randn(batch, grid[0] * grid[1], 3 * heads * head_size, device=device).to(dtype)
+    # Peaked maps. With flat ones all summaries are alike, and the true gradient of q is lost in anyone's rounding.
+    qkv = torch.randn(batch, grid[0] * grid[1], 3 * heads * head_size, device=device).mul(2).to(dtype)
     return _errors(layer, lambda module, packed: module.mix(packed, grid), [qkv], dtype)
 
 
@@ -50,4 +51,5 @@ def block_errors(width, heads, grid, dtype, device="cpu", call=lambda block, *in
 def assert_within(errors, tolerance):
     # Lambda's gradient is one sum of terms of both signs, so it carries more of their rounding.
     limits = {name: tolerance * (10 if "lambda" in name else 1) for name in errors}
-    assert not {name: error for name, error in errors.items() if not error < limits[name]}
+    too_large = {name: error for name, error in errors.items() if not error < limits[name]}
+    assert not too_large, too_large

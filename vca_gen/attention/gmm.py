@@ -41,10 +41,11 @@ class MixtureAttention(nn.Module):
         projected = self.features_and_values(tokens)
         # The expanded square below cancels badly in half precision.
         with torch.autocast("cuda" if tokens.is_cuda else "cpu", enabled=False):
-            mixed = self._cluster(*at_least_fp32(projected).chunk(2, dim=-1), tuple(grid))
+            mixed = self._cluster(at_least_fp32(projected), tuple(grid))
         return self.proj(mixed.to(projected.dtype))
 
-    def _cluster(self, features: Tensor, values: Tensor, grid: Grid) -> Tensor:
+    def _cluster(self, projected: Tensor, grid: Grid) -> Tensor:
+        features, values = projected.chunk(2, dim=-1)
         z, v, means = (
             split_heads(x, self.num_heads) for x in (features, values, pool_tokens(features, grid, self.pool))
         )

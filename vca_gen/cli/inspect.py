@@ -56,7 +56,7 @@ def _untrained(config: InspectConfig) -> ModelConfig:
         raise UserError("Give --ckpt for a trained model, or a name such as --model DiT-S/2.")
     size, in_pixels = config.image_size or 256, config.vae == PIXELS
     inputs = (size, config.channels) if in_pixels else (size // SD_STRIDE, SD_CHANNELS)
-    given = {"attention": config.attention, "attention_options": config.attention_options}
+    given: dict[str, Any] = {"attention": config.attention, "attention_options": config.attention_options}
     given |= {"input_size": inputs[0], "in_channels": inputs[1], "num_classes": config.num_classes or 1000}
     return ModelConfig.parse(shape_of(config.model) | given)
 

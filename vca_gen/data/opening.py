@@ -43,7 +43,7 @@ def _open_cache(config: DataConfig) -> Examples | None:
 
 
 def _hold_to_settings(cache: Examples, config: DataConfig) -> None:
-    recorded = {name: cache.identity[name] for name in ("image_size", "exif_rotate") if name in cache.identity}
+    recorded = {name: value for name, value in cache.identity.items() if name in ("image_size", "exif_rotate")}
     recorded |= {"channels": cache.shape[0]} if cache.vae == PIXELS else {}
     for name in config.model_fields_set & recorded.keys():
         if getattr(config, name) != recorded[name]:

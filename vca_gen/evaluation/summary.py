@@ -36,12 +36,14 @@ def summarise(batches: Iterable[dict[str, Tensor]], expected: int, most_points: 
         torch.linspace(0, expected - 1, min(expected, most_points or expected), dtype=torch.float64).round().long()
     ] = True
     kept: dict[str, Tensor] = {}
+    to_keep = ["main"] if most_points else ["main", "logits"]
     seen = filled = 0
     for batch in batches:
         for name in batch.keys() & {"main", "spatial"}:
             moments[name].add(batch[name])
         chosen = wanted[seen : seen + len(batch["main"])]
-        for name in ("main", "logits")[: 1 if most_points else 2] if "logits" in batch else ():
+        # Only Inception, which alone gives logits, has metrics that need single images.
+        for name in to_keep if "logits" in batch else ():
             if name not in kept:
                 kept[name] = torch.empty(int(wanted.sum()), batch[name].shape[1])
             kept[name][filled : filled + int(chosen.sum())] = batch[name].cpu()[chosen]
@@ -51,7 +53,8 @@ def summarise(batches: Iterable[dict[str, Tensor]], expected: int, most_points: 
     gaussians = {name: running.gaussian() for name, running in moments.items()}
     if not all(gaussian.covariance.isfinite().all() for gaussian in gaussians.values()):
         raise UserError("The features are not finite. Check the extractor's weights.")
-    return Summary(seen, gaussians, *(kept[name][:filled] for name in kept))
+    kept = {name: rows[:filled] for name, rows in kept.items()}
+    return Summary(seen, gaussians, kept.get("main"), kept.get("logits"))
 
 
 def score(

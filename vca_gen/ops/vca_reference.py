@@ -1,6 +1,7 @@
 """The pieces of Visual-Contrast Attention in plain PyTorch. Heads are (batch, heads, tokens, head size)."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -32,7 +33,7 @@ def from_grid(image: Tensor, tokens: int | None = None) -> Tensor:
     return flat if tokens in (None, flat.shape[1]) else F.pad(flat, (0, 0, tokens - flat.shape[1], 0))
 
 
-def average_pool(image: Tensor, size: tuple[int, ...]) -> Tensor:
+def average_pool(image: Tensor, size: Any) -> Tensor:
     return F.adaptive_avg_pool2d(image, size) if len(size) == 2 else F.adaptive_avg_pool3d(image, size)
 
 

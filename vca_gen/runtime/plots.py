@@ -15,7 +15,7 @@ def figure(path: Path, rows: int = 1, columns: int = 1, panel: tuple[float, floa
     from matplotlib.figure import Figure
 
     # A dollar sign in a user's name for something is not mathematics.
-    style = {"text.parse_math": False, "axes.grid": True, "grid.alpha": 0.3, "axes.axisbelow": True}
+    style: Any = {"text.parse_math": False, "axes.grid": True, "grid.alpha": 0.3, "axes.axisbelow": True}
     with matplotlib.rc_context(style):
         drawing = Figure(figsize=(panel[0] * columns, panel[1] * rows), layout="constrained")
         yield list(drawing.subplots(rows, columns, squeeze=False).flat)

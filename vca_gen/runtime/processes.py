@@ -35,7 +35,7 @@ class Processes:
         self.device: torch.device = self.accelerator.device if torch.cuda.is_available() else torch.device("cpu")
         if self.count != int(os.environ.get("WORLD_SIZE", self.count)):
             raise UserError(f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but only {self.count} process(es) joined.")
-        self._channel = dist.new_group(backend="gloo", timeout=timedelta(days=2)) if self.count > 1 else None
+        self._channel: Any = dist.new_group(backend="gloo", timeout=timedelta(days=2)) if self.count > 1 else None
         atexit.register(self.accelerator.state.destroy_process_group)
         if not self.is_main:
             logging.getLogger("vca_gen").setLevel(logging.ERROR)

@@ -106,7 +106,7 @@ def _score(run: Path, config: CompareConfig) -> dict[str, Any]:
     scoring = EvaluateConfig.parse(settings | {"out": run / "result.json"})
     asked = scoring.model_dump(mode="json", exclude={"out", "batch_size", "backend"})
     on_main = current_processes().on_main
-    result = on_main(lambda: read_json(scoring.out) if scoring.out.exists() else {})
+    result: dict[str, Any] = on_main(lambda: read_json(scoring.out) if scoring.out.exists() else {})
     if result.get("settings") != asked:
         result = evaluate(scoring) | {"settings": asked}
         on_main(lambda: write_json(scoring.out, result))

@@ -73,6 +73,7 @@ def draw_contrast_maps(
     data = pipeline.autoencoder.moments(image[None].to(device)).chunk(2, dim=1)[0]
     noise = torch.randn(data.shape, generator=generator_for(seed, "maps")).to(device)
     backdrop, columns = image.float().mean(0).cpu(), 4 * len(levels)
+    backdrop = F.interpolate(backdrop[None, None], scale_factor=max(1, 128 // len(backdrop)))[0, 0]
     with figure(path, len(layers), columns, panel=(1.35, 1.6)) as panels:
         for number, level in enumerate(levels):
             t = torch.tensor(
