@@ -33,11 +33,13 @@ def _errors(fused, run, inputs, dtype):
 
 def mixer_errors(head_size, grid, pool, dtype, device="cpu", batch=2, heads=2, **options):
     torch.manual_seed(0)
-    layer = VisualContrastAttention(heads * head_size, heads, pool, depth=3, **options).to(device)
+    layer = VisualContrastAttention(heads * head_size, heads, pool, **options).to(device)
     for stage in (layer.stage1, layer.stage2):
         stage.gain.data.uniform_(0.5, 1.5)
-    # Peaked maps. With flat ones all summaries are alike, and the true gradient of q is lost in anyone's rounding.
-    qkv = torch.randn(batch, grid[0] * grid[1], 3 * heads * head_size, device=device).mul(2).to(dtype)
+    # Where the two maps of a row nearly cancel, the norm magnifies anyone's rounding without bound. A small lambda and
+    # streams that are not far apart keep every row clear of that.
+    layer.embedding.data *= 0.5
+    qkv = torch.randn(batch, grid[0] * grid[1], 3 * heads * head_size, device=device).to(dtype)
     return _errors(layer, lambda module, packed: module.mix(packed, grid), [qkv], dtype)
 
 

@@ -17,7 +17,8 @@ def _mean_in_rank_order(_state: None, bucket: dist.GradBucket) -> torch.futures.
 
 def distribute(model: nn.Module, processes: Processes) -> nn.Module:
     processes.accelerator.free_memory()
-    wrapped = processes.accelerator.prepare(model)
+    # Moving the model, even to `cpu:0` from `cpu`, would copy its weights out of the buffer that the EMA follows.
+    wrapped = processes.accelerator.prepare_model(model, device_placement=False)
     if processes.device.type == "cpu":
         # DDP regroups its buckets after a process's first step. With three ranks or more that reorders an all-reduce's
         # sums, and a resumed run would differ in the last bit.
