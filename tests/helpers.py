@@ -39,6 +39,17 @@ def nano(name="DiT-Nano/2", **options):
     return randomised(vca_gen.create_model(name, **{"input_size": 8, "num_classes": 5} | options))
 
 
+def diffusers_dit(**options):
+    from diffusers import DiTTransformer2DModel
+
+    torch.manual_seed(0)
+    shape = {"num_attention_heads": 2, "attention_head_dim": 32, "num_layers": 4, "sample_size": 8, "out_channels": 8}
+    model = randomised(DiTTransformer2DModel(**shape | {"num_embeds_ada_norm": 5} | options)).eval()
+    for block in model.transformer_blocks[1:]:
+        block.norm1.emb.load_state_dict(model.transformer_blocks[0].norm1.emb.state_dict())
+    return model
+
+
 def example_inputs(model, batch=3):
     config, generator = model.config, torch.Generator().manual_seed(1)
     x = torch.randn(batch, config.in_channels, *config.input_size, generator=generator)

@@ -8,7 +8,17 @@ import time
 import pytest
 import torch
 from helpers import (
-    cli, final_state, finish, free_port, logged, same_bits, start, torchrun, train, train_arguments, write_images,
+    cli,
+    final_state,
+    finish,
+    free_port,
+    logged,
+    same_bits,
+    start,
+    torchrun,
+    train,
+    train_arguments,
+    write_images,
 )  # fmt: skip
 
 from vca_gen.data.latent_cache import LatentCache
@@ -68,7 +78,9 @@ def test_seven_images_on_two_ranks_give_seven_rows(tmp_path):
     cli(*flags, "one")
     cache = LatentCache(tmp_path / "two")
     assert [cache.read(index, False)[1] for index in range(len(cache))] == [0, 0, 0, 1, 1, 1, 1]
-    assert all(path.read_bytes() == (tmp_path / "one" / path.name).read_bytes() for path in (tmp_path / "two").iterdir())
+    assert all(
+        path.read_bytes() == (tmp_path / "one" / path.name).read_bytes() for path in (tmp_path / "two").iterdir()
+    )
 
 
 def test_two_ranks_score_as_one(data, sit_run, tmp_path):

@@ -17,7 +17,9 @@ SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
 
 def test_every_output_and_gradient_in_the_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "tests/interpreted_kernels.py"]
-    result = subprocess.run(command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True)
+    result = subprocess.run(
+        command, cwd=ROOT, env=os.environ | {"TRITON_INTERPRET": "1"}, capture_output=True, text=True
+    )
     assert result.returncode == 0, result.stdout[-4000:]
 
 

@@ -2,7 +2,7 @@ import ast
 
 import pytest
 import torch
-from helpers import ROOT, example_inputs, nano, randomised, relative_error
+from helpers import ROOT, diffusers_dit, example_inputs, nano, relative_error
 
 import vca_gen
 from vca_gen.models.backbone import empty_model, fresh_model
@@ -65,21 +65,12 @@ def test_initialisation_spares_vca_s_own_parameters():
 
 
 def test_variants_of_one_seed_share_the_weights_they_both_have():
-    first, second, wrapped = (fresh_model(config_of("DiT-Nano/2", name), 7).state_dict() for name in ("softmax", "vca", "ei"))
+    first, second, wrapped = (
+        fresh_model(config_of("DiT-Nano/2", name), 7).state_dict() for name in ("softmax", "vca", "ei")
+    )
     assert all(torch.equal(first[name], second[name]) for name in first)
     assert torch.equal(first["blocks.2.attn.qkv.weight"], wrapped["blocks.2.attn.inner.qkv.weight"])
     assert not torch.equal(first["blocks.0.mlp.fc1.weight"], first["blocks.1.mlp.fc1.weight"])
-
-
-def diffusers_dit(**options):
-    from diffusers import DiTTransformer2DModel
-
-    torch.manual_seed(0)
-    shape = {"num_attention_heads": 2, "attention_head_dim": 32, "num_layers": 4, "sample_size": 8, "out_channels": 8}
-    model = randomised(DiTTransformer2DModel(**shape | {"num_embeds_ada_norm": 5} | options)).eval()
-    for block in model.transformer_blocks[1:]:
-        block.norm1.emb.load_state_dict(model.transformer_blocks[0].norm1.emb.state_dict())
-    return model
 
 
 def test_the_softmax_backbone_is_diffusers_dit_once_its_two_quirks_are_undone(tmp_path):

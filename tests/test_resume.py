@@ -9,7 +9,17 @@ import time
 
 import pytest
 from helpers import (
-    ROOT, cli, final_state, finish, logged, refusal, same_bits, start, train, train_arguments, write_images,
+    ROOT,
+    cli,
+    final_state,
+    finish,
+    logged,
+    refusal,
+    same_bits,
+    start,
+    train,
+    train_arguments,
+    write_images,
 )  # fmt: skip
 
 from vca_gen.training.step import TrainStep

@@ -65,7 +65,9 @@ def focused_linear(layer, x):
 
     q, k, v = layer.qkv(x).chunk(3, dim=1)
     heads = []
-    for fq, fk, values in zip(*(each.split(D, 1) for each in (focus(q), focus(k + layer.key_positions), v)), strict=True):
+    for fq, fk, values in zip(
+        *(each.split(D, 1) for each in (focus(q), focus(k + layer.key_positions), v)), strict=True
+    ):
         weights = fq @ fk.T / N
         near = layer.local(values.T.reshape(D, *GRID)).flatten(1).T
         heads.append(weights @ values / (weights.sum(1, keepdim=True) + 1e-6) + near)
@@ -77,7 +79,9 @@ def differential(layer, x, halve_heads=True):
     a1, b1, a2, b2 = layer.contrast.lambda_vectors
 
     def head(_, q, k, v):
-        z = attend(q[:, :r], k[:, :r], v) - (torch.exp(a1 @ b1) - torch.exp(a2 @ b2) + start) * attend(q[:, r:], k[:, r:], v)
+        z = attend(q[:, :r], k[:, :r], v) - (torch.exp(a1 @ b1) - torch.exp(a2 @ b2) + start) * attend(
+            q[:, r:], k[:, r:], v
+        )
         return (1 - start) * F.rms_norm(z, [2 * r], layer.contrast.gain, 1e-5)
 
     return layer.proj(by_head(layer, x, head, size=2 * r))
@@ -87,7 +91,9 @@ def agent(layer, x, side):
     def bias(table, head):
         coarse = F.interpolate(table.coarse[head][None], GRID, mode="bilinear", align_corners=False)[0]
         cells = [(y, x) for y in range(GRID[0]) for x in range(GRID[1])]
-        return torch.stack([coarse[:, y, x] + table.rows[head, :, y, 0] + table.columns[head, :, 0, x] for y, x in cells], 1)
+        return torch.stack(
+            [coarse[:, y, x] + table.rows[head, :, y, 0] + table.columns[head, :, 0, x] for y, x in cells], 1
+        )
 
     def head(index, q, k, v):
         agents = pool_by_hand(q.view(*GRID, D), (side, side), largest=False)
@@ -103,7 +109,9 @@ def ei(layer, x, concepts, inner="softmax"):
         image, grid = level.reshape(*grid, C), (grid[0] // 2, grid[1] // 2)
         level = image[: 2 * grid[0], : 2 * grid[1]].reshape(grid[0], 2, grid[1], 2, C).amax((1, 3)).flatten(0, 1)
         level = level + depthwise(down, level, grid)
-        nearest = [y * grid[0] // GRID[0] * grid[1] + x * grid[1] // GRID[1] for y in range(GRID[0]) for x in range(GRID[1])]
+        nearest = [
+            y * grid[0] // GRID[0] * grid[1] + x * grid[1] // GRID[1] for y in range(GRID[0]) for x in range(GRID[1])
+        ]
         total = total + depthwise(up, level[nearest])
     assert grid == (1, 1)
     normed, cat = F.layer_norm(total, [C], eps=1e-6), layer.concepts
@@ -123,7 +131,9 @@ def cola(layer, x, window, global_tokens):
 
 def gmm(layer, x, side, iterations=2):
     heads = []
-    for head, (z, v) in enumerate(zip(*(part.split(D, 1) for part in layer.features_and_values(x).chunk(2, 1)), strict=True)):
+    for head, (z, v) in enumerate(
+        zip(*(part.split(D, 1) for part in layer.features_and_values(x).chunk(2, 1)), strict=True)
+    ):
         a, b = layer.moment_weight[:, head].flatten()
         w = 2 * torch.sigmoid(layer.position_weight[head, :, 0] + a * z.mean(1) + b * z.var(1, correction=0))[:, None]
         mean = pool_by_hand(z.view(*GRID, D), (side, side), largest=False)
@@ -139,7 +149,10 @@ def gmm(layer, x, side, iterations=2):
     return layer.proj(torch.cat(heads, dim=1))
 
 
-FORMULAS = {f.__name__: f for f in (softmax, hydra, efficient, linear_angular, focused_linear, differential, agent, ei, cola, gmm)}
+FORMULAS = {
+    f.__name__: f
+    for f in (softmax, hydra, efficient, linear_angular, focused_linear, differential, agent, ei, cola, gmm)
+}
 PROJECTIONS = 4 * C * C + 4 * C
 
 
@@ -166,7 +179,9 @@ PROJECTIONS = 4 * C * C + 4 * C
 )
 def test_formula_and_parameter_count(name, options, extra_parameters):
     torch.manual_seed(0)
-    layer = randomised(create_attention(name, Site(C, H, GRID, DEPTH), options), spread=0.1).double().requires_grad_(False)
+    layer = (
+        randomised(create_attention(name, Site(C, H, GRID, DEPTH), options), spread=0.1).double().requires_grad_(False)
+    )
     tokens = torch.randn(2, N, C, dtype=torch.float64)
     expected = torch.stack([FORMULAS[name](layer, x, **options) for x in tokens])
     assert relative_error(layer(tokens, GRID), expected) < 1e-6

@@ -53,7 +53,9 @@ def assert_gaussian(samples, spread=SPREAD):
 @pytest.mark.parametrize(("path", "prediction"), FIELDS)
 @pytest.mark.parametrize("sampler", ["euler", "heun", "dopri5"])
 def test_an_ode_maps_each_noise_to_its_quantile(path, prediction, sampler):
-    noise, samples = run(exact_flow(path, prediction), FlowConfig(path_type=path, prediction=prediction), sampler=sampler)
+    noise, samples = run(
+        exact_flow(path, prediction), FlowConfig(path_type=path, prediction=prediction), sampler=sampler
+    )
     assert (samples - (MEAN + SPREAD * noise)).abs().mean() < 0.01
 
 
@@ -70,7 +72,9 @@ def test_every_sde_form_and_last_step(path, prediction, sampler):
 def test_tweedie_gives_the_posterior_mean():
     a, s = coefficients("linear", 0.7)
     options = {"sampler": "sde", "last_step": "Tweedie", "last_step_size": 0.3}
-    assert_gaussian(run(exact_flow("linear", "velocity"), FlowConfig(), **options)[1], a * SPREAD**2 / math.hypot(a * SPREAD, s))
+    assert_gaussian(
+        run(exact_flow("linear", "velocity"), FlowConfig(), **options)[1], a * SPREAD**2 / math.hypot(a * SPREAD, s)
+    )
 
 
 @pytest.mark.parametrize("options", [{"sampler": "ddpm"}, {"sampler": "ddim"}, {"sampler": "ddim", "eta": 1}])
@@ -99,14 +103,22 @@ def test_the_bound_is_the_gaussians_kl_and_trains_only_the_variance():
     data, noise, t = torch.randn(3, 1, 4, 4), torch.randn(3, 1, 4, 4), torch.tensor([5, 400, 999])
     output = torch.randn(3, 2, 4, 4, requires_grad=True)
     beta = torch.linspace(1e-4, 0.02, 1000, dtype=torch.float64)
-    beta, now, before = (table.view(-1, 1, 1, 1) for table in (beta[t], (1 - beta).cumprod(0)[t], (1 - beta).cumprod(0)[t - 1]))
-    noised, least, share = now.sqrt() * data + (1 - now).sqrt() * noise, beta * (1 - before) / (1 - now), (output[:, 1:] + 1) / 2
+    beta, now, before = (
+        table.view(-1, 1, 1, 1) for table in (beta[t], (1 - beta).cumprod(0)[t], (1 - beta).cumprod(0)[t - 1])
+    )
+    noised, least, share = (
+        now.sqrt() * data + (1 - now).sqrt() * noise,
+        beta * (1 - before) / (1 - now),
+        (output[:, 1:] + 1) / 2,
+    )
     true, model = (
         torch.distributions.Normal((noised - beta / (1 - now).sqrt() * guess) / (1 - beta).sqrt(), variance.sqrt())
         for guess, variance in ((noise, least), (output[:, :1], beta**share * least ** (1 - share)))
     )
     bound = DiffusionObjective().terms(output, data, noise, t)[1]
-    assert torch.allclose(bound.double(), torch.distributions.kl_divergence(true, model).mean((1, 2, 3)) / math.log(2), rtol=1e-4)
+    assert torch.allclose(
+        bound.double(), torch.distributions.kl_divergence(true, model).mean((1, 2, 3)) / math.log(2), rtol=1e-4
+    )
     bound.sum().backward()
     assert output.grad[:, 1].any() and not output.grad[:, 0].any()
 
@@ -117,7 +129,9 @@ def test_the_exact_field_is_the_flow_loss_s_minimum(path, prediction):
     data, noise, t = MEAN + SPREAD * torch.randn(1, 1, 300, 300), torch.randn(1, 1, 300, 300), torch.tensor([0.6])
     objective = FlowObjective(FlowConfig(path_type=path, prediction=prediction, loss_weight="likelihood"))
     best = exact_flow(path, prediction)(objective.noised(data, noise, t), 0.6)
-    losses = [objective.loss(output, data, noise, t) for output in (best, best * 1.1, best * 0.9, best + 0.05, best - 0.05)]
+    losses = [
+        objective.loss(output, data, noise, t) for output in (best, best * 1.1, best * 0.9, best + 0.05, best - 0.05)
+    ]
     assert losses[0] == min(losses)
     ends = path_at(path, objective.times(torch.tensor([0.0, 1.0])))
     assert ends.ds.isfinite().all() and (prediction == "velocity" or ends.g.isfinite().all())

@@ -17,7 +17,9 @@ def windows(side, cells):
 def pool_by_hand(image, pool, largest):
     cells = [image]
     for axis, count in enumerate(pool):
-        cells = [cell[(slice(None),) * axis + (window,)] for cell in cells for window in windows(image.shape[axis], count)]
+        cells = [
+            cell[(slice(None),) * axis + (window,)] for cell in cells for window in windows(image.shape[axis], count)
+        ]
     return torch.stack([(torch.amax if largest else torch.mean)(cell.flatten(0, -2), 0) for cell in cells])
 
 
@@ -31,7 +33,13 @@ def taps_by_hand(image, weight, bias):
 
 
 def by_definition(layer, x, grid, pool, depth, **options):
-    option = {"joint": True, "local": True, "stages": "both", "positive": "pool+embedding", "negative": "pool+embedding"}
+    option = {
+        "joint": True,
+        "local": True,
+        "stages": "both",
+        "positive": "pool+embedding",
+        "negative": "pool+embedding",
+    }
     option = (option | options).get
     weights, d, prefix = dict(layer.named_parameters()), layer.head_dim, len(x) - math.prod(grid)
     q, k, v = (x @ weights["qkv.weight"].T + weights["qkv.bias"]).chunk(3, dim=1)
@@ -41,7 +49,9 @@ def by_definition(layer, x, grid, pool, depth, **options):
     pooled = pool_by_hand(image, pool, option("generator") == "max")
     embeddings = iter(weights.get("embedding", []))
     plus, minus = (
-        pooled if option("differential") else ("pool" in form) * pooled + (next(embeddings) if "embedding" in form else 0)
+        pooled
+        if option("differential")
+        else ("pool" in form) * pooled + (next(embeddings) if "embedding" in form else 0)
         for form in (option("positive"), option("negative"))
     )
     start = 0.8 - 0.6 * math.exp(-0.3 * depth)
@@ -73,7 +83,9 @@ def by_definition(layer, x, grid, pool, depth, **options):
 
 def check(grid, pool, prefix=0, depth=2, **options):
     torch.manual_seed(0)
-    layer = randomised(VisualContrastAttention(24, 2, pool, depth, **options), spread=0.2).double().requires_grad_(False)
+    layer = (
+        randomised(VisualContrastAttention(24, 2, pool, depth, **options), spread=0.2).double().requires_grad_(False)
+    )
     tokens = torch.randn(2, prefix + math.prod(grid), 24, dtype=torch.float64)
     expected = torch.stack([by_definition(layer, x, grid, pool, depth, **options) for x in tokens])
     assert relative_error(layer(tokens, grid=grid), expected) < 1e-6

@@ -30,10 +30,8 @@ from vca_gen.weights.transfer import transfer
 log = logging.getLogger(__name__)
 
 
-def _find_checkpoint(folder: Path | None, processes: Processes, stack: ExitStack) -> Saved | None:
-    """Takes the folder's lock first, so that what it finds stays the newest."""
-    if folder is None:
-        return None
+def _claim(folder: Path, processes: Processes, stack: ExitStack) -> Saved | None:
+    """Takes the folder's lock and then finds its checkpoint, which therefore stays the newest."""
     processes.on_main(lambda: stack.enter_context(sole_writer(folder)))
     saved = Checkpoints(folder).newest()
     if len(set(processes.gather(saved and saved.card.step))) > 1:
@@ -55,10 +53,10 @@ def train(settings: Mapping[str, Any]) -> Path:
     """Takes the fields of `TrainConfig` that the user chose, trains to the end, and returns the run folder."""
     processes = current_processes()
     run_dir = Path(settings["run_dir"]).expanduser() if settings.get("run_dir") else None
-    if run_dir is None or not run_dir.exists():
-        TrainConfig.parse(settings)
+    # A new folder is made only once the settings and the data have passed, so that a mistake leaves nothing behind.
+    exists = processes.on_main(lambda: run_dir is not None and run_dir.exists())
     with ExitStack() as stack:
-        saved = _find_checkpoint(run_dir, processes, stack)
+        saved = _claim(run_dir, processes, stack) if run_dir and exists else None
         config = TrainConfig.parse(
             planning.continue_settings(saved.training["settings"] if saved else {}, dict(settings))
         )
@@ -100,8 +98,8 @@ def train(settings: Mapping[str, Any]) -> Path:
             restore_window(trainer, saved.training["windows"], processes)
 
         folder = run_dir or processes.on_main(lambda: planning.numbered_folder(config.results_dir, card.model.name))
-        if run_dir is None:
-            processes.on_main(lambda: stack.enter_context(sole_writer(folder)))
+        if not exists and _claim(folder, processes, stack):
+            raise UserError(f"Another job wrote to {folder} just now. Run the command again to resume from there.")
         processes.on_main(lambda: _prepare_folder(folder, config, card, saved))
         log.info(
             "%s with %s attention, %s parameters, on %s examples in %d class(es). Writing to %s",

@@ -1,0 +1,33 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: install demo test lint gpu-check
+
+install: .venv/.installed
+
+.venv/.installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --editable .
+	touch $@
+
+.venv/.installed-dev: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --editable '.[dev]'
+	touch $@ .venv/.installed
+
+demo: .venv/.installed
+	$(BIN)/vca-gen demo
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# These tests hold the CPU's promises, such as resuming to the bit, so they are shown no GPU.
+test: lint
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not gpu'
+
+gpu-check: .venv/.installed-dev
+	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("This needs an NVIDIA GPU.")'
+	$(BIN)/pytest --numprocesses 4 -m gpu
+	$(BIN)/vca-gen bench

@@ -1,0 +1,73 @@
+activation_checkpointing: false
+attention: vca
+attention_options:
+  vca:
+    differential: false
+    generator: avg
+    half_scale: false
+    joint: true
+    local: true
+    negative: pool+embedding
+    pool: null
+    positive: pool+embedding
+    stages: both
+backend: auto
+betas:
+- 0.9
+- 0.999
+cache_source: null
+cfg_scale: 4.0
+channels: 3
+ckpt_every: 50000
+compile: auto
+cuda_graph: auto
+data_path: /data/example/v1/cache
+decay_steps: null
+dinov2_model: facebook/dinov2-large
+ema_decay: 0.9999
+ema_warmup: true
+epochs: 1400.0
+exif_rotate: true
+family: null
+features: inception
+flip: true
+global_batch_size: 4
+global_seed: 0
+image_size: 4
+inception_weights: null
+init_from: start
+label_dropout: 0.1
+log_every: 1
+loss_weight: none
+lr: 0.01
+lr_schedule: constant
+max_grad_norm: null
+max_skipped_steps: 10
+max_steps: 3
+micro_batch_size: null
+min_lr_ratio: 0.1
+model: SiT-1x8/2
+num_classes: null
+num_heads: null
+num_workers: 4
+path_type: linear
+precision: auto
+prediction: velocity
+preview_steps: 25
+sample_eps: null
+sample_every: 0
+save_every_minutes: 15.0
+score_every: 10000
+score_ref: null
+score_samples: 2500
+skip_broken: false
+tensorboard: false
+train_eps: null
+vae: none
+vae_precision: auto
+val_every: 1000
+val_path: null
+val_samples: 2048
+wandb: false
+warmup_steps: 0
+weight_decay: 0.0

@@ -1,0 +1,133 @@
+"""Flags, config files and the messages for wrong ones."""
+
+import os
+import runpy
+import subprocess
+import sys
+
+import pytest
+from helpers import ROOT, cli, refusal, train_arguments
+
+from vca_gen.cli.main import VERBS, main
+from vca_gen.cli.parsing import read_settings
+from vca_gen.runtime.config_files import shipped_configs
+from vca_gen.training.config import TrainConfig
+
+CONFIG = "data_path: café\nlr: 1e-3\nflip: no\nattention_options: {pool: [4, 4], local: false}\nmax_steps: 4e5\n"
+
+
+def parsed(*arguments):
+    return TrainConfig.parse(read_settings("train", "", TrainConfig, [str(word) for word in arguments]))
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CONFIG.encode("utf-8-sig"),
+        CONFIG.encode("utf-16"),
+        CONFIG.replace("\n", "\r\n").encode(),
+        ("---\n# A note\n" + CONFIG.replace("_steps", "-steps").replace("flip: no", "no_flip: true") + "vae:").encode(),
+    ],
+)
+def test_a_config_as_editors_save_it(tmp_path, content):
+    (tmp_path / "clean.yaml").write_bytes(CONFIG.encode())
+    (tmp_path / "saved.yaml").write_bytes(content)
+    config = parsed("--config", "saved.yaml")
+    assert config == parsed("--config", "clean.yaml")
+    assert (str(config.data_path), config.lr, config.flip, config.max_steps) == ("café", 1e-3, False, 400_000)
+
+
+def test_a_flag_beats_the_file_wherever_it_stands(tmp_path):
+    (tmp_path / "a.yaml").write_bytes(CONFIG.encode())
+    flags = ["--lr", 0.5, "--flip", "--epochs", 2, "--attention-options", "pool=2,2"]
+    for config in (parsed(*flags, "--config", "a.yaml"), parsed("--config", "a.yaml", *flags)):
+        assert (config.lr, config.flip, config.total_steps(256)) == (0.5, True, 2)
+        assert config.attention_options == {"pool": "2,2", "local": "false"}
+
+
+@pytest.mark.parametrize("name", [name for name in shipped_configs() if name.startswith(("dit-", "sit-"))])
+def test_the_papers_recipe_by_name(name):
+    config = parsed("--config", name, "--data-path", "x", "--attention", "softmax")
+    assert config.model.lower().replace("/", "-") == name and config.attention_options == {}
+    assert (config.global_batch_size, config.lr, config.max_steps, config.ema_decay) == (256, 1e-4, 400_000, 0.9999)
+    assert not config.ema_warmup and not config.exif_rotate
+
+
+@pytest.mark.parametrize(
+    ("content", "reason"),
+    [
+        (b"learning_rat: 1\nlr_schedul: cosine", "Did you mean 'lr_schedule'"),
+        (b"lr: 1\nlr: 2", "line 2"),
+        (b"lr: [1", "not valid YAML"),
+        (b"- lr", "name: value"),
+        (b"lr: .nan", "lr cannot be"),
+        (b"extends: a.yaml", "extends itself"),
+        ("data_path: café".encode("cp1252"), "UTF-8"),
+        (b"lr: !!python/object/apply:os.getpid []", "not valid YAML"),
+    ],
+)
+def test_a_wrong_config_is_named(tmp_path, capsys, content, reason):
+    (tmp_path / "a.yaml").write_bytes(content)
+    assert reason in refusal(capsys, "train", "--config", "a.yaml", "--data-path", "x")
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (["--max-step", 1], "Did you mean '--max-steps'"),
+        (["--data-path", "nowhere"], "nowhere does not exist"),
+        (["--val-path", "nowhere"], "nowhere does not exist"),
+        (["--score-ref", "nowhere", "--features", "pixels"], "nowhere does not exist"),
+        (["--init-from", "nowhere.pt"], "nowhere.pt does not exist"),
+        (["--config", "dit-s2"], "Did you mean 'dit-s-2'"),
+        (["--model", "DiT-XS/2"], "Did you mean"),
+        (["--attention", "sofmax"], "Did you mean 'softmax'"),
+        (["--attention-options", "pol=2"], "Did you mean 'pool'"),
+        (["--image-size", 10], "does not divide"),
+        (["--global-batch-size", 0], "global_batch_size"),
+        (["--num-classes", 2], "has 3"),
+        (["--model", "DiT-Nano/2", "--path-type", "GVP"], "for SiT models"),
+        (["--ckpt", "x.pt"], "--run-dir"),
+    ],
+)
+def test_a_mistake_gets_one_message_and_leaves_no_run(data, tmp_path, capsys, flags, reason):
+    message = refusal(capsys, *train_arguments(data, "run", "--max-steps", 1, *flags))
+    assert reason in message and message.count("\n") == 1
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("verb", VERBS)
+def test_every_verb_has_help(verb, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main([verb, "--help"])
+    assert f"vca-gen {verb}" in capsys.readouterr().out
+
+
+def test_configs_are_listed_and_shown(capsys):
+    cli("configs")
+    cli("configs", "sit-xl-2")
+    printed = capsys.readouterr().out
+    assert "fid/sit-sde" in printed and "model: SiT-XL/2" in printed
+
+
+@pytest.mark.parametrize(("script", "verb"), [("train", "train"), ("sample", "sample"), ("evaluate_fid", "evaluate")])
+def test_a_script_is_its_verb(script, verb, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", [script, "--help"])
+    with pytest.raises(SystemExit):
+        runpy.run_path(str(ROOT / f"{script}.py"), run_name="__main__")
+    assert f"usage: vca-gen {verb}" in capsys.readouterr().out
+
+
+def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
+    from hatchling.builders.wheel import WheelBuilder
+
+    (wheel,) = WheelBuilder(str(ROOT)).build(directory=str(tmp_path), versions=["standard"])
+    install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", "site", wheel]
+    subprocess.run(install, check=True, capture_output=True)
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    demo = subprocess.run(
+        ["site/bin/vca-gen", "demo", "--max-steps", "5"], env=environment, capture_output=True, text=True
+    )
+    assert "of 300 samples the asked class" in demo.stdout, demo.stderr[-3000:]
+    assert (tmp_path / "results" / "demo" / "grid.png").exists()
+    assert (tmp_path / "site" / "vca_gen" / "configs" / "fid" / "dit.yaml").exists()

@@ -1,0 +1,54 @@
+"""Files that released versions wrote. They are never rewritten: a new format gets a folder beside them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from helpers import cli, logged, refusal
+
+from vca_gen import Pipeline
+from vca_gen.data import latent_cache
+from vca_gen.evaluation import reference
+from vca_gen.weights import native
+
+RELEASED = sorted((Path(__file__).parent / "formats").iterdir())
+
+
+@pytest.fixture(params=RELEASED, ids=lambda path: path.name)
+def expected(request, tmp_path):
+    shutil.copytree(request.param, tmp_path, dirs_exist_ok=True)
+    return json.loads((tmp_path / "expected.json").read_text())
+
+
+@pytest.mark.parametrize("source", ["run", "export"])
+def test_weights_draw_what_they_drew(expected, source):
+    (image,) = Pipeline.from_pretrained(source)("dog", num_steps=3).images
+    assert np.asarray(image).flatten().tolist() == pytest.approx(expected["pixels"], abs=1)
+
+
+def test_a_run_resumes_on_its_cache_with_its_config(expected):
+    cli("train", "--config", "run/config.yaml", "--run-dir", "run", "--data-path", "cache", "--max-steps", 6)
+    assert [loss for _, loss in logged(Path("run"))] == pytest.approx(expected["losses"], rel=1e-4)
+
+
+def test_statistics_give_the_score_they_gave(expected):
+    flags = ["--features", "pixels", "--num-fid-samples", 8, "--num-sampling-steps", 3]
+    cli("evaluate", "--ckpt", "export", "--ref", "stats.npz", *flags)
+    found = json.loads(Path("result.json").read_text())["metrics"]["fd_pixels"]
+    assert found == pytest.approx(expected["fd_pixels"], rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    ("module", "command"),
+    [
+        (native, ["sample", "--ckpt", "export"]),
+        (native, ["train", "--run-dir", "run"]),
+        (latent_cache, ["train", "--data-path", "cache"]),
+        (reference, ["evaluate", "--ckpt", "export", "--ref", "stats.npz", "--features", "pixels"]),
+    ],
+)
+def test_a_newer_format_is_refused_plainly(expected, monkeypatch, capsys, module, command):
+    monkeypatch.setattr(module, "FORMAT_VERSION", 0)
+    assert "Upgrade vca-gen" in refusal(capsys, *command)

@@ -1,0 +1,78 @@
+"""compare, inspect and bench. Times are only checked for being there."""
+
+import json
+import statistics
+
+import pytest
+import torch
+from helpers import TINY, cli, final_state, logged, refusal, same_bits, train
+from PIL import Image
+
+
+def comparison(data, *extra):
+    flags = [
+        "--model",
+        "SiT-Nano/4",
+        "--data-path",
+        data,
+        "--val-path",
+        data,
+        *TINY,
+        "--max-steps",
+        3,
+        "--log-every",
+        1,
+    ]
+    return ["compare", *flags, "--features", "pixels", "--num-fid-samples", 6, "--num-sampling-steps", 2, *extra]
+
+
+def test_compare_pairs_its_runs_and_continues(data, tmp_path, capsys):
+    out = tmp_path / "out"
+    arguments = comparison(
+        data, "--out", out, "--variants", "softmax", "vca-no-local", "--single-seed-variants", "hydra"
+    )
+    cli(*arguments, "--seeds", 0, "--no-report")
+    first = {path: path.stat().st_mtime_ns for path in out.rglob("*") if path.suffix in (".safetensors", ".json")}
+    cli(*arguments, "--seeds", 0, 1)
+    assert first == {path: path.stat().st_mtime_ns for path in first}
+
+    # A fresh model outputs zero, so the first loss is that of the data and noise alone.
+    opening = {(run.name, logged(run)[0][1]) for run in out.glob("*/seed-*")}
+    assert len(opening) == len({loss for _, loss in opening}) == 2
+    by_hand = train(data, tmp_path / "run", "--max-steps", 3, "--global-seed", 1, "--attention-options", "local=false")
+    assert same_bits(final_state(by_hand), final_state(out / "vca-no-local" / "seed-1"))
+
+    softmax, vca, hydra = json.loads((out / "comparison.json").read_text())["variants"]
+    gaps = [ours["val_loss"] - base["val_loss"] for ours, base in zip(vca["runs"], softmax["runs"], strict=True)]
+    assert f"{statistics.fmean(gaps):+.3g}" in (out / "table.md").read_text()
+    assert len(hydra["runs"]) == 1 and vca["parameters"] > softmax["parameters"] == hydra["parameters"]
+    assert all(Image.open(out / f"{name}.png").width > 300 for name in ("comparison", "curves", "grids"))
+
+
+def test_compare_checks_every_variant_before_training(data, tmp_path, capsys):
+    assert "Did you mean 'vca-no-local'" in refusal(capsys, *comparison(data, "--variants", "vca", "vca-nolocal"))
+    assert not list(tmp_path.iterdir())
+
+
+def test_inspect_counts_and_draws(data, sit_run, tmp_path, capsys):
+    cli("inspect", "--config", "dit-s-2")
+    assert "33,606,944" in capsys.readouterr().out
+    cli("inspect", sit_run, "--out", "generated.png")
+    cli("inspect", sit_run, "--image", data / "dog" / "000.png", "--out", "given.png")
+    assert (tmp_path / "generated.png").read_bytes() != (tmp_path / "given.png").read_bytes()
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU would compile every contender")
+def test_bench_times_every_contender(tmp_path, capsys):
+    cases = ["--mixer", "2x64x64x2", "1x256x64x2", "--train", "Nano/8:2", "--sample", "Nano/8:2"]
+    cli("bench", *cases, "--seconds", 0.001, "--out", "bench.json")
+    rows = json.loads((tmp_path / "bench.json").read_text())["rows"]
+    for part in ("training step", "sampling step"):
+        assert [row["contender"] for row in rows if row["part"] == part] == [
+            "vca-plain",
+            "softmax",
+            "original",
+            "diffusers",
+        ]
+    assert all(row["images_per_second"] == pytest.approx(1000 * row["batch"] / row["ms"]) for row in rows)
+    assert "Leaving out vca-fused" in capsys.readouterr().err and (tmp_path / "bench.png").exists()
