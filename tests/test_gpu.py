@@ -14,6 +14,7 @@ from vca_gen.training.speed import SpeedConfig
 from vca_gen.training.step import Batch, TrainStep
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+FASTEST = ["--backend", "triton", "--cuda-graph"]
 TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 4e-3}
 
 
@@ -62,7 +63,7 @@ def curve(images, run, *flags, steps=60):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_the_fast_path_follows_the_plain_loss_curve(images, tmp_path, precision):
     plain = curve(images, tmp_path / "plain", "--precision", "fp32", "--no-compile")
-    fast = curve(images, tmp_path / "fast", "--precision", precision, "--backend", "triton", "--sample-every", 20)
+    fast = curve(images, tmp_path / "fast", "--precision", precision, *FASTEST, "--sample-every", 20)
     print("largest gap", (fast / plain - 1).abs().max())
     assert plain[-1] < 0.7 * plain[0]
     assert (fast / plain - 1).abs().max() < 0.02
@@ -104,7 +105,7 @@ def test_a_graphed_step_skips_bad_batches_without_a_sync():
 
 @pytest.mark.parametrize("graphed", [False, True])
 def test_a_one_rank_nccl_group_changes_nothing(graphed):
-    speed = SpeedConfig(cuda_graph=graphed, micro_batch_size=2)
+    speed = SpeedConfig(backend="triton", cuda_graph=graphed, micro_batch_size=2)
     alone, _ = stepped(speed)
     dist.init_process_group("nccl", f"tcp://127.0.0.1:{free_port()}", rank=0, world_size=1)
     try:
@@ -127,7 +128,7 @@ def test_the_graphed_denoiser_draws_the_same_pictures(images, tmp_path, model, s
         )
         return np.stack(result.images).astype(float)
 
-    assert np.abs(draw(compile=True) - draw(precision="fp32")).mean() < 1
+    assert np.abs(draw(compile=True, cuda_graph=True, backend="triton") - draw(precision="fp32")).mean() < 1
 
 
 def test_a_vae_cache_and_inception_on_the_gpu(images, tmp_path, vae_folder, inception_weights):

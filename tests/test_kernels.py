@@ -9,6 +9,8 @@ import torch
 from helpers import ROOT, nano, refusal, train_arguments
 
 from vca_gen.ops import backend
+from vca_gen.runtime import checked_gpus
+from vca_gen.training.speed import SpeedConfig
 
 pytest.importorskip("triton", reason="Triton comes with torch on Linux only")
 # The least that any card of that generation gives one program.
@@ -35,6 +37,16 @@ def test_kernels_compile_and_fit_at_xl_s_head_size(capability, dtype):
 def test_an_explicit_triton_that_cannot_run_is_an_error(data, capsys):
     arguments = train_arguments(data, "run", "--backend", "triton", "--precision", "fp32", "--max-steps", 1)
     assert "--backend triton cannot run" in refusal(capsys, *arguments)
+
+
+def test_auto_keeps_off_a_gpu_that_has_not_been_checked(monkeypatch):
+    gpu = torch.device("cuda")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    for checked, trusted in (((), False), (((9, 0),), True)):
+        monkeypatch.setattr(checked_gpus, "CHECKED", checked)
+        speed = SpeedConfig(precision="bf16").on_device(gpu, 1)
+        assert speed.compile and speed.cuda_graph == trusted
+        assert ("not been checked" in backend.describe_backend(nano(), gpu, torch.bfloat16)) != trusted
 
 
 def test_auto_says_what_the_kernels_do_not_cover(monkeypatch):

@@ -91,7 +91,10 @@ def test_wrong_names_and_sizes_are_named():
         vca_gen.create_model("DiT-Nano/4", input_size=10)
 
 
-LAYERS = "runtime | ops diffusion | attention data metrics | models | weights | generation | evaluation | training | studies | cli"
+LAYERS = """
+    runtime | ops diffusion | attention data metrics | models | weights | generation | evaluation | training | studies
+    | cli
+"""
 
 
 def test_imports_go_only_downward():

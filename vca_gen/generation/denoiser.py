@@ -11,7 +11,8 @@ from vca_gen.ops.backend import Backend, describe_backend, set_backend
 from vca_gen.runtime.graphs import Graphed
 from vca_gen.runtime.precision import DTYPES, Precision, computing_in, resolve_precision
 
-# Parameters x tokens x images x calls at which an H100 saves about the half minute that compiling takes.
+# Parameters x tokens x images x calls. An estimate: about a minute of eager sampling at 150 TFLOP/s, which is what
+# saving a third of the time needs to pay for compiling.
 _WORK_THAT_REPAYS_COMPILING = 4e15
 
 
@@ -22,11 +23,16 @@ def repays_compiling(model: Backbone, image_calls: int) -> bool:
 
 class Denoiser:
     def __init__(
-        self, model: Backbone, precision: Precision = "auto", backend: Backend = "auto", compiled: bool = False
+        self,
+        model: Backbone,
+        precision: Precision = "auto",
+        backend: Backend = "auto",
+        compiled: bool = False,
+        graphed: bool = False,
     ) -> None:
         self.device = model.pos_embed.device
         self.precision = resolve_precision(precision, self.device)
-        self.compiled, self.calls = compiled, 0
+        self.compiled, self.graphed, self.calls = compiled, graphed, 0
         self._graphs: dict[int, Callable[..., Tensor]] = {}
         dtype = DTYPES[self.precision]
         if compiled:
@@ -39,8 +45,7 @@ class Denoiser:
         self.model = model
         # Triton compiles its kernels too, which a short job would wait on.
         short_job = backend == "auto" and not compiled
-        self._backend: Backend = "reference" if short_job else backend
-        set_backend(model, self._backend)
+        set_backend(model, "reference" if short_job else backend)
         self.backend = "reference (nothing to compile)" if short_job else describe_backend(model, self.device, dtype)
 
     def _forward(self, x: Tensor, t: Tensor, labels: Tensor) -> Tensor:
@@ -49,7 +54,7 @@ class Denoiser:
 
     def __call__(self, x: Tensor, t: Tensor, labels: Tensor) -> Tensor:
         self.calls += 1
-        if not (self.compiled and x.is_cuda):
+        if not self.graphed:
             return self._forward(x, t, labels)
         if len(x) not in self._graphs:
             self._graphs[len(x)] = Graphed(self._forward)

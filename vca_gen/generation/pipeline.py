@@ -19,6 +19,7 @@ from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.generation.denoiser import Denoiser, repays_compiling
 from vca_gen.generation.generator import ImageGenerator, check_guidance
 from vca_gen.ops.backend import Backend
+from vca_gen.runtime.checked_gpus import is_checked
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.precision import Precision, default_device
 from vca_gen.weights.card import LoadedWeights
@@ -36,9 +37,11 @@ class PipelineConfig(LoadConfig):
     vae_precision: Precision = "auto"
     """The VAE's number format. auto is tf32."""
     backend: Backend = "auto"
-    """Plain PyTorch or the fused kernels. auto uses the kernels in a compiled job."""
+    """Plain PyTorch or the fused kernels. auto keeps a job that is not compiled on the plain path."""
     compile: bool | Literal["auto"] = "auto"
-    """Compile and graph the model. auto does so on a GPU when the job is long enough to repay it."""
+    """Compile the model. auto does so on a GPU when the job is long enough to repay it."""
+    cuda_graph: bool | Literal["auto"] = "auto"
+    """Replay the model as a CUDA graph. auto does so in a compiled job, on a kind of GPU that has been checked."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +77,7 @@ class Pipeline:
         if isinstance(device, torch.dtype):
             raise UserError("The weights stay in fp32. Choose a format with from_pretrained(path, precision='bf16').")
         self.model.to(device)
-        self._compiled: Denoiser | None = None
+        self._denoisers: dict[bool, Denoiser] = {}
         return self
 
     @property
@@ -110,10 +113,13 @@ class Pipeline:
         """For a job of `count` images, which decides whether compiling pays."""
         config = self.config
         calls = count * sampling.num_sampling_steps * (1 if cfg_scale == 1 else 2)
-        if config.compile is True or (config.compile == "auto" and repays_compiling(self.model, calls)):
-            denoiser = self._compiled = self._compiled or Denoiser(self.model, config.precision, config.backend, True)
-        else:
-            denoiser = Denoiser(self.model, config.precision, config.backend)
+        compiled = repays_compiling(self.model, calls) if config.compile == "auto" else config.compile
+        graphed = (compiled and is_checked(self.device)) if config.cuda_graph == "auto" else config.cuda_graph
+        if graphed and self.device.type != "cuda":
+            raise UserError("--cuda-graph needs a GPU.")
+        if compiled not in self._denoisers:
+            self._denoisers[compiled] = Denoiser(self.model, config.precision, config.backend, compiled, graphed)
+        denoiser = self._denoisers[compiled]
         return ImageGenerator(denoiser, self.card, self.autoencoder, sampling, cfg_scale, seed, min(batch_size, count))
 
     def __call__(

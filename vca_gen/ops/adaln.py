@@ -12,7 +12,7 @@ from torch import Tensor
 
 NORM_EPS = 1e-6
 WIDTH_MULTIPLE = 32
-# Tile sizes from a sweep on an H100.
+# Not yet timed on a GPU.
 FORWARD_TILES = {"BLOCK": 4, "num_warps": 4}
 BACKWARD_TILES = {"BLOCK": 4, "CHUNK": 32, "num_warps": 4}
 

@@ -7,12 +7,12 @@ from typing import Literal
 import torch
 from torch import nn
 
+from vca_gen.runtime.checked_gpus import is_checked
 from vca_gen.runtime.errors import UserError
 
 Backend = Literal["auto", "reference", "triton"]
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-_MEASURED_CAPABILITY = (9, 0)
 
 
 @torch.compiler.assume_constant_result
@@ -26,11 +26,10 @@ def hardware_obstacle(backend: Backend, device: torch.device, dtype: torch.dtype
         return "the kernels need an NVIDIA GPU"
     if dtype not in (torch.bfloat16, torch.float16):
         return "the kernels need bf16 or fp16"
-    capability = torch.cuda.get_device_capability(device)
-    if capability < (8, 0):
+    if torch.cuda.get_device_capability(device) < (8, 0):
         return "the kernels need an Ampere GPU or newer"
-    if backend == "auto" and capability != _MEASURED_CAPABILITY:
-        return "the kernels have only been checked on Hopper GPUs; --backend triton tries them here"
+    if backend == "auto" and not is_checked(device):
+        return "the kernels have not been checked on this kind of GPU; --backend triton tries them"
     return None
 
 

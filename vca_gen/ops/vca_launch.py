@@ -10,7 +10,8 @@ from triton import cdiv, next_power_of_2
 from vca_gen.ops import vca_backward_kernels as backward_kernels
 from vca_gen.ops import vca_forward_kernels as forward_kernels
 
-# Tile sizes from a sweep on an H100. They are fixed because autotuning costs minutes and makes runs differ.
+# Chosen by the compiler's register and spill counts for sm_90, and not yet timed on a GPU. They are fixed because
+# autotuning costs minutes and makes runs differ.
 TILES: dict[str, dict[str, int]] = {
     "pool_forward": {"BLOCK": 8, "CHANNELS": 128, "num_warps": 4},
     "stage1_forward": {"BLOCK": 64, "num_warps": 4, "num_stages": 3},

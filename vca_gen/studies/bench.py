@@ -15,7 +15,6 @@ from tqdm import tqdm
 
 from vca_gen.models.config import ModelConfig, shape_of
 from vca_gen.models.cost import multiply_adds
-from vca_gen.ops.backend import hardware_obstacle
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import write_json
 from vca_gen.runtime.plots import figure, log_scale
@@ -80,7 +79,7 @@ def _mixer_jobs(case: str, contender: Contender, device: torch.device) -> Iterat
             "width": width,
             "flops": (6 if backward else 2) * batch * each,
         }
-        if contender in contenders.BACKENDS:
+        if contender in contenders.OURS:
             yield row, functools.partial(contenders.mixer_pass, contender, shape, backward, device)
 
 
@@ -160,7 +159,7 @@ def _plot(rows: list[Row], device: str, path: Path) -> None:
 def run_bench(config: BenchConfig) -> str:
     device = default_device()
     precision, chosen = resolve_precision("auto", device), list(config.contenders)
-    if "vca-fused" in chosen and (reason := hardware_obstacle("triton", device, DTYPES[precision])):
+    if "vca-fused" in chosen and (reason := contenders.kernel_obstacle(device)):
         log.info("Leaving out vca-fused: %s.", reason)
         chosen.remove("vca-fused")
     jobs = list(_jobs(config, chosen, device))

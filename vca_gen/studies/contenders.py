@@ -15,7 +15,7 @@ from vca_gen.diffusion.objective import objective_for
 from vca_gen.generation.denoiser import Denoiser
 from vca_gen.models.backbone import Backbone
 from vca_gen.models.config import ModelConfig
-from vca_gen.ops.backend import Backend, set_backend
+from vca_gen.ops.backend import Backend, hardware_obstacle, set_backend
 from vca_gen.runtime.graphs import Graphed
 from vca_gen.runtime.precision import DTYPES, computing_in, resolve_precision, tf32
 from vca_gen.studies.timing import Work
@@ -24,8 +24,16 @@ from vca_gen.training.speed import SpeedConfig
 from vca_gen.training.step import Batch, TrainStep, example_losses
 
 Contender = Literal["vca-fused", "vca-plain", "softmax", "original", "diffusers"]
-# Our softmax model gets the fused adaLN too, so that VCA is held to the best we have.
-BACKENDS: dict[str, Backend] = {"vca-fused": "triton", "vca-plain": "reference", "softmax": "auto"}
+OURS = ("vca-fused", "vca-plain", "softmax")
+
+
+def kernel_obstacle(device: torch.device) -> str | None:
+    return hardware_obstacle("triton", device, DTYPES[resolve_precision("auto", device)])
+
+
+def _backend(contender: Contender, device: torch.device) -> Backend:
+    """Our softmax model gets the fused adaLN too, so that VCA is held to the best we have."""
+    return "reference" if contender == "vca-plain" or kernel_obstacle(device) else "triton"
 
 
 def attention_of(contender: Contender) -> dict[str, Any]:
@@ -39,7 +47,7 @@ def mixer_pass(contender: Contender, shape: tuple[int, ...], backward: bool, dev
     grid, precision, chosen = (math.isqrt(tokens),) * 2, resolve_precision("auto", device), attention_of(contender)
     mixer = create_attention(chosen["attention"], Site(width, heads, grid), chosen.get("attention_options")).to(device)
     assert isinstance(mixer, ProjectedMixer)
-    set_backend(mixer, BACKENDS[contender])
+    set_backend(mixer, _backend(contender, device))
     qkv = torch.randn(batch, tokens, 3 * width, device=device, dtype=DTYPES[precision], requires_grad=backward)
     upstream = torch.randn_like(qkv[..., :width])
     inputs = [qkv, *(each for name, each in mixer.named_parameters() if not name.startswith(("qkv", "proj")))]
@@ -96,8 +104,9 @@ def our_training_step(config: ModelConfig, size: int, speed: SpeedConfig, device
 
 
 def training_step(contender: Contender, config: ModelConfig, size: int, device: torch.device) -> Work:
-    if contender in BACKENDS:
-        return our_training_step(config, size, SpeedConfig(backend=BACKENDS[contender]), device)
+    if contender in OURS:
+        fastest = SpeedConfig(backend=_backend(contender, device), cuda_graph=device.type == "cuda")
+        return our_training_step(config, size, fastest, device)
     objective, batch = _synthetic(config, size, device)
     model, is_original = _model(contender, config, device), contender == "original"
     weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
@@ -132,5 +141,5 @@ def sampling_step(contender: Contender, config: ModelConfig, size: int, device: 
     elif contender == "original":
         network = Denoiser(model, "tf32", "reference")
     else:
-        network = Denoiser(model, "auto", BACKENDS[contender], compiled=device.type == "cuda")
+        network = Denoiser(model, "auto", _backend(contender, device), compiled=x.is_cuda, graphed=x.is_cuda)
     return lambda: network(x, t, labels)

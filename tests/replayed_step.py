@@ -1,0 +1,36 @@
+"""Stands in for CUDA graphs on a CPU, as a --plugin or through `install`.
+
+A trace fixes what a capture fixes: every Python value, every branch, and which tensors are read and written. So a
+learning rate baked into the step, or a read of a loss on the host, fails here as it would on a GPU.
+"""
+
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from vca_gen.training import step
+from vca_gen.training.speed import SpeedConfig
+
+
+class Traced:
+    def __init__(self, function):
+        self.function, self.calls = function, 0
+
+    def __call__(self, *inputs):
+        self.calls += 1
+        if self.calls == 1:
+            self.function(*inputs)
+        elif self.calls == 2:
+            self.function = make_fx(lambda *given: self.function(*given))(*inputs)
+        else:
+            with torch.no_grad():
+                self.function(*inputs)
+
+
+def install(patch):
+    on_device = SpeedConfig.on_device
+    patch(step, "Graphed", Traced)
+    patch(SpeedConfig, "on_device", lambda *given: on_device(*given).replace(cuda_graph=True))
+
+
+if __name__ == "<run_path>":
+    install(setattr)

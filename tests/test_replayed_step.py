@@ -1,0 +1,29 @@
+"""The step is fit to be replayed, as far as a CPU can show. test_gpu.py has the real graphs."""
+
+import pytest
+import replayed_step
+import torch
+from helpers import final_state, finish, logged, start, torchrun, train, train_arguments
+
+FLAGS = ["--log-every", 1, "--lr-schedule", "cosine", "--decay-steps", 8, "--warmup-steps", 3, "--max-grad-norm", 0.5]
+FLAGS += ["--micro-batch-size", 3, "--attention", "softmax"]
+
+
+def assert_alike(run, other):
+    assert torch.allclose(torch.tensor(logged(run)), torch.tensor(logged(other)), rtol=1e-4)
+    ours, theirs = final_state(run), final_state(other)
+    assert all(torch.allclose(ours[name], theirs[name], atol=1e-4) for name in ours)
+
+
+@pytest.mark.parametrize("model", ["DiT-Nano/4", "SiT-Nano/4"])
+def test_a_replay_follows_the_schedule_fresh_noise_accumulation_and_a_resume(data, tmp_path, monkeypatch, model):
+    eager = train(data, tmp_path / "eager", *FLAGS, "--max-steps", 8, model=model)
+    train(data, tmp_path / "replayed", *FLAGS, "--max-steps", 2, model=model)
+    replayed_step.install(monkeypatch.setattr)
+    assert_alike(train(data, tmp_path / "replayed", *FLAGS, "--max-steps", 8, model=model), eager)
+
+
+def test_two_ranks_average_their_gradients_between_the_two_halves(data, tmp_path):
+    arguments = train_arguments(data, "two", *FLAGS, "--max-steps", 8, "--plugin", replayed_step.__file__)
+    assert ", graphed" in finish(start(*arguments, launcher=torchrun(2)))
+    assert_alike(tmp_path / "two", train(data, tmp_path / "one", *FLAGS, "--max-steps", 8))
