@@ -8,6 +8,7 @@ import sys
 import pytest
 from helpers import ROOT, cli, refusal, train_arguments
 
+from vca_gen.attention.registry import options_by_mixer
 from vca_gen.cli.main import VERBS, main
 from vca_gen.cli.parsing import read_settings
 from vca_gen.runtime.config_files import shipped_configs
@@ -35,6 +36,20 @@ def test_a_config_as_editors_save_it(tmp_path, content):
     config = parsed("--config", "saved.yaml")
     assert config == parsed("--config", "clean.yaml")
     assert (str(config.data_path), config.lr, config.flip, config.max_steps) == ("café", 1e-3, False, 400_000)
+
+
+def test_an_empty_option_is_its_default(tmp_path):
+    (tmp_path / "a.yaml").write_text("attention_options:\n  local:\n  joint: off\n")
+    options = options_by_mixer(["vca"], parsed("--config", "a.yaml", "--data-path", "x").attention_options)["vca"]
+    assert (options["local"], options["joint"]) == (True, False)
+
+
+def test_a_terminal_that_takes_only_ascii(tmp_path, monkeypatch):
+    (tmp_path / "a.yaml").write_bytes(CONFIG.encode())
+    with open("printed.txt", "w", encoding="ascii") as terminal, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", terminal)
+        cli("configs", "a.yaml")
+    assert "caf\\xe9" in (tmp_path / "printed.txt").read_text()
 
 
 def test_a_flag_beats_the_file_wherever_it_stands(tmp_path):

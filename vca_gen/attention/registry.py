@@ -73,5 +73,7 @@ def options_by_mixer(names: Sequence[str], options: Mapping[str, Any]) -> dict[s
     resolved = {}
     for name, group in classes.items():
         shared = {key: value for key, value in options.items() if key in group.model_fields}
-        resolved[name] = group.parse({**options.get(name, {}), **shared}).model_dump(mode="json")
+        # An empty value means the default.
+        given = {key: value for key, value in {**options.get(name, {}), **shared}.items() if value is not None}
+        resolved[name] = group.parse(given).model_dump(mode="json")
     return resolved
