@@ -31,3 +31,5 @@ gpu-check: .venv/.installed-dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("This needs an NVIDIA GPU.")'
 	$(BIN)/pytest --numprocesses 4 -m gpu
 	$(BIN)/vca-gen bench
+	$(BIN)/python tests/measure_loop.py
+	$(BIN)/python tests/measure_vae.py

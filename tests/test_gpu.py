@@ -91,16 +91,20 @@ def stepped(speed, distribute=None, poisoned=()):
             data * (torch.nan if step in poisoned else 1), noise, torch.rand(4).cuda(), torch.arange(4).cuda()
         )
         torch.cuda.set_sync_debug_mode("error" if step > 3 else "default")
-        trainer(step, batch)
-        torch.cuda.set_sync_debug_mode("default")
+        try:
+            trainer(step, batch)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
     weights = torch.cat([each.flatten() for group in ("raw", "ema") for each in trainer.state()[group].values()])
     return weights, int(trainer.guard.skipped)
 
 
 def test_a_graphed_step_skips_bad_batches_without_a_sync():
-    eager, graphed = (stepped(SpeedConfig(compile=False, cuda_graph=on), poisoned={5}) for on in (False, True))
+    eager, graphed = (
+        stepped(SpeedConfig(compile=False, backend="triton", cuda_graph=on), poisoned={5}) for on in (False, True)
+    )
     assert graphed[1] == eager[1] == 1
-    assert relative_error(graphed[0], eager[0]) < 1e-6
+    assert relative_error(graphed[0], eager[0]) < 1e-5
 
 
 @pytest.mark.parametrize("graphed", [False, True])

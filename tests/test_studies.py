@@ -8,6 +8,8 @@ import torch
 from helpers import TINY, cli, final_state, logged, refusal, same_bits, train
 from PIL import Image
 
+from vca_gen.studies.timing import measure
+
 
 def comparison(data, *extra):
     flags = [
@@ -54,10 +56,18 @@ def test_compare_checks_every_variant_before_training(data, tmp_path, capsys):
     assert not list(tmp_path.iterdir())
 
 
+def test_peak_memory_counts_what_is_held_and_what_passes():
+    def prepare():
+        held = torch.ones(1000)
+        return lambda: held.repeat(3)
+
+    assert measure(prepare, torch.device("cpu"), 0.001).peak_bytes == pytest.approx(4 * (1000 + 3000), abs=100)
+
+
 def test_inspect_counts_and_draws(data, sit_run, tmp_path, capsys):
     cli("inspect", "--config", "dit-s-2")
     assert "33,606,944" in capsys.readouterr().out
-    cli("inspect", sit_run, "--out", "generated.png")
+    cli("inspect", sit_run, "--out", "generated.png", "--num-sampling-steps", 3)
     cli("inspect", sit_run, "--image", data / "dog" / "000.png", "--out", "given.png")
     assert (tmp_path / "generated.png").read_bytes() != (tmp_path / "given.png").read_bytes()
 

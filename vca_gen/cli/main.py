@@ -11,6 +11,7 @@ import torch
 from tqdm import tqdm
 
 from vca_gen.runtime.errors import UserError, suggestion
+from vca_gen.runtime.processes import close_after_success
 from vca_gen.training.signals import Interrupted
 
 VERBS = {
@@ -57,6 +58,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logger.addHandler(handler)
     try:
         _dispatch(verb, rest)
+        close_after_success()
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1

@@ -1,6 +1,7 @@
 """From a model, or from images, to a result that carries its protocol."""
 
 import functools
+import gc
 import logging
 from pathlib import Path
 from typing import Any
@@ -77,6 +78,7 @@ class _Evaluation:
     def of_checkpoint(self, checkpoint: str) -> list[Result]:
         """One point for each guidance scale."""
         config, processes = self.config, self.processes
+        gc.collect()  # A sweep's last model is in reference cycles, and would hold its GPU memory.
         pipeline = Pipeline(load_weights(checkpoint, config), config).to(processes.device)
         pipeline.check(config, config.cfg_scale)
         processes.on_main(lambda: self.prepare_reference(pipeline.card.image_size))

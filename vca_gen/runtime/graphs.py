@@ -1,5 +1,6 @@
 """Replays a function as one CUDA graph."""
 
+import gc
 from collections.abc import Callable
 from typing import Generic, TypeVar
 
@@ -26,6 +27,7 @@ class Graphed(Generic[T]):
         if self._calls <= _WARM_UP_CALLS:
             return self._warm_up(inputs)
         if self._graph is None:
+            gc.collect()  # Freeing an older graph in the middle of a capture would break it.
             self._inputs = [tensor.clone() for tensor in inputs]
             self._graph = torch.cuda.CUDAGraph()
             # Loader threads pin memory meanwhile, which the default mode would count against the capture.

@@ -36,9 +36,14 @@ class Processes:
         if self.count != int(os.environ.get("WORLD_SIZE", self.count)):
             raise UserError(f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but only {self.count} process(es) joined.")
         self._channel: Any = dist.new_group(backend="gloo", timeout=timedelta(days=2)) if self.count > 1 else None
-        atexit.register(self.accelerator.state.destroy_process_group)
+        if self.device.type == "cpu":
+            self.close_at_exit()
         if not self.is_main:
             logging.getLogger("vca_gen").setLevel(logging.ERROR)
+
+    def close_at_exit(self) -> None:
+        """NCCL's shutdown can wait for every rank. A rank that failed alone must skip it, or the job would hang."""
+        atexit.register(self.accelerator.state.destroy_process_group)
 
     @property
     def is_main(self) -> bool:
@@ -52,15 +57,15 @@ class Processes:
         return values
 
     def on_each(self, job: Callable[[], T]) -> list[T]:
-        """Runs `job` on every rank and gathers the results. A user's mistake on one rank is raised on all."""
-        outcome: T | UserError
+        """Runs `job` on every rank and gathers the results. A mistake or disk error on one rank is raised on all."""
+        outcome: T | UserError | OSError
         try:
             outcome = job()
-        except UserError as error:
+        except (UserError, OSError) as error:
             outcome = error
         outcomes = self.gather(outcome)
         for result in outcomes:
-            if isinstance(result, UserError):
+            if isinstance(result, UserError | OSError):
                 raise result
         return cast(list[T], outcomes)
 
@@ -79,3 +84,8 @@ class Processes:
 @functools.cache
 def current_processes() -> Processes:
     return Processes()
+
+
+def close_after_success() -> None:
+    if current_processes.cache_info().currsize and current_processes().device.type != "cpu":
+        current_processes().close_at_exit()

@@ -127,7 +127,7 @@ def _tables(rows: list[Row]) -> Iterator[str]:
                 f"{row['ms']:.3f}",
                 f"{base[row['case']] / row['ms']:.2f}" if row["case"] in base else "-",
                 f"{row['images_per_second']:,.0f}",
-                "-" if row["peak_gib"] is None else f"{row['peak_gib']:.2f}",
+                f"{row['peak_gib']:.3g}",
                 f"{row['share_of_matrix_rate']:.0%}",
             ]
             for row in chosen
@@ -183,7 +183,7 @@ def run_bench(config: BenchConfig) -> str:
             "images_per_second": 1000 * row["batch"] / milliseconds,
             "share_of_matrix_rate": 1000 * row["flops"] / milliseconds / rate,
         }
-        rows.append(row | {"ms": milliseconds, "peak_gib": peak and peak / 2**30} | speeds)
+        rows.append(row | {"ms": milliseconds, "peak_gib": peak / 2**30} | speeds)
         write_json(config.out, result)
     _plot(rows, device_name(device), config.out.with_suffix(".png"))
     heading = f"{device_name(device)}, torch {torch.__version__}, {precision} matrix rate {rate / 1e12:.3g} TFLOP/s"

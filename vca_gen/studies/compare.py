@@ -1,6 +1,7 @@
 """Trains variants in pairs: for each seed they share the data order, the noise and every weight that they both have."""
 
 import functools
+import gc
 import logging
 from pathlib import Path
 from typing import Annotated, Any
@@ -117,6 +118,7 @@ def _train_and_score(folder: Path, settings: dict[str, Any], seed: int, config: 
     if current_processes().device.type == "cuda":
         torch.compiler.reset()  # Dynamo allows each function only a few variants.
     run = train(settings | {"global_seed": seed, "run_dir": folder / f"seed-{seed}"})
+    gc.collect()  # The trainer is in reference cycles, and would hold its GPU memory.
     result = _score(run, config)
     curve = [(line["step"], line["val_loss"]) for line in read_metrics(run) if "val_loss" in line]
     if not curve:
@@ -136,13 +138,13 @@ def _costs(run: Path, settings: RunConfig) -> dict[str, Any]:
     model = ModelCard.parse(read_header(run_checkpoints(run)[-1])["card"]).model
     processes = current_processes()
     size, device = settings.global_batch_size // processes.count, processes.device
-    milliseconds, peak = measure(functools.partial(our_training_step, model, size, settings, device), device, 0.1)
+    milliseconds, peak = measure(functools.partial(our_training_step, model, size, settings, device), device, 0.5)
     counts = {
         "model": model.name,
         "parameters": parameter_count(empty_model(model)),
         "multiply_adds": multiply_adds(model),
     }
-    return counts | {"images_per_second": 1000 * size / milliseconds, "peak_gib": peak and peak / 2**30}
+    return counts | {"images_per_second": 1000 * size / milliseconds, "peak_gib": peak / 2**30}
 
 
 def _report(runs: dict[str, list[dict[str, Any]]], variants: dict[str, dict[str, Any]], config: CompareConfig) -> str:

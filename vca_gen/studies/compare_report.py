@@ -56,9 +56,7 @@ def _table(variants: list[Variant], distance: str) -> str:
         for key in ("val_loss", "distance"):
             row += [mean_and_spread(list(_values(variant, key).values())), _paired(variant, variants[0], key)]
         row += [f"{variant['parameters'] / 1e6:.2f}", f"{variant['multiply_adds'] / 1e9:.3g}"]
-        rows.append(
-            [*row, f"{variant['images_per_second']:,.0f}", f"{variant['peak_gib']:.2f}" if variant["peak_gib"] else "-"]
-        )
+        rows.append([*row, f"{variant['images_per_second']:,.0f}", f"{variant['peak_gib']:.3g}"])
     return markdown_table(header, rows)
 
 
@@ -78,12 +76,11 @@ def _plot(variants: list[Variant], distance: str, path: Path) -> None:
             axes.set_title(f"{title}\none dot a seed", fontsize=10)
             axes.locator_params(axis="x", nbins=5)
         for axes, (title, (key, unit)) in zip(panels[2:], costs.items(), strict=True):
-            axes.barh(range(len(names)), [(variant[key] or 0) / unit for variant in variants])
+            axes.barh(range(len(names)), [variant[key] / unit for variant in variants])
             axes.set_title(title, fontsize=10)
         for axes in panels:
             axes.set_yticks(range(len(names)), names)
             axes.set_ylim(len(names) - 0.5, -0.5)
-        panels[-1].set_visible(variants[0]["peak_gib"] is not None)
 
 
 def _plot_curves(variants: list[Variant], path: Path) -> None:

@@ -13,6 +13,7 @@ from vca_gen.diffusion.ddpm import TRAINING_STEPS
 from vca_gen.diffusion.objective import objective_for
 from vca_gen.generation.pipeline import Pipeline
 from vca_gen.models.backbone import Backbone
+from vca_gen.ops.backend import set_backend
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.plots import figure
 from vca_gen.runtime.seeds import generator_for
@@ -42,6 +43,7 @@ def contrast_maps(
     model: Backbone, layers: dict[int, VisualContrastAttention], x: Tensor, t: Tensor, label: Tensor
 ) -> dict[int, tuple[int, Tensor]]:
     """For each block, the head of the strongest contrast and its A+, A- and A+ - lambda A-, as (3, *grid) row means."""
+    set_backend(model, "reference")  # The maps are taken in fp32, which the kernels do not cover.
     inputs: dict[Any, tuple[Any, ...]] = {}
     hooks = [layer.register_forward_pre_hook(inputs.__setitem__) for layer in layers.values()]
     try:

@@ -1,10 +1,12 @@
 """Times a piece of work, and finds its peak memory and the device's matrix rate."""
 
 import gc
+import itertools
+import os
 import statistics
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,8 +18,8 @@ _REPEATS = 3
 
 class Timing(NamedTuple):
     milliseconds: float
-    peak_bytes: int | None
-    """On a GPU only."""
+    peak_bytes: int
+    """Of tensors alone."""
 
 
 def _seconds_each(work: Work, calls: int, device: torch.device) -> float:
@@ -30,23 +32,38 @@ def _seconds_each(work: Work, calls: int, device: torch.device) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def measure(prepare: Callable[[], Work], device: torch.device, seconds: float) -> Timing:
-    """The median of three stretches of about `seconds` each. The memory includes all that `prepare` allocates."""
-    on_gpu = device.type == "cuda"
-    if on_gpu:
-        # Dynamo allows each function only a few variants, and every contender is another.
-        torch.compiler.reset()
-        gc.collect()
-        torch.cuda.empty_cache()
-    before = torch.cuda.memory_allocated() if on_gpu else 0
+def _prepare_on_gpu(prepare: Callable[[], Work], device: torch.device) -> tuple[Work, int]:
+    # Dynamo allows each function only a few variants, and every contender is another.
+    torch.compiler.reset()
+    gc.collect()
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_allocated()
     work = prepare()
     _seconds_each(work, _CALLS_BEFORE_MEMORY, device)
-    if on_gpu:
-        torch.cuda.reset_peak_memory_stats()
+    torch.cuda.reset_peak_memory_stats()
     _seconds_each(work, 1, device)
+    return work, torch.cuda.max_memory_allocated() - before
+
+
+def _prepare_on_cpu(prepare: Callable[[], Work], device: torch.device) -> tuple[Work, int]:
+    """The CPU's allocator keeps no count, but reports each allocation and release to the profiler."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would print at every start and stop.
+    gc.collect()
+    profiler: Any = torch.autograd.profiler.profile(profile_memory=True)
+    with profiler:
+        work = prepare()
+        _seconds_each(work, _CALLS_BEFORE_MEMORY, device)
+    changes = [event for event in profiler.kineto_results.events() if event.name() == "[memory]"]
+    changes.sort(key=lambda event: event.start_ns())
+    return work, max(itertools.accumulate(event.nbytes() for event in changes), default=0)
+
+
+def measure(prepare: Callable[[], Work], device: torch.device, seconds: float) -> Timing:
+    """The median of three stretches of about `seconds` each. The memory includes all that `prepare` allocates."""
+    work, peak = (_prepare_on_gpu if device.type == "cuda" else _prepare_on_cpu)(prepare, device)
     calls = max(1, round(seconds / _seconds_each(work, _CALLS_BEFORE_TIME, device)))
     median = statistics.median(_seconds_each(work, calls, device) for _ in range(_REPEATS))
-    return Timing(1000 * median, torch.cuda.max_memory_allocated() - before if on_gpu else None)
+    return Timing(1000 * median, peak)
 
 
 def matrix_rate(device: torch.device, dtype: torch.dtype, seconds: float) -> float:

@@ -1,5 +1,7 @@
 """Wraps a model for data-parallel training."""
 
+import warnings
+
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -17,6 +19,10 @@ def _mean_in_rank_order(_state: None, bucket: dist.GradBucket) -> torch.futures.
 
 def distribute(model: nn.Module, processes: Processes) -> nn.Module:
     processes.accelerator.free_memory()
+    # A depthwise weight's gradient differs only in the stride of a side of 1, which moves no data.
+    warnings.filterwarnings("ignore", r"(?s)Grad strides do not match.*sizes\(\) = \[\d+, 1, ")
+    # Blocks compile one by one, so the all-reduce overlaps already. Cutting them at DDP's buckets only loses fusion.
+    torch._dynamo.config.optimize_ddp = False
     # Moving the model, even to `cpu:0` from `cpu`, would copy its weights out of the buffer that the EMA follows.
     wrapped = processes.accelerator.prepare_model(model, device_placement=False)
     if processes.device.type == "cpu":
