@@ -38,6 +38,24 @@ def test_a_config_as_editors_save_it(tmp_path, content):
     assert (str(config.data_path), config.lr, config.flip, config.max_steps) == ("café", 1e-3, False, 400_000)
 
 
+@pytest.mark.parametrize(
+    ("flags", "pool"),
+    [
+        (["--config", "a.yaml", "--attention-options", "vca.pool=1,1"], [1, 1]),
+        (["--config", "a.yaml", "--config", "attention/vca-pool-8"], [8, 8]),
+        (["--config", "dit-s-2", "--config", "a.yaml"], [4, 4]),
+        (["--config", "dit-s-2", "--attention-options.pool", 2, 3], [2, 3]),
+        (["--config", "a.yaml", "--attention", "vca,softmax"], [4, 4]),
+        (["--config", "a.yaml", "--attention", "hydra"], None),
+        (["--config", "dit-s-2", "--config", "attention/softmax-local"], None),
+    ],
+)
+def test_the_later_option_wins_however_it_is_spelt(tmp_path, flags, pool):
+    (tmp_path / "a.yaml").write_bytes(CONFIG.encode())
+    config = parsed(*flags, "--data-path", "x")
+    assert options_by_mixer(config.attention.split(","), config.attention_options).get("vca", {}).get("pool") == pool
+
+
 def test_an_empty_option_is_its_default(tmp_path):
     (tmp_path / "a.yaml").write_text("attention_options:\n  local:\n  joint: off\n")
     options = options_by_mixer(["vca"], parsed("--config", "a.yaml", "--data-path", "x").attention_options)["vca"]
@@ -63,7 +81,7 @@ def test_a_flag_beats_the_file_wherever_it_stands(tmp_path):
 @pytest.mark.parametrize("name", [name for name in shipped_configs() if name.startswith(("dit-", "sit-"))])
 def test_the_papers_recipe_by_name(name):
     config = parsed("--config", name, "--data-path", "x", "--attention", "softmax")
-    assert config.model.lower().replace("/", "-") == name and config.attention_options == {}
+    assert config.model.lower().replace("/", "-") == name
     assert (config.global_batch_size, config.lr, config.max_steps, config.ema_decay) == (256, 1e-4, 400_000, 0.9999)
     assert not config.ema_warmup and not config.exif_rotate
 
@@ -75,6 +93,7 @@ def test_the_papers_recipe_by_name(name):
         (b"lr: 1\nlr: 2", "line 2"),
         (b"lr: [1", "not valid YAML"),
         (b"- lr", "name: value"),
+        (b"run_dir: [a]", "run_dir cannot be"),
         (b"lr: .nan", "lr cannot be"),
         (b"extends: a.yaml", "extends itself"),
         ("data_path: café".encode("cp1252"), "UTF-8"),
@@ -103,6 +122,8 @@ def test_a_wrong_config_is_named(tmp_path, capsys, content, reason):
         (["--num-classes", 2], "has 3"),
         (["--model", "DiT-Nano/2", "--path-type", "GVP"], "for SiT models"),
         (["--ckpt", "x.pt"], "--run-dir"),
+        (["--learning-rate", 1], "Did you mean '--lr'"),
+        (["--data-path", ""], "the path is empty"),
     ],
 )
 def test_a_mistake_gets_one_message_and_leaves_no_run(data, tmp_path, capsys, flags, reason):

@@ -163,7 +163,9 @@ def test_seeds_and_sweeps(data, sit_run, tmp_path):
     flags = ["--ckpt", sit_run, "--ref", data, *QUICK]
     result = scored(*flags, "--all-checkpoints", "--cfg-scale", 1, 2, "--seed", 0, 1)
     points = {(point["protocol"]["step"], point["protocol"]["cfg_scale"]): point for point in result["sweep"]}
-    assert list(points) == [(20, 1), (20, 2), (40, 1), (40, 2)] and Image.open(tmp_path / "result.png").width > 300
+    assert (
+        list(points) == [(20, 1), (20, 2), (40, 1), (40, 2)] and Image.open(tmp_path / "result-sweep.png").width > 300
+    )
     single = [scored(*flags, "--cfg-scale", 2, "--seed", seed)["metrics"]["fd_pixels"] for seed in (0, 1)]
     assert points[40, 2]["metrics"]["fd_pixels"] == pytest.approx(np.mean(single))
     assert points[40, 2]["spread"]["fd_pixels"] == pytest.approx(np.std(single, ddof=1))

@@ -5,7 +5,7 @@ import statistics
 
 import pytest
 import torch
-from helpers import TINY, cli, final_state, logged, refusal, same_bits, train
+from helpers import TINY, cli, final_state, logged, refusal, same_bits, train, write_images
 from PIL import Image
 
 from vca_gen.studies.timing import measure
@@ -35,8 +35,13 @@ def test_compare_pairs_its_runs_and_continues(data, tmp_path, capsys):
     )
     cli(*arguments, "--seeds", 0, "--no-report")
     first = {path: path.stat().st_mtime_ns for path in out.rglob("*") if path.suffix in (".safetensors", ".json")}
+    del first[out / "conditions.json"]
     cli(*arguments, "--seeds", 0, 1)
     assert first == {path: path.stat().st_mtime_ns for path in first}
+
+    other = write_images(tmp_path / "other", {"dog": 3})
+    for change, name in ((["--max-steps", 2], "max_steps"), (["--val-path", other], "val_path")):
+        assert f"{name} was" in refusal(capsys, *arguments, *change)
 
     # A fresh model outputs zero, so the first loss is that of the data and noise alone.
     opening = {(run.name, logged(run)[0][1]) for run in out.glob("*/seed-*")}
@@ -53,6 +58,7 @@ def test_compare_pairs_its_runs_and_continues(data, tmp_path, capsys):
 
 def test_compare_checks_every_variant_before_training(data, tmp_path, capsys):
     assert "Did you mean 'vca-no-local'" in refusal(capsys, *comparison(data, "--variants", "vca", "vca-nolocal"))
+    assert "holds no images" in refusal(capsys, *comparison(data, "--ref", tmp_path))
     assert not list(tmp_path.iterdir())
 
 

@@ -62,18 +62,18 @@ def create_attention(name: str, site: Site, options: Mapping[str, Any] | None = 
 def options_by_mixer(names: Sequence[str], options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """Spells out every option of every mixer, so that a later change of defaults cannot alter a saved model.
 
-    A plain key goes to each mixer that has it. A mixer's name as a key holds options for that mixer alone.
+    A plain key goes to each mixer that has it. A mixer's name as a key holds options for that mixer alone, which win.
     """
     classes = {name: options_class(name) for name in names}
     known = [key for group in classes.values() for key in group.model_fields]
     for key, value in options.items():
-        if key not in known and not (key in classes and isinstance(value, Mapping)):
+        if key not in known and not (key in _MIXERS and isinstance(value, Mapping)):
             hint = suggestion(key, known) or f" Known: {', '.join(known) or 'none'}."
             raise UserError(f"Attention {' or '.join(classes)} has no option '{key}'.{hint}")
     resolved = {}
     for name, group in classes.items():
         shared = {key: value for key, value in options.items() if key in group.model_fields}
         # An empty value means the default.
-        given = {key: value for key, value in {**options.get(name, {}), **shared}.items() if value is not None}
+        given = {key: value for key, value in {**shared, **options.get(name, {})}.items() if value is not None}
         resolved[name] = group.parse(given).model_dump(mode="json")
     return resolved

@@ -19,4 +19,4 @@ def run(summary: str, arguments: Sequence[str]) -> None:
     config = _Flags.parse(with_sampler(values))
     result = evaluate(config)
     if current_processes().is_main:
-        print(describe(result), f"Wrote {config.out}", sep="\n")
+        print(describe(result), f"Wrote {config.out}" + f" and {config.plot}" * ("sweep" in result), sep="\n")

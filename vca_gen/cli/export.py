@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from vca_gen.cli.parsing import read_settings
-from vca_gen.data.autoencoder import vae_source
+from vca_gen.generation.pipeline import Pipeline, PipelineConfig
 from vca_gen.runtime.settings import UserPath
 from vca_gen.weights.export import export_weights
 from vca_gen.weights.loading import LoadConfig, load_weights
@@ -21,6 +21,9 @@ class ExportConfig(LoadConfig):
 def run(summary: str, arguments: Sequence[str], verb: str = "export") -> None:
     config = ExportConfig.parse(read_settings(verb, summary, ExportConfig, arguments, positional="ckpt"))
     loaded = load_weights(config.ckpt, config)
-    card = loaded.card.replace(vae=vae_source(config.vae)) if config.vae else loaded.card
+    card = loaded.card
+    if config.vae:
+        # Opening it shows that it exists and can decode this model.
+        card = card.replace(vae=Pipeline(loaded, PipelineConfig(vae=config.vae)).autoencoder.source)
     path = export_weights(config.out, card, loaded.build().state_dict(), loaded.kind)
     print(f"Wrote {path}: {card.model.name} with {card.model.attention} attention, {loaded.kind} weights")

@@ -8,7 +8,7 @@ import torch
 from pydantic import BeforeValidator, Field, PositiveInt
 
 from vca_gen.cli.parsing import read_settings
-from vca_gen.data.autoencoder import PIXELS, SD_CHANNELS, SD_STRIDE
+from vca_gen.data.autoencoder import SD_CHANNELS, SD_STRIDE, SD_VAES, load_autoencoder, vae_source
 from vca_gen.data.classes import class_index
 from vca_gen.data.images import open_image, to_array
 from vca_gen.diffusion.sampling import SamplerConfig, Share
@@ -17,6 +17,7 @@ from vca_gen.models.backbone import empty_model
 from vca_gen.models.config import ModelConfig, shape_of
 from vca_gen.models.cost import multiply_adds, parameter_count
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.files import check_output
 from vca_gen.runtime.settings import UserPath, as_items
 from vca_gen.runtime.tables import markdown_table
 from vca_gen.studies.contrast_maps import contrast_layers, draw_contrast_maps
@@ -54,8 +55,12 @@ class InspectConfig(SamplerConfig, PipelineConfig):
 def _untrained(config: InspectConfig) -> ModelConfig:
     if config.model is None:
         raise UserError("Give --ckpt for a trained model, or a name such as --model DiT-S/2.")
-    size, in_pixels = config.image_size or 256, config.vae == PIXELS
-    inputs = (size, config.channels) if in_pixels else (size // SD_STRIDE, SD_CHANNELS)
+    size, source = config.image_size or 256, vae_source(config.vae or "ema")
+    if source in SD_VAES.values():  # Counting needs no download.
+        inputs = size // SD_STRIDE, SD_CHANNELS
+    else:
+        autoencoder = load_autoencoder(source, config.channels)
+        inputs = autoencoder.latent_side(size), autoencoder.channels
     given: dict[str, Any] = {"attention": config.attention, "attention_options": config.attention_options}
     given |= {"input_size": inputs[0], "in_channels": inputs[1], "num_classes": config.num_classes or 1000}
     return ModelConfig.parse(shape_of(config.model) | given)
@@ -80,6 +85,7 @@ def _costs(config: ModelConfig) -> str:
 
 def _draw(pipeline: Pipeline, config: InspectConfig) -> None:
     card = pipeline.card
+    check_output(config.out, "--out", [config.image])
     contrast_layers(pipeline.model, config.blocks)
     label = class_index(config.class_labels or 0, card.class_names)
     if config.image:

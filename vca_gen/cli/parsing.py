@@ -2,6 +2,7 @@
 
 import argparse
 import importlib
+import logging
 import re
 import runpy
 import sys
@@ -11,10 +12,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from vca_gen.attention.registry import list_attentions
 from vca_gen.runtime.config_files import merge, parse_yaml, read_config
 from vca_gen.runtime.errors import UserError, suggestion
-from vca_gen.runtime.settings import Settings, as_list, flag
+from vca_gen.runtime.settings import Settings, as_items, as_list, flag
 
+log = logging.getLogger(__name__)
 # A flag for one of a pair also drops the other from a config file.
 _RIVALS = (("max_steps", "epochs"), ("run_dir", "results_dir"), ("ckpt", "samples"))
 _PLUGINS_LOADED: set[str] = set()
@@ -47,7 +50,7 @@ def _add_flag(group: Any, name: str, field: Any, aliases: Sequence[str]) -> None
         group.add_argument(flag(f"no_{name}"), dest=name, action="store_const", const="false", help=argparse.SUPPRESS)
         return
     if {list, tuple, dict} & set(kinds):
-        options |= {"nargs": "+", "action": "extend" if dict in kinds else "store"}
+        options |= {"nargs": "+", "action": "extend" if dict in kinds or name == "class_labels" else "store"}
     choices = [kind for kind in kinds if isinstance(kind, str)]
     group.add_argument(flag(name), *aliases, metavar="|".join(choices) or name.rpartition("_")[2].upper(), **options)
 
@@ -146,7 +149,10 @@ def read_settings(
 
     given = vars(namespace)
     if positional and "positional" in given:
-        given[positional] = given.pop("positional")
+        word = given.pop("positional")
+        if word in hints or positional in given:
+            raise UserError(f"Unknown argument '{word}'. {hints.get(word, f'{flag(positional)} is already given.')}")
+        given[positional] = word
     values: dict[str, Any] = {}
     for name in given.pop("config", []):
         values = merge(values, settings_from_file(name, settings))
@@ -156,15 +162,17 @@ def read_settings(
         if dict in _alternatives(settings.model_fields[name].annotation):
             given[name] = _mapping(given[name], name)
     for pair in _RIVALS:
+        if pair[0] in given and pair[1] in given and pair != _RIVALS[-1]:
+            log.warning("%s is given, so %s has no effect.", *map(flag, pair))
         for chosen, other in (pair, pair[::-1]):
             if chosen in given:
                 values.pop(other, None)
-    if "attention" in given and given["attention"] != values.get("attention", "vca") and "attention_options" in values:
-        values["attention_options"] = _options_that_apply(values["attention_options"], given["attention"])
+    if "attention" in given and isinstance(values.get("attention_options"), dict):
+        values["attention_options"] = _options_that_apply(values, given["attention"])
     return merge(values, given)
 
 
-def _options_that_apply(options: Any, attention: str) -> Any:
-    """A file's options were written for the file's mixer, so another mixer gets only those under its own name."""
-    names = attention.replace(",", " ").split()
-    return {name: options[name] for name in names if name in options} if isinstance(options, dict) else options
+def _options_that_apply(file: dict[str, Any], attention: str) -> dict[str, Any]:
+    """A file's plain options were written for the file's mixers, and leave with them."""
+    stays = set(as_items(str(file.get("attention", "vca")))) <= set(as_items(attention))
+    return {key: value for key, value in file["attention_options"].items() if stays or key in list_attentions()}

@@ -16,6 +16,7 @@ from vca_gen.generation.grid import draw_grid, picture_format, save_picture
 from vca_gen.generation.pipeline import Pipeline, PipelineConfig
 from vca_gen.runtime.download import RemoteFile
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.files import check_output
 from vca_gen.runtime.settings import UserPath, as_list
 from vca_gen.weights.loading import load_weights
 
@@ -61,9 +62,11 @@ def _file_name(index: int, name: str) -> str:
 
 
 def run(summary: str, arguments: Sequence[str]) -> None:
-    values = read_settings("sample", summary, SampleConfig, arguments, aliases=ALIASES, hints=HINTS)
+    values = read_settings("sample", summary, SampleConfig, arguments, "ckpt", aliases=ALIASES, hints=HINTS)
     config = SampleConfig.parse(with_sampler(values))
     picture_format(config.out)
+    check_output(config.out, "--out")
+    check_output(config.sample_dir, "--sample-dir", folder=True)
     pipeline = Pipeline(load_weights(config.ckpt or _released_model(config), config), config)
     names = pipeline.class_names
     usual = _ORIGINAL_LABELS if names == list(imagenet_classes()) else range(min(len(names), _MOST_DEFAULT_CLASSES))

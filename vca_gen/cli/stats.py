@@ -7,10 +7,12 @@ from pydantic import PositiveInt
 
 from vca_gen.cli.parsing import read_settings
 from vca_gen.data.folder import ReadConfig
+from vca_gen.data.npz import image_shape
 from vca_gen.evaluation.image_sets import ImageSet
 from vca_gen.evaluation.reference import summarise_images, write_statistics
 from vca_gen.metrics.features import FeatureConfig, load_extractor
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.files import check_output
 from vca_gen.runtime.precision import default_device
 from vca_gen.runtime.settings import UserPath
 
@@ -26,8 +28,9 @@ class StatsConfig(ReadConfig, FeatureConfig):
 
 def run(summary: str, arguments: Sequence[str]) -> None:
     config = StatsConfig.parse(read_settings("stats", summary, StatsConfig, arguments, positional="data_path"))
-    if config.out.resolve() == config.data_path.resolve() or config.out.is_dir():
-        raise UserError(f"--out {config.out} must name a file other than the input.")
+    check_output(config.out, "--out", [config.data_path])
+    if config.out.exists() and image_shape(config.out):
+        raise UserError(f"--out {config.out} holds images, so it is left alone. Choose another name.")
     images = ImageSet(config.data_path, config, config.image_size)
     statistics = summarise_images(images, load_extractor(config, default_device()))
     write_statistics(config.out, statistics)

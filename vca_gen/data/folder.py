@@ -15,6 +15,14 @@ from vca_gen.runtime.files import digest_of
 from vca_gen.runtime.settings import Settings
 
 log = logging.getLogger(__name__)
+RUN_CONFIG = "config.yaml"
+RUN_HEADING = "# Written by vca-gen at each start. Edits count only when you pass this file as --config.\n"
+_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+
+
+def is_run_folder(folder: Path) -> bool:
+    """A run's previews and plots must never be taken for data."""
+    return (folder / RUN_CONFIG).is_file() and (folder / RUN_CONFIG).read_bytes().startswith(RUN_HEADING[:20].encode())
 
 
 class ReadConfig(Settings):
@@ -32,7 +40,7 @@ def _composed(name: str) -> str:
 def _walk(folder: str, prefix: str = "", above: frozenset[str] = frozenset()) -> Iterator[str]:
     """Relative names of the visible files. Links are followed, except back into a folder above."""
     real = os.path.realpath(folder)
-    if real in above:
+    if real in above or is_run_folder(Path(folder)):
         return
     with os.scandir(folder) as entries:
         visible = [entry for entry in entries if not entry.name.startswith(".") and entry.name != "__MACOSX"]
@@ -49,6 +57,8 @@ class ImageFolder:
     def __init__(self, root: Path, config: ReadConfig, by_class: bool = True) -> None:
         if not root.is_dir():
             raise UserError(f"{root} is not a folder." if root.exists() else f"The folder {root} does not exist.")
+        if is_run_folder(root):
+            raise UserError(f"{root} is a training run, not a folder of images.")
         self.root, self.config = root, config
         self.files: list[str] = []
         others: list[str] = []
@@ -65,6 +75,9 @@ class ImageFolder:
         tops = [name.partition("/")[0] if "/" in name else root.resolve().name for name in self.files]
         indices = {top: index for index, top in enumerate(dict.fromkeys(tops))}
         self.class_names = [_composed(top) for top in indices]
+        if by_class and len(indices) > 1 and {name.lower() for name in indices} <= _SPLITS:
+            split = root / next((name for name in indices if name.lower().startswith("train")), tops[0])
+            raise UserError(f"{root} holds the splits {', '.join(indices)}, not classes. Give one, such as {split}.")
         self.labels = np.array([indices[top] for top in tops])
         self._reported: set[int] = set()
 

@@ -59,9 +59,9 @@ def open_image(path: Path | str, exif_rotate: bool = True) -> Image.Image:
             image.load()
             return _eight_bit_rgb(_upright(image) if exif_rotate else image)
     except Image.DecompressionBombError:
-        raise BrokenImage(f"{path} is past the limit of {MOST_PIXELS:,} pixels. Shrink or remove it") from None
+        raise BrokenImage(f"{path} is past the limit of {MOST_PIXELS:,} pixels. Shrink it") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise BrokenImage(f"{path} cannot be read as an image ({error}). Mend or remove it") from None
+        raise BrokenImage(f"{path} cannot be read as an image ({error}). Replace it with a good image") from None
 
 
 def centre_crop(image: Image.Image, size: int) -> Image.Image:

@@ -41,6 +41,11 @@ class Manifest(Settings):
         return cls.parse(content)
 
 
+def is_cache(folder: Path) -> bool:
+    """An image folder may have a manifest.json of its own."""
+    return (folder / MANIFEST).is_file() and b'"shard_rows"' in (folder / MANIFEST).read_bytes()
+
+
 def shard_path(folder: Path, index: int) -> Path:
     return folder / f"shard-{index:05d}.safetensors"
 

@@ -8,7 +8,7 @@ from pydantic import PositiveInt
 from vca_gen.data.autoencoder import PIXELS, SD_VAES, Autoencoder, load_autoencoder, vae_source
 from vca_gen.data.examples import Examples, FolderExamples, ImageConfig
 from vca_gen.data.foreign_caches import FAST_DIT_FEATURES, FastDiTCache, RepaCache, repa_folder
-from vca_gen.data.latent_cache import MANIFEST, PLAN, LatentCache, shard_path
+from vca_gen.data.latent_cache import PLAN, LatentCache, is_cache
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.settings import flag
 
@@ -24,7 +24,7 @@ class DataConfig(ImageConfig):
 
 def _open_cache(config: DataConfig) -> Examples | None:
     path = config.data_path
-    if (path / MANIFEST).is_file() and shard_path(path, 0).exists():
+    if is_cache(path):
         return LatentCache(path)
     if (path / PLAN).is_file():
         raise UserError(f"{path} is an unfinished latent cache. Run the same vca-gen encode command to finish it.")
@@ -57,7 +57,7 @@ def _hold_to_settings(cache: Examples, config: DataConfig) -> None:
         if PIXELS in (asked, cache.vae) or not (
             trusted or load_autoencoder(asked).fingerprint() == cache.identity["vae"]
         ):
-            raise UserError(f"{config.data_path} was encoded with the VAE '{cache.vae}', not '{asked}'. Drop --vae.")
+            raise UserError(f"{config.data_path} was encoded with the VAE '{cache.vae}', and this run uses '{asked}'.")
         cache.vae = asked
 
 

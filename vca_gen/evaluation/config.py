@@ -38,7 +38,7 @@ class EvaluateConfig(ReadConfig, FeatureConfig, SamplerConfig, PipelineConfig):
     inception_score_order: Literal["shuffled", "file"] = "shuffled"
     """file is ADM's: runs of 5,000 in order."""
     sample_dir: UserPath | None = None
-    """Also write the samples here as PNG files."""
+    """Also write the samples as PNG files, in a folder of their own."""
     save_npz: UserPath | None = None
     """Also write the samples as ADM's .npz."""
     out: UserPath = Path("result.json")
@@ -51,9 +51,12 @@ class EvaluateConfig(ReadConfig, FeatureConfig, SamplerConfig, PipelineConfig):
         several = self.all_checkpoints or len(self.ckpt) * len(self.cfg_scale) * len(self.seed) > 1
         if self.keeps_images and (several or self.samples):
             raise ValueError("--sample-dir and --save-npz need one checkpoint, one guidance scale and one seed")
-        if self.out.is_dir():
-            raise ValueError(f"--out {self.out} is a folder. Give a file name such as result.json")
         return self
+
+    @property
+    def plot(self) -> Path:
+        """Of a sweep."""
+        return self.out.with_name(f"{self.out.stem}-sweep.png")
 
     @property
     def keeps_images(self) -> bool:

@@ -6,17 +6,19 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from vca_gen.evaluation.config import STANDARD_COUNT, EvaluateConfig
 from vca_gen.evaluation.image_sets import ImageSet
 from vca_gen.evaluation.reference import NAMED, load_reference, locate
 from vca_gen.evaluation.report import Result, distance_key, metric_title, over_seeds, over_sweep, plot_sweep
-from vca_gen.evaluation.sampling_job import SamplingJob
+from vca_gen.evaluation.sampling_job import SAMPLES_MARK, SamplingJob
 from vca_gen.evaluation.store import FeatureStore
 from vca_gen.evaluation.summary import Summary, score, summarise
 from vca_gen.generation.pipeline import Pipeline
 from vca_gen.metrics.features import Extractor, load_extractor
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import sha256_of, write_json
+from vca_gen.runtime.files import check_output, sha256_of, write_json
 from vca_gen.runtime.processes import current_processes
 from vca_gen.weights.loading import load_weights, run_checkpoints
 
@@ -24,12 +26,26 @@ log = logging.getLogger(__name__)
 
 
 def _checkpoints(config: EvaluateConfig) -> list[str]:
-    if not config.all_checkpoints:
-        return config.ckpt
-    found = [str(path) for folder in config.ckpt for path in run_checkpoints(Path(folder).expanduser())]
+    found = config.ckpt
+    if config.all_checkpoints:
+        found = [str(path) for folder in config.ckpt for path in run_checkpoints(Path(folder).expanduser())]
     if not found:
         raise UserError(f"--all-checkpoints needs a run folder, and {config.ckpt[0]} holds no checkpoints.")
+    for later in tqdm(found[1:], desc="checking checkpoints", delay=2, leave=False):
+        load_weights(later, config)
     return found
+
+
+def _check_outputs(config: EvaluateConfig) -> None:
+    inputs = [config.ref, config.samples, config.inception_weights, *config.ckpt]
+    check_output(config.out, "--out", inputs)
+    check_output(config.save_npz, "--save-npz", [*inputs, config.out])
+    check_output(config.sample_dir, "--sample-dir", inputs, folder=True)
+    if folder := config.sample_dir:
+        if any(folder.glob("[!.]*")) and not (folder / SAMPLES_MARK).exists():
+            raise UserError(f"--sample-dir {folder} holds other files, which samples would overwrite or mix with.")
+        if (folder / f"{config.num_fid_samples or STANDARD_COUNT:06d}.png").exists():
+            raise UserError(f"{folder} holds a larger set of samples, which these would mix with.")
 
 
 class _Evaluation:
@@ -100,7 +116,7 @@ class _Evaluation:
         result = over_sweep(points)
         write_json(self.config.out, result)
         if len(points) > 1:
-            plot_sweep(points, self.config.out.with_suffix(".png"))
+            plot_sweep(points, self.config.plot)
         for store in self.stores:
             store.remove()
         return result
@@ -112,8 +128,7 @@ def evaluate(config: EvaluateConfig) -> Result:
     on_main = evaluation.processes.on_main
     if config.ref not in NAMED:
         locate(config.ref)
-    if config.sample_dir and any(config.sample_dir.glob(f"{config.num_fid_samples or STANDARD_COUNT:06d}.png")):
-        raise UserError(f"{config.sample_dir} holds a larger set of samples, which these would mix with.")
+    on_main(lambda: _check_outputs(config))
     if samples := config.samples:
         points = [on_main(lambda: evaluation.of_images(samples))]
     else:

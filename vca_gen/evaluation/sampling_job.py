@@ -21,6 +21,8 @@ from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.seeds import generator_for
 
 log = logging.getLogger(__name__)
+# Tells a folder of our samples, which a rerun may replace, from one of real images with the same names.
+SAMPLES_MARK = ".vca-gen-samples"
 
 
 def sample_labels(kind: str, count: int, classes: int, seed: int) -> Tensor:
@@ -99,6 +101,7 @@ class SamplingJob:
                 append(batch["images"])
             if config.sample_dir:
                 config.sample_dir.mkdir(parents=True, exist_ok=True)
+                (config.sample_dir / SAMPLES_MARK).touch()
                 for index, image in enumerate(batch["images"], start=done):
                     to_pil(image).save(config.sample_dir / f"{index:06d}.png", compress_level=1)
             calls, done = calls + int(batch.pop("calls").sum()), done + len(batch["main"])

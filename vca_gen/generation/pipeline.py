@@ -2,6 +2,7 @@
 
 import logging
 import math
+import numbers
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import torch
 from PIL.Image import Image
 from tqdm import tqdm
 
-from vca_gen.data.autoencoder import PIXELS, Autoencoder, load_autoencoder
+from vca_gen.data.autoencoder import PIXELS, SD_VAES, Autoencoder, load_autoencoder
 from vca_gen.data.classes import class_index
 from vca_gen.data.images import to_pil
 from vca_gen.diffusion.sampling import SamplerConfig
@@ -71,7 +72,7 @@ class Pipeline:
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         card = self.card.replace(vae=self.autoencoder.source) if self.config.vae else self.card
-        export_weights(Path(folder), card, self.model.state_dict(), self.kind)
+        export_weights(Path(folder).expanduser(), card, self.model.state_dict(), self.kind)
 
     def to(self, device: torch.device | str) -> Self:
         if isinstance(device, torch.dtype):
@@ -98,6 +99,8 @@ class Pipeline:
                     f"--vae {found.source} cannot decode this model, which has {channels} channel(s) and was trained "
                     f"with --vae {self.card.vae}."
                 )
+            if self.card.vae_encoder not in (None, found.fingerprint()) and found.source not in SD_VAES.values():
+                log.warning("The VAE %s has another encoder than the one this model was trained on.", found.source)
             self._autoencoder = found
         return self._autoencoder
 
@@ -134,12 +137,14 @@ class Pipeline:
     ) -> PipelineOutput:
         """One PIL image for each label. `options` are the other fields of `SamplerConfig`."""
         sampling = SamplerConfig.parse({"sampler": sampler, "num_sampling_steps": num_steps} | options)
-        given = class_labels.tolist() if isinstance(class_labels, torch.Tensor) else class_labels
+        given = class_labels.tolist() if hasattr(class_labels, "tolist") else class_labels
         labels = [
             class_index(label, self.class_names) for label in ([given] if isinstance(given, int | str) else given)
         ]
         if not labels or batch_size < 1:
             raise UserError("Give at least one class label, and a batch size of at least 1.")
+        if not isinstance(cfg_scale, numbers.Real):
+            raise UserError(f"cfg_scale takes one number, not {cfg_scale!r}.")
         self.check(sampling, [cfg_scale])
         generator = self.generator(sampling, cfg_scale, seed, batch_size, len(labels))
         denoiser, planned = generator.denoiser, generator.planned_calls()

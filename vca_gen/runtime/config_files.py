@@ -56,8 +56,16 @@ def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     merged = dict(base)
     for key, value in changes.items():
         both_mappings = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = merge(base[key], value) if both_mappings else value
+        combine = merge_options if key == "attention_options" else merge
+        merged[key] = combine(base[key], value) if both_mappings else value
     return merged
+
+
+def merge_options(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A key under a mixer's name beats a plain one, so a later plain key must also clear it there."""
+    scopes = [name for name, value in base.items() if isinstance(value, dict) and not name.endswith("_options")]
+    cleared = {name: {key: value for key, value in base[name].items() if key not in changes} for name in scopes}
+    return merge(base | cleared, changes)
 
 
 def read_config(name: str, children: tuple[Path, ...] = ()) -> dict[str, Any]:

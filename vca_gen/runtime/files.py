@@ -6,7 +6,7 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -52,6 +52,19 @@ def remove_partial_files(folder: Path) -> None:
     for pattern in (f".*{_PARTIAL}", ".tmp??????"):
         for leftover in folder.glob(pattern):
             leftover.unlink()
+
+
+def check_output(path: Path | None, flag: str, inputs: Iterable[Path | str | None] = (), folder: bool = False) -> None:
+    """Raises before the long work what writing its result would raise, or destroy, after it."""
+    if path is None:
+        return
+    if path.resolve() in [Path(each).expanduser().resolve() for each in inputs if each]:
+        raise UserError(f"{flag} {path} would overwrite another of this command's files. Choose another name.")
+    if path.exists() and path.is_dir() != folder:
+        raise UserError(f"{flag} takes a {'folder' if folder else 'file'} name, and {path} is not one.")
+    above = next(place for place in ((path if folder else path.parent) / "_").absolute().parents if place.exists())
+    if not (above.is_dir() and os.access(above, os.W_OK)):
+        raise UserError(f"{flag} {path} cannot be written: {above} is not a folder that you may write in.")
 
 
 def write_text(path: Path, text: str) -> None:

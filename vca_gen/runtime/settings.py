@@ -29,9 +29,16 @@ def _as_whole_number(value: Any) -> Any:
     return float(value) if isinstance(value, str) and "e" in value and value[0].isdigit() else value
 
 
+def _not_empty(value: Any) -> Any:
+    """An unset shell variable would otherwise mean the working directory."""
+    if value == "":
+        raise ValueError("the path is empty")
+    return value
+
+
 Sides = Annotated[tuple[PositiveInt, ...], BeforeValidator(_as_sides)]
 Count = Annotated[PositiveInt, BeforeValidator(_as_whole_number)]
-UserPath = Annotated[Path, AfterValidator(Path.expanduser)]
+UserPath = Annotated[Path, BeforeValidator(_not_empty), AfterValidator(Path.expanduser)]
 
 
 class Settings(BaseModel):

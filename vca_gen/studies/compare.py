@@ -11,11 +11,12 @@ from pydantic import BeforeValidator, Field, PositiveInt
 
 from vca_gen.attention.registry import list_attentions, options_by_mixer
 from vca_gen.data.folder import ReadConfig
-from vca_gen.data.latent_cache import MANIFEST
+from vca_gen.data.latent_cache import is_cache
+from vca_gen.data.opening import open_examples
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.evaluation.config import EvaluateConfig
 from vca_gen.evaluation.evaluate import evaluate
-from vca_gen.evaluation.reference import locate
+from vca_gen.evaluation.reference import load_reference
 from vca_gen.metrics.features import FeatureConfig, load_extractor
 from vca_gen.models.backbone import empty_model
 from vca_gen.models.config import shape_of
@@ -25,10 +26,11 @@ from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.files import read_json, write_json
 from vca_gen.runtime.precision import device_name
 from vca_gen.runtime.processes import current_processes
-from vca_gen.runtime.settings import Count, UserPath, as_items, as_list
+from vca_gen.runtime.settings import Count, UserPath, as_items, as_list, differences
 from vca_gen.studies.compare_report import write_report
 from vca_gen.studies.contenders import our_training_step
 from vca_gen.studies.timing import measure
+from vca_gen.training import planning
 from vca_gen.training.config import RunConfig
 from vca_gen.training.tracking import read_metrics
 from vca_gen.training.train import train
@@ -37,6 +39,8 @@ from vca_gen.weights.loading import run_checkpoints
 from vca_gen.weights.native import read_header
 
 log = logging.getLogger(__name__)
+# A variant's file may be a whole recipe, but a comparison means nothing unless these are the same for all.
+_ALWAYS_SHARED = ("data_path", "val_path", "val_samples", "max_steps", "epochs")
 
 
 class CompareConfig(SamplerConfig, RunConfig):
@@ -93,7 +97,8 @@ def _variant_settings(config: CompareConfig) -> dict[str, dict[str, Any]]:
         }
         options = merge(options, {mixer: config.attention_options.get(mixer, {}) for mixer in known})
         used |= {*known, *(key for each in known.values() for key in each)}
-        variants[name] = merge(shared | {"attention_options": options}, own)
+        own = {key: value for key, value in own.items() if key not in _ALWAYS_SHARED}
+        variants[name] = merge(shared | {"attention": "vca", "attention_options": options}, own)
         options_by_mixer(mixers, RunConfig.parse(variants[name]).attention_options)
     if unused := config.attention_options.keys() - used - set(list_attentions()):
         raise UserError(f"No variant has the option '{min(unused)}'.")
@@ -158,15 +163,37 @@ def _report(runs: dict[str, list[dict[str, Any]]], variants: dict[str, dict[str,
     )
 
 
+def _hold_to_conditions(config: CompareConfig) -> None:
+    """Tries now what scoring will need, and refuses to set new runs beside ones that were measured otherwise."""
+    if config.attention != "vca" or config.global_seed:
+        raise UserError("compare takes its mixers from --variants and its seeds from --seeds.")
+    if config.ref is None and is_cache(config.val_path):
+        raise UserError("--val-path is a cache, so the distance needs --ref: the held-out images or their statistics.")
+    start = planning.load_start(config)
+    config = planning.inherit(config, start.card) if start else config
+    config.resolved(start.card.model.family if start else shape_of(config.model)["family"], in_pixels=False)
+    examples, ref = open_examples(config), config.ref or str(config.val_path)
+    held_out = planning.open_held_out(config, examples)
+    assert held_out is not None
+    origin = load_reference(ref, load_extractor(config, current_processes().device), config, examples.image_size).origin
+    now = {
+        "data_path": examples.identity["data_path"],
+        "val_path": held_out.identity["data_path"],
+        "val_samples": config.val_samples,
+        f"the content of {ref}": origin["sha256"] or origin["listing"],
+        "max_steps": config.total_steps(len(examples)),
+    }
+    path = config.out / "conditions.json"
+    before = now | (read_json(path) if path.exists() else {})
+    # A longer comparison trains every run on, and measures it again.
+    if changed := differences(before | {"max_steps": max(before["max_steps"], now["max_steps"])}, now):
+        raise UserError(f"Cannot continue {config.out}: {'; '.join(changed)}. Choose another --out.")
+    write_json(path, before | now)
+
+
 def compare(config: CompareConfig) -> str:
     variants, processes = _variant_settings(config), current_processes()
-    # What scoring will need is tried now, not after the first run has trained.
-    if config.ref is None and (config.val_path / MANIFEST).is_file():
-        raise UserError("--val-path is a cache, so the distance needs --ref: the held-out images or their statistics.")
-    if config.ref:
-        processes.on_main(lambda: locate(str(config.ref)))
-    config.resolved(shape_of(config.model)["family"], in_pixels=False)
-    processes.on_main(lambda: load_extractor(config, processes.device).size)
+    processes.on_main(lambda: _hold_to_conditions(config))
     runs: dict[str, list[dict[str, Any]]] = {name: [] for name in variants}
     # Seed by seed, so that an unfinished comparison already holds whole pairs.
     for number, seed in enumerate(dict.fromkeys(config.seeds)):

@@ -74,11 +74,11 @@ def _plot(variants: list[Variant], distance: str, path: Path) -> None:
                 values = list(_values(variant, key).values())
                 axes.plot(values, [row] * len(values), "o", color="C0", alpha=0.6)
             axes.set_title(f"{title}\none dot a seed", fontsize=10)
-            axes.locator_params(axis="x", nbins=5)
         for axes, (title, (key, unit)) in zip(panels[2:], costs.items(), strict=True):
             axes.barh(range(len(names)), [variant[key] / unit for variant in variants])
             axes.set_title(title, fontsize=10)
         for axes in panels:
+            axes.locator_params(axis="x", nbins=4)
             axes.set_yticks(range(len(names)), names)
             axes.set_ylim(len(names) - 0.5, -0.5)
 

@@ -9,7 +9,7 @@ from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveIn
 from vca_gen.data.opening import DataConfig
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.models.config import Family
-from vca_gen.runtime.settings import Count, UserPath
+from vca_gen.runtime.settings import Count, Settings, UserPath
 from vca_gen.training.monitors import MonitorConfig
 from vca_gen.training.recipe import Recipe
 from vca_gen.training.speed import SpeedConfig
@@ -59,8 +59,16 @@ class RunConfig(TrackerConfig, MonitorConfig, SpeedConfig, FlowConfig, Recipe, D
         return self.max_steps or math.ceil(self.epochs * examples / self.global_batch_size)
 
 
-class TrainConfig(RunConfig):
+class Place(Settings):
     results_dir: UserPath = Path("results")
     """A new numbered run folder is made in here."""
     run_dir: UserPath | None = None
     """Exactly this folder. The same command again resumes the run in it."""
+
+
+class TrainConfig(Place, RunConfig):
+    @model_validator(mode="after")
+    def _apart_from_the_data(self) -> Self:
+        if self.run_dir and self.run_dir.resolve() == self.data_path.resolve():
+            raise ValueError("--run-dir and --data-path must be different folders")
+        return self

@@ -1,17 +1,16 @@
 """Settles what a run is: its folder, its settings after --init-from or a checkpoint, and whether it may resume."""
 
-import itertools
-import re
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from vca_gen.attention.registry import options_by_mixer
 from vca_gen.data.autoencoder import PIXELS, vae_source
 from vca_gen.data.examples import Examples
-from vca_gen.data.latent_cache import MANIFEST
+from vca_gen.data.latent_cache import is_cache
 from vca_gen.data.opening import open_examples
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.models.config import ModelConfig, shape_of
+from vca_gen.runtime.config_files import merge_options
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.settings import as_items, differences
 from vca_gen.training.checkpoints import Saved
@@ -20,53 +19,48 @@ from vca_gen.training.recipe import Recipe
 from vca_gen.weights.card import LoadedWeights, ModelCard
 from vca_gen.weights.loading import LoadConfig, load_weights
 
-
-def numbered_folder(results: Path, model: str) -> Path:
-    results.mkdir(parents=True, exist_ok=True)
-    numbers = [int(match[1]) for path in results.iterdir() if (match := re.match(r"(\d+)-", path.name))]
-    for number in itertools.count(max(numbers, default=-1) + 1):
-        folder = results / f"{number:03d}-{model.replace('/', '-')}"
-        try:
-            folder.mkdir()
-        except FileExistsError:
-            continue  # Another job took it just now.
-        return folder
-    raise AssertionError
+Config = TypeVar("Config", bound=RunConfig)
+_PATHS_OR_NAMES = ("init_from", "score_ref", "dinov2_model")
 
 
 def given_settings(config: TrainConfig) -> dict[str, Any]:
     """What the user chose, with paths that hold from any working directory."""
     given = config.model_dump(mode="json", exclude_unset=True, include=set(RunConfig.model_fields))
     paths = {name: str(value.resolve()) for name in given if isinstance(value := getattr(config, name), Path)}
+    maybe_paths = {name: Path(given[name]).expanduser() for name in _PATHS_OR_NAMES if given.get(name)}
+    paths |= {name: str(path.resolve()) for name, path in maybe_paths.items() if path.exists()}
     return given | paths | ({"vae": vae_source(config.vae)} if "vae" in given else {})
 
 
 def continue_settings(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     """A resumed run keeps each setting that the new command leaves out."""
     merged = earlier | now
+    if earlier and now.get("init_from"):
+        if Path(str(now["init_from"])).name != Path(earlier.get("init_from") or "").name:
+            raise UserError(f"This run did not start from {now['init_from']}. To do that, give a new --run-dir.")
+        merged["init_from"] = earlier["init_from"]
     if "epochs" in now and "max_steps" not in now:
         merged.pop("max_steps", None)
     return merged
 
 
-def load_start(config: TrainConfig) -> LoadedWeights | None:
+def load_start(config: RunConfig) -> LoadedWeights | None:
     if config.init_from is None:
         return None
     options = {"family": config.family, "num_heads": config.num_heads}
     return load_weights(config.init_from, LoadConfig.parse(options))
 
 
-def inherit(config: TrainConfig, source: ModelCard) -> TrainConfig:
+def inherit(config: Config, source: ModelCard) -> Config:
     """Fills what the user left out from the model that is being fine-tuned."""
     model = source.model
     inherited: dict[str, Any] = {"model": model.name, "attention": model.attention, "vae": source.vae}
     inherited |= {"image_size": source.image_size} | ({"channels": model.in_channels} if source.vae == PIXELS else {})
     if "attention" not in config.model_fields_set or config.attention == model.attention:
-        # Plain keys beat those under a mixer's name, so the user's own still apply.
-        config = config.replace(attention_options=model.attention_options | config.attention_options)
+        config = config.replace(attention_options=merge_options(model.attention_options, config.attention_options))
     if ("model" not in config.model_fields_set or config.model.startswith("SiT")) and model.family == "SiT":
         inherited |= source.flow.model_dump()
-    if (config.data_path / MANIFEST).is_file():  # A cache knows its own.
+    if is_cache(config.data_path):  # A cache knows its own.
         inherited = {name: value for name, value in inherited.items() if name not in ("vae", "image_size", "channels")}
     return config.replace(**{name: value for name, value in inherited.items() if name not in config.model_fields_set})
 
@@ -80,6 +74,12 @@ def plan_shape(config: TrainConfig, parent: ModelCard | None) -> dict[str, Any]:
     return shape | {"attention": config.attention, "attention_options": options}
 
 
+def encoder_of(examples: Examples) -> str | None:
+    """The fingerprint of the VAE that made the latents, where it is known."""
+    found = str(examples.identity.get("vae"))
+    return found if found.startswith("encoder ") else None
+
+
 def plan_card(config: TrainConfig, shape: dict[str, Any], examples: Examples) -> ModelCard:
     model = ModelConfig.parse(
         shape
@@ -87,15 +87,19 @@ def plan_card(config: TrainConfig, shape: dict[str, Any], examples: Examples) ->
     )
     described = {name: getattr(examples, name) for name in ("vae", "image_size", "class_names")}
     flow = FlowConfig.parse(config.part(FlowConfig))
+    described["vae_encoder"] = encoder_of(examples)
     return ModelCard(model=model, flow=flow, trained_unconditional=config.label_dropout > 0, **described)
 
 
-def open_held_out(config: TrainConfig, examples: Examples) -> Examples | None:
+def open_held_out(config: RunConfig, examples: Examples) -> Examples | None:
     if config.val_path is None:
         return None
     like_training = {"data_path": config.val_path, "vae": examples.vae, "image_size": examples.image_size}
     like_training |= {"channels": examples.shape[0]} if examples.vae == PIXELS else {}
-    return open_examples(config.replace(num_classes=None, **like_training), examples.autoencoder)
+    held_out = open_examples(config.replace(num_classes=None, **like_training), examples.autoencoder)
+    if len({encoder_of(held_out), encoder_of(examples)} - {None}) > 1:
+        raise UserError(f"--val-path and --data-path come from different weights of the VAE '{examples.vae}'.")
+    return held_out
 
 
 def identity(config: TrainConfig, card: ModelCard, examples: Examples) -> dict[str, Any]:

@@ -7,22 +7,21 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from vca_gen.data.opening import open_examples
 from vca_gen.diffusion.objective import objective_for
 from vca_gen.models.backbone import fresh_model
 from vca_gen.models.cost import parameter_count
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import remove_partial_files, sole_writer, write_text
+from vca_gen.runtime.files import sole_writer
 from vca_gen.runtime.precision import device_name
 from vca_gen.runtime.processes import Processes, current_processes
 from vca_gen.training import planning
 from vca_gen.training.checkpoints import Checkpoints, Saved
-from vca_gen.training.config import RunConfig, TrainConfig
+from vca_gen.training.config import Place, RunConfig, TrainConfig
 from vca_gen.training.distributed import distribute
 from vca_gen.training.loop import Loop, restore_window
 from vca_gen.training.monitors import Monitors
+from vca_gen.training.run_folder import check_existing_folder, numbered_folder, prepare_folder
 from vca_gen.training.step import TrainStep
 from vca_gen.weights.card import ModelCard
 from vca_gen.weights.transfer import transfer
@@ -32,6 +31,7 @@ log = logging.getLogger(__name__)
 
 def _claim(folder: Path, processes: Processes, stack: ExitStack) -> Saved | None:
     """Takes the folder's lock and then finds its checkpoint, which therefore stays the newest."""
+    processes.on_main(lambda: check_existing_folder(folder) if folder.exists() else None)
     processes.on_main(lambda: stack.enter_context(sole_writer(folder)))
     saved = Checkpoints(folder).newest()
     if len(set(processes.gather(saved and saved.card.step))) > 1:
@@ -39,20 +39,17 @@ def _claim(folder: Path, processes: Processes, stack: ExitStack) -> Saved | None
     return saved
 
 
-def _prepare_folder(folder: Path, config: TrainConfig, card: ModelCard, saved: Saved | None) -> None:
+def _all_settings(config: TrainConfig, given: dict[str, Any], card: ModelCard) -> dict[str, Any]:
     settings = config.model_dump(mode="json", include=set(RunConfig.model_fields))
-    settings |= planning.given_settings(config) | {"vae": card.vae, "image_size": card.image_size}
-    settings |= {"channels": card.model.in_channels} if card.model.in_channels in (1, 3) else {}
-    remove_partial_files(folder)
-    Checkpoints(folder).tidy(saved)
-    (folder / "samples").mkdir(exist_ok=True)
-    write_text(folder / "config.yaml", yaml.safe_dump(settings, allow_unicode=True))
+    # Where the cosine's end was derived from this run's length, another run with this config must derive its own.
+    settings |= {"decay_steps": None} | given | {"vae": card.vae, "image_size": card.image_size}
+    return settings | ({"channels": card.model.in_channels} if card.model.in_channels in (1, 3) else {})
 
 
 def train(settings: Mapping[str, Any]) -> Path:
     """Takes the fields of `TrainConfig` that the user chose, trains to the end, and returns the run folder."""
     processes = current_processes()
-    run_dir = Path(settings["run_dir"]).expanduser() if settings.get("run_dir") else None
+    run_dir = Place.parse({"run_dir": settings.get("run_dir")}).run_dir
     # A new folder is made only once the settings and the data have passed, so that a mistake leaves nothing behind.
     exists = processes.on_main(lambda: run_dir is not None and run_dir.exists())
     with ExitStack() as stack:
@@ -72,7 +69,7 @@ def train(settings: Mapping[str, Any]) -> Path:
         parent = saved.card if saved else start.card if start else None
         shape = planning.plan_shape(config, parent)
         examples = open_examples(config)
-        end = config.total_steps(len(examples))
+        end, given = config.total_steps(len(examples)), planning.given_settings(config)
         if config.lr_schedule == "cosine" and config.decay_steps is None:
             config = config.replace(decay_steps=saved.training["identity"]["decay_steps"] if saved else end)
         card = planning.plan_card(config, shape, examples)
@@ -97,10 +94,10 @@ def train(settings: Mapping[str, Any]) -> Path:
             saved.restore(trainer.state())
             restore_window(trainer, saved.training["windows"], processes)
 
-        folder = run_dir or processes.on_main(lambda: planning.numbered_folder(config.results_dir, card.model.name))
+        folder = run_dir or processes.on_main(lambda: numbered_folder(config.results_dir, card.model.name))
         if not exists and _claim(folder, processes, stack):
             raise UserError(f"Another job wrote to {folder} just now. Run the command again to resume from there.")
-        processes.on_main(lambda: _prepare_folder(folder, config, card, saved))
+        processes.on_main(lambda: prepare_folder(folder, _all_settings(config, given, card), saved))
         log.info(
             "%s with %s attention, %s parameters, on %s examples in %d class(es). Writing to %s",
             card.model.name, card.model.attention, f"{parameter_count(model):,}",
@@ -112,7 +109,7 @@ def train(settings: Mapping[str, Any]) -> Path:
             "compiled" if speed.compile else "not compiled", "graphed" if speed.cuda_graph else "not graphed",
             trainer.backend,
         )  # fmt: skip
-        record = {"identity": identity, "settings": planning.given_settings(config)}
+        record = {"identity": identity, "settings": given}
         Loop(config, card, examples, trainer, monitors, processes, folder, record, step).run(end)
         log.info("Done. Draw from it with: vca-gen sample --ckpt %s", folder)
         return folder

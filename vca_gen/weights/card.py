@@ -20,6 +20,8 @@ class ModelCard(Settings):
     model: ModelConfig
     flow: FlowConfig = FlowConfig()
     vae: str
+    vae_encoder: str | None = None
+    """The fingerprint of the encoder whose latents the model learned."""
     image_size: int
     class_names: list[str]
     step: int | None = None

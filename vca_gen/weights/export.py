@@ -17,8 +17,14 @@ def export_weights(out: Path, card: ModelCard, tensors: Mapping[str, Tensor], ki
     path = out if out.suffix == ".safetensors" else out / EXPORT_FILE
     if path.exists() and (not is_native(path) or read_header(path)["training"]):
         raise UserError(f"{path} exists and is not an export, so it is left alone. Choose another --out.")
+    if path != out and (out.suffix in (".pt", ".pth", ".bin", ".ckpt") or (out / "checkpoints").exists()):
+        raise UserError(f"An export is a .safetensors file or a folder of its own, and {out} would be neither.")
     vae = Path(card.vae)
-    if path != out and vae.is_absolute() and vae.is_dir():
+    if vae.is_absolute() and not vae.is_dir():
+        raise UserError(f"The model's VAE folder {vae} is gone. Say where it is now with --vae.")
+    if path != out and vae.is_absolute():
+        if (out / "vae").exists() and not path.exists() and (out / "vae").resolve() != vae:
+            raise UserError(f"{out / 'vae'} is not part of an export, so it is left alone. Choose another --out.")
         for file in (*vae.glob("config.json"), *vae.glob("diffusion_pytorch_model*")):
             with atomic_write(out / "vae" / file.name) as scratch:
                 shutil.copyfile(file, scratch)

@@ -1,3 +1,4 @@
+# Written by vca-gen at each start. Edits count only when you pass this file as --config.
 activation_checkpointing: false
 attention: vca
 attention_options:
