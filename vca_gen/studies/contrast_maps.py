@@ -86,7 +86,7 @@ def draw_contrast_maps(
             found = contrast_maps(pipeline.model, layers, noised, t, torch.tensor([label], device=device))
             for row, (block, (head, maps)) in enumerate(found.items()):
                 first, *others = panels[row * columns + 4 * number :][:4]
-                first.imshow(seen)
+                first.imshow(seen.numpy())
                 first.set_title(f"block {block}, head {head}\nnoise {level:g}", fontsize=8)
                 enlarged = F.interpolate(maps[None], backdrop.shape, mode="bilinear")[0]
                 for axes, title, heat in zip(others, _TITLES, enlarged, strict=True):
@@ -95,8 +95,8 @@ def draw_contrast_maps(
                     colours = (
                         {"cmap": "RdBu_r", "vmin": -top} if title == "contrast" else {"cmap": "inferno", "vmin": 0}
                     )
-                    axes.imshow(backdrop, cmap="gray", vmin=0, vmax=255)
-                    axes.imshow(heat, alpha=0.7, vmax=top, **colours)
+                    axes.imshow(backdrop.numpy(), cmap="gray", vmin=0, vmax=255)
+                    axes.imshow(heat.numpy(), alpha=0.7, vmax=top, **colours)
                     axes.set_title(title, fontsize=8)
         for axes in panels:
             axes.set_axis_off()
