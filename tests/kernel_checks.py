@@ -26,7 +26,11 @@ def _errors(fused, run, inputs, dtype):
         for part, pair in enumerate(zip(mine.grad.chunk(3, -1), other.grad.chunk(3, -1), strict=True)):
             errors[f"input {index}, third {part}"] = relative_error(*pair)
     for (name, mine), other in zip(fused.named_parameters(), exact.parameters(), strict=True):
-        if other.grad is not None:
+        if "lambda" in name:
+            # The norm cancels nearly all of this sum, but not its rounding. The gain's gradient has the same terms.
+            size = other.norm() * exact.get_parameter(name.replace("lambda_vectors", "gain")).grad.norm()
+            errors[name] = ((mine.grad - other.grad).norm() / size.clamp(min=other.grad.norm())).item()
+        elif other.grad is not None:
             errors[name] = relative_error(mine.grad, other.grad)
     return errors
 
@@ -36,9 +40,10 @@ def mixer_errors(head_size, grid, pool, dtype, device="cpu", batch=2, heads=2, *
     layer = VisualContrastAttention(heads * head_size, heads, pool, **options).to(device)
     for stage in (layer.stage1, layer.stage2):
         stage.gain.data.uniform_(0.5, 1.5)
+        stage.lambda_vectors.data *= 0.3
     # Where the two maps of a row nearly cancel, the norm magnifies anyone's rounding without bound. A small lambda and
     # streams that are not far apart keep every row clear of that.
-    layer.embedding.data *= 0.5
+    layer.embedding.data *= 0.25
     qkv = torch.randn(batch, grid[0] * grid[1], 3 * heads * head_size, device=device).to(dtype)
     return _errors(layer, lambda module, packed: module.mix(packed, grid), [qkv], dtype)
 
@@ -51,7 +56,5 @@ def block_errors(width, heads, grid, dtype, device="cpu", call=lambda block, *in
 
 
 def assert_within(errors, tolerance):
-    # Lambda's gradient is one sum of terms of both signs, so it carries more of their rounding.
-    limits = {name: tolerance * (10 if "lambda" in name else 1) for name in errors}
-    too_large = {name: error for name, error in errors.items() if not error < limits[name]}
+    too_large = {name: error for name, error in errors.items() if not error < tolerance}
     assert not too_large, too_large
