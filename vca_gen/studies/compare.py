@@ -110,7 +110,7 @@ def _score(run: Path, config: CompareConfig) -> dict[str, Any]:
     settings |= {name: getattr(config, name) for name in ("num_fid_samples", "batch_size", "precision", "backend")}
     settings |= {"ckpt": str(run_checkpoints(run)[-1]), "ref": config.ref or str(config.val_path), "labels": "balanced"}
     scoring = EvaluateConfig.parse(settings | {"out": run / "result.json"})
-    asked = scoring.model_dump(mode="json", exclude={"out", "batch_size", "backend"})
+    asked = scoring.model_dump(mode="json", exclude={"out", "batch_size", "backend", "compile", "cuda_graph"})
     on_main = current_processes().on_main
     result: dict[str, Any] = on_main(lambda: read_json(scoring.out) if scoring.out.exists() else {})
     if result.get("settings") != asked:
