@@ -178,3 +178,7 @@ def test_each_paper_s_protocol_takes_250_network_calls(name, data, sit_run, dit_
     protocol = scored("--config", name, "--ckpt", dit_run if "dit" in name else sit_run, *ours)["protocol"]
     assert (protocol["network_calls"], protocol["cfg_channels"]) == (250, "3")
     assert protocol["cfg_scale"] == (1.5 if "guided" in name else 1)
+
+
+def test_existing_images_cannot_be_swept(data, capsys):
+    assert "need --ckpt" in refusal(capsys, "evaluate", "--samples", data, "--ref", data, "--seed", 0, 1)

@@ -88,3 +88,11 @@ def test_guidance_below_one_warns(sit_run, capsys):
 )
 def test_mistakes(sit_run, capsys, flags, reason):
     assert reason in refusal(capsys, "sample", "--ckpt", sit_run, *flags)
+
+
+def test_an_option_of_another_sampler_is_warned_of(dit_run, capsys):
+    flags = ["--ckpt", dit_run, "--num-sampling-steps", 2, "--eta", 0.5]
+    cli("sample", *flags)
+    assert capsys.readouterr().err.count("--eta has no effect on --sampler ddpm") == 1
+    cli("sample", *flags, "--sampler", "ddim")
+    assert "no effect" not in capsys.readouterr().err

@@ -21,6 +21,12 @@ SAMPLERS: dict[str, tuple[Sampler, ...]] = {
     "DiT": ("ddpm", "ddim"),
     "SiT": ("heun", "euler", "dopri5", "sde", "sde_heun"),
 }
+_SAMPLERS_WITH_OPTION: dict[str, tuple[Sampler, ...]] = {
+    "eta": ("ddim",),
+    "clip_denoised": SAMPLERS["DiT"],
+    **dict.fromkeys(("atol", "rtol"), ("dopri5",)),
+    **dict.fromkeys(("diffusion_form", "diffusion_norm", "last_step", "last_step_size"), ("sde", "sde_heun")),
+}
 
 
 class SamplerConfig(SolverConfig):
@@ -54,6 +60,14 @@ class SamplerConfig(SolverConfig):
         clip = (in_pixels and family == "DiT") if self.clip_denoised is None else self.clip_denoised
         filled: dict[str, Any] = {"sampler": sampler, "clip_denoised": clip}
         return SamplerConfig.parse(self.part(SamplerConfig) | filled)
+
+    def idle_options(self, sampler: Sampler | None) -> list[str]:
+        """Those that were changed from their defaults, and that `sampler` does not read."""
+        return [
+            name
+            for name, readers in _SAMPLERS_WITH_OPTION.items()
+            if sampler not in readers and getattr(self, name) != SamplerConfig.model_fields[name].default
+        ]
 
 
 def guided(

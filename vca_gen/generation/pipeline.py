@@ -23,6 +23,7 @@ from vca_gen.ops.backend import Backend
 from vca_gen.runtime.checked_gpus import is_checked
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.precision import Precision, default_device
+from vca_gen.runtime.settings import flag
 from vca_gen.weights.card import LoadedWeights
 from vca_gen.weights.export import export_weights
 from vca_gen.weights.loading import LoadConfig, load_weights
@@ -106,7 +107,9 @@ class Pipeline:
 
     def check(self, sampling: SamplerConfig, cfg_scales: list[float]) -> None:
         """Raises now what sampling with these settings would raise later."""
-        sampling.resolved(self.card.model.family, self.autoencoder.source == PIXELS)
+        sampler = sampling.resolved(self.card.model.family, self.autoencoder.source == PIXELS).sampler
+        for name in sampling.idle_options(sampler):
+            log.warning("%s has no effect on --sampler %s.", flag(name), sampler)
         for scale in cfg_scales:
             check_guidance(self.card, scale)
 
