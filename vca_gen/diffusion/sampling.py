@@ -63,11 +63,8 @@ class SamplerConfig(SolverConfig):
 
     def idle_options(self, sampler: Sampler | None) -> list[str]:
         """Those that were changed from their defaults, and that `sampler` does not read."""
-        return [
-            name
-            for name, readers in _SAMPLERS_WITH_OPTION.items()
-            if sampler not in readers and getattr(self, name) != SamplerConfig.model_fields[name].default
-        ]
+        changed = self.changed(SamplerConfig)
+        return [name for name, readers in _SAMPLERS_WITH_OPTION.items() if name in changed and sampler not in readers]
 
 
 def guided(

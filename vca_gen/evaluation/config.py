@@ -48,8 +48,8 @@ class EvaluateConfig(ReadConfig, FeatureConfig, SamplerConfig, PipelineConfig):
     def _one_source(self) -> Self:
         if bool(self.ckpt) == bool(self.samples):
             raise ValueError("Give either --ckpt, a model to sample from, or --samples, images that already exist")
-        several = self.all_checkpoints or len(self.ckpt) * len(self.cfg_scale) * len(self.seed) > 1
-        if self.samples and (self.all_checkpoints or len(self.cfg_scale) * len(self.seed) > 1):
+        several = self.all_checkpoints or max(len(self.ckpt), len(self.cfg_scale), len(self.seed)) > 1
+        if self.samples and several:
             raise ValueError("A sweep or several seeds need --ckpt: --samples are images that already exist")
         if self.keeps_images and (several or self.samples):
             raise ValueError("--sample-dir and --save-npz need one checkpoint, one guidance scale and one seed")

@@ -75,6 +75,10 @@ class Settings(BaseModel):
         """The values of the fields that `group` has."""
         return {name: getattr(self, name) for name in group.model_fields}
 
+    def changed(self, group: type["Settings"]) -> list[str]:
+        """The fields of `group` that differ from its defaults."""
+        return [name for name, value in self.part(group).items() if value != group.model_fields[name].default]
+
     def replace(self, **changes: Any) -> Self:
         return self.parse(self.model_dump(exclude_unset=True) | changes)
 

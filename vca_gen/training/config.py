@@ -48,9 +48,7 @@ class RunConfig(TrackerConfig, MonitorConfig, SpeedConfig, FlowConfig, Recipe, D
 
     @model_validator(mode="after")
     def _flow_settings_need_sit(self) -> Self:
-        changed = [
-            name for name, value in self.part(FlowConfig).items() if value != FlowConfig.model_fields[name].default
-        ]
+        changed = self.changed(FlowConfig)
         if changed and self.model.startswith("DiT") and ("model" in self.model_fields_set or not self.init_from):
             raise ValueError(f"{changed[0]} is for SiT models, and --model is {self.model}")
         return self
