@@ -2,9 +2,11 @@
 
 import pytest
 import torch
+from helpers import relative_error
 from kernel_checks import assert_within, block_errors, mixer_errors
 from torch.utils.checkpoint import checkpoint
 
+from vca_gen import set_backend, swap_attention
 from vca_gen.ops.adaln import adaln_forward
 from vca_gen.ops.vca_fused import vca_forward
 
@@ -17,14 +19,34 @@ from vca_gen.ops.vca_fused import vca_forward
         (64, (2, 8), (8, 8), {"local": False}),
         (72, (7, 5), (3, 2), {"joint": False, "half_scale": True}),
         (72, (8, 8), (8, 8), {}),
+        (72, (9, 8), (4, 4), {"prefix": 2, "tiles": "joined-wide"}),
+        (32, (3, 4), (2, 2), {"prefix": 70, "tiles": "by-phase"}),
     ],
 )
 def test_mixer(head_size, grid, pool, options, dtype, tolerance):
     assert_within(mixer_errors(head_size, grid, pool, dtype, **options), tolerance)
 
 
-def test_tokens_split_over_programs():
-    assert_within(mixer_errors(32, (19, 30), (7, 7), torch.float32, batch=1, heads=1), 1e-5)
+@pytest.mark.parametrize(
+    ("head_size", "grid", "options"),
+    [
+        (72, (19, 27), {"batch": 1, "heads": 2}),
+        (32, (19, 27), {"batch": 2, "heads": 1, "prefix": 1, "tiles": "by-phase"}),
+    ],
+)
+def test_tokens_split_over_programs(head_size, grid, options):
+    assert_within(mixer_errors(head_size, grid, (7, 7), torch.float32, **options), 1e-5)
+
+
+def test_a_swapped_vit_takes_the_kernels():
+    import timm
+
+    torch.manual_seed(0)
+    shape = {"img_size": 48, "depth": 1, "embed_dim": 64, "num_heads": 2, "num_classes": 5}
+    model, images = swap_attention(timm.create_model("deit_tiny_patch16_224", **shape)), torch.randn(2, 3, 48, 48)
+    plain = model(images)
+    set_backend(model, "triton")
+    assert 0 < relative_error(model(images), plain) < 1e-5
 
 
 def compiled(block, *inputs):
@@ -35,9 +57,9 @@ def recomputed(block, *inputs):
     return checkpoint(block, *inputs, use_reentrant=False)
 
 
-@pytest.mark.parametrize("call", [compiled, recomputed])
-def test_block_under_autocast(call):
-    assert_within(block_errors(96, 3, (7, 5), torch.float16, call=call), 5e-3)
+@pytest.mark.parametrize(("call", "tiles"), [(compiled, "four-rows"), (recomputed, "two-rows")])
+def test_block_under_autocast(call, tiles):
+    assert_within(block_errors(96, 3, (7, 5), torch.float16, call=call, tiles=tiles), 5e-3)
 
 
 def test_the_ops_keep_their_contracts():

@@ -9,10 +9,10 @@ from vca_gen import VisualContrastAttention, set_backend
 from vca_gen.models.block import Block
 
 
-def _errors(fused, run, inputs, dtype):
+def _errors(fused, run, inputs, dtype, tiles):
     """The relative error of the output, of each input's gradient and of each parameter's."""
     exact = copy.deepcopy(fused).double()
-    set_backend(fused, "triton")
+    set_backend(fused, "triton", tiles)
     set_backend(exact, "reference")
     ours = [tensor.clone().requires_grad_() for tensor in inputs]
     theirs = [tensor.double().requires_grad_() for tensor in inputs]
@@ -35,7 +35,7 @@ def _errors(fused, run, inputs, dtype):
     return errors
 
 
-def mixer_errors(head_size, grid, pool, dtype, device="cpu", batch=2, heads=2, **options):
+def mixer_errors(head_size, grid, pool, dtype, device="cpu", batch=2, heads=2, prefix=0, tiles=None, **options):
     torch.manual_seed(0)
     layer = VisualContrastAttention(heads * head_size, heads, pool, **options).to(device)
     for stage in (layer.stage1, layer.stage2):
@@ -44,15 +44,15 @@ def mixer_errors(head_size, grid, pool, dtype, device="cpu", batch=2, heads=2, *
     # Where the two maps of a row nearly cancel, the norm magnifies anyone's rounding without bound. A small lambda and
     # streams that are not far apart keep every row clear of that.
     layer.embedding.data *= 0.25
-    qkv = torch.randn(batch, grid[0] * grid[1], 3 * heads * head_size, device=device).to(dtype)
-    return _errors(layer, lambda module, packed: module.mix(packed, grid), [qkv], dtype)
+    qkv = torch.randn(batch, prefix + grid[0] * grid[1], 3 * heads * head_size, device=device).to(dtype)
+    return _errors(layer, lambda module, packed: module.mix(packed, grid), [qkv], dtype, {"VCA": tiles})
 
 
-def block_errors(width, heads, grid, dtype, device="cpu", call=lambda block, *inputs: block(*inputs)):
+def block_errors(width, heads, grid, dtype, device="cpu", call=lambda block, *inputs: block(*inputs), tiles=None):
     torch.manual_seed(0)
     block = Block(width, VisualContrastAttention(width, heads, (2, 2))).to(device)
     inputs = [torch.randn(2, grid[0] * grid[1], width, device=device) + 0.5, torch.randn(2, width, device=device)]
-    return _errors(block, lambda module, *tensors: call(module, *tensors, grid), inputs, dtype)
+    return _errors(block, lambda module, *tensors: call(module, *tensors, grid), inputs, dtype, {"adaLN": tiles})
 
 
 def assert_within(errors, tolerance):

@@ -1,7 +1,11 @@
 """What most mixers share: the four projections, and a depthwise convolution on the token grid."""
 
+from typing import Any
+
+import torch
 from torch import Tensor, nn
 
+from vca_gen.ops.depthwise import shifted_sums
 from vca_gen.ops.vca_reference import average_pool, from_grid, split_heads, to_grid
 from vca_gen.runtime.errors import UserError
 
@@ -38,8 +42,17 @@ def depthwise_conv(channels: int, kernel: int = 3, axes: int = 2) -> nn.Conv2d |
     return (nn.Conv2d if axes == 2 else nn.Conv3d)(channels, channels, kernel, padding=kernel // 2, groups=channels)
 
 
-def convolve_tokens(conv: nn.Module, tokens: Tensor, grid: Grid) -> Tensor:
+def _is_plain_depthwise(conv: Any) -> bool:
+    if type(conv) is not nn.Conv2d or conv.bias is None or conv.padding_mode != "zeros":
+        return False
+    shape = conv.kernel_size, conv.stride, conv.padding, conv.dilation
+    return conv.groups == conv.in_channels == conv.out_channels and shape == ((3, 3), (1, 1), (1, 1), (1, 1))
+
+
+def convolve_tokens(conv: Any, tokens: Tensor, grid: Grid) -> Tensor:
     """Applies a convolution to tokens that lie row-major on the grid. Prefix tokens get zero."""
+    if torch.compiler.is_compiling() and _is_plain_depthwise(conv):
+        return from_grid(shifted_sums(to_grid(tokens, grid), conv.weight, conv.bias), tokens.shape[1])
     return from_grid(conv(to_grid(tokens, grid)), tokens.shape[1])
 
 

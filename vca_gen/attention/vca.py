@@ -13,6 +13,7 @@ from vca_gen.attention.projected import Grid, ProjectedMixer, convolve_tokens, d
 from vca_gen.attention.registry import Site, register_attention
 from vca_gen.ops import vca_reference as plain
 from vca_gen.ops.backend import HasKernels
+from vca_gen.ops.tiles import VCA_TILES
 from vca_gen.ops.vca_fused import HEAD_SIZES, MOST_CELLS, fused_vca
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.settings import Settings, Sides
@@ -64,7 +65,7 @@ class VisualContrastAttention(ProjectedMixer, HasKernels):
     A pool of three sides takes volumes. `options` are the other fields of `VCAOptions`.
     """
 
-    kernel_name = "VCA"
+    kernel_name, tile_choices = "VCA", tuple(VCA_TILES)
 
     def __init__(self, dim: int, num_heads: int, pool: Grid | int = (8, 8), depth: int = 0, **options: Any) -> None:
         super().__init__(dim, num_heads)
@@ -95,17 +96,16 @@ class VisualContrastAttention(ProjectedMixer, HasKernels):
         prefix = qkv.shape[1] - math.prod(grid)
         if len(grid) != len(self.pool) or prefix < 0:
             raise UserError(f"The grid {grid} does not fit {qkv.shape[1]} tokens and the pool {self.pool}.")
-        if self.obstacle(qkv.device, qkv.dtype, "the kernels take no prefix tokens" if prefix else None):
+        if self.obstacle(qkv.device, qkv.dtype):
             return self._mix_plainly(qkv, grid)
         assert self.stage1 is not None and self.stage2 is not None and self.embedding is not None
         lams, gains = (torch.stack(pair) for pair in zip(self.stage1(), self.stage2(), strict=True))
         local: Any = None if self.local is None else (self.local.weight, self.local.bias)
-        return fused_vca(
-            qkv, self.embedding, lams, gains, local, self.num_heads, grid, self.pool, self.stage2_scale, self.joint
-        )
+        options = self.num_heads, grid, self.pool, self.stage2_scale, self.joint, self.tiles
+        return fused_vca(qkv, self.embedding, lams, gains, local, *options)
 
-    def _pooled(self, qkv: Tensor, grid: Grid) -> Tensor:
-        image = self.reduce(plain.to_grid(qkv[..., : self.dim], grid))
+    def _pooled(self, queries: Tensor, grid: Grid) -> Tensor:
+        image = self.reduce(plain.to_grid(queries, grid))
         if self.generator == "max":
             largest = F.adaptive_max_pool2d if len(grid) == 2 else F.adaptive_max_pool3d
             return plain.from_grid(largest(image, self.pool))
@@ -125,8 +125,10 @@ class VisualContrastAttention(ProjectedMixer, HasKernels):
         return torch.cat(streams, dim=-2)
 
     def _mix_plainly(self, qkv: Tensor, grid: Grid) -> Tensor:
-        q, k, v = self.heads(qkv)
-        pooled = self._pooled(qkv, grid)
+        # One split serves every use, so that the backward pass joins three gradients once and pads none with zeros.
+        queries, _, values = parts = qkv.chunk(3, dim=-1)
+        q, k, v = (plain.split_heads(part, self.num_heads) for part in parts)
+        pooled = self._pooled(queries, grid)
         contrast = self._contrast_tokens(pooled)
         if self.stage1 is None:
             summary = F.scaled_dot_product_attention(plain.split_heads(pooled, self.num_heads), k, v)
@@ -139,14 +141,16 @@ class VisualContrastAttention(ProjectedMixer, HasKernels):
             lam, gain = self.stage2()
             heads = plain.read_out(q, contrast, summary, lam, gain, self.stage2_scale, self.joint)
         mixed = plain.join_heads(heads)
-        return mixed if self.local is None else mixed + convolve_tokens(self.local, self.values(qkv), grid)
+        return mixed if self.local is None else mixed + convolve_tokens(self.local, values, grid)
 
     def stage1_maps(self, tokens: Tensor, grid: Grid) -> tuple[Tensor, Tensor, Tensor]:
         """A+, A- and A+ - lambda A- of Stage I, each (batch, heads, cells, tokens)."""
         if self.stage1 is None:
             raise UserError("This VCA layer has no contrast in Stage I, so it has no maps to draw.")
         qkv = self.qkv(tokens)
-        logits = self._contrast_tokens(self._pooled(qkv, grid)) @ self.heads(qkv)[1].mT * self.stage1_scale
+        logits = (
+            self._contrast_tokens(self._pooled(qkv[..., : self.dim], grid)) @ self.heads(qkv)[1].mT * self.stage1_scale
+        )
         positive, negative = logits.softmax(-1).chunk(2, dim=-2)
         return positive, negative, positive - self.stage1()[0] * negative
 

@@ -1,10 +1,23 @@
 """The adaLN-Zero block and the output layer. Attribute names are those of the original DiT's files."""
 
+import math
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vca_gen.ops.adaln import NORM_EPS, WIDTH_MULTIPLE, add_gated, fused_adaln, modulate
 from vca_gen.ops.backend import HasKernels
+from vca_gen.ops.tiles import ADALN_TILES
+from vca_gen.ops.vca_reference import at_least_fp32
+
+
+def gelu(x: Tensor) -> Tensor:
+    """The tanh form. Compiled, it is written with the equal sigmoid, which costs a fraction of a tanh."""
+    if not torch.compiler.is_compiling():
+        return F.gelu(x, approximate="tanh")
+    wide = at_least_fp32(x)
+    return (wide * torch.sigmoid(math.sqrt(8 / math.pi) * (wide + 0.044715 * wide**3))).to(x.dtype)
 
 
 class MLP(nn.Module):
@@ -14,11 +27,11 @@ class MLP(nn.Module):
         self.fc2 = nn.Linear(4 * width, width)
 
     def forward(self, tokens: Tensor) -> Tensor:
-        return self.fc2(F.gelu(self.fc1(tokens), approximate="tanh"))
+        return self.fc2(gelu(self.fc1(tokens)))
 
 
 class Block(HasKernels):
-    kernel_name = "adaLN"
+    kernel_name, tile_choices = "adaLN", tuple(ADALN_TILES)
 
     def __init__(self, width: int, mixer: nn.Module, mlp_norm_eps: float = NORM_EPS) -> None:
         super().__init__()
@@ -37,9 +50,9 @@ class Block(HasKernels):
         if self.obstacle(stream.device, shift.dtype):
             stream = add_gated(stream, self.attn(modulate(stream, shift, scale), grid), gate)
             return add_gated(stream, self.mlp(modulate(stream, mlp_shift, mlp_scale, self.mlp_norm_eps)), mlp_gate)
-        stream, tokens = fused_adaln(stream, None, None, shift, scale)
-        stream, tokens = fused_adaln(stream, self.attn(tokens, grid), gate, mlp_shift, mlp_scale)
-        return fused_adaln(stream, self.mlp(tokens), mlp_gate, None, None)[0]
+        stream, tokens = fused_adaln(stream, None, None, shift, scale, self.tiles)
+        stream, tokens = fused_adaln(stream, self.attn(tokens, grid), gate, mlp_shift, mlp_scale, self.tiles)
+        return fused_adaln(stream, self.mlp(tokens), mlp_gate, None, None, self.tiles)[0]
 
 
 class FinalLayer(nn.Module):

@@ -10,11 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vca_gen.ops.tiles import ADALN_TILES
+
 NORM_EPS = 1e-6
 WIDTH_MULTIPLE = 32
-# Not yet timed on a GPU.
-FORWARD_TILES = {"BLOCK": 4, "num_warps": 4}
-BACKWARD_TILES = {"BLOCK": 4, "CHUNK": 32, "num_warps": 4}
+_BACKWARD_CHUNK = 32
+_DEFAULT_TILES = next(iter(ADALN_TILES))
 
 
 def modulate(stream: Tensor, shift: Tensor, scale: Tensor, eps: float = NORM_EPS) -> Tensor:
@@ -26,12 +27,13 @@ def add_gated(stream: Tensor, update: Tensor, gate: Tensor) -> Tensor:
     return torch.addcmul(stream, update, gate[:, None])
 
 
-def _sizes(stream: Tensor, gate: Tensor | None, scale: Tensor | None) -> dict[str, Any]:
+def _sizes(stream: Tensor, gate: Tensor | None, scale: Tensor | None, tiles: str) -> dict[str, Any]:
     _, tokens, width = stream.shape
     (stride,) = {vector.stride(0) for vector in (gate, scale) if vector is not None}
     channels = math.gcd(width, 256)
     halves = {"GATED": gate is not None, "NORMED": scale is not None}
-    return {"N": tokens, "STRIDE": stride, "PIECES": width // channels, "CHANNELS": channels, **halves}
+    launch = {"EPS": NORM_EPS, "BLOCK": ADALN_TILES[tiles].block, "num_warps": ADALN_TILES[tiles].warps}
+    return {"N": tokens, "STRIDE": stride, "PIECES": width // channels, "CHANNELS": channels, **halves, **launch}
 
 
 def _like(stream: Tensor, source: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
@@ -40,21 +42,22 @@ def _like(stream: Tensor, source: Tensor | None, dtype: torch.dtype | None = Non
 
 
 def _forward_outputs(
-    stream: Tensor, update: Tensor | None, gate: Tensor | None, shift: Tensor | None, scale: Tensor | None
+    stream: Tensor, update: Tensor | None, gate: Tensor | None, shift: Tensor | None, scale: Tensor | None, *_: Any
 ) -> tuple[Tensor, Tensor]:
     return _like(stream, gate, stream.dtype), _like(stream, scale)
 
 
 @torch.library.custom_op("vca_gen::adaln_forward", mutates_args=())
 def adaln_forward(
-    stream: Tensor, update: Tensor | None, gate: Tensor | None, shift: Tensor | None, scale: Tensor | None
-) -> tuple[Tensor, Tensor]:
+    stream: Tensor, update: Tensor | None, gate: Tensor | None, shift: Tensor | None, scale: Tensor | None,
+    tiles: str = _DEFAULT_TILES,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     from vca_gen.ops import adaln_kernels
 
     outputs = _forward_outputs(stream, update, gate, shift, scale)
     with torch.cuda.device_of(stream):
-        adaln_kernels.adaln_forward[math.ceil(stream.shape[1] / FORWARD_TILES["BLOCK"]), len(stream)](
-            stream, update, gate, shift, scale, *outputs, **_sizes(stream, gate, scale), **FORWARD_TILES
+        adaln_kernels.adaln_forward[math.ceil(stream.shape[1] / ADALN_TILES[tiles].block), len(stream)](
+            stream, update, gate, shift, scale, *outputs, **_sizes(stream, gate, scale, tiles)
         )
     return outputs
 
@@ -63,7 +66,7 @@ def _backward_outputs(
     dnew_stream: Tensor, dmodulated: Tensor | None, new_stream: Tensor | None, update: Tensor | None, *_: Any
 ) -> tuple[Tensor, Tensor, Tensor]:
     batch, tokens, width = dnew_stream.shape
-    chunks = (tokens - 1) // BACKWARD_TILES["CHUNK"] + 1
+    chunks = (tokens - 1) // _BACKWARD_CHUNK + 1
     shares = dnew_stream.new_empty(batch, chunks, 3, width, dtype=torch.float32)
     return _like(dnew_stream, new_stream), _like(dnew_stream, update), shares
 
@@ -71,7 +74,7 @@ def _backward_outputs(
 @torch.library.custom_op("vca_gen::adaln_backward", mutates_args=())
 def adaln_backward(
     dnew_stream: Tensor, dmodulated: Tensor | None, new_stream: Tensor | None, update: Tensor | None,
-    gate: Tensor | None, scale: Tensor | None,
+    gate: Tensor | None, scale: Tensor | None, tiles: str = _DEFAULT_TILES,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     from vca_gen.ops import adaln_kernels
 
@@ -79,7 +82,7 @@ def adaln_backward(
     with torch.cuda.device_of(dnew_stream):
         adaln_kernels.adaln_backward[outputs[2].shape[1], len(dnew_stream)](
             new_stream, update, gate, scale, dnew_stream, dmodulated, *outputs,
-            **_sizes(dnew_stream, gate, scale), **BACKWARD_TILES,
+            CHUNK=_BACKWARD_CHUNK, **_sizes(dnew_stream, gate, scale, tiles),
         )  # fmt: skip
     return outputs
 
@@ -92,8 +95,11 @@ class _FusedAdaLN(torch.autograd.Function):
     """A Function, as a custom op may not hand its input back, and the stream's two gradients are summed in-kernel."""
 
     @staticmethod
-    def forward(ctx: Any, stream: Tensor, update: Any, gate: Any, shift: Any, scale: Any) -> tuple[Tensor, Tensor]:
-        new_stream, modulated = adaln_forward(stream, update, gate, shift, scale)
+    def forward(
+        ctx: Any, stream: Tensor, update: Any, gate: Any, shift: Any, scale: Any, tiles: str
+    ) -> tuple[Tensor, Tensor]:
+        new_stream, modulated = adaln_forward(stream, update, gate, shift, scale, tiles)
+        ctx.tiles = tiles
         normed = stream if gate is None else new_stream
         ctx.save_for_backward(None if scale is None else normed, update, gate, scale)
         return stream.view_as(stream) if gate is None else new_stream, modulated
@@ -101,16 +107,17 @@ class _FusedAdaLN(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dnew_stream: Tensor, dmodulated: Tensor) -> tuple[Tensor | None, ...]:
         normed, update, gate, scale = ctx.saved_tensors
-        dstream, dupdate, shares = adaln_backward(
-            dnew_stream.contiguous(), None if scale is None else dmodulated.contiguous(), normed, update, gate, scale
-        )
+        upstream = dnew_stream.contiguous(), None if scale is None else dmodulated.contiguous()
+        dstream, dupdate, shares = adaln_backward(*upstream, normed, update, gate, scale, ctx.tiles)
         dgate, dshift, dscale = shares.sum(1).to((gate if scale is None else scale).dtype).unbind(1)
         gated = (None, None) if gate is None else (dupdate, dgate)
-        return (dnew_stream, *gated, None, None) if scale is None else (dstream, *gated, dshift, dscale)
+        return (dnew_stream, *gated, None, None, None) if scale is None else (dstream, *gated, dshift, dscale, None)
 
 
 def fused_adaln(
-    stream: Tensor, update: Tensor | None, gate: Tensor | None, shift: Tensor | None, scale: Tensor | None
-) -> tuple[Tensor, Tensor]:
+    stream: Tensor, update: Tensor | None, gate: Tensor | None, shift: Tensor | None, scale: Tensor | None,
+    tiles: str | None = None,
+) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Gate, shift and scale must be slices of one tensor, as a block's modulation layer gives them."""
-    return _FusedAdaLN.apply(stream.contiguous(), None if update is None else update.contiguous(), gate, shift, scale)
+    update = None if update is None else update.contiguous()
+    return _FusedAdaLN.apply(stream.contiguous(), update, gate, shift, scale, tiles or _DEFAULT_TILES)

@@ -7,15 +7,11 @@ PIECES tiles of CHANNELS, since widths such as 384 and 1152 are far from a power
 import triton
 import triton.language as tl
 
-from vca_gen.ops.adaln import NORM_EPS
-
-EPS = tl.constexpr(NORM_EPS)
-
 
 @triton.jit
 def adaln_forward(
     stream, update, gate, shift, scale, new_stream, modulated,
-    N: tl.constexpr, STRIDE: tl.constexpr, GATED: tl.constexpr, NORMED: tl.constexpr,
+    N: tl.constexpr, STRIDE: tl.constexpr, GATED: tl.constexpr, NORMED: tl.constexpr, EPS: tl.constexpr,
     PIECES: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     C: tl.constexpr = PIECES * CHANNELS
@@ -38,7 +34,7 @@ def adaln_forward(
         for piece in tl.static_range(PIECES):
             tl.store(new_stream + rows + piece * CHANNELS, pieces[piece], valid)
     if NORMED:
-        mean, shrink = _moments(pieces, total, PIECES, C)
+        mean, shrink = _moments(pieces, total, PIECES, C, EPS)
         for piece in tl.static_range(PIECES):
             factor = 1.0 + tl.load(scale + per_image + piece * CHANNELS).to(tl.float32)
             y = (pieces[piece] - mean) * shrink * factor + tl.load(shift + per_image + piece * CHANNELS).to(tl.float32)
@@ -46,7 +42,7 @@ def adaln_forward(
 
 
 @triton.jit
-def _moments(pieces, total, PIECES: tl.constexpr, C: tl.constexpr):
+def _moments(pieces, total, PIECES: tl.constexpr, C: tl.constexpr, EPS: tl.constexpr):
     mean = tl.sum(total, 1)[:, None] * (1.0 / C)
     squares = tl.zeros_like(total)
     for piece in tl.static_range(PIECES):
@@ -57,7 +53,7 @@ def _moments(pieces, total, PIECES: tl.constexpr, C: tl.constexpr):
 @triton.jit
 def adaln_backward(
     new_stream, update, gate, scale, dnew_stream, dmodulated, dstream, dupdate, shares,
-    N: tl.constexpr, STRIDE: tl.constexpr, GATED: tl.constexpr, NORMED: tl.constexpr,
+    N: tl.constexpr, STRIDE: tl.constexpr, GATED: tl.constexpr, NORMED: tl.constexpr, EPS: tl.constexpr,
     PIECES: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     """`shares` is (B, chunks, 3, C): each chunk's share of the gradients of gate, shift and scale."""
@@ -84,7 +80,7 @@ def adaln_backward(
                 dys += (tl.load(dmodulated + rows + piece * CHANNELS, valid, 0.0).to(tl.float32),)
                 total += xs[piece]
         if NORMED:
-            mean, shrink = _moments(xs, total, PIECES, C)
+            mean, shrink = _moments(xs, total, PIECES, C, EPS)
             along, plain = tl.zeros_like(total), tl.zeros_like(total)
             units, dunits, next_dshifts, next_dscales, through_norm = (), (), (), (), ()
             for piece in tl.static_range(PIECES):

@@ -2,12 +2,12 @@
 
 import importlib.util
 import os
+from collections.abc import Mapping
 from typing import Literal
 
 import torch
 from torch import nn
 
-from vca_gen.runtime.checked_gpus import is_checked
 from vca_gen.runtime.errors import UserError
 
 Backend = Literal["auto", "reference", "triton"]
@@ -17,10 +17,12 @@ _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 @torch.compiler.assume_constant_result
 def hardware_obstacle(backend: Backend, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Why no kernel should run on this device in this format, or None."""
+    """Why no kernel can run on this device in this format under this backend, or None."""
+    if backend == "reference":
+        return "it was asked for"
     if not _HAS_TRITON:
         return "Triton is not installed"
-    if backend == "triton" and _INTERPRETED:
+    if _INTERPRETED:
         return "Triton's interpreter computes bf16 wrongly" if dtype == torch.bfloat16 else None
     if device.type != "cuda" or torch.version.hip:
         return "the kernels need an NVIDIA GPU"
@@ -28,8 +30,6 @@ def hardware_obstacle(backend: Backend, device: torch.device, dtype: torch.dtype
         return "the kernels need bf16 or fp16"
     if torch.cuda.get_device_capability(device) < (8, 0):
         return "the kernels need an Ampere GPU or newer"
-    if backend == "auto" and not is_checked(device):
-        return "the kernels have not been checked on this kind of GPU; --backend triton tries them"
     return None
 
 
@@ -38,6 +38,10 @@ class HasKernels(nn.Module):
 
     backend: Backend = "auto"
     kernel_name: str
+    tile_choices: tuple[str, ...] = ("default",)
+    """The ways to launch the kernel, for the self-check to time."""
+    tiles: str | None = None
+    """The one that the self-check chose. Until it has, `auto` takes the plain path and `triton` the first."""
 
     def shape_obstacle(self) -> str | None:
         """Why the kernels do not cover this module's options, or None."""
@@ -45,18 +49,23 @@ class HasKernels(nn.Module):
 
     def obstacle(self, device: torch.device, dtype: torch.dtype, input_obstacle: str | None = None) -> str | None:
         """Why this module takes the plain path, or None. An explicit `triton` that cannot run is an error."""
-        if self.backend == "reference":
-            return "it was asked for"
         reason = hardware_obstacle(self.backend, device, dtype) or self.shape_obstacle() or input_obstacle
         if reason and self.backend == "triton":
             raise UserError(f"--backend triton cannot run {self.kernel_name}: {reason}. Use --backend auto.")
-        return reason
+        return reason or ("no self-check chose the kernel" if self.backend == "auto" and not self.tiles else None)
 
 
-def set_backend(model: nn.Module, backend: Backend) -> None:
+def set_backend(model: nn.Module, backend: Backend, tiles: Mapping[str, str] | None = None) -> None:
+    """Puts every fused op in `model` on a backend.
+
+    Args:
+        model: Any module. One without fused ops is left as it is.
+        backend: `reference` is plain PyTorch, `triton` the kernels, and `auto` the kernels that `tiles` names.
+        tiles: For each kernel's name, the way to launch it, as the self-check reports them.
+    """
     for module in model.modules():
         if isinstance(module, HasKernels):
-            module.backend = backend
+            module.backend, module.tiles = backend, (tiles or {}).get(module.kernel_name)
 
 
 def describe_backend(model: nn.Module, device: torch.device, dtype: torch.dtype) -> str:
@@ -65,6 +74,6 @@ def describe_backend(model: nn.Module, device: torch.device, dtype: torch.dtype)
     for module in model.modules():
         if isinstance(module, HasKernels):
             reason = module.obstacle(device, dtype)
-            verdict = f"reference ({reason})" if reason else "triton (the kernels cover this device, format and shape)"
+            verdict = f"reference ({reason})" if reason else f"triton ({module.tiles or module.tile_choices[0]})"
             verdicts.setdefault(verdict, []).append(module.kernel_name)
     return "; ".join(f"{' and '.join(dict.fromkeys(names))}: {verdict}" for verdict, names in verdicts.items())

@@ -78,32 +78,20 @@ def inverse_rms(main, tail, D: tl.constexpr, MAIN: tl.constexpr):
 
 
 @triton.jit
-def stage2_weights(positive, negative, SCALE: tl.constexpr, CELLS: tl.constexpr, JOINT: tl.constexpr):
-    """Stage II's two maps from their logits, each as exponentials and the factor that normalises a row."""
-    if positive.shape[1] > CELLS:
-        real = tl.arange(0, positive.shape[1])[None, :] < CELLS
-        positive = tl.where(real, positive, float("-inf"))
-        negative = tl.where(real, negative, float("-inf"))
-    if JOINT:
-        top_positive = tl.max(tl.maximum(positive, negative), 1) * (SCALE * LOG2E)
-        top_negative = top_positive
-    else:
-        top_positive = tl.max(positive, 1) * (SCALE * LOG2E)
-        top_negative = tl.max(negative, 1) * (SCALE * LOG2E)
-    positive = tl.exp2(positive * (SCALE * LOG2E) - top_positive[:, None])
-    negative = tl.exp2(negative * (SCALE * LOG2E) - top_negative[:, None])
-    if JOINT:
-        share_positive = 1.0 / tl.sum(positive + negative, 1)
-        share_negative = share_positive
-    else:
-        share_positive = 1.0 / tl.sum(positive, 1)
-        share_negative = 1.0 / tl.sum(negative, 1)
-    return positive * share_positive[:, None], negative * share_negative[:, None]
+def add_to_head(pointer, rows, valid, main, tail, STRIDE: tl.constexpr, D: tl.constexpr, MAIN: tl.constexpr):
+    old, old_tail = load_head(pointer, rows, valid, STRIDE, D, MAIN)
+    store_head(pointer, rows, valid, main + old, tail + old_tail, STRIDE, D, MAIN)
 
 
 @triton.jit
-def neighbour(tokens, TAP: tl.constexpr, GH: tl.constexpr, GW: tl.constexpr):
-    """The token under one of the nine taps, and whether it lies on the grid."""
-    y = tokens // GW + (TAP // 3 - 1)
-    x = tokens % GW + (TAP % 3 - 1)
-    return tokens + ((TAP // 3 - 1) * GW + TAP % 3 - 1), (y >= 0) & (y < GH) & (x >= 0) & (x < GW)
+def norm_backward(dy, dy_tail, z, z_tail, gain, D: tl.constexpr, MAIN: tl.constexpr):
+    """For y = gain z / rms(z): dz, the gain's gradient, and each row's dz . z in closed form."""
+    g, g_tail = load_gain(gain, D, MAIN)
+    shrink = inverse_rms(z, z_tail, D, MAIN)
+    z, z_tail = z * shrink, z_tail * shrink
+    dy, dy_tail = dy.to(tl.float32), dy_tail.to(tl.float32)
+    dgain, dgain_tail = dy * z, dy_tail * z_tail
+    along = head_sum(dgain * g, dgain_tail * g_tail, D, MAIN)
+    dz = (dy * g - z * (along * (1.0 / D))) * shrink
+    dz_tail = (dy_tail * g_tail - z_tail * (along * (1.0 / D))) * shrink
+    return dz, dz_tail, tl.sum(dgain, 0), tl.sum(dgain_tail, 0), along * (EPS * shrink * shrink)

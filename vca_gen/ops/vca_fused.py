@@ -5,20 +5,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vca_gen.ops.tiles import VCA_TILES
+
 HEAD_SIZES = (32, 64, 72)
 MOST_CELLS = 64
+_DEFAULT_TILES = next(iter(VCA_TILES))
 
 
 @torch.library.custom_op("vca_gen::vca_forward", mutates_args=())
 def vca_forward(
     qkv: Tensor, embedding: Tensor, lams: Tensor, gains: Tensor, taps: Tensor | None,
-    heads: int, grid: list[int], pool: list[int], scale: float, joint: bool,
+    heads: int, grid: list[int], pool: list[int], scale: float, joint: bool, tiles: str = _DEFAULT_TILES,
 ) -> list[Tensor]:  # fmt: skip
     from vca_gen.ops import vca_launch
 
     with torch.cuda.device_of(qkv):
-        problem = vca_launch.Problem(qkv.contiguous(), heads, grid, pool)
-        return vca_launch.forward(problem, embedding, lams, gains, taps, scale, joint)
+        problem = vca_launch.Problem(qkv.contiguous(), heads, grid, pool, scale, joint, VCA_TILES[tiles])
+        return vca_launch.forward(problem, embedding, lams, gains, taps)
 
 
 @vca_forward.register_fake
@@ -32,13 +35,13 @@ def _forward_shapes(qkv: Tensor, embedding: Tensor, _lams: Any, _gains: Any, _ta
 @torch.library.custom_op("vca_gen::vca_backward", mutates_args=())
 def vca_backward(
     qkv: Tensor, saved: list[Tensor], dout: Tensor, lams: Tensor, gains: Tensor, taps: Tensor | None,
-    heads: int, grid: list[int], pool: list[int], scale: float, joint: bool,
+    heads: int, grid: list[int], pool: list[int], scale: float, joint: bool, tiles: str = _DEFAULT_TILES,
 ) -> list[Tensor]:  # fmt: skip
     from vca_gen.ops import vca_launch
 
     with torch.cuda.device_of(qkv):
-        problem = vca_launch.Problem(qkv.contiguous(), heads, grid, pool)
-        return vca_launch.backward(problem, saved, dout.contiguous(), lams, gains, taps, scale, joint)
+        problem = vca_launch.Problem(qkv.contiguous(), heads, grid, pool, scale, joint, VCA_TILES[tiles])
+        return vca_launch.backward(problem, saved, dout.contiguous(), lams, gains, taps)
 
 
 @vca_backward.register_fake
@@ -62,7 +65,7 @@ def _differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ..
     dqkv, dcontrast, dstage1, dstage2, *dtaps = vca_backward(qkv, saved, gradients[0], lams, gains, taps, *ctx.options)
     dstages = torch.stack([dstage1, dstage2]).sum((1, 2))
     dembedding = dcontrast.sum(0, dtype=torch.float32)
-    return dqkv, dembedding, dstages[:, -1], dstages[:, :-1], dtaps[0].sum(0) if dtaps else None, *[None] * 5
+    return dqkv, dembedding, dstages[:, -1], dstages[:, :-1], dtaps[0].sum(0) if dtaps else None, *[None] * 6
 
 
 vca_forward.register_autograd(_differentiate, setup_context=_save)
@@ -70,9 +73,9 @@ vca_forward.register_autograd(_differentiate, setup_context=_save)
 
 def fused_vca(
     qkv: Tensor, embedding: Tensor, lams: Tensor, gains: Tensor, local: tuple[Tensor, Tensor] | None,
-    heads: int, grid: tuple[int, ...], pool: tuple[int, ...], scale: float, joint: bool,
+    heads: int, grid: tuple[int, ...], pool: tuple[int, ...], scale: float, joint: bool, tiles: str | None = None,
 ) -> Tensor:  # fmt: skip
     """`lams` (2,) and `gains` (2, head size) hold both stages'; `local` is the convolution's weight and bias."""
     taps = None if local is None else torch.cat([local[0].flatten(1).T, local[1][None]]).float().contiguous()
     parameters = (tensor.float().contiguous() for tensor in (embedding, lams, gains))
-    return vca_forward(qkv, *parameters, taps, heads, list(grid), list(pool), scale, joint)[0]
+    return vca_forward(qkv, *parameters, taps, heads, list(grid), list(pool), scale, joint, tiles or _DEFAULT_TILES)[0]

@@ -7,22 +7,14 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from vca_gen.ops import vca_backward_kernels as backward_kernels
-from vca_gen.ops import vca_forward_kernels as forward_kernels
+from vca_gen.ops import vca_kernels as kernels
+from vca_gen.ops.tiles import VCATiles
 
-# Chosen by the compiler's register and spill counts for sm_90, and not yet timed on a GPU. They are fixed because
-# autotuning costs minutes and makes runs differ.
-TILES: dict[str, dict[str, int]] = {
-    "pool_forward": {"BLOCK": 8, "CHANNELS": 128, "num_warps": 4},
-    "stage1_forward": {"BLOCK": 64, "num_warps": 4, "num_stages": 3},
-    "stage2_forward": {"BLOCK": 64, "num_warps": 4},
-    "stage2_backward": {"BLOCK": 64, "STAGES": 2, "num_warps": 4},
-    "stage1_backward": {"BLOCK": 64, "num_warps": 4, "num_stages": 2},
-    "pool_backward": {"BLOCK": 16, "CHANNELS": 128, "num_warps": 4},
-    "depthwise_backward": {"BLOCK": 8, "CHANNELS": 64, "num_warps": 4},
-}
+_BLOCK = 64
 _ENOUGH_PROGRAMS = 700
 _SHORTEST_CHUNK = 256
+# Left to itself, ptxas can settle for 32 registers in a large kernel and keep all the rest on the stack.
+_OPTIONS = {"BLOCK": _BLOCK, "STAGES": 2, "num_warps": 4, "num_stages": 1, "maxnreg": 255}
 
 
 def _widest_window(source: int, target: int) -> int:
@@ -36,10 +28,9 @@ class Problem:
     heads: int
     grid: list[int]
     pool: list[int]
-
-    @property
-    def batch(self) -> int:
-        return self.qkv.shape[0]
+    scale: float
+    joint: bool
+    tiles: VCATiles
 
     @property
     def tokens(self) -> int:
@@ -53,53 +44,51 @@ class Problem:
     def cells(self) -> int:
         return self.pool[0] * self.pool[1]
 
-    def new(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self.qkv.new_empty(self.batch, *shape, dtype=dtype)
+    @property
+    def padded_cells(self) -> int:
+        return max(16, next_power_of_2(self.cells))
 
-    def head_sizes(self) -> dict[str, int]:
-        size = self.width // self.heads
-        padded = max(16, next_power_of_2(self.cells))
-        return {
-            "HEADS": self.heads,
-            "D": size,
-            "MAIN": 1 << size.bit_length() - 1,
-            "CELLS": self.cells,
-            "PADDED": padded,
-        }
-
-    def chunk(self, programs_per_chunk: int, block: int) -> int:
+    @property
+    def chunk(self) -> int:
         """Tokens for one program: all of them, unless that would leave the GPU short of programs."""
-        chunks = min(cdiv(_ENOUGH_PROGRAMS, programs_per_chunk), cdiv(self.tokens, _SHORTEST_CHUNK))
-        return cdiv(self.tokens, next_power_of_2(chunks) * block) * block
+        chunks = min(cdiv(_ENOUGH_PROGRAMS, len(self.qkv) * self.heads), max(1, self.tokens // _SHORTEST_CHUNK))
+        return cdiv(self.tokens, next_power_of_2(chunks) * _BLOCK) * _BLOCK
 
-    def pool_launch(self, kernel: Any, tiles: dict[str, int], source: list[int], target: list[int], *args: Any) -> None:
-        programs = cdiv(target[0] * target[1], tiles["BLOCK"]) * cdiv(self.width, tiles["CHANNELS"])
-        spans = map(_widest_window, source, target)
-        kernel[programs, self.batch](*args, self.width, *self.grid, *self.pool, *spans, **tiles)
+    @property
+    def chunks(self) -> int:
+        return cdiv(self.tokens, self.chunk)
+
+    def new(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self.qkv.new_empty(len(self.qkv), *shape, dtype=dtype)
+
+    def launch(self, kernel: Any, tensors: list[Any], first: Any, last: Any, chunk: int, **sizes: int) -> None:
+        size, chunks = self.width // self.heads, cdiv(self.tokens, chunk)
+        kernel[self.heads * chunks, len(self.qkv)](
+            self.qkv, *tensors, first.value, last.value, chunk, chunks, self.heads, size, 1 << size.bit_length() - 1,
+            self.tokens - self.grid[0] * self.grid[1], *self.grid, *self.pool, self.padded_cells,
+            SCALE=self.scale, JOINT=self.joint, **sizes, **_OPTIONS,
+        )  # fmt: skip
 
 
-def forward(
-    problem: Problem, embedding: Tensor, lams: Tensor, gains: Tensor, taps: Tensor | None, scale: float, joint: bool
-) -> list[Tensor]:
+def forward(problem: Problem, embedding: Tensor, lams: Tensor, gains: Tensor, taps: Tensor | None) -> list[Tensor]:
     """The output, and then what the backward pass needs."""
-    qkv, batch, heads, sizes = problem.qkv, problem.batch, problem.heads, problem.head_sizes()
-    out = problem.new(problem.tokens, problem.width)
-    contrast, parts = (problem.new(2, problem.cells, problem.width) for _ in range(2))
-    summary = problem.new(problem.cells, problem.width)
-    log_sums = problem.new(heads, 2, problem.cells, dtype=torch.float32)
+    heads, cells, width, chunks = problem.heads, problem.cells, problem.width, problem.chunks
+    outputs = [problem.new(*shape, width) for shape in ((problem.tokens,), (2, cells), (cells,), (2, cells))]
+    outputs.append(problem.new(heads, 2, cells, dtype=torch.float32))
+    # Stage I's result for each chunk stays in fp32, since its two streams are yet to be subtracted.
+    pieces = problem.new(chunks if chunks > 1 else 0, 2, cells, width, dtype=torch.float32)
+    piece_sums = problem.new(heads, chunks, 2, cells, dtype=torch.float32)
+    tensors = [embedding, lams, gains, taps, *outputs, pieces, piece_sums]
+    span_y, span_x = map(_widest_window, problem.grid, problem.pool)
+    sizes = {"SPAN_Y": span_y, "SPAN_X": span_x, "MY_CELLS": next_power_of_2(cdiv(problem.padded_cells, chunks))}
 
-    problem.pool_launch(
-        forward_kernels.pool_forward, TILES["pool_forward"], problem.grid, problem.pool, qkv, embedding, contrast
-    )
-    forward_kernels.stage1_forward[(batch * heads,)](
-        qkv, contrast, lams, gains, summary, parts, log_sums, problem.tokens, **sizes, **TILES["stage1_forward"]
-    )
-    tiles = TILES["stage2_forward"]
-    forward_kernels.stage2_forward[heads * cdiv(problem.tokens, tiles["BLOCK"]), batch](
-        qkv, contrast, summary, lams[1:], gains[1], taps, out, *problem.grid,
-        SCALE=scale, JOINT=joint, LOCAL=taps is not None, **sizes, **tiles,
-    )  # fmt: skip
-    return [out, contrast, summary, parts, log_sums]
+    if problem.tiles.joined and chunks == 1:
+        problem.launch(kernels.vca_forward, tensors, kernels.POOL, kernels.READ_OUT, problem.chunk, **sizes)
+        return outputs
+    for phase in (kernels.POOL, kernels.ATTEND, *[kernels.JOIN] * (chunks > 1)):
+        problem.launch(kernels.vca_forward, tensors, phase, phase, problem.chunk, **sizes)
+    problem.launch(kernels.vca_forward, tensors, kernels.READ_OUT, kernels.READ_OUT, _BLOCK, **sizes)
+    return outputs
 
 
 def _sum_chunks(shares: Tensor) -> Tensor:
@@ -107,39 +96,41 @@ def _sum_chunks(shares: Tensor) -> Tensor:
 
 
 def backward(
-    problem: Problem, saved: list[Tensor], dout: Tensor, lams: Tensor, gains: Tensor, taps: Tensor | None,
-    scale: float, joint: bool,
-) -> list[Tensor]:  # fmt: skip
+    problem: Problem, saved: list[Tensor], dout: Tensor, lams: Tensor, gains: Tensor, taps: Tensor | None
+) -> list[Tensor]:
     """The gradient of qkv, and then each image's share of the embedding's, each stage's and the taps'."""
-    contrast, summary, parts, log_sums = saved
-    qkv, batch, heads, width, sizes = problem.qkv, problem.batch, problem.heads, problem.width, problem.head_sizes()
-    chunk = problem.chunk(batch * heads, max(TILES["stage1_backward"]["BLOCK"], TILES["stage2_backward"]["BLOCK"]))
-    chunks = cdiv(problem.tokens, chunk)
-    dqkv = torch.empty_like(qkv)
-    dcontrast, dsummary = problem.new(chunks, 2, problem.cells, width), problem.new(chunks, problem.cells, width)
-    dstage1 = problem.new(heads, sizes["D"] + 1, dtype=torch.float32)
-    dstage2 = problem.new(chunks, heads, sizes["D"] + 1, dtype=torch.float32)
-
-    backward_kernels.stage2_backward[heads * chunks, batch](
-        qkv, contrast, summary, lams[1:], gains[1], dout, dqkv, dcontrast, dsummary, dstage2, problem.tokens,
-        SCALE=scale, JOINT=joint, CHUNK=chunk, **sizes, **TILES["stage2_backward"],
-    )  # fmt: skip
-    backward_kernels.stage1_backward[heads * chunks, batch](
-        qkv, contrast, parts, log_sums, lams, gains, _sum_chunks(dsummary), dqkv, dcontrast, dstage1, problem.tokens,
-        CHUNK=chunk, **sizes, **TILES["stage1_backward"],
-    )  # fmt: skip
-    dcontrast = _sum_chunks(dcontrast)
-    problem.pool_launch(
-        backward_kernels.pool_backward, TILES["pool_backward"], problem.pool, problem.grid, dcontrast, dqkv
-    )
-    gradients = [dqkv, dcontrast, dstage1, _sum_chunks(dstage2)]
-    if taps is not None:
-        tiles = TILES["depthwise_backward"]
-        strips = cdiv(width, tiles["CHANNELS"])
-        chunk = problem.chunk(batch * strips, tiles["BLOCK"])
-        dtaps = problem.new(cdiv(problem.tokens, chunk), 10, width, dtype=torch.float32)
-        backward_kernels.depthwise_backward[strips * dtaps.shape[1], batch](
-            qkv, taps, dout, dqkv, dtaps, width, *problem.grid, chunk, **tiles
+    heads, cells, width, chunks, tiles = problem.heads, problem.cells, problem.width, problem.chunks, problem.tiles
+    dqkv = torch.empty_like(problem.qkv)
+    dcontrast, dsummary = problem.new(chunks, 2, cells, width), problem.new(chunks, cells, width)
+    dstage1, dstage2, dtaps, row_terms = (
+        problem.new(*shape, dtype=torch.float32)
+        for shape in (
+            (heads, width // heads + 1),
+            (chunks, heads, width // heads + 1),
+            (chunks, 10, width),
+            (heads, 4, problem.tokens),
         )
-        gradients.append(_sum_chunks(dtaps))
-    return gradients
+    )
+    span_y, span_x = map(_widest_window, problem.pool, problem.grid)
+    # A head with a tail leaves no registers for a wider block.
+    cell_block = tiles.cell_block if (width // heads).bit_count() == 1 else min(32, tiles.cell_block)
+    sizes = {"SPAN_Y": span_y, "SPAN_X": span_x, "CELL_BLOCK": cell_block, "TAP_BLOCK": tiles.tap_block}
+
+    def launch(first: Any, last: Any, chunk: int = problem.chunk) -> None:
+        tensors = [lams, gains, taps, *saved, dout, dqkv, dcontrast, dsummary, dstage1, dstage2, dtaps, row_terms]
+        problem.launch(kernels.vca_backward, tensors, first, last, chunk, **sizes)
+
+    def run(*phases: Any) -> None:
+        for first, last in [(phases[0], phases[-1])] if tiles.joined else zip(phases, phases, strict=True):
+            launch(first, last)
+
+    if tiles.joined and chunks == 1:
+        launch(kernels.BY_TOKEN, kernels.UNPOOL)
+        dcontrast = _sum_chunks(dcontrast)
+    else:
+        run(kernels.BY_TOKEN, kernels.BY_CELL)
+        dsummary = _sum_chunks(dsummary)
+        run(kernels.SUMMARY, *[kernels.TAPS] * (taps is not None))
+        dcontrast = _sum_chunks(dcontrast)
+        launch(kernels.UNPOOL, kernels.UNPOOL, _BLOCK)
+    return [dqkv, dcontrast, dstage1, _sum_chunks(dstage2), *([] if taps is None else [_sum_chunks(dtaps)])]
