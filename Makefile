@@ -29,7 +29,8 @@ test: lint
 
 gpu-check: .venv/.installed-dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("This needs an NVIDIA GPU.")'
+	$(BIN)/vca-gen doctor
 	$(BIN)/pytest --numprocesses 4 -m gpu
 	$(BIN)/vca-gen bench
-	$(BIN)/python tests/measure_loop.py
-	$(BIN)/python tests/measure_vae.py
+	$(BIN)/python benchmarks/measure_loop.py
+	$(BIN)/python benchmarks/measure_vae.py

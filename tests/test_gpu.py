@@ -9,12 +9,15 @@ from kernel_checks import assert_within, block_errors, mixer_errors
 
 from vca_gen import Pipeline
 from vca_gen.diffusion.flow import FlowConfig, FlowObjective
+from vca_gen.models.config import ModelConfig, shape_of
+from vca_gen.selfcheck.decide import self_check
+from vca_gen.selfcheck.paths import FastPathConfig, Job
 from vca_gen.training.recipe import Recipe
 from vca_gen.training.speed import SpeedConfig
 from vca_gen.training.step import Batch, TrainStep
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
-FASTEST = ["--backend", "triton", "--cuda-graph"]
+FASTEST = ["--compile", "--backend", "triton", "--cuda-graph"]
 TOLERANCES = {torch.bfloat16: 3e-2, torch.float16: 4e-3}
 
 
@@ -39,6 +42,8 @@ def images(tmp_path):
         (64, (64, 64), (8, 8), {}),
         (72, (16, 16), (8, 8), {}),
         (72, (27, 35), (5, 6), {}),
+        (64, (14, 14), (7, 7), {"prefix": 1, "tiles": "joined-wide"}),
+        (72, (16, 16), (8, 8), {"tiles": "by-phase"}),
     ],
 )
 def test_mixer_against_float64(head_size, grid, pool, options, dtype):
@@ -71,7 +76,7 @@ def test_the_fast_path_follows_the_plain_loss_curve(images, tmp_path, precision)
 
 @pytest.mark.parametrize("extra", [[], ["--activation-checkpointing"]])
 def test_a_graph_changes_nothing_under_a_schedule_accumulation_and_resume(images, tmp_path, extra):
-    flags = ["--micro-batch-size", 4, "--backend", "triton", *extra]
+    flags = ["--micro-batch-size", 4, "--compile", "--backend", "triton", *extra]
     eager = curve(images, tmp_path / "eager", *flags, "--no-cuda-graph")
     curve(images, tmp_path / "graphed", *flags, "--cuda-graph", steps=23)
     graphed = curve(images, tmp_path / "graphed", *flags, "--cuda-graph")
@@ -109,7 +114,7 @@ def test_a_graphed_step_skips_bad_batches_without_a_sync():
 
 @pytest.mark.parametrize("graphed", [False, True])
 def test_a_one_rank_nccl_group_changes_nothing(graphed):
-    speed = SpeedConfig(backend="triton", cuda_graph=graphed, micro_batch_size=2)
+    speed = SpeedConfig(compile=True, backend="triton", cuda_graph=graphed, micro_batch_size=2)
     alone, _ = stepped(speed)
     dist.init_process_group("nccl", f"tcp://127.0.0.1:{free_port()}", rank=0, world_size=1)
     try:
@@ -133,6 +138,13 @@ def test_the_graphed_denoiser_draws_the_same_pictures(images, tmp_path, model, s
         return np.stack(result.images).astype(float)
 
     assert np.abs(draw(compile=True, cuda_graph=True, backend="triton") - draw(precision="fp32")).mean() < 1
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_the_self_check_finds_nothing_wrong(training):
+    job = Job(model=ModelConfig.parse(shape_of("DiT-S/2")), training=training, precision="bf16", batch=32)
+    findings = self_check(job, FastPathConfig(), torch.device("cuda")).findings
+    assert len(findings) >= 7 and not {name: each.problem for name, each in findings.items() if each.problem}
 
 
 def test_a_vae_cache_and_inception_on_the_gpu(images, tmp_path, vae_folder, inception_weights):

@@ -1,5 +1,6 @@
 """The kernels without a GPU: their numbers in Triton's interpreter, and their compilation for real targets."""
 
+import math
 import os
 import subprocess
 import sys
@@ -9,12 +10,10 @@ import torch
 from helpers import ROOT, nano, refusal, train_arguments
 
 from vca_gen.ops import backend
-from vca_gen.runtime import checked_gpus
-from vca_gen.training.speed import SpeedConfig
 
 pytest.importorskip("triton", reason="Triton comes with torch on Linux only")
 # The least that any card of that generation gives one program.
-SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
+SHARED_MEMORY = {80: 163 * 1024, 89: 99 * 1024, 90: 227 * 1024}
 
 
 def test_every_output_and_gradient_in_the_interpreter():
@@ -25,13 +24,31 @@ def test_every_output_and_gradient_in_the_interpreter():
     assert result.returncode == 0, result.stdout[-4000:]
 
 
-@pytest.mark.parametrize(("capability", "dtype"), [(80, torch.float16), (90, torch.bfloat16)])
-def test_kernels_compile_and_fit_at_xl_s_head_size(capability, dtype):
-    from cross_compile import compile_block
+@pytest.mark.parametrize("head_size", [64, 72])
+@pytest.mark.parametrize(("capability", "dtype"), [(80, torch.float16), (89, torch.bfloat16), (90, torch.bfloat16)])
+def test_kernels_compile_and_fit_registers_and_shared_memory(capability, dtype, head_size):
+    """The default launches at 256 tokens, with every phase but one. benchmarks/kernel_resources.py has the rest."""
+    from cross_compile import compile_block, stack_bytes
 
-    kernels = compile_block(capability, 288, 4, dtype)
-    assert len({kernel.name for kernel in kernels}) == 9
-    assert all(kernel.asm["cubin"] and kernel.metadata.shared <= SHARED_MEMORY[capability] for kernel in kernels)
+    kernels = compile_block(capability, 4 * head_size, 4, dtype)
+    assert {kernel.name for kernel in kernels} == {"vca_forward", "vca_backward", "adaln_forward", "adaln_backward"}
+    assert max(kernel.metadata.shared for kernel in kernels) <= SHARED_MEMORY[capability]
+    assert max(map(stack_bytes, kernels)) <= 128
+
+
+def test_a_long_sequence_fills_a_large_gpu_and_a_short_one_takes_one_launch(monkeypatch):
+    import triton
+    from cross_compile import run_block
+
+    launches = []
+    monkeypatch.setattr(
+        triton.JITFunction, "run", lambda kernel, *_, grid, **__: launches.append((kernel.__name__, grid))
+    )
+    run_block(24, 6, torch.bfloat16, side=64, batch=16)
+    assert min(math.prod(grid) for name, grid in launches if name == "vca_forward") >= 4 * 132
+    launches.clear()
+    run_block(24, 6, torch.bfloat16, batch=32)
+    assert [name for name, _ in launches if "vca" in name] == ["vca_forward", "vca_backward"]
 
 
 def test_an_explicit_triton_that_cannot_run_is_an_error(data, capsys):
@@ -39,17 +56,9 @@ def test_an_explicit_triton_that_cannot_run_is_an_error(data, capsys):
     assert "--backend triton cannot run" in refusal(capsys, *arguments)
 
 
-def test_auto_keeps_off_a_gpu_that_has_not_been_checked(monkeypatch):
-    gpu = torch.device("cuda")
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
-    for checked, trusted in (((), False), (((9, 0),), True)):
-        monkeypatch.setattr(checked_gpus, "CHECKED", checked)
-        speed = SpeedConfig(precision="bf16").on_device(gpu, 1)
-        assert speed.compile and speed.cuda_graph == trusted
-        assert ("not been checked" in backend.describe_backend(nano(), gpu, torch.bfloat16)) != trusted
-
-
 def test_auto_says_what_the_kernels_do_not_cover(monkeypatch):
     monkeypatch.setattr(backend, "hardware_obstacle", lambda *_: None)
-    verdict = backend.describe_backend(nano(attention_options={"pool": 16}), torch.device("cuda"), torch.bfloat16)
+    model = nano(attention_options={"pool": 16})
+    backend.set_backend(model, "auto", {"adaLN": "four-rows", "VCA": "joined"})
+    verdict = backend.describe_backend(model, torch.device("cuda"), torch.bfloat16)
     assert "adaLN: triton" in verdict and "VCA: reference (the kernels cover 2-D pools of up to 64 cells)" in verdict

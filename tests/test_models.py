@@ -92,8 +92,8 @@ def test_wrong_names_and_sizes_are_named():
 
 
 LAYERS = """
-    runtime | ops diffusion | attention data metrics | models | weights | generation | evaluation | training | studies
-    | cli
+    runtime | ops diffusion | attention data metrics | models | selfcheck weights | generation | evaluation | training
+    | studies | trials | cli
 """
 
 

@@ -81,7 +81,7 @@ def test_inspect_counts_and_draws(data, sit_run, tmp_path, capsys):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU would compile every contender")
 def test_bench_times_every_contender(tmp_path, capsys):
     cases = ["--mixer", "2x64x64x2", "1x256x64x2", "--train", "Nano/8:2", "--sample", "Nano/8:2"]
-    cli("bench", *cases, "--seconds", 0.001, "--out", "bench.json")
+    cli("bench", *cases, "--no-compile", "--seconds", 0.001, "--out", "bench.json")
     rows = json.loads((tmp_path / "bench.json").read_text())["rows"]
     for part in ("training step", "sampling step"):
         assert [row["contender"] for row in rows if row["part"] == part] == [

@@ -5,35 +5,29 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import torch
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, Field
 
 from vca_gen.cli.parsing import read_settings
-from vca_gen.data.autoencoder import SD_CHANNELS, SD_STRIDE, SD_VAES, load_autoencoder, vae_source
 from vca_gen.data.classes import class_index
 from vca_gen.data.images import open_image, to_array
 from vca_gen.diffusion.sampling import SamplerConfig, Share
 from vca_gen.generation.pipeline import Pipeline, PipelineConfig
 from vca_gen.models.backbone import empty_model
-from vca_gen.models.config import ModelConfig, shape_of
+from vca_gen.models.config import ModelConfig
 from vca_gen.models.cost import multiply_adds, parameter_count
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import check_output
-from vca_gen.runtime.settings import UserPath, as_items
+from vca_gen.runtime.settings import Settings, UserPath, as_items
 from vca_gen.runtime.tables import markdown_table
 from vca_gen.studies.contrast_maps import contrast_layers, draw_contrast_maps
+from vca_gen.studies.named_model import NamedModelConfig
 from vca_gen.training.config import TrainConfig
 from vca_gen.weights.loading import load_weights
 
 
-class InspectConfig(SamplerConfig, PipelineConfig):
+class InspectConfig(SamplerConfig, NamedModelConfig, PipelineConfig):
     ckpt: str | None = None
     """A trained model. Without it, --model is counted."""
-    attention: str = "vca"
-    """With --model: the mixer."""
-    attention_options: dict[str, Any] = {}
-    """With --model: its options."""
-    channels: PositiveInt = 3
-    """With --model and --vae none: the image's channels."""
     maps: bool | None = None
     """Draw the contrast maps. Any of the flags that follow implies it."""
     image: UserPath | None = None
@@ -52,18 +46,10 @@ class InspectConfig(SamplerConfig, PipelineConfig):
     """Of the generated image and of the noise."""
 
 
-def _untrained(config: InspectConfig) -> ModelConfig:
-    if config.model is None:
-        raise UserError("Give --ckpt for a trained model, or a name such as --model DiT-S/2.")
-    size, source = config.image_size or 256, vae_source(config.vae or "ema")
-    if source in SD_VAES.values():  # Counting needs no download.
-        inputs = size // SD_STRIDE, SD_CHANNELS
-    else:
-        autoencoder = load_autoencoder(source, config.channels)
-        inputs = autoencoder.latent_side(size), autoencoder.channels
-    given: dict[str, Any] = {"attention": config.attention, "attention_options": config.attention_options}
-    given |= {"input_size": inputs[0], "in_channels": inputs[1], "num_classes": config.num_classes or 1000}
-    return ModelConfig.parse(shape_of(config.model) | given)
+def without_training_only(values: dict[str, Any], settings: type[Settings]) -> dict[str, Any]:
+    """A training config describes a model too, so what only training reads is let through."""
+    passed_over = TrainConfig.model_fields.keys() - settings.model_fields.keys()
+    return {name: value for name, value in values.items() if name not in passed_over}
 
 
 def _costs(config: ModelConfig) -> str:
@@ -101,16 +87,16 @@ def _draw(pipeline: Pipeline, config: InspectConfig) -> None:
 
 
 def run(summary: str, arguments: Sequence[str]) -> None:
-    # A training config describes a model too, so what only training reads is let through.
-    passed_over = TrainConfig.model_fields.keys() - InspectConfig.model_fields.keys()
     values = read_settings("inspect", summary, InspectConfig, arguments, positional="ckpt")
-    config = InspectConfig.parse({name: value for name, value in values.items() if name not in passed_over})
+    config = InspectConfig.parse(without_training_only(values, InspectConfig))
     implied = bool(config.model_fields_set & {"image", "class_labels", "blocks", "noise_levels", "out"})
     draws = implied if config.maps is None else config.maps
     if config.ckpt is None:
         if draws:
             raise UserError("Contrast maps need a trained model. Give --ckpt.")
-        print(_costs(_untrained(config)))
+        if config.model is None:
+            raise UserError("Give --ckpt for a trained model, or a name such as --model DiT-S/2.")
+        print(_costs(config.named_model(config.model)))
         return
     loaded = load_weights(config.ckpt, config)
     print(_costs(loaded.card.model))

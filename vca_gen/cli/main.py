@@ -27,6 +27,7 @@ VERBS = {
     "compare": "Train and score several attentions under the same conditions.",
     "inspect": "Count a model's parameters and multiply-adds, and draw its contrast maps.",
     "bench": "Time the mixer, a training step and a sampling step.",
+    "doctor": "Try compilation, the kernels and the CUDA graph on this machine, and print a report.",
     "configs": "List the shipped configs, or show one.",
 }
 

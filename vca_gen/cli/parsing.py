@@ -1,26 +1,22 @@
 """Flags and config files, made from a class of settings. Values stay text until the settings convert them."""
 
 import argparse
-import importlib
 import logging
 import re
-import runpy
-import sys
 import types
 import typing
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, NoReturn
 
 from vca_gen.attention.registry import list_attentions
 from vca_gen.runtime.config_files import merge, parse_yaml, read_config
 from vca_gen.runtime.errors import UserError, suggestion
+from vca_gen.runtime.plugins import load_plugin
 from vca_gen.runtime.settings import Settings, as_items, as_list, flag
 
 log = logging.getLogger(__name__)
 # A flag for one of a pair also drops the other from a config file.
 _RIVALS = (("max_steps", "epochs"), ("run_dir", "results_dir"), ("ckpt", "samples"))
-_PLUGINS_LOADED: set[str] = set()
 
 
 class _Parser(argparse.ArgumentParser):
@@ -86,20 +82,6 @@ def _respelt(arguments: Sequence[str]) -> list[str]:
     return words
 
 
-def _load_plugin(name: str) -> None:
-    if name in _PLUGINS_LOADED:
-        return
-    try:
-        if name.endswith(".py"):
-            runpy.run_path(name)
-        else:
-            sys.path.append(str(Path.cwd()))
-            importlib.import_module(name)
-    except (ModuleNotFoundError, FileNotFoundError) as error:
-        raise UserError(f"--plugin {name} could not be imported: {error}.") from None
-    _PLUGINS_LOADED.add(name)
-
-
 def settings_from_file(name: str, settings: type[Settings]) -> dict[str, Any]:
     values = {}
     for key, value in read_config(name).items():
@@ -157,7 +139,7 @@ def read_settings(
     for name in given.pop("config", []):
         values = merge(values, settings_from_file(name, settings))
     for plugin in (*as_list(values.pop("plugin", [])), *given.pop("plugin", [])):
-        _load_plugin(plugin)
+        load_plugin(plugin)
     for name in given:
         if dict in _alternatives(settings.model_fields[name].annotation):
             given[name] = _mapping(given[name], name)

@@ -1,5 +1,6 @@
 """Between uint8 images and what the model sees: a VAE's scaled latents, or pixels in [-1, 1]."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +110,10 @@ def _load_network(source: str) -> Any:
     from diffusers import AutoencoderKL
 
     try:
-        network, report = AutoencoderKL.from_pretrained(source, output_loading_info=True)
+        with warnings.catch_warnings():
+            # diffusers passes the hub an argument that the hub has dropped, which no user can mend.
+            warnings.filterwarnings("ignore", "The `local_dir_use_symlinks` argument is deprecated")
+            network, report = AutoencoderKL.from_pretrained(source, output_loading_info=True)
         if report["missing_keys"]:
             raise ValueError(f"it has no tensor {report['missing_keys'][0]}")
     except (OSError, ValueError, RuntimeError) as error:

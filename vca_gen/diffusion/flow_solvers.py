@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vca_gen.diffusion.flow import AnyCase, FlowConfig, PathPoint, path_at
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.precision import widest_float
 from vca_gen.runtime.settings import Settings
 
 Drift = Callable[[Tensor, float], Tensor]
@@ -82,15 +83,16 @@ def solve_ode(field: FlowField, x: Tensor, method: str, steps: int, solver: Solv
     if method == "dopri5":
         from torchdiffeq import odeint
 
+        times = torch.tensor([start, end], dtype=widest_float(x.device), device=x.device)
         # Left alone, the solver steps past the end and interpolates back, and there the field is undefined.
         return odeint(
             lambda t, state: field.velocity(state, min(float(t), end)),
             x,
-            torch.tensor([start, end], dtype=torch.float64, device=x.device),
+            times,
             method="dopri5",
             atol=solver.atol,
             rtol=solver.rtol,
-            options={"step_t": torch.tensor([end], dtype=torch.float64, device=x.device)},
+            options={"step_t": times[1:], "dtype": times.dtype},
         )[-1]
     for now, then in _intervals(start, end, steps):
         x = _advance(field.velocity, x, now, then, heun=method == "heun")

@@ -61,6 +61,12 @@ class SamplerConfig(SolverConfig):
         filled: dict[str, Any] = {"sampler": sampler, "clip_denoised": clip}
         return SamplerConfig.parse(self.part(SamplerConfig) | filled)
 
+    def planned_calls(self) -> int | None:
+        """Network calls for one batch, where they are known beforehand."""
+        steps, has_last_step = self.num_sampling_steps, self.last_step != "none" and self.last_step_size > 0
+        counts = {"dopri5": None, "heun": 2 * steps, "sde_heun": 2 * steps - has_last_step}
+        return counts.get(str(self.sampler), steps)
+
     def idle_options(self, sampler: Sampler | None) -> list[str]:
         """Those that were changed from their defaults, and that `sampler` does not read."""
         changed = self.changed(SamplerConfig)

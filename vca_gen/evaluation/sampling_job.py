@@ -17,7 +17,7 @@ from vca_gen.evaluation.summary import Summary, summarise
 from vca_gen.generation.pipeline import Pipeline
 from vca_gen.metrics.features import Extractor
 from vca_gen.runtime.precision import device_name
-from vca_gen.runtime.processes import Processes
+from vca_gen.runtime.processes import Processes, current_processes
 from vca_gen.runtime.seeds import generator_for
 
 log = logging.getLogger(__name__)
@@ -43,7 +43,9 @@ class SamplingJob:
     ) -> None:
         card, count = pipeline.card, config.num_fid_samples or STANDARD_COUNT
         self.extractor, self.config = extractor, config
-        self.generator = generator = pipeline.generator(config, scale, seed, config.batch_size, count)
+        self.generator = generator = pipeline.generator(
+            config, scale, seed, config.batch_size, count, current_processes().gather
+        )
         self.labels = sample_labels(config.labels, count, card.model.num_classes, seed)
         decisive: dict[str, Any] = {
             "weights_sha256": weights_sha256,
@@ -69,6 +71,8 @@ class SamplingJob:
             "attention": card.model.attention,
             "image_size": card.image_size,
             "backend": generator.denoiser.backend,
+            "compiled": generator.denoiser.compiled,
+            "graphed": generator.denoiser.graphed,
             "device": device_name(pipeline.device),
         }
 

@@ -1,7 +1,8 @@
 """The model as a sampler calls it: in a chosen precision, counted, and for a long job compiled and graphed."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -10,15 +11,12 @@ from vca_gen.models.backbone import Backbone
 from vca_gen.ops.backend import Backend, describe_backend, set_backend
 from vca_gen.runtime.graphs import Graphed
 from vca_gen.runtime.precision import DTYPES, Precision, computing_in, resolve_precision
-
-# Parameters x tokens x images x calls. An estimate: about a minute of eager sampling at 150 TFLOP/s, which is what
-# saving a third of the time needs to pay for compiling.
-_WORK_THAT_REPAYS_COMPILING = 4e15
+from vca_gen.selfcheck.paths import FastPath, Job
 
 
-def repays_compiling(model: Backbone, image_calls: int) -> bool:
-    work = sum(parameter.numel() for parameter in model.parameters()) * model.pos_embed.shape[1] * image_calls
-    return model.pos_embed.is_cuda and work > _WORK_THAT_REPAYS_COMPILING
+def repays_compiling(model: Backbone, image_calls: int, batch_size: int = 32) -> bool:
+    job = Job(model=model.config, training=False, precision="auto", batch=batch_size)
+    return job.repays_checking(image_calls, model.pos_embed.device)
 
 
 class Denoiser:
@@ -29,24 +27,28 @@ class Denoiser:
         backend: Backend = "auto",
         compiled: bool = False,
         graphed: bool = False,
+        tiles: Mapping[str, str] | None = None,
     ) -> None:
         self.device = model.pos_embed.device
         self.precision = resolve_precision(precision, self.device)
         self.compiled, self.graphed, self.calls = compiled, graphed, 0
         self._graphs: dict[int, Callable[..., Tensor]] = {}
         dtype = DTYPES[self.precision]
-        if compiled:
+        if compiled or tiles:
             model = copy.deepcopy(model)
             # Autocast would make these same casts again in every call.
             for layer in model.modules():
                 if isinstance(layer, nn.Linear):
                     layer.to(dtype)
+        if compiled:
             model.compile_blocks()
         self.model = model
-        # Triton compiles its kernels too, which a short job would wait on.
-        short_job = backend == "auto" and not compiled
-        set_backend(model, "reference" if short_job else backend)
-        self.backend = "reference (nothing to compile)" if short_job else describe_backend(model, self.device, dtype)
+        set_backend(model, backend, tiles)
+        self.backend = describe_backend(model, self.device, dtype)
+
+    @classmethod
+    def on_path(cls, model: Backbone, precision: Precision, path: FastPath) -> Self:
+        return cls(model, precision, path.backend, path.compile, path.cuda_graph, path.tiles)
 
     def _forward(self, x: Tensor, t: Tensor, labels: Tensor) -> Tensor:
         with torch.no_grad(), computing_in(self.precision, self.device):

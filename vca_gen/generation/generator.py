@@ -55,11 +55,7 @@ class ImageGenerator:
         self.sampling = self.sampling.resolved(self.card.model.family, self.card.vae == PIXELS)
 
     def planned_calls(self) -> int | None:
-        """Network calls for one batch, where they are known beforehand."""
-        config, steps = self.sampling, self.sampling.num_sampling_steps
-        has_last_step = config.last_step != "none" and config.last_step_size > 0
-        counts = {"dopri5": None, "heun": 2 * steps, "sde_heun": 2 * steps - has_last_step}
-        return counts.get(str(config.sampler), steps)
+        return self.sampling.planned_calls()
 
     def latents(self, indices: Sequence[int], labels: Sequence[int]) -> Tensor:
         model, device, count = self.card.model, self.denoiser.device, len(indices)

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import torch
 from PIL.Image import Image
@@ -19,11 +19,11 @@ from vca_gen.data.images import to_pil
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.generation.denoiser import Denoiser, repays_compiling
 from vca_gen.generation.generator import ImageGenerator, check_guidance
-from vca_gen.ops.backend import Backend
-from vca_gen.runtime.checked_gpus import is_checked
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.precision import Precision, default_device
+from vca_gen.runtime.precision import Precision, default_device, resolve_precision
 from vca_gen.runtime.settings import flag
+from vca_gen.selfcheck.decide import Gather, alone, log_fallbacks, self_check
+from vca_gen.selfcheck.paths import FastPathConfig, Job
 from vca_gen.weights.card import LoadedWeights
 from vca_gen.weights.export import export_weights
 from vca_gen.weights.loading import LoadConfig, load_weights
@@ -31,19 +31,13 @@ from vca_gen.weights.loading import LoadConfig, load_weights
 log = logging.getLogger(__name__)
 
 
-class PipelineConfig(LoadConfig):
+class PipelineConfig(FastPathConfig, LoadConfig):
     vae: str | None = None
     """Another decoder: ema, mse, a hub id or a folder. By default the one the model was trained with."""
     precision: Precision = "auto"
     """auto is bf16 on a GPU and fp32 on a CPU."""
     vae_precision: Precision = "auto"
     """The VAE's number format. auto is tf32."""
-    backend: Backend = "auto"
-    """Plain PyTorch or the fused kernels. auto keeps a job that is not compiled on the plain path."""
-    compile: bool | Literal["auto"] = "auto"
-    """Compile the model. auto does so on a GPU when the job is long enough to repay it."""
-    cuda_graph: bool | Literal["auto"] = "auto"
-    """Replay the model as a CUDA graph. auto does so in a compiled job, on a kind of GPU that has been checked."""
 
 
 @dataclass(frozen=True)
@@ -79,7 +73,7 @@ class Pipeline:
         if isinstance(device, torch.dtype):
             raise UserError("The weights stay in fp32. Choose a format with from_pretrained(path, precision='bf16').")
         self.model.to(device)
-        self._denoisers: dict[bool, Denoiser] = {}
+        self._denoisers: dict[str, Denoiser] = {}
         return self
 
     @property
@@ -114,19 +108,20 @@ class Pipeline:
             check_guidance(self.card, scale)
 
     def generator(
-        self, sampling: SamplerConfig, cfg_scale: float, seed: int, batch_size: int, count: int
+        self, sampling: SamplerConfig, cfg_scale: float, seed: int, batch_size: int, count: int, gather: Gather = alone
     ) -> ImageGenerator:
-        """For a job of `count` images, which decides whether compiling pays."""
-        config = self.config
-        calls = count * sampling.num_sampling_steps * (1 if cfg_scale == 1 else 2)
-        compiled = repays_compiling(self.model, calls) if config.compile == "auto" else config.compile
-        graphed = (compiled and is_checked(self.device)) if config.cuda_graph == "auto" else config.cuda_graph
-        if graphed and self.device.type != "cuda":
-            raise UserError("--cuda-graph needs a GPU.")
-        if compiled not in self._denoisers:
-            self._denoisers[compiled] = Denoiser(self.model, config.precision, config.backend, compiled, graphed)
-        denoiser = self._denoisers[compiled]
-        return ImageGenerator(denoiser, self.card, self.autoencoder, sampling, cfg_scale, seed, min(batch_size, count))
+        """For a job of `count` images, which decides whether the self-check pays. Ranks agree through `gather`."""
+        batch_size, halves = min(batch_size, count), 1 if cfg_scale == 1 else 2
+        steps = sampling.resolved(self.card.model.family, False).planned_calls() or sampling.num_sampling_steps
+        path, precision = self.config.asked_path(self.device), resolve_precision(self.config.precision, self.device)
+        if any(gather(repays_compiling(self.model, count * steps * halves, batch_size * halves))):
+            job = Job(model=self.card.model, training=False, precision=precision, batch=batch_size * halves)
+            verdict = self_check(job, self.config, self.device, gather)
+            log_fallbacks(verdict)
+            path = verdict.path
+        if (key := path.model_dump_json()) not in self._denoisers:
+            self._denoisers[key] = Denoiser.on_path(self.model, precision, path)
+        return ImageGenerator(self._denoisers[key], self.card, self.autoencoder, sampling, cfg_scale, seed, batch_size)
 
     def __call__(
         self,

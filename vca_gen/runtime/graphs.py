@@ -16,13 +16,21 @@ class Graphed(Generic[T]):
     Each call does the function's work exactly once: the warm-up calls are real ones, and capture runs nothing.
     """
 
-    def __init__(self, function: Callable[..., T]) -> None:
-        self._function = function
-        self._stream = torch.cuda.Stream()
+    def __init__(self, function: Callable[..., T], device: torch.device | None = None) -> None:
+        """`device` is where the function works: by default that of its first input, or else the current one."""
+        self._function, self._device = function, device
         self._calls = 0
         self._graph: torch.cuda.CUDAGraph | None = None
 
     def __call__(self, *inputs: torch.Tensor) -> T:
+        # A capture records only the work on its stream's device, so a graph on another would replay nothing.
+        self._device = self._device or (inputs[0].device if inputs else torch.device("cuda"))
+        with torch.cuda.device(self._device):
+            return self._call(inputs)
+
+    def _call(self, inputs: tuple[torch.Tensor, ...]) -> T:
+        if self._calls == 0:
+            self._stream = torch.cuda.Stream(self._device)
         self._calls += 1
         if self._calls <= _WARM_UP_CALLS:
             return self._warm_up(inputs)

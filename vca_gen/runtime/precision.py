@@ -1,17 +1,49 @@
 """Number formats: which one a device gets, and the contexts that apply it."""
 
+import functools
+import logging
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal, cast
 
 import torch
+from torch._functorch import config as compiler_config
 
+from vca_gen.runtime.errors import first_line
+from vca_gen.runtime.launchers import launcher_precision
+
+log = logging.getLogger(__name__)
+_CARD_DEVICE = Path("/dev/nvidiactl")
 Precision = Literal["auto", "fp32", "tf32", "bf16", "fp16"]
 DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
+def why_no_gpu() -> str | None:
+    """Where the machine has an NVIDIA card that PyTorch cannot use, the reason."""
+    if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not _CARD_DEVICE.exists():
+        return None
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:  # The second is what a build without CUDA raises.
+        return first_line(error)
+    return None
+
+
+@functools.cache
+def _warn_of_an_unusable_gpu() -> None:
+    if reason := why_no_gpu():
+        log.warning("Working on the CPU, because PyTorch %s cannot use the GPU: %s", torch.__version__, reason)
+
+
 def default_device() -> torch.device:
+    _warn_of_an_unusable_gpu()
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
 
 
 def device_name(device: torch.device) -> str:
@@ -21,20 +53,31 @@ def device_name(device: torch.device) -> str:
 def resolve_precision(precision: Precision, device: torch.device) -> Precision:
     if precision != "auto":
         return precision
+    if asked := launcher_precision():
+        return cast(Precision, asked)
     if device.type != "cuda":
         return "fp32"
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
 
+def _set_fp32_precisions(matmul: str, conv: str, rnn: str) -> None:
+    """Through both of PyTorch's interfaces, since reading the older one raises while the two disagree."""
+    backends: Any = torch.backends
+    backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32 = matmul == "tf32", conv == "tf32"
+    backends.cuda.matmul.fp32_precision = matmul
+    backends.cudnn.conv.fp32_precision, backends.cudnn.rnn.fp32_precision = conv, rnn
+
+
 @contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
     """PyTorch's default allows TF32 in convolutions and forbids it in products, so both are set."""
-    before = torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32
-    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = allowed
+    backends: Any = torch.backends
+    before = [each.fp32_precision for each in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)]
+    _set_fp32_precisions(*["tf32" if allowed else "ieee"] * 3)
     try:
         yield
     finally:
-        torch.backends.cuda.matmul.allow_tf32, torch.backends.cudnn.allow_tf32 = before
+        _set_fp32_precisions(*before)
 
 
 @contextmanager
@@ -42,5 +85,6 @@ def computing_in(precision: Precision, device: torch.device) -> Iterator[None]:
     dtype = DTYPES[precision]
     # A cached cast would be baked into a CUDA graph and go stale.
     autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
-    with tf32(precision != "fp32"), autocast:
+    # Backward passes run outside autocast. The compiler assumes otherwise, and would halve a layer's fp32 regions.
+    with tf32(precision != "fp32"), autocast, compiler_config.patch(backward_pass_autocast="off"):
         yield

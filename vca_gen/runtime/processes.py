@@ -12,6 +12,8 @@ import torch
 import torch.distributed as dist
 
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.launchers import check_accelerate_config, choose_gloo_interface
+from vca_gen.runtime.precision import default_device
 
 T = TypeVar("T")
 
@@ -20,19 +22,17 @@ class Processes:
     """Ranks agree over a CPU channel, so that waiting on a slow disk neither stalls a GPU nor meets NCCL's timeout."""
 
     def __init__(self) -> None:
-        from accelerate import Accelerator, DistributedDataParallelKwargs
+        from accelerate import Accelerator
 
+        check_accelerate_config()
+        choose_gloo_interface()
+        on_gpu = default_device().type == "cuda"
         # Without cpu=True, torchrun on CPUs gives unrelated processes that all believe they are rank 0.
-        # Precision and compilation are the step's own business, whatever the user's Accelerate config says.
-        self.accelerator = Accelerator(
-            cpu=not torch.cuda.is_available(),
-            mixed_precision="no",
-            dynamo_backend="no",
-            kwargs_handlers=[DistributedDataParallelKwargs(gradient_as_bucket_view=True)],
-        )
+        # Precision and compilation are the step's own business.
+        self.accelerator = Accelerator(cpu=not on_gpu, mixed_precision="no", dynamo_backend="no")
         self.rank: int = self.accelerator.process_index
         self.count: int = self.accelerator.num_processes
-        self.device: torch.device = self.accelerator.device if torch.cuda.is_available() else torch.device("cpu")
+        self.device: torch.device = self.accelerator.device if on_gpu else torch.device("cpu")
         if self.count != int(os.environ.get("WORLD_SIZE", self.count)):
             raise UserError(f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but only {self.count} process(es) joined.")
         self._channel: Any = dist.new_group(backend="gloo", timeout=timedelta(days=2)) if self.count > 1 else None
@@ -48,6 +48,10 @@ class Processes:
     @property
     def is_main(self) -> bool:
         return self.rank == 0
+
+    def share_of(self, size: int) -> slice:
+        """This rank's part of that many items."""
+        return slice(size * self.rank // self.count, size * (self.rank + 1) // self.count)
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""

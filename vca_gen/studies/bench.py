@@ -52,13 +52,16 @@ class BenchConfig(Settings):
     ]
     """Any of mixer, train and sample."""
     contenders: Annotated[list[Contender], BeforeValidator(as_items)] = list(typing.get_args(Contender))
-    """original is the original recipe, fp32 with TF32 and eager. diffusers is its DiT in bf16, compiled."""
+    """vca-auto is what the default flags give. original is the original recipe, fp32 with TF32 and eager. diffusers
+    is its DiT in bf16, compiled."""
     mixer: Cases | None = None
     """Shapes, as BATCHxTOKENSxWIDTHxHEADS. The defaults suit the device."""
     train: Cases | None = None
     """Training steps, as SIZE/PATCH:BATCH, on 4 x 32 x 32 latents."""
     sample: Cases | None = None
     """Sampling steps, likewise."""
+    compile: bool = True
+    """Compile the blocks in the training and sampling steps, for all but original."""
     seconds: PositiveFloat = 0.2
     """The length of each of the three timed stretches."""
     out: UserPath = Path("results/bench.json")
@@ -83,7 +86,9 @@ def _mixer_jobs(case: str, contender: Contender, device: torch.device) -> Iterat
             yield row, functools.partial(contenders.mixer_pass, contender, shape, backward, device)
 
 
-def _step_job(part: str, case: str, contender: Contender, device: torch.device) -> tuple[Row, Callable[[], Work]]:
+def _step_job(
+    part: str, case: str, contender: Contender, device: torch.device, compiled: bool
+) -> tuple[Row, Callable[[], Work]]:
     if not (match := re.fullmatch(r"(?:DiT-)?(\w+/\d):([1-9]\d*)", case)):
         raise UserError(f"--{part} takes SIZE/PATCH:BATCH, such as S/2:256, not '{case}'.")
     model, batch = ModelConfig.parse(shape_of(f"DiT-{match[1]}") | contenders.attention_of(contender)), int(match[2])
@@ -98,7 +103,7 @@ def _step_job(part: str, case: str, contender: Contender, device: torch.device) 
         "tokens": math.prod(model.grid),
         "flops": 2 * passes * batch * multiply_adds(model),
     }
-    return row, functools.partial(step, contender, model, batch, device)
+    return row, functools.partial(step, contender, model, batch, device, compiled)
 
 
 def _jobs(
@@ -110,7 +115,7 @@ def _jobs(
                 jobs = (
                     _mixer_jobs(case, contender, device)
                     if part == "mixer"
-                    else [_step_job(part, case, contender, device)]
+                    else [_step_job(part, case, contender, device, config.compile)]
                 )
                 for row, prepare in jobs:
                     yield {"case": case, "contender": contender} | row, prepare
@@ -162,6 +167,9 @@ def run_bench(config: BenchConfig) -> str:
     if "vca-fused" in chosen and (reason := contenders.kernel_obstacle(device)):
         log.info("Leaving out vca-fused: %s.", reason)
         chosen.remove("vca-fused")
+    if "vca-auto" in chosen and device.type != "cuda":
+        log.info("Leaving out vca-auto: on a CPU it is vca-plain, not compiled.")
+        chosen.remove("vca-auto")
     jobs = list(_jobs(config, chosen, device))
     rate = matrix_rate(device, DTYPES[precision], config.seconds)
     rows: list[Row] = []

@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import json
 import logging
 from pathlib import Path
 from typing import Annotated, Any
@@ -27,11 +28,13 @@ from vca_gen.runtime.files import read_json, write_json
 from vca_gen.runtime.precision import device_name
 from vca_gen.runtime.processes import current_processes
 from vca_gen.runtime.settings import Count, UserPath, as_items, as_list, differences
+from vca_gen.selfcheck.paths import FastPath
 from vca_gen.studies.compare_report import write_report
 from vca_gen.studies.contenders import our_training_step
 from vca_gen.studies.timing import measure
 from vca_gen.training import planning
 from vca_gen.training.config import RunConfig
+from vca_gen.training.run_folder import STARTS
 from vca_gen.training.tracking import read_metrics
 from vca_gen.training.train import train
 from vca_gen.weights.card import ModelCard
@@ -143,7 +146,12 @@ def _costs(run: Path, settings: RunConfig) -> dict[str, Any]:
     model = ModelCard.parse(read_header(run_checkpoints(run)[-1])["card"]).model
     processes = current_processes()
     size, device = settings.global_batch_size // processes.count, processes.device
-    milliseconds, peak = measure(functools.partial(our_training_step, model, size, settings, device), device, 0.5)
+    taken = json.loads((run / STARTS).read_text().splitlines()[-1]) if (run / STARTS).exists() else {}
+    path = FastPath.parse(
+        {name: taken[name] for name in FastPath.model_fields if taken.get("device") == device_name(device)}
+    )
+    step = functools.partial(our_training_step, model, size, settings.on_path(path), device, path.tiles)
+    milliseconds, peak = measure(step, device, 0.5)
     counts = {
         "model": model.name,
         "parameters": parameter_count(empty_model(model)),

@@ -18,12 +18,14 @@ from vca_gen.models.config import ModelConfig
 from vca_gen.ops.backend import Backend, hardware_obstacle, set_backend
 from vca_gen.runtime.graphs import Graphed
 from vca_gen.runtime.precision import DTYPES, computing_in, resolve_precision, tf32
+from vca_gen.selfcheck.decide import log_fallbacks, self_check
+from vca_gen.selfcheck.paths import FastPath, FastPathConfig, Job
 from vca_gen.studies.timing import Work
 from vca_gen.training.recipe import Recipe
 from vca_gen.training.speed import SpeedConfig
 from vca_gen.training.step import Batch, TrainStep, example_losses
 
-Contender = Literal["vca-fused", "vca-plain", "softmax", "original", "diffusers"]
+Contender = Literal["vca-auto", "vca-fused", "vca-plain", "softmax", "original", "diffusers"]
 OURS = ("vca-fused", "vca-plain", "softmax")
 
 
@@ -82,33 +84,46 @@ class _DiffusersDiT(nn.Module):
         return self.network(x, t, y).sample
 
 
-def _model(contender: Contender, config: ModelConfig, device: torch.device) -> Any:
+def _model(contender: Contender, config: ModelConfig, device: torch.device, compiled: bool = False) -> Any:
     with device:
-        model = _DiffusersDiT(config, device.type == "cuda") if contender == "diffusers" else Backbone(config)
+        model = _DiffusersDiT(config, compiled) if contender == "diffusers" else Backbone(config)
     set_backend(model, "reference")
     return model.to(device)
 
 
-def _synthetic(config: ModelConfig, size: int, device: torch.device) -> tuple[Any, Batch]:
+def synthetic_batch(config: ModelConfig, size: int, device: torch.device) -> tuple[Any, Batch]:
     objective = objective_for(config.family, FlowConfig(), device)
     data, noise = torch.randn(2, size, config.in_channels, *config.input_size, device=device)
     labels = torch.randint(config.num_classes, (size,), device=device)
     return objective, Batch(data, noise, objective.times(torch.rand(size, device=device)), labels)
 
 
-def our_training_step(config: ModelConfig, size: int, speed: SpeedConfig, device: torch.device) -> Work:
-    objective, batch = _synthetic(config, size, device)
+def our_training_step(
+    config: ModelConfig, size: int, speed: SpeedConfig, device: torch.device, tiles: dict[str, str] | None = None
+) -> Work:
+    objective, batch = synthetic_batch(config, size, device)
     recipe, steps = Recipe(global_batch_size=size), itertools.count()
-    trainer = TrainStep(_model("softmax", config, device), objective, recipe, speed.on_device(device, 1))
+    trainer = TrainStep(_model("softmax", config, device), objective, recipe, speed.on_device(device), tiles=tiles)
     return lambda: trainer(next(steps), batch)
 
 
-def training_step(contender: Contender, config: ModelConfig, size: int, device: torch.device) -> Work:
+def _default_path(job: Job, device: torch.device) -> FastPath:
+    verdict = self_check(job, FastPathConfig(), device)
+    log_fallbacks(verdict)
+    return verdict.path
+
+
+def training_step(
+    contender: Contender, config: ModelConfig, size: int, device: torch.device, compiled: bool = True
+) -> Work:
+    if contender == "vca-auto":
+        path = _default_path(SpeedConfig().job(config, size, device), device)
+        return our_training_step(config, size, SpeedConfig().on_path(path), device, path.tiles)
     if contender in OURS:
-        fastest = SpeedConfig(backend=_backend(contender, device), cuda_graph=device.type == "cuda")
+        fastest = SpeedConfig(backend=_backend(contender, device), compile=compiled, cuda_graph=device.type == "cuda")
         return our_training_step(config, size, fastest, device)
-    objective, batch = _synthetic(config, size, device)
-    model, is_original = _model(contender, config, device), contender == "original"
+    objective, batch = synthetic_batch(config, size, device)
+    model, is_original = _model(contender, config, device, compiled), contender == "original"
     weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
     averages = copy.deepcopy([parameter.detach() for parameter in weights])
     optimizer = torch.optim.AdamW(weights, 1e-4, weight_decay=0, fused=None if is_original else True)
@@ -131,15 +146,20 @@ def training_step(contender: Contender, config: ModelConfig, size: int, device: 
     return work
 
 
-def sampling_step(contender: Contender, config: ModelConfig, size: int, device: torch.device) -> Work:
+def sampling_step(
+    contender: Contender, config: ModelConfig, size: int, device: torch.device, compiled: bool = True
+) -> Work:
     """One unguided call of the network."""
-    _, (x, _, t, labels) = _synthetic(config, size, device)
-    model = _model(contender, config, device).eval()
+    _, (x, _, t, labels) = synthetic_batch(config, size, device)
+    model = _model(contender, config, device, compiled).eval()
     if contender == "diffusers":
         dtype = DTYPES[resolve_precision("auto", device)]
         network, x = torch.no_grad()(model.to(dtype)), x.to(dtype)
     elif contender == "original":
         network = Denoiser(model, "tf32", "reference")
+    elif contender == "vca-auto":
+        job = Job(model=config, training=False, precision=resolve_precision("auto", device), batch=size)
+        network = Denoiser.on_path(model, "auto", _default_path(job, device))
     else:
-        network = Denoiser(model, "auto", _backend(contender, device), compiled=x.is_cuda, graphed=x.is_cuda)
+        network = Denoiser(model, "auto", _backend(contender, device), compiled, graphed=x.is_cuda)
     return lambda: network(x, t, labels)

@@ -33,8 +33,6 @@ def _seconds_each(work: Work, calls: int, device: torch.device) -> float:
 
 
 def _prepare_on_gpu(prepare: Callable[[], Work], device: torch.device) -> tuple[Work, int]:
-    # Dynamo allows each function only a few variants, and every contender is another.
-    torch.compiler.reset()
     gc.collect()
     torch.cuda.empty_cache()
     before = torch.cuda.memory_allocated()
@@ -60,6 +58,8 @@ def _prepare_on_cpu(prepare: Callable[[], Work], device: torch.device) -> tuple[
 
 def measure(prepare: Callable[[], Work], device: torch.device, seconds: float) -> Timing:
     """The median of three stretches of about `seconds` each. The memory includes all that `prepare` allocates."""
+    # Dynamo allows each function only a few variants, and every contender is another.
+    torch.compiler.reset()
     work, peak = (_prepare_on_gpu if device.type == "cuda" else _prepare_on_cpu)(prepare, device)
     calls = max(1, round(seconds / _seconds_each(work, _CALLS_BEFORE_TIME, device)))
     median = statistics.median(_seconds_each(work, calls, device) for _ in range(_REPEATS))

@@ -20,7 +20,7 @@ def training_batches(
     examples: Examples, objective: Objective, recipe: Recipe, processes: Processes, steps: range, workers: int
 ) -> Generator[Batch, None, None]:
     size, seed, device = recipe.global_batch_size, recipe.global_seed, processes.device
-    mine = slice(size * processes.rank // processes.count, size * (processes.rank + 1) // processes.count)
+    mine = processes.share_of(size)
 
     def load(step: int) -> list[Tensor]:
         indices = batch_indices(len(examples), size, seed, step)[mine]

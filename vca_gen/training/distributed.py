@@ -1,12 +1,17 @@
 """Wraps a model for data-parallel training."""
 
+import inspect
+import time
 import warnings
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from vca_gen.runtime.processes import Processes
+
+_MOST_TIMED_FLOATS = 2**25
 
 
 def _mean_in_rank_order(_state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
@@ -18,15 +23,31 @@ def _mean_in_rank_order(_state: None, bucket: dist.GradBucket) -> torch.futures.
 
 
 def distribute(model: nn.Module, processes: Processes) -> nn.Module:
-    processes.accelerator.free_memory()
+    """Always in DDP itself: what Accelerate would wrap a model in depends on the user's config, and may be nothing."""
     # A depthwise weight's gradient differs only in the stride of a side of 1, which moves no data.
     warnings.filterwarnings("ignore", r"(?s)Grad strides do not match.*sizes\(\) = \[\d+, 1, ")
     # Blocks compile one by one, so the all-reduce overlaps already. Cutting them at DDP's buckets only loses fusion.
     torch._dynamo.config.optimize_ddp = False
-    # Moving the model, even to `cpu:0` from `cpu`, would copy its weights out of the buffer that the EMA follows.
-    wrapped = processes.accelerator.prepare_model(model, device_placement=False)
+    # Our own buffers are constants. Those that a user's mixer saves with its weights may change, and are shared.
+    keeps_state = not model.state_dict().keys().isdisjoint(name for name, _ in model.named_buffers())
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # After torch 2.11.
+    options: dict = {"forward_sync_buffers" if renamed else "broadcast_buffers": keeps_state}
+    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, **options)
     if processes.device.type == "cpu":
         # DDP regroups its buckets after a process's first step. With three ranks or more that reorders an all-reduce's
         # sums, and a resumed run would differ in the last bit.
         wrapped.register_comm_hook(None, _mean_in_rank_order)
     return wrapped
+
+
+def all_reduce_milliseconds(floats: int, processes: Processes) -> float:
+    """How long these ranks take to share that many gradients. It is the same number on all of them."""
+    if processes.count == 1:
+        return 0.0
+    buffer, times = torch.zeros(min(floats, _MOST_TIMED_FLOATS), device=processes.device), []
+    for _ in range(3):
+        start = time.perf_counter()
+        dist.all_reduce(buffer)
+        buffer[0].item()
+        times.append(time.perf_counter() - start)
+    return max(processes.gather(1000 * min(times) * floats / len(buffer)))

@@ -1,6 +1,7 @@
 """Makes a run's folder, and never takes over one that holds someone else's files."""
 
 import itertools
+import json
 import logging
 import re
 from pathlib import Path
@@ -16,6 +17,7 @@ from vca_gen.training.tracking import METRICS
 from vca_gen.weights.native import checkpoints_in
 
 log = logging.getLogger(__name__)
+STARTS = "starts.jsonl"
 
 
 def numbered_folder(results: Path, model: str) -> Path:
@@ -36,7 +38,7 @@ def check_existing_folder(folder: Path) -> None:
         raise UserError(f"--run-dir takes a run's own folder, and {folder} is a file or a folder of checkpoints.")
     if is_run_folder(folder) or checkpoints_in(folder / "checkpoints"):
         return
-    for name in (RUN_CONFIG, METRICS, "loss.png"):
+    for name in (RUN_CONFIG, METRICS, STARTS, "loss.png"):
         if (folder / name).exists():
             raise UserError(f"{folder} is not a run, and a run would overwrite its {name}. Choose another --run-dir.")
 
@@ -49,3 +51,9 @@ def prepare_folder(folder: Path, settings: dict[str, Any], saved: Saved | None) 
     if not saved and (folder / METRICS).exists() and (folder / METRICS).stat().st_size:
         kept = (folder / METRICS).replace(folder / f"{METRICS}.earlier")
         log.warning("%s has no checkpoint, so it starts again from step 0. Its old log is %s", folder, kept)
+
+
+def record_start(folder: Path, facts: dict[str, Any]) -> None:
+    """A line for each start, since a run may resume on another card and so on another path."""
+    earlier = (folder / STARTS).read_text(errors="replace") if (folder / STARTS).exists() else ""
+    write_text(folder / STARTS, earlier + json.dumps(facts) + "\n")

@@ -1,36 +1,61 @@
 """How a step is computed. None of this changes anything but rounding, so all of it may change on resuming."""
 
-from typing import Literal
+import logging
 
 import torch
 from pydantic import PositiveInt
 
-from vca_gen.ops.backend import Backend
-from vca_gen.runtime.checked_gpus import is_checked
-from vca_gen.runtime.errors import UserError
+from vca_gen.models.backbone import empty_model
+from vca_gen.models.config import ModelConfig
+from vca_gen.models.cost import parameter_count
 from vca_gen.runtime.precision import Precision, resolve_precision
-from vca_gen.runtime.settings import Settings
+from vca_gen.runtime.processes import Processes
+from vca_gen.selfcheck.decide import Verdict, log_fallbacks, self_check
+from vca_gen.selfcheck.paths import FastPath, FastPathConfig, Job
+from vca_gen.training.distributed import all_reduce_milliseconds
+
+log = logging.getLogger(__name__)
 
 
-class SpeedConfig(Settings):
+class SpeedConfig(FastPathConfig):
     precision: Precision = "auto"
-    """auto is bf16 on a GPU and fp32 on a CPU. fp16 scales the loss."""
-    backend: Backend = "auto"
-    """Plain PyTorch or the fused kernels."""
-    compile: bool | Literal["auto"] = "auto"
-    """Compile the blocks. auto does so on a GPU."""
-    cuda_graph: bool | Literal["auto"] = "auto"
-    """Replay the step as a CUDA graph. auto does so in a compiled run on one GPU, of a kind that has been checked."""
+    """auto is bf16 on a GPU and fp32 on a CPU, or accelerate's --mixed_precision. fp16 scales the loss."""
     micro_batch_size: PositiveInt | None = None
     """The most images a process takes at a time. Gradients add up to the global batch."""
     activation_checkpointing: bool = False
     """Recompute each block in the backward pass, to save memory."""
 
-    def on_device(self, device: torch.device, processes: int) -> "SpeedConfig":
-        on_gpu = device.type == "cuda"
-        if self.cuda_graph is True and not on_gpu:
-            raise UserError("--cuda-graph needs a GPU.")
-        compiled = on_gpu if self.compile == "auto" else self.compile
-        graphed = (compiled and processes == 1 and is_checked(device)) if self.cuda_graph == "auto" else self.cuda_graph
-        chosen = {"precision": resolve_precision(self.precision, device), "compile": compiled, "cuda_graph": graphed}
-        return SpeedConfig.parse(self.part(SpeedConfig) | chosen)
+    def on_path(self, path: FastPath) -> "SpeedConfig":
+        return SpeedConfig.parse(self.part(SpeedConfig) | path.model_dump(exclude={"tiles"}))
+
+    def on_device(self, device: torch.device, processes: int = 1) -> "SpeedConfig":
+        """These settings with no self-check, and so with all that is left to `auto` off."""
+        return self.on_path(self.asked_path(device)).replace(precision=resolve_precision(self.precision, device))
+
+    def job(self, model: ModelConfig, images: int, device: torch.device, processes: int = 1) -> Job:
+        """For a process that takes `images` in each step."""
+        batch = min(self.micro_batch_size or images, images)
+        return Job(
+            model=model, training=True, precision=resolve_precision(self.precision, device), batch=batch,
+            accumulates=batch < images, activation_checkpointing=self.activation_checkpointing,
+            shares_gradients=processes > 1,
+        )  # fmt: skip
+
+
+def choose_path(
+    config: SpeedConfig, model: ModelConfig, global_batch: int, steps: int, processes: Processes
+) -> Verdict:
+    """The way that every rank will compute a run of this length."""
+    device, share = processes.device, processes.share_of(global_batch)
+    job = config.job(model, share.stop - share.start, device, processes.count)
+    if processes.any(job.repays_checking(steps * (share.stop - share.start), device))[0]:
+        exchange = all_reduce_milliseconds(parameter_count(empty_model(model)), processes)
+        verdict = self_check(job, config, device, processes.gather, exchange)
+        log_fallbacks(verdict)
+        return verdict
+    if device.type == "cuda" and "auto" in config.part(FastPathConfig).values():
+        log.info(
+            "This run is too short to repay the self-check. --compile, --backend triton and --cuda-graph need none."
+        )
+    speed = config.on_device(device, processes.count)
+    return Verdict(FastPath.parse(speed.part(FastPathConfig)))

@@ -1,6 +1,6 @@
 """One optimiser step: forward, backward, AdamW and the EMA, with no host sync, so that it can be one CUDA graph."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import NamedTuple
 
@@ -37,7 +37,8 @@ def example_losses(model: nn.Module, objective: Objective, batch: Batch, speed: 
 
 
 class TrainStep:
-    """`distribute` wraps the model in DDP, and is given when there are several processes. `speed` must be resolved."""
+    """`distribute` wraps the model in DDP, and is given when there are several processes. `speed` must be resolved,
+    and `tiles` names the kernels that the self-check chose."""
 
     def __init__(
         self,
@@ -46,10 +47,11 @@ class TrainStep:
         recipe: Recipe,
         speed: SpeedConfig,
         distribute: Callable[[nn.Module], nn.Module] | None = None,
+        tiles: Mapping[str, str] | None = None,
     ) -> None:
         self.model, self.objective, self.recipe, self.speed = model.train(), objective, recipe, speed
         device = model.pos_embed.device
-        set_backend(model, speed.backend)
+        set_backend(model, speed.backend, tiles)
         self.backend = describe_backend(model, device, DTYPES[speed.precision])
         self.ema = MovingAverage(model, compiled=bool(speed.compile))
         self.guard = Guard(device, scales_loss=speed.precision == "fp16")

@@ -21,7 +21,8 @@ from vca_gen.training.config import Place, RunConfig, TrainConfig
 from vca_gen.training.distributed import distribute
 from vca_gen.training.loop import Loop, restore_window
 from vca_gen.training.monitors import Monitors
-from vca_gen.training.run_folder import check_existing_folder, numbered_folder, prepare_folder
+from vca_gen.training.run_folder import check_existing_folder, numbered_folder, prepare_folder, record_start
+from vca_gen.training.speed import choose_path
 from vca_gen.training.step import TrainStep
 from vca_gen.weights.card import ModelCard
 from vca_gen.weights.transfer import transfer
@@ -83,13 +84,15 @@ def train(settings: Mapping[str, Any]) -> Path:
             log.info("Resuming from %s", saved.path)
 
         monitors = Monitors(config, card, examples, planning.open_held_out(config, examples), processes)
+        verdict = choose_path(config, card.model, config.global_batch_size, end, processes)
+        speed = speed.on_path(verdict.path)
         model = fresh_model(card.model, config.global_seed)
         if start:
             log.info(transfer(start, model, card.class_names))
             del start
         objective = objective_for(card.model.family, card.flow, processes.device)
         wrap = functools.partial(distribute, processes=processes) if processes.count > 1 else None
-        trainer = TrainStep(model.to(processes.device), objective, config, speed, wrap)
+        trainer = TrainStep(model.to(processes.device), objective, config, speed, wrap, verdict.path.tiles)
         if saved:
             saved.restore(trainer.state())
             restore_window(trainer, saved.training["windows"], processes)
@@ -109,6 +112,8 @@ def train(settings: Mapping[str, Any]) -> Path:
             "compiled" if speed.compile else "not compiled", "graphed" if speed.cuda_graph else "not graphed",
             trainer.backend,
         )  # fmt: skip
+        hardware = {"processes": processes.count, "device": device_name(processes.device), "precision": speed.precision}
+        processes.on_main(lambda: record_start(folder, {"step": step} | hardware | verdict.record()))
         record = {"identity": identity, "settings": given}
         Loop(config, card, examples, trainer, monitors, processes, folder, record, step).run(end)
         log.info("Done. Draw from it with: vca-gen sample --ckpt %s", folder)

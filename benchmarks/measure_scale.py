@@ -1,6 +1,6 @@
 """Prints the time and peak memory of the jobs that grow with a data set. Each runs in a process of its own.
 
-Run it as `python tests/measure_scale.py`, on Linux. It needs 10 GB of temporary disk.
+Run it as `python benchmarks/measure_scale.py`, on Linux. It needs 10 GB of temporary disk.
 """
 
 import multiprocessing

@@ -1,6 +1,6 @@
 """Prints how far each --vae-precision is from fp32, on crops of two photographs.
 
-Run it as `python tests/measure_vae.py [VAE]`. Without a VAE it takes seeded weights in the shape of Stable Diffusion's.
+Run it as `python benchmarks/measure_vae.py [VAE]`. The default is seeded weights in Stable Diffusion's shape.
 """
 
 import sys
@@ -9,11 +9,11 @@ import tempfile
 import numpy as np
 import torch
 from diffusers import AutoencoderKL
-from helpers import relative_error
 from sklearn.datasets import load_sample_images
 
 from vca_gen.data.autoencoder import VAE, vae_source
 from vca_gen.runtime.precision import default_device
+from vca_gen.trials.measures import relative_error
 
 
 def round_to_tf32(tensor):

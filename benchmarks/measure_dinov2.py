@@ -1,6 +1,6 @@
 """Prints the DINOv2 distance of one half of a real set from the other half, spoilt copies of that, and checkpoints.
 
-Run it as `python tests/measure_dinov2.py FOLDER CHECKPOINT...`, for images of one size.
+Run it as `python benchmarks/measure_dinov2.py FOLDER CHECKPOINT...`, for images of one size.
 """
 
 import sys
@@ -8,14 +8,19 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
-from helpers import cli
 from scipy.ndimage import gaussian_filter
 
+from vca_gen.cli.main import main
 from vca_gen.data.folder import ImageFolder, ReadConfig
 from vca_gen.runtime.files import read_json
 
 COUNT = 500
 FEATURES = ["--features", "dinov2", "--dinov2-model", "facebook/dinov2-small"]
+
+
+def cli(*arguments):
+    if code := main([str(argument) for argument in arguments]):
+        sys.exit(code)
 
 
 def distances(folder, checkpoints, scratch):

@@ -1,5 +1,8 @@
 """Compiles every kernel for a GPU that need not be present, by intercepting the real launches."""
 
+import re
+import subprocess
+import tempfile
 from contextlib import contextmanager
 from unittest import mock
 
@@ -10,7 +13,7 @@ from triton.compiler import ASTSource
 
 from vca_gen.attention.vca import VisualContrastAttention
 from vca_gen.models.block import Block
-from vca_gen.ops.backend import HasKernels
+from vca_gen.ops.backend import HasKernels, set_backend
 
 POINTERS = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32"}
 
@@ -35,11 +38,25 @@ def compiling_for(capability):
         yield compiled
 
 
-def compile_block(capability, width, heads, dtype, side=16):
+def stack_bytes(kernel):
+    """Of one thread: what did not fit in its registers."""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+def run_block(width, heads, dtype, side=16, batch=1, tiles=None):
     block = Block(width, VisualContrastAttention(width, heads))
-    stream = torch.zeros(1, side * side, width, requires_grad=True)
-    with compiling_for(capability) as compiled, mock.patch.object(HasKernels, "obstacle", return_value=None):
-        with torch.autocast("cpu", dtype):
-            out = block(stream, torch.zeros(1, width), (side, side))
-        out.sum().backward()
+    set_backend(block, "triton", tiles)
+    stream = torch.zeros(batch, side * side, width, requires_grad=True)
+    with mock.patch.object(HasKernels, "obstacle", return_value=None), torch.autocast("cpu", dtype):
+        out = block(stream, torch.zeros(batch, width), (side, side))
+    out.sum().backward()
+
+
+def compile_block(capability, *shape, **options):
+    with compiling_for(capability) as compiled:
+        run_block(*shape, **options)
     return compiled

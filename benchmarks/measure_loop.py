@@ -1,6 +1,6 @@
 """Prints the rate of train.py, reading a latent cache, as a share of the rate of the bare step.
 
-Run it as `python tests/measure_loop.py`. A GPU takes the fused and graphed path.
+Run it as `python benchmarks/measure_loop.py`. A GPU takes the fused and graphed path.
 """
 
 import functools
@@ -22,7 +22,7 @@ if __name__ == "__main__":
     device = default_device()
     on_gpu = device.type == "cuda"
     name, batches, window = ("DiT-S/2", (32, 256), 100) if on_gpu else ("DiT-Nano/2", (8,), 20)
-    speed = {"backend": "triton", "cuda_graph": True} if on_gpu else {}
+    speed = {"compile": True, "backend": "triton", "cuda_graph": True} if on_gpu else {}
     with tempfile.TemporaryDirectory() as scratch:
         write_synthetic_cache(Path(scratch), 100_000)
         for batch in batches:

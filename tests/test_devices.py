@@ -1,0 +1,139 @@
+"""Faults that would show on a GPU or a cluster, each held by what a CPU can show of it."""
+
+import importlib
+import socket
+from types import SimpleNamespace
+from unittest import mock
+
+import psutil
+import pytest
+import torch
+from helpers import example_inputs, finish, nano, relative_error, start, train_arguments
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from vca_gen import UserError
+from vca_gen.diffusion import flow_solvers
+from vca_gen.diffusion.flow import FlowConfig
+from vca_gen.runtime import graphs, launchers, precision
+from vca_gen.runtime.processes import Processes
+
+CPU = torch.device("cpu")
+
+
+@pytest.mark.parametrize("name", ["DEEPSPEED", "FSDP", "MEGATRON_LM", "PARALLELISM_CONFIG"])
+def test_an_accelerate_config_that_shards_is_refused(monkeypatch, name):
+    monkeypatch.setenv(f"ACCELERATE_USE_{name}", "true")
+    with pytest.raises(UserError, match="--multi_gpu or torchrun"):
+        Processes()
+
+
+def test_accelerate_s_own_settings_are_followed_or_named(data, tmp_path, monkeypatch):
+    (tmp_path / "accelerate.yaml").write_text(
+        "compute_environment: LOCAL_MACHINE\ndistributed_type: 'NO'\nnum_processes: 1\nmixed_precision: bf16\n"
+        "dynamo_config: {dynamo_backend: INDUCTOR}\n"
+    )
+    launcher = ["-m", "accelerate.commands.launch", "--config_file", "accelerate.yaml"]
+    output = finish(start(*train_arguments(data, "run", "--max-steps", 1), launcher=launcher))
+    assert ", bf16, not compiled" in output and "dynamo_backend has no effect here. Use --compile" in output
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp8")
+    assert precision.resolve_precision("fp32", CPU) == "fp32"
+    with pytest.raises(UserError, match="fp8 is not supported"):
+        precision.resolve_precision("auto", CPU)
+
+
+def test_a_card_that_pytorch_cannot_use_is_named(tmp_path, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "init", mock.Mock(side_effect=RuntimeError("The driver is too old\nMore")))
+    monkeypatch.setattr(precision, "_CARD_DEVICE", tmp_path / "nvidiactl")
+    assert precision.why_no_gpu() is None
+    (tmp_path / "nvidiactl").touch()
+    assert precision.why_no_gpu() == "The driver is too old"
+
+
+def test_a_graph_is_captured_on_its_inputs_device():
+    with mock.patch.object(graphs.torch, "cuda") as cuda:
+        graphed, x = graphs.Graphed(lambda x: x), mock.Mock(device=torch.device("cuda:1"))
+        for _ in range(3):
+            graphed(x)
+    assert cuda.Stream.call_args_list == [mock.call(x.device)]
+    assert cuda.device.call_args_list == [mock.call(x.device)] * 3
+    assert cuda.graph.call_args.kwargs["stream"] is cuda.Stream.return_value
+
+
+def test_tf32_is_set_and_restored_under_pytorch_s_newer_switches():
+    matmul, conv = torch.backends.cuda.matmul, torch.backends.cudnn.conv
+    with precision.tf32(False):  # It restores the usual state for the other tests.
+        matmul.fp32_precision, conv.fp32_precision = "tf32", "ieee"
+        for allowed in (False, True):
+            with precision.tf32(allowed):
+                assert matmul.allow_tf32 == torch.backends.cudnn.allow_tf32 == allowed
+                assert matmul.fp32_precision == conv.fp32_precision == ("tf32" if allowed else "ieee")
+            assert (matmul.fp32_precision, conv.fp32_precision) == ("tf32", "ieee")
+    assert (matmul.allow_tf32, torch.backends.cudnn.allow_tf32) == (False, True)
+
+
+def test_a_compiled_backward_pass_keeps_a_mixer_s_fp32_region():
+    mixer, gradients = nano(attention="gmm", attention_options={"iterations": 1}).blocks[0].attn, []
+    tokens = torch.randn(2, 16, 64, requires_grad=True)
+    for call in (mixer, torch.compile(mixer, backend="aot_eager")):
+        with precision.computing_in("bf16", CPU):
+            output = call(tokens, (4, 4))
+        gradients += torch.autograd.grad(output.float().square().sum(), tokens)
+    assert relative_error(*gradients) < 1e-4
+
+
+@pytest.mark.parametrize("options", [{}, {"joint": False, "pool": 3}])
+def test_the_compiler_s_forms_of_the_plain_path_give_the_same_numbers(monkeypatch, options):
+    model, results = nano(input_size=(8, 12), attention_options=options), []
+    for compiling in (False, True):
+        monkeypatch.setattr(torch.compiler, "is_compiling", lambda compiling=compiling: compiling)
+        output = model(*example_inputs(model))
+        trained = [each for each in model.parameters() if each.requires_grad]
+        results.append([output, *torch.autograd.grad(output.square().sum(), trained)])
+    assert not torch.equal(results[0][0], results[1][0])
+    assert max(map(relative_error, *results)) < 1e-3
+
+
+def test_dopri5_makes_no_float64_tensor_for_a_device_without_them(monkeypatch):
+    importlib.import_module("torchdiffeq")  # Its tables are float64, on the CPU.
+
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            assert getattr(result, "dtype", None) != torch.float64 or result.ndim == 0, function
+            return result
+
+    assert precision.widest_float(torch.device("mps")) == torch.float32
+    monkeypatch.setattr(flow_solvers, "widest_float", lambda _: torch.float32)
+    field = flow_solvers.FlowField(lambda x, t: -x, FlowConfig())
+    with Watch():
+        end = flow_solvers.solve_ode(field, torch.ones(2), "dopri5", 1, flow_solvers.SolverConfig())
+    assert end.tolist() == pytest.approx([1 / torch.e] * 2, rel=2e-3)
+
+
+@pytest.mark.parametrize(
+    ("own_address", "environment", "expected"),
+    [
+        ("127.0.1.1", {"MASTER_ADDR": "other"}, "ib0"),
+        ("127.0.1.1", {"MASTER_ADDR": "me"}, "eth0"),
+        ("127.0.1.1", {"MASTER_ADDR": "me", "NCCL_SOCKET_IFNAME": "ib"}, "ib0"),
+        ("127.0.1.1", {"MASTER_ADDR": "other", "GLOO_SOCKET_IFNAME": "mine"}, "mine"),
+        ("127.0.1.1", {"MASTER_ADDR": "me", "LOCAL_WORLD_SIZE": "4"}, None),
+        ("192.0.2.1", {"MASTER_ADDR": "other"}, None),
+    ],
+)
+def test_gloo_is_kept_off_loopback_across_nodes(monkeypatch, own_address, environment, expected):
+    """Every socket here is a mock."""
+    cards = {"docker0": "203.0.113.1", "eth0": "192.0.2.1", "ib0": "198.51.100.1", "lo": "127.0.0.1"}
+    network = mock.MagicMock(AF_INET=socket.AF_INET, gethostname=lambda: "me")
+    network.gethostbyname = {"me": own_address, "other": "198.51.100.2"}.get
+    network.socket().__enter__().getsockname.return_value = cards["ib0"], 0
+    found = {name: [SimpleNamespace(family=socket.AF_INET, address=address)] for name, address in cards.items()}
+    monkeypatch.setattr(launchers, "socket", network)
+    monkeypatch.setattr(psutil, "net_if_addrs", lambda: found)
+    monkeypatch.setattr(psutil, "net_if_stats", lambda: dict.fromkeys(cards, SimpleNamespace(isup=True)))
+    variables = {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"} | environment
+    monkeypatch.setattr(launchers, "os", SimpleNamespace(environ=variables))
+    launchers.choose_gloo_interface()
+    assert variables.get("GLOO_SOCKET_IFNAME") == expected

@@ -1,0 +1,12 @@
+"""vca-gen doctor"""
+
+from collections.abc import Sequence
+
+from vca_gen.cli.inspect import without_training_only
+from vca_gen.cli.parsing import read_settings
+from vca_gen.studies.doctor import DoctorConfig, run_doctor
+
+
+def run(summary: str, arguments: Sequence[str]) -> None:
+    values = read_settings("doctor", summary, DoctorConfig, arguments)
+    print(run_doctor(DoctorConfig.parse(without_training_only(values, DoctorConfig))))

@@ -1,0 +1,146 @@
+"""Tries each part of the fast path in turn, on top of those already kept, and keeps what is right and faster."""
+
+import logging
+import math
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from vca_gen.models.backbone import empty_model
+from vca_gen.ops.backend import HasKernels, hardware_obstacle
+from vca_gen.runtime.precision import DTYPES
+from vca_gen.selfcheck.machine import CachedFinding, findings_folder
+from vca_gen.selfcheck.paths import FastPath, FastPathConfig, Finding, Job, Trial
+from vca_gen.selfcheck.worker import Worker
+
+log = logging.getLogger(__name__)
+Gather = Callable[[Any], list[Any]]
+
+
+def alone(value: Any) -> list[Any]:
+    """The `Gather` of a job with one process."""
+    return [value]
+
+
+@dataclass
+class Verdict:
+    path: FastPath
+    left_out: dict[str, str] = field(default_factory=dict)
+    """Why, for each part that `auto` did not take."""
+    findings: dict[str, Finding] = field(default_factory=dict)
+    """Of each trial, by its name."""
+
+    def record(self) -> dict[str, Any]:
+        return self.path.model_dump() | {"left_out": self.left_out}
+
+
+@dataclass
+class _Check:
+    job: Job
+    device: torch.device
+    worker: Worker
+    gather: Gather
+    afresh: bool
+    verdict: Verdict
+
+    def find(self, name: str, scope: Any, base: FastPath, candidate: FastPath) -> Finding:
+        """One rank runs the trial for all that have the same card and shape, and the worst finding holds for all."""
+        trial = Trial(scope=scope, job=self.job, base=base, candidate=candidate)
+        cached = CachedFinding(trial, self.device)
+        me = cached.key, uuid.uuid4().hex
+        finding = None
+        if me == next(rank for rank in self.gather(me) if rank[0] == cached.key):
+            finding = None if self.afresh else cached.read()
+            if finding is None:
+                log.info("Self-check: trying %s.", name)
+                finding = self.worker.run(trial)
+                if finding.lasting:
+                    cached.write(finding)
+        findings = [each for each in self.gather(finding) if each]
+        worst = max(findings, key=lambda each: math.inf if each.problem else each.ms / each.base_ms)
+        self.verdict.findings[name] = worst
+        return worst
+
+    def keep_best(self, part: str, scope: str, candidates: dict[str, FastPath], all_reduce_ms: float = 0) -> bool:
+        ratios, reasons = {}, []
+        for name, candidate in candidates.items():
+            finding = self.find(name, scope, self.verdict.path, candidate)
+            if finding.problem:
+                reasons.append(finding.problem)
+            else:
+                # DDP hides the all-reduce behind the backward pass, two thirds of a step. The graphs wait for it.
+                base_ms = max(finding.base_ms, finding.base_ms / 3 + all_reduce_ms)
+                ratios[name] = (finding.ms + all_reduce_ms) / base_ms
+        best = min(ratios, key=ratios.__getitem__, default=None)
+        if best is not None and ratios[best] < 1:
+            self.verdict.path = candidates[best]
+            return True
+        reasons += [] if best is None else [f"it is slower, at {ratios[best]:.2f} times the time"]
+        self.verdict.left_out[part] = "; ".join(dict.fromkeys(reasons))
+        return False
+
+    def try_kernels(self) -> None:
+        obstacles = self.gather(hardware_obstacle("auto", self.device, DTYPES[self.job.precision]))
+        blocked = next(filter(None, obstacles), None)
+        modules = [each for each in empty_model(self.job.model).modules() if isinstance(each, HasKernels)]
+        for name, module in {each.kernel_name: each for each in modules}.items():
+            part, path = f"the {name} kernel", self.verdict.path
+            if reason := blocked or module.shape_obstacle():
+                self.verdict.left_out[part] = reason
+                continue
+            ways = {f"{part} ({way})": path.replace(tiles=path.tiles | {name: way}) for way in module.tile_choices}
+            self.keep_best(part, "blocks", ways)
+
+    def run(self, config: FastPathConfig, all_reduce_ms: float) -> None:
+        verdict = self.verdict
+        whole = verdict.path  # The last path that was asked for, or that has been through a whole step.
+        if config.compile == "auto":
+            self.keep_best("compilation", "blocks", {"compilation": verdict.path.replace(compile=True)})
+        # The graph comes before the kernels, since it decides whether their cost of launching counts against them.
+        if config.cuda_graph == "auto" and self.device.type != "cuda":
+            verdict.left_out["the CUDA graph"] = "it needs a GPU"
+        elif config.cuda_graph == "auto":
+            graphed = {"the CUDA graph": verdict.path.replace(cuda_graph=True)}
+            if self.keep_best("the CUDA graph", "step", graphed, all_reduce_ms):
+                whole = verdict.path
+        if config.backend == "auto":
+            self.try_kernels()
+        if verdict.path != whole:
+            problem = self.find("the whole step", "step", verdict.path.replace(cuda_graph=False), verdict.path).problem
+            if problem:
+                verdict.left_out[f"the whole step as {verdict.path.describe()}"] = problem
+                verdict.path = whole
+
+
+def self_check(
+    job: Job,
+    config: FastPathConfig,
+    device: torch.device,
+    gather: Gather = alone,
+    all_reduce_ms: float = 0,
+    afresh: bool = False,
+) -> Verdict:
+    """Settles all that `config` leaves to `auto`. Every rank must call it, and every rank gets the same verdict.
+
+    Args:
+        job: The model and shape to try.
+        config: What is already decided, and what is left to `auto`.
+        device: This rank's card.
+        gather: Gives every rank's value on every rank.
+        all_reduce_ms: The time that sharing one step's gradients takes, the same on every rank.
+        afresh: Pass over the cached findings, and replace them.
+    """
+    verdict = Verdict(config.asked_path(device))
+    with Worker(device) as worker:
+        _Check(job, device, worker, gather, afresh, verdict).run(config, all_reduce_ms)
+    return verdict
+
+
+def log_fallbacks(verdict: Verdict) -> None:
+    for part, reason in verdict.left_out.items():
+        log.warning("Going without %s: %s.", part, reason)
+    if any(finding.problem and finding.lasting for finding in verdict.findings.values()):
+        log.info("To check again, delete %s. vca-gen doctor prints a report.", findings_folder())

@@ -1,0 +1,68 @@
+"""What a finding depends on besides the trial itself, and the cache of findings."""
+
+import functools
+import importlib.metadata
+import json
+import logging
+import os
+import platform
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+
+from vca_gen.runtime.download import cache_folder
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.files import digest_of, sha256_of, write_json
+from vca_gen.runtime.plugins import loaded_plugins
+from vca_gen.runtime.precision import device_name
+from vca_gen.selfcheck.paths import Finding, Trial
+
+log = logging.getLogger(__name__)
+_DRIVER = Path("/proc/driver/nvidia/version")
+
+
+@functools.cache
+def _source_digest() -> str:
+    return digest_of([sha256_of(path) for path in sorted(Path(__file__).parents[1].rglob("*.py"))])[:12]
+
+
+def describe_machine(device: torch.device) -> dict[str, str]:
+    facts = {"device": device_name(device)}
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        facts["card"] = f"sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB"
+        facts["driver"] = " ".join(_DRIVER.read_text().splitlines()[0].split()) if _DRIVER.exists() else "unknown"
+    facts |= {"python": f"{platform.python_version()} on {platform.machine()}", "torch": torch.__version__}
+    facts["triton"] = next((found.version for found in importlib.metadata.distributions(name="triton")), "none")
+    for variable, usual in (("CC", "gcc"), ("CXX", "g++")):
+        facts[variable] = shutil.which(os.environ.get(variable, usual)) or "none"
+    facts["vca-gen's source"] = _source_digest()
+    return facts | {f"plugin {Path(name).name}": digest[:12] for name, digest in loaded_plugins().items()}
+
+
+def findings_folder() -> Path:
+    return cache_folder() / "self-check"
+
+
+class CachedFinding:
+    def __init__(self, trial: Trial, device: torch.device) -> None:
+        self._subject = {"machine": describe_machine(device), "trial": trial.model_dump(mode="json")}
+        self.key = digest_of(self._subject)[:20]
+        self._path = findings_folder() / f"{self.key}.json"
+
+    def read(self) -> Finding | None:
+        """A file that is missing or damaged only costs the trial again."""
+        with suppress(OSError, ValueError, KeyError, TypeError):
+            stored = json.loads(self._path.read_bytes())
+            if stored["digest"] == digest_of(stored["finding"]):
+                return Finding.parse(stored["finding"])
+        return None
+
+    def write(self, finding: Finding) -> None:
+        found = finding.model_dump(mode="json")
+        try:
+            write_json(self._path, self._subject | {"finding": found, "digest": digest_of(found)})
+        except (UserError, OSError):
+            log.warning("The self-check cannot keep its findings in %s. Set VCA_GEN_CACHE.", self._path.parent)

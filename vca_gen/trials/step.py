@@ -1,0 +1,95 @@
+"""Tries a path on the whole model: a few real steps, which must come out as they do without the graph."""
+
+import gc
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from vca_gen.generation.denoiser import Denoiser
+from vca_gen.models.backbone import Backbone
+from vca_gen.selfcheck.paths import FastPath, Finding, Job, Trial
+from vca_gen.studies.contenders import synthetic_batch
+from vca_gen.training.recipe import Recipe
+from vca_gen.training.speed import SpeedConfig
+from vca_gen.training.step import TrainStep
+from vca_gen.trials.measures import ROUNDING, Work, interleaved_times, relative_error
+
+_STEPS, _POISONED_STEP = 8, 5
+# Adam turns the rounding of a near-zero gradient into a whole step. A rate frozen at capture would give 0.4.
+_ALLOWED_DRIFT = 0.15
+# What decoding 32 previews at 256 px takes. A graph's memory is its own, and nothing else can borrow it.
+_SPARE_BYTES = 6 * 2**30
+
+
+class _Outcome(NamedTuple):
+    results: dict[str, Tensor]
+    milliseconds: float
+    lacking_bytes: int
+
+
+def _some_of(tensors: Iterable[Tensor]) -> Tensor:
+    return torch.cat([tensor.detach().flatten()[:: tensor.numel() // 4096 + 1].float() for tensor in tensors])
+
+
+def _train(job: Job, path: FastPath, model: Backbone, device: torch.device) -> tuple[dict[str, Tensor], Work]:
+    size = job.batch * (2 if job.accumulates else 1)
+    speed = SpeedConfig(
+        precision=job.precision, micro_batch_size=job.batch, activation_checkpointing=job.activation_checkpointing
+    )
+    objective, batch = synthetic_batch(job.model, size, device)
+    recipe = Recipe(global_batch_size=size, warmup_steps=_STEPS)
+    trainer = TrainStep(model, objective, recipe, speed.on_path(path), tiles=path.tiles)
+    trainer.guard.loss_scale.clamp_(max=64)  # fp16 would spend these few steps on finding its scale.
+    before = _some_of(model.parameters())
+    for step in range(_STEPS):
+        _, fresh = synthetic_batch(job.model, size, device)
+        trainer(step, fresh._replace(data=fresh.data * torch.nan) if step == _POISONED_STEP else fresh)
+    results = {
+        "the weights": _some_of(model.parameters()) - before,
+        "the averaged weights": _some_of(trainer.ema.current().parameters()) - before,
+        "the losses": trainer.window[0].clone(),
+        "the count of skipped steps": trainer.guard.skipped.clone(),
+    }
+    return results, lambda: trainer(_STEPS, batch)
+
+
+def _sample(job: Job, path: FastPath, model: Backbone, device: torch.device) -> tuple[dict[str, Tensor], Work]:
+    denoiser = Denoiser.on_path(model.eval(), job.precision, path)
+    batches = [synthetic_batch(job.model, job.batch, device)[1] for _ in range(_STEPS)]
+    outputs = [denoiser(x, t.float(), labels) for x, _, t, labels in batches]
+    x, _, t, labels = batches[0]
+    return {"the outputs": _some_of(outputs)}, lambda: denoiser(x, t.float(), labels)
+
+
+def _outcome(job: Job, path: FastPath, device: torch.device) -> _Outcome:
+    """The two paths take turns at the card, since it need not hold two copies of the job."""
+    gc.collect()
+    torch.manual_seed(0)
+    with device:
+        model = Backbone(job.model)
+    results, work = (_train if job.training else _sample)(job, path, model.to(device), device)
+    (milliseconds,) = interleaved_times([work], device)
+    lacking = 0
+    if path.cuda_graph and device.type == "cuda":
+        torch.cuda.empty_cache()
+        free, total = torch.cuda.mem_get_info(device)
+        shared = 4 * sum(parameter.numel() for parameter in model.parameters()) if job.shares_gradients else 0
+        lacking = min(_SPARE_BYTES, total // 4) + shared - free
+    return _Outcome(results, milliseconds, lacking)
+
+
+def try_step(trial: Trial, device: torch.device) -> Finding:
+    job = trial.job
+    base = _outcome(job, trial.base, device)
+    found = base if trial.candidate == trial.base else _outcome(job, trial.candidate, device)
+    allowed = _ALLOWED_DRIFT if job.training else ROUNDING[job.precision]
+    errors = {name: relative_error(found.results[name], expected) for name, expected in base.results.items()}
+    for name, error in errors.items():
+        if error > allowed:
+            return Finding(problem=f"after {_STEPS} steps it has {name} wrong by {error:.2g}")
+    if found.lacking_bytes > 0:
+        problem = f"it leaves {found.lacking_bytes / 2**30:.1f} GiB too little for the VAE and the monitors"
+        return Finding(problem=problem, lasting=False)
+    return Finding(base_ms=base.milliseconds, ms=found.milliseconds, error_share=max(errors.values()) / allowed)
