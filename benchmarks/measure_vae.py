@@ -1,14 +1,12 @@
-"""Prints how far each --vae-precision is from fp32, on crops of two photographs.
+"""Prints how far each --vae-precision is from fp32 on two photographs, and how near the VAE comes to fp16's limit.
 
-Run it as `python benchmarks/measure_vae.py [VAE]`. The default is seeded weights in Stable Diffusion's shape.
+Run it as `python benchmarks/measure_vae.py [VAE]`. The default is ema.
 """
 
 import sys
-import tempfile
 
 import numpy as np
 import torch
-from diffusers import AutoencoderKL
 from sklearn.datasets import load_sample_images
 
 from vca_gen.data.autoencoder import VAE, vae_source
@@ -28,14 +26,34 @@ def imitate_tf32(network):
             layer.register_forward_pre_hook(lambda _, inputs: round_to_tf32(inputs[0]))
 
 
+def largest_activation(vae, work):
+    largest = []
+    hooks = [
+        layer.register_forward_hook(lambda _layer, _inputs, output: largest.append(output.abs().max().item()))
+        for layer in vae.network.modules()
+        if type(layer).__name__ in ("Conv2d", "Linear", "ResnetBlock2D", "Attention")
+    ]
+    result = work()
+    for hook in hooks:
+        hook.remove()
+    return result, max(largest)
+
+
 def report(source):
     device = default_device()
-    side = 256 if device.type == "cuda" else 64
-    crops = np.stack([photo[150 : 150 + side, 250 : 250 + side] for photo in load_sample_images().images])
+    crops = np.stack([photo[100:356, 200:456] for photo in load_sample_images().images])
     images, vae = torch.from_numpy(crops).permute(0, 3, 1, 2).to(device), VAE(source, "fp32")
-    moments = vae.moments(images)
+    moments, encoding = largest_activation(vae, lambda: vae.moments(images))
     means = moments[:, : vae.channels]
-    decoded = vae.decode(means).float()
+    decoded, decoding = largest_activation(vae, lambda: vae.decode(means).float())
+    # Strong guidance overshoots the latents' range, and an untrained model gives noise.
+    _, strained = largest_activation(
+        vae, lambda: vae.decode(torch.cat([3 * means[:1], 3 * torch.randn_like(means[:1])]))
+    )
+    print(
+        f"Largest activation: {encoding:,.0f} encoding, {decoding:,.0f} decoding, {strained:,.0f} at 3 times the range"
+    )
+    print(f"fp32 reconstruction: {10 * torch.log10(255**2 / (decoded - images).square().mean()):.1f} dB")
     for vae.precision in ("bf16", "fp16", "tf32"):
         if vae.precision == "tf32" and device.type == "cpu":
             imitate_tf32(vae.network)
@@ -44,11 +62,4 @@ def report(source):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        if len(sys.argv) == 1:
-            torch.manual_seed(0)
-            blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
-            AutoencoderKL(**blocks, block_out_channels=[128, 256, 512, 512], layers_per_block=2).save_pretrained(
-                scratch
-            )
-        report(vae_source(sys.argv[1]) if len(sys.argv) > 1 else scratch)
+    report(vae_source(sys.argv[1] if len(sys.argv) > 1 else "ema"))

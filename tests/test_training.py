@@ -26,7 +26,7 @@ def plain(data, tmp_path_factory):
 def test_a_run_folder_holds_what_the_manual_says(sit_run):
     found = {str(path.relative_to(sit_run)) for path in sit_run.rglob("[!.]*.*")}
     checkpoints = {"checkpoints/0000020.safetensors", "checkpoints/0000040.safetensors"}
-    assert found == {"config.yaml", "metrics.jsonl", "loss.png", "samples/0000040.png", *checkpoints}
+    assert found == {"config.yaml", "metrics.jsonl", "starts.jsonl", "loss.png", "samples/0000040.png", *checkpoints}
     assert Image.open(sit_run / "samples" / "0000040.png").width > 300
 
 

@@ -2,6 +2,7 @@
 
 import atexit
 import functools
+import gc
 import logging
 import os
 from collections.abc import Callable
@@ -43,7 +44,14 @@ class Processes:
 
     def close_at_exit(self) -> None:
         """NCCL's shutdown can wait for every rank. A rank that failed alone must skip it, or the job would hang."""
-        atexit.register(self.accelerator.state.destroy_process_group)
+        atexit.register(self._close)
+
+    def _close(self) -> None:
+        """gloo's threads end only with the last reference to their group. One that outlived the interpreter, and then
+        let go of a tensor, would abort a job that had succeeded."""
+        self._channel = None
+        gc.collect()
+        self.accelerator.state.destroy_process_group()
 
     @property
     def is_main(self) -> bool:
