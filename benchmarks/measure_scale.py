@@ -9,29 +9,30 @@ import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from vca_gen.data import npz
 from vca_gen.data.latent_cache import MANIFEST, Manifest, shard_path
+from vca_gen.data.shards import Shard, write_shard
 from vca_gen.metrics.manifolds import precision_and_recall
-from vca_gen.runtime.files import write_json
-from vca_gen.runtime.tensor_files import write_tensors
 from vca_gen.training.train import train
 
 
 def write_synthetic_cache(folder, rows, shard_size=2048):
     """SD's shape at 256 px. The shards are links to one file, as a real million rows take 66 GB."""
     first, shards = shard_path(folder, 0), -(-rows // shard_size)
-    labels = torch.arange(shard_size, dtype=torch.int32) % 1000
-    write_tensors(first, {"moments": torch.rand(shard_size, 2, 8, 32, 32), "labels": labels})
+    places = np.arange(shard_size)
+    write_shard(first, torch.rand(shard_size, 2, 8, 32, 32), places % 1000, places, places)
     for index in range(1, shards):
         shard_path(folder, index).hardlink_to(first)
     manifest = Manifest(
         vae="synthetic", image_size=256, shape=(4, 32, 32), class_names=[str(index) for index in range(1000)],
         identity={}, shard_size=shard_size, shard_bytes=[first.stat().st_size] * shards,
+        shard_crc32=[Shard.open(first).checksum] * shards,
         shard_rows=[min(shard_size, rows - index * shard_size) for index in range(shards)],
     )  # fmt: skip
-    write_json(folder / MANIFEST, manifest.model_dump(mode="json"))
+    manifest.write(folder / MANIFEST)
 
 
 def first_step(folder, _rows, steps=1):

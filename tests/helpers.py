@@ -131,3 +131,17 @@ def finish(process, code=0):
 def torchrun(ranks, *extra, port=None):
     address = ["--master-addr", "127.0.0.1", "--master-port", port or free_port()]
     return ["-m", "torch.distributed.run", "--nproc-per-node", ranks, *address, *extra]
+
+
+def flip_a_bit(content, at, bit=0):
+    return content[:at] + bytes([content[at] ^ 1 << bit]) + content[at + 1 :]
+
+
+def everything(folder="."):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file() and path.name != ".lock"}
+
+
+def warnings_of(capsys, *arguments):
+    capsys.readouterr()
+    cli(*arguments)
+    return "\n".join(line for line in capsys.readouterr().err.splitlines() if "warning: " in line)

@@ -61,15 +61,15 @@ def test_a_cache_trains_as_its_folder_does_and_needs_no_vae(data, vae_folder, tm
 
 
 def test_encoding_picks_up_where_it_stopped(data, cache, vae_folder, tmp_path, monkeypatch, capsys):
-    write, written, arguments = encoding.write_tensors, [], encoding_of(data, vae_folder, tmp_path / "cache")
+    write, written, arguments = encoding.write_shard, [], encoding_of(data, vae_folder, tmp_path / "cache")
 
-    def failing_once(path, tensors):
+    def failing_once(path, *columns):
         written.append(path.stem[-1])
         if written == ["0", "1"]:
             raise UserError("stopped")
-        write(path, tensors)
+        write(path, *columns)
 
-    monkeypatch.setattr(encoding, "write_tensors", failing_once)
+    monkeypatch.setattr(encoding, "write_shard", failing_once)
     refusal(capsys, *arguments)
     assert "unfinished" in refusal(capsys, *train_arguments(tmp_path / "cache", "run"))
     assert "image_size was 8" in refusal(capsys, *arguments, "--image-size", 16)

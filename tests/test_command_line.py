@@ -2,11 +2,12 @@
 
 import os
 import runpy
+import shutil
 import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, cli, refusal, train_arguments
+from helpers import ROOT, cli, refusal, train_arguments, warnings_of
 
 from vca_gen.attention.registry import options_by_mixer
 from vca_gen.cli.main import VERBS, main
@@ -167,3 +168,77 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     assert "of 300 samples the asked class" in demo.stdout, demo.stderr[-3000:]
     assert (tmp_path / "results" / "demo" / "grid.png").exists()
     assert (tmp_path / "site" / "vca_gen" / "configs" / "fid" / "dit.yaml").exists()
+
+
+@pytest.mark.parametrize(
+    ("parent", "child", "steps"),
+    [("max_steps: 9", "epochs: 2", 6), ("epochs: 2", "max_steps: 9", 9), ("epochs: 2", "max_steps:", 6)],
+)
+def test_the_later_file_sets_the_length(tmp_path, parent, child, steps):
+    (tmp_path / "a.yaml").write_text(f"data_path: x\nglobal_batch_size: 7\n{parent}")
+    (tmp_path / "b.yaml").write_text(child)
+    (tmp_path / "c.yaml").write_text(f"extends: a.yaml\n{child}")
+    for files in (["--config", "c.yaml"], ["--config", "a.yaml", "--config", "b.yaml"]):
+        assert parsed(*files).total_steps(21) == steps
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("warmup_steps: 1e3", 1000), ("ckpt_every: 5E4", 50_000), ("max_steps: 2.5e+5", 250_000),
+        ("max_steps: 400,000", 400_000), ("max_steps: 400_000", 400_000), ("lr:\t1e-3\t# A note", 1e-3),
+        ("lr_schedule: Cosine", "cosine"), ("precision: BF16", "bf16"), ("compile: Auto", "auto"),
+        ("model: sit-xl-2", "SiT-XL/2"), ("attention: [VCA, Linear-Angular]", "vca,linear_angular"), ("plugin:", []),
+    ],
+)  # fmt: skip
+def test_ordinary_typing(tmp_path, line, expected):
+    (tmp_path / "a.yaml").write_text(f"{line}\ndata_path: x")
+    assert getattr(parsed("--config", "a.yaml", "--local-rank=0"), line.partition(":")[0]) == expected
+
+
+@pytest.mark.parametrize(
+    ("command", "reason"),
+    [
+        (["train", "--batch-size", 8], "'--global-batch-size'"),
+        (["train", "--feature-path", "x"], "'--data-path'"),
+        (["sample", "--guidance-scale", 2], "'--cfg-scale'"),
+        (["train", "--data-path", "~nobody9/x"], "~nobody9/x does not exist"),
+        (["sample", "--config", "~nobody9/x"], "No config file"),
+        (["sample", "~nobody9/x"], "~nobody9/x does not exist"),
+        (["train", "--data-path", "x", "--max-steps", 1.5], "max_steps cannot be '1.5'"),
+        (["train", "--data-path", "x", "--image-size", 100_000], "the limit is 8,192"),
+        (["train", "--data-path", "x", "--global-batch-size", 1e9], "the limit is 131,072"),
+        (["train", "--data-path", "x", "--attention-options", "pool=100000,100000"], "the limit is 16,384 cells"),
+        (["train", "--data-path", "x", "--global-seed", "1e30"], "global_seed cannot be"),
+        (["inspect", "--model", "DiT-S/1", "--vae", "none", "--image-size", 4096], "the limit is 262,144"),
+        (["evaluate", "--ckpt", "x", "--ref", "x", "--num-fid-samples", "1e9"], "the limit is 10,000,000"),
+        (["sample", "x", "--per-class", "1e9"], "the limit is 100,000"),
+        (["sample", "x", "--num-sampling-steps", "1e9"], "the limit is 100,000"),
+    ],
+)
+def test_hints_and_limits(capsys, command, reason):
+    assert reason in refusal(capsys, *command)
+
+
+def test_a_setting_that_nothing_reads_is_named(data, capsys):
+    idle = ["--min-lr-ratio", 0.5, "--val-every", 3, "--epochs", 2, "--loss-weight", "velocity", "--family", "SiT"]
+    said = warnings_of(capsys, *train_arguments(data, "run", "--max-steps", 1, *idle))
+    assert [flag for flag in idle[::2] if f"{flag} has no effect" not in said] == [] and said.count("warning") == 5
+    idle = ["--cfg-scale", 2, "--sampler", "sde", "--inception-weights", "x"]
+    said = warnings_of(capsys, "evaluate", "--samples", data, "--ref", data, "--features", "pixels", *idle)
+    assert [flag for flag in idle[::2] if f"{flag} has no effect" not in said] == []
+
+
+def test_a_folder_name_that_is_not_utf8_is_read_from_and_refused_as_an_output(data, tmp_path, capsys):
+    folder, quick = shutil.copytree(data, tmp_path / os.fsdecode(b"caf\xe9")), ["--features", "pixels"]
+    encode = ["encode", "--vae", "none", "--image-size", 8, "--out"]
+    cli(*encode, "cache", folder)
+    cli("stats", folder, *quick)
+    cli("evaluate", "--samples", folder, "--ref", "stats.npz", *quick)
+    cli(*train_arguments(folder, "run", "--max-steps", 1))
+    for command in (
+        [*encode, folder / "c", data],
+        train_arguments(data, folder / "run"),
+        ["export", "run", "--out", folder / "e"],
+    ):
+        assert "not UTF-8" in refusal(capsys, *command)

@@ -50,3 +50,9 @@ def test_a_failed_download_leaves_nothing_and_names_the_flag(server, name, diges
     with pytest.raises(UserError, match=f"{name}.npz.*{reason}.*--ref FILE"):
         RemoteFile(f"{server.url}/{name}.npz", "--ref", digest).fetch()
     assert not list(cache_folder().iterdir())
+
+
+def test_a_damaged_download_is_fetched_again(server):
+    remote = RemoteFile(f"{server.url}/ref.npz", "--ref", hashlib.sha256(CONTENT).hexdigest())
+    remote.fetch().write_bytes(bytes(len(CONTENT)))
+    assert remote.fetch().read_bytes() == CONTENT

@@ -182,3 +182,18 @@ def test_each_paper_s_protocol_takes_250_network_calls(name, data, sit_run, dit_
 
 def test_existing_images_cannot_be_swept(data, capsys):
     assert "need --ckpt" in refusal(capsys, "evaluate", "--samples", data, "--ref", data, "--seed", 0, 1)
+
+
+@pytest.mark.parametrize("flags", [[], ["--image-size", 6], ["--num-fid-samples", 9]])
+def test_a_folder_and_an_npz_are_cropped_and_subsampled_alike(flags):
+    random = np.random.default_rng(0)
+    for name, shape in (("samples", (20, 12, 18, 3)), ("real", (15, 30, 25, 3))):
+        Path(name).mkdir()
+        np.savez(f"{name}.npz", images := random.integers(0, 256, shape, np.uint8))
+        for index, image in enumerate(images):
+            Image.fromarray(image).save(f"{name}/{index:02d}.png")
+    found = [
+        scored("--samples", samples, "--ref", real, "--features", "pixels", *flags)["metrics"]["fd_pixels"]
+        for samples, real in (("samples", "real"), ("samples.npz", "real"), ("samples", "real.npz"))
+    ]
+    assert found == pytest.approx([found[0]] * 3, rel=1e-6)

@@ -133,3 +133,47 @@ def test_imagenet_s_classes_are_timm_s_and_go_by_name():
 
 def test_a_name_wins_over_an_index():
     assert [class_index(label, ["1", "10", "2"]) for label in ("1", "2", "0", 1)] == [0, 2, 0, 1]
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize("image", [GREY, COLOUR], ids=["grey", "colour"])
+def test_a_turned_tiff_is_its_png_twin(image, orientation):
+    for name in ("a.tiff", "a.png"):
+        image.save(name, exif=exif(orientation))
+    assert np.array_equal(open_image("a.tiff"), open_image("a.png"))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.float32])
+def test_pixels_of_unknown_range_are_refused_by_name(dtype):
+    Image.fromarray(np.asarray(GREY).astype(dtype) * 100_000).save("a.tiff")
+    with pytest.raises(UserError, match=r"a\.tiff.*unknown range"):
+        open_image("a.tiff")
+
+
+def test_twelve_bits_in_sixteen_are_warned_of(tmp_path, caplog):
+    for name, factor in (("full.pgm", 257), ("full.png", 257), ("scan.png", 16)):
+        Image.fromarray(np.asarray(GREY).astype(np.uint16) * factor).save(tmp_path / name)
+        assert np.array_equal(open_image(tmp_path / name), GREY.convert("RGB")) == (factor == 257)
+        assert ("at most 12 bits" in caplog.text) == (factor == 16)
+
+
+def test_a_class_of_heic_photos_does_not_vanish(data, tmp_path, caplog):
+    folder = shutil.copytree(data, tmp_path / "set")
+    (folder / "cat" / "000.CR2").write_bytes(b"II*\0")
+    assert len(ImageFolder(folder, ReadConfig())) == 21 and "000.CR2" in caplog.text
+    (folder / "owl").mkdir()
+    (folder / "owl" / "IMG_1.HEIC").write_bytes(b"\0\0\0\x18ftypheic")
+    with pytest.raises(UserError, match="owl holds only HEIC"):
+        ImageFolder(folder, ReadConfig())
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("ending", ["avif", "webp", "jpg", "png", "gif", "tiff", "bmp"])
+def test_any_damage_to_an_image_can_be_skipped(tmp_path, ending):
+    COLOUR.save(path := tmp_path / f"a.{ending}")
+    content, random, skipped = path.read_bytes(), np.random.default_rng(0), 0
+    folder = ImageFolder(tmp_path, ReadConfig(skip_broken=True))
+    for at in random.integers(0, len(content), 40).tolist():
+        path.write_bytes(content[:at] + (random.bytes(8) + content[at + 8 :]) * (at % 2))
+        skipped += folder.read(0, 8, 3) is None
+    assert skipped > 5

@@ -104,3 +104,24 @@ def test_imports_go_only_downward():
             if isinstance(node, ast.ImportFrom) and node.module.startswith("vca_gen"):
                 target = node.module.split(".")[1]
                 assert target == path.parent.name or height[target] < height[path.parent.name], (path, node.module)
+
+
+def test_a_mixer_keeps_the_weights_that_it_sets_by_hand(monkeypatch):
+    from vca_gen.attention import registry
+
+    monkeypatch.setattr(registry, "_MIXERS", dict(registry._MIXERS))
+
+    @vca_gen.register_attention("gated")
+    class Gated(vca_gen.ProjectedMixer):
+        def __init__(self, site, _options):
+            super().__init__(site.dim, site.num_heads)
+            self.gate = torch.nn.Linear(site.dim, 1)
+            torch.nn.init.zeros_(self.gate.weight)
+            self.gate.bias.data.fill_(3)
+
+    mixers = []
+    for name in ("gated", "softmax"):
+        torch.manual_seed(0)
+        mixers.append(vca_gen.create_model("DiT-Nano/2", attention=name).blocks[1].attn)
+    assert not mixers[0].gate.weight.any() and mixers[0].gate.bias.tolist() == [3]
+    assert torch.equal(mixers[0].qkv.weight, mixers[1].qkv.weight) and not mixers[0].qkv.bias.any()

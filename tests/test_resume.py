@@ -13,6 +13,7 @@ from helpers import (
     cli,
     final_state,
     finish,
+    flip_a_bit,
     logged,
     refusal,
     same_bits,
@@ -121,10 +122,6 @@ def test_milestones_stay_and_rolling_saves_give_way(data, tmp_path):
     assert names_in(tmp_path / "run") == ["0000004", "0000008", "0000009.rolling", "0000010"]
 
 
-def flip_a_bit(content, at):
-    return content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]
-
-
 @pytest.mark.parametrize(
     "damage",
     [
@@ -132,8 +129,9 @@ def flip_a_bit(content, at):
         lambda content: content[: len(content) // 2],
         lambda content: flip_a_bit(content, len(content) // 2),
         lambda content: flip_a_bit(content, content.index(b"red panda")),
+        lambda content: flip_a_bit(content, content.index(b"raw.blocks.3.mlp.fc2.weight") + 26),
     ],
-    ids=["empty", "cut short", "a bit of a tensor", "a bit of the header"],
+    ids=["empty", "cut short", "a bit of a tensor", "a bit of the header", "a bit of a name"],
 )
 def test_a_damaged_newest_checkpoint_falls_back_loudly(data, run, alone, capsys, damage):
     newest = checkpoints_in(run / "checkpoints")[-1]

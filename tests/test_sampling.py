@@ -96,3 +96,15 @@ def test_an_option_of_another_sampler_is_warned_of(dit_run, capsys):
     assert capsys.readouterr().err.count("--eta has no effect on --sampler ddpm") == 1
     cli("sample", *flags, "--sampler", "ddim")
     assert "no effect" not in capsys.readouterr().err
+
+
+def test_labels_may_have_commas_between_them_or_inside(tmp_path):
+    run = train(write_images(tmp_path / "set", {"a": 1, "b": 1, "tench, Tinca": 1}), "run", "--max-steps", 1)
+    cli("sample", run, "--class-labels", "1,0", "tench, Tinca", "--num-sampling-steps", 1, "--sample-dir", "s")
+    assert [path.stem[7:] for path in sorted((tmp_path / "s").glob("*.png"))] == ["b", "a", "tench, Tinca"]
+
+
+def test_diffusers_names_for_arguments_point_to_ours(pipelines):
+    for theirs, ours in (("guidance_scale", "cfg_scale"), ("num_inference_steps", "num_steps")):
+        with pytest.raises(ValueError, match=f"Did you mean '{ours}'"):
+            pipelines["SiT"]([0], **{theirs: 2})

@@ -1,18 +1,22 @@
 """Nothing of the user's is overwritten, and nothing of ours is taken for their data."""
 
 import shutil
+import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 from conftest import save_small_vae
-from helpers import cli, logged, refusal, train, train_arguments
+from helpers import cli, everything, logged, refusal, start, train, train_arguments
+from PIL import Image
+
+from vca_gen import UserError
+from vca_gen.data.small_sets import write_class_folders
+from vca_gen.runtime.files import atomic_write
 
 QUICK = ["--features", "pixels", "--num-fid-samples", 4, "--num-sampling-steps", 2]
-
-
-def everything():
-    return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file() and path.name != ".lock"}
+CHECKPOINT = "run/checkpoints/0000020.safetensors"
 
 
 @pytest.mark.parametrize(
@@ -25,9 +29,24 @@ def everything():
         (["evaluate", "--ckpt", "run", "nowhere", "--ref", "set", *QUICK], "nowhere does not exist"),
         (["evaluate", "--ckpt", "run", "--ref", "set", "--sample-dir", "a.npz", *QUICK], "takes a folder"),
         (["evaluate", "--samples", "run", "--ref", "set", *QUICK], "is a training run"),
-        (["stats", "set", "--features", "pixels", "--out", "a.npz"], "holds images"),
+        (["stats", "set", "--features", "pixels", "--out", "a.npz"], "left alone"),
         (["sample", "run", "--out", "a.npz/grid.png"], "cannot be written"),
         (["inspect", "run", "--image", "set/cat/000.png", "--out", "set/cat/000.png"], "would overwrite"),
+        (["evaluate", "--ckpt", "run", "--ref", "set", "--save-npz", "a.npz", *QUICK], "left alone"),
+        (["evaluate", "--ckpt", "run", "--ref", "set", "--out", "run/metrics.jsonl", *QUICK], "left alone"),
+        (["evaluate", "--samples", "set", "--ref", "set", "--out", CHECKPOINT, "--features", "pixels"], "left alone"),
+        (["evaluate", "--ckpt", "run", "--ref", "set", "--sample-dir", "set/new", *QUICK], "among the images"),
+        (["stats", "set", "--features", "pixels", "--out", CHECKPOINT], "left alone"),
+        (["sample", "run", "--out", "set/cat/000.png"], "left alone"),
+        (["sample", "run", "--out", "run/loss.png"], "left alone"),
+        (["sample", "run", "--out", "run/samples/0000040.png"], "left alone"),
+        (["sample", "run", "--sample-dir", "set/cat"], "holds other files"),
+        (["sample", "run", "--per-class", 170, "--out", "new/g.webp", "--sample-dir", "s"], "16,383 a side"),
+        (["inspect", "run", "--out", "set/cat/000.png"], "left alone"),
+        (["bench", "--out", "project/config.yaml"], "left alone"),
+        (["dataset", "digits", "--out", "set"], "holds other files"),
+        (["encode", "set", "--vae", "none", "--out", "project"], "holds other files"),
+        (["export", "run", "--out", "run/checkpoints/0000050.safetensors"], "among a run's checkpoints"),
         (["export", "run", "--out", "run"], "a folder of its own"),
         (["export", "run", "--out", "model.pt"], "a folder of its own"),
         (train_arguments("set", "project"), "overwrite its config.yaml"),
@@ -46,7 +65,7 @@ def test_a_refused_command_changes_nothing(data, sit_run, capsys, command, reaso
     Path("project/config.yaml").write_text("# Mine\nlr: 1\n")
     before = everything()
     assert reason in refusal(capsys, *command)
-    assert everything() == before
+    assert everything() == before and not Path("new").exists()
 
 
 def test_a_run_inside_its_data_folder_resumes(data, tmp_path):
@@ -67,7 +86,10 @@ def test_a_run_that_lost_its_checkpoints_keeps_its_log(data, sit_run, tmp_path, 
     shutil.rmtree(run / "checkpoints")
     train(data, run, "--max-steps", 1)
     assert "starts again" in capsys.readouterr().err
-    assert (run / "metrics.jsonl.earlier").read_bytes() == (sit_run / "metrics.jsonl").read_bytes()
+    second = (run / "metrics.jsonl").read_bytes()
+    shutil.rmtree(run / "checkpoints")
+    train(data, run, "--max-steps", 1)
+    assert (run / "metrics.jsonl.earlier").read_bytes() == (sit_run / "metrics.jsonl").read_bytes() + second
 
 
 def test_a_run_s_config_starts_a_longer_run_from_another_directory(data, sit_run, tmp_path, monkeypatch):
@@ -91,3 +113,48 @@ def test_a_vae_folder_is_neither_overwritten_nor_swapped_unnoticed(data, tmp_pat
     assert "is gone" in refusal(capsys, "export", run, "--out", "exported")
     cli("export", run, "--out", "exported", "--vae", "moved")
     assert (tmp_path / "exported" / "vae" / "config.json").exists()
+
+
+@pytest.mark.parametrize("ending", ["png", "jpg", "webp"])
+def test_a_rerun_replaces_its_own_outputs_and_leaves_no_mix(sit_run, ending):
+    for labels in (["cat", "dog", "dog"], ["red panda"]):
+        cli("sample", sit_run, "--class-labels", *labels, *QUICK[-2:], "--out", f"g.{ending}", "--sample-dir", "s")
+    assert [path.name for path in Path("s").glob("[!.]*")] == ["000000-red panda.png"]
+    assert Image.open(f"g.{ending}").width < 100
+
+
+def test_evaluate_and_stats_replace_their_own(data, sit_run, capsys):
+    flags = ["evaluate", "--ckpt", sit_run, "--ref", "stats.npz", *QUICK, "--sample-dir", "s", "--save-npz", "s.npz"]
+    for count in (5, 3):
+        cli("stats", data, "--features", "pixels")
+        cli(*flags, "--num-fid-samples", count)
+    assert len(list(Path("s").glob("*.png"))) == len(np.load("s.npz")["arr_0"]) == 3
+    assert "holds other files" in refusal(capsys, "sample", sit_run, "--sample-dir", "s")
+
+
+def test_a_second_job_on_one_output_is_refused_and_a_killed_one_is_tidied(data, sit_run, capsys):
+    flags = ["evaluate", "--ckpt", sit_run, "--ref", data, *QUICK, "--save-npz", "s.npz"]
+    first = start(*flags, "--num-fid-samples", 10**6)
+    try:
+        while first.poll() is None and not list(Path().glob("result.json.work/*/0*")):
+            time.sleep(0.1)
+        assert "Another job is writing --out" in refusal(capsys, *flags)
+    finally:
+        first.kill()
+        first.communicate()
+    with pytest.raises(KeyboardInterrupt), mock.patch.object(Path, "unlink"), atomic_write(Path("s.npz")):
+        raise KeyboardInterrupt
+    assert list(Path().glob(".*.partial"))
+    cli(*flags)
+    assert sorted(path.name for path in Path().iterdir()) == ["result.json", "s.npz"]
+
+
+def test_a_data_set_is_finished_and_never_overwritten(capsys):
+    images, labels = np.arange(3 * 4, dtype=np.uint8).reshape(3, 2, 2), np.array([0, 1, 1])
+    write_class_folders(Path("set"), images, labels, "ab")
+    whole = everything()
+    Path("set/b/00002.png").write_bytes(b"")
+    write_class_folders(Path("set"), images, labels, "ab")
+    with pytest.raises(UserError, match="holds other files"):
+        write_class_folders(Path("set"), images + 1, labels, "ab")
+    assert everything() == whole

@@ -4,19 +4,20 @@ import math
 
 import torch
 import torch.nn.functional as F
-from pydantic import PositiveInt
+from pydantic import Field
 from torch import Tensor, nn
 
 from vca_gen.attention.projected import Grid, ProjectedMixer, convolve_tokens, depthwise_conv, pool_tokens
 from vca_gen.attention.registry import Site, register_attention
 from vca_gen.ops.vca_reference import join_heads, split_heads
+from vca_gen.runtime.limits import MOST_POOL_CELLS
 from vca_gen.runtime.settings import Settings
 
 _COARSE_SIDE = 7
 
 
 class AgentOptions(Settings):
-    side: PositiveInt = 8
+    side: int = Field(8, gt=0, le=math.isqrt(MOST_POOL_CELLS))
     """The agents form a grid of this side."""
 
 

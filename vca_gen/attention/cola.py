@@ -3,21 +3,24 @@
 Its abstract was all that was available, so the equations are ours. docs/attention.md has them.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field
 from torch import Tensor, nn
 
 from vca_gen.attention.projected import Grid, ProjectedMixer
 from vca_gen.attention.registry import Site, register_attention
 from vca_gen.ops.vca_reference import join_heads
+from vca_gen.runtime.limits import MOST_MIXER_SIZE, MOST_POOL_CELLS
 from vca_gen.runtime.settings import Settings
 
 
 class ColaOptions(Settings):
-    window: PositiveInt = 8
+    window: int = Field(8, gt=0, le=math.isqrt(MOST_POOL_CELLS))
     """A window's side, at most the grid's."""
-    global_tokens: NonNegativeInt = 16
+    global_tokens: int = Field(16, ge=0, le=MOST_MIXER_SIZE)
     """The number of condensed tokens."""
 
 

@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from pydantic import NonNegativeInt, PositiveInt, field_validator
+from pydantic import Field, NonNegativeInt, field_validator
 from torch import Tensor, nn
 
 from vca_gen.attention.projected import Grid, convolve_tokens, depthwise_conv
 from vca_gen.attention.registry import Site, create_attention, options_class, register_attention
 from vca_gen.ops.vca_reference import from_grid, to_grid
+from vca_gen.runtime.limits import MOST_MIXER_SIZE
 from vca_gen.runtime.settings import Settings
 
 
@@ -21,7 +22,7 @@ class EIOptions(Settings):
     """The mixer that follows."""
     inner_options: dict[str, Any] = {}
     """That mixer's options."""
-    concepts: PositiveInt = 64
+    concepts: int = Field(64, gt=0, le=MOST_MIXER_SIZE)
     """The number of concept tokens."""
     levels: NonNegativeInt | None = None
     """The most times to halve the grid. By default until a side is 1."""

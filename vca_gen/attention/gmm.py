@@ -6,21 +6,22 @@ Its abstract and a summary were all that was available, so the equations are our
 import math
 
 import torch
-from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 
 from vca_gen.attention.projected import Grid, pool_tokens
 from vca_gen.attention.registry import Site, register_attention
 from vca_gen.ops.vca_reference import at_least_fp32, join_heads, split_heads
+from vca_gen.runtime.limits import MOST_MIXER_SIZE, MOST_POOL_CELLS
 from vca_gen.runtime.settings import Settings
 
 _VARIANCE_FLOOR = 1e-2
 
 
 class GMMOptions(Settings):
-    side: PositiveInt = 4
+    side: int = Field(4, gt=0, le=math.isqrt(MOST_POOL_CELLS))
     """The clusters start from a pooled grid of this side."""
-    iterations: NonNegativeInt = 2
+    iterations: int = Field(2, ge=0, le=MOST_MIXER_SIZE)
     """Rounds of EM."""
     temperature: PositiveFloat = 1.0
     """1 is true EM. An attention-sized one merges all the clusters."""

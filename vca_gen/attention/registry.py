@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
+from pydantic import BeforeValidator
 from torch import nn
 
 from vca_gen.runtime.errors import UserError, suggestion
-from vca_gen.runtime.settings import Settings
+from vca_gen.runtime.settings import Settings, as_items
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,16 @@ Builder = TypeVar("Builder", bound=Callable[[Site, Any], nn.Module])
 _MIXERS: dict[str, tuple[Callable[[Site, Any], nn.Module], type[Settings]]] = {}
 
 
+def _origin(builder: Any) -> tuple[str, str]:
+    return getattr(builder, "__module__", ""), getattr(builder, "__qualname__", "")
+
+
 def register_attention(name: str, options: type[Settings] = NoOptions) -> Callable[[Builder], Builder]:
     """Registers a class or function that takes (site, options) and gives a module called as (tokens, grid)."""
 
     def register(builder: Builder) -> Builder:
-        if name in _MIXERS:
+        # The same definition may run again, as a notebook's cell or an edited plugin does.
+        if name in _MIXERS and _origin(_MIXERS[name][0]) != _origin(builder):
             raise UserError(f"An attention named '{name}' is already registered.")
         _MIXERS[name] = builder, options
         return builder
@@ -43,6 +49,18 @@ def register_attention(name: str, options: type[Settings] = NoOptions) -> Callab
 
 def list_attentions() -> list[str]:
     return sorted(_MIXERS)
+
+
+def mixer_names(pattern: Any) -> Any:
+    """A pattern such as `VCA, softmax` as the registry spells it."""
+    if not isinstance(pattern, str | list | tuple):
+        return pattern
+    known = {name.casefold().replace("-", "_"): name for name in _MIXERS}
+    names = map(str, as_items(pattern))
+    return ",".join(name if name in _MIXERS else known.get(name.casefold().replace("-", "_"), name) for name in names)
+
+
+MixerPattern = Annotated[str, BeforeValidator(mixer_names)]
 
 
 def options_class(name: str) -> type[Settings]:

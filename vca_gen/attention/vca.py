@@ -16,6 +16,7 @@ from vca_gen.ops.backend import HasKernels
 from vca_gen.ops.tiles import VCA_TILES
 from vca_gen.ops.vca_fused import HEAD_SIZES, MOST_CELLS, fused_vca
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.limits import MOST_POOL_CELLS
 from vca_gen.runtime.settings import Settings, Sides
 
 Stream = Literal["pool+embedding", "pool", "embedding"]
@@ -46,7 +47,10 @@ class VCAOptions(Settings):
     def _two_or_three_sides(cls, pool: Grid | None) -> Grid | None:
         if pool is not None and not 1 <= len(pool) <= 3:
             raise ValueError("give one side for a square, two for an image or three for a volume")
-        return pool * 2 if pool is not None and len(pool) == 1 else pool
+        pool = pool * 2 if pool is not None and len(pool) == 1 else pool
+        if pool is not None and math.prod(pool) > MOST_POOL_CELLS:
+            raise ValueError(f"the limit is {MOST_POOL_CELLS:,} cells")
+        return pool
 
     @model_validator(mode="after")
     def _differential_stands_alone(self) -> Self:

@@ -21,9 +21,6 @@ class ExportConfig(LoadConfig):
 def run(summary: str, arguments: Sequence[str], verb: str = "export") -> None:
     config = ExportConfig.parse(read_settings(verb, summary, ExportConfig, arguments, positional="ckpt"))
     loaded = load_weights(config.ckpt, config)
-    card = loaded.card
-    if config.vae:
-        # Opening it shows that it exists and can decode this model.
-        card = card.replace(vae=Pipeline(loaded, PipelineConfig(vae=config.vae)).autoencoder.source)
+    card = Pipeline(loaded, PipelineConfig(vae=config.vae)).exported_card() if config.vae else loaded.card
     path = export_weights(config.out, card, loaded.build().state_dict(), loaded.kind)
     print(f"Wrote {path}: {card.model.name} with {card.model.attention} attention, {loaded.kind} weights")

@@ -16,7 +16,8 @@ from vca_gen.models.backbone import empty_model
 from vca_gen.models.config import ModelConfig
 from vca_gen.models.cost import multiply_adds, parameter_count
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import check_output
+from vca_gen.runtime.outputs import Outputs
+from vca_gen.runtime.pictures import is_picture_of, picture_format
 from vca_gen.runtime.settings import Settings, UserPath, as_items
 from vca_gen.runtime.tables import markdown_table
 from vca_gen.studies.contrast_maps import contrast_layers, draw_contrast_maps
@@ -70,14 +71,12 @@ def _costs(config: ModelConfig) -> str:
 
 
 def _draw(pipeline: Pipeline, config: InspectConfig) -> None:
+    channels = pipeline.autoencoder.image_channels  # Opening the VAE also settles the image size.
     card = pipeline.card
-    check_output(config.out, "--out", [config.image])
     contrast_layers(pipeline.model, config.blocks)
     label = class_index(config.class_labels or 0, card.class_names)
     if config.image:
-        image = torch.from_numpy(
-            to_array(open_image(config.image), card.image_size, pipeline.autoencoder.image_channels)
-        )
+        image = torch.from_numpy(to_array(open_image(config.image), card.image_size, channels))
         label = card.model.num_classes if config.class_labels is None and card.model.null_class else label
     else:
         pipeline.check(config, [config.cfg_scale])
@@ -100,5 +99,9 @@ def run(summary: str, arguments: Sequence[str]) -> None:
         return
     loaded = load_weights(config.ckpt, config)
     print(_costs(loaded.card.model))
+    config.warn_of_idle(["attention", "attention_options"], "with --ckpt")
     if draws:
-        _draw(Pipeline(loaded, config), config)
+        picture_format(config.out)
+        with Outputs([config.image, config.ckpt]) as outputs:
+            outputs.file(config.out, "--out", "picture of contrast maps", is_picture_of("maps"))
+            _draw(Pipeline(loaded, config), config)

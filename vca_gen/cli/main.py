@@ -67,6 +67,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
         mend = "--micro-batch-size, or --activation-checkpointing" if verb in ("train", "compare") else "--batch-size"
         print(f"error: The GPU ran out of memory. Try a smaller {mend}.", file=sys.stderr)
         return 1
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and "can't allocate memory" not in str(error):
+            raise
+        print("error: This machine ran out of memory. Try a smaller batch, image size or model.", file=sys.stderr)
+        return 1
     except Interrupted as stop:
         logger.info("Stopped. %s", stop)
         return stop.exit_code

@@ -4,19 +4,16 @@ import argparse
 import logging
 import re
 import types
-import typing
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from vca_gen.attention.registry import list_attentions
-from vca_gen.runtime.config_files import merge, parse_yaml, read_config
+from vca_gen.attention.registry import list_attentions, mixer_names
+from vca_gen.runtime.config_files import lay_over, merge, parse_yaml, read_config
 from vca_gen.runtime.errors import UserError, suggestion
-from vca_gen.runtime.plugins import load_plugin
-from vca_gen.runtime.settings import Settings, as_items, as_list, flag
+from vca_gen.runtime.plugins import PluginConfig
+from vca_gen.runtime.settings import Settings, alternatives, as_items, as_list, flag
 
 log = logging.getLogger(__name__)
-# A flag for one of a pair also drops the other from a config file.
-_RIVALS = (("max_steps", "epochs"), ("run_dir", "results_dir"), ("ckpt", "samples"))
 
 
 class _Parser(argparse.ArgumentParser):
@@ -24,20 +21,8 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See {self.prog} --help.")
 
 
-def _alternatives(annotation: Any) -> Iterator[Any]:
-    """The plain types and literal values that a field takes."""
-    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
-    if origin is typing.Literal:
-        yield from map(str, arguments)
-    elif origin in (typing.Union, types.UnionType, typing.Annotated):
-        for argument in arguments[:1] if origin is typing.Annotated else arguments:
-            yield from _alternatives(argument)
-    else:
-        yield origin or annotation
-
-
 def _add_flag(group: Any, name: str, field: Any, aliases: Sequence[str]) -> None:
-    kinds = list(_alternatives(field.annotation))
+    kinds = list(alternatives(field.annotation))
     default = " ".join(map(str, field.default)) if isinstance(field.default, list | tuple) else field.default
     shown = "" if field.is_required() or default in (None, "", {}) else f" [{default}]"
     options: dict[str, Any] = {"dest": name, "help": f"{field.description or ''}{shown}".replace("%", "%%")}
@@ -115,12 +100,15 @@ def read_settings(
     )  # fmt: skip
     parser.add_argument("--config", action="append", help="A YAML file or a shipped name. Flags beat it. May repeat.")
     parser.add_argument("--plugin", action="append", help="A module or .py file that registers a mixer. May repeat.")
+    # torch.distributed.launch passes it, and sets LOCAL_RANK too.
+    parser.add_argument("--local-rank", help=argparse.SUPPRESS)
     if positional:
         parser.add_argument(
             "positional", nargs="?", metavar=positional.upper(), help=f"The same as {flag(positional)}."
         )
     for name, field in reversed(settings.model_fields.items()):
-        _add_flag(parser, name, field, aliases.get(name, ()))
+        if name != "plugin":
+            _add_flag(parser, name, field, aliases.get(name, ()))
     namespace, unknown = parser.parse_known_args(_respelt(arguments))
     if unknown:
         word = unknown[0].partition("=")[0]
@@ -135,26 +123,25 @@ def read_settings(
         if word in hints or positional in given:
             raise UserError(f"Unknown argument '{word}'. {hints.get(word, f'{flag(positional)} is already given.')}")
         given[positional] = word
+    given.pop("local_rank", None)
     values: dict[str, Any] = {}
     for name in given.pop("config", []):
-        values = merge(values, settings_from_file(name, settings))
-    for plugin in (*as_list(values.pop("plugin", [])), *given.pop("plugin", [])):
-        load_plugin(plugin)
+        values = lay_over(values, settings_from_file(name, settings))
+    plugins = PluginConfig.parse(
+        {"plugin": [*as_list(values.pop("plugin", None)), *given.pop("plugin", [])]}
+    ).load_plugins()
+    given |= {"plugin": plugins} if plugins and "plugin" in settings.model_fields else {}
     for name in given:
-        if dict in _alternatives(settings.model_fields[name].annotation):
+        if dict in alternatives(settings.model_fields[name].annotation):
             given[name] = _mapping(given[name], name)
-    for pair in _RIVALS:
-        if pair[0] in given and pair[1] in given and pair != _RIVALS[-1]:
-            log.warning("%s is given, so %s has no effect.", *map(flag, pair))
-        for chosen, other in (pair, pair[::-1]):
-            if chosen in given:
-                values.pop(other, None)
+    if {"run_dir", "results_dir"} <= given.keys():
+        log.warning("--run-dir is given, so --results-dir has no effect.")
     if "attention" in given and isinstance(values.get("attention_options"), dict):
-        values["attention_options"] = _options_that_apply(values, given["attention"])
-    return merge(values, given)
+        values["attention_options"] = _options_that_apply(values, mixer_names(given["attention"]))
+    return lay_over(values, given)
 
 
 def _options_that_apply(file: dict[str, Any], attention: str) -> dict[str, Any]:
     """A file's plain options were written for the file's mixers, and leave with them."""
-    stays = set(as_items(str(file.get("attention", "vca")))) <= set(as_items(attention))
+    stays = set(as_items(mixer_names(file.get("attention", "vca")))) <= set(as_items(attention))
     return {key: value for key, value in file["attention_options"].items() if stays or key in list_attentions()}

@@ -6,17 +6,20 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
 
-from pydantic import BeforeValidator, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveInt
 
 from vca_gen.cli.original_flags import ALIASES, HINTS, OriginalFlags, with_sampler
 from vca_gen.cli.parsing import read_settings
-from vca_gen.data.classes import caption, imagenet_classes
+from vca_gen.data.classes import caption, class_index, imagenet_classes
 from vca_gen.diffusion.sampling import SamplerConfig
-from vca_gen.generation.grid import draw_grid, picture_format, save_picture
+from vca_gen.generation.grid import check_grid, draw_grid
 from vca_gen.generation.pipeline import Pipeline, PipelineConfig
+from vca_gen.generation.sample_folder import SampleFolder
 from vca_gen.runtime.download import RemoteFile
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import check_output
+from vca_gen.runtime.limits import MOST_GRID_IMAGES, BatchSize
+from vca_gen.runtime.outputs import Outputs
+from vca_gen.runtime.pictures import is_picture_of, picture_format, save_picture
 from vca_gen.runtime.settings import UserPath, as_list
 from vca_gen.weights.loading import load_weights
 
@@ -31,20 +34,20 @@ class SampleConfig(OriginalFlags, SamplerConfig, PipelineConfig):
     """A run folder, checkpoint, export, hub id, original .pt file or diffusers folder. Without it, the released DiT."""
     class_labels: Annotated[list[str], BeforeValidator(as_list)] = []
     """Names or indices. By default the first 16 classes, or for ImageNet the original's eight."""
-    per_class: PositiveInt = 1
+    per_class: int = Field(1, gt=0, le=MOST_GRID_IMAGES)
     """Images for each label."""
     cfg_scale: float = 4.0
     """Classifier-free guidance. 1 is none."""
     seed: int = 0
     """Image i depends on this and on i."""
-    batch_size: PositiveInt = 32
+    batch_size: BatchSize = 32
     """Images at a time."""
     columns: PositiveInt | None = None
     """The grid's width in images."""
     out: UserPath = Path("sample.png")
     """The grid."""
     sample_dir: UserPath | None = None
-    """Also write each image here as a file of its own."""
+    """Also write each image here as a file of its own, in place of an earlier set."""
 
 
 def _released_model(config: SampleConfig) -> Path:
@@ -61,23 +64,50 @@ def _file_name(index: int, name: str) -> str:
     return f"{index:06d}-{safe}.png"
 
 
+def _class_indices(words: Sequence[str], names: list[str]) -> list[int]:
+    """A word that is no class may be several, with commas between."""
+    indices = []
+    for word in words:
+        try:
+            indices.append(class_index(word, names))
+        except UserError:
+            if "," not in word:
+                raise
+            indices += [class_index(part.strip(), names) for part in word.strip("[]").split(",") if part.strip()]
+    return indices
+
+
+def _draw(config: SampleConfig, folder: SampleFolder | None) -> None:
+    pipeline = Pipeline(load_weights(config.ckpt or _released_model(config), config), config)
+    names = pipeline.class_names
+    usual = _ORIGINAL_LABELS if names == list(imagenet_classes()) else range(min(len(names), _MOST_DEFAULT_CLASSES))
+    chosen = _class_indices(config.class_labels, names) if config.class_labels else list(usual)
+    if len(chosen) * config.per_class > MOST_GRID_IMAGES:
+        raise UserError(
+            f"That is {len(chosen) * config.per_class:,} images. The limit for a grid is {MOST_GRID_IMAGES:,}."
+        )
+    # A round of every label at a time: a class is a column, and a larger --per-class only adds rows.
+    labels = chosen * config.per_class
+    captions = [caption(names[label]) for label in labels]
+    by_column = config.per_class > 1 and 1 < len(chosen) <= _MOST_DEFAULT_CLASSES
+    columns = config.columns or (len(chosen) if by_column else None)
+    height, width = (side * pipeline.autoencoder.stride for side in pipeline.card.model.input_size)
+    if labels:
+        check_grid((width, height), captions, columns, config.out)
+    result = pipeline(labels, config.cfg_scale, config.seed, batch_size=config.batch_size, **config.part(SamplerConfig))
+    if folder:
+        folder.write([_file_name(index, name) for index, name in enumerate(captions)], result.images)
+    save_picture(draw_grid(result.images, captions, columns), config.out)
+
+
 def run(summary: str, arguments: Sequence[str]) -> None:
     values = read_settings("sample", summary, SampleConfig, arguments, "ckpt", aliases=ALIASES, hints=HINTS)
     config = SampleConfig.parse(with_sampler(values))
     picture_format(config.out)
-    check_output(config.out, "--out")
-    check_output(config.sample_dir, "--sample-dir", folder=True)
-    pipeline = Pipeline(load_weights(config.ckpt or _released_model(config), config), config)
-    names = pipeline.class_names
-    usual = _ORIGINAL_LABELS if names == list(imagenet_classes()) else range(min(len(names), _MOST_DEFAULT_CLASSES))
-    chosen: Sequence[int | str] = config.class_labels or usual
-    # A round of every label at a time: a class is a column, and a larger --per-class only adds rows.
-    labels = list(chosen) * config.per_class
-    result = pipeline(labels, config.cfg_scale, config.seed, batch_size=config.batch_size, **config.part(SamplerConfig))
-    captions = [caption(names[label]) for label in result.labels]
-    by_column = config.per_class > 1 and 1 < len(chosen) <= _MOST_DEFAULT_CLASSES
-    save_picture(draw_grid(result.images, captions, config.columns or (len(chosen) if by_column else None)), config.out)
-    if config.sample_dir:
-        for index, (image, name) in enumerate(zip(result.images, captions, strict=True)):
-            save_picture(image, config.sample_dir / _file_name(index, name))
+    folder = SampleFolder(config.sample_dir, "sample") if config.sample_dir else None
+    with Outputs([config.ckpt]) as outputs:
+        outputs.file(config.out, "--out", "grid", is_picture_of("grid"))
+        if folder:
+            folder.claim(outputs)
+        _draw(config, folder)
     print(f"Wrote {config.out}")

@@ -1,7 +1,7 @@
 """Between uint8 images and what the model sees: a VAE's scaled latents, or pixels in [-1, 1]."""
 
 import warnings
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vca_gen.data.images import to_bytes
 from vca_gen.runtime.errors import UserError, first_line
+from vca_gen.runtime.files import user_path
 from vca_gen.runtime.precision import Precision, computing_in
 from vca_gen.runtime.tensor_files import fingerprint_of
 
@@ -22,8 +23,8 @@ def vae_source(name: str) -> str:
     """`none`, a hub id, or an absolute folder, which still opens from another working directory."""
     if name.lower() == PIXELS:
         return PIXELS
-    folder = Path(name).expanduser()
-    return SD_VAES.get(name) or (str(folder.resolve()) if folder.is_dir() else name)
+    folder = user_path(name)
+    return SD_VAES.get(name.lower()) or (str(folder.resolve()) if folder.is_dir() else name)
 
 
 class Autoencoder:
@@ -31,6 +32,7 @@ class Autoencoder:
 
     source = PIXELS
     stride = 1
+    scale, shift = 1.0, 0.0
 
     def __init__(self, channels: int) -> None:
         self.channels = self.image_channels = channels
@@ -65,6 +67,7 @@ class VAE(Autoencoder):
         self.channels, self.image_channels = config.latent_channels, config.in_channels
         self.stride = 2 ** (len(config.block_out_channels) - 1)
         self.scale, self.shift = config.scaling_factor, config.shift_factor or 0.0
+        self._pixels_per_chunk = _PIXELS_PER_CHUNK
 
     def fingerprint(self) -> str:
         """Of the encoding alone, so that a copy, or the same VAE with a retrained decoder, counts as the same."""
@@ -77,33 +80,42 @@ class VAE(Autoencoder):
             "source": self.source,
             "weights": fingerprint_of(self.network.parameters()),
             "precision": self.precision,
+            "scaling": f"(latent - {self.shift}) * {self.scale}",
         }
 
-    def _chunks(self, batch: Tensor, pixels_each: int) -> list[Tensor]:
+    def _in_chunks(self, work: Callable[[Tensor], Tensor], batch: Tensor, pixels_each: int) -> Tensor:
+        """A chunk that does not fit in the GPU's memory is halved, and stays so."""
         if self.network.device != batch.device:
             self.network.to(batch.device)
-        chunks = batch.split(max(1, _PIXELS_PER_CHUNK // pixels_each))
-        return [chunk.contiguous(memory_format=torch.channels_last) for chunk in chunks]
+        results: list[Tensor] = []
+        while len(batch):
+            chunk = batch[: max(1, self._pixels_per_chunk // pixels_each)]
+            try:
+                with torch.no_grad(), computing_in(self.precision, batch.device):
+                    results.append(work(chunk.contiguous(memory_format=torch.channels_last)))
+            except torch.OutOfMemoryError:
+                if len(chunk) == 1:
+                    raise
+                self._pixels_per_chunk = len(chunk) // 2 * pixels_each
+            else:
+                batch = batch[len(chunk) :]
+        return torch.cat(results)
 
-    @torch.no_grad()
+    def _encode_chunk(self, images: Tensor) -> Tensor:
+        posterior = self.network.encode(images / 127.5 - 1).latent_dist
+        return torch.cat([posterior.mean.float() - self.shift, posterior.std.float()], 1) * self.scale
+
+    def _decode_chunk(self, latents: Tensor) -> Tensor:
+        images = self.network.decode(latents / self.scale + self.shift).sample.float()
+        if not images.isfinite().all():
+            raise UserError(f"The VAE overflowed in {self.precision}. Try --vae-precision fp32.")
+        return to_bytes(images)
+
     def moments(self, images: Tensor) -> Tensor:
-        encoded = []
-        for chunk in self._chunks(images, images[0, 0].numel()):
-            with computing_in(self.precision, images.device):
-                posterior = self.network.encode(chunk / 127.5 - 1).latent_dist
-            encoded.append(torch.cat([posterior.mean.float() - self.shift, posterior.std.float()], 1) * self.scale)
-        return torch.cat(encoded)
+        return self._in_chunks(self._encode_chunk, images, images[0, 0].numel())
 
-    @torch.no_grad()
     def decode(self, latents: Tensor) -> Tensor:
-        decoded = []
-        for chunk in self._chunks(latents, latents[0, 0].numel() * self.stride**2):
-            with computing_in(self.precision, latents.device):
-                images = self.network.decode(chunk / self.scale + self.shift).sample.float()
-            if not images.isfinite().all():
-                raise UserError(f"The VAE overflowed in {self.precision}. Try --vae-precision fp32.")
-            decoded.append(to_bytes(images))
-        return torch.cat(decoded).contiguous()
+        return self._in_chunks(self._decode_chunk, latents, latents[0, 0].numel() * self.stride**2).contiguous()
 
 
 def _load_network(source: str) -> Any:

@@ -21,6 +21,20 @@ def default_class_names(count: int) -> list[str]:
     return list(imagenet_classes()) if count == 1000 else [str(index) for index in range(count)]
 
 
+def match_classes(names: Sequence[str], named: bool, others: Sequence[str], others_named: bool) -> dict[int, int]:
+    """For each of `names` that has one, the index of the same class among `others`.
+
+    A name that we made up is never compared. The originals number their classes by sorting folder names as text, as we
+    do, so two lists of one length then match by position. ImageNet's synsets are taken for real wherever they stand.
+    """
+    if (named or names[0] in imagenet_classes()) and (others_named or others[0] in imagenet_classes()):
+        indices = {name: index for index, name in enumerate(others)}
+        by_name = {index: indices[name] for index, name in enumerate(names) if name in indices}
+        if by_name or (named and others_named):
+            return by_name
+    return {index: index for index in range(len(names))} if len(names) == len(others) else {}
+
+
 def caption(name: str) -> str:
     return imagenet_classes().get(name, [name])[0]
 

@@ -1,102 +1,207 @@
 """Writes a latent cache. A shard is a fixed range of images, so any process count makes, or finishes, the same one."""
 
 import logging
-from contextlib import ExitStack
+import os
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import torch
-from pydantic import NonNegativeInt, PositiveInt
+from pydantic import Field
+from torch import Tensor
 from tqdm import tqdm
 
-from vca_gen.data.examples import FolderExamples, ImageConfig
-from vca_gen.data.latent_cache import MANIFEST, PLAN, Manifest, shard_index, shard_path
+from vca_gen.data.examples import CONTENT, FolderExamples, ImageConfig
+from vca_gen.data.latent_cache import MANIFEST, PLAN, Manifest
+from vca_gen.data.shards import Shard, shard_path, write_shard
+from vca_gen.runtime.content import digest_array
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import remove_partial_files, sole_writer, write_json
+from vca_gen.runtime.files import check_output, remove_partial_files, sole_writer
+from vca_gen.runtime.limits import MOST_BATCH, BatchSize, Workers
 from vca_gen.runtime.prefetch import prefetch
 from vca_gen.runtime.processes import current_processes
 from vca_gen.runtime.settings import UserPath, differences
-from vca_gen.runtime.tensor_files import is_whole, write_tensors
+from vca_gen.runtime.tensor_files import DamagedFile
 
 log = logging.getLogger(__name__)
+_ROWS_ENCODED_AGAIN = 8
+# Above the rounding of a VAE in bf16, and far below the gap between two images.
+_SAME_LATENT = 0.05
 
 
 class EncodeConfig(ImageConfig):
     out: UserPath
-    """The cache's folder. The same command again finishes an interrupted one."""
-    batch_size: PositiveInt = 32
+    """The cache's folder. The same command again finishes an interrupted one, and mends a damaged one."""
+    batch_size: BatchSize = 32
     """Images through the VAE at a time."""
-    shard_size: PositiveInt = 2048
+    shard_size: int = Field(2048, gt=0, le=MOST_BATCH)
     """Images in one file, which is also the most that an interruption costs a process."""
-    num_workers: NonNegativeInt = 4
+    num_workers: Workers = 4
     """Threads that decode images, for each process."""
 
 
-def _start(folder: Path, plan: Manifest, shards: int) -> list[int]:
-    """Records the plan, or holds the folder to the one it has, and lists the shards still to write."""
-    recorded = next((path for path in (folder / PLAN, folder / MANIFEST) if path.exists()), None)
-    if recorded:
-        before, now = (m.identity | {"shard_size": m.shard_size} for m in (Manifest.read(recorded), plan))
-        if changed := differences(before, now):
-            raise UserError(f"{folder} was encoded with other settings: {'; '.join(changed)}. Choose another --out.")
-    elif any(not path.name.startswith(".") for path in folder.iterdir()):
+def _recorded_plan(folder: Path) -> Manifest | None:
+    """None for a new folder, and for a cache whose manifest is damaged or lost."""
+    for name in (PLAN, MANIFEST):
+        with suppress(DamagedFile, FileNotFoundError):
+            return Manifest.read(folder / name)
+    shards = set(folder.glob("shard-[0-9]*.safetensors"))
+    others = set(folder.glob("[!.]*")) - shards
+    if (others - {folder / PLAN, folder / MANIFEST}) if any(map(_is_our_shard, shards)) else (others or shards):
         raise UserError(f"{folder} holds other files. Choose an empty folder for --out.")
-    else:
-        write_json(folder / PLAN, plan.model_dump(mode="json"))
-    remove_partial_files(folder)
-    return [index for index in range(shards) if not is_whole(shard_path(folder, index))]
+    if shards:
+        log.warning("%s has no whole manifest, so its shards are checked against the images.", folder)
+    return None
 
 
-def _write_shards(
-    examples: FolderExamples, shards: dict[int, range], config: EncodeConfig, device: torch.device, show: bool
-) -> None:
-    def load(indices: range) -> list[tuple[int, np.ndarray]]:
-        return [(index, pixels) for index in indices if (pixels := examples.pixels(index)) is not None]
-
-    channels, *sides = examples.shape
-    with tqdm(total=sum(map(len, shards.values())), desc="encoding", unit=" images", disable=not show) as bar:
-        for shard, span in shards.items():
-            batches = [span[start : start + config.batch_size] for start in range(0, len(span), config.batch_size)]
-            rows, kept = [torch.empty(0, 2, 2 * channels, *sides)], []
-            for batch, loaded in zip(batches, prefetch(load, batches, config.num_workers), strict=True):
-                if loaded:
-                    images = torch.from_numpy(np.stack([pixels for _, pixels in loaded])).to(device)
-                    both = [examples.autoencoder.moments(view) for view in (images, images.flip(-1))]
-                    rows.append(torch.stack(both, dim=1).cpu())
-                    kept += [index for index, _ in loaded]
-                bar.update(len(batch))
-            moments = torch.cat(rows)
-            if not moments.isfinite().all():
-                raise UserError("The VAE gave values that are not finite. Try --vae-precision fp32.")
-            labels = torch.from_numpy(examples.folder.labels[kept]).int()
-            write_tensors(shard_path(config.out, shard), {"moments": moments, "labels": labels})
+def _is_our_shard(path: Path) -> bool:
+    with suppress(DamagedFile):
+        return "sources" in Shard.open(path).columns
+    return False
 
 
-def _finish(folder: Path, plan: Manifest, shards: int) -> Manifest:
-    paths = [shard_path(folder, index) for index in range(shards)]
-    rows = [len(shard_index(path)[1]) for path in paths]
+def _hold_to(recorded: Manifest, plan: Manifest, folder: Path) -> Manifest:
+    """Refuses other settings than the folder's, and keeps its format version."""
+    before, now = (each.identity | {"shard_size": each.shard_size} for each in (recorded, plan))
+    if changed := differences(before, now):
+        raise UserError(f"{folder} was encoded with other settings: {'; '.join(changed)}. Choose another --out.")
+    if recorded.format_version == 1:
+        log.warning("%s has format version 1, which has no checksums. For those, encode to a new --out.", folder)
+    return plan.replace(format_version=recorded.format_version)
+
+
+@dataclass
+class _Encoder:
+    examples: FolderExamples
+    config: EncodeConfig
+    device: torch.device
+
+    def _load(self, indices: Sequence[int]) -> list[tuple[int, np.ndarray]]:
+        return [(index, pixels) for index in indices if (pixels := self.examples.pixels(index)) is not None]
+
+    def _moments(self, loaded: list[tuple[int, np.ndarray]]) -> Tensor:
+        images = torch.from_numpy(np.stack([pixels for _, pixels in loaded])).to(self.device)
+        return torch.stack([self.examples.autoencoder.moments(view) for view in (images, images.flip(-1))], 1).cpu()
+
+    def _refuse(self, index: int) -> UserError:
+        image = self.examples.folder.root / self.examples.folder.files[index]
+        return UserError(f"{self.config.out} was encoded from other images: {image} has changed. Choose another --out.")
+
+    def _check_by_encoding(self, shard: Shard, sources: Sequence[int]) -> None:
+        """For a shard that records no digests, or whose settings are lost."""
+        for row in range(0, len(shard), len(shard) // _ROWS_ENCODED_AGAIN + 1):
+            stored, loaded = shard.read(row, False), self._load([sources[row]])
+            fresh = self._moments(loaded)[0, 0].numpy() if loaded else np.empty(0)
+            if fresh.shape != stored.shape or np.linalg.norm(fresh - stored) > _SAME_LATENT * np.linalg.norm(stored):
+                raise self._refuse(sources[row])
+
+    def is_done(self, number: int, span: range, version: int, trusts_settings: bool) -> bool:
+        """Whether a shard is whole and holds all of its images that can be read now."""
+        try:
+            shard = Shard.open(shard_path(self.config.out, number), checked=version > 1)
+            shard.check_rows()
+        except DamagedFile:
+            return False
+        if version == 1 and len(shard) != len(span):
+            return False  # It does not say which images it skipped.
+        sources = list(span) if version == 1 else shard.columns["sources"].tolist()
+        labels = self.examples.folder.labels
+        if not set(sources) <= set(span) or not np.array_equal(shard.columns["labels"], labels[sources]):
+            return False
+        if (
+            version > 1
+            and (changed := np.flatnonzero(shard.columns["source_digests"] != self.examples.digests[sources])).size
+        ):
+            raise self._refuse(sources[changed[0]])
+        if version == 1 or not trusts_settings:
+            self._check_by_encoding(shard, sources)
+        return not self._load(sorted(set(span) - set(sources)))
+
+    def write(self, shards: dict[int, range], show: bool) -> None:
+        examples, size = self.examples, self.config.batch_size
+        channels, *sides = examples.shape
+        with tqdm(total=sum(map(len, shards.values())), desc="encoding", unit=" images", disable=not show) as bar:
+            for number, span in shards.items():
+                batches = [span[start : start + size] for start in range(0, len(span), size)]
+                rows, kept = [torch.empty(0, 2, 2 * channels, *sides)], []
+                for batch, loaded in zip(batches, prefetch(self._load, batches, self.config.num_workers), strict=True):
+                    if loaded:
+                        rows.append(self._moments(loaded))
+                        kept += [index for index, _ in loaded]
+                    bar.update(len(batch))
+                moments = torch.cat(rows)
+                if not moments.isfinite().all():
+                    raise UserError("The VAE gave values that are not finite. Try --vae-precision fp32.")
+                columns = examples.folder.labels[kept], np.array(kept), examples.digests[kept]
+                write_shard(shard_path(self.config.out, number), moments, *columns)
+
+
+def _finish(folder: Path, plan: Manifest, count: int) -> Manifest:
+    shards = [Shard.open(shard_path(folder, number), checked=plan.format_version > 1) for number in range(count)]
+    rows = [len(shard) for shard in shards]
     if not any(rows):
         raise UserError("No image could be read, so the cache is empty.")
-    manifest = plan.replace(shard_rows=rows, shard_bytes=[path.stat().st_size for path in paths])
-    write_json(folder / MANIFEST, manifest.model_dump(mode="json"))
+    manifest = plan.replace(shard_rows=rows, shard_bytes=[shard.path.stat().st_size for shard in shards])
+    if plan.format_version > 1:
+        values = 2 * sum(rows) * plan.shape[1] * plan.shape[2]
+        mean, mean_square = np.sum([shard.columns["channel_sums"] for shard in shards], axis=0) / values
+        digests = np.concatenate([shard.columns["source_digests"] for shard in shards])
+        manifest = manifest.replace(
+            identity=plan.identity | {CONTENT: digest_array(digests)},
+            shard_crc32=[shard.checksum for shard in shards],
+            channel_mean=mean.tolist(),
+            channel_std=np.sqrt((mean_square - mean**2).clip(min=0)).tolist(),
+        )
+    manifest.write(folder / MANIFEST)
     (folder / PLAN).unlink(missing_ok=True)
     log.info("%s holds %d rows in %d class(es).", folder, sum(rows), len(plan.class_names))
     return manifest
 
 
+def _plan_for(examples: FolderExamples, config: EncodeConfig) -> Manifest:
+    described = {
+        name: getattr(examples, name) for name in ("vae", "image_size", "shape", "class_names", "named_classes")
+    }
+    autoencoder = examples.autoencoder
+    return Manifest(
+        **described,
+        # The shards record the content, so that a broken image can be replaced before its turn.
+        identity={name: value for name, value in examples.identity.items() if name != CONTENT},
+        source=os.fsencode(config.data_path.resolve()).decode(errors="replace"),
+        latent_shift=[autoencoder.shift] * autoencoder.channels,
+        latent_scale=[autoencoder.scale] * autoencoder.channels,
+        shard_size=config.shard_size, shard_rows=[], shard_bytes=[],
+    )  # fmt: skip
+
+
 def encode(config: EncodeConfig) -> Manifest:
-    processes = current_processes()
+    processes, out = current_processes(), config.out
+    check_output(out, "--out", [config.data_path], folder=True)
     examples = FolderExamples(config)
-    spans = [
-        range(len(examples))[start : start + config.shard_size] for start in range(0, len(examples), config.shard_size)
-    ]
-    described = {name: getattr(examples, name) for name in ("vae", "image_size", "shape", "class_names", "identity")}
-    plan = Manifest(**described, shard_size=config.shard_size, shard_rows=[], shard_bytes=[])
+    encoder, size = _Encoder(examples, config, processes.device), config.shard_size
+    spans = [range(len(examples))[start : start + size] for start in range(0, len(examples), size)]
     with ExitStack() as stack:
-        processes.on_main(lambda: stack.enter_context(sole_writer(config.out)))
-        missing = processes.on_main(lambda: _start(config.out, plan, len(spans)))
+        processes.on_main(lambda: stack.enter_context(sole_writer(out)))
+        recorded, plan = processes.on_main(lambda: _recorded_plan(out)), _plan_for(examples, config)
+        plan = _hold_to(recorded, plan, out) if recorded else plan
+
+        def my_missing() -> list[int]:
+            mine = range(len(spans))[processes.rank :: processes.count]
+            shown = tqdm(mine, desc="checking shards", delay=2, leave=False, disable=not processes.is_main)
+            return [
+                number
+                for number in shown
+                if not encoder.is_done(number, spans[number], plan.format_version, bool(recorded))
+            ]
+
+        # Nothing is written until every shard that is there has been found to come from these images.
+        missing = sorted(number for share in processes.on_each(my_missing) for number in share)
         if len(missing) < len(spans):
             log.info("%d of %d shards are already there.", len(spans) - len(missing), len(spans))
-        mine = {shard: spans[shard] for shard in missing[processes.rank :: processes.count]}
-        processes.on_each(lambda: _write_shards(examples, mine, config, processes.device, processes.is_main))
-        return processes.on_main(lambda: _finish(config.out, plan, len(spans)))
+        processes.on_main(lambda: remove_partial_files(out))
+        processes.on_main(lambda: plan.write(out / PLAN))
+        mine = {number: spans[number] for number in missing[processes.rank :: processes.count]}
+        processes.on_each(lambda: encoder.write(mine, processes.is_main))
+        return processes.on_main(lambda: _finish(out, plan, len(spans)))

@@ -4,20 +4,25 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
-from pydantic import BeforeValidator, PositiveInt
+from pydantic import BeforeValidator
 from torch import Tensor
 
 from vca_gen.data.autoencoder import Autoencoder, load_autoencoder
 from vca_gen.data.folder import ImageFolder, ReadConfig
+from vca_gen.runtime.content import digest_array
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.limits import ImageSide
 from vca_gen.runtime.precision import Precision
 from vca_gen.runtime.settings import UserPath
+
+# The key of an identity under which the examples themselves are fingerprinted.
+CONTENT = "the data's content"
 
 
 class ImageConfig(ReadConfig):
     data_path: UserPath
     """A folder of class folders. Training also takes a latent cache."""
-    image_size: PositiveInt = 256
+    image_size: ImageSide = 256
     """The side of the centre crop. A latent cache knows its own."""
     vae: str = "ema"
     """ema, mse, a hub id, a folder, or none for pixels. A latent cache knows its own."""
@@ -38,6 +43,10 @@ class Examples:
     identity: dict[str, Any]
     """What must stay the same for a run to continue, by the name of the setting behind it."""
     autoencoder: Autoencoder | None = None
+    named_classes: bool = True
+    """False where we made the names up, so that only their order means anything."""
+    digests: np.ndarray | None = None
+    """Of each example's file, where single files can be mended."""
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -57,6 +66,7 @@ class Examples:
 
 class FolderExamples(Examples):
     autoencoder: Autoencoder
+    digests: np.ndarray
 
     def __init__(self, config: ImageConfig, loaded: Autoencoder | None = None) -> None:
         self.folder = ImageFolder(config.data_path, config)
@@ -68,8 +78,10 @@ class FolderExamples(Examples):
         )
         side = self.autoencoder.latent_side(config.image_size)
         self.shape = self.autoencoder.channels, side, side
+        self.named_classes, self.digests = self.folder.named_classes, self.folder.digests
         self.identity = {
             "data_path": self.folder.fingerprint(),
+            CONTENT: digest_array(self.digests),
             "image_size": config.image_size,
             "vae": self.autoencoder.fingerprint(),
             "exif_rotate": config.exif_rotate,

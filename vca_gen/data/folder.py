@@ -1,5 +1,6 @@
 """A folder of class folders."""
 
+import functools
 import logging
 import os
 import unicodedata
@@ -9,20 +10,17 @@ from pathlib import Path
 import numpy as np
 from tqdm import tqdm
 
-from vca_gen.data.images import BrokenImage, looks_like_image, open_image, to_array
+from vca_gen.data.images import BrokenImage, is_unreadable_picture, looks_like_image, open_image, to_array
+from vca_gen.data.own_folders import RUN_CONFIG as RUN_CONFIG
+from vca_gen.data.own_folders import RUN_HEADING as RUN_HEADING
+from vca_gen.data.own_folders import is_run_folder
+from vca_gen.runtime.content import file_digests
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import digest_of
 from vca_gen.runtime.settings import Settings
 
 log = logging.getLogger(__name__)
-RUN_CONFIG = "config.yaml"
-RUN_HEADING = "# Written by vca-gen at each start. Edits count only when you pass this file as --config.\n"
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
-
-
-def is_run_folder(folder: Path) -> bool:
-    """A run's previews and plots must never be taken for data."""
-    return (folder / RUN_CONFIG).is_file() and (folder / RUN_CONFIG).read_bytes().startswith(RUN_HEADING[:20].encode())
 
 
 class ReadConfig(Settings):
@@ -64,6 +62,7 @@ class ImageFolder:
         others: list[str] = []
         for name in tqdm(_walk(str(root)), desc=f"listing {root.name}", unit=" files", delay=2, leave=False):
             (self.files if looks_like_image(os.path.join(root, name)) else others).append(name)
+        self._check_unreadable([name for name in others if is_unreadable_picture(name)])
         if not self.files:
             raise UserError(f"{root} holds no images. Expected JPEG, PNG, WebP, BMP, GIF, TIFF, PPM or AVIF files.")
         if others:
@@ -75,16 +74,43 @@ class ImageFolder:
         tops = [name.partition("/")[0] if "/" in name else root.resolve().name for name in self.files]
         indices = {top: index for index, top in enumerate(dict.fromkeys(tops))}
         self.class_names = [_composed(top) for top in indices]
+        self.named_classes = "/" in self.files[0]
+        """False for a flat folder, whose one class is merely called after it."""
         if by_class and len(indices) > 1 and {name.lower() for name in indices} <= _SPLITS:
             split = root / next((name for name in indices if name.lower().startswith("train")), tops[0])
             raise UserError(f"{root} holds the splits {', '.join(indices)}, not classes. Give one, such as {split}.")
         self.labels = np.array([indices[top] for top in tops])
         self._reported: set[int] = set()
 
+    def _check_unreadable(self, names: list[str]) -> None:
+        if not names:
+            return
+        kept = {name.rpartition("/")[0].partition("/")[0] for name in self.files}
+        # Beside images that can be read they may be a camera's raw twins. A whole folder of them would vanish.
+        lost = [
+            name
+            for name in names
+            if name.rpartition("/")[0].partition("/")[0] not in kept and ("/" in name or not kept)
+        ]
+        if lost and not self.config.skip_broken:
+            raise UserError(
+                f"{(self.root / lost[0]).parent} holds only {Path(lost[0]).suffix[1:].upper()} pictures or the like, "
+                "which cannot be read. Convert them to JPEG or PNG, or pass --skip-broken to go without them."
+            )
+        log.warning(
+            "Passing over %d picture(s) in a format that cannot be read, such as %s", len(names), self.root / names[0]
+        )
+
     def __len__(self) -> int:
         return len(self.files)
 
+    @functools.cached_property
+    def digests(self) -> np.ndarray:
+        """Of each file's content."""
+        return file_digests(self.root, self.files)
+
     def fingerprint(self) -> str:
+        """Of the files' names, which fix their order and classes."""
         return f"{len(self)} files, {digest_of([_composed(name) for name in self.files])[:12]}"
 
     def read(self, index: int, size: int, channels: int) -> np.ndarray | None:

@@ -8,9 +8,11 @@ from tqdm import tqdm
 
 from vca_gen.data.autoencoder import SD_CHANNELS, SD_SCALE, SD_STRIDE, SD_VAES
 from vca_gen.data.classes import default_class_names
-from vca_gen.data.examples import Examples
+from vca_gen.data.examples import CONTENT, Examples
+from vca_gen.runtime.content import digest_array, file_digests
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import digest_of, read_json
+from vca_gen.runtime.files import digest_of, read_json_object
+from vca_gen.runtime.limits import MOST_CLASSES
 
 FAST_DIT_FEATURES, FAST_DIT_LABELS = "imagenet256_features", "imagenet256_labels"
 
@@ -18,26 +20,44 @@ FAST_DIT_FEATURES, FAST_DIT_LABELS = "imagenet256_features", "imagenet256_labels
 def _load(path: Path) -> np.ndarray:
     try:
         return np.load(path, allow_pickle=False)
-    except (OSError, ValueError, EOFError) as error:
+    except Exception as error:  # A damaged header fails in Python's own parser, in many ways.
         raise UserError(f"{path} is not a readable .npy array: {error}.") from None
 
 
 class _ArrayFiles(Examples):
     """One .npy file an example."""
 
-    def __init__(self, folder: Path, names: list[str], leading: tuple[int, ...], classes: int) -> None:
-        self._folder, self._names = folder, names
-        found = _load(folder / names[0]).shape
+    def __init__(
+        self, folder: Path, names: list[str], leading: tuple[int, ...], classes: int, labels: np.ndarray
+    ) -> None:
+        """`labels` is the labels, or digests of them."""
+        if not 0 < classes <= MOST_CLASSES:
+            raise UserError(f"The labels of {folder} ask for {classes:,} classes. The limit is {MOST_CLASSES:,}.")
+        self._folder, self._names, self.named_classes = folder, names, False
+        found = self._stored_shape = _load(folder / names[0]).shape
         if found[:-2] != leading:
             raise UserError(f"{folder / names[0]} has shape {found}; this kind of cache has {leading} and two sides.")
         self.shape = SD_CHANNELS, found[-2], found[-1]
         self.vae, self.image_size = SD_VAES["ema"], found[-1] * SD_STRIDE
         self.class_names = default_class_names(classes)
         files = f"{len(names)} files, {digest_of(names)[:12]}"
-        self.identity = {"data_path": files, "image_size": self.image_size, "vae": self.vae}
+        content = digest_array(np.stack([file_digests(folder, names), labels]))
+        self.identity = {"data_path": files, CONTENT: content, "image_size": self.image_size, "vae": self.vae}
 
     def __len__(self) -> int:
         return len(self._names)
+
+    def _array(self, index: int) -> np.ndarray:
+        """These files have no checksum, so only what cannot be a latent shows their damage."""
+        array = _load(path := self._folder / self._names[index])
+        if (
+            array.shape != self._stored_shape
+            or array.dtype.kind != "f"
+            or not np.isfinite(array).all()
+            or not array.any()
+        ):
+            raise UserError(f"{path} is damaged: it is not a finite, non-zero array of shape {self._stored_shape}.")
+        return array.astype(np.float32)
 
     def _checked(self, label: int, index: int) -> int:
         if not 0 <= label < len(self.class_names):
@@ -61,10 +81,12 @@ class FastDiTCache(_ArrayFiles):
         if num_classes is None:
             scan = tqdm(names, desc="counting classes (--num-classes skips this)", delay=2, leave=False)
             num_classes = 1 + max(int(_load(self._labels / name).max()) for name in scan)
-        super().__init__(folder / FAST_DIT_FEATURES, names, (1, SD_CHANNELS), num_classes)
+        super().__init__(
+            folder / FAST_DIT_FEATURES, names, (1, SD_CHANNELS), num_classes, file_digests(self._labels, names)
+        )
 
     def read(self, index: int, flip: bool) -> tuple[np.ndarray, int]:
-        latent = _load(self._folder / self._names[index])[0].astype(np.float32)
+        latent = self._array(index)[0]
         label = int(_load(self._labels / self._names[index]).item())
         return np.concatenate([latent, np.zeros_like(latent)]), self._checked(label, index)
 
@@ -79,13 +101,13 @@ class RepaCache(_ArrayFiles):
     """Means and standard deviations, unscaled."""
 
     def __init__(self, folder: Path, num_classes: int | None) -> None:
-        pairs = read_json(folder / "dataset.json").get("labels")
+        pairs = read_json_object(folder / "dataset.json").get("labels")
         labelled = dict(pairs) if pairs else {str(path.relative_to(folder)): 0 for path in folder.glob("*/[!.]*.npy")}
         names = sorted(labelled)
         self._labels = np.array([labelled[name] for name in names])
         names = [name.replace("\\", "/") for name in names]
-        super().__init__(folder, names, (2 * SD_CHANNELS,), num_classes or int(self._labels.max()) + 1)
+        super().__init__(folder, names, (2 * SD_CHANNELS,), num_classes or int(self._labels.max()) + 1, self._labels)
 
     def read(self, index: int, flip: bool) -> tuple[np.ndarray, int]:
-        moments = _load(self._folder / self._names[index]).astype(np.float32) * SD_SCALE
+        moments = self._array(index) * SD_SCALE
         return moments, self._checked(int(self._labels[index]), index)

@@ -1,5 +1,7 @@
 """Image files as people have them, to clean pixels."""
 
+import functools
+import logging
 import os
 from pathlib import Path
 
@@ -8,28 +10,39 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
-from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.errors import UserError, first_line
 
+log = logging.getLogger(__name__)
 # Just under the count at which Pillow starts to warn of a decompression bomb.
 MOST_PIXELS = 80_000_000
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 _ENDINGS = {f".{ending}" for ending in "jpg jpeg jfif png webp bmp gif tif tiff ppm pgm pbm avif".split()}  # noqa: SIM905
+_UNREADABLE_ENDINGS = {
+    f".{ending}"
+    for ending in "heic heif hif jxl jp2 j2k psd tga exr hdr svg dcm dng cr2 cr3 nef arw orf raf rw2".split()  # noqa: SIM905
+}
 
 
 class BrokenImage(UserError):
     pass
 
 
+def is_unreadable_picture(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in _UNREADABLE_ENDINGS
+
+
+def has_picture_ending(name: str) -> bool:
+    return os.path.splitext(name)[1].lower() in _ENDINGS
+
+
 def looks_like_image(path: str) -> bool:
     """By its ending, or else by its first bytes."""
-    if os.path.splitext(path)[1].lower() in _ENDINGS:
-        return True
+    if has_picture_ending(path) or is_unreadable_picture(path):
+        return has_picture_ending(path)
     try:
         Image.open(path, formats=_FORMATS).close()
-    except Image.DecompressionBombError:
-        return True
-    except (OSError, ValueError):
-        return False
+    except Exception as error:
+        return isinstance(error, Image.DecompressionBombError)
     return True
 
 
@@ -40,28 +53,46 @@ def _upright(image: Image.Image) -> Image.Image:
         return image
 
 
-def _eight_bit_rgb(image: Image.Image) -> Image.Image:
+def _eight_bit_rgb(image: Image.Image, file_format: str | None) -> Image.Image:
+    # Pillow stretches a 16-bit PGM to 65,535 and gives it the 32-bit mode.
+    if image.mode == "F" or (image.mode == "I" and file_format != "PPM"):
+        raise ValueError(f"its pixels are {'floats' if image.mode == 'F' else 'signed or 32-bit'}, of unknown range")
     if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image).clip(0, 65535) / 257).round().astype(np.uint8))
-    if image.mode == "F":
-        raise ValueError("its pixels are floats of unknown range")
+        image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     return image.convert("RGB")
 
 
+@functools.cache
+def _warn_of_depth(folder: Path) -> None:
+    log.warning(
+        "%s has 16-bit images that use at most 12 bits, so they are read as nearly black. If they are 12-bit scans, "
+        "stretch them to the full 16-bit range or save them as 8-bit.",
+        folder,
+    )
+
+
 def open_image(path: Path | str, exif_rotate: bool = True) -> Image.Image:
     """8-bit RGB, with transparent parts laid over white."""
     try:
-        with Image.open(path, formats=_FORMATS) as image:
+        # Given a path, Pillow maps an uncompressed TIFF into memory, and there it mixes up a turned image's sides.
+        with open(path, "rb") as file, Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
+            sixteen_bit = any(";16" in str(tile.args) for tile in image.tile)
             image.load()
-            return _eight_bit_rgb(_upright(image) if exif_rotate else image)
+            rgb = _eight_bit_rgb(_upright(image) if exif_rotate else image, image.format)
     except Image.DecompressionBombError:
         raise BrokenImage(f"{path} is past the limit of {MOST_PIXELS:,} pixels. Shrink it") from None
-    except (OSError, ValueError, SyntaxError, EOFError) as error:
-        raise BrokenImage(f"{path} cannot be read as an image ({error}). Replace it with a good image") from None
+    except MemoryError:
+        raise
+    except Exception as error:  # Each of Pillow's decoders has errors of its own.
+        reason = "it is in no known format" if isinstance(error, Image.UnidentifiedImageError) else first_line(error)
+        raise BrokenImage(f"{path} cannot be read as an image ({reason}). Replace it with a good image") from None
+    if sixteen_bit and np.asarray(rgb).max() <= 4095 / 255:
+        _warn_of_depth(Path(path).parent)
+    return rgb
 
 
 def centre_crop(image: Image.Image, size: int) -> Image.Image:

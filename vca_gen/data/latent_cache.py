@@ -1,24 +1,27 @@
-"""Reads our latent cache: a manifest, and safetensors shards of `moments` (rows, 2 flips, 2C, h, w) and `labels`."""
+"""Reads our latent cache: a manifest, and shards of rows that each hold both flips of one image's posterior."""
 
 import bisect
 import itertools
-import json
-import math
-import os
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from vca_gen.data.examples import Examples
+from vca_gen.data.examples import CONTENT, Examples
+from vca_gen.data.shards import Shard, damaged
+from vca_gen.data.shards import shard_path as shard_path
+from vca_gen.runtime.content import digest_array
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import read_json, require_known_version
+from vca_gen.runtime.files import read_json_object, require_known_version, sealed, write_json
+from vca_gen.runtime.limits import ImageSide
 from vca_gen.runtime.settings import Settings
+from vca_gen.runtime.tensor_files import DamagedFile
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 # Written first, so that an unfinished cache is known for one and continues only under the same settings.
 PLAN = "encoding.json"
+_ROWS_THAT_STAND_IN = 32
 
 
 class Manifest(Settings):
@@ -26,67 +29,106 @@ class Manifest(Settings):
     vae: str
     crop: str = "adm-centre"
     pixel_range: tuple[int, int] = (-1, 1)
-    image_size: int
-    shape: tuple[int, int, int]
+    image_size: ImageSide
+    shape: tuple[ImageSide, ImageSide, ImageSide]
     class_names: list[str]
     identity: dict[str, Any]
     shard_size: int
     shard_rows: list[int]
     shard_bytes: list[int]
+    # Format version 2 added the rest.
+    shard_crc32: list[int] = []
+    named_classes: bool = True
+    source: str | None = None
+    """Where the images were. A row's `sources` entry counts in their listing."""
+    latent_shift: list[float] | None = None
+    latent_scale: list[float] | None = None
+    """For each channel: a row holds (the VAE's latent - shift) * scale."""
+    channel_mean: list[float] | None = None
+    channel_std: list[float] | None = None
+    """For each channel, of a draw from the rows as they are stored."""
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
-        content = read_json(path)
-        require_known_version(content.get("format_version", 0), FORMAT_VERSION, path)
-        return cls.parse(content)
+        mend = "Run the same vca-gen encode command to mend it."
+        try:
+            content = read_json_object(path)
+        except UserError as error:
+            raise DamagedFile(f"{error} {mend}") from None
+        is_first_version = content.get("format_version") == 1 and "shard_crc32" not in content
+        if not is_first_version and sealed(content) != content:
+            raise DamagedFile(f"{path} is damaged: it fails its checksum. {mend}")
+        require_known_version(content["format_version"], FORMAT_VERSION, path)
+        try:
+            return cls.parse({key: value for key, value in content.items() if key != "checksum"})
+        except UserError as error:
+            raise DamagedFile(f"{path} is damaged: {error} {mend}") from None
+
+    def write(self, path: Path) -> None:
+        content = self.model_dump(mode="json")
+        first_fields = itertools.takewhile(lambda name: name != "shard_crc32", content)
+        write_json(
+            path, {name: content[name] for name in first_fields} if self.format_version == 1 else sealed(content)
+        )
 
 
 def is_cache(folder: Path) -> bool:
     """An image folder may have a manifest.json of its own."""
-    return (folder / MANIFEST).is_file() and b'"shard_rows"' in (folder / MANIFEST).read_bytes()
-
-
-def shard_path(folder: Path, index: int) -> Path:
-    return folder / f"shard-{index:05d}.safetensors"
+    if not (folder / MANIFEST).is_file():
+        return False
+    return shard_path(folder, 0).exists() or b'"shard_rows"' in (folder / MANIFEST).read_bytes()
 
 
 def shard_index(path: Path) -> tuple[int, np.ndarray]:
     """The file offset of the first row, and the labels."""
-    with path.open("rb") as file:
-        header_size = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(header_size))
-        begin, end = header["labels"]["data_offsets"]
-        file.seek(8 + header_size + begin)
-        return 8 + header_size + header["moments"]["data_offsets"][0], np.frombuffer(file.read(end - begin), "<i4")
+    shard = Shard.open(path, checked=False)
+    return shard.offset, shard.columns["labels"]
 
 
 class LatentCache(Examples):
-    """Rows are read straight from the files: a memory map would count each page touched against the process."""
+    """A shard is checked when it is first used and a row whenever it is read, so that opening reads next to nothing."""
 
     def __init__(self, folder: Path) -> None:
-        manifest = Manifest.read(folder / MANIFEST)
+        manifest = self.manifest = Manifest.read(folder / MANIFEST)
         self.class_names, self.image_size, self.vae = manifest.class_names, manifest.image_size, manifest.vae
-        self.shape, self.identity = manifest.shape, manifest.identity
+        self.shape, self.identity, self.named_classes = manifest.shape, manifest.identity, manifest.named_classes
         self._paths = [shard_path(folder, index) for index in range(len(manifest.shard_rows))]
         self._starts = list(itertools.accumulate(manifest.shard_rows, initial=0))
-        self._indices: dict[int, tuple[int, np.ndarray]] = {}
-        self._row_shape = (2 * self.shape[0], *self.shape[1:])
+        self._shards: dict[int, Shard] = {}
         for path, size in zip(self._paths, manifest.shard_bytes, strict=True):
             if not path.is_file() or path.stat().st_size != size:
-                raise UserError(f"{path} is missing or cut short. Run the same vca-gen encode command to mend it.")
+                raise damaged(path, "it is missing or cut short")
+        if manifest.format_version == 1:
+            # It does not record its images' content, so rows spread over it stand in.
+            rows = [self.read(index, False)[0] for index in range(0, len(self), len(self) // _ROWS_THAT_STAND_IN + 1)]
+            self.identity = self.identity | {CONTENT: f"{len(self)} rows, {digest_array(np.stack(rows))}"}
 
     def __len__(self) -> int:
         return self._starts[-1]
 
+    def _open(self, number: int) -> Shard:
+        manifest, (channels, *sides) = self.manifest, self.shape
+        shard = Shard.open(self._paths[number], checked=manifest.format_version > 1)
+        labels = shard.columns["labels"]
+        fits = shard.row_shape == (2 * channels, *sides) and len(shard) >= manifest.shard_rows[number]
+        fits &= labels.min() >= 0 and labels.max() < len(self.class_names)
+        if not fits or (manifest.format_version > 1 and shard.checksum != manifest.shard_crc32[number]):
+            raise damaged(shard.path, f"it is not the file that {MANIFEST} describes")
+        return shard
+
+    def _locate(self, index: int) -> tuple[Shard, int]:
+        number = bisect.bisect_right(self._starts, index) - 1
+        if number not in self._shards:
+            self._shards[number] = self._open(number)
+        return self._shards[number], index - self._starts[number]
+
     def read(self, index: int, flip: bool) -> tuple[np.ndarray, int]:
-        shard = bisect.bisect_right(self._starts, index) - 1
-        if shard not in self._indices:
-            self._indices[shard] = shard_index(self._paths[shard])
-        offset, labels = self._indices[shard]
-        row, size = index - self._starts[shard], 4 * math.prod(self._row_shape)
-        descriptor = os.open(self._paths[shard], os.O_RDONLY)
-        try:
-            content = os.pread(descriptor, size, offset + (2 * row + flip) * size)
-        finally:
-            os.close(descriptor)
-        return np.frombuffer(content, "<f4").reshape(self._row_shape), int(labels[row])
+        shard, row = self._locate(index)
+        return shard.read(row, flip), int(shard.columns["labels"][row])
+
+    def source_of(self, index: int) -> tuple[int, int]:
+        """The place of a row's image in the listing of the images, and the digest of its file."""
+        if self.manifest.format_version == 1:
+            raise UserError("A cache of format version 1 does not record its rows' images. Encode it again.")
+        shard, row = self._locate(index)
+        return int(shard.columns["sources"][row]), int(shard.columns["source_digests"][row])

@@ -1,9 +1,10 @@
 """ADM's .npz of images, `arr_0` as uint8 (N, H, W, 3), read and written a batch at a time."""
 
+import io
+import math
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
@@ -12,59 +13,86 @@ import torch
 from numpy.lib import format as npy
 from torch import Tensor
 
-from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.errors import UserError, first_line
 from vca_gen.runtime.files import atomic_write
+from vca_gen.runtime.limits import MOST_IMAGE_SIDE
 
 IMAGES = "arr_0"
+MOST_ARRAY_BYTES = 4 * 2**30
+_SAMPLES_COMMENT = b"vca-gen samples"
 
 
 @contextmanager
 def reading_npz(path: Path) -> Iterator[zipfile.ZipFile]:
     try:
         with zipfile.ZipFile(path) as archive:
+            for member in archive.infolist():
+                archive.open(member).close()  # It compares the two copies of the member's name.
             yield archive
-    except UserError:
+    except (UserError, MemoryError, FileNotFoundError, PermissionError):
         raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
-        raise UserError(f"{path} is not a readable .npz file: {error}.") from None
+    except Exception as error:  # Damage surfaces in zipfile, zlib, numpy and Python's own parser, each in its own way.
+        raise UserError(f"{path} is damaged, or is not a readable .npz file: {first_line(error)}.") from None
 
 
 def read_arrays(path: Path, names: tuple[str, ...]) -> dict[str, np.ndarray]:
     """Those of `names` that the file has."""
+    arrays = {}
     with reading_npz(path) as archive:
-        present = [name for name in names if f"{name}.npy" in archive.namelist()]
-        return {name: npy.read_array(archive.open(f"{name}.npy"), allow_pickle=False) for name in present}
+        for name in (name for name in names if f"{name}.npy" in archive.namelist()):
+            if archive.getinfo(f"{name}.npy").file_size > MOST_ARRAY_BYTES:
+                raise UserError(f"{name} in {path} is past the limit of {MOST_ARRAY_BYTES // 2**30} GiB.")
+            # Only a member that is read to its end has its checksum compared.
+            arrays[name] = npy.read_array(io.BytesIO(archive.read(f"{name}.npy")), allow_pickle=False)
+    return arrays
 
 
-def _read_header(file: IO[bytes], path: Path) -> tuple[int, ...]:
+def _read_header(file: IO[bytes], archive: zipfile.ZipFile, path: Path) -> tuple[int, ...]:
     reader = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     shape, column_major, dtype = reader(file)
     if dtype != np.uint8 or column_major or len(shape) < 3 or shape[3:] not in ((), (1,), (3,)) or 0 in shape:
         raise UserError(
             f"{IMAGES} in {path} is {dtype} {shape}. It must be row-major uint8 (images, height, width, 3)."
         )
+    if max(shape[1:3]) > MOST_IMAGE_SIDE:
+        raise UserError(f"The images in {path} are {shape[1]} x {shape[2]}. The limit is {MOST_IMAGE_SIDE:,} a side.")
+    if file.tell() + math.prod(shape) != archive.getinfo(f"{IMAGES}.npy").file_size:
+        raise UserError(f"{path} is damaged: {IMAGES} is not as long as its shape {shape} says.")
     return shape
 
 
 def image_shape(path: Path) -> tuple[int, ...] | None:
     with reading_npz(path) as archive:
-        return _read_header(archive.open(f"{IMAGES}.npy"), path) if f"{IMAGES}.npy" in archive.namelist() else None
+        return (
+            _read_header(archive.open(f"{IMAGES}.npy"), archive, path)
+            if f"{IMAGES}.npy" in archive.namelist()
+            else None
+        )
 
 
 def read_images(path: Path, batch_size: int, count: int) -> Iterator[Tensor]:
     """The first `count` images, as uint8 (batch, channels, height, width)."""
     with reading_npz(path) as archive, archive.open(f"{IMAGES}.npy") as file:
-        shape = _read_header(file, path)
+        shape = _read_header(file, archive, path)
         for start in range(0, count, batch_size):
             size = min(batch_size, count - start)
             batch = np.frombuffer(file.read(size * int(np.prod(shape[1:]))), np.uint8).reshape(size, *shape[1:3], -1)
             yield torch.from_numpy(batch.copy()).permute(0, 3, 1, 2)
+        while file.read(2**24):  # The checksum comes at the end.
+            pass
+
+
+def holds_our_samples(path: Path) -> bool:
+    with suppress(UserError), reading_npz(path) as archive:
+        return archive.comment == _SAMPLES_COMMENT
+    return False
 
 
 @contextmanager
 def writing_images(path: Path, labels: Tensor, height: int, width: int) -> Iterator[Callable[[Tensor], object]]:
     """Yields a function that appends a batch. The labels go in `arr_1`, as ADM's own sampler has them."""
     with atomic_write(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
+        archive.comment = _SAMPLES_COMMENT
         with archive.open("arr_1.npy", "w") as file:
             npy.write_array(file, labels.numpy())
         with archive.open(f"{IMAGES}.npy", "w", force_zip64=True) as file:

@@ -3,20 +3,19 @@
 import logging
 from typing import Literal
 
-from pydantic import PositiveInt
-
 from vca_gen.data.autoencoder import PIXELS, SD_VAES, Autoencoder, load_autoencoder, vae_source
 from vca_gen.data.examples import Examples, FolderExamples, ImageConfig
 from vca_gen.data.foreign_caches import FAST_DIT_FEATURES, FastDiTCache, RepaCache, repa_folder
 from vca_gen.data.latent_cache import PLAN, LatentCache, is_cache
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.limits import ClassCount
 from vca_gen.runtime.settings import flag
 
 log = logging.getLogger(__name__)
 
 
 class DataConfig(ImageConfig):
-    num_classes: PositiveInt | None = None
+    num_classes: ClassCount | None = None
     """Only fast-DiT's and REPA's caches use it. Elsewhere the classes come from the data."""
     cache_source: Literal["repa", "edm2"] | None = None
     """Who wrote a cache of .npy files with a dataset.json. The files cannot tell."""
@@ -68,6 +67,10 @@ def open_examples(config: DataConfig, loaded: Autoencoder | None = None) -> Exam
         examples = FolderExamples(config, loaded)
     else:
         _hold_to_settings(examples, config)
+    if not isinstance(examples, RepaCache):
+        config.warn_of_idle(["cache_source"], f"on {config.data_path}")
+    if examples.vae != PIXELS and config.channels != examples.shape[0]:
+        config.warn_of_idle(["channels"], "with a VAE")
     found = len(examples.class_names)
     if config.num_classes and config.num_classes < found:
         raise UserError(f"--num-classes is {config.num_classes}, but {config.data_path} has {found}. Drop the flag.")

@@ -2,12 +2,14 @@
 
 import gzip
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 from tqdm import tqdm
 
+from vca_gen.data.images import BrokenImage, open_image
 from vca_gen.runtime.errors import UserError
 
 FASHION_SOURCE = Path("/usr/share/datasets/fashion-mnist")
@@ -15,11 +17,22 @@ FASHION_SOURCE = Path("/usr/share/datasets/fashion-mnist")
 FASHION_CLASSES = ("T-shirt", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
 
 
+def _holds(path: Path, image: np.ndarray) -> bool:
+    with suppress(BrokenImage):
+        return np.array_equal(np.asarray(open_image(path))[..., 0], image)
+    return False
+
+
 def write_class_folders(folder: Path, images: np.ndarray, labels: np.ndarray, names: Sequence[str]) -> None:
+    """Finishes a folder that holds some of these images, and refuses one that holds anything else."""
+    missing = {folder / names[label] / f"{index:05d}.png": images[index] for index, label in enumerate(labels)}
+    for path in tqdm(list(folder.rglob("[!.]*")), desc=f"checking {folder}", unit=" files", delay=1, leave=False):
+        if path.is_file() and path.stat().st_size and not (path in missing and _holds(path, missing.pop(path))):
+            raise UserError(f"{folder} holds other files, such as {path}. Choose an empty folder for --out.")
     for name in names:
         (folder / name).mkdir(parents=True, exist_ok=True)
-    for index, image in enumerate(tqdm(images, desc=f"writing {folder}", unit=" images", delay=1)):
-        Image.fromarray(image).save(folder / names[labels[index]] / f"{index:05d}.png")
+    for path, image in tqdm(missing.items(), desc=f"writing {folder}", unit=" images", delay=1):
+        Image.fromarray(image).save(path)
 
 
 def digits() -> tuple[np.ndarray, np.ndarray]:

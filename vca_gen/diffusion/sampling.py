@@ -11,7 +11,8 @@ from vca_gen.diffusion.ddpm import TRAINING_STEPS, respace, sample_chain
 from vca_gen.diffusion.flow import AnyCase, FlowConfig
 from vca_gen.diffusion.flow_solvers import Drift, FlowField, SolverConfig, solve_ode, solve_sde
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.settings import Count, as_items
+from vca_gen.runtime.limits import SamplingSteps
+from vca_gen.runtime.settings import as_items
 
 Network = Callable[[Tensor, Tensor, Tensor], Tensor]
 Sampler = Literal["ddpm", "ddim", "euler", "heun", "dopri5", "sde", "sde_heun"]
@@ -32,7 +33,7 @@ _SAMPLERS_WITH_OPTION: dict[str, tuple[Sampler, ...]] = {
 class SamplerConfig(SolverConfig):
     sampler: Annotated[Sampler, AnyCase] | None = None
     """DiT: ddpm (default) or ddim. SiT: heun (default), euler, dopri5, sde or sde_heun."""
-    num_sampling_steps: Count = 250
+    num_sampling_steps: SamplingSteps = 250
     """N steps are N steps. Heun calls the network twice in each, and dopri5 picks its own."""
     cfg_channels: Annotated[Literal["all", "3"], AnyCase] = "all"
     """Guide every channel, or the first three as the original scripts do."""

@@ -3,13 +3,14 @@
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, Field, PositiveInt, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from vca_gen.data.folder import ReadConfig
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.generation.pipeline import PipelineConfig
 from vca_gen.metrics.features import FeatureConfig
-from vca_gen.runtime.settings import Count, UserPath, as_items, as_list
+from vca_gen.runtime.limits import BatchSize, ImageSide, SampleCount
+from vca_gen.runtime.settings import UserPath, as_items, as_list
 
 STANDARD_COUNT = 50_000
 
@@ -23,7 +24,7 @@ class EvaluateConfig(ReadConfig, FeatureConfig, SamplerConfig, PipelineConfig):
     """Images that already exist, in a folder or an .npz."""
     ref: str
     """imagenet256, imagenet512, an .npz of statistics or images, or an image folder."""
-    num_fid_samples: Annotated[Count, Field(ge=2)] | None = None
+    num_fid_samples: SampleCount | None = None
     """By default 50,000 from a model, and all of --samples."""
     cfg_scale: Annotated[list[float], BeforeValidator(as_items), Field(min_length=1)] = [1.0]
     """1 is no guidance. Several make a sweep."""
@@ -31,10 +32,10 @@ class EvaluateConfig(ReadConfig, FeatureConfig, SamplerConfig, PipelineConfig):
     """Several give a mean and a spread."""
     labels: Literal["random", "balanced"] = "random"
     """Uniformly random classes, as the papers have them, or each class in turn."""
-    batch_size: PositiveInt = 128
+    batch_size: BatchSize = 128
     """Images at a time, for each process."""
-    image_size: PositiveInt | None = None
-    """The crop for image folders. By default the size of the samples."""
+    image_size: ImageSide | None = None
+    """The crop for --samples. By default the size that they share, or else 256."""
     inception_score_order: Literal["shuffled", "file"] = "shuffled"
     """file is ADM's: runs of 5,000 in order."""
     sample_dir: UserPath | None = None

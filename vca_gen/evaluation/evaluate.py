@@ -8,17 +8,22 @@ from typing import Any
 
 from tqdm import tqdm
 
-from vca_gen.evaluation.config import STANDARD_COUNT, EvaluateConfig
+from vca_gen.data.npz import holds_our_samples
+from vca_gen.diffusion.sampling import SamplerConfig
+from vca_gen.evaluation.config import EvaluateConfig
 from vca_gen.evaluation.image_sets import ImageSet
 from vca_gen.evaluation.reference import NAMED, load_reference, locate
 from vca_gen.evaluation.report import Result, distance_key, metric_title, over_seeds, over_sweep, plot_sweep
-from vca_gen.evaluation.sampling_job import SAMPLES_MARK, SamplingJob
+from vca_gen.evaluation.sampling_job import SamplingJob
 from vca_gen.evaluation.store import FeatureStore
 from vca_gen.evaluation.summary import Summary, score, summarise
-from vca_gen.generation.pipeline import Pipeline
+from vca_gen.generation.pipeline import Pipeline, PipelineConfig
+from vca_gen.generation.sample_folder import SampleFolder
 from vca_gen.metrics.features import Extractor, load_extractor
-from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import check_output, sha256_of, write_json
+from vca_gen.runtime.errors import UserError, side_job
+from vca_gen.runtime.files import sha256_of, user_path, write_json
+from vca_gen.runtime.outputs import Outputs, is_json_with, keep_out_of
+from vca_gen.runtime.pictures import is_picture_of
 from vca_gen.runtime.processes import current_processes
 from vca_gen.weights.loading import load_weights, run_checkpoints
 
@@ -28,7 +33,7 @@ log = logging.getLogger(__name__)
 def _checkpoints(config: EvaluateConfig) -> list[str]:
     found = config.ckpt
     if config.all_checkpoints:
-        found = [str(path) for folder in config.ckpt for path in run_checkpoints(Path(folder).expanduser())]
+        found = [str(path) for folder in config.ckpt for path in run_checkpoints(user_path(folder))]
     if not found:
         raise UserError(f"--all-checkpoints needs a run folder, and {config.ckpt[0]} holds no checkpoints.")
     for later in tqdm(found[1:], desc="checking checkpoints", delay=2, leave=False):
@@ -36,16 +41,16 @@ def _checkpoints(config: EvaluateConfig) -> list[str]:
     return found
 
 
-def _check_outputs(config: EvaluateConfig) -> None:
-    inputs = [config.ref, config.samples, config.inception_weights, *config.ckpt]
-    check_output(config.out, "--out", inputs)
-    check_output(config.save_npz, "--save-npz", [*inputs, config.out])
-    check_output(config.sample_dir, "--sample-dir", inputs, folder=True)
-    if folder := config.sample_dir:
-        if any(folder.glob("[!.]*")) and not (folder / SAMPLES_MARK).exists():
-            raise UserError(f"--sample-dir {folder} holds other files, which samples would overwrite or mix with.")
-        if (folder / f"{config.num_fid_samples or STANDARD_COUNT:06d}.png").exists():
-            raise UserError(f"{folder} holds a larger set of samples, which these would mix with.")
+def _claim_outputs(config: EvaluateConfig, outputs: Outputs, sweeps: bool) -> None:
+    outputs.file(config.out, "--out", "result", is_json_with("metrics", "protocol"))
+    if sweeps:
+        outputs.file(config.plot, "The sweep's plot", "plot", is_picture_of("plot"))
+        keep_out_of(config.plot, "The sweep's plot", [config.ref])
+    if config.save_npz:
+        outputs.file(config.save_npz, "--save-npz", "set of samples", holds_our_samples)
+    if config.sample_dir:
+        SampleFolder(config.sample_dir, "evaluate").claim(outputs)
+        keep_out_of(config.sample_dir, "--sample-dir", [config.ref])
 
 
 class _Evaluation:
@@ -116,7 +121,8 @@ class _Evaluation:
         result = over_sweep(points)
         write_json(self.config.out, result)
         if len(points) > 1:
-            plot_sweep(points, self.config.plot)
+            with side_job("plot of the sweep"):
+                plot_sweep(points, self.config.plot)
         for store in self.stores:
             store.remove()
         return result
@@ -128,10 +134,15 @@ def evaluate(config: EvaluateConfig) -> Result:
     on_main = evaluation.processes.on_main
     if config.ref not in NAMED:
         locate(config.ref)
-    on_main(lambda: _check_outputs(config))
-    if samples := config.samples:
-        points = [on_main(lambda: evaluation.of_images(samples))]
-    else:
-        checkpoints = on_main(lambda: _checkpoints(config))
-        points = [point for checkpoint in checkpoints for point in evaluation.of_checkpoint(checkpoint)]
-    return on_main(lambda: evaluation.finish(points))
+    if config.samples:
+        drawing = {*SamplerConfig.model_fields, *PipelineConfig.model_fields, "cfg_scale", "seed", "labels"}
+        config.warn_of_idle(sorted(drawing - {"image_size"}), "on --samples that already exist")
+    with Outputs([config.ref, config.samples, config.inception_weights, *config.ckpt]) as outputs:
+        sweeps = config.all_checkpoints or max(len(config.ckpt), len(config.cfg_scale)) > 1
+        on_main(lambda: _claim_outputs(config, outputs, sweeps))
+        if samples := config.samples:
+            points = [on_main(lambda: evaluation.of_images(samples))]
+        else:
+            checkpoints = on_main(lambda: _checkpoints(config))
+            points = [point for checkpoint in checkpoints for point in evaluation.of_checkpoint(checkpoint)]
+        return on_main(lambda: evaluation.finish(points))

@@ -11,17 +11,20 @@ from tqdm import tqdm
 
 from vca_gen.data import npz
 from vca_gen.data.folder import ImageFolder, ReadConfig
+from vca_gen.data.images import to_array, to_pil
 from vca_gen.metrics.features import Extractor
+from vca_gen.runtime.content import digest_array
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.prefetch import prefetch
 from vca_gen.runtime.seeds import generator_for
 
 DEFAULT_SIZE = 256
 _BATCH, _WORKERS = 64, 4
+_MOST_PIXELS_A_BATCH = 64 * 1024 * 1024
 
 
 class ImageSet:
-    """A folder's images get ADM's centre crop at `size`. An .npz's are taken as they are."""
+    """Images get ADM's centre crop at `size`, and a subset is the same seeded one, in a folder or in an .npz."""
 
     def __init__(self, path: Path, config: ReadConfig, size: int | None = None, most: int | None = None) -> None:
         self.path = path
@@ -29,30 +32,40 @@ class ImageSet:
         if self._folder is not None:
             self.total, self.size = len(self._folder), size or self._folder.common_size() or DEFAULT_SIZE
         elif shape := npz.image_shape(path):
-            self.total, self.size = shape[:2]
+            self.total, self.size = shape[0], size or min(shape[1:3])
+            self._stored_pixels = shape[1] * shape[2]
         else:
             raise UserError(f"{path} holds no images: it has no {npz.IMAGES}.")
         self.count = min(most or self.total, self.total)
 
     def describe(self) -> dict[str, Any]:
         source = {"name": str(self.path), "image_size": self.size}
-        return (
-            source if self._folder is None else source | {"crop": "adm-centre", "listing": self._folder.fingerprint()}
-        )
+        if self._folder is None:
+            return source
+        folder = self._folder
+        return source | {"crop": "adm-centre", "listing": folder.fingerprint(), "content": digest_array(folder.digests)}
+
+    def _cropped(self, batch: Tensor) -> Tensor:
+        if batch.shape[2:] == (self.size, self.size):
+            return batch
+        return torch.from_numpy(np.stack([to_array(to_pil(image).convert("RGB"), self.size, 3) for image in batch]))
 
     def _batches(self) -> Iterator[Tensor]:
+        # The first images of a set that is sorted by class would be the first classes only.
+        chosen = torch.zeros(self.total, dtype=torch.bool)
+        chosen[torch.randperm(self.total, generator=generator_for("subset"))[: self.count]] = True
         folder = self._folder
         if folder is None:
-            yield from npz.read_images(self.path, _BATCH, self.count)
+            size = max(1, min(_BATCH, _MOST_PIXELS_A_BATCH // self._stored_pixels))
+            for batch, wanted in zip(npz.read_images(self.path, size, self.total), chosen.split(size), strict=True):
+                if wanted.any():
+                    yield self._cropped(batch[wanted])
             return
-        # The first files of class folders would be the first classes only.
-        by_class = len(folder.class_names) > 1
-        order = torch.randperm(self.total, generator=generator_for("subset")) if by_class else torch.arange(self.total)
 
         def load(indices: Tensor) -> list[np.ndarray]:
             return [pixels for index in indices.tolist() if (pixels := folder.read(index, self.size, 3)) is not None]
 
-        for images in filter(None, prefetch(load, order[: self.count].sort().values.split(_BATCH), _WORKERS)):
+        for images in filter(None, prefetch(load, chosen.nonzero()[:, 0].split(_BATCH), _WORKERS)):
             yield torch.from_numpy(np.stack(images))
 
     def features(self, extractor: Extractor) -> Iterator[dict[str, Tensor]]:

@@ -2,6 +2,7 @@
 
 import json
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +17,11 @@ from vca_gen.metrics.features import Extractor, Inception
 from vca_gen.metrics.frechet import Gaussian
 from vca_gen.runtime.download import RemoteFile
 from vca_gen.runtime.errors import UserError, suggestion
-from vca_gen.runtime.files import atomic_write, require_known_version, sha256_of
+from vca_gen.runtime.files import atomic_write, require_known_version, sha256_of, user_path
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 # As many as ADM keeps for precision and recall.
 MOST_POINTS = 10_000
 _ADM = "https://openaipublic.blob.core.windows.net/diffusion/jul-2021/ref_batches/imagenet"
@@ -38,7 +39,7 @@ _KEYS = {"main": ("mu", "sigma"), "spatial": ("mu_s", "sigma_s")}
 def locate(name: str) -> Path:
     if name in NAMED:
         return NAMED[name].fetch()
-    if not (path := Path(name).expanduser()).exists():
+    if not (path := user_path(name)).exists():
         raise UserError(f"The reference {name} does not exist.{suggestion(name, NAMED)}")
     return path
 
@@ -50,13 +51,23 @@ def summarise_images(images: ImageSet, extractor: Extractor) -> Summary:
 
 
 def write_statistics(path: Path, summary: Summary) -> None:
-    arrays: dict[str, Any] = {"provenance": json.dumps(summary.origin | {"format_version": FORMAT_VERSION})}
+    arrays: dict[str, Any] = {}
     for name, gaussian in summary.gaussians.items():
         arrays |= {key: tensor.numpy() for key, tensor in zip(_KEYS[name], gaussian, strict=True)}
     if summary.points is not None:
         arrays["points"] = summary.points.numpy()
+    # It comes first, and lists the rest, so that a damaged directory cannot lose a member unnoticed.
+    arrays = {
+        "provenance": json.dumps(summary.origin | {"format_version": FORMAT_VERSION, "arrays": list(arrays)})
+    } | arrays
     with atomic_write(path) as scratch, scratch.open("wb") as file:
         np.savez(file, **arrays)
+
+
+def holds_our_statistics(path: Path) -> bool:
+    with suppress(UserError):
+        return bool(npz.read_arrays(path, ("provenance",))) and not npz.image_shape(path)
+    return False
 
 
 def _check_extractor(path: Path, recorded: dict[str, Any] | None, size: int, extractor: Extractor) -> None:
@@ -76,9 +87,13 @@ def _check_extractor(path: Path, recorded: dict[str, Any] | None, size: int, ext
 def _stored(path: Path, arrays: dict[str, np.ndarray], extractor: Extractor, config: ReadConfig) -> Summary:
     origin = json.loads(str(arrays.get("provenance", "{}")))
     require_known_version(origin.pop("format_version", 0), FORMAT_VERSION, path)
+    if lost := [name for name in origin.pop("arrays", []) if name not in arrays]:
+        raise UserError(f"{path} is damaged: it has lost {lost[0]}. Make it again with vca-gen stats.")
     gaussians = {}
     for name, keys in _KEYS.items():
         if keys[0] in arrays:
+            if any(arrays.get(key, np.empty(0)).dtype.kind not in "fiu" for key in keys):
+                raise UserError(f"{' and '.join(keys)} in {path} must hold numbers.")
             mean, covariance = (torch.from_numpy(arrays.get(key, np.empty(0)).astype(np.float64)) for key in keys)
             if mean.ndim != 1 or covariance.shape != mean.shape * 2 or not (covariance + mean).isfinite().all():
                 raise UserError(f"{path} needs a finite vector {keys[0]} and a square matrix {keys[1]} of its size.")
@@ -98,6 +113,8 @@ def load_reference(name: str, extractor: Extractor, config: ReadConfig, image_si
     path = locate(name)
     wanted = (*_KEYS["main"], *_KEYS["spatial"], "points", "provenance")
     arrays = npz.read_arrays(path, wanted) if path.is_file() else {}
+    if "provenance" in arrays and "mu" not in arrays and not npz.image_shape(path):
+        raise UserError(f"{path} is damaged: it has lost mu. Make it again with vca-gen stats.")
     if "mu" in arrays:
         summary = _stored(path, arrays, extractor, config)
     else:

@@ -1,8 +1,7 @@
 """One set of generated images: shared out over the processes, and turned into features as it is made."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,18 +10,19 @@ from tqdm import tqdm
 
 from vca_gen.data.images import to_pil
 from vca_gen.data.npz import writing_images
+from vca_gen.data.own_folders import SAMPLES_MARK as SAMPLES_MARK
 from vca_gen.evaluation.config import STANDARD_COUNT, EvaluateConfig
 from vca_gen.evaluation.store import FeatureStore
 from vca_gen.evaluation.summary import Summary, summarise
 from vca_gen.generation.pipeline import Pipeline
+from vca_gen.generation.sample_folder import SampleFolder
 from vca_gen.metrics.features import Extractor
+from vca_gen.runtime.plugins import loaded_plugins
 from vca_gen.runtime.precision import device_name
 from vca_gen.runtime.processes import Processes, current_processes
 from vca_gen.runtime.seeds import generator_for
 
 log = logging.getLogger(__name__)
-# Tells a folder of our samples, which a rerun may replace, from one of real images with the same names.
-SAMPLES_MARK = ".vca-gen-samples"
 
 
 def sample_labels(kind: str, count: int, classes: int, seed: int) -> Tensor:
@@ -52,6 +52,7 @@ class SamplingJob:
             "weights": pipeline.kind,
             "model": card.model.name,
             "num_heads": card.model.num_heads,
+            "plugins": sorted(loaded_plugins().values()),
             "flow": card.flow.model_dump() if card.model.family == "SiT" else None,
             **generator.sampling.model_dump(mode="json"),
             "cfg_scale": scale,
@@ -94,25 +95,28 @@ class SamplingJob:
                 self.store.put(span, self.extractor(images) | extras)
                 bar.update(len(span))
 
-    def _batches(self, stack: ExitStack) -> Iterator[dict[str, Tensor]]:
-        config, calls, done = self.config, 0, 0
-        for batch in tqdm(self.store, desc="collecting", unit=" batches", delay=2, leave=False):
-            if config.save_npz:
-                if done == 0:
-                    append = stack.enter_context(
-                        writing_images(config.save_npz, self.labels, *batch["images"].shape[2:])
-                    )
-                append(batch["images"])
-            if config.sample_dir:
-                config.sample_dir.mkdir(parents=True, exist_ok=True)
-                (config.sample_dir / SAMPLES_MARK).touch()
-                for index, image in enumerate(batch["images"], start=done):
-                    to_pil(image).save(config.sample_dir / f"{index:06d}.png", compress_level=1)
-            calls, done = calls + int(batch.pop("calls").sum()), done + len(batch["main"])
+    def _stored(self, purpose: str) -> Iterable[dict[str, Tensor]]:
+        return tqdm(self.store, desc=purpose, unit=" batches", delay=2, leave=False)
+
+    def _write_images(self) -> None:
+        config = self.config
+        if config.save_npz:
+            with writing_images(config.save_npz, self.labels, *next(iter(self.store))["images"].shape[2:]) as append:
+                for batch in self._stored(f"writing {config.save_npz.name}"):
+                    append(batch["images"])
+        if config.sample_dir:
+            images = (to_pil(image) for batch in self._stored("writing PNG files") for image in batch["images"])
+            names = [f"{index:06d}.png" for index in range(self.store.count)]
+            SampleFolder(config.sample_dir, "evaluate").write(names, images)
+
+    def _features(self) -> Iterator[dict[str, Tensor]]:
+        calls = 0
+        for batch in self._stored("collecting"):
+            calls += int(batch.pop("calls").sum())
             yield {name: rows.to(self.extractor.device) for name, rows in batch.items() if name != "images"}
-        self.protocol["network_calls"] = calls / done
+        self.protocol["network_calls"] = calls / self.store.count
 
     def summary(self) -> Summary:
-        """Also writes the images, where they were asked for."""
-        with ExitStack() as stack:
-            return summarise(self._batches(stack), self.store.count)
+        """First writes the images, where they were asked for, so that a failure in the scores cannot cost them."""
+        self._write_images()
+        return summarise(self._features(), self.store.count)

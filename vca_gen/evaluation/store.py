@@ -1,16 +1,19 @@
 """Finished work of an evaluation, in files of numbered images, so that a restart fills only the gaps."""
 
+import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from safetensors.torch import load
 from torch import Tensor
+from tqdm import tqdm
 
-from vca_gen.runtime.files import digest_of, write_json
-from vca_gen.runtime.tensor_files import is_whole, write_tensors
+from vca_gen.runtime.files import digest_of, remove_partial_files, write_json
+from vca_gen.runtime.tensor_files import DamagedFile, checksum_of, opened, read_tensors, write_tensors
+
+log = logging.getLogger(__name__)
 
 
 class FeatureStore:
@@ -20,12 +23,27 @@ class FeatureStore:
         self.folder, self._settings, self.count = root / digest_of(settings)[:20], settings, count
 
     def _pieces(self) -> list[tuple[range, Path]]:
-        paths = [path for path in sorted(self.folder.glob("[0-9]*-[0-9]*.safetensors")) if is_whole(path)]
+        paths = sorted(self.folder.glob(f"{'[0-9]' * 9}-{'[0-9]' * 9}.safetensors"))
         return [(range(*map(int, path.stem.split("-"))), path) for path in paths]
+
+    def _read(self, path: Path) -> dict[str, Tensor]:
+        with opened(path) as file:
+            recorded = file.metadata() or {}
+        tensors = {name: rows.clone() for name, rows in read_tensors(path).items()}
+        if recorded.get("crc32") != f"{path.stem} {checksum_of(tensors)}":
+            raise DamagedFile(f"{path} is damaged. The same command again draws its images afresh.")
+        return tensors
 
     def gaps(self, batch_size: int) -> list[range]:
         """The images still to make, in batches."""
         write_json(self.folder / "settings.json", self._settings)
+        remove_partial_files(self.folder)
+        for span, path in tqdm(self._pieces(), desc="checking earlier work", delay=2, leave=False):
+            try:
+                self._read(path)
+            except DamagedFile:
+                log.warning("%s is damaged, so its %d images are drawn again.", path, len(span))
+                path.unlink()
         batches, done = [], 0
         for span in [*(span for span, _ in self._pieces()), range(self.count, self.count)]:
             end = min(span.start, self.count)
@@ -35,16 +53,15 @@ class FeatureStore:
 
     def put(self, span: range, tensors: dict[str, Tensor]) -> None:
         path = self.folder / f"{span.start:09d}-{span.stop:09d}.safetensors"
-        write_tensors(path, {name: tensor.cpu() for name, tensor in tensors.items()})
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+        write_tensors(path, tensors, {"crc32": f"{path.stem} {checksum_of(tensors)}"})
 
     def __iter__(self) -> Iterator[dict[str, Tensor]]:
         """Images 0 to count - 1, each once and in order."""
         done = 0
         for span, path in self._pieces():
             if span.start <= done < (stop := min(span.stop, self.count)):
-                yield {
-                    name: rows[done - span.start : stop - span.start] for name, rows in load(path.read_bytes()).items()
-                }
+                yield {name: rows[done - span.start : stop - span.start] for name, rows in self._read(path).items()}
                 done = stop
         if done != self.count:
             raise FileNotFoundError(f"{self.folder} lacks image {done}. Every process must see this same folder.")

@@ -1,16 +1,21 @@
 """A sheet of pictures with a caption under each."""
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import atomic_write
+from vca_gen.runtime.pictures import LONGEST_SIDE
+from vca_gen.runtime.pictures import picture_format as picture_format
+from vca_gen.runtime.pictures import save_picture as save_picture
 
 _SMALLEST_CELL, _GAP, _FONT_SIZE, _LINE = 84, 4, 12, 15
+_MOST_PIXELS = 4 * 10**9
 
 
 @functools.cache
@@ -37,32 +42,42 @@ def _wrapped(text: str, width: int) -> list[str]:
     return lines if len(lines) <= 3 else [*lines[:2], lines[2][:-1] + "…"]
 
 
+def _layout(size: tuple[int, int], captions: Sequence[str], columns: int | None) -> tuple[Any, ...]:
+    columns = min(columns or max(4, math.ceil(math.sqrt(len(captions)))), len(captions))
+    zoom = math.ceil(_SMALLEST_CELL / size[0])
+    width, height = size[0] * zoom, size[1] * zoom
+    lines = {caption: _wrapped(caption, width) if caption else [] for caption in set(captions)}
+    wrapped = [lines[caption] for caption in captions]
+    rows = [range(len(captions))[start : start + columns] for start in range(0, len(captions), columns)]
+    heights = (height + _GAP + _LINE * max(len(wrapped[index]) for index in row) for row in rows)
+    tops = list(itertools.accumulate(heights, initial=_GAP))
+    return (columns * (width + _GAP) + _GAP, tops[-1]), (width, height), rows, tops, wrapped
+
+
+def check_grid(size: tuple[int, int], captions: Sequence[str], columns: int | None, path: Path) -> None:
+    """Raises before the sampling what saving a grid of images of this size would raise after it."""
+    (width, height), longest = _layout(size, captions, columns)[0], LONGEST_SIDE[picture_format(path)]
+    if width * height > _MOST_PIXELS:
+        raise UserError(
+            f"The grid would have {width * height:,} pixels, and the limit is {_MOST_PIXELS:,}. Draw fewer images, or "
+            "write them with vca-gen evaluate --sample-dir."
+        )
+    if max(width, height) > longest:
+        raise UserError(
+            f"The grid would be {width:,} x {height:,} pixels, and {picture_format(path)} takes {longest:,} a side. "
+            "Change --columns, or give an --out that ends in .png."
+        )
+
+
 def draw_grid(images: Sequence[Image.Image], captions: Sequence[str], columns: int | None = None) -> Image.Image:
     """Small pictures are enlarged by a whole factor, so that their pixels stay sharp."""
-    columns = min(columns or max(4, math.ceil(math.sqrt(len(images)))), len(images))
-    zoom = math.ceil(_SMALLEST_CELL / images[0].width)
-    width, height = images[0].width * zoom, images[0].height * zoom
-    wrapped = [_wrapped(caption, width) if caption else [] for caption in captions]
-    rows = [range(len(images))[start : start + columns] for start in range(0, len(images), columns)]
-    heights = [height + _GAP + _LINE * max(len(wrapped[index]) for index in row) for row in rows]
-    sheet = Image.new("RGB", (columns * (width + _GAP) + _GAP, sum(heights) + _GAP), "white")
+    sheet_size, (width, height), rows, tops, wrapped = _layout(images[0].size, captions, columns)
+    sheet = Image.new("RGB", sheet_size, "white")
     pen = ImageDraw.Draw(sheet)
     for number, row in enumerate(rows):
         for column, index in enumerate(row):
-            left, top = _GAP + column * (width + _GAP), _GAP + sum(heights[:number])
+            left, top = _GAP + column * (width + _GAP), tops[number]
             sheet.paste(images[index].resize((width, height), Image.Resampling.NEAREST), (left, top))
             for offset, line in enumerate(wrapped[index]):
                 pen.text((left + width / 2, top + height + 1 + offset * _LINE), line, "black", _font_for(line), "ma")
     return sheet
-
-
-def picture_format(path: Path) -> str:
-    formats = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
-    if path.suffix.lower() not in formats or path.is_dir():
-        raise UserError(f"Cannot write a picture to {path}. Give a file name that ends in .png, .jpg or .webp.")
-    return formats[path.suffix.lower()]
-
-
-def save_picture(image: Image.Image, path: Path) -> None:
-    with atomic_write(path) as scratch:
-        image.save(scratch, picture_format(path))

@@ -1,12 +1,13 @@
 """Class labels to pictures, in diffusers' manner."""
 
+import dataclasses
+import functools
 import logging
 import math
 import numbers
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -19,12 +20,14 @@ from vca_gen.data.images import to_pil
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.generation.denoiser import Denoiser, repays_compiling
 from vca_gen.generation.generator import ImageGenerator, check_guidance
-from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.errors import UserError, suggestion
+from vca_gen.runtime.files import user_path
+from vca_gen.runtime.limits import MOST_BATCH
 from vca_gen.runtime.precision import Precision, default_device, resolve_precision
 from vca_gen.runtime.settings import flag
 from vca_gen.selfcheck.decide import Gather, alone, log_fallbacks, self_check
 from vca_gen.selfcheck.paths import FastPathConfig, Job
-from vca_gen.weights.card import LoadedWeights
+from vca_gen.weights.card import LoadedWeights, ModelCard
 from vca_gen.weights.export import export_weights
 from vca_gen.weights.loading import LoadConfig, load_weights
 
@@ -53,6 +56,7 @@ class Pipeline:
     def __init__(self, loaded: LoadedWeights, config: PipelineConfig) -> None:
         self.card, self.source, self.kind, self.config = loaded.card, loaded.path, loaded.kind, config
         self.model = loaded.build()
+        self._loaded = dataclasses.replace(loaded, tensors={})
         self._autoencoder: Autoencoder | None = None
         self.to(default_device())
         if self.kind == "ema" and self.card.ema_initial_share > 0.01:
@@ -65,9 +69,13 @@ class Pipeline:
         config = PipelineConfig.parse(options)
         return cls(load_weights(path, config), config)
 
+    def exported_card(self) -> ModelCard:
+        """With the decoder that was asked for, which is opened to show that it can decode this model."""
+        source = self.autoencoder.source if self.config.vae else self.card.vae
+        return self.card.replace(vae=source)
+
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
-        card = self.card.replace(vae=self.autoencoder.source) if self.config.vae else self.card
-        export_weights(Path(folder).expanduser(), card, self.model.state_dict(), self.kind)
+        export_weights(user_path(folder), self.exported_card(), self.model.state_dict(), self.kind)
 
     def to(self, device: torch.device | str) -> Self:
         if isinstance(device, torch.dtype):
@@ -89,11 +97,7 @@ class Pipeline:
         if self._autoencoder is None:
             channels = self.card.model.in_channels
             found = load_autoencoder(self.config.vae or self.card.vae, channels, self.config.vae_precision)
-            if (found.source == PIXELS) != (self.card.vae == PIXELS) or found.channels != channels:
-                raise UserError(
-                    f"--vae {found.source} cannot decode this model, which has {channels} channel(s) and was trained "
-                    f"with --vae {self.card.vae}."
-                )
+            self.card = self._loaded.card_under(found, chosen=bool(self.config.vae))
             if self.card.vae_encoder not in (None, found.fingerprint()) and found.source not in SD_VAES.values():
                 log.warning("The VAE %s has another encoder than the one this model was trained on.", found.source)
             self._autoencoder = found
@@ -104,6 +108,8 @@ class Pipeline:
         sampler = sampling.resolved(self.card.model.family, self.autoencoder.source == PIXELS).sampler
         for name in sampling.idle_options(sampler):
             log.warning("%s has no effect on --sampler %s.", flag(name), sampler)
+        if set(cfg_scales) == {1}:
+            sampling.warn_of_idle(["guidance_interval"], "at --cfg-scale 1")
         for scale in cfg_scales:
             check_guidance(self.card, scale)
 
@@ -134,13 +140,15 @@ class Pipeline:
         **options: Any,
     ) -> PipelineOutput:
         """One PIL image for each label. `options` are the other fields of `SamplerConfig`."""
+        for name in options.keys() - SamplerConfig.model_fields.keys():
+            known = ["class_labels", "cfg_scale", "seed", "num_steps", "batch_size", *SamplerConfig.model_fields]
+            raise UserError(f"Unknown argument '{name}'.{suggestion(name, known)}")
         sampling = SamplerConfig.parse({"sampler": sampler, "num_sampling_steps": num_steps} | options)
         given = class_labels.tolist() if hasattr(class_labels, "tolist") else class_labels
-        labels = [
-            class_index(label, self.class_names) for label in ([given] if isinstance(given, int | str) else given)
-        ]
-        if not labels or batch_size < 1:
-            raise UserError("Give at least one class label, and a batch size of at least 1.")
+        index_of = functools.cache(lambda label: class_index(label, self.class_names))
+        labels = [index_of(label) for label in ([given] if isinstance(given, int | str) else given)]
+        if not labels or not 1 <= batch_size <= MOST_BATCH:
+            raise UserError(f"Give at least one class label, and a batch size from 1 to {MOST_BATCH:,}.")
         if not isinstance(cfg_scale, numbers.Real):
             raise UserError(f"cfg_scale takes one number, not {cfg_scale!r}.")
         self.check(sampling, [cfg_scale])

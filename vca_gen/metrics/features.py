@@ -24,6 +24,7 @@ INCEPTION_WEIGHTS = RemoteFile(
     "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2",
 )
 _CHUNK = 64
+METRIC_NAMES = {"inception": "fid", "dinov2": "fd_dinov2", "pixels": "fd_pixels"}
 
 
 class FeatureConfig(Settings):
@@ -57,7 +58,7 @@ class Extractor:
 
 
 class Pixels(Extractor):
-    metric, size = "fd_pixels", 3 * 8 * 8
+    metric, size = METRIC_NAMES["pixels"], 3 * 8 * 8
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -68,7 +69,7 @@ class Pixels(Extractor):
 
 
 class Inception(Extractor):
-    metric, size = "fid", 2048
+    metric, size = METRIC_NAMES["inception"], 2048
 
     def __init__(self, device: torch.device, weights: Path | None) -> None:
         from torch_fidelity import FeatureExtractorInceptionV3
@@ -104,7 +105,7 @@ class Inception(Extractor):
 
 
 class Dinov2(Extractor):
-    metric = "fd_dinov2"
+    metric = METRIC_NAMES["dinov2"]
 
     def __init__(self, device: torch.device, model: str) -> None:
         super().__init__(device)
@@ -133,6 +134,8 @@ class Dinov2(Extractor):
 
 
 def load_extractor(config: FeatureConfig, device: torch.device) -> Extractor:
+    others = [name for name in ("inception_weights", "dinov2_model") if not name.startswith(config.features)]
+    config.warn_of_idle(others, f"with --features {config.features}")
     if config.features == "inception":
         return Inception(device, config.inception_weights)
     return Dinov2(device, config.dinov2_model) if config.features == "dinov2" else Pixels(device)

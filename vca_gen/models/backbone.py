@@ -1,6 +1,6 @@
 """The transformer that DiT and SiT share."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from vca_gen.attention.registry import Site, create_attention
 from vca_gen.models.block import Block, FinalLayer
 from vca_gen.models.config import ModelConfig, shape_of
+from vca_gen.models.defaults import watching_defaults
 from vca_gen.models.embeddings import LabelEmbedding, PatchEmbedding, TimeEmbedding, position_table
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.seeds import generator_for
@@ -57,19 +58,23 @@ class Backbone(nn.Module):
         return out if config.family == "DiT" else out[:, : config.in_channels]
 
     @torch.no_grad()
-    def initialise(self, seed: int) -> None:
-        """The original's scheme. Each layer draws by its name, so models that differ in a mixer share all the rest."""
+    def initialise(self, seed: int, keep: Collection[Tensor] = ()) -> None:
+        """The original's scheme, for all but the parameters in `keep`. Each layer draws by its name, so models that
+        differ in a mixer share all the rest."""
+        kept = set(map(id, keep))
         for name, layer in self.named_modules():
             if not (isinstance(layer, nn.Linear | nn.Embedding) or layer is self.x_embedder.proj):
                 continue
             generator = generator_for(seed, "init", name.replace(".inner", ""))
-            if "adaLN_modulation" in name or name.startswith("final_layer"):
+            if id(layer.weight) in kept:
+                pass
+            elif "adaLN_modulation" in name or name.startswith("final_layer"):
                 layer.weight.zero_()
             elif name.startswith(("t_embedder", "y_embedder")):
                 layer.weight.normal_(std=0.02, generator=generator)
             else:
                 nn.init.xavier_uniform_(layer.weight.flatten(1), generator=generator)
-            if (bias := getattr(layer, "bias", None)) is not None:
+            if (bias := getattr(layer, "bias", None)) is not None and id(bias) not in kept:
                 bias.zero_()
 
     def compile_blocks(self) -> None:
@@ -80,10 +85,10 @@ class Backbone(nn.Module):
 
 def fresh_model(config: ModelConfig, seed: int) -> Backbone:
     """A model ready to train. The caller's random state is left alone."""
-    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"), watching_defaults() as set_by_hand:
         torch.default_generator.manual_seed(seed)
         model = Backbone(config)
-    model.initialise(seed)
+    model.initialise(seed, keep=set_by_hand(model))
     return model
 
 

@@ -1,19 +1,22 @@
 """The size table, and the settings that fix a model's shape."""
 
 import re
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from vca_gen.attention.registry import options_by_mixer
+from vca_gen.attention.registry import mixer_names, options_by_mixer
 from vca_gen.ops.adaln import NORM_EPS
 from vca_gen.runtime.errors import UserError, suggestion
+from vca_gen.runtime.limits import MOST_TOKENS, ClassCount
 from vca_gen.runtime.settings import Settings, Sides, as_items
 
 Family = Literal["DiT", "SiT"]
 # depth, width, heads
 SIZES = {"Nano": (4, 64, 2), "S": (12, 384, 6), "B": (12, 768, 12), "L": (24, 1024, 16), "XL": (28, 1152, 16)}
 MODEL_NAMES = [f"{family}-{size}/{patch}" for family in ("DiT", "SiT") for size in SIZES for patch in (1, 2, 4, 8)]
+_BY_LOOSE_NAME = {name.casefold().replace("/", "-"): name for name in MODEL_NAMES}
+ModelName = Annotated[str, AfterValidator(lambda name: _BY_LOOSE_NAME.get(name.casefold().replace("/", "-"), name))]
 
 
 def shape_of(name: str) -> dict[str, Any]:
@@ -30,14 +33,14 @@ def shape_of(name: str) -> dict[str, Any]:
 
 class ModelConfig(Settings):
     family: Family
-    depth: PositiveInt
-    width: PositiveInt
+    depth: int = Field(gt=0, le=1024)
+    width: int = Field(gt=0, le=16_384)
     num_heads: PositiveInt
-    patch_size: PositiveInt
+    patch_size: int = Field(gt=0, le=256)
     input_size: Sides = (32, 32)
     """Height and width of the latents or pixels that the model sees."""
-    in_channels: PositiveInt = 4
-    num_classes: PositiveInt = 1000
+    in_channels: int = Field(4, gt=0, le=4096)
+    num_classes: ClassCount = 1000
     attention: str = "vca"
     """A mixer's name, or several with commas between, which repeat from block to block."""
     attention_options: dict[str, Any] = {}
@@ -52,7 +55,7 @@ class ModelConfig(Settings):
     @model_validator(mode="before")
     @classmethod
     def _spell_out_options(cls, values: dict[str, Any]) -> dict[str, Any]:
-        names = as_items(values.get("attention", "vca"))
+        names = as_items(mixer_names(values.get("attention", "vca")))
         if not names:
             raise ValueError("attention is empty")
         options = options_by_mixer(names, values.get("attention_options") or {})
@@ -72,6 +75,8 @@ class ModelConfig(Settings):
                 f"The patch size {self.patch_size} does not divide the model's input, {self.input_size[0]} x "
                 f"{self.input_size[1]}. Change --image-size or the number after the slash in --model"
             )
+        if (tokens := self.grid[0] * self.grid[1]) > MOST_TOKENS:
+            raise ValueError(f"The model would have {tokens:,} tokens, and the limit is {MOST_TOKENS:,}")
         return self
 
     @property

@@ -6,13 +6,19 @@ from typing import Any
 import yaml
 
 from vca_gen.runtime.errors import UserError, suggestion
+from vca_gen.runtime.files import user_path
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the configs inside the package; a checkout holds them beside it.
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
-class _TextLoader(yaml.SafeLoader):
+# A later value for one of a pair also drops the other.
+RIVALS = (("max_steps", "epochs"), ("run_dir", "results_dir"), ("ckpt", "samples"))
+
+
+# libyaml's reader, since PyYAML's own refuses the tab that YAML allows after a colon.
+class _TextLoader(yaml.CSafeLoader):
     """Leaves scalars as text for the settings to convert: YAML alone makes `no` false, `010` eight and `1e-4` text."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
@@ -43,7 +49,7 @@ def shipped_configs() -> dict[str, Path]:
 
 
 def find_config(name: str, beside: Path = Path()) -> Path:
-    if (path := beside / Path(name).expanduser()).is_file():
+    if (path := beside / user_path(name)).is_file():
         return path
     shipped = shipped_configs()
     key = name.removeprefix("configs/").removesuffix(".yaml").lower()
@@ -68,6 +74,14 @@ def merge_options(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, An
     return merge(base | cleared, changes)
 
 
+def lay_over(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """One file or set of flags over another. The later also wins over what says the same in other words."""
+    said = {key for key, value in later.items() if value is not None}
+    overruled = {other for pair in RIVALS for one, other in (pair, pair[::-1]) if one in said}
+    overruled |= {key.removeprefix("no_") if key.startswith("no_") else f"no_{key}" for key in later}
+    return merge({key: value for key, value in earlier.items() if key not in overruled or key in later}, later)
+
+
 def read_config(name: str, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     """The settings of a config, laid over those of the config that it extends."""
     path = find_config(name, children[-1].parent if children else Path()).resolve()
@@ -78,4 +92,4 @@ def read_config(name: str, children: tuple[Path, ...] = ()) -> dict[str, Any]:
         raise UserError(f"{path} must hold 'name: value' lines.")
     values = {str(key).replace("-", "_"): value for key, value in content.items()}
     parent = values.pop("extends", None)
-    return merge(read_config(str(parent), (*children, path)), values) if parent else values
+    return lay_over(read_config(str(parent), (*children, path)), values) if parent else values

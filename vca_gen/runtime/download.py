@@ -2,7 +2,6 @@
 
 import http.client
 import logging
-import os
 import shutil
 import urllib.request
 from dataclasses import dataclass
@@ -11,13 +10,9 @@ from pathlib import Path
 from tqdm import tqdm
 
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import atomic_write, sha256_of
+from vca_gen.runtime.files import atomic_write, cache_folder, sha256_of
 
 log = logging.getLogger(__name__)
-
-
-def cache_folder() -> Path:
-    return Path(os.environ.get("VCA_GEN_CACHE") or "~/.cache/vca-gen").expanduser()
 
 
 @dataclass(frozen=True)
@@ -29,7 +24,10 @@ class RemoteFile:
 
     def fetch(self) -> Path:
         path = cache_folder() / self.url.rpartition("/")[2]
-        if not path.exists():
+        damaged = path.exists() and self.sha256 is not None and sha256_of(path) != self.sha256
+        if damaged:
+            log.warning("%s is damaged, so it is downloaded again.", path)
+        if damaged or not path.exists():
             log.info("Downloading %s to %s", self.url, path)
             with atomic_write(path) as scratch:
                 if problem := self._download(scratch):

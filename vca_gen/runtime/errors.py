@@ -1,17 +1,41 @@
 """The one exception that stands for a user's mistake."""
 
 import difflib
-from collections.abc import Iterable
+import logging
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
 
+log = logging.getLogger(__name__)
+# Ours for each, of which the first that the command knows is suggested.
 _OTHER_TOOLS_NAMES = {
-    "learning_rate": ["lr"],
-    "guidance_scale": ["cfg_scale"],
-    "num_inference_steps": ["num_sampling_steps"],
-    "num_sampling_steps": ["preview_steps"],
-    "seed": ["global_seed"],
-    "steps": ["max_steps", "num_sampling_steps"],
+    name: ours.split()
+    for names, ours in {
+        "learning_rate base_lr blr": "lr",
+        "guidance_scale guidance cfg": "cfg_scale",
+        "num_inference_steps inference_steps num_steps sampling_steps": "num_steps num_sampling_steps preview_steps",
+        "num_sampling_steps": "preview_steps",
+        "seed generator": "global_seed seed",
+        "steps": "max_steps num_sampling_steps",
+        "max_train_steps train_steps iterations": "max_steps",
+        "num_epochs num_train_epochs": "epochs",
+        "batch_size batch train_batch_size": "global_batch_size batch_size",
+        "gradient_accumulation_steps accum_iter": "micro_batch_size",
+        "gradient_checkpointing": "activation_checkpointing",
+        "mixed_precision dtype torch_dtype": "precision",
+        "feature_path features_path data_dir train_data_dir data dataset": "data_path",
+        "resolution img_size": "image_size",
+        "output_dir outdir output": "run_dir out",
+        "checkpoint": "ckpt",
+        "checkpointing_steps": "ckpt_every",
+        "lr_scheduler": "lr_schedule",
+        "lr_warmup_steps": "warmup_steps",
+        "cfg_prob class_dropout_prob": "label_dropout",
+        "num_samples num_images": "num_fid_samples per_class",
+        "labels classes": "class_labels",
+    }.items()
+    for name in names.split()
 }
 
 
@@ -31,6 +55,15 @@ def suggestion(word: str, known: Iterable[str]) -> str:
 
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
+
+
+@contextmanager
+def side_job(missing: str) -> Iterator[None]:
+    """For a preview, a plot or a score, whose failure must never cost the main work. It becomes a warning."""
+    try:
+        yield
+    except Exception as error:
+        log.warning("No %s: %s", missing, first_line(error))
 
 
 def import_extra(module: str, purpose: str) -> ModuleType:

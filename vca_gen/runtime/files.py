@@ -7,7 +7,7 @@ import json
 import os
 import uuid
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,20 @@ from safetensors import SafetensorError
 from vca_gen.runtime.errors import UserError
 
 _PARTIAL = ".partial"
+
+
+def user_path(path: str | os.PathLike[str]) -> Path:
+    """With `~` spelt out. As in a shell, that of an unknown user stays as it is."""
+    return Path(os.path.expanduser(path))
+
+
+def cache_folder() -> Path:
+    return user_path(os.environ.get("VCA_GEN_CACHE") or "~/.cache/vca-gen")
+
+
+def sibling_of(path: Path, ending: str) -> Path:
+    """A hidden file that belongs to `path`. Its name is short, however long that of `path` is."""
+    return path.with_name(f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()[:12]}.{ending}")
 
 
 def _sync(path: Path) -> None:
@@ -29,7 +43,7 @@ def _sync(path: Path) -> None:
 @contextmanager
 def atomic_write(path: Path) -> Iterator[Path]:
     """Yields a scratch path, which takes the place of `path` only once it is whole and on the disk."""
-    scratch = path.with_name(f".{uuid.uuid4().hex}{_PARTIAL}")
+    scratch = sibling_of(path, uuid.uuid4().hex + _PARTIAL)
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         scratch.touch()
@@ -47,18 +61,26 @@ def atomic_write(path: Path) -> Iterator[Path]:
             scratch.unlink()
 
 
-def remove_partial_files(folder: Path) -> None:
-    """Clears what killed writers left, ours and safetensors'. The caller must hold the folder's lock."""
-    for pattern in (f".*{_PARTIAL}", ".tmp??????"):
+def remove_partial_files(folder: Path, of: Path | None = None) -> None:
+    """Clears what killed writers left, ours and safetensors'. The caller must hold the lock of the folder, or of
+    the one file that `of` names."""
+    for pattern in [sibling_of(of, f"*{_PARTIAL}").name] if of else (f".*{_PARTIAL}", ".tmp??????"):
         for leftover in folder.glob(pattern):
             leftover.unlink()
+
+
+def require_utf8(path: Path) -> None:
+    """safetensors and the plotting library take no other paths."""
+    if any("\ud800" <= character <= "\udfff" for character in str(path)):
+        raise UserError(f"The name {str(path)!a} is not UTF-8. Rename it, or choose another.")
 
 
 def check_output(path: Path | None, flag: str, inputs: Iterable[Path | str | None] = (), folder: bool = False) -> None:
     """Raises before the long work what writing its result would raise, or destroy, after it."""
     if path is None:
         return
-    if path.resolve() in [Path(each).expanduser().resolve() for each in inputs if each]:
+    require_utf8(path.resolve())
+    if path.resolve() in [user_path(each).resolve() for each in inputs if each]:
         raise UserError(f"{flag} {path} would overwrite another of this command's files. Choose another name.")
     if path.exists() and path.is_dir() != folder:
         raise UserError(f"{flag} takes a {'folder' if folder else 'file'} name, and {path} is not one.")
@@ -69,7 +91,7 @@ def check_output(path: Path | None, flag: str, inputs: Iterable[Path | str | Non
 
 def write_text(path: Path, text: str) -> None:
     with atomic_write(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+        scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def write_json(path: Path, content: Any) -> None:
@@ -81,6 +103,18 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise UserError(f"{path} is not valid JSON: {error}.") from None
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    if not isinstance(content := read_json(path), dict):
+        raise UserError(f"{path} must hold a JSON object.")
+    return content
+
+
+def sealed(content: dict[str, Any]) -> dict[str, Any]:
+    """With a checksum of all its names and values."""
+    rest = json.loads(json.dumps({key: value for key, value in content.items() if key != "checksum"}))
+    return rest | {"checksum": digest_of(rest)[:16]}
 
 
 def sha256_of(path: Path) -> str:
@@ -100,14 +134,33 @@ def require_known_version(found: int, newest: int, path: Path) -> None:
 
 
 @contextmanager
+def locked(path: Path, wait: bool = False, vanishes: bool = False) -> Iterator[None]:
+    """Holds a lock file, or raises BlockingIOError. The system frees a lock when its holder dies, however it dies."""
+    while True:
+        with path.open("a") as file:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
+            except PermissionError:  # POSIX allows either error for a lock that is taken.
+                raise BlockingIOError(errno.EAGAIN, "The lock is taken") from None
+            if vanishes and not os.fstat(file.fileno()).st_nlink:
+                continue  # Its last holder removed it just now.
+            try:
+                yield
+            finally:
+                if vanishes:
+                    path.unlink(missing_ok=True)
+            return
+
+
+@contextmanager
 def sole_writer(folder: Path) -> Iterator[None]:
-    """Holds the folder against other processes. The system frees the lock when its holder dies, however it dies."""
+    """Holds the folder against other processes."""
     folder.mkdir(parents=True, exist_ok=True)
-    with (folder / ".lock").open("w") as file:
+    with ExitStack() as stack:
         try:
-            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno not in (errno.EACCES, errno.EAGAIN):
-                raise UserError(f"Could not lock {folder}: {error}. Use a file system that has locks.") from None
+            stack.enter_context(locked(folder / ".lock"))
+        except BlockingIOError:
             raise UserError(f"Another job is writing to {folder}. Stop it, or choose another folder.") from None
+        except OSError as error:
+            raise UserError(f"Could not lock {folder}: {error}. It must be writable, and have locks.") from None
         yield

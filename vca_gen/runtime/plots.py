@@ -1,16 +1,21 @@
 """The frame that every plot shares."""
 
+import io
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from vca_gen.runtime.files import atomic_write
+from PIL import Image
+
+from vca_gen.runtime.pictures import save_picture
 
 
 @contextmanager
-def figure(path: Path, rows: int = 1, columns: int = 1, panel: tuple[float, float] = (6, 4)) -> Iterator[list[Any]]:
-    """Yields the axes, row by row, and then saves them as a PNG."""
+def figure(
+    path: Path, rows: int = 1, columns: int = 1, panel: tuple[float, float] = (6, 4), sort: str = "plot"
+) -> Iterator[list[Any]]:
+    """Yields the axes, row by row, and then saves them as a picture of that sort."""
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -19,8 +24,9 @@ def figure(path: Path, rows: int = 1, columns: int = 1, panel: tuple[float, floa
     with matplotlib.rc_context(style):
         drawing = Figure(figsize=(panel[0] * columns, panel[1] * rows), layout="constrained")
         yield list(drawing.subplots(rows, columns, squeeze=False).flat)
-        with atomic_write(path) as scratch:
-            drawing.savefig(scratch, format="png", dpi=110)
+        drawn = io.BytesIO()
+        drawing.savefig(drawn, format="png", dpi=110)
+    save_picture(Image.open(drawn).convert("RGB"), path, sort)
 
 
 def log_scale(axes: Any, axis: str) -> None:

@@ -3,12 +3,19 @@
 import importlib
 import runpy
 import sys
+import sysconfig
 from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
 
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import digest_of, sha256_of
+from vca_gen.runtime.files import digest_of, sha256_of, user_path
+from vca_gen.runtime.settings import Settings, as_list
 
+_LIBRARIES = (Path(__file__).parents[1], *(Path(sysconfig.get_path(part)) for part in ("stdlib", "purelib", "platlib")))
 _LOADED: dict[str, str] = {}
+_SOURCES: dict[str, list[Path]] = {}
 
 
 def loaded_plugins() -> dict[str, str]:
@@ -16,23 +23,50 @@ def loaded_plugins() -> dict[str, str]:
     return dict(_LOADED)
 
 
-def _sources(name: str) -> list[Path]:
-    """Runs the plugin, and lists its files."""
+def _run(name: str) -> list[Path]:
+    """Runs the plugin, and lists its files with those of the user's other modules that it imports."""
+    before = set(sys.modules)
     if name.endswith(".py"):
         runpy.run_path(name)
-        return [Path(name)]
-    sys.path.append(str(Path.cwd()))
-    module = importlib.import_module(name)
-    in_package = [path for folder in getattr(module, "__path__", []) for path in sorted(Path(folder).rglob("*.py"))]
-    return in_package or [Path(str(module.__file__))]
+        own = [Path(name)]
+    else:
+        sys.path.append(str(Path.cwd()))
+        module = importlib.reload(sys.modules[name]) if name in _LOADED else importlib.import_module(name)
+        own = [path for folder in getattr(module, "__path__", []) for path in sorted(Path(folder).rglob("*.py"))]
+        own = own or [Path(str(module.__file__))]
+    files = (Path(vars(sys.modules[new]).get("__file__") or "") for new in sorted(sys.modules.keys() - before))
+    users = [file for file in files if file.is_file() and not any(map(file.is_relative_to, _LIBRARIES))]
+    return list(
+        dict.fromkeys([*own, *_SOURCES.get(name, []), *(file for file in users if "site-packages" not in file.parts)])
+    )
+
+
+def _digest(name: str) -> str:
+    return digest_of([sha256_of(path) for path in _SOURCES[name]])[:12]
 
 
 def load_plugin(name: str) -> str:
-    """Loads a module or a .py file, once. Returns the name that finds it from any working directory."""
-    name = str(Path(name).expanduser().resolve()) if name.endswith(".py") else name
-    if name not in _LOADED:
-        try:
-            _LOADED[name] = digest_of([sha256_of(path) for path in _sources(name)])
-        except (ModuleNotFoundError, FileNotFoundError) as error:
-            raise UserError(f"--plugin {name} could not be imported: {error}.") from None
+    """Loads a module or a .py file, unless it is loaded and unchanged. Returns a name that holds from any folder."""
+    name = str(user_path(name).resolve()) if name.endswith(".py") else name
+    try:
+        if name not in _LOADED or _LOADED[name] != _digest(name):
+            _SOURCES[name] = _run(name)
+            _LOADED[name] = _digest(name)
+    except (ImportError, FileNotFoundError, SyntaxError) as error:
+        raise UserError(f"--plugin {name} could not be imported: {error}.") from None
     return name
+
+
+def _as_names(value: Any) -> Any:
+    return [name for name in as_list(value) if name]
+
+
+class PluginConfig(Settings):
+    plugin: Annotated[list[str], BeforeValidator(_as_names)] = []
+    """A module or .py file that registers a mixer. May repeat."""
+
+    def load_plugins(self) -> list[str]:
+        return list(dict.fromkeys(map(load_plugin, self.plugin)))
+
+    def plugin_digests(self) -> list[str]:
+        return sorted(_LOADED[name] for name in self.load_plugins())

@@ -1,12 +1,29 @@
 """The base of every component's frozen settings, and the plain messages for wrong ones."""
 
-from collections.abc import Mapping
+import logging
+import re
+import types
+import typing
+from collections.abc import Iterable, Iterator, Mapping
+from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, PositiveInt, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    PositiveInt,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from vca_gen.runtime.errors import UserError, suggestion
+from vca_gen.runtime.files import user_path
+
+log = logging.getLogger(__name__)
 
 
 def as_items(value: Any) -> Any:
@@ -24,9 +41,29 @@ def _as_sides(value: Any) -> Any:
     return as_items(value.lower().replace("x", " ") if isinstance(value, str) else value)
 
 
-def _as_whole_number(value: Any) -> Any:
-    """Reads `4e5`, which pydantic takes for a float only."""
-    return float(value) if isinstance(value, str) and "e" in value and value[0].isdigit() else value
+def alternatives(annotation: Any) -> Iterator[Any]:
+    """The plain types and literal values that a field takes."""
+    origin, arguments = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is typing.Literal:
+        yield from map(str, arguments)
+    elif origin in (typing.Union, types.UnionType, typing.Annotated):
+        for argument in arguments[:1] if origin is typing.Annotated else arguments:
+            yield from alternatives(argument)
+    else:
+        yield origin or annotation
+
+
+def _as_typed(value: Any, annotation: Any) -> Any:
+    """Reads what people type and pydantic does not take: `4e5` or `400,000` as a whole number, a choice in any case."""
+    if not isinstance(value, str):
+        return value
+    kinds, text = list(alternatives(annotation)), value.strip()
+    if int in kinds and re.fullmatch(r"\d+(\.\d*)?[eE]\+?\d\d?", text):
+        return Decimal(text)
+    if int in kinds and re.fullmatch(r"[1-9]\d{0,2}(,\d{3})+", text):
+        return text.replace(",", "")
+    choices = {kind.casefold().replace("_", "-"): kind for kind in kinds if isinstance(kind, str)}
+    return choices.get(text.casefold().replace("_", "-"), value)
 
 
 def _not_empty(value: Any) -> Any:
@@ -37,14 +74,19 @@ def _not_empty(value: Any) -> Any:
 
 
 Sides = Annotated[tuple[PositiveInt, ...], BeforeValidator(_as_sides)]
-Count = Annotated[PositiveInt, BeforeValidator(_as_whole_number)]
-UserPath = Annotated[Path, BeforeValidator(_not_empty), AfterValidator(Path.expanduser)]
+Count = PositiveInt
+UserPath = Annotated[Path, BeforeValidator(_not_empty), AfterValidator(user_path)]
 
 
 class Settings(BaseModel):
     """A frozen group of settings. The docstring under a field is its help on the command line."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _ordinary_typing(cls, value: Any, info: ValidationInfo) -> Any:
+        return _as_typed(value, cls.model_fields[str(info.field_name)].annotation)
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -69,7 +111,10 @@ class Settings(BaseModel):
             )
         if problem["type"] == "missing" and len(problem["loc"]) == 1:
             return f"{flag(name)} is required."
-        return f"{name} cannot be {problem['input']!r}: {message}"
+        if problem["type"] == "less_than_equal":
+            message = f"the limit is {problem['ctx']['le']:,}."
+        given = problem["input"]
+        return f"{name} cannot be {str(given) if isinstance(given, Decimal) else given!r}: {message}"
 
     def part(self, group: type["Settings"]) -> dict[str, Any]:
         """The values of the fields that `group` has."""
@@ -78,6 +123,13 @@ class Settings(BaseModel):
     def changed(self, group: type["Settings"]) -> list[str]:
         """The fields of `group` that differ from its defaults."""
         return [name for name, value in self.part(group).items() if value != group.model_fields[name].default]
+
+    def warn_of_idle(self, names: Iterable[str], circumstance: str) -> None:
+        """Names each of these settings that was changed from its default although nothing will read it."""
+        changed = self.changed(type(self))
+        for name in names:
+            if name in changed:
+                log.warning("%s has no effect %s.", flag(name), circumstance)
 
     def replace(self, **changes: Any) -> Self:
         return self.parse(self.model_dump(exclude_unset=True) | changes)

@@ -3,9 +3,11 @@
 import argparse
 import hashlib
 import pickle
+import types
+import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path
+from pathlib import Path, PosixPath
 from typing import Any
 
 import torch
@@ -13,7 +15,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 
 from vca_gen.runtime.errors import UserError, first_line
-from vca_gen.runtime.files import atomic_write
+from vca_gen.runtime.files import atomic_write, require_utf8
 
 
 class DamagedFile(UserError):
@@ -27,11 +29,27 @@ def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: dic
 
 @contextmanager
 def opened(path: Path) -> Iterator[Any]:
+    require_utf8(path)
     try:
         with safe_open(path, "pt") as file:
             yield file
     except SafetensorError as error:
         raise DamagedFile(f"{path} is damaged or is not a safetensors file ({error}).") from None
+
+
+def checksum_of(tensors: Mapping[str, torch.Tensor], with_layout: bool = True) -> int:
+    """A CRC-32 of the values and, but for format version 1, of each tensor's name, type and shape."""
+    checksum = 0
+    for name, tensor in sorted(tensors.items()):
+        if with_layout:
+            checksum = zlib.crc32(f"{name} {tensor.dtype} {list(tensor.shape)}".encode(), checksum)
+        checksum = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, checksum)
+    return checksum
+
+
+def read_tensors(path: Path) -> dict[str, torch.Tensor]:
+    with opened(path) as file:
+        return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
 
 
 def is_whole(path: Path) -> bool:
@@ -45,11 +63,10 @@ def is_whole(path: Path) -> bool:
 
 def read_foreign_file(path: Path) -> Any:
     if path.suffix == ".safetensors":
-        with opened(path) as file:
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        return read_tensors(path)
     try:
-        # The original trainers store their flags as a Namespace, which holds values and no code.
-        with torch.serialization.safe_globals([argparse.Namespace]):
+        # The original trainers store their flags as a Namespace, and their forks in these. All hold values and no code.
+        with torch.serialization.safe_globals([argparse.Namespace, types.SimpleNamespace, PosixPath]):
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         blocked = str(error).partition("GLOBAL ")[2].partition(" ")[0]

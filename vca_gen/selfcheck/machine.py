@@ -12,9 +12,8 @@ from pathlib import Path
 
 import torch
 
-from vca_gen.runtime.download import cache_folder
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import digest_of, sha256_of, write_json
+from vca_gen.runtime.files import cache_folder, digest_of, sha256_of, write_json
 from vca_gen.runtime.plugins import loaded_plugins
 from vca_gen.runtime.precision import device_name
 from vca_gen.selfcheck.paths import Finding, Trial

@@ -15,8 +15,10 @@ from tqdm import tqdm
 
 from vca_gen.models.config import ModelConfig, shape_of
 from vca_gen.models.cost import multiply_adds
-from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.errors import UserError, side_job
 from vca_gen.runtime.files import write_json
+from vca_gen.runtime.outputs import Outputs, is_json_with
+from vca_gen.runtime.pictures import is_picture_of
 from vca_gen.runtime.plots import figure, log_scale
 from vca_gen.runtime.precision import DTYPES, default_device, device_name, resolve_precision
 from vca_gen.runtime.settings import Settings, UserPath, as_items
@@ -162,6 +164,13 @@ def _plot(rows: list[Row], device: str, path: Path) -> None:
 
 
 def run_bench(config: BenchConfig) -> str:
+    with Outputs() as outputs:
+        outputs.file(config.out, "--out", "benchmark", is_json_with("rows", "matrix_tflops"))
+        outputs.file(config.out.with_suffix(".png"), "The benchmark's plot", "plot", is_picture_of("plot"))
+        return _time_all(config)
+
+
+def _time_all(config: BenchConfig) -> str:
     device = default_device()
     precision, chosen = resolve_precision("auto", device), list(config.contenders)
     if "vca-fused" in chosen and (reason := contenders.kernel_obstacle(device)):
@@ -193,6 +202,7 @@ def run_bench(config: BenchConfig) -> str:
         }
         rows.append(row | {"ms": milliseconds, "peak_gib": peak / 2**30} | speeds)
         write_json(config.out, result)
-    _plot(rows, device_name(device), config.out.with_suffix(".png"))
+    with side_job("plot"):
+        _plot(rows, device_name(device), config.out.with_suffix(".png"))
     heading = f"{device_name(device)}, torch {torch.__version__}, {precision} matrix rate {rate / 1e12:.3g} TFLOP/s"
     return "\n\n".join([heading, *_tables(rows), f"Wrote {config.out}"])

@@ -8,9 +8,10 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import torch
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, Field
 
 from vca_gen.attention.registry import list_attentions, options_by_mixer
+from vca_gen.data.examples import CONTENT
 from vca_gen.data.folder import ReadConfig
 from vca_gen.data.latent_cache import is_cache
 from vca_gen.data.opening import open_examples
@@ -22,18 +23,21 @@ from vca_gen.metrics.features import FeatureConfig, load_extractor
 from vca_gen.models.backbone import empty_model
 from vca_gen.models.config import shape_of
 from vca_gen.models.cost import multiply_adds, parameter_count
-from vca_gen.runtime.config_files import merge, read_config, shipped_configs
+from vca_gen.runtime.config_files import lay_over, merge, read_config, shipped_configs
 from vca_gen.runtime.errors import UserError, suggestion
-from vca_gen.runtime.files import read_json, write_json
+from vca_gen.runtime.files import read_json_object, sealed, sha256_of, write_json
+from vca_gen.runtime.limits import BatchSize, SampleCount, SamplingSteps, Seed
+from vca_gen.runtime.outputs import is_json_with, keep_out_of, require_own
 from vca_gen.runtime.precision import device_name
 from vca_gen.runtime.processes import current_processes
-from vca_gen.runtime.settings import Count, UserPath, as_items, as_list, differences
+from vca_gen.runtime.settings import UserPath, as_items, as_list, differences
 from vca_gen.selfcheck.paths import FastPath
-from vca_gen.studies.compare_report import write_report
+from vca_gen.studies.compare_report import REPORT_FILES, write_report
 from vca_gen.studies.contenders import our_training_step
 from vca_gen.studies.timing import measure
 from vca_gen.training import planning
 from vca_gen.training.config import RunConfig
+from vca_gen.training.identity import PLUGINS, describe_start
 from vca_gen.training.run_folder import STARTS
 from vca_gen.training.tracking import read_metrics
 from vca_gen.training.train import train
@@ -49,7 +53,7 @@ _ALWAYS_SHARED = ("data_path", "val_path", "val_samples", "max_steps", "epochs")
 class CompareConfig(SamplerConfig, RunConfig):
     variants: Annotated[list[str], BeforeValidator(as_list), Field(min_length=1)] = ["softmax", "vca"]
     """Mixers' names, shipped ablations such as vca-no-local, or config files. The first is the baseline."""
-    seeds: Annotated[list[int], BeforeValidator(as_items), Field(min_length=1)] = [0, 1, 2]
+    seeds: Annotated[list[Seed], BeforeValidator(as_items), Field(min_length=1)] = [0, 1, 2]
     """Each variant trains once with each."""
     single_seed_variants: Annotated[list[str], BeforeValidator(as_list)] = []
     """More variants, which train with the first seed only."""
@@ -57,11 +61,11 @@ class CompareConfig(SamplerConfig, RunConfig):
     """Held-out images or their cache, for the loss and by default for the distance."""
     ref: str | None = None
     """The distance's reference, as evaluate's --ref. By default --val-path."""
-    num_fid_samples: Annotated[Count, Field(ge=2)] = 5000
+    num_fid_samples: SampleCount = 5000
     """Unguided samples in each distance."""
-    num_sampling_steps: Count = 25
+    num_sampling_steps: SamplingSteps = 25
     """Their sampling steps."""
-    batch_size: PositiveInt = 250
+    batch_size: BatchSize = 250
     """Samples at a time."""
     report: bool = True
     """Time the variants and write the report. Turn it off in jobs that share out the runs, then run once more."""
@@ -101,7 +105,7 @@ def _variant_settings(config: CompareConfig) -> dict[str, dict[str, Any]]:
         options = merge(options, {mixer: config.attention_options.get(mixer, {}) for mixer in known})
         used |= {*known, *(key for each in known.values() for key in each)}
         own = {key: value for key, value in own.items() if key not in _ALWAYS_SHARED}
-        variants[name] = merge(shared | {"attention": "vca", "attention_options": options}, own)
+        variants[name] = lay_over(shared | {"attention": "vca", "attention_options": options}, own)
         options_by_mixer(mixers, RunConfig.parse(variants[name]).attention_options)
     if unused := config.attention_options.keys() - used - set(list_attentions()):
         raise UserError(f"No variant has the option '{min(unused)}'.")
@@ -115,11 +119,23 @@ def _score(run: Path, config: CompareConfig) -> dict[str, Any]:
     scoring = EvaluateConfig.parse(settings | {"out": run / "result.json"})
     asked = scoring.model_dump(mode="json", exclude={"out", "batch_size", "backend", "compile", "cuda_graph"})
     on_main = current_processes().on_main
-    result: dict[str, Any] = on_main(lambda: read_json(scoring.out) if scoring.out.exists() else {})
+    asked |= on_main(lambda: {"weights_sha256": sha256_of(Path(scoring.ckpt[0]))})
+    result = on_main(lambda: _earlier_score(scoring.out))
     if result.get("settings") != asked:
-        result = evaluate(scoring) | {"settings": asked}
+        result = sealed(evaluate(scoring) | {"settings": asked})
         on_main(lambda: write_json(scoring.out, result))
     return result
+
+
+def _earlier_score(path: Path) -> dict[str, Any]:
+    """Nothing where the file is missing or fails its checksum. One that cannot be read at all is moved aside."""
+    if not path.exists():
+        return {}
+    if not is_json_with("metrics", "protocol")(path):
+        log.warning("Keeping the damaged file as %s", path.rename(path.with_name(f"{path.name}.damaged")))
+        return {}
+    result = read_json_object(path)
+    return result if sealed(result) == result else {}
 
 
 def _train_and_score(folder: Path, settings: dict[str, Any], seed: int, config: CompareConfig) -> dict[str, Any]:
@@ -183,23 +199,39 @@ def _hold_to_conditions(config: CompareConfig) -> None:
     examples, ref = open_examples(config), config.ref or str(config.val_path)
     held_out = planning.open_held_out(config, examples)
     assert held_out is not None
-    origin = load_reference(ref, load_extractor(config, current_processes().device), config, examples.image_size).origin
+    extractor = load_extractor(config, current_processes().device)
+    origin = load_reference(ref, extractor, config, examples.image_size).origin
     now = {
         "data_path": examples.identity["data_path"],
         "val_path": held_out.identity["data_path"],
         "val_samples": config.val_samples,
+        "the content of data_path": examples.identity[CONTENT],
+        "the content of val_path": held_out.identity[CONTENT],
         f"the content of {ref}": origin["sha256"] or origin["listing"],
+        f"the images of {ref}": origin.get("content"),
+        f"the weights of {config.features}": extractor.identity["weights"],
+        "the weights of init_from": start and describe_start(start)["weights"],
+        PLUGINS: config.plugin_digests(),
         "max_steps": config.total_steps(len(examples)),
     }
     path = config.out / "conditions.json"
-    before = now | (read_json(path) if path.exists() else {})
+    keep_out_of(config.out, "--out", [config.data_path, config.val_path, ref])
+    if not path.exists() and (taken := [name for name in REPORT_FILES if (config.out / name).exists()]):
+        raise UserError(
+            f"{config.out} is not a comparison, and one would overwrite its {taken[0]}. Choose another --out."
+        )
+    require_own(path, "The comparison's", "list of conditions", is_json_with("data_path", "val_path", "max_steps"))
+    before = now | (read_json_object(path) if path.exists() and path.stat().st_size else {})
+    if "checksum" in before and sealed(read_json_object(path)) != read_json_object(path):
+        raise UserError(f"{path} is damaged. Delete it if the data, reference and plugins are as they were.")
     # A longer comparison trains every run on, and measures it again.
     if changed := differences(before | {"max_steps": max(before["max_steps"], now["max_steps"])}, now):
         raise UserError(f"Cannot continue {config.out}: {'; '.join(changed)}. Choose another --out.")
-    write_json(path, before | now)
+    write_json(path, sealed(before | now))
 
 
 def compare(config: CompareConfig) -> str:
+    config.load_plugins()
     variants, processes = _variant_settings(config), current_processes()
     processes.on_main(lambda: _hold_to_conditions(config))
     runs: dict[str, list[dict[str, Any]]] = {name: [] for name in variants}

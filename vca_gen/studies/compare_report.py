@@ -10,12 +10,14 @@ from vca_gen.data.classes import caption
 from vca_gen.evaluation.report import distance_key, mean_and_spread
 from vca_gen.generation.grid import draw_grid, save_picture
 from vca_gen.generation.pipeline import Pipeline
+from vca_gen.runtime.errors import side_job
 from vca_gen.runtime.files import write_json, write_text
 from vca_gen.runtime.plots import figure
 from vca_gen.runtime.tables import markdown_table
 
 Variant = dict[str, Any]
 _MOST_CLASSES = 10
+REPORT_FILES = ("table.md", "comparison.json", "comparison.png", "curves.png", "grids.png")
 
 
 def _values(variant: Variant, key: str) -> dict[int, float]:
@@ -119,7 +121,10 @@ def write_report(summary: dict[str, Any], folder: Path, cfg_scale: float, sampli
     )
     write_json(folder / "comparison.json", summary)
     write_text(folder / "table.md", table)
-    _plot(variants, protocol["name"], folder / "comparison.png")
-    _plot_curves(variants, folder / "curves.png")
-    _grids(variants, cfg_scale, sampling, folder / "grids.png")
-    return f"{table}\nWrote table.md, comparison.json, comparison.png, curves.png and grids.png in {folder}"
+    with side_job("comparison.png"):
+        _plot(variants, protocol["name"], folder / "comparison.png")
+    with side_job("curves.png"):
+        _plot_curves(variants, folder / "curves.png")
+    with side_job("grids.png"):
+        _grids(variants, cfg_scale, sampling, folder / "grids.png")
+    return f"{table}\nWrote {', '.join(name for name in REPORT_FILES if (folder / name).exists())} in {folder}"

@@ -76,7 +76,7 @@ def draw_contrast_maps(
     noise = torch.randn(data.shape, generator=generator_for(seed, "maps")).to(device)
     backdrop, columns = image.float().mean(0).cpu(), 4 * len(levels)
     backdrop = F.interpolate(backdrop[None, None], scale_factor=max(1, 128 // len(backdrop)))[0, 0]
-    with figure(path, len(layers), columns, panel=(1.35, 1.6)) as panels:
+    with figure(path, len(layers), columns, panel=(1.35, 1.6), sort="maps") as panels:
         for number, level in enumerate(levels):
             t = torch.tensor(
                 [round(level * (TRAINING_STEPS - 1)) if card.model.family == "DiT" else 1 - level], device=device

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from vca_gen.data.own_folders import is_run_folder
 from vca_gen.data.small_sets import digits, write_digits
 from vca_gen.evaluation.config import EvaluateConfig
 from vca_gen.evaluation.evaluate import evaluate
@@ -11,6 +12,8 @@ from vca_gen.generation.grid import draw_grid, save_picture
 from vca_gen.generation.pipeline import Pipeline
 from vca_gen.runtime.config_files import read_config, shipped_configs
 from vca_gen.runtime.files import write_json
+from vca_gen.runtime.outputs import is_json_with, require_own
+from vca_gen.runtime.pictures import is_picture_of
 from vca_gen.runtime.settings import Count, Settings, UserPath
 from vca_gen.training.train import train
 
@@ -35,6 +38,9 @@ def run_demo(config: DemoConfig) -> str:
     from sklearn.svm import SVC
 
     data, run, grid = config.out / "digits", config.out / "run", config.out / "grid.png"
+    if not is_run_folder(run):
+        require_own(grid, "The demo's", "grid", is_picture_of("grid"))
+    require_own(config.out / "result.json", "The demo's", "result", is_json_with("metrics", "protocol"))
     write_digits(data)
     length = {"max_steps": config.max_steps} if config.max_steps else {}
     train(read_config(str(shipped_configs()["demo"])) | {"data_path": data, "run_dir": run} | length)

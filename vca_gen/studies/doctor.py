@@ -3,8 +3,10 @@
 import importlib.metadata
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, PositiveInt
+from pydantic import BeforeValidator
 
+from vca_gen.models.config import ModelName
+from vca_gen.runtime.limits import BatchSize
 from vca_gen.runtime.precision import default_device, why_no_gpu
 from vca_gen.runtime.settings import as_items
 from vca_gen.runtime.tables import markdown_table
@@ -16,9 +18,9 @@ from vca_gen.training.speed import SpeedConfig
 
 
 class DoctorConfig(SpeedConfig, NamedModelConfig):
-    model: str | None = None
+    model: ModelName | None = None
     """The model to try. By default DiT-S/2 on a GPU and DiT-Nano/2 on a CPU."""
-    batch_size: PositiveInt = 32
+    batch_size: BatchSize = 32
     """Images in a step, on one GPU."""
     jobs: Annotated[list[Literal["train", "sample"]], BeforeValidator(as_items)] = ["train", "sample"]
     """Either or both of train and sample."""

@@ -4,25 +4,27 @@ from typing import Any
 
 from pydantic import PositiveInt
 
+from vca_gen.attention.registry import MixerPattern
 from vca_gen.data.autoencoder import SD_CHANNELS, SD_STRIDE, SD_VAES, load_autoencoder, vae_source
-from vca_gen.models.config import ModelConfig, shape_of
+from vca_gen.models.config import ModelConfig, ModelName, shape_of
+from vca_gen.runtime.limits import ClassCount, ImageSide
 from vca_gen.runtime.settings import Settings
 
 
 class NamedModelConfig(Settings):
-    model: str | None = None
+    model: ModelName | None = None
     """A name such as DiT-S/2."""
-    attention: str = "vca"
+    attention: MixerPattern = "vca"
     """With --model: the mixer."""
     attention_options: dict[str, Any] = {}
     """With --model: its options."""
-    image_size: PositiveInt | None = None
+    image_size: ImageSide | None = None
     """With --model: the images' side, by default 256."""
     vae: str | None = None
     """With --model: ema (the default), mse, a hub id, a folder, or none for pixels."""
     channels: PositiveInt = 3
     """With --model and --vae none: the image's channels."""
-    num_classes: PositiveInt | None = None
+    num_classes: ClassCount | None = None
     """With --model: by default 1,000."""
 
     def named_model(self, name: str) -> ModelConfig:

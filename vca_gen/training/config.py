@@ -2,26 +2,35 @@
 
 import math
 from pathlib import Path
-from typing import Any, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PositiveInt,
+    model_validator,
+)
 
+from vca_gen.attention.registry import MixerPattern
 from vca_gen.data.opening import DataConfig
 from vca_gen.diffusion.flow import FlowConfig
-from vca_gen.models.config import Family
-from vca_gen.runtime.settings import Count, Settings, UserPath
+from vca_gen.models.config import Family, ModelName
+from vca_gen.runtime.limits import MOST_TRAINING_STEPS, TrainingSteps, Workers
+from vca_gen.runtime.plugins import PluginConfig
+from vca_gen.runtime.settings import Count, Settings, UserPath, as_items
 from vca_gen.training.monitors import MonitorConfig
 from vca_gen.training.recipe import Recipe
 from vca_gen.training.speed import SpeedConfig
 from vca_gen.training.tracking import TrackerConfig
 
 
-class RunConfig(TrackerConfig, MonitorConfig, SpeedConfig, FlowConfig, Recipe, DataConfig):
+class RunConfig(PluginConfig, TrackerConfig, MonitorConfig, SpeedConfig, FlowConfig, Recipe, DataConfig):
     """All but the run's place on the disk."""
 
-    model: str = "DiT-XL/2"
+    model: ModelName = "DiT-XL/2"
     """{DiT,SiT}-{Nano,S,B,L,XL}/{1,2,4,8}. DiT is diffusion and SiT is flow."""
-    attention: str = "vca"
+    attention: MixerPattern = "vca"
     """A mixer's name, or several with commas between, which repeat from block to block."""
     attention_options: dict[str, Any] = {}
     """The mixer's options, such as pool=4,4 local=false."""
@@ -31,9 +40,9 @@ class RunConfig(TrackerConfig, MonitorConfig, SpeedConfig, FlowConfig, Recipe, D
     """For an --init-from file that cannot tell."""
     num_heads: PositiveInt | None = None
     """For an --init-from file of an unusual width."""
-    max_steps: Count | None = None
+    max_steps: TrainingSteps | None = None
     """The length of the run in steps."""
-    epochs: PositiveFloat = 1400
+    epochs: float = Field(1400, gt=0, le=MOST_TRAINING_STEPS)
     """The length of the run in passes over the data, where --max-steps is not given."""
     log_every: Count = 100
     """Steps between lines of metrics.jsonl."""
@@ -43,7 +52,7 @@ class RunConfig(TrackerConfig, MonitorConfig, SpeedConfig, FlowConfig, Recipe, D
     """Time between rolling checkpoints, which newer ones replace. 0 turns them off."""
     max_skipped_steps: PositiveInt = 10
     """Stop after this many non-finite steps in a row."""
-    num_workers: NonNegativeInt = 4
+    num_workers: Workers = 4
     """Threads that load data, for each process."""
 
     @model_validator(mode="after")
@@ -52,6 +61,18 @@ class RunConfig(TrackerConfig, MonitorConfig, SpeedConfig, FlowConfig, Recipe, D
         if changed and self.model.startswith("DiT") and ("model" in self.model_fields_set or not self.init_from):
             raise ValueError(f"{changed[0]} is for SiT models, and --model is {self.model}")
         return self
+
+    def warn_of_idle_settings(self) -> None:
+        unused = {
+            "with --lr-schedule constant": (self.lr_schedule == "constant", ["decay_steps", "min_lr_ratio"]),
+            "with --prediction velocity": (self.prediction == "velocity", ["loss_weight"]),
+            "without --val-path": (not self.val_path, ["val_every", "val_samples"]),
+            "without --score-ref": (not self.score_ref, ["score_every", "score_samples"]),
+            "without --init-from": (not self.init_from, ["family", "num_heads"]),
+            "beside --max-steps": (bool(self.max_steps), ["epochs"]),
+        }
+        for circumstance, (holds, names) in unused.items():
+            self.warn_of_idle(names if holds else [], circumstance)
 
     def total_steps(self, examples: int) -> int:
         return self.max_steps or math.ceil(self.epochs * examples / self.global_batch_size)
@@ -62,6 +83,8 @@ class Place(Settings):
     """A new numbered run folder is made in here."""
     run_dir: UserPath | None = None
     """Exactly this folder. The same command again resumes the run in it."""
+    allow_changed: Annotated[list[Literal["data", "plugin"]], BeforeValidator(as_items)] = []
+    """Resume although the content of the data, or of a plugin, has changed: data, plugin or both."""
 
 
 class TrainConfig(Place, RunConfig):

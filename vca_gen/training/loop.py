@@ -5,6 +5,7 @@ import math
 import signal
 import statistics
 import time
+from collections.abc import Collection
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,12 +15,15 @@ import torch
 from tqdm import tqdm
 
 from vca_gen.data.examples import Examples
-from vca_gen.runtime.errors import UserError
+from vca_gen.data.images import BrokenImage
+from vca_gen.runtime.errors import UserError, side_job
 from vca_gen.runtime.processes import Processes
 from vca_gen.training.batches import training_batches
 from vca_gen.training.checkpoints import Checkpoints
 from vca_gen.training.config import TrainConfig
+from vca_gen.training.identity import seen_so_far
 from vca_gen.training.monitors import Monitors
+from vca_gen.training.run_folder import AWAITS_AN_IMAGE, owed_at
 from vca_gen.training.signals import Interrupted, stop_requests
 from vca_gen.training.step import TrainStep
 from vca_gen.training.tracking import RunLog
@@ -48,7 +52,8 @@ class Loop:
         self._saved_step = start
         # As many as training itself puts through the model at a time.
         self._chunk = config.micro_batch_size or config.global_batch_size // processes.count
-        processes.on_main(self._open_log)
+        self._survived: set[str] = set()
+        processes.on_main(lambda: self._open_log(end))
         steps = range(start, end)
         batches = training_batches(self.examples, self.trainer.objective, config, processes, steps, config.num_workers)
         bar = tqdm(
@@ -58,6 +63,10 @@ class Loop:
         self._rate_from = self.step, time.monotonic()
         try:
             with stop_requests() as signals, closing(batches), bar:
+                if start and (
+                    owed := processes.on_main(lambda: owed_at(self.folder, start, start == end, self.monitors))
+                ):
+                    self._look(start == end, **owed)
                 while self.step < end:
                     problem = None
                     try:
@@ -80,12 +89,11 @@ class Loop:
     def _logs_at(self, step: int) -> bool:
         return step % self.config.log_every == 0 or self.monitors.due(step)
 
-    def _open_log(self) -> None:
+    def _open_log(self, end: int) -> None:
         start = self.step
         # The line at the end of a shorter run would not be there had the run been this long from the start.
-        self._log = RunLog(
-            self.folder, self.config, start, lambda step: step < start or (step == start and self._logs_at(step))
-        )
+        stays = start == end or self._logs_at(start)
+        self._log = RunLog(self.folder, self.config, start, lambda step: step < start or (step == start and stays))
 
     def _after_step(self, bar: Any, last: bool) -> None:
         config, processes, step = self.config, self.processes, self.step
@@ -96,20 +104,34 @@ class Loop:
             bar.set_postfix_str(
                 f"loss {line['loss'] or math.nan:.4f}, {line['images_per_second']:,.0f} images/s", refresh=False
             )
-            try:
-                line |= self.monitors.measure(self.trainer, step, last, self._chunk)
-            except UserError as error:
-                log.warning("No held-out loss or score at step %d: %s", step, error)
             processes.on_main(lambda: self._log.write(line))
         # Reading the guard makes the host wait for a GPU, which it does at a log anyway.
         if logs or milestone or processes.device.type == "cpu":
             self._check_guard()
-        if milestone:
-            self._save(stays=True)
-        if processes.is_main:
-            self.monitors.preview(self.trainer, step, last, self._chunk, self.folder / "samples")
+        # A side job can kill the process outright, so the run is saved ahead of each kind until that has once ended.
+        kinds = {*self.monitors.figures_at(step, last)} - {"val_loss"}
+        kinds |= {"preview"} if self.monitors.preview_at(step, last, self.folder) else set()
+        if milestone or kinds - self._survived:
+            self._save(stays=milestone)
+        self._survived |= kinds
+        self._look(last, plots=milestone)
         if logs:
             self._rate_from = step, time.monotonic()
+
+    def _look(self, last: bool, plots: bool, logged: Collection[str] = (), previews: bool = True) -> None:
+        """The step's side jobs, none of which can stop the run."""
+        step = self.step
+        figures = self.monitors.measure(self.trainer, step, last, self._chunk, logged)
+        if not self.processes.is_main:
+            return
+        if figures:
+            with side_job(f"line for {' and '.join(figures)} at step {step}"):
+                self._log.amend(step, figures)
+        if previews:
+            self.monitors.preview(self.trainer, step, last, self._chunk, self.folder / "samples")
+        if plots:
+            with side_job("plot of the loss"):
+                self._log.plot()
 
     def _losses(self) -> dict[str, Any]:
         """The loss is the mean since the last multiple of --log-every."""
@@ -143,6 +165,8 @@ class Loop:
     def _stop(self, problem: UserError | None, signals: list[int]) -> None:
         self._save(stays=False)
         outcomes = self.processes.gather((problem, signals))
+        if self.step and any(isinstance(problem, BrokenImage) for problem, _ in outcomes):
+            self.processes.on_main((self.folder / AWAITS_AN_IMAGE).touch)
         kept = f"Step {self.step} is saved. " if self.step else ""
         hint = f"{kept}Continue with the same command and --run-dir {self.folder}"
         if problems := [problem for problem, _ in outcomes if problem]:
@@ -154,10 +178,10 @@ class Loop:
             share = 0.0 if self.config.init_from else self.config.ema_initial_share(self.step)
             card = self.card.replace(step=self.step, ema_initial_share=share)
             record = self.record | {"windows": self.processes.gather(self.trainer.window.tolist())}
+            record["seen"] = seen_so_far(self.examples, self.config, self.step)
             self.processes.on_main(lambda: Checkpoints(self.folder).save(card, self.trainer.state(), record, stays))
             self._saved_step = self.step
-            if stays:
-                self.processes.on_main(lambda: self._log.plot())
+            self.processes.on_main(lambda: (self.folder / AWAITS_AN_IMAGE).unlink(missing_ok=True))
         self._saved_time = time.monotonic()
 
 

@@ -2,14 +2,16 @@
 
 import functools
 import logging
+from collections.abc import Callable, Collection
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from vca_gen.data.autoencoder import Autoencoder, load_autoencoder
-from vca_gen.data.classes import caption
-from vca_gen.data.examples import Examples
+from vca_gen.data.classes import caption, match_classes
+from vca_gen.data.examples import CONTENT, Examples
 from vca_gen.data.folder import ReadConfig
 from vca_gen.data.images import to_pil
 from vca_gen.diffusion.sampling import SamplerConfig
@@ -19,9 +21,10 @@ from vca_gen.evaluation.summary import summarise
 from vca_gen.generation.denoiser import Denoiser
 from vca_gen.generation.generator import ImageGenerator
 from vca_gen.generation.grid import draw_grid, save_picture
-from vca_gen.metrics.features import Extractor, FeatureConfig, load_extractor
+from vca_gen.metrics.features import METRIC_NAMES, Extractor, FeatureConfig, load_extractor
 from vca_gen.metrics.frechet import frechet_distance
-from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.errors import UserError, first_line, side_job
+from vca_gen.runtime.limits import MOST_SAMPLES, SampleCount
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.seeds import generator_for
 from vca_gen.runtime.settings import UserPath
@@ -29,6 +32,7 @@ from vca_gen.training.step import Batch, TrainStep, example_losses
 from vca_gen.weights.card import ModelCard
 
 log = logging.getLogger(__name__)
+T = TypeVar("T")
 _PREVIEWS, _VALIDATION_BATCH = 16, 64
 
 
@@ -43,14 +47,32 @@ class MonitorConfig(ReadConfig, FeatureConfig):
     """Held-out images or their cache, for a loss at fixed noise."""
     val_every: PositiveInt = 1000
     """Steps between held-out losses. The last step gets one too."""
-    val_samples: PositiveInt = 2048
+    val_samples: int = Field(2048, gt=0, le=MOST_SAMPLES)
     """The most held-out images to use."""
     score_ref: str | None = None
     """A reference, as evaluate's --ref, for a small unguided Fréchet distance during the run."""
     score_every: PositiveInt = 10_000
     """Steps between those scores. The last step gets one too."""
-    score_samples: int = Field(2500, ge=2)
+    score_samples: SampleCount = 2500
     """Images in each of those scores."""
+
+
+def _training_labels(held_out: Examples, card: ModelCard) -> torch.Tensor:
+    """For each held-out class, its label in training."""
+    names, trained = held_out.class_names, card.class_names
+    labels = match_classes(names, held_out.named_classes, trained, card.named_classes)
+    if not labels and len(names) == 1 and card.named_classes and names[0] in trained:
+        labels = {0: trained.index(names[0])}  # One of the class folders, given alone.
+    if not labels and not (held_out.named_classes or card.named_classes) and 1 < len(names) < len(trained):
+        labels = {index: index for index in range(len(names))}  # Both hold bare numbers, and the last few do not occur.
+    if unknown := [name for index, name in enumerate(names) if index not in labels]:
+        if held_out.named_classes and card.named_classes:
+            raise UserError(f"--val-path has the class '{unknown[0]}', which the training data lacks.")
+        raise UserError(
+            f"--val-path has {len(names)} class(es) and the training data {len(trained)}, and one of them has no class "
+            "names to match by. Give both the same classes."
+        )
+    return torch.tensor([labels[index] for index in range(len(names))])
 
 
 class Monitors:
@@ -64,16 +86,19 @@ class Monitors:
     ) -> None:
         self.config, self.card, self.held_out, self.processes = config, card, held_out, processes
         self._loaded = examples.autoencoder
+        self.inputs: dict[str, Any] = {}
+        """The content of what the logged figures are measured against."""
         if held_out is not None:
-            if unknown := [name for name in held_out.class_names if name not in card.class_names]:
-                raise UserError(f"--val-path has the class '{unknown[0]}', which the training data lacks.")
-            self._held_out_labels = torch.tensor([card.class_names.index(name) for name in held_out.class_names])
+            self._held_out_labels = _training_labels(held_out, card)
+            self.inputs["--val-path"] = [held_out.identity.get(CONTENT), config.val_samples]
         if config.score_ref:
-            processes.on_main(self._prepare_reference)
+            self.inputs["--score-ref"] = processes.on_main(self._prepare_reference)
             self._loaded = self.autoencoder
 
-    def _prepare_reference(self) -> None:
+    def _prepare_reference(self) -> list[Any]:
         self._reference = load_reference(str(self.config.score_ref), self.extractor, self.config, self.card.image_size)
+        origin = self._reference.origin
+        return [origin["sha256"] or origin["content"], self.extractor.identity["weights"], self.config.preview_steps]
 
     @functools.cached_property
     def extractor(self) -> Extractor:
@@ -88,13 +113,39 @@ class Monitors:
         validates = self.held_out is not None and step % config.val_every == 0
         return validates or (bool(config.score_ref) and step % config.score_every == 0)
 
-    def measure(self, trainer: TrainStep, step: int, last: bool, chunk: int) -> dict[str, float]:
+    def figures_at(self, step: int, last: bool) -> list[str]:
+        """The keys that this step's line of the log should have."""
+        config, keys = self.config, []
+        if self.held_out is not None and (last or step % config.val_every == 0):
+            keys.append("val_loss")
+        if config.score_ref and (last or step % config.score_every == 0):
+            keys.append(f"{METRIC_NAMES[config.features]}_{config.score_samples}")
+        return keys
+
+    def preview_at(self, step: int, last: bool, folder: Path) -> Path | None:
+        every = self.config.sample_every
+        return folder / f"{step:07d}.png" if every and (last or step % every == 0) else None
+
+    def measure(
+        self, trainer: TrainStep, step: int, last: bool, chunk: int, known: Collection[str] = ()
+    ) -> dict[str, float]:
+        """Each figure that is due and not yet `known`, unless it fails."""
         found = {}
-        if self.held_out is not None and (last or step % self.config.val_every == 0):
-            found["val_loss"] = self._held_out_loss(trainer, self.held_out, chunk)
-        if self.config.score_ref and (last or step % self.config.score_every == 0):
-            found[f"{self.extractor.metric}_{self.config.score_samples}"] = self._score(trainer, chunk)
+        for key in (key for key in self.figures_at(step, last) if key not in known):
+            with side_job(f"{key} at step {step}"):
+                found[key] = self._held_out_loss(trainer, chunk) if key == "val_loss" else self._score(trainer, chunk)
         return found
+
+    def _on_each(self, job: Callable[[], T]) -> list[T]:
+        """Whatever one rank fails of, all must learn of it, or the others would wait for that rank for ever."""
+
+        def told() -> T:
+            try:
+                return job()
+            except Exception as error:
+                raise UserError(first_line(error)) from None
+
+        return self.processes.on_each(told)
 
     def _generator(self, trainer: TrainStep, scale: float, chunk: int) -> ImageGenerator:
         denoiser = Denoiser(trainer.ema.current(), trainer.speed.precision)
@@ -102,21 +153,21 @@ class Monitors:
         return ImageGenerator(denoiser, self.card, self.autoencoder, sampling, scale, 0, chunk)
 
     def preview(self, trainer: TrainStep, step: int, last: bool, chunk: int, folder: Path) -> None:
-        if not (self.config.sample_every and (last or step % self.config.sample_every == 0)):
+        if not (path := self.preview_at(step, last, folder)):
             return
         names = self.card.class_names
         labels = [index * len(names) // _PREVIEWS for index in range(_PREVIEWS)]
-        try:
+        with side_job(f"preview at step {step}"):
             # Guidance doubles a batch, and the doubled one must fit where training's does.
             scale = self.config.cfg_scale if self.card.trained_unconditional else 1
             batches = self._generator(trainer, scale, max(1, chunk // 2)).batches(labels)
             images = [to_pil(image) for batch in batches for image in batch]
-            save_picture(draw_grid(images, [caption(names[label]) for label in labels]), folder / f"{step:07d}.png")
-        except UserError as error:
-            log.warning("No preview at step %d: %s", step, error)
+            save_picture(draw_grid(images, [caption(names[label]) for label in labels]), path, "preview")
 
     @torch.no_grad()
-    def _held_out_loss(self, trainer: TrainStep, examples: Examples, chunk: int) -> float:
+    def _held_out_loss(self, trainer: TrainStep, chunk: int) -> float:
+        examples = self.held_out
+        assert examples is not None
         processes, model, objective = self.processes, trainer.ema.current(), trainer.objective
         chosen = torch.randperm(len(examples), generator=generator_for("held out"))[: self.config.val_samples]
         # Evenly spread times give a steadier figure than random ones.
@@ -134,20 +185,22 @@ class Monitors:
                     total += example_losses(model, objective, batch, trainer.speed).double().sum().item()
             return total
 
-        return sum(processes.on_each(my_sum)) / len(chosen)
+        return sum(self._on_each(my_sum)) / len(chosen)
 
     def _score(self, trainer: TrainStep, chunk: int) -> float:
         processes, count = self.processes, self.config.score_samples
-        generator = self._generator(trainer, 1.0, chunk)
         labels = sample_labels("random", count, len(self.card.class_names), 0)
 
         def my_features() -> list[torch.Tensor]:
+            generator = self._generator(trainer, 1.0, chunk)
             spans = torch.arange(count).split(chunk)[processes.rank :: processes.count]
             return [
                 self.extractor(generator.images(span.tolist(), labels[span].tolist()))["main"].cpu() for span in spans
             ]
 
-        batches = [{"main": rows} for share in processes.on_each(my_features) for rows in share]
-        return processes.on_main(
-            lambda: frechet_distance(summarise(batches, count).gaussians["main"], self._reference.gaussians["main"])
-        )
+        batches = [{"main": rows} for share in self._on_each(my_features) for rows in share]
+
+        def distance() -> float:
+            return frechet_distance(summarise(batches, count).gaussians["main"], self._reference.gaussians["main"])
+
+        return self._on_each(lambda: distance() if processes.is_main else 0.0)[0]

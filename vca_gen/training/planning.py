@@ -1,10 +1,11 @@
 """Settles what a run is: its folder, its settings after --init-from or a checkpoint, and whether it may resume."""
 
+import dataclasses
 from pathlib import Path
 from typing import Any, TypeVar
 
 from vca_gen.attention.registry import options_by_mixer
-from vca_gen.data.autoencoder import PIXELS, vae_source
+from vca_gen.data.autoencoder import PIXELS, load_autoencoder, vae_source
 from vca_gen.data.examples import Examples
 from vca_gen.data.latent_cache import is_cache
 from vca_gen.data.opening import open_examples
@@ -12,10 +13,11 @@ from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.models.config import ModelConfig, shape_of
 from vca_gen.runtime.config_files import merge_options
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.settings import as_items, differences
-from vca_gen.training.checkpoints import Saved
+from vca_gen.runtime.files import user_path
+from vca_gen.runtime.settings import as_items
 from vca_gen.training.config import RunConfig, TrainConfig
-from vca_gen.training.recipe import Recipe
+from vca_gen.training.identity import check_resume as check_resume
+from vca_gen.training.identity import identity as identity
 from vca_gen.weights.card import LoadedWeights, ModelCard
 from vca_gen.weights.loading import LoadConfig, load_weights
 
@@ -24,10 +26,11 @@ _PATHS_OR_NAMES = ("init_from", "score_ref", "dinov2_model")
 
 
 def given_settings(config: TrainConfig) -> dict[str, Any]:
-    """What the user chose, with paths that hold from any working directory."""
-    given = config.model_dump(mode="json", exclude_unset=True, include=set(RunConfig.model_fields))
+    """What the user chose, with paths that hold from any working directory. A checkpoint holds these, so they leave
+    out the plugins: it must never import code by itself."""
+    given = config.model_dump(mode="json", exclude_unset=True, include=RunConfig.model_fields.keys() - {"plugin"})
     paths = {name: str(value.resolve()) for name in given if isinstance(value := getattr(config, name), Path)}
-    maybe_paths = {name: Path(given[name]).expanduser() for name in _PATHS_OR_NAMES if given.get(name)}
+    maybe_paths = {name: user_path(given[name]) for name in _PATHS_OR_NAMES if given.get(name)}
     paths |= {name: str(path.resolve()) for name, path in maybe_paths.items() if path.exists()}
     return given | paths | ({"vae": vae_source(config.vae)} if "vae" in given else {})
 
@@ -36,19 +39,22 @@ def continue_settings(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str,
     """A resumed run keeps each setting that the new command leaves out."""
     merged = earlier | now
     if earlier and now.get("init_from"):
-        if Path(str(now["init_from"])).name != Path(earlier.get("init_from") or "").name:
-            raise UserError(f"This run did not start from {now['init_from']}. To do that, give a new --run-dir.")
-        merged["init_from"] = earlier["init_from"]
-    if "epochs" in now and "max_steps" not in now:
+        merged["init_from"] = earlier.get("init_from")
+    if "epochs" in now and not now.get("max_steps"):
         merged.pop("max_steps", None)
+    elif now.get("max_steps") and "epochs" not in now:
+        merged.pop("epochs", None)
     return merged
 
 
 def load_start(config: RunConfig) -> LoadedWeights | None:
     if config.init_from is None:
         return None
-    options = {"family": config.family, "num_heads": config.num_heads}
-    return load_weights(config.init_from, LoadConfig.parse(options))
+    start = load_weights(config.init_from, LoadConfig.parse({"family": config.family, "num_heads": config.num_heads}))
+    if "image_size" in start.guessed and "vae" in config.model_fields_set and not is_cache(config.data_path):
+        size = start.card.model.input_size[0] * load_autoencoder(config.vae).stride
+        start = dataclasses.replace(start, card=start.card.replace(image_size=size))
+    return start
 
 
 def inherit(config: Config, source: ModelCard) -> Config:
@@ -85,7 +91,7 @@ def plan_card(config: TrainConfig, shape: dict[str, Any], examples: Examples) ->
         shape
         | {"input_size": examples.shape[1:], "in_channels": examples.shape[0], "num_classes": len(examples.class_names)}
     )
-    described = {name: getattr(examples, name) for name in ("vae", "image_size", "class_names")}
+    described = {name: getattr(examples, name) for name in ("vae", "image_size", "class_names", "named_classes")}
     flow = FlowConfig.parse(config.part(FlowConfig))
     described["vae_encoder"] = encoder_of(examples)
     return ModelCard(model=model, flow=flow, trained_unconditional=config.label_dropout > 0, **described)
@@ -100,21 +106,3 @@ def open_held_out(config: RunConfig, examples: Examples) -> Examples | None:
     if len({encoder_of(held_out), encoder_of(examples)} - {None}) > 1:
         raise UserError(f"--val-path and --data-path come from different weights of the VAE '{examples.vae}'.")
     return held_out
-
-
-def identity(config: TrainConfig, card: ModelCard, examples: Examples) -> dict[str, Any]:
-    """Everything whose change would make the rest of the run another run."""
-    model = card.model
-    described = {"model": model.name, "attention": model.attention, "attention_options": model.attention_options}
-    fixed = config.model_dump(mode="json", include={*Recipe.model_fields, *FlowConfig.model_fields} - {"sample_eps"})
-    return described | examples.identity | fixed
-
-
-def check_resume(saved: Saved, now: dict[str, Any]) -> None:
-    # A setting that a later release adds is absent from older checkpoints, and is not a change.
-    before = now | saved.training["identity"]
-    if changed := differences(before, now):
-        raise UserError(
-            f"Cannot resume {saved.path.parents[1]}: {'; '.join(changed)}. Restore the setting, or start a new "
-            f"--run-dir with --init-from {saved.path.parents[1]}."
-        )

@@ -5,15 +5,16 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
+from vca_gen.runtime.limits import BatchSize, Seed
 from vca_gen.runtime.settings import Count, Settings, as_items
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
 class Recipe(Settings):
-    global_batch_size: Count = 256
+    global_batch_size: BatchSize = 256
     """Images in a step, over all processes."""
-    global_seed: int = 0
+    global_seed: Seed = 0
     """Fixes the initial weights, data order, flips, times and noise."""
     lr: PositiveFloat = 1e-4
     """AdamW's learning rate."""

@@ -9,15 +9,19 @@ from typing import Any
 
 import yaml
 
-from vca_gen.data.folder import RUN_CONFIG, RUN_HEADING, is_run_folder
+from vca_gen.data.latent_cache import is_cache
+from vca_gen.data.own_folders import RUN_CONFIG, RUN_HEADING, is_run_folder
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import remove_partial_files, write_text
 from vca_gen.training.checkpoints import Checkpoints, Saved
-from vca_gen.training.tracking import METRICS
+from vca_gen.training.monitors import Monitors
+from vca_gen.training.tracking import EARLIER_METRICS, METRICS, PLOT, read_metrics
 from vca_gen.weights.native import checkpoints_in
 
 log = logging.getLogger(__name__)
 STARTS = "starts.jsonl"
+# Marks a run that stopped at a broken image, and so may resume with other content in files that it has not yet read.
+AWAITS_AN_IMAGE = ".stopped-at-a-broken-image"
 
 
 def numbered_folder(results: Path, model: str) -> Path:
@@ -36,24 +40,44 @@ def numbered_folder(results: Path, model: str) -> Path:
 def check_existing_folder(folder: Path) -> None:
     if not folder.is_dir() or checkpoints_in(folder):
         raise UserError(f"--run-dir takes a run's own folder, and {folder} is a file or a folder of checkpoints.")
+    if is_cache(folder):
+        raise UserError(f"{folder} is a latent cache. Choose another --run-dir.")
     if is_run_folder(folder) or checkpoints_in(folder / "checkpoints"):
         return
-    for name in (RUN_CONFIG, METRICS, STARTS, "loss.png"):
-        if (folder / name).exists():
+    for name in (RUN_CONFIG, METRICS, STARTS, PLOT, "samples", "checkpoints"):
+        if (folder / name).is_file() or any((folder / name).glob("[!.]*")):
             raise UserError(f"{folder} is not a run, and a run would overwrite its {name}. Choose another --run-dir.")
 
 
-def prepare_folder(folder: Path, settings: dict[str, Any], saved: Saved | None) -> None:
-    remove_partial_files(folder)
+def tidy_folder(folder: Path, saved: Saved | None) -> None:
+    for place in (folder, folder / "samples"):
+        remove_partial_files(place)
     Checkpoints(folder).tidy(saved)
+
+
+def prepare_folder(folder: Path, settings: dict[str, Any], saved: Saved | None) -> None:
+    tidy_folder(folder, saved)
     write_text(folder / RUN_CONFIG, RUN_HEADING + yaml.safe_dump(settings, allow_unicode=True))
     (folder / "samples").mkdir(exist_ok=True)
     if not saved and (folder / METRICS).exists() and (folder / METRICS).stat().st_size:
-        kept = (folder / METRICS).replace(folder / f"{METRICS}.earlier")
-        log.warning("%s has no checkpoint, so it starts again from step 0. Its old log is %s", folder, kept)
+        kept = folder / EARLIER_METRICS
+        log.warning("%s has no checkpoint, so it starts again from step 0. Its old log moves to %s", folder, kept)
 
 
 def record_start(folder: Path, facts: dict[str, Any]) -> None:
     """A line for each start, since a run may resume on another card and so on another path."""
     earlier = (folder / STARTS).read_text(errors="replace") if (folder / STARTS).exists() else ""
     write_text(folder / STARTS, earlier + json.dumps(facts) + "\n")
+
+
+def owed_at(folder: Path, step: int, last: bool, monitors: Monitors) -> dict[str, Any]:
+    """What a kill just after this step's save left undone, as arguments for the loop's side jobs, or nothing."""
+    lines = [line for line in read_metrics(folder) if line["step"] == step]
+    preview, plot = monitors.preview_at(step, last, folder / "samples"), folder / PLOT
+    lacks_figures = bool(lines) and not set(monitors.figures_at(step, last)) <= lines[0].keys()
+    lacks_preview = preview is not None and not preview.exists()
+    saved_at = checkpoints_in(folder / "checkpoints")[-1].stat().st_mtime
+    lacks_plot = last and bool(lines) and (not plot.exists() or plot.stat().st_mtime < saved_at)
+    logged = list(lines[0]) if lines else monitors.figures_at(step, last)
+    owed = {"plots": last, "logged": logged, "previews": lacks_preview}
+    return owed if lacks_figures or lacks_preview or lacks_plot else {}

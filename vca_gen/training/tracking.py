@@ -7,12 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from vca_gen.runtime.errors import UserError, first_line, import_extra
+from vca_gen.runtime.errors import UserError, first_line, import_extra, side_job
 from vca_gen.runtime.files import digest_of, write_text
 from vca_gen.runtime.plots import figure, log_scale
 from vca_gen.runtime.settings import Settings
 
-METRICS = "metrics.jsonl"
+METRICS, PLOT = "metrics.jsonl", "loss.png"
+EARLIER_METRICS = f"{METRICS}.earlier"
 
 
 class TrackerConfig(Settings):
@@ -28,24 +29,35 @@ class TrackerConfig(Settings):
                 import_extra(name, f"--{name}")
 
 
-def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    """Without the torn line that a kill or a full disk can leave."""
+def _lines(folder: Path) -> list[tuple[bytes, dict[str, Any] | None]]:
+    """Each line, and what it says unless a kill, a full disk or other damage has torn it."""
     lines = []
-    for line in (folder / METRICS).read_bytes().splitlines() if (folder / METRICS).exists() else []:
+    for text in (folder / METRICS).read_bytes().splitlines() if (folder / METRICS).exists() else []:
+        line = None
         with suppress(ValueError):
-            lines.append(json.loads(line))
+            line = json.loads(text)
+        lines.append((text, line if isinstance(line, dict) and isinstance(line.get("step"), int) else None))
     return lines
+
+
+def read_metrics(folder: Path) -> list[dict[str, Any]]:
+    return [line for _, line in _lines(folder) if line]
+
+
+def _write_metrics(folder: Path, lines: list[dict[str, Any]]) -> None:
+    write_text(folder / METRICS, "".join(json.dumps(line) + "\n" for line in lines))
 
 
 class RunLog:
     def __init__(self, folder: Path, config: TrackerConfig, start: int, keeps: Callable[[int], bool]) -> None:
-        """Drops the lines of steps that will be taken again, so that each step is logged once."""
+        """Moves aside the lines of steps that will be taken again, so that each step is logged once."""
         from accelerate.tracking import TensorBoardTracker, WandBTracker
 
         self._folder = folder
-        write_text(
-            folder / METRICS, "".join(json.dumps(line) + "\n" for line in read_metrics(folder) if keeps(line["step"]))
-        )
+        if dropped := [text + b"\n" for text, line in _lines(folder) if not (line and keeps(line["step"]))]:
+            with (folder / EARLIER_METRICS).open("ab") as file:
+                file.writelines(dropped)
+        _write_metrics(folder, [line for line in read_metrics(folder) if keeps(line["step"])])
         self._trackers = []
         if config.tensorboard:
             self._trackers.append(TensorBoardTracker("tensorboard", folder, purge_step=start + 1))
@@ -68,17 +80,26 @@ class RunLog:
                 file.write(json.dumps(line) + "\n")
         except OSError as error:
             raise UserError(f"Could not write {self._folder / METRICS}: {error}.") from error
+        self._track({key: value for key, value in line.items() if key != "step" and value is not None}, line["step"])
+
+    def amend(self, step: int, more: dict[str, float]) -> None:
+        """Adds to the step's line what was measured after it was saved."""
+        _write_metrics(
+            self._folder, [line | more if line["step"] == step else line for line in read_metrics(self._folder)]
+        )
+        self._track(more, step)
+
+    def _track(self, values: dict[str, Any], step: int) -> None:
         for tracker in self._trackers:
-            tracker.log(
-                {key: value for key, value in line.items() if key != "step" and value is not None}, line["step"]
-            )
+            with side_job(f"{tracker.name} entry at step {step}"):
+                tracker.log(values, step)
 
     def plot(self) -> None:
         lines = read_metrics(self._folder)
         curves = {key: [(line["step"], line[key]) for line in lines if line.get(key)] for key in ("loss", "val_loss")}
         if not curves["loss"]:
             return
-        with figure(self._folder / "loss.png") as (axes,):
+        with figure(self._folder / PLOT) as (axes,):
             for key, label in (("loss", "training"), ("val_loss", "held out, EMA")):
                 if curves[key]:
                     axes.plot(*zip(*curves[key], strict=True), marker="." if len(curves[key]) < 50 else "", label=label)
@@ -90,4 +111,5 @@ class RunLog:
 
     def close(self) -> None:
         for tracker in self._trackers:
-            tracker.finish()
+            with side_job(f"clean end of {tracker.name}"):
+                tracker.finish()

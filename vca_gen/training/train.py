@@ -7,21 +7,32 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+from vca_gen.data.examples import Examples
 from vca_gen.data.opening import open_examples
 from vca_gen.diffusion.objective import objective_for
 from vca_gen.models.backbone import fresh_model
 from vca_gen.models.cost import parameter_count
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import sole_writer
+from vca_gen.runtime.files import check_output, sole_writer
+from vca_gen.runtime.plugins import PluginConfig
 from vca_gen.runtime.precision import device_name
 from vca_gen.runtime.processes import Processes, current_processes
+from vca_gen.training import identity as run_identity
 from vca_gen.training import planning
 from vca_gen.training.checkpoints import Checkpoints, Saved
 from vca_gen.training.config import Place, RunConfig, TrainConfig
 from vca_gen.training.distributed import distribute
 from vca_gen.training.loop import Loop, restore_window
 from vca_gen.training.monitors import Monitors
-from vca_gen.training.run_folder import check_existing_folder, numbered_folder, prepare_folder, record_start
+from vca_gen.training.run_folder import (
+    AWAITS_AN_IMAGE,
+    check_existing_folder,
+    numbered_folder,
+    owed_at,
+    prepare_folder,
+    record_start,
+    tidy_folder,
+)
 from vca_gen.training.speed import choose_path
 from vca_gen.training.step import TrainStep
 from vca_gen.weights.card import ModelCard
@@ -40,16 +51,45 @@ def _claim(folder: Path, processes: Processes, stack: ExitStack) -> Saved | None
     return saved
 
 
+def _check_resume(
+    saved: Saved,
+    identity: dict[str, Any],
+    config: TrainConfig,
+    examples: Examples,
+    init_from: Any,
+    processes: Processes,
+) -> None:
+    if init_from:
+        processes.on_main(lambda: run_identity.check_start(saved, str(init_from), config))
+    allowed, seen = set(config.allow_changed), saved.training.get("seen")
+    # Where every file that the run has read is as it was, it is the run that the mended data would have given.
+    mendable = seen and (saved.path.parents[1] / AWAITS_AN_IMAGE).exists()
+    if mendable and seen == run_identity.seen_so_far(examples, config, saved.card.step or 0):
+        allowed.add("data")
+    run_identity.check_resume(saved, identity, allowed)
+
+
+def _is_finished(saved: Saved, end: int, monitors: Monitors, processes: Processes) -> bool:
+    """Whether nothing is left to do, of the training or of its last step's side jobs."""
+    folder, step, before = saved.path.parents[1], saved.card.step or 0, saved.training.get("monitors", {})
+    for name in (name for name, now in monitors.inputs.items() if before.get(name, now) != now):
+        log.warning("%s has changed, so its figures after step %d do not compare with the earlier ones.", name, step)
+    processes.on_main(lambda: tidy_folder(folder, saved))
+    return step > end or (step == end and not processes.on_main(lambda: owed_at(folder, step, True, monitors)))
+
+
 def _all_settings(config: TrainConfig, given: dict[str, Any], card: ModelCard) -> dict[str, Any]:
     settings = config.model_dump(mode="json", include=set(RunConfig.model_fields))
     # Where the cosine's end was derived from this run's length, another run with this config must derive its own.
     settings |= {"decay_steps": None} | given | {"vae": card.vae, "image_size": card.image_size}
+    settings["plugin"] = config.load_plugins()
     return settings | ({"channels": card.model.in_channels} if card.model.in_channels in (1, 3) else {})
 
 
 def train(settings: Mapping[str, Any]) -> Path:
     """Takes the fields of `TrainConfig` that the user chose, trains to the end, and returns the run folder."""
     processes = current_processes()
+    PluginConfig.parse({"plugin": settings.get("plugin")}).load_plugins()
     run_dir = Place.parse({"run_dir": settings.get("run_dir")}).run_dir
     # A new folder is made only once the settings and the data have passed, so that a mistake leaves nothing behind.
     exists = processes.on_main(lambda: run_dir is not None and run_dir.exists())
@@ -58,7 +98,9 @@ def train(settings: Mapping[str, Any]) -> Path:
         config = TrainConfig.parse(
             planning.continue_settings(saved.training["settings"] if saved else {}, dict(settings))
         )
+        check_output(run_dir or config.results_dir, "--run-dir" if run_dir else "--results-dir", folder=True)
         config.require_trackers()
+        config.warn_of_idle_settings()
         speed = config.on_device(processes.device, processes.count)
         if config.global_batch_size < processes.count:
             raise UserError(
@@ -74,21 +116,24 @@ def train(settings: Mapping[str, Any]) -> Path:
         if config.lr_schedule == "cosine" and config.decay_steps is None:
             config = config.replace(decay_steps=saved.training["identity"]["decay_steps"] if saved else end)
         card = planning.plan_card(config, shape, examples)
-        identity = planning.identity(config, card, examples)
+        identity = run_identity.identity(config, card, examples)
         step = (saved.card.step or 0) if saved else 0
         if saved:
-            planning.check_resume(saved, identity)
-            if step >= end:
+            _check_resume(saved, identity, config, examples, settings.get("init_from"), processes)
+        monitors = Monitors(config, card, examples, planning.open_held_out(config, examples), processes)
+        record: dict[str, Any] = {"identity": identity, "settings": given, "monitors": monitors.inputs}
+        record["start"] = saved.training.get("start") if saved else start and run_identity.describe_start(start)
+        if saved:
+            if _is_finished(saved, end, monitors, processes):
                 log.info("%s has reached step %d. Give a larger --max-steps to go on.", run_dir, step)
                 return saved.path.parents[1]
             log.info("Resuming from %s", saved.path)
 
-        monitors = Monitors(config, card, examples, planning.open_held_out(config, examples), processes)
-        verdict = choose_path(config, card.model, config.global_batch_size, end, processes)
+        verdict = choose_path(config, card.model, config.global_batch_size, end if step < end else 0, processes)
         speed = speed.on_path(verdict.path)
         model = fresh_model(card.model, config.global_seed)
         if start:
-            log.info(transfer(start, model, card.class_names))
+            log.info(transfer(start, model, card.class_names, card.named_classes))
             del start
         objective = objective_for(card.model.family, card.flow, processes.device)
         wrap = functools.partial(distribute, processes=processes) if processes.count > 1 else None
@@ -112,9 +157,9 @@ def train(settings: Mapping[str, Any]) -> Path:
             "compiled" if speed.compile else "not compiled", "graphed" if speed.cuda_graph else "not graphed",
             trainer.backend,
         )  # fmt: skip
+        allowances = {"allow_changed": config.allow_changed} if config.allow_changed else {}
         hardware = {"processes": processes.count, "device": device_name(processes.device), "precision": speed.precision}
-        processes.on_main(lambda: record_start(folder, {"step": step} | hardware | verdict.record()))
-        record = {"identity": identity, "settings": given}
+        processes.on_main(lambda: record_start(folder, {"step": step} | hardware | verdict.record() | allowances))
         Loop(config, card, examples, trainer, monitors, processes, folder, record, step).run(end)
         log.info("Done. Draw from it with: vca-gen sample --ckpt %s", folder)
         return folder

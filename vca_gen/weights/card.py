@@ -7,10 +7,12 @@ from typing import Literal
 import torch
 from torch import Tensor
 
+from vca_gen.data.autoencoder import PIXELS, SD_VAES, Autoencoder
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.models.backbone import Backbone, empty_model
 from vca_gen.models.config import ModelConfig
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.limits import ImageSide
 from vca_gen.runtime.settings import Settings
 
 WeightsKind = Literal["ema", "raw"]
@@ -22,8 +24,10 @@ class ModelCard(Settings):
     vae: str
     vae_encoder: str | None = None
     """The fingerprint of the encoder whose latents the model learned."""
-    image_size: int
+    image_size: ImageSide
     class_names: list[str]
+    named_classes: bool = True
+    """False where we made the names up, so that only their order means anything."""
     step: int | None = None
     ema_initial_share: float = 0.0
     """How much of the EMA is still the random initial weights."""
@@ -36,6 +40,42 @@ class LoadedWeights:
     tensors: dict[str, Tensor]
     path: Path
     kind: WeightsKind
+    guessed: frozenset[str] = frozenset()
+    """The fields of the card that neither the file nor the user stated."""
+
+    def card_under(self, autoencoder: Autoencoder, chosen: bool) -> ModelCard:
+        """The card with the image size that this decoder gives. `chosen` says that the user named the decoder."""
+        card, channels = self.card, self.card.model.in_channels
+        if chosen and "vae" in self.guessed:
+            card = card.replace(vae=autoencoder.source)
+        if (autoencoder.source == PIXELS) != (card.vae == PIXELS) or autoencoder.channels != channels:
+            trained = "Pass its own with --vae" if "vae" in self.guessed else f"It was trained with --vae {card.vae}"
+            raise UserError(f"--vae {autoencoder.source} cannot decode this model's {channels} channel(s). {trained}.")
+        size = card.model.input_size[0] * autoencoder.stride
+        only_assumed = not chosen and autoencoder.source in (PIXELS, *SD_VAES.values())
+        contradicts = "vae" in self.guessed and "image_size" not in self.guessed
+        if size != card.image_size and (only_assumed or contradicts):
+            raise UserError(
+                f"{self.path} was trained at {card.image_size} px, and the VAE {autoencoder.source} decodes its "
+                f"latents to {size} px. Pass its own with --vae. Drop --image-size if you gave a wrong one."
+            )
+        return card.replace(image_size=size)
+
+    def check_fit(self) -> None:
+        expected = {name: tuple(tensor.shape) for name, tensor in empty_model(self.card.model).state_dict().items()}
+        found = {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
+        problems = [f"it lacks {name}" for name in expected if name not in found]
+        problems += [f"it also has {name}" for name in found if name not in expected]
+        problems += [
+            f"{name} is {found[name]}, not {shape}"
+            for name, shape in expected.items()
+            if found.get(name, shape) != shape
+        ]
+        if problems:
+            more = f", and {len(problems) - 3} more" * (len(problems) > 3)
+            raise UserError(
+                f"The tensors in {self.path} do not fit a {self.card.model.name}: {'; '.join(problems[:3])}{more}."
+            )
 
     def build(self) -> Backbone:
         """The model in eval mode, in fp32, on the CPU."""

@@ -9,10 +9,10 @@ from torch import Tensor
 from vca_gen.models.config import ModelConfig
 from vca_gen.models.embeddings import position_table
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import read_json
+from vca_gen.runtime.files import read_json_object
 from vca_gen.runtime.tensor_files import read_foreign_file
 from vca_gen.weights.card import LoadedWeights
-from vca_gen.weights.original import foreign_card
+from vca_gen.weights.original import foreign_card, guesses_beside
 
 _OUTER = {
     "x_embedder.proj": "pos_embed.proj",
@@ -66,17 +66,17 @@ def _renamed(theirs: dict[str, Tensor], config: ModelConfig, folder: Path) -> di
 def _pipeline_facts(folder: Path, model: ModelConfig) -> dict[str, Any]:
     facts: dict[str, Any] = {}
     if (folder / "vae" / "config.json").is_file():
-        stride = 2 ** (len(read_json(folder / "vae" / "config.json")["block_out_channels"]) - 1)
+        stride = 2 ** (len(read_json_object(folder / "vae" / "config.json")["block_out_channels"]) - 1)
         facts |= {"vae": str((folder / "vae").resolve()), "image_size": model.input_size[0] * stride}
     if (folder / "model_index.json").is_file() and model.num_classes != 1000:
-        names = read_json(folder / "model_index.json").get("id2label")
-        if isinstance(names, dict):
+        names = read_json_object(folder / "model_index.json").get("id2label")
+        if isinstance(names, dict) and names:
             facts["class_names"] = [names.get(str(index), str(index)) for index in range(model.num_classes)]
     return facts
 
 
 def read_diffusers(folder: Path, inner: Path) -> LoadedWeights:
-    theirs = read_json(inner / "config.json")
+    theirs = read_json_object(inner / "config.json")
     if theirs.get("_class_name") not in ("DiTTransformer2DModel", "Transformer2DModel"):
         raise UserError(f"{inner} holds a {theirs.get('_class_name', 'model of another kind')}, not a DiT.")
     for name, value in _REQUIRED.items():
@@ -90,21 +90,24 @@ def read_diffusers(folder: Path, inner: Path) -> LoadedWeights:
         raise UserError(f"{inner} has no diffusion_pytorch_model.safetensors.")
     tensors = {name: tensor for file in files for name, tensor in read_foreign_file(file).items()}
     try:
-        model = ModelConfig(
-            family="DiT",
-            depth=theirs["num_layers"],
-            width=theirs["num_attention_heads"] * theirs["attention_head_dim"],
-            num_heads=theirs["num_attention_heads"],
-            patch_size=theirs["patch_size"],
-            input_size=theirs["sample_size"],
-            in_channels=theirs["in_channels"],
-            num_classes=theirs["num_embeds_ada_norm"],
-            attention="softmax",
-            learn_sigma=(theirs.get("out_channels") or 0) > theirs["in_channels"],
-            time_frequency_shift=1,
-            mlp_norm_eps=theirs.get("norm_eps", 1e-5),
+        model = ModelConfig.parse(
+            dict(
+                family="DiT",
+                depth=theirs["num_layers"],
+                width=theirs["num_attention_heads"] * theirs["attention_head_dim"],
+                num_heads=theirs["num_attention_heads"],
+                patch_size=theirs["patch_size"],
+                input_size=theirs["sample_size"],
+                in_channels=theirs["in_channels"],
+                num_classes=theirs["num_embeds_ada_norm"],
+                attention="softmax",
+                learn_sigma=(theirs.get("out_channels") or 0) > theirs["in_channels"],
+                time_frequency_shift=1,
+                mlp_norm_eps=theirs.get("norm_eps", 1e-5),
+            )
         )
         renamed = _renamed(tensors, model, inner)
     except KeyError as error:
         raise UserError(f"{inner} is not a whole DiT: it lacks {error}.") from None
-    return LoadedWeights(foreign_card(model, **_pipeline_facts(folder, model)), renamed, files[0], "ema")
+    facts = _pipeline_facts(folder, model)
+    return LoadedWeights(foreign_card(model, **facts), renamed, files[0], "ema", guesses_beside(facts))

@@ -2,14 +2,17 @@
 
 import os
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from pydantic import PositiveInt
 
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.models.backbone import Backbone
-from vca_gen.models.config import Family, shape_of
+from vca_gen.models.config import Family, ModelName, shape_of
 from vca_gen.runtime.errors import UserError, first_line
+from vca_gen.runtime.files import user_path
+from vca_gen.runtime.limits import ClassCount, ImageSide
 from vca_gen.runtime.settings import flag
 from vca_gen.weights.card import LoadedWeights, WeightsKind
 from vca_gen.weights.from_diffusers import read_diffusers, transformer_folder
@@ -26,11 +29,11 @@ class LoadConfig(FlowConfig):
     """For an original file that cannot tell."""
     num_heads: PositiveInt | None = None
     """For an original file of an unusual width."""
-    model: str | None = None
+    model: ModelName | None = None
     """As in the original scripts: checked against the file."""
-    image_size: PositiveInt | None = None
+    image_size: ImageSide | None = None
     """Checked against the file."""
-    num_classes: PositiveInt | None = None
+    num_classes: ClassCount | None = None
     """Checked against the file."""
 
 
@@ -61,11 +64,15 @@ def _read(path: Path, config: LoadConfig) -> LoadedWeights:
     if path.is_file():
         if path.suffix == ".safetensors" and is_native(path):
             return read_native(path, config.weights)
+        flow_flags = {name: getattr(config, name) for name in config.model_fields_set & FlowConfig.model_fields.keys()}
         family = config.family or (shape_of(config.model)["family"] if config.model else None)
-        loaded = read_original(path, config.weights, family, config.num_heads)
-        unrecorded = config.model_fields_set - loaded.card.flow.model_fields_set
-        flow = loaded.card.flow.replace(**{k: v for k, v in config.part(FlowConfig).items() if k in unrecorded})
-        return LoadedWeights(loaded.card.replace(flow=flow), loaded.tensors, path, loaded.kind)
+        told = {name: getattr(config, name) for name in ("model", "num_classes", "image_size") if getattr(config, name)}
+        loaded = read_original(
+            path, config.weights, family or ("SiT" if config.changed(FlowConfig) else None), config.num_heads, told
+        )
+        loaded.check_fit()
+        flow = FlowConfig.parse(flow_flags | loaded.card.flow.model_dump(exclude_unset=True))
+        return replace(loaded, card=loaded.card.replace(flow=flow))
     if checkpoints := run_checkpoints(path):
         newest = checkpoints[-1]
         if newest.suffix == ".pt":
@@ -79,8 +86,12 @@ def _read(path: Path, config: LoadConfig) -> LoadedWeights:
 
 
 def load_weights(source: str | os.PathLike[str], config: LoadConfig) -> LoadedWeights:
-    path = Path(source).expanduser()
+    path = user_path(source)
     loaded = _read(path if path.exists() else _from_hub(str(source)), config)
+    if config.image_size and "image_size" in loaded.guessed:
+        loaded = replace(
+            loaded, card=loaded.card.replace(image_size=config.image_size), guessed=loaded.guessed - {"image_size"}
+        )
     card, model = loaded.card, loaded.card.model
     facts = {
         "family": model.family,
@@ -89,12 +100,14 @@ def load_weights(source: str | os.PathLike[str], config: LoadConfig) -> LoadedWe
         "num_classes": model.num_classes,
     }
     facts |= {"image_size": card.image_size, "path_type": card.flow.path_type, "prediction": card.flow.prediction}
+    if model.family == "DiT":
+        config.warn_of_idle(FlowConfig.model_fields.keys() - facts.keys(), "on a DiT model")
     for name in config.model_fields_set & facts.keys():
         if getattr(config, name) not in (None, facts[name]):
             raise UserError(f"{loaded.path} has {name} {facts[name]}, not {getattr(config, name)}. Drop {flag(name)}.")
     if config.sample_eps is not None:
         card = card.replace(flow=card.flow.replace(sample_eps=config.sample_eps))
-    return LoadedWeights(card, loaded.tensors, loaded.path, loaded.kind)
+    return replace(loaded, card=card)
 
 
 def load_model(

@@ -8,43 +8,41 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor
 
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import require_known_version
-from vca_gen.runtime.tensor_files import DamagedFile, opened, write_tensors
+from vca_gen.runtime.files import require_known_version, sha256_of
+from vca_gen.runtime.tensor_files import DamagedFile, checksum_of, opened, write_tensors
 from vca_gen.weights.card import LoadedWeights, ModelCard, WeightsKind
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 EXPORT_FILE = "model.safetensors"
 _HEADER, _HEADER_CHECKSUM = "vca_gen", "vca_gen_crc32"
 
 
-def _checksum(tensors: Mapping[str, Tensor]) -> int:
-    checksum = 0
-    for name in sorted(tensors):
-        checksum = zlib.crc32(tensors[name].reshape(-1).view(torch.uint8).numpy().data, checksum)
-    return checksum
-
-
 def write_weights(
-    path: Path, card: ModelCard, groups: Mapping[str, Mapping[str, Tensor]], training: dict[str, Any] | None = None
+    path: Path,
+    card: ModelCard,
+    groups: Mapping[str, Mapping[str, Tensor]],
+    training: dict[str, Any] | None = None,
+    companions: Mapping[str, str] | None = None,
 ) -> None:
+    """`companions` holds the SHA-256 of files that belong with this one, by their paths from its folder."""
     copies = {
         group: {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
         for group, tensors in groups.items()
     }
-    checksums = {group: _checksum(tensors) for group, tensors in copies.items()}
+    checksums = {group: checksum_of(tensors) for group, tensors in copies.items()}
     header = json.dumps(
         {
             "format_version": FORMAT_VERSION,
             "card": card.model_dump(mode="json"),
             "crc32": checksums,
             "training": training,
+            "companions": companions or {},
         }
     )
     flat = {f"{group}.{name}": tensor for group, tensors in copies.items() for name, tensor in tensors.items()}
@@ -53,20 +51,37 @@ def write_weights(
 
 def is_native(path: Path) -> bool:
     with opened(path) as file:
-        return _HEADER in (file.metadata() or {})
+        return not {_HEADER, _HEADER_CHECKSUM}.isdisjoint(file.metadata() or {})
+
+
+def _first_version_is_whole(layout: dict[str, tuple[str, list[int]]], header: dict[str, Any]) -> bool:
+    """Its checksums leave out the tensors' names and shapes. In a checkpoint, each group's can be held to the rest."""
+    if not header["training"]:
+        return True  # Building the model checks an export's.
+    raw = {name.removeprefix("raw."): entry for name, entry in layout.items() if name.startswith("raw.")}
+    expected = {f"{group}.{name}": entry for name, entry in raw.items() for group in ("raw", "ema")}
+    for name in (name for name in raw if any(f"optimizer.{name}.{part}" in layout for part in ("step", "exp_avg"))):
+        expected |= {f"optimizer.{name}.{part}": raw[name] for part in ("exp_avg", "exp_avg_sq")}
+        expected[f"optimizer.{name}.step"] = "F32", []
+    counters = {"guard.skipped", "guard.streak", "guard.loss_scale", "guard.clean_steps"}
+    return {name: entry for name, entry in layout.items() if name not in counters} == expected
 
 
 def read_header(path: Path) -> dict[str, Any]:
     with opened(path) as file:
         metadata = file.metadata() or {}
-    try:
-        header = json.loads(metadata[_HEADER])
-        require_known_version(header["format_version"], FORMAT_VERSION, path)
-        whole = metadata[_HEADER_CHECKSUM] == str(zlib.crc32(metadata[_HEADER].encode()))
-    except (KeyError, json.JSONDecodeError):
-        whole = False
-    if not whole:
+        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        layout = {name: (each.get_dtype(), each.get_shape()) for name, each in slices.items()}
+    if metadata.get(_HEADER_CHECKSUM) != str(zlib.crc32(metadata.get(_HEADER, "?").encode())):
         raise DamagedFile(f"{path} is damaged: its header fails its checksum.")
+    header = json.loads(metadata[_HEADER])
+    require_known_version(header["format_version"], FORMAT_VERSION, path)
+    if header["format_version"] == 1:
+        if not _first_version_is_whole(layout, header):
+            raise DamagedFile(f"{path} is damaged: the names or shapes of its tensors do not agree.")
+        # Folders sorted as text never give 9 and then 10, so such names were made up.
+        names = header["card"]["class_names"]
+        header["card"]["named_classes"] = len(names) <= 10 or names != [str(index) for index in range(len(names))]
     return header
 
 
@@ -74,7 +89,7 @@ def read_group(path: Path, header: dict[str, Any], group: str) -> dict[str, Tens
     with opened(path) as file:
         names = [name for name in file.keys() if name.startswith(f"{group}.")]  # noqa: SIM118 (not a dict)
         tensors = {name.removeprefix(f"{group}."): file.get_tensor(name) for name in names}
-    if _checksum(tensors) != header["crc32"][group]:
+    if checksum_of(tensors, with_layout=header["format_version"] > 1) != header["crc32"][group]:
         raise DamagedFile(f"{path} is damaged: its {group} tensors fail their checksum.")
     return tensors
 
@@ -88,6 +103,9 @@ def read_native(path: Path, kind: WeightsKind) -> LoadedWeights:
         kind = "raw"
     card = ModelCard.parse(header["card"])
     if (path.parent / "vae").is_dir() and card.vae == "./vae":
+        for name, digest in header.get("companions", {}).items():
+            if not (path.parent / name).is_file() or sha256_of(path.parent / name) != digest:
+                raise DamagedFile(f"{path.parent / name} is missing or damaged. Copy or export the model again.")
         card = card.replace(vae=str((path.parent / "vae").resolve()))
     return LoadedWeights(card, read_group(path, header, kind), path, kind)
 

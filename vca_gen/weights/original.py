@@ -1,8 +1,9 @@
-"""Imports the files of the original DiT and SiT scripts: a bare state_dict or a training checkpoint."""
+"""Imports the files of the original DiT and SiT scripts, and of their forks: a bare state_dict or a training file."""
 
 import logging
 import math
 import re
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,18 @@ from torch import Tensor
 from vca_gen.data.autoencoder import PIXELS, SD_STRIDE, SD_VAES
 from vca_gen.data.classes import default_class_names
 from vca_gen.diffusion.flow import FlowConfig
-from vca_gen.models.config import SIZES, Family, ModelConfig
+from vca_gen.models.config import MODEL_NAMES, SIZES, Family, ModelConfig, shape_of
+from vca_gen.models.embeddings import position_table
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.tensor_files import read_foreign_file
 from vca_gen.weights.card import LoadedWeights, ModelCard, WeightsKind
 
 log = logging.getLogger(__name__)
+_PATCHES, _LABELS, _HEAD = "x_embedder.proj.weight", "y_embedder.embedding_table.weight", "final_layer.linear.weight"
+# What torch.compile, DDP, FSDP and activation checkpointing add to a name, at any depth.
+_WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+_FLAG_KEYS, _STEP_KEYS = ("args", "config", "hyper_parameters"), ("train_steps", "steps", "step", "global_step")
+_DEEPEST_NESTING = 4
 
 
 def foreign_card(model: ModelConfig, **known: Any) -> ModelCard:
@@ -26,16 +33,68 @@ def foreign_card(model: ModelConfig, **known: Any) -> ModelCard:
         "vae": PIXELS if in_pixels else SD_VAES["ema"],
         "image_size": model.input_size[0] * (1 if in_pixels else SD_STRIDE),
         "class_names": default_class_names(model.num_classes),
+        "named_classes": "class_names" in known,
     }
     return ModelCard.parse({"model": model} | assumed | known)
+
+
+def guesses_beside(known: Mapping[str, Any]) -> frozenset[str]:
+    """What `foreign_card` had to assume."""
+    return frozenset({"vae", "image_size"} - known.keys())
+
+
+def _flattened(content: Any, path: tuple[str, ...] = (), depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+    if isinstance(content, Tensor):
+        yield ".".join(part for part in path if part not in _WRAPPERS), content
+    elif isinstance(content, Mapping) and depth < _DEEPEST_NESTING:
+        for key, value in content.items():
+            yield from _flattened(value, (*path, *str(key).split(".")), depth + 1)
+
+
+def _chosen_weights(content: Any, kind: WeightsKind, path: Path) -> tuple[dict[str, Tensor], WeightsKind]:
+    """Finds each model in the file by its tensors, whatever it is kept under, and takes the one of that kind."""
+    tensors = dict(_flattened(content))
+    places = [name.removesuffix(_PATCHES) for name in tensors if f".{name}".endswith(f".{_PATCHES}")]
+    if not places:
+        raise UserError(f"{path} is not a DiT or SiT file: it has no tensor '{_PATCHES}'.")
+    averaged = [place for place in places if re.search("(?<![a-z])ema|shadow", place.lower())]
+    found = {"ema": averaged, "raw": [place for place in places if place not in averaged]}
+    if kind == "raw" and not found["raw"]:
+        raise UserError(f"{path} holds only the EMA weights. Drop --weights raw.")
+    if places == [""] and not any("ema" in str(key).lower() for key in content):
+        found[kind] = places  # A bare file does not say which it holds.
+    elif kind == "ema" and not averaged:
+        log.warning("%s holds no EMA weights by name, so those of its last step are used.", path)
+        kind = "raw"
+    if len(found[kind]) > 1:
+        raise UserError(
+            f"{path} holds several models: {', '.join(found[kind])} Save the state_dict of the one you want."
+        )
+    (place,) = found[kind]
+    inside = tuple(other for other in places if other != place and other.startswith(place))
+    own = {
+        name.removeprefix(place): each
+        for name, each in tensors.items()
+        if name.startswith(place) and not name.startswith(inside)
+    }
+    own.pop("n_averaged", None)  # torch's AveragedModel keeps its count beside the weights.
+    return own, kind
+
+
+def _recorded_flags(content: Mapping[str, Any]) -> dict[str, Any]:
+    """The training script's flags, as a Namespace or a mapping."""
+    flags: dict[str, Any] = {}
+    for saved in (content.get(key) for key in reversed(_FLAG_KEYS)):
+        flags |= saved if isinstance(saved, Mapping) else getattr(saved, "__dict__", {})
+    return {str(name).replace("-", "_"): value for name, value in flags.items() if value is not None}
 
 
 def _family(path: Path, flags: dict[str, Any], asked: Family | None, learn_sigma: bool) -> str:
     recorded = str(flags.get("model", ""))[:3]
     if recorded in ("DiT", "SiT"):
         return recorded
-    if asked:
-        return asked
+    if asked or "path_type" in flags:
+        return asked or "SiT"
     if named := re.match("(DiT|SiT)-", path.name):
         return named[1]
     guess = "DiT" if learn_sigma else "SiT"
@@ -43,43 +102,60 @@ def _family(path: Path, flags: dict[str, Any], asked: Family | None, learn_sigma
     return guess
 
 
-def _shape(tensors: dict[str, Tensor], path: Path, flags: dict[str, Any], num_heads: int | None) -> dict[str, Any]:
-    width, channels, patch, _ = tensors["x_embedder.proj.weight"].shape
-    heads = num_heads or next((heads for _, known, heads in SIZES.values() if known == width), None)
+def _shape(tensors: dict[str, Tensor], path: Path, known: dict[str, Any]) -> dict[str, Any]:
+    ranks = {_PATCHES: 4, _LABELS: 2, _HEAD: 2} | ({"pos_embed": 3} if "pos_embed" in tensors else {})
+    if missing := [name for name, rank in ranks.items() if name not in tensors or tensors[name].ndim != rank]:
+        raise UserError(f"{path} is not a whole DiT or SiT: it has no tensor '{missing[0]}' of the usual shape.")
+    width, channels, patch, _ = tensors[_PATCHES].shape
+    named = shape_of(known["model"]) if known.get("model") in MODEL_NAMES else {}
+    heads = known.get("num_heads") or (named["num_heads"] if named.get("width") == width else None)
+    heads = heads or next((heads for _, usual, heads in SIZES.values() if usual == width), None)
     if heads is None:
         raise UserError(f"{path} has the unusual width {width}, so its head count is unknown. Pass --num-heads.")
-    rows = len(tensors["y_embedder.embedding_table.weight"])
-    has_null_row = rows not in (flags.get("num_classes"), 1000, 1)
+    if "pos_embed" in tensors:
+        side = math.isqrt(tensors["pos_embed"].shape[1]) * patch
+    elif isinstance(known.get("image_size"), int) and channels in (1, 3, 4):
+        side = known["image_size"] // (SD_STRIDE if channels == 4 else 1)
+    else:
+        raise UserError(f"{path} has no tensor 'pos_embed', so its resolution is unknown. Pass --image-size.")
+    rows = len(tensors[_LABELS])
+    classes = known["num_classes"] if known.get("num_classes") in (rows, rows - 1) else rows - (rows not in (1000, 1))
     return {
-        "depth": sum(name.endswith(".attn.qkv.weight") for name in tensors),
+        "depth": len({name.split(".")[1] for name in tensors if name.startswith("blocks.")}),
         "width": width,
         "num_heads": heads,
         "patch_size": patch,
-        "input_size": math.isqrt(tensors["pos_embed"].shape[1]) * patch,
+        "input_size": side,
         "in_channels": channels,
-        "num_classes": rows - has_null_row,
-        "null_class": has_null_row,
-        "learn_sigma": len(tensors["final_layer.linear.weight"]) > patch**2 * channels,
+        "num_classes": classes,
+        "null_class": rows > classes,
+        "learn_sigma": len(tensors[_HEAD]) > patch**2 * channels,
         "attention": "softmax",
     }
 
 
-def read_original(path: Path, kind: WeightsKind, family: Family | None, num_heads: int | None) -> LoadedWeights:
+def read_original(
+    path: Path, kind: WeightsKind, family: Family | None, num_heads: int | None, told: Mapping[str, Any] | None = None
+) -> LoadedWeights:
+    """`told` holds what else the user said of the file: `model`, `num_classes` or `image_size`."""
     content = read_foreign_file(path)
-    content = content if isinstance(content, dict) else {}
-    kind = "raw" if "model" in content and "ema" not in content else kind
-    tensors = content.get("ema" if kind == "ema" else "model", content)
-    required = ("x_embedder.proj.weight", "y_embedder.embedding_table.weight", "pos_embed", "final_layer.linear.weight")
-    tensors = {re.sub(r"^(module\.|_orig_mod\.)+", "", str(name)): tensor for name, tensor in tensors.items()}
-    if missing := [name for name in required if name not in tensors]:
-        raise UserError(f"{path} is not a DiT or SiT file: it has no tensor '{missing[0]}'.")
+    content = content if isinstance(content, Mapping) else {}
+    tensors, kind = _chosen_weights(content, kind, path)
     if any(name.startswith("projectors.") for name in tensors):
         raise UserError(f"{path} is a REPA model, whose time runs the other way. Those are not supported.")
-    flags = getattr(content.get("args"), "__dict__", {})
-    shape = _shape(tensors, path, flags, num_heads)
-    model = ModelConfig.parse(shape | {"family": _family(path, flags, family, shape["learn_sigma"])})
-    flow = FlowConfig.parse({name: flags[name] for name in FlowConfig.model_fields if flags.get(name) is not None})
-    step = int(path.stem) if path.stem.isdecimal() else None
-    # The original's EMA decays by 0.9999 from the first step.
-    card = foreign_card(model, flow=flow, step=step, ema_initial_share=0.9999**step if step else 0.0)
-    return LoadedWeights(card, tensors, path, kind)
+    flags = _recorded_flags(content)
+    known = {**(told or {}), **flags} | ({"num_heads": num_heads} if num_heads else {})
+    shape = _shape(tensors, path, known)
+    try:
+        model = ModelConfig.parse(shape | {"family": _family(path, flags, family, shape["learn_sigma"])})
+        flow = FlowConfig.parse({name: flags[name] for name in FlowConfig.model_fields if name in flags})
+        facts = {"image_size": known["image_size"]} if "image_size" in known else {}
+        step = next((content[key] for key in _STEP_KEYS if isinstance(content.get(key), int)), None)
+        step = int(path.stem) if step is None and path.stem.isdecimal() else step
+        # The original's EMA decays by 0.9999 from the first step.
+        card = foreign_card(model, flow=flow, step=step, ema_initial_share=0.9999**step if step else 0.0, **facts)
+    except UserError as error:
+        raise UserError(f"{path} describes no model that can be opened: {error}") from None
+    # It is a constant, which some forks do not save.
+    tensors.setdefault("pos_embed", position_table(model.grid, model.width))
+    return LoadedWeights(card, tensors, path, kind, guesses_beside(facts))

@@ -6,32 +6,34 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from vca_gen.data.classes import match_classes
 from vca_gen.models.backbone import Backbone
 from vca_gen.runtime.errors import UserError
 from vca_gen.weights.card import LoadedWeights, ModelCard
 
 _LABELS = "y_embedder.embedding_table.weight"
+_LEAST_KEPT = 0.1
 
 
-def _label_rows(source: ModelCard, class_names: list[str]) -> dict[int, int]:
+def _label_rows(source: ModelCard, class_names: list[str], named: bool) -> dict[int, int]:
     """For each new row that has one, the old row of the same class. The row for no class is the last."""
-    old = {name: row for row, name in enumerate(source.class_names)}
-    rows = {row: old[name] for row, name in enumerate(class_names) if name in old}
+    rows = match_classes(class_names, named, source.class_names, source.named_classes)
     return rows | ({len(class_names): len(source.class_names)} if source.model.null_class else {})
 
 
 @torch.no_grad()
-def transfer(source: LoadedWeights, model: Backbone, class_names: list[str]) -> str:
+def transfer(source: LoadedWeights, model: Backbone, class_names: list[str], named_classes: bool = True) -> str:
     """Copies what fits into `model`, and says what was kept, reset and left behind."""
     old, new = source.card.model, model.config
     if (old.depth, old.width, old.num_heads) != (new.depth, new.width, new.num_heads):
         raise UserError(f"{source.path} is a {old.name} and cannot start a {new.name}. Drop --model.")
+    source.check_fit()
     target: dict[str, Tensor] = model.state_dict()
     fates: dict[str, list[str]] = defaultdict(list)
     for name, tensor in target.items():
         found = source.tensors.get(name, source.tensors.get(name.replace(".inner", "")))
         if name == _LABELS:
-            rows = _label_rows(source.card, class_names)
+            rows = _label_rows(source.card, class_names, named_classes)
             tensor[list(rows)] = source.tensors[name][list(rows.values())].float()
             fates["kept"].append(f"{len(rows)} of {len(tensor)} rows of {name}")
             fates["reset"] += [f"the other {len(tensor) - len(rows)} rows of {name}"] * (len(rows) < len(tensor))
@@ -40,9 +42,15 @@ def transfer(source: LoadedWeights, model: Backbone, class_names: list[str]) -> 
             fates["kept"].append(name)
         else:
             fates["reset"].append(name)
+    in_blocks = {name: tensor.numel() for name, tensor in target.items() if name.startswith("blocks.")}
+    share = sum(in_blocks.get(name, 0) for name in fates["kept"]) / sum(in_blocks.values())
+    if share < _LEAST_KEPT:
+        raise UserError(f"Only {share:.0%} of this model's blocks would come from {source.path}. Drop --init-from.")
     used = {*target, *(name.replace(".inner", "") for name in target)}
     fates["left behind"] = [name for name in source.tensors if name not in used]
     lines = [f"Starting from {source.path}"]
+    if not (named_classes and source.card.named_classes):
+        lines.append("  One side has no class names of its own. Equal counts match by position, and synsets by name.")
     for fate, names in fates.items():
         groups = dict.fromkeys(
             re.sub(r"\.(weight|bias)$", "", re.sub(r"blocks\.\d+", "blocks.*", name)) for name in names

@@ -1,0 +1,106 @@
+"""A failure in a preview, a plot or a score never costs training or samples."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from helpers import cli, final_state, finish, logged, same_bits, start, torchrun, train_arguments, warnings_of
+from matplotlib.figure import Figure
+
+from vca_gen.cli.main import main
+from vca_gen.data.autoencoder import VAE
+from vca_gen.generation.generator import ImageGenerator
+from vca_gen.training.monitors import Monitors
+
+
+def watched(data, run, *extra):
+    monitors = ["--sample-every", 2, "--preview-steps", 2, "--val-path", data, "--score-ref", data, "--score-every", 2]
+    return train_arguments(data, run, *monitors, "--features", "pixels", "--score-samples", 4, "--max-steps", 4, *extra)
+
+
+@pytest.fixture(scope="module")
+def whole(data, tmp_path_factory):
+    cli(*watched(data, run := tmp_path_factory.mktemp("whole")))
+    return run
+
+
+def raising(error):
+    def fail(*_, **__):
+        raise error
+
+    return fail
+
+
+def assert_as_whole(run, whole):
+    assert same_bits(final_state(run), final_state(whole))
+    assert all(logged(run, key) == logged(whole, key) != [] for key in ("loss", "val_loss"))
+    assert logged(run, "fd_pixels_4")[-1] == logged(whole, "fd_pixels_4")[-1]
+    assert (run / "samples" / "0000004.png").read_bytes() == (whole / "samples" / "0000004.png").read_bytes()
+    assert (run / "loss.png").exists()
+
+
+def test_training_outlives_its_monitors_and_a_rerun_makes_up_for_the_last(data, whole, monkeypatch, capsys):
+    with monkeypatch.context() as patch:
+        patch.setattr(ImageGenerator, "latents", raising(torch.OutOfMemoryError("CUDA out of memory")))
+        patch.setattr(Monitors, "_held_out_loss", raising(RuntimeError("a bug")))
+        patch.setattr(Figure, "savefig", raising(ValueError("no font")))
+        said = warnings_of(capsys, *watched(data, "run"))
+    for missing in ("preview at step 4: CUDA out", "fd_pixels_4 at step 2", "val_loss at step 4", "plot of the loss"):
+        assert f"No {missing}" in said
+    cli(*watched(data, "run"))
+    assert_as_whole(Path("run"), whole)
+
+
+@pytest.mark.parametrize(("step", "job"), [(2, "preview"), (4, "measure"), (4, "preview")])
+def test_the_step_is_saved_before_a_side_job_that_ends_the_process(data, whole, monkeypatch, step, job):
+    usual = getattr(Monitors, job)
+
+    def deadly(monitors, trainer, at, *rest):
+        return (raising(KeyboardInterrupt) if at == step else usual)(monitors, trainer, at, *rest)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Monitors, job, deadly)
+        assert main([str(word) for word in watched(data, "run")]) == 130
+    assert list(Path("run/checkpoints").glob(f"000000{step}.*"))
+    Path("run/samples/.0a.partial").touch()
+    cli(*watched(data, "run"))
+    assert_as_whole(Path("run"), whole)
+    assert sorted(path.name for path in Path("run/samples").iterdir()) == ["0000002.png", "0000004.png"]
+
+
+def test_one_rank_s_failing_score_stops_no_rank(data):
+    Path("failing.py").write_text(
+        "import os, torch\nfrom vca_gen.generation.generator import ImageGenerator\n"
+        "def fail(*_): raise torch.OutOfMemoryError('no room')\n"
+        "if os.environ['RANK'] == '1': ImageGenerator.latents = fail\n"
+    )
+    arguments = watched(data, "run", "--plugin", "failing.py", "--micro-batch-size", 2)
+    assert "No fd_pixels_4 at step 4: no room" in finish(start(*arguments, launcher=torchrun(2)))
+    assert logged(Path("run"), "val_loss")[-1][0] == 4
+
+
+def test_the_vae_halves_its_chunk_until_it_fits(vae_folder, monkeypatch):
+    vae, latents, sizes = VAE(str(vae_folder)), torch.randn(11, 5, 4, 4), []
+    expected, decode = vae.decode(latents), vae.network.decode
+
+    def cramped(chunk):
+        sizes.append(len(chunk))
+        return (decode if len(chunk) < 4 else raising(torch.OutOfMemoryError()))(chunk)
+
+    monkeypatch.setattr(vae.network, "decode", cramped)
+    assert (vae.decode(latents).int() - expected).abs().max() <= 1 and sizes == [11, 5, 2, 2, 2, 2, 2, 1]
+
+
+def test_samples_outlive_their_grid_their_score_and_their_plot(data, sit_run, monkeypatch, capsys):
+    scoring = ["evaluate", "--ckpt", sit_run, "--ref", data, "--features", "pixels", "--num-fid-samples", 4]
+    monkeypatch.setattr(Figure, "savefig", raising(ValueError("no font")))
+    assert "No plot" in warnings_of(capsys, *scoring, "--num-sampling-steps", 1, "--cfg-scale", 1, 2)
+    assert len(json.loads(Path("result.json").read_text())["sweep"]) == 2
+    monkeypatch.setattr("vca_gen.cli.sample.draw_grid", raising(MemoryError))
+    monkeypatch.setattr("vca_gen.evaluation.sampling_job.summarise", raising(MemoryError))
+    for command, count in ((["sample", sit_run], 3), (scoring, 4)):
+        assert main([*map(str, command), "--num-sampling-steps", "1", "--sample-dir", "kept"]) == 1
+        assert len(list(Path("kept").glob("*.png"))) == count
+        shutil.rmtree("kept")

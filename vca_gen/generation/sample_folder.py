@@ -1,0 +1,48 @@
+"""A folder of generated images. Each says which verb drew it, so that a later set replaces exactly the earlier one."""
+
+import logging
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image
+
+from vca_gen.data.images import has_picture_ending
+from vca_gen.data.own_folders import SAMPLES_MARK
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.outputs import Outputs
+from vca_gen.runtime.pictures import is_picture_of, tags_of
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class SampleFolder:
+    path: Path
+    verb: str
+
+    def _is_earlier(self, path: Path) -> bool:
+        if not (re.fullmatch(r"\d{6,}(-.*)?\.png", path.name, re.DOTALL) and path.is_file()):
+            return False
+        marked = self.verb == "evaluate" and (self.path / SAMPLES_MARK).exists()
+        return marked or not path.stat().st_size or is_picture_of(f"{self.verb} image")(path)
+
+    def claim(self, outputs: Outputs) -> None:
+        outputs.folder(self.path, "--sample-dir")
+        for path in self.path.glob("[!.]*"):
+            mixes = (path.is_dir() and path.suffix != ".work") or has_picture_ending(path.name)
+            if mixes and not self._is_earlier(path) and not is_picture_of("grid")(path):
+                raise UserError(
+                    f"--sample-dir {self.path} holds other files, such as {path.name}, which these samples would "
+                    "overwrite or mix with. Choose an empty folder."
+                )
+
+    def write(self, names: Sequence[str], images: Iterable[Image.Image]) -> None:
+        self.path.mkdir(parents=True, exist_ok=True)
+        if earlier := list(filter(self._is_earlier, self.path.iterdir())):
+            log.info("Replacing the %d earlier samples in %s.", len(earlier), self.path)
+        for path in earlier:
+            path.unlink()
+        for name, image in zip(names, images, strict=True):
+            image.save(self.path / name, compress_level=1, exif=tags_of(f"{self.verb} image"))

@@ -1,0 +1,101 @@
+"""Knows files by their content, and reads each file of a large set only once to do so.
+
+A digest is remembered beside the file's size and times, as git's index does. A copy on another disk is read again, and
+gives the same digests.
+"""
+
+import hashlib
+import io
+import os
+import time
+import zipfile
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+import numpy as np
+from tqdm import tqdm
+
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.files import atomic_write, cache_folder, locked
+from vca_gen.runtime.prefetch import prefetch
+
+# Smaller sets are read again each time, which is quick and leaves nothing in the cache.
+FEWEST_REMEMBERED = 2000
+_FILES_A_TASK, _READERS = 256, 16
+# A file written this lately could change again within the same tick of its clock.
+_SETTLING_NANOSECONDS = 2 * 10**9
+_UNKNOWN = 0
+
+
+def digest_bytes(content: bytes) -> int:
+    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)
+
+
+def digest_array(values: np.ndarray) -> str:
+    return hashlib.sha256(np.ascontiguousarray(values).data).hexdigest()[:16]
+
+
+def _stamp(path: str) -> int:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return _UNKNOWN
+    if abs(time.time_ns() - status.st_ctime_ns) < _SETTLING_NANOSECONDS:
+        return _UNKNOWN
+    return digest_bytes(os.fsencode(f"{path} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"))
+
+
+def _content(path: str) -> int:
+    try:
+        with open(path, "rb") as file:
+            return int.from_bytes(hashlib.file_digest(file, "sha256").digest()[:8], signed=True)
+    except OSError:
+        return _UNKNOWN  # Whoever needs the file reports it.
+
+
+def _remembered(memo: Path) -> np.ndarray:
+    """Sorted stamps, and under each its digest. A damaged memo only costs reading the files again."""
+    with suppress(Exception), zipfile.ZipFile(memo) as archive:
+        return np.load(io.BytesIO(archive.read("pairs.npy")))
+    return np.zeros((2, 1), np.int64)
+
+
+def _digests(root: str, names: Sequence[str], known: np.ndarray) -> np.ndarray:
+    def task(start: int) -> np.ndarray:
+        paths = [os.path.join(root, name) for name in names[start : start + _FILES_A_TASK]]
+        stamps = np.array([_stamp(path) for path in paths], np.int64)
+        found = known[:, known[0].searchsorted(stamps).clip(max=known.shape[1] - 1)]
+        for index in np.flatnonzero((found[0] != stamps) | (stamps == _UNKNOWN)):
+            found[1, index] = _content(paths[index])
+        return np.stack([stamps, found[1]])
+
+    pieces = []
+    with tqdm(total=len(names), desc=f"fingerprinting {Path(root).name}", unit=" files", delay=2, leave=False) as bar:
+        for piece in prefetch(task, range(0, len(names), _FILES_A_TASK), _READERS):
+            pieces.append(piece)
+            bar.update(piece.shape[1])
+    return np.concatenate(pieces, axis=1)
+
+
+def file_digests(root: Path, names: Sequence[str]) -> np.ndarray:
+    """An int64 for each file under `root`, which depends on its bytes alone."""
+    real = os.path.realpath(root)
+    if len(names) < FEWEST_REMEMBERED:
+        return np.array([_content(os.path.join(real, name)) for name in names], np.int64)
+    memo = cache_folder() / "digests" / f"{hashlib.sha256(os.fsencode(real)).hexdigest()[:20]}.npz"
+    with ExitStack() as stack:
+        # Ranks take turns, so that the first reads the files for all. With no cache folder each reads them itself.
+        with suppress(OSError):
+            memo.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(locked(memo.with_suffix(".lock"), wait=True))
+        known = _remembered(memo)
+        if memo.exists():
+            stack.close()
+        pairs = _digests(real, names, known)
+        settled = pairs[:, (pairs != _UNKNOWN).all(0)]
+        settled = settled[:, settled[0].argsort()]
+        if settled.size and not np.array_equal(settled, known):
+            with suppress(UserError, OSError), atomic_write(memo) as scratch, scratch.open("wb") as file:
+                np.savez(file, pairs=settled)
+    return pairs[1]

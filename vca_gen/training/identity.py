@@ -1,0 +1,89 @@
+"""What makes a run this run, and whether a command may resume it."""
+
+import logging
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+from vca_gen.attention.registry import options_by_mixer
+from vca_gen.data.examples import CONTENT, Examples
+from vca_gen.data.order import batch_indices
+from vca_gen.diffusion.flow import FlowConfig
+from vca_gen.runtime.content import digest_array
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.files import user_path
+from vca_gen.runtime.settings import as_items, differences
+from vca_gen.runtime.tensor_files import checksum_of
+from vca_gen.training.checkpoints import Saved
+from vca_gen.training.config import RunConfig
+from vca_gen.training.recipe import Recipe
+from vca_gen.weights.card import LoadedWeights, ModelCard
+from vca_gen.weights.loading import LoadConfig, load_weights, run_checkpoints
+
+log = logging.getLogger(__name__)
+PLUGINS = "the plugins' code"
+# The keys that `--allow-changed` can lift.
+_CONTENTS = {"data": CONTENT, "plugin": PLUGINS}
+_FIXED_SETTINGS = [name for name in (*Recipe.model_fields, *FlowConfig.model_fields) if name != "sample_eps"]
+
+
+def identity(config: RunConfig, card: ModelCard, examples: Examples) -> dict[str, Any]:
+    """Everything whose change would make the rest of the run another run."""
+    model = card.model
+    described = {"model": model.name, "attention": model.attention, "attention_options": model.attention_options}
+    fixed = config.model_dump(mode="json", include=set(_FIXED_SETTINGS))
+    return described | examples.identity | fixed | {PLUGINS: config.plugin_digests()}
+
+
+def seen_so_far(examples: Examples, recipe: Recipe, step: int) -> str | None:
+    """A digest of the files that the first `step` steps have read, while some have not been read."""
+    count = step * recipe.global_batch_size
+    if examples.digests is None or not 0 < count < len(examples):
+        return None
+    return digest_array(examples.digests[batch_indices(len(examples), count, recipe.global_seed, 0).numpy()])
+
+
+def check_resume(saved: Saved, now: dict[str, Any], allowed: Collection[str] = ()) -> None:
+    recorded, folder = saved.training["identity"], saved.path.parents[1]
+    # A run that predates a setting or an option was trained under its default.
+    defaults = RunConfig.model_construct().model_dump(mode="json", include=set(_FIXED_SETTINGS))
+    options = options_by_mixer(as_items(recorded["attention"]), recorded["attention_options"])
+    before = now | defaults | recorded | {"attention_options": options}
+    if CONTENT not in recorded:
+        log.warning(
+            "%s is of format version 1, which knows its data by file names alone. See that they are the same.",
+            saved.path,
+        )
+    for key in (_CONTENTS[name] for name in allowed):
+        before[key] = now.get(key)
+    if changed := differences(before, now):
+        liftable = [name for name, key in _CONTENTS.items() if before.get(key) != now.get(key)]
+        mend = (
+            f"pass --allow-changed {' '.join(liftable)} to go on regardless" if len(liftable) == len(changed) else None
+        )
+        raise UserError(
+            f"Cannot resume {folder}: {'; '.join(changed)}. Restore what changed, or "
+            f"{mend or f'start a new --run-dir with --init-from {folder}'}."
+        )
+
+
+def describe_start(start: LoadedWeights) -> dict[str, str]:
+    weights = {name: tensor.contiguous() for name, tensor in start.tensors.items()}
+    return {"file": start.path.name, "weights": f"{checksum_of(weights):08x}"}
+
+
+def check_start(saved: Saved, asked: str, config: RunConfig) -> None:
+    """Holds a resuming command's --init-from to the weights that the run began with, as far as they can be seen."""
+    recorded, path = saved.training.get("start"), user_path(asked)
+    if recorded and path.exists():
+        # A run that has trained on since still holds the checkpoint that this one began with.
+        source = next((file for file in run_checkpoints(path) if file.name == recorded["file"]), path)
+        start = load_weights(source, LoadConfig(family=config.family, num_heads=config.num_heads))
+        same = describe_start(start)["weights"] == recorded["weights"]
+    else:
+        same = path.name == Path(saved.training["settings"].get("init_from") or "").name
+    if not same:
+        raise UserError(
+            f"This run did not start from {asked} as it is now. To start from that, give a new --run-dir. To go on "
+            "with this run, leave --init-from out."
+        )
