@@ -51,7 +51,7 @@ def run_block(width, heads, dtype, side=16, batch=1, tiles=None):
     block = Block(width, VisualContrastAttention(width, heads))
     set_backend(block, "triton", tiles)
     stream = torch.zeros(batch, side * side, width, requires_grad=True)
-    with mock.patch.object(HasKernels, "obstacle", return_value=None), torch.autocast("cpu", dtype):
+    with mock.patch.object(HasKernels, "why_plain", return_value=None), torch.autocast("cpu", dtype):
         out = block(stream, torch.zeros(batch, width), (side, side))
     out.sum().backward()
 

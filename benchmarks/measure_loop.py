@@ -10,10 +10,10 @@ from pathlib import Path
 
 from measure_scale import write_synthetic_cache
 
+from vca_gen.bench.contenders import our_training_step
+from vca_gen.bench.timing import measure
 from vca_gen.models.config import ModelConfig, shape_of
 from vca_gen.runtime.precision import default_device, device_name
-from vca_gen.studies.contenders import our_training_step
-from vca_gen.studies.timing import measure
 from vca_gen.training.speed import SpeedConfig
 from vca_gen.training.tracking import read_metrics
 from vca_gen.training.train import train

@@ -1,5 +1,6 @@
 """Whatever resumes or reuses work knows its inputs by content."""
 
+import copy
 import json
 import os
 import shutil
@@ -50,7 +51,7 @@ def own_registry(monkeypatch):
     from vca_gen.attention import registry
     from vca_gen.runtime import plugins
 
-    monkeypatch.setattr(registry, "_MIXERS", dict(registry._MIXERS))
+    monkeypatch.setattr(registry, "_MIXERS", copy.copy(registry._MIXERS))
     monkeypatch.setattr(plugins, "_LOADED", {})
 
 
@@ -83,8 +84,8 @@ def change_one_pixel(path, random):
     ],
 )
 def test_a_rerun_notices_any_one_changed_pixel(images, capsys, command, changed, named, seed):
-    for copy in ("held", "real"):
-        shutil.copytree("set", copy)
+    for name in ("held", "real"):
+        shutil.copytree("set", name)
     cli(*command)
     random = np.random.default_rng(seed)
     change_one_pixel(Path(changed, *images[random.integers(21)].parts[1:]), random)
@@ -221,7 +222,7 @@ def test_a_changed_held_out_set_is_named(images, capsys):
 def test_a_setting_that_a_run_predates_is_held_to_its_default(sit_run):
     saved = Checkpoints(sit_run).newest()
     now = json.loads(json.dumps(saved.training["identity"]))
-    del saved.training["identity"]["weight_decay"], saved.training["identity"]["attention_options"]["vca"]["joint"]
+    del saved.training["identity"]["weight_decay"]
     identity.check_resume(saved, now)
     with pytest.raises(ValueError, match=r"weight_decay was 0\.0 and is now 0\.1"):
         identity.check_resume(saved, now | {"weight_decay": 0.1})

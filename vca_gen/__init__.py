@@ -1,27 +1,67 @@
-"""Class-conditional image generation with DiT, SiT and Visual-Contrast Attention."""
+"""Class-conditional image generation with DiT, SiT and Visual-Contrast Attention. docs/api.md describes these names."""
 
-from vca_gen.attention.projected import ProjectedMixer
-from vca_gen.attention.registry import Site, list_attentions, register_attention
-from vca_gen.attention.swap import swap_attention
-from vca_gen.attention.vca import VisualContrastAttention
-from vca_gen.generation.pipeline import Pipeline
-from vca_gen.models.backbone import create_model
-from vca_gen.ops.backend import set_backend
-from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.settings import Settings
-from vca_gen.weights.loading import load_model
+import importlib
+from typing import TYPE_CHECKING, Any
 
-__all__ = [
-    "Pipeline",
-    "ProjectedMixer",
-    "Settings",
-    "Site",
-    "UserError",
-    "VisualContrastAttention",
-    "create_model",
-    "list_attentions",
-    "load_model",
-    "register_attention",
-    "set_backend",
-    "swap_attention",
-]
+__version__ = "0.2.0"
+
+# Each is imported when it is first used, so that `vca-gen --help` need not wait for torch.
+_MODULES = {
+    "api.jobs": ("Evaluation", "evaluate", "open_dataset", "train"),
+    "attention.projected": ("ProjectedMixer",),
+    "attention.registry": ("Site", "list_attentions", "register_attention"),
+    "attention.swap": ("swap_attention",),
+    "attention.vca": ("VisualContrastAttention",),
+    "data.dataset": ("Dataset",),
+    "diffusion.base": ("Batch", "Objective"),
+    "diffusion.ddpm": ("DiffusionObjective",),
+    "diffusion.flow": ("FlowConfig", "FlowObjective"),
+    "diffusion.objective": ("ObjectiveSite", "list_objectives", "register_objective"),
+    "diffusion.sampling": ("solve",),
+    "generation.pipeline": ("Pipeline",),
+    "metrics.frechet": ("Gaussian", "frechet_distance"),
+    "metrics.inception_score": ("inception_score",),
+    "metrics.manifolds": ("precision_and_recall",),
+    "models.backbone": ("create_model",),
+    "ops.backend": ("set_backend",),
+    "runtime.errors": ("UserError",),
+    "runtime.settings": ("Settings",),
+    "training.optimizers": ("Optimizer", "register_optimizer"),
+    "weights.loading": ("load_model",),
+}
+_HOMES = {name: module for module, names in _MODULES.items() for name in names}
+__all__ = sorted(_HOMES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module 'vca_gen' has no attribute '{name}'")
+    return getattr(importlib.import_module(f"vca_gen.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})
+
+
+if TYPE_CHECKING:
+    from vca_gen.api.jobs import Evaluation, evaluate, open_dataset, train
+    from vca_gen.attention.projected import ProjectedMixer
+    from vca_gen.attention.registry import Site, list_attentions, register_attention
+    from vca_gen.attention.swap import swap_attention
+    from vca_gen.attention.vca import VisualContrastAttention
+    from vca_gen.data.dataset import Dataset
+    from vca_gen.diffusion.base import Batch, Objective
+    from vca_gen.diffusion.ddpm import DiffusionObjective
+    from vca_gen.diffusion.flow import FlowConfig, FlowObjective
+    from vca_gen.diffusion.objective import ObjectiveSite, list_objectives, register_objective
+    from vca_gen.diffusion.sampling import solve
+    from vca_gen.generation.pipeline import Pipeline
+    from vca_gen.metrics.frechet import Gaussian, frechet_distance
+    from vca_gen.metrics.inception_score import inception_score
+    from vca_gen.metrics.manifolds import precision_and_recall
+    from vca_gen.models.backbone import create_model
+    from vca_gen.ops.backend import set_backend
+    from vca_gen.runtime.errors import UserError
+    from vca_gen.runtime.settings import Settings
+    from vca_gen.training.optimizers import Optimizer, register_optimizer
+    from vca_gen.weights.loading import load_model

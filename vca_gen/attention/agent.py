@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from vca_gen.attention.projected import Grid, ProjectedMixer, convolve_tokens, depthwise_conv, pool_tokens
 from vca_gen.attention.registry import Site, register_attention
-from vca_gen.ops.vca_reference import join_heads, split_heads
+from vca_gen.ops.tokens import join_heads, split_heads
 from vca_gen.runtime.limits import MOST_POOL_CELLS
 from vca_gen.runtime.settings import Settings
 

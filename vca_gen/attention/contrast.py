@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor, nn
 
-from vca_gen.ops.vca_reference import at_least_fp32
+from vca_gen.ops.norms import at_least_fp32
 
 
 class Contrast(nn.Module):

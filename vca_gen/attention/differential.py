@@ -6,7 +6,8 @@ from torch import Tensor
 from vca_gen.attention.contrast import Contrast
 from vca_gen.attention.projected import Grid, ProjectedMixer
 from vca_gen.attention.registry import Site, register_attention
-from vca_gen.ops.vca_reference import at_least_fp32, join_heads, rms_norm
+from vca_gen.ops.norms import at_least_fp32, rms_norm
+from vca_gen.ops.tokens import join_heads
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.settings import Settings
 
@@ -22,7 +23,7 @@ class DifferentialAttention(ProjectedMixer):
         if options.halve_heads and site.num_heads % 2:
             raise UserError(f"{site.num_heads} heads cannot be halved. Set the option halve_heads to false.")
         super().__init__(site.dim, site.num_heads // (2 if options.halve_heads else 1))
-        self.contrast = Contrast(self.head_dim // 2, self.head_dim, site.depth)
+        self.contrast = Contrast(self.head_dim // 2, self.head_dim, site.block_index)
 
     def mix(self, qkv: Tensor, grid: Grid) -> Tensor:
         q, k, v = self.heads(qkv)

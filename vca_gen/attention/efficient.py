@@ -4,7 +4,7 @@ from torch import Tensor
 
 from vca_gen.attention.projected import Grid, ProjectedMixer
 from vca_gen.attention.registry import NoOptions, Site, register_attention
-from vca_gen.ops.vca_reference import join_heads
+from vca_gen.ops.tokens import join_heads
 
 
 @register_attention("efficient")

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from vca_gen.attention.projected import Grid, convolve_tokens, depthwise_conv
 from vca_gen.attention.registry import Site, create_attention, options_class, register_attention
-from vca_gen.ops.vca_reference import from_grid, to_grid
+from vca_gen.ops.tokens import from_grid, to_grid
 from vca_gen.runtime.limits import MOST_MIXER_SIZE
 from vca_gen.runtime.settings import Settings
 
@@ -69,7 +69,6 @@ class ConceptTransformation(nn.Module):
         self.position = depthwise_conv(dim)
         self.assign = nn.Linear(dim, concepts, bias=False)
         self.transform = nn.Linear(dim, dim)
-        # Not a Linear, which the backbone would initialise away from zero.
         self.back_weight, self.back_bias = nn.Parameter(torch.zeros(dim, dim)), nn.Parameter(torch.zeros(dim))
 
     def forward(self, tokens: Tensor, grid: Grid) -> Tensor:

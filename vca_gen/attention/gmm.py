@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from vca_gen.attention.projected import Grid, pool_tokens
 from vca_gen.attention.registry import Site, register_attention
-from vca_gen.ops.vca_reference import at_least_fp32, join_heads, split_heads
+from vca_gen.ops.norms import at_least_fp32
+from vca_gen.ops.tokens import join_heads, split_heads
 from vca_gen.runtime.limits import MOST_MIXER_SIZE, MOST_POOL_CELLS
 from vca_gen.runtime.settings import Settings
 

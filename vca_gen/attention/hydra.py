@@ -5,7 +5,7 @@ from torch import Tensor
 
 from vca_gen.attention.projected import Grid, ProjectedMixer
 from vca_gen.attention.registry import NoOptions, Site, register_attention
-from vca_gen.ops.vca_reference import at_least_fp32
+from vca_gen.ops.norms import at_least_fp32
 
 
 @register_attention("hydra")

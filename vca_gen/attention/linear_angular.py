@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from vca_gen.attention.projected import Grid, ProjectedMixer
 from vca_gen.attention.registry import Site, register_attention
-from vca_gen.ops.vca_reference import join_heads
+from vca_gen.ops.tokens import join_heads
 from vca_gen.runtime.settings import Settings
 
 _TAPS, _SPARSE_THRESHOLD = 9, 0.02

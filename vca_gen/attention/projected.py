@@ -6,14 +6,19 @@ import torch
 from torch import Tensor, nn
 
 from vca_gen.ops.depthwise import shifted_sums
-from vca_gen.ops.vca_reference import average_pool, from_grid, split_heads, to_grid
+from vca_gen.ops.tokens import average_pool, from_grid, split_heads, to_grid
 from vca_gen.runtime.errors import UserError
 
 Grid = tuple[int, ...]
 
 
 class ProjectedMixer(nn.Module):
-    """A mixer between the usual `qkv` and `proj` layers. A subclass writes `mix`."""
+    """A mixer between the usual `qkv` and `proj` layers. A subclass writes `mix`.
+
+    Args:
+        dim: The width of a token.
+        num_heads: The number of heads, which must divide it.
+    """
 
     def __init__(self, dim: int, num_heads: int) -> None:
         super().__init__()

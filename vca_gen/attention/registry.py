@@ -2,52 +2,59 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 from torch import nn
 
 from vca_gen.runtime.errors import UserError, suggestion
+from vca_gen.runtime.registry import Builder, Registry
+from vca_gen.runtime.registry import NoOptions as NoOptions
 from vca_gen.runtime.settings import Settings, as_items
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class Site:
-    """Where a mixer will stand."""
+    """Where a mixer will stand.
+
+    Args:
+        dim: The width of a token.
+        num_heads: The number of heads.
+        grid: The sides of the token grid.
+        block_index: The block's place in the model, from 0.
+        depth: The first release's name for `block_index`.
+    """
 
     dim: int
     num_heads: int
     grid: tuple[int, ...]
-    depth: int = 0
-    """The block's index, from 0."""
+    block_index: int
+
+    def __init__(
+        self, dim: int, num_heads: int, grid: tuple[int, ...], block_index: int = 0, depth: int | None = None
+    ) -> None:
+        vars(self).update(dim=dim, num_heads=num_heads, grid=grid, block_index=block_index if depth is None else depth)
+
+    @property
+    def depth(self) -> int:
+        return self.block_index
 
 
-class NoOptions(Settings):
-    pass
-
-
-Builder = TypeVar("Builder", bound=Callable[[Site, Any], nn.Module])
-_MIXERS: dict[str, tuple[Callable[[Site, Any], nn.Module], type[Settings]]] = {}
-
-
-def _origin(builder: Any) -> tuple[str, str]:
-    return getattr(builder, "__module__", ""), getattr(builder, "__qualname__", "")
+_MIXERS = Registry("attention")
 
 
 def register_attention(name: str, options: type[Settings] = NoOptions) -> Callable[[Builder], Builder]:
-    """Registers a class or function that takes (site, options) and gives a module called as (tokens, grid)."""
+    """A decorator for a class or function that takes (site, options) and gives a module called as (tokens, grid).
 
-    def register(builder: Builder) -> Builder:
-        # The same definition may run again, as a notebook's cell or an edited plugin does.
-        if name in _MIXERS and _origin(_MIXERS[name][0]) != _origin(builder):
-            raise UserError(f"An attention named '{name}' is already registered.")
-        _MIXERS[name] = builder, options
-        return builder
-
-    return register
+    Args:
+        name: What `--attention` calls it.
+        options: The class of its `--attention-options`.
+    """
+    return _MIXERS.register(name, options)
 
 
 def list_attentions() -> list[str]:
+    """The names that `--attention` takes."""
     return sorted(_MIXERS)
 
 
@@ -64,11 +71,6 @@ MixerPattern = Annotated[str, BeforeValidator(mixer_names)]
 
 
 def options_class(name: str) -> type[Settings]:
-    if name not in _MIXERS:
-        raise UserError(
-            f"Unknown attention '{name}'.{suggestion(name, _MIXERS)} Known: {', '.join(list_attentions())}. "
-            "A mixer of your own needs --plugin MODULE."
-        )
     return _MIXERS[name][1]
 
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from vca_gen.attention.projected import Grid, ProjectedMixer, convolve_tokens, depthwise_conv
 from vca_gen.attention.registry import Site, register_attention
-from vca_gen.ops.vca_reference import join_heads
+from vca_gen.ops.tokens import join_heads
 from vca_gen.runtime.settings import Settings
 
 

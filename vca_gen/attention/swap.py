@@ -48,7 +48,7 @@ def _is_active(layer: nn.Module | None) -> bool:
     return layer is not None and not isinstance(layer, nn.Identity)
 
 
-def _timm_obstacle(model: Any, attention: Any) -> str | None:
+def _why_not_swappable(model: Any, attention: Any) -> str | None:
     if type(attention).__name__ != "Attention" or getattr(attention, "qkv", None) is None:
         return f"its blocks use {type(attention).__name__}, not timm's plain Attention"
     if any(_is_active(getattr(attention, name, None)) for name in ("q_norm", "k_norm", "norm", "gate")):
@@ -72,9 +72,11 @@ def _drop_in(site: Site, inputs: list[Any], output: Any, dropout: nn.Module, opt
 
 
 def swap_attention(model: Model, **options: Any) -> Model:
-    """Swaps every block in place and returns the model. `options` are the fields of `VCAOptions`.
+    """Swaps every block in place and returns the model. The new parameters are untrained, so it needs fine-tuning.
 
-    The new parameters are untrained, so the model needs fine-tuning. On an error it is left as it was.
+    Args:
+        model: A timm ViT or DeiT, or diffusers' DiT. On an error it is left as it was.
+        **options: The fields of `VCAOptions`, such as `pool`.
     """
     host: Any = model
     refusal = f"Cannot swap the attention of this {type(model).__name__}"
@@ -85,7 +87,7 @@ def swap_attention(model: Model, **options: Any) -> Model:
         blocks, slot, patches = host.blocks, "attn", host.patch_embed
         for depth, block in enumerate(blocks):
             old: Any = getattr(block, slot, block)
-            if reason := _timm_obstacle(host, old):
+            if reason := _why_not_swappable(host, old):
                 raise UserError(f"{refusal}: {reason}.")
             site = Site(old.proj.out_features, old.num_heads, tuple(patches.grid_size), depth)
             layers.append(_drop_in(site, [old.qkv], old.proj, old.proj_drop, options))

@@ -14,6 +14,7 @@ from vca_gen.attention.registry import Site, register_attention
 from vca_gen.ops import vca_reference as plain
 from vca_gen.ops.backend import HasKernels
 from vca_gen.ops.tiles import VCA_TILES
+from vca_gen.ops.tokens import average_pool, from_grid, join_heads, split_heads, to_grid
 from vca_gen.ops.vca_fused import HEAD_SIZES, MOST_CELLS, fused_vca
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.limits import MOST_POOL_CELLS
@@ -64,9 +65,14 @@ def default_pool(grid: Grid) -> Grid:
 
 
 class VisualContrastAttention(ProjectedMixer, HasKernels):
-    """Call it as `layer(tokens, grid)`. Tokens beyond the grid's count are a prefix.
+    """Call it as `layer(tokens, grid)`. Tokens beyond the grid's count are a prefix, such as a class token.
 
-    A pool of three sides takes volumes. `options` are the other fields of `VCAOptions`.
+    Args:
+        dim: The width of a token.
+        num_heads: The number of heads.
+        pool: The grid of contrast tokens. One of three sides takes volumes.
+        depth: The block's index from 0, which sets lambda's first value.
+        **options: The other fields of `VCAOptions`, such as `local` and `joint`.
     """
 
     kernel_name, tile_choices = "VCA", tuple(VCA_TILES)
@@ -89,7 +95,7 @@ class VisualContrastAttention(ProjectedMixer, HasKernels):
         dense_conv = nn.Conv2d if len(self.pool) == 2 else nn.Conv3d
         self.reduce = dense_conv(dim, dim, 3, stride=2, padding=1) if chosen.generator == "conv" else nn.Identity()
 
-    def shape_obstacle(self) -> str | None:
+    def why_not_covered(self) -> str | None:
         if self.generator != "avg" or self.streams != ("pool+embedding",) * 2 or None in (self.stage1, self.stage2):
             return "the kernels do not cover the ablations"
         if len(self.pool) != 2 or self.pool[0] * self.pool[1] > MOST_CELLS:
@@ -100,7 +106,7 @@ class VisualContrastAttention(ProjectedMixer, HasKernels):
         prefix = qkv.shape[1] - math.prod(grid)
         if len(grid) != len(self.pool) or prefix < 0:
             raise UserError(f"The grid {grid} does not fit {qkv.shape[1]} tokens and the pool {self.pool}.")
-        if self.obstacle(qkv.device, qkv.dtype):
+        if self.why_plain(qkv.device, qkv.dtype):
             return self._mix_plainly(qkv, grid)
         assert self.stage1 is not None and self.stage2 is not None and self.embedding is not None
         lams, gains = (torch.stack(pair) for pair in zip(self.stage1(), self.stage2(), strict=True))
@@ -109,11 +115,11 @@ class VisualContrastAttention(ProjectedMixer, HasKernels):
         return fused_vca(qkv, self.embedding, lams, gains, local, *options)
 
     def _pooled(self, queries: Tensor, grid: Grid) -> Tensor:
-        image = self.reduce(plain.to_grid(queries, grid))
+        image = self.reduce(to_grid(queries, grid))
         if self.generator == "max":
             largest = F.adaptive_max_pool2d if len(grid) == 2 else F.adaptive_max_pool3d
-            return plain.from_grid(largest(image, self.pool))
-        return plain.from_grid(plain.average_pool(image, self.pool))
+            return from_grid(largest(image, self.pool))
+        return from_grid(average_pool(image, self.pool))
 
     def _contrast_tokens(self, pooled: Tensor) -> Tensor:
         """t+ and then t-, by head."""
@@ -122,7 +128,7 @@ class VisualContrastAttention(ProjectedMixer, HasKernels):
             tokens = pooled if "pool" in stream else torch.zeros_like(pooled)
             if self.embedding is not None and "embedding" in stream:
                 tokens, row = (tokens + self.embedding[row]).to(pooled.dtype), row + 1
-            streams.append(plain.split_heads(tokens, self.num_heads))
+            streams.append(split_heads(tokens, self.num_heads))
         if self.differential:
             first_half = torch.arange(self.head_dim, device=pooled.device) < self.head_dim // 2
             streams = [streams[0] * first_half, streams[1] * ~first_half]
@@ -131,11 +137,11 @@ class VisualContrastAttention(ProjectedMixer, HasKernels):
     def _mix_plainly(self, qkv: Tensor, grid: Grid) -> Tensor:
         # One split serves every use, so that the backward pass joins three gradients once and pads none with zeros.
         queries, _, values = parts = qkv.chunk(3, dim=-1)
-        q, k, v = (plain.split_heads(part, self.num_heads) for part in parts)
+        q, k, v = (split_heads(part, self.num_heads) for part in parts)
         pooled = self._pooled(queries, grid)
         contrast = self._contrast_tokens(pooled)
         if self.stage1 is None:
-            summary = F.scaled_dot_product_attention(plain.split_heads(pooled, self.num_heads), k, v)
+            summary = F.scaled_dot_product_attention(split_heads(pooled, self.num_heads), k, v)
         else:
             lam, gain = self.stage1()
             summary = plain.summarise(contrast, k, v, lam, gain, self.stage1_scale)
@@ -144,7 +150,7 @@ class VisualContrastAttention(ProjectedMixer, HasKernels):
         else:
             lam, gain = self.stage2()
             heads = plain.read_out(q, contrast, summary, lam, gain, self.stage2_scale, self.joint)
-        mixed = plain.join_heads(heads)
+        mixed = join_heads(heads)
         return mixed if self.local is None else mixed + convolve_tokens(self.local, values, grid)
 
     def stage1_maps(self, tokens: Tensor, grid: Grid) -> tuple[Tensor, Tensor, Tensor]:
@@ -173,4 +179,6 @@ def _build(site: Site, options: VCAOptions) -> VisualContrastAttention:
     pool = options.pool or default_pool(site.grid)
     if len(pool) != len(site.grid):
         raise UserError(f"The pool {pool} needs as many sides as the token grid {site.grid}.")
-    return VisualContrastAttention(site.dim, site.num_heads, pool, site.depth, **options.model_dump(exclude={"pool"}))
+    return VisualContrastAttention(
+        site.dim, site.num_heads, pool, site.block_index, **options.model_dump(exclude={"pool"})
+    )

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from vca_gen.bench.run import BenchConfig, run_bench
 from vca_gen.cli.parsing import read_settings
-from vca_gen.studies.bench import BenchConfig, run_bench
 
 
 def run(summary: str, arguments: Sequence[str]) -> None:

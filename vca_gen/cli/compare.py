@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 
 from vca_gen.cli.parsing import read_settings
+from vca_gen.comparison.run import CompareConfig, compare
 from vca_gen.runtime.processes import current_processes
-from vca_gen.studies.compare import CompareConfig, compare
 
 
 def run(summary: str, arguments: Sequence[str]) -> None:

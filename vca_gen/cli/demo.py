@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
+from vca_gen.api.demo import DemoConfig, run_demo
 from vca_gen.cli.parsing import read_settings
-from vca_gen.studies.demo import DemoConfig, run_demo
 
 
 def run(summary: str, arguments: Sequence[str]) -> None:

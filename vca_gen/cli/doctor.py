@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from vca_gen.bench.doctor import DoctorConfig, run_doctor
 from vca_gen.cli.inspect import without_training_only
 from vca_gen.cli.parsing import read_settings
-from vca_gen.studies.doctor import DoctorConfig, run_doctor
 
 
 def run(summary: str, arguments: Sequence[str]) -> None:

@@ -12,6 +12,8 @@ from vca_gen.data.classes import class_index
 from vca_gen.data.images import open_image, to_array
 from vca_gen.diffusion.sampling import SamplerConfig, Share
 from vca_gen.generation.pipeline import Pipeline, PipelineConfig
+from vca_gen.inspection.contrast_maps import contrast_layers, draw_contrast_maps
+from vca_gen.inspection.named_model import NamedModelConfig
 from vca_gen.models.backbone import empty_model
 from vca_gen.models.config import ModelConfig
 from vca_gen.models.cost import multiply_adds, parameter_count
@@ -20,8 +22,6 @@ from vca_gen.runtime.outputs import Outputs
 from vca_gen.runtime.pictures import is_picture_of, picture_format
 from vca_gen.runtime.settings import Settings, UserPath, as_items
 from vca_gen.runtime.tables import markdown_table
-from vca_gen.studies.contrast_maps import contrast_layers, draw_contrast_maps
-from vca_gen.studies.named_model import NamedModelConfig
 from vca_gen.training.config import TrainConfig
 from vca_gen.weights.loading import load_weights
 
@@ -99,7 +99,6 @@ def run(summary: str, arguments: Sequence[str]) -> None:
         return
     loaded = load_weights(config.ckpt, config)
     print(_costs(loaded.card.model))
-    config.warn_of_idle(["attention", "attention_options"], "with --ckpt")
     if draws:
         picture_format(config.out)
         with Outputs([config.image, config.ckpt]) as outputs:

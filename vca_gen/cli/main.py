@@ -1,17 +1,14 @@
 """`vca-gen VERB`: dispatches, and turns a user's mistake into one plain message."""
 
 import importlib
-import importlib.metadata
 import io
 import logging
 import sys
 from collections.abc import Sequence
 
-import torch
-from tqdm import tqdm
-
+from vca_gen import __version__
 from vca_gen.runtime.errors import UserError, suggestion
-from vca_gen.runtime.processes import close_after_success
+from vca_gen.runtime.progress import say
 from vca_gen.training.signals import Interrupted
 
 VERBS = {
@@ -36,18 +33,30 @@ class _Messages(logging.Handler):
     """Writes above any progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        tqdm.write(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage(), sys.stderr)
+        say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
 
 
 def _dispatch(verb: str, arguments: Sequence[str]) -> None:
     if verb in ("-h", "--help"):
         print("usage: vca-gen VERB [flags]\n", *(f"  {name:10}{text}" for name, text in VERBS.items()), sep="\n")
     elif verb == "--version":
-        print(importlib.metadata.version("vca-gen"))
+        print(__version__)
     elif verb in VERBS:
         importlib.import_module(f"vca_gen.cli.{verb}").run(VERBS[verb], arguments)
+        importlib.import_module("vca_gen.runtime.processes").close_after_success()
     else:
         raise UserError(f"Unknown verb '{verb}'.{suggestion(verb, VERBS)} See vca-gen --help.")
+
+
+def _memory_advice(error: Exception, verb: str) -> str | None:
+    import torch
+
+    if isinstance(error, torch.OutOfMemoryError):
+        mend = "--micro-batch-size, or --activation-checkpointing" if verb in ("train", "compare") else "--batch-size"
+        return f"The GPU ran out of memory. Try a smaller {mend}."
+    if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
+        return "This machine ran out of memory. Try a smaller batch, image size or model."
+    return None
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -59,18 +68,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logger.addHandler(handler)
     try:
         _dispatch(verb, rest)
-        close_after_success()
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
-    except torch.OutOfMemoryError:
-        mend = "--micro-batch-size, or --activation-checkpointing" if verb in ("train", "compare") else "--batch-size"
-        print(f"error: The GPU ran out of memory. Try a smaller {mend}.", file=sys.stderr)
-        return 1
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and "can't allocate memory" not in str(error):
+        if not (advice := _memory_advice(error, verb)):
             raise
-        print("error: This machine ran out of memory. Try a smaller batch, image size or model.", file=sys.stderr)
+        print(f"error: {advice}", file=sys.stderr)
         return 1
     except Interrupted as stop:
         logger.info("Stopped. %s", stop)

@@ -1,4 +1,4 @@
-"""The words of the original samplers that are spelt differently here."""
+"""What sample and evaluate share: the original samplers' words that are spelt differently here, and help headings."""
 
 from typing import Any
 
@@ -13,6 +13,14 @@ HINTS = {
     "--likelihood": "Likelihoods are not supported.",
     "--tf32": "Use --precision tf32.",
     "--no-tf32": "Use --precision fp32.",
+}
+DRAWING_GROUPS = {
+    "The sampler": "sampler num_sampling_steps weights vae cfg_channels guidance_interval",
+    "Single samplers' options": "eta clip_denoised atol rtol diffusion_form diffusion_norm last_step last_step_size "
+    "sample_eps sampling_method",
+    "Speed and memory": "batch_size precision vae_precision compile backend cuda_graph",
+    "For a file that cannot describe itself": "family model num_heads num_classes image_size attention "
+    "attention_options path_type prediction loss_weight train_eps",
 }
 
 

@@ -1,19 +1,21 @@
 """Flags and config files, made from a class of settings. Values stay text until the settings convert them."""
 
 import argparse
-import logging
 import re
 import types
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from vca_gen.attention.registry import list_attentions, mixer_names
-from vca_gen.runtime.config_files import lay_over, merge, parse_yaml, read_config
+from vca_gen.api.settings import over_configs
+from vca_gen.api.settings import settings_from_file as settings_from_file
+from vca_gen.runtime.config_files import merge, parse_yaml
 from vca_gen.runtime.errors import UserError, suggestion
-from vca_gen.runtime.plugins import PluginConfig
-from vca_gen.runtime.settings import Settings, alternatives, as_items, as_list, flag
+from vca_gen.runtime.settings import Settings, alternatives, flag
 
-log = logging.getLogger(__name__)
+_EVERY_VERB_S = {
+    "config": "A YAML file of these same settings, or a name from vca-gen configs. Flags beat it. May repeat.",
+    "plugin": "A module or .py file that registers a mixer, an objective or an optimiser. May repeat.",
+}
 
 
 class _Parser(argparse.ArgumentParser):
@@ -67,22 +69,6 @@ def _respelt(arguments: Sequence[str]) -> list[str]:
     return words
 
 
-def settings_from_file(name: str, settings: type[Settings]) -> dict[str, Any]:
-    values = {}
-    for key, value in read_config(name).items():
-        if key.startswith("no_") and key[3:] in settings.model_fields:
-            key, value = key[3:], not Switch.parse({"on": value}).on
-        field = settings.model_fields.get(key)
-        # An empty value means the default.
-        if value is not None or field is None or field.default is None:
-            values[key] = value
-    return values
-
-
-class Switch(Settings):
-    on: bool
-
-
 def read_settings(
     verb: str,
     summary: str,
@@ -91,24 +77,30 @@ def read_settings(
     positional: str | None = None,
     aliases: Mapping[str, Sequence[str]] = types.MappingProxyType({}),
     hints: Mapping[str, str] = types.MappingProxyType({}),
+    groups: Mapping[str, str] = types.MappingProxyType({}),
 ) -> dict[str, Any]:
-    """What the user chose, in config files and then in flags. `hints` explain words that the originals took."""
+    """What the user chose, in config files and then in flags. `hints` explain words that the originals took, and
+    `groups` list under each heading of the help its settings' names."""
     parser = _Parser(
         prog=f"vca-gen {verb}", usage=f"%(prog)s {f'[{positional.upper()}] ' if positional else ''}[flags]",
         description=f"{summary} An on|off flag also has a --no- form.",
         allow_abbrev=False, argument_default=argparse.SUPPRESS,
     )  # fmt: skip
-    parser.add_argument("--config", action="append", help="A YAML file or a shipped name. Flags beat it. May repeat.")
-    parser.add_argument("--plugin", action="append", help="A module or .py file that registers a mixer. May repeat.")
     # torch.distributed.launch passes it, and sets LOCAL_RANK too.
     parser.add_argument("--local-rank", help=argparse.SUPPRESS)
     if positional:
         parser.add_argument(
             "positional", nargs="?", metavar=positional.upper(), help=f"The same as {flag(positional)}."
         )
-    for name, field in reversed(settings.model_fields.items()):
-        if name != "plugin":
-            _add_flag(parser, name, field, aliases.get(name, ()))
+    left = list(dict.fromkeys([*reversed(settings.model_fields), *_EVERY_VERB_S]))
+    for title, names in {**groups, "Other flags" if groups else "Flags": " ".join(left)}.items():
+        group = parser.add_argument_group(title)
+        for name in (name for name in names.split() if name in left):
+            left.remove(name)
+            if name in _EVERY_VERB_S:
+                group.add_argument(flag(name), action="append", help=_EVERY_VERB_S[name])
+            else:
+                _add_flag(group, name, settings.model_fields[name], aliases.get(name, ()))
     namespace, unknown = parser.parse_known_args(_respelt(arguments))
     if unknown:
         word = unknown[0].partition("=")[0]
@@ -124,24 +116,7 @@ def read_settings(
             raise UserError(f"Unknown argument '{word}'. {hints.get(word, f'{flag(positional)} is already given.')}")
         given[positional] = word
     given.pop("local_rank", None)
-    values: dict[str, Any] = {}
-    for name in given.pop("config", []):
-        values = lay_over(values, settings_from_file(name, settings))
-    plugins = PluginConfig.parse(
-        {"plugin": [*as_list(values.pop("plugin", None)), *given.pop("plugin", [])]}
-    ).load_plugins()
-    given |= {"plugin": plugins} if plugins and "plugin" in settings.model_fields else {}
-    for name in given:
+    for name in given.keys() & settings.model_fields.keys():
         if dict in alternatives(settings.model_fields[name].annotation):
             given[name] = _mapping(given[name], name)
-    if {"run_dir", "results_dir"} <= given.keys():
-        log.warning("--run-dir is given, so --results-dir has no effect.")
-    if "attention" in given and isinstance(values.get("attention_options"), dict):
-        values["attention_options"] = _options_that_apply(values, mixer_names(given["attention"]))
-    return lay_over(values, given)
-
-
-def _options_that_apply(file: dict[str, Any], attention: str) -> dict[str, Any]:
-    """A file's plain options were written for the file's mixers, and leave with them."""
-    stays = set(as_items(mixer_names(file.get("attention", "vca")))) <= set(as_items(attention))
-    return {key: value for key, value in file["attention_options"].items() if stays or key in list_attentions()}
+    return over_configs(given, settings)

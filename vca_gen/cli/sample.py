@@ -8,7 +8,7 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
-from vca_gen.cli.original_flags import ALIASES, HINTS, OriginalFlags, with_sampler
+from vca_gen.cli.original_flags import ALIASES, DRAWING_GROUPS, HINTS, OriginalFlags, with_sampler
 from vca_gen.cli.parsing import read_settings
 from vca_gen.data.classes import caption, class_index, imagenet_classes
 from vca_gen.diffusion.sampling import SamplerConfig
@@ -27,6 +27,10 @@ log = logging.getLogger(__name__)
 _ORIGINAL_LABELS = [207, 360, 387, 974, 88, 979, 417, 279]
 _MOST_DEFAULT_CLASSES = 16
 _LONGEST_NAME_BYTES = 200
+_GROUPS = {
+    "Most grids need only these": "ckpt class_labels per_class cfg_scale seed out",
+    "The pictures": "columns sample_dir",
+} | DRAWING_GROUPS
 
 
 class SampleConfig(OriginalFlags, SamplerConfig, PipelineConfig):
@@ -101,7 +105,9 @@ def _draw(config: SampleConfig, folder: SampleFolder | None) -> None:
 
 
 def run(summary: str, arguments: Sequence[str]) -> None:
-    values = read_settings("sample", summary, SampleConfig, arguments, "ckpt", aliases=ALIASES, hints=HINTS)
+    values = read_settings(
+        "sample", summary, SampleConfig, arguments, "ckpt", aliases=ALIASES, hints=HINTS, groups=_GROUPS
+    )
     config = SampleConfig.parse(with_sampler(values))
     picture_format(config.out)
     folder = SampleFolder(config.sample_dir, "sample") if config.sample_dir else None

@@ -8,7 +8,20 @@ from vca_gen.training.train import train
 
 _HINTS = {"--ckpt": "To resume a run, give its folder as --run-dir. To start from other weights, use --init-from."}
 _HINTS["--resume"] = _HINTS["--ckpt"]
+GROUPS = {
+    "Most runs need only these": "data_path run_dir config model max_steps epochs global_batch_size "
+    "image_size vae dry_run",
+    "The model": "attention attention_options model_options init_from family num_heads",
+    "Reading the data": "channels flip exif_rotate skip_broken num_workers vae_precision num_classes cache_source",
+    "The optimiser": "lr optimizer lr_schedule warmup_steps decay_steps min_lr_ratio betas weight_decay max_grad_norm "
+    "ema_decay ema_warmup global_seed",
+    "The loss": "objective objective_options label_dropout path_type prediction loss_weight train_eps sample_eps",
+    "Saving and resuming": "results_dir ckpt_every save_every_minutes max_skipped_steps allow_changed",
+    "Watching the run": "log_every sample_every cfg_scale preview_steps val_path val_every val_samples score_ref "
+    "score_every score_samples features inception_weights dinov2_model tensorboard wandb",
+    "Speed and memory": "precision micro_batch_size activation_checkpointing compile backend cuda_graph",
+}
 
 
 def run(summary: str, arguments: Sequence[str]) -> None:
-    train(read_settings("train", summary, TrainConfig, arguments, hints=_HINTS))
+    train(read_settings("train", summary, TrainConfig, arguments, hints=_HINTS, groups=GROUPS))

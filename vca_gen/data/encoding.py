@@ -11,9 +11,8 @@ import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
-from tqdm import tqdm
 
-from vca_gen.data.examples import CONTENT, FolderExamples, ImageConfig
+from vca_gen.data.dataset import CONTENT, ImageConfig, ImageDataset
 from vca_gen.data.latent_cache import MANIFEST, PLAN, Manifest
 from vca_gen.data.shards import Shard, shard_path, write_shard
 from vca_gen.runtime.content import digest_array
@@ -22,6 +21,7 @@ from vca_gen.runtime.files import check_output, remove_partial_files, sole_write
 from vca_gen.runtime.limits import MOST_BATCH, BatchSize, Workers
 from vca_gen.runtime.prefetch import prefetch
 from vca_gen.runtime.processes import current_processes
+from vca_gen.runtime.progress import Progress
 from vca_gen.runtime.settings import UserPath, differences
 from vca_gen.runtime.tensor_files import DamagedFile
 
@@ -74,7 +74,7 @@ def _hold_to(recorded: Manifest, plan: Manifest, folder: Path) -> Manifest:
 
 @dataclass
 class _Encoder:
-    examples: FolderExamples
+    examples: ImageDataset
     config: EncodeConfig
     device: torch.device
 
@@ -122,7 +122,7 @@ class _Encoder:
     def write(self, shards: dict[int, range], show: bool) -> None:
         examples, size = self.examples, self.config.batch_size
         channels, *sides = examples.shape
-        with tqdm(total=sum(map(len, shards.values())), desc="encoding", unit=" images", disable=not show) as bar:
+        with Progress(total=sum(map(len, shards.values())), desc="encoding", unit=" images", disable=not show) as bar:
             for number, span in shards.items():
                 batches = [span[start : start + size] for start in range(0, len(span), size)]
                 rows, kept = [torch.empty(0, 2, 2 * channels, *sides)], []
@@ -160,7 +160,7 @@ def _finish(folder: Path, plan: Manifest, count: int) -> Manifest:
     return manifest
 
 
-def _plan_for(examples: FolderExamples, config: EncodeConfig) -> Manifest:
+def _plan_for(examples: ImageDataset, config: EncodeConfig) -> Manifest:
     described = {
         name: getattr(examples, name) for name in ("vae", "image_size", "shape", "class_names", "named_classes")
     }
@@ -179,7 +179,7 @@ def _plan_for(examples: FolderExamples, config: EncodeConfig) -> Manifest:
 def encode(config: EncodeConfig) -> Manifest:
     processes, out = current_processes(), config.out
     check_output(out, "--out", [config.data_path], folder=True)
-    examples = FolderExamples(config)
+    examples = ImageDataset(config)
     encoder, size = _Encoder(examples, config, processes.device), config.shard_size
     spans = [range(len(examples))[start : start + size] for start in range(0, len(examples), size)]
     with ExitStack() as stack:
@@ -189,7 +189,7 @@ def encode(config: EncodeConfig) -> Manifest:
 
         def my_missing() -> list[int]:
             mine = range(len(spans))[processes.rank :: processes.count]
-            shown = tqdm(mine, desc="checking shards", delay=2, leave=False, disable=not processes.is_main)
+            shown = Progress(mine, desc="checking shards", delay=2, leave=False, disable=not processes.is_main)
             return [
                 number
                 for number in shown

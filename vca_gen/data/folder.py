@@ -3,53 +3,28 @@
 import functools
 import logging
 import os
-import unicodedata
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
+from PIL import Image
 
-from vca_gen.data.images import BrokenImage, is_unreadable_picture, looks_like_image, open_image, to_array
+from vca_gen.data.images import is_unreadable_picture, looks_like_image, open_image
+from vca_gen.data.listing import composed, walk
 from vca_gen.data.own_folders import RUN_CONFIG as RUN_CONFIG
 from vca_gen.data.own_folders import RUN_HEADING as RUN_HEADING
 from vca_gen.data.own_folders import is_run_folder
+from vca_gen.data.source import ImageSource
+from vca_gen.data.source import ReadConfig as ReadConfig
 from vca_gen.runtime.content import file_digests
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import digest_of
-from vca_gen.runtime.settings import Settings
+from vca_gen.runtime.progress import Progress
 
 log = logging.getLogger(__name__)
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
-class ReadConfig(Settings):
-    exif_rotate: bool = True
-    """Turn photos upright as their EXIF says. The original scripts do not."""
-    skip_broken: bool = False
-    """Name an unreadable image and go on, rather than stop."""
-
-
-def _composed(name: str) -> str:
-    """macOS stores accents apart from their letters, and old archives hold names that are not UTF-8."""
-    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
-
-
-def _walk(folder: str, prefix: str = "", above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """Relative names of the visible files. Links are followed, except back into a folder above."""
-    real = os.path.realpath(folder)
-    if real in above or is_run_folder(Path(folder)):
-        return
-    with os.scandir(folder) as entries:
-        visible = [entry for entry in entries if not entry.name.startswith(".") and entry.name != "__MACOSX"]
-    for entry in sorted(visible, key=lambda entry: _composed(entry.name)):
-        if entry.is_dir():
-            yield from _walk(entry.path, f"{prefix}{entry.name}/", above | {real})
-        elif entry.is_file() or entry.is_symlink():
-            yield prefix + entry.name
-
-
-class ImageFolder:
+class ImageFolder(ImageSource):
     """Every image under `root`, in sorted order. With `by_class`, its top folder is its class."""
 
     def __init__(self, root: Path, config: ReadConfig, by_class: bool = True) -> None:
@@ -57,10 +32,10 @@ class ImageFolder:
             raise UserError(f"{root} is not a folder." if root.exists() else f"The folder {root} does not exist.")
         if is_run_folder(root):
             raise UserError(f"{root} is a training run, not a folder of images.")
-        self.root, self.config = root, config
-        self.files: list[str] = []
+        super().__init__(root, config)
+        self.files = []
         others: list[str] = []
-        for name in tqdm(_walk(str(root)), desc=f"listing {root.name}", unit=" files", delay=2, leave=False):
+        for name in Progress(walk(str(root)), desc=f"listing {root.name}", unit=" files", delay=2, leave=False):
             (self.files if looks_like_image(os.path.join(root, name)) else others).append(name)
         self._check_unreadable([name for name in others if is_unreadable_picture(name)])
         if not self.files:
@@ -73,14 +48,13 @@ class ImageFolder:
             self.files = [name for name in self.files if "/" in name]
         tops = [name.partition("/")[0] if "/" in name else root.resolve().name for name in self.files]
         indices = {top: index for index, top in enumerate(dict.fromkeys(tops))}
-        self.class_names = [_composed(top) for top in indices]
+        self.class_names = [composed(top) for top in indices]
         self.named_classes = "/" in self.files[0]
         """False for a flat folder, whose one class is merely called after it."""
         if by_class and len(indices) > 1 and {name.lower() for name in indices} <= _SPLITS:
             split = root / next((name for name in indices if name.lower().startswith("train")), tops[0])
             raise UserError(f"{root} holds the splits {', '.join(indices)}, not classes. Give one, such as {split}.")
         self.labels = np.array([indices[top] for top in tops])
-        self._reported: set[int] = set()
 
     def _check_unreadable(self, names: list[str]) -> None:
         if not names:
@@ -101,9 +75,6 @@ class ImageFolder:
             "Passing over %d picture(s) in a format that cannot be read, such as %s", len(names), self.root / names[0]
         )
 
-    def __len__(self) -> int:
-        return len(self.files)
-
     @functools.cached_property
     def digests(self) -> np.ndarray:
         """Of each file's content."""
@@ -111,26 +82,7 @@ class ImageFolder:
 
     def fingerprint(self) -> str:
         """Of the files' names, which fix their order and classes."""
-        return f"{len(self)} files, {digest_of([_composed(name) for name in self.files])[:12]}"
+        return f"{len(self)} files, {digest_of([composed(name) for name in self.files])[:12]}"
 
-    def read(self, index: int, size: int, channels: int) -> np.ndarray | None:
-        """The cropped pixels, or None for a broken image that the user asked to skip."""
-        try:
-            return to_array(open_image(self.root / self.files[index], self.config.exif_rotate), size, channels)
-        except BrokenImage as error:
-            if not self.config.skip_broken:
-                raise BrokenImage(f"{error}, or pass --skip-broken.") from None
-            if index not in self._reported:
-                self._reported.add(index)
-                log.error("Skipping: %s.", error)
-            return None
-
-    def common_size(self) -> int | None:
-        """The short side that images spread over the folder share, if they do share one."""
-        sides = set()
-        for name in self.files[:: len(self) // 32 + 1]:
-            try:
-                sides.add(min(open_image(self.root / name).size))
-            except BrokenImage:
-                continue  # Reading it for real reports it.
-        return sides.pop() if len(sides) == 1 else None
+    def open(self, index: int) -> Image.Image:
+        return open_image(self.root / self.files[index], self.config.exif_rotate)

@@ -4,15 +4,15 @@ import os
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from vca_gen.data.autoencoder import SD_CHANNELS, SD_SCALE, SD_STRIDE, SD_VAES
 from vca_gen.data.classes import default_class_names
-from vca_gen.data.examples import CONTENT, Examples
+from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.runtime.content import digest_array, file_digests
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import digest_of, read_json_object
 from vca_gen.runtime.limits import MOST_CLASSES
+from vca_gen.runtime.progress import Progress
 
 FAST_DIT_FEATURES, FAST_DIT_LABELS = "imagenet256_features", "imagenet256_labels"
 
@@ -24,7 +24,7 @@ def _load(path: Path) -> np.ndarray:
         raise UserError(f"{path} is not a readable .npy array: {error}.") from None
 
 
-class _ArrayFiles(Examples):
+class _ArrayFiles(Dataset):
     """One .npy file an example."""
 
     def __init__(
@@ -79,7 +79,7 @@ class FastDiTCache(_ArrayFiles):
                 f"{folder} has {len(names)} feature and {len(label_names)} label files, which do not pair up."
             )
         if num_classes is None:
-            scan = tqdm(names, desc="counting classes (--num-classes skips this)", delay=2, leave=False)
+            scan = Progress(names, desc="counting classes (--num-classes skips this)", delay=2, leave=False)
             num_classes = 1 + max(int(_load(self._labels / name).max()) for name in scan)
         super().__init__(
             folder / FAST_DIT_FEATURES, names, (1, SD_CHANNELS), num_classes, file_digests(self._labels, names)

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from vca_gen.data.examples import CONTENT, Examples
+from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.data.shards import Shard, damaged
 from vca_gen.data.shards import shard_path as shard_path
 from vca_gen.runtime.content import digest_array
@@ -85,7 +85,7 @@ def shard_index(path: Path) -> tuple[int, np.ndarray]:
     return shard.offset, shard.columns["labels"]
 
 
-class LatentCache(Examples):
+class LatentCache(Dataset):
     """A shard is checked when it is first used and a row whenever it is read, so that opening reads next to nothing."""
 
     def __init__(self, folder: Path) -> None:

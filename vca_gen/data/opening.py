@@ -3,10 +3,11 @@
 import logging
 from typing import Literal
 
-from vca_gen.data.autoencoder import PIXELS, SD_VAES, Autoencoder, load_autoencoder, vae_source
-from vca_gen.data.examples import Examples, FolderExamples, ImageConfig
+from vca_gen.data.autoencoder import PIXELS, Autoencoder, load_autoencoder, vae_source
+from vca_gen.data.dataset import Dataset, ImageConfig, ImageDataset
 from vca_gen.data.foreign_caches import FAST_DIT_FEATURES, FastDiTCache, RepaCache, repa_folder
 from vca_gen.data.latent_cache import PLAN, LatentCache, is_cache
+from vca_gen.data.vae_names import is_stable_diffusion
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.limits import ClassCount
 from vca_gen.runtime.settings import flag
@@ -21,7 +22,7 @@ class DataConfig(ImageConfig):
     """Who wrote a cache of .npy files with a dataset.json. The files cannot tell."""
 
 
-def _open_cache(config: DataConfig) -> Examples | None:
+def _open_cache(config: DataConfig) -> Dataset | None:
     path = config.data_path
     if is_cache(path):
         return LatentCache(path)
@@ -41,7 +42,7 @@ def _open_cache(config: DataConfig) -> Examples | None:
     return RepaCache(folder, config.num_classes)
 
 
-def _hold_to_settings(cache: Examples, config: DataConfig) -> None:
+def _hold_to_settings(cache: Dataset, config: DataConfig) -> None:
     recorded = {name: value for name, value in cache.identity.items() if name in ("image_size", "exif_rotate")}
     recorded |= {"channels": cache.shape[0]} if cache.vae == PIXELS else {}
     for name in config.model_fields_set & recorded.keys():
@@ -52,7 +53,7 @@ def _hold_to_settings(cache: Examples, config: DataConfig) -> None:
             )
     if "vae" in config.model_fields_set and (asked := vae_source(config.vae)) != cache.vae:
         # The two SD VAEs share an encoder, and another cache's maker may be kept anywhere.
-        trusted = {asked, cache.vae} <= set(SD_VAES.values()) or not isinstance(cache, LatentCache)
+        trusted = is_stable_diffusion(asked, cache.vae) or not isinstance(cache, LatentCache)
         if PIXELS in (asked, cache.vae) or not (
             trusted or load_autoencoder(asked).fingerprint() == cache.identity["vae"]
         ):
@@ -60,11 +61,11 @@ def _hold_to_settings(cache: Examples, config: DataConfig) -> None:
         cache.vae = asked
 
 
-def open_examples(config: DataConfig, loaded: Autoencoder | None = None) -> Examples:
+def open_examples(config: DataConfig, loaded: Autoencoder | None = None) -> Dataset:
     """`loaded` spares an image folder a second copy of the VAE."""
     examples = _open_cache(config)
     if examples is None:
-        examples = FolderExamples(config, loaded)
+        examples = ImageDataset(config, loaded)
     else:
         _hold_to_settings(examples, config)
     if not isinstance(examples, RepaCache):

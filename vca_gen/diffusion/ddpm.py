@@ -11,6 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vca_gen.diffusion.base import Objective
 from vca_gen.runtime.errors import UserError
 
 TRAINING_STEPS = 1000
@@ -57,8 +58,30 @@ def _discretised_log_likelihood(data: Tensor, mean: Tensor, log_variance: Tensor
     return (upper - lower).clamp(min=1e-12).log()
 
 
-class DiffusionObjective:
+class DiffusionObjective(Objective):
+    """DiT's objective: the noise's mean squared error, and a variational bound that trains the variance.
+
+    Args:
+        device: Where its tables start. Like any module, it can be moved.
+    """
+
+    family, samplers, clips_pixels = "DiT", ("ddpm", "ddim"), True
+    _table: Tensor
+
+    @staticmethod
+    def noise_level(t: float) -> float:
+        return t / (TRAINING_STEPS - 1)
+
+    @staticmethod
+    def time_at(noise_level: float) -> float:
+        return round(noise_level * (TRAINING_STEPS - 1))
+
+    @staticmethod
+    def check_sampling_steps(count: int) -> None:
+        respace(count)
+
     def __init__(self, device: torch.device | str = "cpu") -> None:
+        super().__init__()
         schedule = Schedule()
         columns = [
             schedule.alpha_bar.sqrt(),
@@ -67,7 +90,7 @@ class DiffusionObjective:
             schedule.least_log_variance,
             schedule.most_log_variance,
         ]
-        self._table = torch.stack(columns).float().to(device)
+        self.register_buffer("_table", torch.stack(columns).float().to(device), persistent=False)
 
     def times(self, uniform: Tensor) -> Tensor:
         return (uniform * TRAINING_STEPS).long().clamp(max=TRAINING_STEPS - 1)

@@ -1,6 +1,6 @@
 """SiT's interpolants and objective (Ma et al., arXiv 2401.08740).
 
-Time runs from 0, noise, to 1, data, as in SiT's code and against its paper: x = a(t) data + s(t) noise.
+Time runs from 0, noise, to 1, data, as in SiT's code and against its paper: x is a weighted sum of the two.
 """
 
 import math
@@ -10,6 +10,8 @@ import torch
 from pydantic import BeforeValidator, Field
 from torch import Tensor
 
+from vca_gen.diffusion.base import Objective
+from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.settings import Settings
 
 AnyCase = BeforeValidator(lambda value: str(value).lower())
@@ -18,6 +20,8 @@ _BETA_MIN, _BETA_RANGE = 0.1, 19.9
 
 
 class FlowConfig(Settings):
+    """What a SiT model's output means. It is saved with the weights, since its samplers need it."""
+
     path_type: Annotated[Literal["linear", "gvp", "vp"], AnyCase] = "linear"
     """SiT: the path from noise to data."""
     prediction: Annotated[Literal["velocity", "noise", "score"], AnyCase] = "velocity"
@@ -36,17 +40,22 @@ class FlowConfig(Settings):
 
 
 class PathPoint(NamedTuple):
-    """a, s and their time derivatives."""
+    """The weights of data and noise at one time, and how fast each changes."""
 
-    a: Tensor
-    s: Tensor
-    da: Tensor
-    ds: Tensor
+    data_weight: Tensor
+    noise_weight: Tensor
+    data_rate: Tensor
+    noise_rate: Tensor
 
     @property
-    def g(self) -> Tensor:
+    def score_weight(self) -> Tensor:
         """The score's coefficient in the velocity."""
-        return self.da / self.a * self.s**2 - self.s * self.ds
+        return self.data_rate / self.data_weight * self.noise_weight**2 - self.noise_weight * self.noise_rate
+
+    def __getattr__(self, name: str) -> Tensor:
+        """The first release's letters."""
+        letters = {"a": "data_weight", "s": "noise_weight", "da": "data_rate", "ds": "noise_rate", "g": "score_weight"}
+        return object.__getattribute__(self, letters.get(name, name))
 
 
 def path_at(path_type: str, t: Tensor) -> PathPoint:
@@ -55,15 +64,38 @@ def path_at(path_type: str, t: Tensor) -> PathPoint:
     if path_type == "gvp":
         sine, cosine = torch.sin(math.pi / 2 * t), torch.cos(math.pi / 2 * t)
         return PathPoint(sine, cosine, math.pi / 2 * cosine, -math.pi / 2 * sine)
-    log_a = -_BETA_RANGE * (1 - t) ** 2 / 4 - _BETA_MIN * (1 - t) / 2
-    a, s = log_a.exp(), (-torch.expm1(2 * log_a)).sqrt()
-    da = a * (_BETA_RANGE * (1 - t) + _BETA_MIN) / 2
-    return PathPoint(a, s, da, -a * da / s)
+    if path_type != "vp":
+        raise UserError(f"Unknown path type '{path_type}'.")
+    log_weight = -_BETA_RANGE * (1 - t) ** 2 / 4 - _BETA_MIN * (1 - t) / 2
+    data_weight, noise_weight = log_weight.exp(), (-torch.expm1(2 * log_weight)).sqrt()
+    data_rate = data_weight * (_BETA_RANGE * (1 - t) + _BETA_MIN) / 2
+    return PathPoint(data_weight, noise_weight, data_rate, -data_weight * data_rate / noise_weight)
 
 
-class FlowObjective:
-    def __init__(self, config: FlowConfig) -> None:
-        self.config = config
+def unknown_prediction(config: FlowConfig) -> UserError:
+    return UserError(f"Unknown prediction type '{config.prediction}'.")
+
+
+class FlowObjective(Objective):
+    """SiT's objective: the mean squared error of the velocity, the noise or the score along a path.
+
+    Args:
+        config: The path and the prediction. By default a linear path and the velocity.
+    """
+
+    family, samplers = "SiT", ("heun", "euler", "dopri5", "sde", "sde_heun")
+
+    def __init__(self, config: FlowConfig | None = None) -> None:
+        super().__init__()
+        self.config = config or FlowConfig()
+
+    @staticmethod
+    def noise_level(t: float) -> float:
+        return 1 - t
+
+    @staticmethod
+    def time_at(noise_level: float) -> float:
+        return 1 - noise_level
 
     def times(self, uniform: Tensor) -> Tensor:
         start, end = self.config.time_range(self.config.train_eps, vp_default=1e-5)
@@ -71,15 +103,20 @@ class FlowObjective:
 
     def noised(self, data: Tensor, noise: Tensor, t: Tensor) -> Tensor:
         point = path_at(self.config.path_type, t.view(-1, 1, 1, 1))
-        return point.a * data + point.s * noise
+        return point.data_weight * data + point.noise_weight * noise
 
     def loss(self, output: Tensor, data: Tensor, noise: Tensor, t: Tensor) -> Tensor:
         point = path_at(self.config.path_type, t.view(-1, 1, 1, 1))
         if self.config.prediction == "velocity":
-            return (output - point.da * data - point.ds * noise).square().mean((1, 2, 3))
-        error = (output - noise if self.config.prediction == "noise" else point.s * output + noise).square()
+            return (output - point.data_rate * data - point.noise_rate * noise).square().mean((1, 2, 3))
+        if self.config.prediction == "noise":
+            error = (output - noise).square()
+        elif self.config.prediction == "score":
+            error = (point.noise_weight * output + noise).square()
+        else:
+            raise unknown_prediction(self.config)
         if self.config.loss_weight == "velocity":
-            error = error * (point.g / point.s) ** 2
+            error = error * (point.score_weight / point.noise_weight) ** 2
         elif self.config.loss_weight == "likelihood":
-            error = error * point.g / point.s**2
+            error = error * point.score_weight / point.noise_weight**2
         return error.mean((1, 2, 3))

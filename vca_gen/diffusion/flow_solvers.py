@@ -9,12 +9,14 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from vca_gen.diffusion.flow import AnyCase, FlowConfig, PathPoint, path_at
+from vca_gen.diffusion.flow import AnyCase, FlowConfig, PathPoint, path_at, unknown_prediction
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.precision import widest_float
 from vca_gen.runtime.settings import Settings
 
-Drift = Callable[[Tensor, float], Tensor]
+# A function of the state and the time: a network's output, a velocity or an SDE's drift.
+TimedFunction = Callable[[Tensor, float], Tensor]
+Drift = TimedFunction  # Its name in the first release.
 DiffusionForm = Literal["constant", "sbdm", "sigma", "linear", "decreasing", "increasing-decreasing"]
 _SINGULAR_MARGIN = 1e-3
 
@@ -37,7 +39,7 @@ class SolverConfig(Settings):
 class FlowField:
     """Velocity and score, from a network that predicts either or the noise."""
 
-    def __init__(self, network: Drift, config: FlowConfig) -> None:
+    def __init__(self, network: TimedFunction, config: FlowConfig) -> None:
         self.network, self.config = network, config
 
     def point(self, t: float) -> PathPoint:
@@ -48,19 +50,22 @@ class FlowField:
 
     def velocity_and_score(self, x: Tensor, t: float) -> tuple[Tensor, Tensor]:
         output, point = self.network(x, t), self.point(t)
-        a, s, da, ds = map(float, point)
+        data_weight, noise_weight, data_rate, noise_rate = map(float, point)
         if self.config.prediction == "velocity":
-            return output, (a * output - da * x) / (s * (da * s - a * ds))
-        score = output if self.config.prediction == "score" else -output / s
-        return da / a * x + float(point.g) * score, score
+            determinant = data_rate * noise_weight - data_weight * noise_rate
+            return output, (data_weight * output - data_rate * x) / (noise_weight * determinant)
+        if self.config.prediction not in ("score", "noise"):
+            raise unknown_prediction(self.config)
+        score = output if self.config.prediction == "score" else -output / noise_weight
+        return data_rate / data_weight * x + float(point.score_weight) * score, score
 
     def diffusion(self, t: float, solver: SolverConfig) -> float:
         """w, where the SDE is dx = (velocity + w score) dt + sqrt(2 w) dW. The paper's w is twice this."""
         point, norm = self.point(t), solver.diffusion_norm
         return {
             "constant": norm,
-            "sbdm": norm * float(point.g),
-            "sigma": norm * float(point.s),
+            "sbdm": norm * float(point.score_weight),
+            "sigma": norm * float(point.noise_weight),
             "linear": norm * (1 - t),
             "decreasing": (norm * math.cos(math.pi * t) + 1) ** 2 / 4,
             "increasing-decreasing": norm * math.sin(math.pi * t) ** 2,
@@ -71,7 +76,7 @@ def _intervals(start: float, end: float, count: int) -> Iterable[tuple[float, fl
     return itertools.pairwise(torch.linspace(start, end, count + 1, dtype=torch.float64).tolist())
 
 
-def _advance(drift: Drift, x: Tensor, now: float, then: float, heun: bool) -> Tensor:
+def _advance(drift: TimedFunction, x: Tensor, now: float, then: float, heun: bool) -> Tensor:
     slope = drift(x, now)
     if heun:
         slope = (slope + drift(x + (then - now) * slope, then)) / 2
@@ -109,11 +114,11 @@ def solve_sde(
     if has_last_step and steps < 2:
         raise UserError("An SDE with a last step needs --num-sampling-steps of 2 or more.")
     if solver.diffusion_form == "sbdm" and flow.path_type != "vp":
-        start = start or flow.sample_eps or _SINGULAR_MARGIN  # g is infinite at 0
+        start = start or flow.sample_eps or _SINGULAR_MARGIN  # The score's weight is infinite at 0.
     if has_last_step:
         end = 1 - solver.last_step_size
     elif heun and end == 1:
-        end -= flow.sample_eps or _SINGULAR_MARGIN  # Heun looks at the end, where a velocity gives no score
+        end -= flow.sample_eps or _SINGULAR_MARGIN  # Heun looks at the end, where a velocity gives no score.
 
     def drift(state: Tensor, t: float) -> Tensor:
         velocity, score = field.velocity_and_score(state, t)
@@ -126,5 +131,5 @@ def solve_sde(
         return x
     if solver.last_step == "tweedie":
         point = field.point(end)
-        return (x + float(point.s) ** 2 * field.velocity_and_score(x, end)[1]) / float(point.a)
+        return (x + float(point.noise_weight) ** 2 * field.velocity_and_score(x, end)[1]) / float(point.data_weight)
     return _advance(drift if solver.last_step == "mean" else field.velocity, x, end, 1.0, heun=False)

@@ -1,12 +1,76 @@
-"""The family picks the objective: DiT is diffusion and SiT is flow."""
+"""The objectives that a run can train under, by name, and the plain one of each family."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
+from vca_gen.diffusion.base import Objective as Objective
 from vca_gen.diffusion.ddpm import DiffusionObjective
 from vca_gen.diffusion.flow import FlowConfig, FlowObjective
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.registry import Builder, NoOptions, Registry
+from vca_gen.runtime.settings import Settings
 
-Objective = DiffusionObjective | FlowObjective
+FAMILIES: dict[str, type[Objective]] = {"DiT": DiffusionObjective, "SiT": FlowObjective}
+PLAIN_NAMES = {"DiT": "diffusion", "SiT": "flow"}
+_OBJECTIVES = Registry("objective")
+
+
+@dataclass(frozen=True)
+class ObjectiveSite:
+    """The model that an objective will train."""
+
+    flow: FlowConfig
+    """The run's path and prediction, which a `FlowObjective` takes."""
+    shape: tuple[int, int, int]
+    """Of one example."""
+    width: int
+    depth: int
+    grid: tuple[int, int]
+    """Of the tokens."""
+
+
+def register_objective(name: str, options: type[Settings] = NoOptions) -> Callable[[Builder], Builder]:
+    """A decorator for a class or function that takes (site, options) and gives an `Objective`.
+
+    Args:
+        name: What `--objective` calls it.
+        options: The class of its `--objective-options`.
+    """
+    return _OBJECTIVES.register(name, options)
+
+
+def list_objectives() -> list[str]:
+    """The names that `--objective` takes."""
+    return sorted(_OBJECTIVES)
+
+
+def objective_options(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Every option spelt out, so that a later change of defaults cannot alter a run."""
+    return _OBJECTIVES[name][1].parse(given).model_dump(mode="json")
+
+
+def create_objective(name: str, family: str, site: ObjectiveSite, options: Mapping[str, Any]) -> Objective:
+    builder, options_class = _OBJECTIVES[name]
+    objective = builder(site, options_class.parse(options))
+    if not isinstance(objective, FAMILIES[family]):
+        raise UserError(f"--objective {name} cannot train a {family} model: it is no {FAMILIES[family].__name__}.")
+    if getattr(objective, "config", site.flow) != site.flow:
+        raise UserError(f"--objective {name} must keep the run's flow settings, which its samplers will use.")
+    return objective
+
+
+def has_flow(family: str) -> bool:
+    """Whether the settings of `FlowConfig` mean anything for the family, or for a model's name."""
+    return FAMILIES.get(family.partition("-")[0]) is FlowObjective
 
 
 def objective_for(family: str, flow: FlowConfig, device: torch.device) -> Objective:
-    return DiffusionObjective(device) if family == "DiT" else FlowObjective(flow)
+    """The family's plain objective. It gives the held-out loss, whatever the model was trained under."""
+    return _OBJECTIVES[PLAIN_NAMES[family]][0](ObjectiveSite(flow, (0, 0, 0), 0, 0, (0, 0)), NoOptions()).to(device)
+
+
+register_objective("diffusion")(lambda site, options: DiffusionObjective())
+register_objective("flow")(lambda site, options: FlowObjective(site.flow))

@@ -7,9 +7,10 @@ import torch
 from pydantic import BeforeValidator, Field, field_validator
 from torch import Tensor
 
-from vca_gen.diffusion.ddpm import TRAINING_STEPS, respace, sample_chain
+from vca_gen.diffusion.ddpm import DiffusionObjective, sample_chain
 from vca_gen.diffusion.flow import AnyCase, FlowConfig
-from vca_gen.diffusion.flow_solvers import Drift, FlowField, SolverConfig, solve_ode, solve_sde
+from vca_gen.diffusion.flow_solvers import FlowField, SolverConfig, TimedFunction, solve_ode, solve_sde
+from vca_gen.diffusion.objective import FAMILIES
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.limits import SamplingSteps
 from vca_gen.runtime.settings import as_items
@@ -17,14 +18,10 @@ from vca_gen.runtime.settings import as_items
 Network = Callable[[Tensor, Tensor, Tensor], Tensor]
 Sampler = Literal["ddpm", "ddim", "euler", "heun", "dopri5", "sde", "sde_heun"]
 Share = Annotated[float, Field(ge=0, le=1)]
-# The first of each is the default.
-SAMPLERS: dict[str, tuple[Sampler, ...]] = {
-    "DiT": ("ddpm", "ddim"),
-    "SiT": ("heun", "euler", "dopri5", "sde", "sde_heun"),
-}
-_SAMPLERS_WITH_OPTION: dict[str, tuple[Sampler, ...]] = {
+SAMPLERS = {family: objective.samplers for family, objective in FAMILIES.items()}
+_SAMPLERS_WITH_OPTION: dict[str, tuple[str, ...]] = {
     "eta": ("ddim",),
-    "clip_denoised": SAMPLERS["DiT"],
+    "clip_denoised": DiffusionObjective.samplers,
     **dict.fromkeys(("atol", "rtol"), ("dopri5",)),
     **dict.fromkeys(("diffusion_form", "diffusion_norm", "last_step", "last_step_size"), ("sde", "sde_heun")),
 }
@@ -34,7 +31,7 @@ class SamplerConfig(SolverConfig):
     sampler: Annotated[Sampler, AnyCase] | None = None
     """DiT: ddpm (default) or ddim. SiT: heun (default), euler, dopri5, sde or sde_heun."""
     num_sampling_steps: SamplingSteps = 250
-    """N steps are N steps. Heun calls the network twice in each, and dopri5 picks its own."""
+    """The number of solver steps. Heun calls the network twice in each, and dopri5 picks its own number."""
     cfg_channels: Annotated[Literal["all", "3"], AnyCase] = "all"
     """Guide every channel, or the first three as the original scripts do."""
     guidance_interval: Annotated[tuple[Share, Share], BeforeValidator(as_items)] = (0.0, 1.0)
@@ -56,9 +53,8 @@ class SamplerConfig(SolverConfig):
         sampler = self.sampler or SAMPLERS[family][0]
         if sampler not in SAMPLERS[family]:
             raise UserError(f"--sampler {sampler} is not for a {family} model. Use {', '.join(SAMPLERS[family])}.")
-        if family == "DiT":
-            respace(self.num_sampling_steps)
-        clip = (in_pixels and family == "DiT") if self.clip_denoised is None else self.clip_denoised
+        FAMILIES[family].check_sampling_steps(self.num_sampling_steps)
+        clip = (in_pixels and FAMILIES[family].clips_pixels) if self.clip_denoised is None else self.clip_denoised
         filled: dict[str, Any] = {"sampler": sampler, "clip_denoised": clip}
         return SamplerConfig.parse(self.part(SamplerConfig) | filled)
 
@@ -76,13 +72,13 @@ class SamplerConfig(SolverConfig):
 
 def guided(
     network: Network, family: str, labels: Tensor, null_label: int, scale: float, config: SamplerConfig
-) -> Drift:
+) -> TimedFunction:
     """The network as a function of x and t. Where guidance is off, the unconditional half is never computed."""
     both_labels = torch.cat([labels, torch.full_like(labels, null_label)])
     low, high = config.guidance_interval
 
     def field(x: Tensor, t: float) -> Tensor:
-        noise_level = t / (TRAINING_STEPS - 1) if family == "DiT" else 1 - t
+        noise_level = FAMILIES[family].noise_level(t)
         if scale == 1 or not low - 1e-9 <= noise_level <= high + 1e-9:
             return network(x, x.new_full((len(x),), t), labels)
         conditional, unconditional = network(torch.cat([x, x]), x.new_full((2 * len(x),), t), both_labels).chunk(2)
@@ -94,14 +90,38 @@ def guided(
 
 
 def integrate(
-    field: Drift, noise: Tensor, draw: Callable[[], Tensor], flow: FlowConfig, config: SamplerConfig
+    field: TimedFunction, noise: Tensor, draw: Callable[[], Tensor], flow: FlowConfig, config: SamplerConfig
 ) -> Tensor:
     """Carries noise to data with the sampler that `config` names."""
     assert config.sampler is not None
     steps = config.num_sampling_steps
-    if config.sampler in SAMPLERS["DiT"]:
+    if config.sampler in DiffusionObjective.samplers:
         eta = config.eta if config.sampler == "ddim" else None
         return sample_chain(field, noise, draw, steps, eta, bool(config.clip_denoised))
     if config.sampler.startswith("sde"):
         return solve_sde(FlowField(field, flow), noise, draw, config.sampler == "sde_heun", steps, config)
     return solve_ode(FlowField(field, flow), noise, config.sampler, steps, config)
+
+
+@torch.no_grad()
+def solve(
+    network: TimedFunction, noise: Tensor, sampler: str, steps: int = 250, flow: FlowConfig | None = None,
+    generator: torch.Generator | None = None, **options: Any,
+) -> Tensor:  # fmt: skip
+    """Carries noise to data under any function, with no model class, guidance or VAE around it.
+
+    Args:
+        network: Takes the batch and one time. Under `ddpm` and `ddim` it gives DiT's output, and else SiT's.
+        noise: The start, as (batch, channels, height, width).
+        sampler: Any name that `--sampler` takes.
+        steps: The number of solver steps.
+        flow: What a SiT's output means. By default the velocity on a linear path.
+        generator: A CPU generator, for the noise that a stochastic sampler adds.
+        **options: The sampler's own, such as `eta` or `diffusion_form`.
+    """
+    config = SamplerConfig.parse({"sampler": sampler, "num_sampling_steps": steps} | options)
+
+    def draw() -> Tensor:
+        return torch.randn(noise.shape, generator=generator).to(noise)
+
+    return integrate(network, noise, draw, flow or FlowConfig(), config)

@@ -1,29 +1,35 @@
 """The settings of an evaluation."""
 
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from vca_gen.data.folder import ReadConfig
+from vca_gen.data.source import ReadConfig
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.generation.pipeline import PipelineConfig
-from vca_gen.metrics.features import FeatureConfig
+from vca_gen.metrics.features import ExtractorFiles, FeatureSet
 from vca_gen.runtime.limits import BatchSize, ImageSide, SampleCount
 from vca_gen.runtime.settings import UserPath, as_items, as_list
 
 STANDARD_COUNT = 50_000
 
 
-class EvaluateConfig(ReadConfig, FeatureConfig, SamplerConfig, PipelineConfig):
+def _as_names(value: Any) -> Any:
+    return list(dict.fromkeys(str(name).lower() for name in as_items(value)))
+
+
+class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     ckpt: Annotated[list[str], BeforeValidator(as_list)] = []
     """The model to sample from. Several make a sweep."""
     all_checkpoints: bool = False
     """Sweep over every checkpoint of the run folder."""
     samples: UserPath | None = None
     """Images that already exist, in a folder or an .npz."""
-    ref: str
-    """imagenet256, imagenet512, an .npz of statistics or images, or an image folder."""
+    ref: Annotated[list[str], BeforeValidator(as_list), Field(min_length=1)]
+    """imagenet256, imagenet512, an .npz of statistics or images, or an image folder. Or one for each of --features."""
+    features: Annotated[list[FeatureSet], BeforeValidator(_as_names), Field(min_length=1)] = ["inception"]
+    """Any of inception (FID and the rest of ADM's suite), dinov2 and pixels, all from the same samples."""
     num_fid_samples: SampleCount | None = None
     """By default 50,000 from a model, and all of --samples."""
     cfg_scale: Annotated[list[float], BeforeValidator(as_items), Field(min_length=1)] = [1.0]
@@ -49,12 +55,19 @@ class EvaluateConfig(ReadConfig, FeatureConfig, SamplerConfig, PipelineConfig):
     def _one_source(self) -> Self:
         if bool(self.ckpt) == bool(self.samples):
             raise ValueError("Give either --ckpt, a model to sample from, or --samples, images that already exist")
+        if len(self.ref) not in (1, len(self.features)):
+            raise ValueError("Give one --ref for all of --features, or one for each in the same order")
         several = self.all_checkpoints or max(len(self.ckpt), len(self.cfg_scale), len(self.seed)) > 1
         if self.samples and several:
             raise ValueError("A sweep or several seeds need --ckpt: --samples are images that already exist")
         if self.keeps_images and (several or self.samples):
             raise ValueError("--sample-dir and --save-npz need one checkpoint, one guidance scale and one seed")
         return self
+
+    @property
+    def references(self) -> list[str]:
+        """One for each of `features`."""
+        return self.ref * (len(self.features) // len(self.ref))
 
     @property
     def plot(self) -> Path:

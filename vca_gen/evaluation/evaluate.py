@@ -6,8 +6,6 @@ import logging
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
-
 from vca_gen.data.npz import holds_our_samples
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.evaluation.config import EvaluateConfig
@@ -19,12 +17,13 @@ from vca_gen.evaluation.store import FeatureStore
 from vca_gen.evaluation.summary import Summary, score, summarise
 from vca_gen.generation.pipeline import Pipeline, PipelineConfig
 from vca_gen.generation.sample_folder import SampleFolder
-from vca_gen.metrics.features import Extractor, load_extractor
+from vca_gen.metrics.features import Extractor, load_extractors
 from vca_gen.runtime.errors import UserError, side_job
 from vca_gen.runtime.files import sha256_of, user_path, write_json
 from vca_gen.runtime.outputs import Outputs, is_json_with, keep_out_of
 from vca_gen.runtime.pictures import is_picture_of
 from vca_gen.runtime.processes import current_processes
+from vca_gen.runtime.progress import Progress
 from vca_gen.weights.loading import load_weights, run_checkpoints
 
 log = logging.getLogger(__name__)
@@ -36,7 +35,7 @@ def _checkpoints(config: EvaluateConfig) -> list[str]:
         found = [str(path) for folder in config.ckpt for path in run_checkpoints(user_path(folder))]
     if not found:
         raise UserError(f"--all-checkpoints needs a run folder, and {config.ckpt[0]} holds no checkpoints.")
-    for later in tqdm(found[1:], desc="checking checkpoints", delay=2, leave=False):
+    for later in Progress(found[1:], desc="checking checkpoints", delay=2, leave=False):
         load_weights(later, config)
     return found
 
@@ -45,43 +44,46 @@ def _claim_outputs(config: EvaluateConfig, outputs: Outputs, sweeps: bool) -> No
     outputs.file(config.out, "--out", "result", is_json_with("metrics", "protocol"))
     if sweeps:
         outputs.file(config.plot, "The sweep's plot", "plot", is_picture_of("plot"))
-        keep_out_of(config.plot, "The sweep's plot", [config.ref])
+        keep_out_of(config.plot, "The sweep's plot", config.ref)
     if config.save_npz:
         outputs.file(config.save_npz, "--save-npz", "set of samples", holds_our_samples)
     if config.sample_dir:
         SampleFolder(config.sample_dir, "evaluate").claim(outputs)
-        keep_out_of(config.sample_dir, "--sample-dir", [config.ref])
+        keep_out_of(config.sample_dir, "--sample-dir", config.ref)
 
 
 class _Evaluation:
     def __init__(self, config: EvaluateConfig) -> None:
         self.config, self.processes = config, current_processes()
         self.stores: list[FeatureStore] = []
-        self.references: dict[int, Summary] = {}
+        self.references: dict[int, list[Summary]] = {}
 
     @functools.cached_property
-    def extractor(self) -> Extractor:
-        return load_extractor(self.config, self.processes.device)
+    def extractors(self) -> list[Extractor]:
+        return load_extractors(self.config.features, self.config, self.processes.device)
 
     def prepare_reference(self, image_size: int) -> None:
         """Before any sampling, so that a wrong reference costs seconds and not hours."""
         if image_size not in self.references:
-            self.references[image_size] = load_reference(self.config.ref, self.extractor, self.config, image_size)
+            pairs = zip(self.config.references, self.extractors, strict=True)
+            self.references[image_size] = [load_reference(*pair, self.config, image_size) for pair in pairs]
 
-    def result(self, samples: Summary, protocol: dict[str, Any]) -> Result:
-        order, reference = self.config.inception_score_order, self.references[protocol["image_size"]]
-        metrics, skipped = score(samples, reference, self.extractor, shuffle=order == "shuffled")
-        protocol = protocol | {
-            "num_samples": samples.count,
-            "extractor": self.extractor.identity,
-            "reference": reference.origin,
-        }
+    def result(self, samples: list[Summary], protocol: dict[str, Any]) -> Result:
+        """The protocol's `extractor` and `reference` are those of the first feature set."""
+        order, references = self.config.inception_score_order, self.references[protocol["image_size"]]
+        metrics: dict[str, float] = {}
+        skipped: dict[str, str] = {}
+        sets: dict[str, dict[str, Any]] = {}
+        for ours, reference, extractor in zip(samples, references, self.extractors, strict=True):
+            found, lacking = score(ours, reference, extractor, shuffle=order == "shuffled")
+            metrics |= found
+            skipped |= lacking
+            sets[extractor.metric] = {"extractor": extractor.identity, "reference": reference.origin}
+        protocol = protocol | {"num_samples": samples[0].count} | next(iter(sets.values()))
+        protocol |= {"feature_sets": sets} if len(sets) > 1 else {}
         protocol |= {"inception_score_order": order} if "inception_score" in metrics else {}
-        return {
-            "metrics": metrics,
-            "skipped": skipped,
-            "protocol": {"name": metric_title(distance_key(metrics), protocol)} | protocol,
-        }
+        named = {"name": metric_title(distance_key(metrics), protocol)} | protocol
+        return {"metrics": metrics, "skipped": skipped, "protocol": named}
 
     def of_images(self, path: Path) -> Result:
         config = self.config
@@ -90,10 +92,10 @@ class _Evaluation:
             log.warning("%s holds only %d images, so that many are scored.", path, images.total)
         self.prepare_reference(images.size)
         protocol = {"samples": images.describe(), "image_size": images.size}
-        return self.result(summarise(images.features(self.extractor), images.count), protocol)
+        return self.result([summarise(images.features(each), images.count) for each in self.extractors], protocol)
 
     def of_job(self, job: SamplingJob) -> Result:
-        samples = job.summary()
+        samples = job.summaries()
         return self.result(samples, job.protocol)
 
     def of_checkpoint(self, checkpoint: str) -> list[Result]:
@@ -110,7 +112,7 @@ class _Evaluation:
         for scale in config.cfg_scale:
             runs = []
             for seed in config.seed:
-                job = SamplingJob(pipeline, min(digests), self.extractor, config, scale, seed)
+                job = SamplingJob(pipeline, min(digests), self.extractors, config, scale, seed)
                 job.generate(processes)
                 self.stores.append(job.store)
                 runs.append(processes.on_main(functools.partial(self.of_job, job)))
@@ -132,12 +134,12 @@ def evaluate(config: EvaluateConfig) -> Result:
     """Writes `config.out`, and returns its content on every rank."""
     evaluation = _Evaluation(config)
     on_main = evaluation.processes.on_main
-    if config.ref not in NAMED:
-        locate(config.ref)
+    for name in set(config.ref) - NAMED.keys():
+        locate(name)
     if config.samples:
         drawing = {*SamplerConfig.model_fields, *PipelineConfig.model_fields, "cfg_scale", "seed", "labels"}
         config.warn_of_idle(sorted(drawing - {"image_size"}), "on --samples that already exist")
-    with Outputs([config.ref, config.samples, config.inception_weights, *config.ckpt]) as outputs:
+    with Outputs([*config.ref, config.samples, config.inception_weights, *config.ckpt]) as outputs:
         sweeps = config.all_checkpoints or max(len(config.ckpt), len(config.cfg_scale)) > 1
         on_main(lambda: _claim_outputs(config, outputs, sweeps))
         if samples := config.samples:

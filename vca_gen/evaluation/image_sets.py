@@ -7,15 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from vca_gen.data import npz
-from vca_gen.data.folder import ImageFolder, ReadConfig
+from vca_gen.data.containers import open_images
 from vca_gen.data.images import to_array, to_pil
+from vca_gen.data.source import ReadConfig
 from vca_gen.metrics.features import Extractor
 from vca_gen.runtime.content import digest_array
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.prefetch import prefetch
+from vca_gen.runtime.progress import Progress
 from vca_gen.runtime.seeds import generator_for
 
 DEFAULT_SIZE = 256
@@ -28,7 +29,7 @@ class ImageSet:
 
     def __init__(self, path: Path, config: ReadConfig, size: int | None = None, most: int | None = None) -> None:
         self.path = path
-        self._folder = None if path.is_file() else ImageFolder(path, config, by_class=False)
+        self._folder = None if path.is_file() else open_images(path, config, by_class=False)
         if self._folder is not None:
             self.total, self.size = len(self._folder), size or self._folder.common_size() or DEFAULT_SIZE
         elif shape := npz.image_shape(path):
@@ -69,7 +70,7 @@ class ImageSet:
             yield torch.from_numpy(np.stack(images))
 
     def features(self, extractor: Extractor) -> Iterator[dict[str, Tensor]]:
-        with tqdm(total=self.count, desc=f"reading {self.path.name}", unit=" images", delay=1, leave=False) as bar:
+        with Progress(total=self.count, desc=f"reading {self.path.name}", unit=" images", delay=1, leave=False) as bar:
             for batch in self._batches():
                 yield extractor(batch)
                 bar.update(len(batch))

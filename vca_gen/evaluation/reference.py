@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from vca_gen.data import npz
-from vca_gen.data.folder import ReadConfig
+from vca_gen.data.source import ReadConfig
 from vca_gen.evaluation.image_sets import ImageSet
 from vca_gen.evaluation.summary import Summary, summarise
 from vca_gen.metrics.features import Extractor, Inception

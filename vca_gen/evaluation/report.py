@@ -12,17 +12,18 @@ _DISTANCES = ("fid", "fd_dinov2", "fd_pixels")
 
 
 def distance_key(metrics: dict[str, float]) -> str:
-    return next(key for key in _DISTANCES if key in metrics)
+    return next(key for key in metrics if key in _DISTANCES)
 
 
 def metric_title(key: str, protocol: dict[str, Any]) -> str:
     """With the sample count, so that nothing reads FID-50K unless it is."""
     count = protocol["num_samples"]
+    extractor = protocol.get("feature_sets", {}).get(key, protocol)["extractor"]
     size = f"{count // 1000}K" if count % 1000 == 0 else str(count)
     return {
         "fid": f"FID-{size}",
         "sfid": f"sFID-{size}",
-        "fd_dinov2": f"FD-DINOv2-{size} ({protocol['extractor'].get('model')})",
+        "fd_dinov2": f"FD-DINOv2-{size} ({extractor.get('model')})",
         "fd_pixels": f"FD-pixels-{size}",
         "inception_score": "Inception Score",
     }.get(key, key)
@@ -69,12 +70,14 @@ def describe(result: Result) -> str:
             "{model} at step {step}, {weights} weights, {sampler} with {network_calls:g} network calls, guidance "
             "{cfg_scale:g}, {labels} labels, seed {seed}, {precision}".format(**protocol)
         )
-    reference = protocol["reference"]
-    facts = [f"{reference['count']} images" if reference["count"] else "stored statistics"]
-    facts += [f"SHA-256 {reference['sha256'][:12]}"] if reference["sha256"] else []
-    lines.append(f"Reference: {reference['name']} ({', '.join(facts)})")
-    if protocol["extractor"].get("standard_weights") is False:
-        lines.append("These are not the standard Inception weights: do not compare with published figures.")
+    for each in protocol.get("feature_sets", {"": protocol}).values():
+        reference = each["reference"]
+        facts = [f"{reference['count']} images" if reference["count"] else "stored statistics"]
+        facts += [f"SHA-256 {reference['sha256'][:12]}"] if reference["sha256"] else []
+        if (line := f"Reference: {reference['name']} ({', '.join(facts)})") not in lines:
+            lines.append(line)
+        if each["extractor"].get("standard_weights") is False:
+            lines.append("These are not the standard Inception weights: do not compare with published figures.")
     return "\n".join(lines + [f"Skipped {key}: {reason}." for key, reason in result["skipped"].items()])
 
 

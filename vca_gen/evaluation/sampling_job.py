@@ -1,16 +1,16 @@
 """One set of generated images: shared out over the processes, and turned into features as it is made."""
 
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from vca_gen.data.images import to_pil
 from vca_gen.data.npz import writing_images
 from vca_gen.data.own_folders import SAMPLES_MARK as SAMPLES_MARK
+from vca_gen.diffusion.objective import has_flow
 from vca_gen.evaluation.config import STANDARD_COUNT, EvaluateConfig
 from vca_gen.evaluation.store import FeatureStore
 from vca_gen.evaluation.summary import Summary, summarise
@@ -20,6 +20,7 @@ from vca_gen.metrics.features import Extractor
 from vca_gen.runtime.plugins import loaded_plugins
 from vca_gen.runtime.precision import device_name
 from vca_gen.runtime.processes import Processes, current_processes
+from vca_gen.runtime.progress import Progress
 from vca_gen.runtime.seeds import generator_for
 
 log = logging.getLogger(__name__)
@@ -36,13 +37,13 @@ class SamplingJob:
         self,
         pipeline: Pipeline,
         weights_sha256: str,
-        extractor: Extractor,
+        extractors: Sequence[Extractor],
         config: EvaluateConfig,
         scale: float,
         seed: int,
     ) -> None:
         card, count = pipeline.card, config.num_fid_samples or STANDARD_COUNT
-        self.extractor, self.config = extractor, config
+        self.extractors, self.config = extractors, config
         self.generator = generator = pipeline.generator(
             config, scale, seed, config.batch_size, count, current_processes().gather
         )
@@ -53,19 +54,21 @@ class SamplingJob:
             "model": card.model.name,
             "num_heads": card.model.num_heads,
             "plugins": sorted(loaded_plugins().values()),
-            "flow": card.flow.model_dump() if card.model.family == "SiT" else None,
+            "flow": card.flow.model_dump() if has_flow(card.model.family) else None,
+            "objective": card.objective_name,
             **generator.sampling.model_dump(mode="json"),
             "cfg_scale": scale,
             "labels": config.labels,
             "seed": seed,
             "precision": generator.denoiser.precision,
             "decoder": generator.autoencoder.describe(),
-            "extractor": extractor.identity,
+            "extractor": extractors[0].identity,
             # Under dopri5 an image depends on its batch mates.
             "batch_size": generator.batch_size if generator.sampling.sampler == "dopri5" else None,
         }
+        kept = {"keeps_images": config.keeps_images, "features": [each.identity for each in extractors]}
         work = config.out.with_name(f"{config.out.name}.work")
-        self.store = FeatureStore(work, decisive | {"keeps_images": config.keeps_images}, count)
+        self.store = FeatureStore(work, decisive | kept, count)
         self.protocol = decisive | {
             "checkpoint": str(pipeline.source),
             "step": card.step,
@@ -86,17 +89,21 @@ class SamplingJob:
 
     def _fill(self, spans: list[range], show: bool) -> None:
         denoiser = self.generator.denoiser
-        with tqdm(total=sum(map(len, spans)), desc="sampling", unit=" images", disable=not show, smoothing=0) as bar:
+        with Progress(
+            total=sum(map(len, spans)), desc="sampling", unit=" images", disable=not show, smoothing=0
+        ) as bar:
             for span in spans:
                 before = denoiser.calls
                 images = self.generator.images(span, self.labels[span.start : span.stop].tolist())
                 extras = {"calls": torch.full((len(span),), denoiser.calls - before)}
                 extras |= {"images": images} if self.config.keeps_images else {}
-                self.store.put(span, self.extractor(images) | extras)
+                for extractor in self.extractors:
+                    extras |= {f"{extractor.metric}.{name}": rows for name, rows in extractor(images).items()}
+                self.store.put(span, extras)
                 bar.update(len(span))
 
     def _stored(self, purpose: str) -> Iterable[dict[str, Tensor]]:
-        return tqdm(self.store, desc=purpose, unit=" batches", delay=2, leave=False)
+        return Progress(self.store, desc=purpose, unit=" batches", delay=2, leave=False)
 
     def _write_images(self) -> None:
         config = self.config
@@ -109,14 +116,16 @@ class SamplingJob:
             names = [f"{index:06d}.png" for index in range(self.store.count)]
             SampleFolder(config.sample_dir, "evaluate").write(names, images)
 
-    def _features(self) -> Iterator[dict[str, Tensor]]:
-        calls = 0
+    def _features(self, extractor: Extractor) -> Iterator[dict[str, Tensor]]:
+        calls, prefix = 0, f"{extractor.metric}."
         for batch in self._stored("collecting"):
-            calls += int(batch.pop("calls").sum())
-            yield {name: rows.to(self.extractor.device) for name, rows in batch.items() if name != "images"}
+            calls += int(batch["calls"].sum())
+            yield {
+                name.removeprefix(prefix): batch[name].to(extractor.device) for name in batch if name.startswith(prefix)
+            }
         self.protocol["network_calls"] = calls / self.store.count
 
-    def summary(self) -> Summary:
-        """First writes the images, where they were asked for, so that a failure in the scores cannot cost them."""
+    def summaries(self) -> list[Summary]:
+        """One for each extractor. Images that were asked for are written first, so that no failure here costs them."""
         self._write_images()
-        return summarise(self._features(), self.store.count)
+        return [summarise(self._features(extractor), self.store.count) for extractor in self.extractors]

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from torch import Tensor
-from tqdm import tqdm
 
 from vca_gen.runtime.files import digest_of, remove_partial_files, write_json
+from vca_gen.runtime.progress import Progress
 from vca_gen.runtime.tensor_files import DamagedFile, checksum_of, opened, read_tensors, write_tensors
 
 log = logging.getLogger(__name__)
@@ -38,7 +38,7 @@ class FeatureStore:
         """The images still to make, in batches."""
         write_json(self.folder / "settings.json", self._settings)
         remove_partial_files(self.folder)
-        for span, path in tqdm(self._pieces(), desc="checking earlier work", delay=2, leave=False):
+        for span, path in Progress(self._pieces(), desc="checking earlier work", delay=2, leave=False):
             try:
                 self._read(path)
             except DamagedFile:

@@ -23,13 +23,16 @@ class NoiseStreams:
     def __init__(self, seed: int, indices: Sequence[int], shape: tuple[int, ...], device: torch.device) -> None:
         # Counting up from one hash keeps 50,000 seeds distinct in the 32 bits that the generator reads.
         first = derive_seed(seed, "image")
-        self._generators = [torch.Generator().manual_seed(first + index) for index in indices]
+        self.generators = [torch.Generator().manual_seed(first + index) for index in indices]
         self._shape, self._device = shape, device
 
     def __call__(self) -> Tensor:
-        noise = torch.empty(len(self._generators), *self._shape, pin_memory=self._device.type == "cuda")
-        for row, generator in zip(noise, self._generators, strict=True):
-            row.normal_(generator=generator)
+        noise = torch.empty(len(self.generators), *self._shape, pin_memory=self._device.type == "cuda")
+        for row, generator in zip(noise, self.generators, strict=True):
+            if generator.device.type == "cpu":
+                row.normal_(generator=generator)
+            else:
+                row.copy_(torch.randn(self._shape, generator=generator, device=generator.device))
         return noise.to(self._device, non_blocking=True)
 
 
@@ -50,6 +53,10 @@ class ImageGenerator:
     seed: int
     batch_size: int
     on_call: Callable[[], object] = lambda: None
+    start: Tensor | None = None
+    """Each image's first noise, in place of the seed's."""
+    generators: Sequence[torch.Generator] = ()
+    """Each image's source of noise, in place of the seed's."""
 
     def __post_init__(self) -> None:
         self.sampling = self.sampling.resolved(self.card.model.family, self.card.vae == PIXELS)
@@ -62,6 +69,16 @@ class ImageGenerator:
         # Filling a short batch is far cheaper than compiling for its size.
         filler = self.batch_size - count if self.denoiser.compiled and self.sampling.sampler != "dopri5" else 0
         draw = NoiseStreams(self.seed, [*indices, *[0] * filler], (model.in_channels, *model.input_size), device)
+        if self.generators:
+            draw.generators[:count] = [self.generators[index] for index in indices]
+        # Under the seed, the first draw is made even where it is replaced, so that the later ones stay the same.
+        start = (
+            draw()
+            if self.start is None or not self.generators
+            else torch.zeros(count + filler, *self.start.shape[1:], device=device)
+        )
+        if self.start is not None:
+            start[:count] = self.start[list(indices)]
 
         def network(x: Tensor, t: Tensor, y: Tensor) -> Tensor:
             self.on_call()
@@ -69,7 +86,7 @@ class ImageGenerator:
 
         classes = torch.tensor([*labels, *[0] * filler], device=device)
         field = guided(network, model.family, classes, model.num_classes, self.cfg_scale, self.sampling)
-        latents = integrate(field, draw(), draw, self.card.flow, self.sampling)[:count]
+        latents = integrate(field, start, draw, self.card.flow, self.sampling)[:count]
         if not latents.isfinite().all():
             raise UserError(
                 "Sampling gave values that are not finite. Try --precision fp32, more steps or less guidance."

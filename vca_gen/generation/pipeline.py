@@ -6,30 +6,35 @@ import logging
 import math
 import numbers
 import os
-from collections.abc import Iterable
+import typing
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Self
 
 import torch
-from PIL.Image import Image
-from tqdm import tqdm
 
-from vca_gen.data.autoencoder import PIXELS, SD_VAES, Autoencoder, load_autoencoder
+from vca_gen.data.autoencoder import PIXELS, Autoencoder, load_autoencoder
 from vca_gen.data.classes import class_index
-from vca_gen.data.images import to_pil
+from vca_gen.data.vae_names import is_stable_diffusion, usual_vae
+from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.generation.denoiser import Denoiser, repays_compiling
 from vca_gen.generation.generator import ImageGenerator, check_guidance
+from vca_gen.generation.outputs import OutputType, as_output, starting_noise
+from vca_gen.models.backbone import Backbone
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.files import user_path
 from vca_gen.runtime.limits import MOST_BATCH
 from vca_gen.runtime.precision import Precision, default_device, resolve_precision
+from vca_gen.runtime.progress import Progress
 from vca_gen.runtime.settings import flag
 from vca_gen.selfcheck.decide import Gather, alone, log_fallbacks, self_check
 from vca_gen.selfcheck.paths import FastPathConfig, Job
 from vca_gen.weights.card import LoadedWeights, ModelCard
 from vca_gen.weights.export import export_weights
 from vca_gen.weights.loading import LoadConfig, load_weights
+from vca_gen.weights.original import foreign_card
 
 log = logging.getLogger(__name__)
 
@@ -45,18 +50,20 @@ class PipelineConfig(FastPathConfig, LoadConfig):
 
 @dataclass(frozen=True)
 class PipelineOutput:
-    images: list[Image]
+    images: Any
+    """A list of PIL images, or as `output_type` asked."""
     labels: list[int]
     network_calls: int
 
 
 class Pipeline:
-    """It starts on the GPU where there is one."""
+    """Draws pictures by class. Make one with `from_pretrained` or `from_model`. It takes the GPU if there is one."""
 
     def __init__(self, loaded: LoadedWeights, config: PipelineConfig) -> None:
         self.card, self.source, self.kind, self.config = loaded.card, loaded.path, loaded.kind, config
         self.model = loaded.build()
         self._loaded = dataclasses.replace(loaded, tensors={})
+        self._live: Backbone | None = None
         self._autoencoder: Autoencoder | None = None
         self.to(default_device())
         if self.kind == "ema" and self.card.ema_initial_share > 0.01:
@@ -65,9 +72,50 @@ class Pipeline:
 
     @classmethod
     def from_pretrained(cls, path: str | os.PathLike[str], **options: Any) -> Self:
-        """From a run folder, a checkpoint, an export, a hub id or another tool's file. See `PipelineConfig`."""
+        """Opens trained weights.
+
+        Args:
+            path: A run folder, a checkpoint, an export, a hub id or another tool's file.
+            **options: `weights`, `vae`, `precision`, `compile` and the other fields of `PipelineConfig`.
+        """
         config = PipelineConfig.parse(options)
         return cls(load_weights(path, config), config)
+
+    @classmethod
+    def from_model(
+        cls, model: torch.nn.Module, vae: str | None = None, class_names: Sequence[str] | None = None,
+        flow: FlowConfig | None = None, **options: Any,
+    ) -> Self:  # fmt: skip
+        """Draws from a model in memory, with the weights that it has at each call. The model itself is never changed.
+
+        Args:
+            model: One from `create_model` or `load_model`, also under DDP or `torch.compile`.
+            vae: As `--vae`. By default `none` for one or three channels, and else `ema`.
+            class_names: One for each class. By default classes go by index.
+            flow: A SiT's path and prediction, where its objective had other than the default.
+            **options: `precision`, `compile` and the other fields of `PipelineConfig`.
+        """
+        live = next((module for module in model.modules() if isinstance(module, Backbone)), None)
+        if live is None:
+            raise UserError(f"from_model takes a model from create_model or load_model, not a {type(model).__name__}.")
+        if class_names is not None and len(class_names) != live.config.num_classes:
+            raise UserError(
+                f"The model has {live.config.num_classes} classes, and {len(class_names)} names were given."
+            )
+        config = PipelineConfig.parse(options | {"vae": vae or usual_vae(live.config.in_channels)[0]})
+        flow = flow or FlowConfig.parse(config.part(FlowConfig))
+        card = foreign_card(
+            live.config, flow=flow, **({} if class_names is None else {"class_names": list(class_names)})
+        )
+        loaded = LoadedWeights(card, live.state_dict(), Path("the model"), "raw", frozenset({"vae", "image_size"}))
+        pipeline = cls(loaded, config).to(live.pos_embed.device)
+        pipeline._live = live
+        return pipeline
+
+    def _follow_the_live_model(self) -> None:
+        if self._live is not None:
+            self.model.load_state_dict(self._live.state_dict())
+            self._denoisers.clear()  # A compiled one holds a copy of the weights.
 
     def exported_card(self) -> ModelCard:
         """With the decoder that was asked for, which is opened to show that it can decode this model."""
@@ -75,9 +123,20 @@ class Pipeline:
         return self.card.replace(vae=source)
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Writes an export, which `from_pretrained` and every verb can open.
+
+        Args:
+            folder: A folder of its own, or a file that ends in .safetensors.
+        """
+        self._follow_the_live_model()
         export_weights(user_path(folder), self.exported_card(), self.model.state_dict(), self.kind)
 
     def to(self, device: torch.device | str) -> Self:
+        """Moves the model, and returns the pipeline.
+
+        Args:
+            device: Such as `cpu` or `cuda:1`. The VAE follows.
+        """
         if isinstance(device, torch.dtype):
             raise UserError("The weights stay in fp32. Choose a format with from_pretrained(path, precision='bf16').")
         self.model.to(device)
@@ -98,7 +157,7 @@ class Pipeline:
             channels = self.card.model.in_channels
             found = load_autoencoder(self.config.vae or self.card.vae, channels, self.config.vae_precision)
             self.card = self._loaded.card_under(found, chosen=bool(self.config.vae))
-            if self.card.vae_encoder not in (None, found.fingerprint()) and found.source not in SD_VAES.values():
+            if self.card.vae_encoder not in (None, found.fingerprint()) and not is_stable_diffusion(found.source):
                 log.warning("The VAE %s has another encoder than the one this model was trained on.", found.source)
             self._autoencoder = found
         return self._autoencoder
@@ -137,9 +196,28 @@ class Pipeline:
         num_steps: int = 250,
         sampler: str | None = None,
         batch_size: int = 32,
+        latents: torch.Tensor | None = None,
+        generator: torch.Generator | Sequence[torch.Generator] | None = None,
+        output_type: OutputType = "pil",
         **options: Any,
     ) -> PipelineOutput:
-        """One PIL image for each label. `options` are the other fields of `SamplerConfig`."""
+        """One image for each label.
+
+        Args:
+            class_labels: Names or indices. An int is always an index.
+            cfg_scale: The strength of guidance. 1 is none.
+            seed: Image i depends on this, on i and on its label.
+            num_steps: The number of solver steps.
+            sampler: As `--sampler`. By default `ddpm` for DiT and `heun` for SiT.
+            batch_size: Images at a time.
+            latents: The noise to start from, as (images, channels, height, width), in place of the seed's.
+            generator: One for all images or one for each, in place of `seed`.
+            output_type: `pil`; `np` or `pt` for floats in [0, 1], with channels last or first; or `latent`.
+            **options: The other fields of `SamplerConfig`, such as `guidance_interval`.
+        """
+        if output_type not in typing.get_args(OutputType):
+            raise UserError(f"output_type cannot be {output_type!r}. Use {', '.join(typing.get_args(OutputType))}.")
+        self._follow_the_live_model()
         for name in options.keys() - SamplerConfig.model_fields.keys():
             known = ["class_labels", "cfg_scale", "seed", "num_steps", "batch_size", *SamplerConfig.model_fields]
             raise UserError(f"Unknown argument '{name}'.{suggestion(name, known)}")
@@ -152,19 +230,19 @@ class Pipeline:
         if not isinstance(cfg_scale, numbers.Real):
             raise UserError(f"cfg_scale takes one number, not {cfg_scale!r}.")
         self.check(sampling, [cfg_scale])
-        generator = self.generator(sampling, cfg_scale, seed, batch_size, len(labels))
-        denoiser, planned = generator.denoiser, generator.planned_calls()
+        shape = len(labels), self.card.model.in_channels, *self.card.model.input_size
+        start, generators = starting_noise(shape, latents, generator)
+        drawing = self.generator(sampling, cfg_scale, seed, batch_size, len(labels))
+        drawing.start, drawing.generators = start, generators
+        denoiser, planned, size = drawing.denoiser, drawing.planned_calls(), drawing.batch_size
         log.info(
             "%s, %s weights, %s, %s. Backend: %s",
-            self.card.model.name,
-            self.kind,
-            generator.sampling.sampler,
-            denoiser.precision,
-            denoiser.backend,
-        )
-        before = denoiser.calls
-        total = planned and planned * math.ceil(len(labels) / generator.batch_size)
-        with tqdm(total=total, desc="sampling", unit=" calls", delay=1, leave=False) as bar:
-            generator.on_call = bar.update
-            images = [to_pil(image) for batch in generator.batches(labels) for image in batch.cpu()]
+            self.card.model.name, self.kind, drawing.sampling.sampler, denoiser.precision, denoiser.backend,
+        )  # fmt: skip
+        before, draw = denoiser.calls, drawing.latents if output_type == "latent" else drawing.images
+        total = planned and planned * math.ceil(len(labels) / size)
+        with Progress(total=total, desc="sampling", unit=" calls", delay=1, leave=False) as bar:
+            drawing.on_call = bar.update
+            spans = (range(len(labels))[first : first + size] for first in range(0, len(labels), size))
+            images = as_output((draw(span, labels[span.start : span.stop]) for span in spans), output_type)
         return PipelineOutput(images, labels, denoiser.calls - before)

@@ -2,6 +2,7 @@
 
 import io
 import logging
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Literal
 
@@ -27,13 +28,19 @@ _CHUNK = 64
 METRIC_NAMES = {"inception": "fid", "dinov2": "fd_dinov2", "pixels": "fd_pixels"}
 
 
-class FeatureConfig(Settings):
-    features: Literal["inception", "dinov2", "pixels"] = "inception"
-    """inception gives FID and the rest of ADM's suite. pixels needs no download and is not FID."""
+FeatureSet = Literal["inception", "dinov2", "pixels"]
+
+
+class ExtractorFiles(Settings):
     inception_weights: UserPath | None = None
     """A local copy of torch-fidelity's or pytorch-fid's Inception weights."""
     dinov2_model: str = "facebook/dinov2-large"
     """A hub id or a folder."""
+
+
+class FeatureConfig(ExtractorFiles):
+    features: FeatureSet = "inception"
+    """inception gives FID and the rest of ADM's suite. pixels needs no download and is not FID."""
 
 
 class Extractor:
@@ -133,9 +140,16 @@ class Dinov2(Extractor):
         return {"main": self.network(pixel_values=(resized - self._mean) / self._std).pooler_output}
 
 
+def load_extractors(names: Sequence[str], files: ExtractorFiles, device: torch.device) -> list[Extractor]:
+    idle = [name for name in ExtractorFiles.model_fields if not name.startswith(tuple(names))]
+    files.warn_of_idle(idle, f"with --features {' '.join(names)}")
+    loaders: dict[str, Callable[[], Extractor]] = {
+        "inception": lambda: Inception(device, files.inception_weights),
+        "dinov2": lambda: Dinov2(device, files.dinov2_model),
+        "pixels": lambda: Pixels(device),
+    }
+    return [loaders[name]() for name in names]
+
+
 def load_extractor(config: FeatureConfig, device: torch.device) -> Extractor:
-    others = [name for name in ("inception_weights", "dinov2_model") if not name.startswith(config.features)]
-    config.warn_of_idle(others, f"with --features {config.features}")
-    if config.features == "inception":
-        return Inception(device, config.inception_weights)
-    return Dinov2(device, config.dinov2_model) if config.features == "dinov2" else Pixels(device)
+    return load_extractors([config.features], config, device)[0]

@@ -7,8 +7,17 @@ from torch import Tensor
 
 
 class Gaussian(NamedTuple):
+    """The mean and covariance of a set of features, in float64."""
+
     mean: Tensor
     covariance: Tensor
+
+    @classmethod
+    def fit(cls, features: Tensor) -> "Gaussian":
+        """To features of shape (examples, size)."""
+        moments = RunningMoments()
+        moments.add(features)
+        return moments.gaussian()
 
 
 class RunningMoments:
@@ -40,7 +49,12 @@ def _root(eigenvalues: Tensor) -> Tensor:
 
 
 def frechet_distance(first: Gaussian, second: Gaussian) -> float:
-    """By symmetric eigenvalues, which stay real however few the samples."""
+    """The squared distance, as FID has it. Symmetric eigenvalues keep it real however few the samples.
+
+    Args:
+        first: Of one set, as `Gaussian.fit` gives it.
+        second: Of the other.
+    """
     values, vectors = torch.linalg.eigh(first.covariance)
     half = vectors * _root(values)
     overlap = _root(torch.linalg.eigvalsh(half.T @ second.covariance @ half)).sum()

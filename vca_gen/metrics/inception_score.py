@@ -10,7 +10,13 @@ _SPLITS, _SHUFFLE_SEED, _ADM_SPLIT_SIZE = 10, 2020, 5000
 
 
 def inception_score(logits: Tensor, shuffle: bool = True) -> float:
-    """Ten splits after torch-fidelity's shuffle, or ADM's runs of 5,000 in order, which class-sorted samples ruin."""
+    """The mean Inception Score over splits of the samples.
+
+    Args:
+        logits: One row a sample.
+        shuffle: Take ten splits after torch-fidelity's shuffle. Otherwise take ADM's runs of 5,000 in order, which
+            gives far too low a score for samples that are sorted by class.
+    """
     count = len(logits)
     if shuffle:
         order = torch.from_numpy(np.random.RandomState(_SHUFFLE_SEED).permutation(count))

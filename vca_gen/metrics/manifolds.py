@@ -4,9 +4,9 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
 from vca_gen.runtime.precision import tf32
+from vca_gen.runtime.progress import Progress
 
 NEIGHBOURS = 3
 _ROWS = 1024
@@ -15,7 +15,7 @@ _ROWS = 1024
 def _squared_distances(rows: Tensor, columns: Tensor, label: str) -> Iterator[Tensor]:
     """A strip of rows at a time: the whole table for 50,000 samples would take 10 GB."""
     lengths = torch.linalg.vector_norm(columns, dim=1).square()
-    for strip in tqdm(rows.split(_ROWS), desc=label, delay=2, leave=False):
+    for strip in Progress(rows.split(_ROWS), desc=label, delay=2, leave=False):
         yield torch.addmm(lengths, strip, columns.T, alpha=-2).add_(strip.square().sum(1, keepdim=True)).clamp_(min=0)
 
 
@@ -26,7 +26,12 @@ def _radii(points: Tensor) -> Tensor:
 
 
 def precision_and_recall(samples: Tensor, reference: Tensor) -> tuple[float, float]:
-    """The share of samples inside some reference ball, and the share of the reference inside some sample's."""
+    """The share of samples inside some reference ball, and the share of the reference inside some sample's.
+
+    Args:
+        samples: Features of the generated images, one row each.
+        reference: Features of the real ones.
+    """
     precise, recalled = 0, torch.zeros(len(reference), dtype=torch.bool, device=reference.device)
     with tf32(False):
         reference_radii, sample_radii = _radii(reference), _radii(samples).split(_ROWS)

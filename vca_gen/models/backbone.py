@@ -9,11 +9,18 @@ from torch.utils.checkpoint import checkpoint
 
 from vca_gen.attention.registry import Site, create_attention
 from vca_gen.models.block import Block, FinalLayer
-from vca_gen.models.config import ModelConfig, shape_of
+from vca_gen.models.config import ModelConfig, model_changes, shape_of
 from vca_gen.models.defaults import watching_defaults
 from vca_gen.models.embeddings import LabelEmbedding, PatchEmbedding, TimeEmbedding, position_table
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.seeds import generator_for
+
+CONFIG_KEY = "vca_gen"
+
+
+def _note_config(model: "Backbone", _state: Any, _prefix: str, metadata: dict[str, Any]) -> None:
+    """Beside the tensors, not among them, so that a saved state_dict says what model it is of."""
+    metadata[CONFIG_KEY] = model.config.model_dump_json()
 
 
 class Backbone(nn.Module):
@@ -35,27 +42,32 @@ class Backbone(nn.Module):
             mixer = create_attention(name, site, config.attention_options[name])
             self.blocks.append(Block(width, mixer, config.mlp_norm_eps))
         self.final_layer = FinalLayer(width, config.patch_size**2 * config.head_channels)
+        self.register_state_dict_post_hook(_note_config)
 
-    def forward(self, x: Tensor, t: Tensor, y: Tensor) -> Tensor:
+    def forward(self, x: Tensor, t: Tensor, y: Tensor, hidden: int | None = None) -> Any:
+        """The prediction. With `hidden`, also the (batch, tokens, width) stream after that many blocks."""
         config = self.config
         if x.shape[1:] != (config.in_channels, *config.input_size):
             raise UserError(
                 f"This model takes (batch, {config.in_channels}, *{config.input_size}), not {tuple(x.shape)}."
             )
-        stream = self.x_embedder(x) + self.pos_embed
+        if hidden is not None and not 0 <= hidden <= config.depth:
+            raise UserError(f"This model has {config.depth} blocks, so it has no stream after {hidden}.")
+        stream = kept = self.x_embedder(x) + self.pos_embed
         condition = self.t_embedder(t) + self.y_embedder(y)
-        for block in self.blocks:
-            if self.activation_checkpointing and torch.is_grad_enabled():
-                stream = checkpoint(
-                    block, stream, condition, config.grid, use_reentrant=False, preserve_rng_state=False
-                )
-            else:
-                stream = block(stream, condition, config.grid)
+        for count, block in enumerate(self.blocks, start=1):
+            stream = self._through(block, stream, condition, config.grid)
+            kept = stream if count == hidden else kept
         patches = self.final_layer(stream, condition).view(
             len(x), *config.grid, config.patch_size, config.patch_size, -1
         )
-        out = patches.permute(0, 5, 1, 3, 2, 4).reshape(len(x), -1, *config.input_size)
-        return out if config.family == "DiT" else out[:, : config.in_channels]
+        out = patches.permute(0, 5, 1, 3, 2, 4).reshape(len(x), -1, *config.input_size)[:, : config.output_channels]
+        return out if hidden is None else (out, kept)
+
+    def _through(self, block: nn.Module, *inputs: Any) -> Tensor:
+        if self.activation_checkpointing and torch.is_grad_enabled():
+            return checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=False)
+        return block(*inputs)
 
     @torch.no_grad()
     def initialise(self, seed: int, keep: Collection[Tensor] = ()) -> None:
@@ -107,11 +119,29 @@ def create_model(
     in_channels: int = 4,
     num_classes: int = 1000,
     attention_options: Mapping[str, Any] | None = None,
+    model_options: Mapping[str, Any] | None = None,
     **overrides: Any,
 ) -> Backbone:
-    """A freshly initialised model, seeded from torch's global generator. `overrides` are fields of `ModelConfig`."""
+    """A freshly initialised model, seeded from torch's global generator.
+
+    Args:
+        name: {DiT,SiT}-{Nano,S,B,L,XL}/{1,2,4,8}.
+        attention: A mixer's name, or several with commas between, which repeat from block to block.
+        input_size: The side, or the height and width, of the latents or pixels.
+        in_channels: Their channels.
+        num_classes: The number of classes. This label itself means no class.
+        attention_options: The mixer's options.
+        model_options: As `--model-options`, such as `{"depth": 6}`.
+        **overrides: Any other field of `ModelConfig`.
+    """
     given = {"attention": attention, "input_size": input_size, "in_channels": in_channels, "num_classes": num_classes}
-    config = ModelConfig.parse(shape_of(name) | given | {"attention_options": attention_options} | overrides)
+    config = ModelConfig.parse(
+        shape_of(name)
+        | model_changes(model_options or {})
+        | given
+        | {"attention_options": attention_options}
+        | overrides
+    )
     device = torch.get_default_device()
     if device.type == "meta":
         return Backbone(config)

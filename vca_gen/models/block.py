@@ -8,8 +8,8 @@ from torch import Tensor, nn
 
 from vca_gen.ops.adaln import NORM_EPS, WIDTH_MULTIPLE, add_gated, fused_adaln, modulate
 from vca_gen.ops.backend import HasKernels
+from vca_gen.ops.norms import at_least_fp32
 from vca_gen.ops.tiles import ADALN_TILES
-from vca_gen.ops.vca_reference import at_least_fp32
 
 
 def gelu(x: Tensor) -> Tensor:
@@ -40,14 +40,14 @@ class Block(HasKernels):
         self.mlp = MLP(width)
         self.adaLN_modulation = nn.Sequential(nn.SiLU(), nn.Linear(width, 6 * width))
 
-    def shape_obstacle(self) -> str | None:
+    def why_not_covered(self) -> str | None:
         if self.mlp_norm_eps != NORM_EPS:
             return "the kernel does not cover diffusers' norm epsilon"
         return f"the kernel needs a width that {WIDTH_MULTIPLE} divides" if self.width % WIDTH_MULTIPLE else None
 
     def forward(self, stream: Tensor, condition: Tensor, grid: tuple[int, int]) -> Tensor:
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self.adaLN_modulation(condition).chunk(6, dim=1)
-        if self.obstacle(stream.device, shift.dtype):
+        if self.why_plain(stream.device, shift.dtype):
             stream = add_gated(stream, self.attn(modulate(stream, shift, scale), grid), gate)
             return add_gated(stream, self.mlp(modulate(stream, mlp_shift, mlp_scale, self.mlp_norm_eps)), mlp_gate)
         stream, tokens = fused_adaln(stream, None, None, shift, scale, self.tiles)

@@ -1,6 +1,7 @@
 """The size table, and the settings that fix a model's shape."""
 
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
@@ -29,6 +30,22 @@ def shape_of(name: str) -> dict[str, Any]:
     family, size, patch = re.split("[-/]", name)
     depth, width, heads = SIZES[size]
     return {"family": family, "depth": depth, "width": width, "num_heads": heads, "patch_size": int(patch)}
+
+
+class ModelOptions(Settings):
+    """What --model-options may change of a named model."""
+
+    depth: PositiveInt | None = None
+    width: PositiveInt | None = None
+    heads: PositiveInt | None = None
+
+
+def model_changes(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields of `ModelConfig` that these options set."""
+    given = ModelOptions.parse({name: value for name, value in options.items() if value is not None})
+    return {
+        "num_heads" if name == "heads" else name: value for name, value in given.model_dump(exclude_unset=True).items()
+    }
 
 
 class ModelConfig(Settings):
@@ -75,6 +92,8 @@ class ModelConfig(Settings):
                 f"The patch size {self.patch_size} does not divide the model's input, {self.input_size[0]} x "
                 f"{self.input_size[1]}. Change --image-size or the number after the slash in --model"
             )
+        if self.width % 4 or self.width % self.num_heads:
+            raise ValueError(f"The width, {self.width}, must be a multiple of 4 and of the {self.num_heads} heads")
         if (tokens := self.grid[0] * self.grid[1]) > MOST_TOKENS:
             raise ValueError(f"The model would have {tokens:,} tokens, and the limit is {MOST_TOKENS:,}")
         return self
@@ -92,6 +111,15 @@ class ModelConfig(Settings):
     @property
     def head_channels(self) -> int:
         return self.in_channels * (2 if self.learn_sigma else 1)
+
+    @property
+    def output_channels(self) -> int:
+        """SiT has the second set of channels only for the sake of the original's files, and drops it."""
+        return self.head_channels if self.family == "DiT" else self.in_channels
+
+    def options(self) -> dict[str, Any]:
+        """As --model-options would give this shape."""
+        return {name: getattr(self, "num_heads" if name == "heads" else name) for name in ModelOptions.model_fields}
 
     def mixer_of(self, block: int) -> str:
         names = self.attention.split(",")

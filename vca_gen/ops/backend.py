@@ -16,7 +16,7 @@ _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 
 
 @torch.compiler.assume_constant_result
-def hardware_obstacle(backend: Backend, device: torch.device, dtype: torch.dtype) -> str | None:
+def why_no_kernels(backend: Backend, device: torch.device, dtype: torch.dtype) -> str | None:
     """Why no kernel can run on this device in this format under this backend, or None."""
     if backend == "reference":
         return "it was asked for"
@@ -33,6 +33,9 @@ def hardware_obstacle(backend: Backend, device: torch.device, dtype: torch.dtype
     return None
 
 
+hardware_obstacle = why_no_kernels  # Its name in the first release.
+
+
 class HasKernels(nn.Module):
     """A module with a fused path beside its plain one."""
 
@@ -43,13 +46,13 @@ class HasKernels(nn.Module):
     tiles: str | None = None
     """The one that the self-check chose. Until it has, `auto` takes the plain path and `triton` the first."""
 
-    def shape_obstacle(self) -> str | None:
+    def why_not_covered(self) -> str | None:
         """Why the kernels do not cover this module's options, or None."""
         return None
 
-    def obstacle(self, device: torch.device, dtype: torch.dtype, input_obstacle: str | None = None) -> str | None:
+    def why_plain(self, device: torch.device, dtype: torch.dtype) -> str | None:
         """Why this module takes the plain path, or None. An explicit `triton` that cannot run is an error."""
-        reason = hardware_obstacle(self.backend, device, dtype) or self.shape_obstacle() or input_obstacle
+        reason = why_no_kernels(self.backend, device, dtype) or self.why_not_covered()
         if reason and self.backend == "triton":
             raise UserError(f"--backend triton cannot run {self.kernel_name}: {reason}. Use --backend auto.")
         return reason or ("no self-check chose the kernel" if self.backend == "auto" and not self.tiles else None)
@@ -73,7 +76,7 @@ def describe_backend(model: nn.Module, device: torch.device, dtype: torch.dtype)
     verdicts: dict[str, list[str]] = {}
     for module in model.modules():
         if isinstance(module, HasKernels):
-            reason = module.obstacle(device, dtype)
+            reason = module.why_plain(device, dtype)
             verdict = f"reference ({reason})" if reason else f"triton ({module.tiles or module.tile_choices[0]})"
             verdicts.setdefault(verdict, []).append(module.kernel_name)
     return "; ".join(f"{' and '.join(dict.fromkeys(names))}: {verdict}" for verdict, names in verdicts.items())

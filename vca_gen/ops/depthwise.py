@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vca_gen.ops.vca_reference import at_least_fp32
+from vca_gen.ops.norms import at_least_fp32
 
 
 def _shifted(image: Tensor) -> list[Tensor]:

@@ -7,7 +7,7 @@ pair of tiles: MAIN channels and a tail of up to 16. Where D == MAIN nothing use
 import triton
 import triton.language as tl
 
-from vca_gen.ops.vca_reference import NORM_EPS
+from vca_gen.ops.norms import NORM_EPS
 
 TAIL = tl.constexpr(16)
 EPS = tl.constexpr(NORM_EPS)

@@ -14,11 +14,11 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import numpy as np
-from tqdm import tqdm
 
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import atomic_write, cache_folder, locked
 from vca_gen.runtime.prefetch import prefetch
+from vca_gen.runtime.progress import Progress
 
 # Smaller sets are read again each time, which is quick and leaves nothing in the cache.
 FEWEST_REMEMBERED = 2000
@@ -71,7 +71,9 @@ def _digests(root: str, names: Sequence[str], known: np.ndarray) -> np.ndarray:
         return np.stack([stamps, found[1]])
 
     pieces = []
-    with tqdm(total=len(names), desc=f"fingerprinting {Path(root).name}", unit=" files", delay=2, leave=False) as bar:
+    with Progress(
+        total=len(names), desc=f"fingerprinting {Path(root).name}", unit=" files", delay=2, leave=False
+    ) as bar:
         for piece in prefetch(task, range(0, len(names), _FILES_A_TASK), _READERS):
             pieces.append(piece)
             bar.update(piece.shape[1])

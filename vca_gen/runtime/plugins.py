@@ -1,4 +1,4 @@
-"""Users' own modules, which register mixers. Each is known by the content of its source."""
+"""Users' own modules, which register parts by name. Each is known by the content of its source."""
 
 import importlib
 import runpy
@@ -63,7 +63,7 @@ def _as_names(value: Any) -> Any:
 
 class PluginConfig(Settings):
     plugin: Annotated[list[str], BeforeValidator(_as_names)] = []
-    """A module or .py file that registers a mixer. May repeat."""
+    """A module or .py file that registers a mixer, an objective or an optimiser. May repeat."""
 
     def load_plugins(self) -> list[str]:
         return list(dict.fromkeys(map(load_plugin, self.plugin)))

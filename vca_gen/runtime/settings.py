@@ -1,6 +1,7 @@
 """The base of every component's frozen settings, and the plain messages for wrong ones."""
 
 import logging
+import os
 import re
 import types
 import typing
@@ -34,7 +35,8 @@ def as_items(value: Any) -> Any:
 
 def as_list(value: Any) -> Any:
     """Lets one item stand for a list of texts, which may themselves hold spaces and commas."""
-    return value if isinstance(value, list | tuple) else [value]
+    items = value if isinstance(value, list | tuple) else [value]
+    return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
 
 
 def _as_sides(value: Any) -> Any:
@@ -55,6 +57,8 @@ def alternatives(annotation: Any) -> Iterator[Any]:
 
 def _as_typed(value: Any, annotation: Any) -> Any:
     """Reads what people type and pydantic does not take: `4e5` or `400,000` as a whole number, a choice in any case."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
     if not isinstance(value, str):
         return value
     kinds, text = list(alternatives(annotation)), value.strip()
@@ -79,7 +83,7 @@ UserPath = Annotated[Path, BeforeValidator(_not_empty), AfterValidator(user_path
 
 
 class Settings(BaseModel):
-    """A frozen group of settings. The docstring under a field is its help on the command line."""
+    """A frozen pydantic model: the base for a plugin's options. The docstring under a field is its help."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from vca_gen.models.backbone import empty_model
-from vca_gen.ops.backend import HasKernels, hardware_obstacle
+from vca_gen.ops.backend import HasKernels, why_no_kernels
 from vca_gen.runtime.precision import DTYPES
 from vca_gen.selfcheck.machine import CachedFinding, findings_folder
 from vca_gen.selfcheck.paths import FastPath, FastPathConfig, Finding, Job, Trial
@@ -83,12 +83,12 @@ class _Check:
         return False
 
     def try_kernels(self) -> None:
-        obstacles = self.gather(hardware_obstacle("auto", self.device, DTYPES[self.job.precision]))
-        blocked = next(filter(None, obstacles), None)
+        reasons = self.gather(why_no_kernels("auto", self.device, DTYPES[self.job.precision]))
+        blocked = next(filter(None, reasons), None)
         modules = [each for each in empty_model(self.job.model).modules() if isinstance(each, HasKernels)]
         for name, module in {each.kernel_name: each for each in modules}.items():
             part, path = f"the {name} kernel", self.verdict.path
-            if reason := blocked or module.shape_obstacle():
+            if reason := blocked or module.why_not_covered():
                 self.verdict.left_out[part] = reason
                 continue
             ways = {f"{part} ({way})": path.replace(tiles=path.tiles | {name: way}) for way in module.tile_choices}

@@ -15,6 +15,7 @@ from pydantic import (
 from vca_gen.attention.registry import MixerPattern
 from vca_gen.data.opening import DataConfig
 from vca_gen.diffusion.flow import FlowConfig
+from vca_gen.diffusion.objective import has_flow
 from vca_gen.models.config import Family, ModelName
 from vca_gen.runtime.limits import MOST_TRAINING_STEPS, TrainingSteps, Workers
 from vca_gen.runtime.plugins import PluginConfig
@@ -26,7 +27,7 @@ from vca_gen.training.tracking import TrackerConfig
 
 
 class RunConfig(PluginConfig, TrackerConfig, MonitorConfig, SpeedConfig, FlowConfig, Recipe, DataConfig):
-    """All but the run's place on the disk."""
+    """The settings that a checkpoint keeps: all but where the run is and how this one start should go."""
 
     model: ModelName = "DiT-XL/2"
     """{DiT,SiT}-{Nano,S,B,L,XL}/{1,2,4,8}. DiT is diffusion and SiT is flow."""
@@ -34,6 +35,12 @@ class RunConfig(PluginConfig, TrackerConfig, MonitorConfig, SpeedConfig, FlowCon
     """A mixer's name, or several with commas between, which repeat from block to block."""
     attention_options: dict[str, Any] = {}
     """The mixer's options, such as pool=4,4 local=false."""
+    model_options: dict[str, Any] = {}
+    """Changes to the named model, such as depth=6 width=96 heads=3."""
+    objective: str | None = None
+    """The training loss. By default diffusion for DiT and flow for SiT. A plugin may add others."""
+    objective_options: dict[str, Any] = {}
+    """That objective's options, as name=value."""
     init_from: str | None = None
     """Weights to fine-tune. They also give the model, attention, VAE and image size that you leave out."""
     family: Family | None = None
@@ -58,7 +65,7 @@ class RunConfig(PluginConfig, TrackerConfig, MonitorConfig, SpeedConfig, FlowCon
     @model_validator(mode="after")
     def _flow_settings_need_sit(self) -> Self:
         changed = self.changed(FlowConfig)
-        if changed and self.model.startswith("DiT") and ("model" in self.model_fields_set or not self.init_from):
+        if changed and not has_flow(self.model) and ("model" in self.model_fields_set or not self.init_from):
             raise ValueError(f"{changed[0]} is for SiT models, and --model is {self.model}")
         return self
 
@@ -83,6 +90,8 @@ class Place(Settings):
     """A new numbered run folder is made in here."""
     run_dir: UserPath | None = None
     """Exactly this folder. The same command again resumes the run in it."""
+    dry_run: bool = False
+    """Print the settings, the data, the model's size and the steps, and stop. Nothing is written."""
     allow_changed: Annotated[list[Literal["data", "plugin"]], BeforeValidator(as_items)] = []
     """Resume although the content of the data, or of a plugin, has changed: data, plugin or both."""
 

@@ -1,6 +1,7 @@
-"""The moving average of the weights, always in fp32."""
+"""Moving averages of the weights, always in fp32."""
 
 import copy
+from collections.abc import Callable, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +13,14 @@ _ALIGNMENT = 128
 
 
 def _flatten(parameters: list[nn.Parameter]) -> Tensor:
-    """Moves the parameters into one buffer, so that the average is a single kernel."""
+    """The one buffer that holds the parameters, so that an average is a single kernel. They are moved into it only
+    where they are not there yet, since a second move would leave an earlier average following a dead copy."""
     sizes = [-(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT for parameter in parameters]
+    storage = parameters[0].untyped_storage()
+    if storage.nbytes() == 4 * sum(sizes) and all(
+        each.untyped_storage().data_ptr() == storage.data_ptr() for each in parameters
+    ):
+        return parameters[0].detach().as_strided((sum(sizes),), (1,), 0)
     flat = parameters[0].new_zeros(sum(sizes))
     for parameter, slot in zip(parameters, flat.split(sizes), strict=True):
         parameter.data = slot[: parameter.numel()].view_as(parameter).copy_(parameter.data)
@@ -43,3 +50,21 @@ class MovingAverage:
         for ours, theirs in zip(self.model.buffers(), self._source.buffers(), strict=True):
             ours.copy_(theirs)
         return self.model
+
+
+class Averages(dict[str, MovingAverage]):
+    """One average for each of `decays`, which give the decay at a step. Each is saved under its name."""
+
+    def __init__(self, model: Backbone, decays: Mapping[str, Callable[[int], float]], compiled: bool) -> None:
+        super().__init__({name: MovingAverage(model, compiled) for name in decays})
+        self._decays = decays
+        self._shares = {name: model.pos_embed.new_zeros(()) for name in decays}
+
+    def prepare(self, step: int) -> None:
+        """The part that changes from step to step, which stays outside a CUDA graph."""
+        for name, decay in self._decays.items():
+            self._shares[name].fill_(1 - decay(step))
+
+    def follow(self, finite: Tensor) -> None:
+        for name, average in self.items():
+            average.update(self._shares[name] * finite)

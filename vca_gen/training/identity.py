@@ -5,14 +5,13 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
-from vca_gen.attention.registry import options_by_mixer
-from vca_gen.data.examples import CONTENT, Examples
+from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.data.order import batch_indices
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.runtime.content import digest_array
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import user_path
-from vca_gen.runtime.settings import as_items, differences
+from vca_gen.runtime.settings import differences
 from vca_gen.runtime.tensor_files import checksum_of
 from vca_gen.training.checkpoints import Saved
 from vca_gen.training.config import RunConfig
@@ -27,15 +26,20 @@ _CONTENTS = {"data": CONTENT, "plugin": PLUGINS}
 _FIXED_SETTINGS = [name for name in (*Recipe.model_fields, *FlowConfig.model_fields) if name != "sample_eps"]
 
 
-def identity(config: RunConfig, card: ModelCard, examples: Examples) -> dict[str, Any]:
-    """Everything whose change would make the rest of the run another run."""
+def _described(card: ModelCard) -> dict[str, Any]:
     model = card.model
     described = {"model": model.name, "attention": model.attention, "attention_options": model.attention_options}
+    objective = {"objective": card.objective_name, "objective_options": card.objective_options}
+    return described | {"model_options": model.options()} | objective
+
+
+def identity(config: RunConfig, card: ModelCard, examples: Dataset) -> dict[str, Any]:
+    """Everything whose change would make the rest of the run another run."""
     fixed = config.model_dump(mode="json", include=set(_FIXED_SETTINGS))
-    return described | examples.identity | fixed | {PLUGINS: config.plugin_digests()}
+    return _described(card) | examples.identity | fixed | {PLUGINS: config.plugin_digests()}
 
 
-def seen_so_far(examples: Examples, recipe: Recipe, step: int) -> str | None:
+def seen_so_far(examples: Dataset, recipe: Recipe, step: int) -> str | None:
     """A digest of the files that the first `step` steps have read, while some have not been read."""
     count = step * recipe.global_batch_size
     if examples.digests is None or not 0 < count < len(examples):
@@ -47,8 +51,7 @@ def check_resume(saved: Saved, now: dict[str, Any], allowed: Collection[str] = (
     recorded, folder = saved.training["identity"], saved.path.parents[1]
     # A run that predates a setting or an option was trained under its default.
     defaults = RunConfig.model_construct().model_dump(mode="json", include=set(_FIXED_SETTINGS))
-    options = options_by_mixer(as_items(recorded["attention"]), recorded["attention_options"])
-    before = now | defaults | recorded | {"attention_options": options}
+    before = now | defaults | recorded | _described(saved.card)
     if CONTENT not in recorded:
         log.warning(
             "%s is of format version 1, which knows its data by file names alone. See that they are the same.",

@@ -12,12 +12,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
-from vca_gen.data.examples import Examples
+from vca_gen.data.dataset import Dataset
 from vca_gen.data.images import BrokenImage
 from vca_gen.runtime.errors import UserError, side_job
 from vca_gen.runtime.processes import Processes
+from vca_gen.runtime.progress import Progress, on_a_terminal, say
 from vca_gen.training.batches import training_batches
 from vca_gen.training.checkpoints import Checkpoints
 from vca_gen.training.config import TrainConfig
@@ -37,7 +37,7 @@ _BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}, {remain
 class Loop:
     config: TrainConfig
     card: ModelCard
-    examples: Examples
+    examples: Dataset
     trainer: TrainStep
     monitors: Monitors
     processes: Processes
@@ -56,7 +56,7 @@ class Loop:
         processes.on_main(lambda: self._open_log(end))
         steps = range(start, end)
         batches = training_batches(self.examples, self.trainer.objective, config, processes, steps, config.num_workers)
-        bar = tqdm(
+        bar = Progress(
             total=end, initial=start, desc="training", bar_format=_BAR, disable=not processes.is_main, mininterval=0.5
         )
         self._saved_time = time.monotonic()
@@ -101,9 +101,10 @@ class Loop:
         logs, milestone = last or self._logs_at(step), last or step % config.ckpt_every == 0
         if logs:
             line = self._losses()
-            bar.set_postfix_str(
-                f"loss {line['loss'] or math.nan:.4f}, {line['images_per_second']:,.0f} images/s", refresh=False
-            )
+            news = f"loss {line['loss'] or math.nan:.4f}, {line['images_per_second']:,.0f} images/s"
+            bar.set_postfix_str(news, refresh=False)
+            if processes.is_main and not on_a_terminal():
+                say(f"step {step}/{bar.total}: {news}")
             processes.on_main(lambda: self._log.write(line))
         # Reading the guard makes the host wait for a GPU, which it does at a log anyway.
         if logs or milestone or processes.device.type == "cpu":
@@ -124,25 +125,34 @@ class Loop:
         figures = self.monitors.measure(self.trainer, step, last, self._chunk, logged)
         if not self.processes.is_main:
             return
+        if figures and not on_a_terminal():
+            say(f"step {step}: " + ", ".join(f"{name} {value:.5g}" for name, value in figures.items()))
         if figures:
             with side_job(f"line for {' and '.join(figures)} at step {step}"):
                 self._log.amend(step, figures)
-        if previews:
-            self.monitors.preview(self.trainer, step, last, self._chunk, self.folder / "samples")
+        if previews and (grid := self.monitors.preview(self.trainer, step, last, self._chunk, self.folder / "samples")):
+            self._log.show(step, grid)
         if plots:
             with side_job("plot of the loss"):
                 self._log.plot()
 
     def _losses(self) -> dict[str, Any]:
-        """The loss is the mean since the last multiple of --log-every."""
-        windows = self.processes.gather(self.trainer.window.tolist())
-        count, norm = windows[0][1], self.trainer.grad_norm.item()
+        """Each loss is the mean since the last multiple of --log-every."""
+        totals = [
+            statistics.fmean(each)
+            for each in zip(*self.processes.gather(self.trainer.loss_totals.tolist()), strict=True)
+        ]
+        count, norm = totals.pop(1), self.trainer.grad_norm.item()
+        means = [total / count if count and math.isfinite(total) else None for total in totals]
         if self.step % self.config.log_every == 0:
-            self.trainer.window.zero_()
+            self.trainer.loss_totals.zero_()
         images = (self.step - self._rate_from[0]) * self.config.global_batch_size
         return {
             "step": self.step,
-            "loss": statistics.fmean(total for total, _ in windows) / count if count else None,
+            **{
+                name if name == "loss" else f"loss_{name}": mean
+                for name, mean in zip(self.trainer.loss_names, means, strict=False)
+            },
             "lr": self.config.lr_at(self.step - 1),
             "grad_norm": norm if math.isfinite(norm) else None,
             "skipped_steps": int(self.trainer.guard.skipped),
@@ -177,7 +187,7 @@ class Loop:
         if self.step > self._saved_step:
             share = 0.0 if self.config.init_from else self.config.ema_initial_share(self.step)
             card = self.card.replace(step=self.step, ema_initial_share=share)
-            record = self.record | {"windows": self.processes.gather(self.trainer.window.tolist())}
+            record = self.record | {"windows": self.processes.gather(self.trainer.loss_totals.tolist())}
             record["seen"] = seen_so_far(self.examples, self.config, self.step)
             self.processes.on_main(lambda: Checkpoints(self.folder).save(card, self.trainer.state(), record, stays))
             self._saved_step = self.step
@@ -185,7 +195,9 @@ class Loop:
         self._saved_time = time.monotonic()
 
 
-def restore_window(trainer: TrainStep, windows: list[list[float]], processes: Processes) -> None:
+def restore_loss_totals(trainer: TrainStep, totals: list[list[float]], processes: Processes) -> None:
     """Each rank takes back its own running loss, or with another process count their mean."""
-    saved = torch.tensor(windows, dtype=torch.float64)
-    trainer.window.copy_(saved[processes.rank] if len(saved) == processes.count else saved.mean(0))
+    saved = torch.tensor(totals, dtype=torch.float64)
+    trainer.loss_totals[: saved.shape[1]].copy_(
+        saved[processes.rank] if len(saved) == processes.count else saved.mean(0)
+    )

@@ -7,13 +7,15 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
+from PIL.Image import Image
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from vca_gen.data.autoencoder import Autoencoder, load_autoencoder
 from vca_gen.data.classes import caption, match_classes
-from vca_gen.data.examples import CONTENT, Examples
-from vca_gen.data.folder import ReadConfig
+from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.data.images import to_pil
+from vca_gen.data.source import ReadConfig
+from vca_gen.diffusion.objective import objective_for
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.evaluation.reference import load_reference
 from vca_gen.evaluation.sampling_job import sample_labels
@@ -57,7 +59,7 @@ class MonitorConfig(ReadConfig, FeatureConfig):
     """Images in each of those scores."""
 
 
-def _training_labels(held_out: Examples, card: ModelCard) -> torch.Tensor:
+def _training_labels(held_out: Dataset, card: ModelCard) -> torch.Tensor:
     """For each held-out class, its label in training."""
     names, trained = held_out.class_names, card.class_names
     labels = match_classes(names, held_out.named_classes, trained, card.named_classes)
@@ -80,8 +82,8 @@ class Monitors:
         self,
         config: MonitorConfig,
         card: ModelCard,
-        examples: Examples,
-        held_out: Examples | None,
+        examples: Dataset,
+        held_out: Dataset | None,
         processes: Processes,
     ) -> None:
         self.config, self.card, self.held_out, self.processes = config, card, held_out, processes
@@ -152,9 +154,9 @@ class Monitors:
         sampling = SamplerConfig(num_sampling_steps=self.config.preview_steps)
         return ImageGenerator(denoiser, self.card, self.autoencoder, sampling, scale, 0, chunk)
 
-    def preview(self, trainer: TrainStep, step: int, last: bool, chunk: int, folder: Path) -> None:
+    def preview(self, trainer: TrainStep, step: int, last: bool, chunk: int, folder: Path) -> Image | None:
         if not (path := self.preview_at(step, last, folder)):
-            return
+            return None
         names = self.card.class_names
         labels = [index * len(names) // _PREVIEWS for index in range(_PREVIEWS)]
         with side_job(f"preview at step {step}"):
@@ -162,13 +164,17 @@ class Monitors:
             scale = self.config.cfg_scale if self.card.trained_unconditional else 1
             batches = self._generator(trainer, scale, max(1, chunk // 2)).batches(labels)
             images = [to_pil(image) for batch in batches for image in batch]
-            save_picture(draw_grid(images, [caption(names[label]) for label in labels]), path, "preview")
+            grid = draw_grid(images, [caption(names[label]) for label in labels])
+            save_picture(grid, path, "preview")
+            return grid
+        return None
 
     @torch.no_grad()
     def _held_out_loss(self, trainer: TrainStep, chunk: int) -> float:
         examples = self.held_out
         assert examples is not None
-        processes, model, objective = self.processes, trainer.ema.current(), trainer.objective
+        processes, model = self.processes, trainer.ema.current()
+        objective = objective_for(self.card.model.family, self.card.flow, processes.device)
         chosen = torch.randperm(len(examples), generator=generator_for("held out"))[: self.config.val_samples]
         # Evenly spread times give a steadier figure than random ones.
         times = objective.times((torch.arange(len(chosen)) + 0.5) / len(chosen))
@@ -180,8 +186,10 @@ class Monitors:
                 rows, labels = examples.read_batch(indices.tolist(), [False] * len(indices))
                 draws = torch.randn(2, len(indices), *examples.shape, generator=generator_for("held out", number))
                 loaded = (rows, *draws, t, self._held_out_labels[labels])
-                for rows, posterior, *rest in zip(*(x.to(processes.device).split(chunk) for x in loaded), strict=True):
-                    batch = Batch(examples.latents(rows, posterior), *rest)
+                for rows, posterior, noise, times_here, classes in zip(
+                    *(x.to(processes.device).split(chunk) for x in loaded), strict=True
+                ):
+                    batch = Batch(examples.latents(rows, posterior), noise, times_here, classes)
                     total += example_losses(model, objective, batch, trainer.speed).double().sum().item()
             return total
 

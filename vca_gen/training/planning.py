@@ -5,12 +5,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from vca_gen.attention.registry import options_by_mixer
-from vca_gen.data.autoencoder import PIXELS, load_autoencoder, vae_source
-from vca_gen.data.examples import Examples
+from vca_gen.data.autoencoder import PIXELS, latent_shape, vae_source
+from vca_gen.data.dataset import Dataset
 from vca_gen.data.latent_cache import is_cache
 from vca_gen.data.opening import open_examples
 from vca_gen.diffusion.flow import FlowConfig
-from vca_gen.models.config import ModelConfig, shape_of
+from vca_gen.diffusion.objective import PLAIN_NAMES, has_flow, objective_options
+from vca_gen.models.config import ModelConfig, model_changes, shape_of
 from vca_gen.runtime.config_files import merge_options
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import user_path
@@ -52,7 +53,7 @@ def load_start(config: RunConfig) -> LoadedWeights | None:
         return None
     start = load_weights(config.init_from, LoadConfig.parse({"family": config.family, "num_heads": config.num_heads}))
     if "image_size" in start.guessed and "vae" in config.model_fields_set and not is_cache(config.data_path):
-        size = start.card.model.input_size[0] * load_autoencoder(config.vae).stride
+        size = start.card.model.input_size[0] * latent_shape(config.vae)[1]
         start = dataclasses.replace(start, card=start.card.replace(image_size=size))
     return start
 
@@ -64,7 +65,7 @@ def inherit(config: Config, source: ModelCard) -> Config:
     inherited |= {"image_size": source.image_size} | ({"channels": model.in_channels} if source.vae == PIXELS else {})
     if "attention" not in config.model_fields_set or config.attention == model.attention:
         config = config.replace(attention_options=merge_options(model.attention_options, config.attention_options))
-    if ("model" not in config.model_fields_set or config.model.startswith("SiT")) and model.family == "SiT":
+    if ("model" not in config.model_fields_set or has_flow(config.model)) and has_flow(model.family):
         inherited |= source.flow.model_dump()
     if is_cache(config.data_path):  # A cache knows its own.
         inherited = {name: value for name, value in inherited.items() if name not in ("vae", "image_size", "channels")}
@@ -76,17 +77,18 @@ def plan_shape(config: TrainConfig, parent: ModelCard | None) -> dict[str, Any]:
     from_data = {"input_size", "in_channels", "num_classes", "null_class"}
     shape = parent.model.model_dump(exclude=from_data) if parent else {}
     shape |= {} if parent and config.model == parent.model.name else shape_of(config.model)
+    shape |= model_changes(config.model_options)
     options = options_by_mixer(as_items(config.attention), config.attention_options)
     return shape | {"attention": config.attention, "attention_options": options}
 
 
-def encoder_of(examples: Examples) -> str | None:
+def encoder_of(examples: Dataset) -> str | None:
     """The fingerprint of the VAE that made the latents, where it is known."""
     found = str(examples.identity.get("vae"))
     return found if found.startswith("encoder ") else None
 
 
-def plan_card(config: TrainConfig, shape: dict[str, Any], examples: Examples) -> ModelCard:
+def plan_card(config: TrainConfig, shape: dict[str, Any], examples: Dataset) -> ModelCard:
     model = ModelConfig.parse(
         shape
         | {"input_size": examples.shape[1:], "in_channels": examples.shape[0], "num_classes": len(examples.class_names)}
@@ -94,10 +96,12 @@ def plan_card(config: TrainConfig, shape: dict[str, Any], examples: Examples) ->
     described = {name: getattr(examples, name) for name in ("vae", "image_size", "class_names", "named_classes")}
     flow = FlowConfig.parse(config.part(FlowConfig))
     described["vae_encoder"] = encoder_of(examples)
+    objective = config.objective or PLAIN_NAMES[model.family]
+    described |= {"objective": objective, "objective_options": objective_options(objective, config.objective_options)}
     return ModelCard(model=model, flow=flow, trained_unconditional=config.label_dropout > 0, **described)
 
 
-def open_held_out(config: RunConfig, examples: Examples) -> Examples | None:
+def open_held_out(config: RunConfig, examples: Dataset) -> Dataset | None:
     if config.val_path is None:
         return None
     like_training = {"data_path": config.val_path, "vae": examples.vae, "image_size": examples.image_size}

@@ -1,9 +1,10 @@
 """The optimiser's settings, and what they give at each step. The defaults are the papers', bar the EMA's warm-up."""
 
 import math
+from collections.abc import Callable
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from vca_gen.runtime.limits import BatchSize, Seed
 from vca_gen.runtime.settings import Count, Settings, as_items
@@ -17,7 +18,9 @@ class Recipe(Settings):
     global_seed: Seed = 0
     """Fixes the initial weights, data order, flips, times and noise."""
     lr: PositiveFloat = 1e-4
-    """AdamW's learning rate."""
+    """The learning rate."""
+    optimizer: Annotated[str, AfterValidator(str.lower)] = "adamw"
+    """adamw, or a plugin's."""
     lr_schedule: Literal["constant", "cosine"] = "constant"
     """What follows the warm-up."""
     warmup_steps: NonNegativeInt = 0
@@ -52,6 +55,10 @@ class Recipe(Settings):
 
     def ema_decay_at(self, step: int) -> float:
         return min(self.ema_decay, (1 + step) / (10 + step)) if self.ema_warmup else self.ema_decay
+
+    def decays(self) -> dict[str, Callable[[int], float]]:
+        """For each average of the weights that the run keeps, its decay at a step."""
+        return {"ema": self.ema_decay_at}
 
     def ema_initial_share(self, steps: int) -> float:
         if not self.ema_warmup:

@@ -1,43 +1,53 @@
-"""One optimiser step: forward, backward, AdamW and the EMA, with no host sync, so that it can be one CUDA graph."""
+"""One training step: the objective, its gradients, the optimiser and the averages. It can be one CUDA graph."""
 
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
-from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from vca_gen.diffusion.objective import Objective
+from vca_gen.diffusion.base import Batch as Batch
+from vca_gen.diffusion.base import Objective
 from vca_gen.models.backbone import Backbone
 from vca_gen.ops.backend import describe_backend, set_backend
+from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.graphs import Graphed
 from vca_gen.runtime.precision import DTYPES, computing_in, tf32
-from vca_gen.training.ema import MovingAverage
+from vca_gen.training.ema import Averages
 from vca_gen.training.guard import Guard
+from vca_gen.training.optimizers import OPTIMIZERS
 from vca_gen.training.recipe import Recipe
 from vca_gen.training.speed import SpeedConfig
 
-
-class Batch(NamedTuple):
-    """One process's slice of a step."""
-
-    data: Tensor
-    noise: Tensor
-    t: Tensor
-    labels: Tensor
+_MOST_LOSSES = 16
 
 
 def example_losses(model: nn.Module, objective: Objective, batch: Batch, speed: SpeedConfig) -> Tensor:
-    data, noise, t, labels = batch
-    noised = objective.noised(data, noise, t)
-    with computing_in(speed.precision, data.device):
-        output = model(noised, t, labels)
-    return objective.loss(output.float(), data, noise, t)
+    with computing_in(speed.precision, batch.data.device):
+        return objective(model, batch)["loss"]
+
+
+class _Forward(nn.Module):
+    """The model and the objective as one module, so that DDP sees one forward pass and the parameters of both."""
+
+    def __init__(self, model: Backbone, objective: Objective) -> None:
+        super().__init__()
+        self.model, self.objective = model, objective
+
+    def forward(self, batch: Batch) -> dict[str, Tensor]:
+        losses, rows = self.objective(self.model, batch), (len(batch.data),)
+        whole = isinstance(losses, dict) and "loss" in losses and len(losses) <= _MOST_LOSSES
+        if not whole or any(getattr(each, "shape", None) != rows for each in losses.values()):
+            raise UserError(
+                f"{type(self.objective).__name__} must return a dict of up to {_MOST_LOSSES} losses, one of them named "
+                "'loss', each with one value an example."
+            )
+        return losses
 
 
 class TrainStep:
-    """`distribute` wraps the model in DDP, and is given when there are several processes. `speed` must be resolved,
+    """`distribute` wraps a module in DDP, and is given when there are several processes. `speed` must be resolved,
     and `tiles` names the kernels that the self-check chose."""
 
     def __init__(
@@ -49,30 +59,30 @@ class TrainStep:
         distribute: Callable[[nn.Module], nn.Module] | None = None,
         tiles: Mapping[str, str] | None = None,
     ) -> None:
-        self.model, self.objective, self.recipe, self.speed = model.train(), objective, recipe, speed
         device = model.pos_embed.device
+        self.model, self.objective, self.recipe, self.speed = model.train(), objective.to(device).train(), recipe, speed
         set_backend(model, speed.backend, tiles)
         self.backend = describe_backend(model, device, DTYPES[speed.precision])
-        self.ema = MovingAverage(model, compiled=bool(speed.compile))
+        self.averages = Averages(model, recipe.decays(), compiled=bool(speed.compile))
+        self.ema = self.averages["ema"]
         self.guard = Guard(device, scales_loss=speed.precision == "fp16")
         self._ranks = dist.get_world_size() if distribute else 1
-        self._lr, self._ema_share, self._loss, self.grad_norm = (torch.zeros((), device=device) for _ in range(4))
-        self.window = torch.zeros(2, dtype=torch.float64, device=device)
-        """This process's sum of losses, and their count, since the loop last cleared it."""
+        self._lr, self.grad_norm = (torch.zeros((), device=device) for _ in range(2))
+        self._losses = torch.zeros(_MOST_LOSSES, device=device)
+        self.loss_names = ["loss"]
+        self.loss_totals = torch.zeros(_MOST_LOSSES + 1, dtype=torch.float64, device=device)
+        """This process's sum of `loss`, count of steps and sums of the other losses, since the loop cleared it."""
 
-        self._trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
-        self._optimizer = torch.optim.AdamW(
-            self._trained.values(), self._lr, recipe.betas, weight_decay=recipe.weight_decay,
-            fused=True, capturable=device.type == "cuda",
-        )  # fmt: skip
-        for parameter in self._trained.values():
-            moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}
-            self._optimizer.state[parameter] = {"step": torch.zeros((), device=device), **moments}
+        named = [*model.named_parameters(), *objective.named_parameters("objective")]
+        self._trained = {name: parameter for name, parameter in named if parameter.requires_grad}
+        self.optimizer = OPTIMIZERS[recipe.optimizer][0](self._trained, recipe, self._lr)
 
         model.activation_checkpointing = speed.activation_checkpointing
         if speed.compile:
             model.compile_blocks()
-        self._network = distribute(model) if distribute and not speed.cuda_graph else model
+        forward = _Forward(model, objective)
+        self._forward = distribute(forward) if distribute and not speed.cuda_graph else forward
+        self._extras: list[str] = []
         self._run: Callable[..., None] = self._whole_step
         if speed.cuda_graph and distribute:
             self._shared = torch.zeros(sum(parameter.numel() for parameter in self._trained.values()), device=device)
@@ -81,43 +91,52 @@ class TrainStep:
         elif speed.cuda_graph:
             self._run = Graphed(self._whole_step)
 
+    @property
+    def window(self) -> Tensor:
+        """The first release's name for the start of `loss_totals`."""
+        return self.loss_totals[:2]
+
     def __call__(self, step: int, batch: Batch) -> None:
         self._lr.fill_(self.recipe.lr_at(step))
-        self._ema_share.fill_(1 - self.recipe.ema_decay_at(step))
-        self._run(*batch)
+        self.averages.prepare(step)
+        self._extras = list(batch.extras)
+        self._run(*batch, *batch.extras.values())
 
-    def _whole_step(self, *batch: Tensor) -> None:
-        self._accumulate(Batch(*batch))
+    def _whole_step(self, *tensors: Tensor) -> None:
+        self._accumulate(*tensors)
         self._update()
 
-    def _step_around_all_reduce(self, *batch: Tensor) -> None:
+    def _step_around_all_reduce(self, *tensors: Tensor) -> None:
         """The collective stays outside both graphs, so they hold nothing that one GPU cannot test."""
-        self._halves[0](*batch)
+        self._halves[0](*tensors)
         dist.all_reduce(self._shared)
         self._halves[1]()
 
-    def _pack_gradients(self, *batch: Tensor) -> None:
-        self._accumulate(Batch(*batch))
+    def _pack_gradients(self, *tensors: Tensor) -> None:
+        self._accumulate(*tensors)
         parameters = list(self._trained.values())
         gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in parameters]
         torch.cat([gradient.flatten() for gradient in gradients], out=self._shared).div_(self._ranks)
         for parameter, slot in zip(parameters, self._shared.split([each.numel() for each in parameters]), strict=True):
             parameter.grad = slot.view_as(parameter)
 
-    def _accumulate(self, batch: Batch) -> None:
-        self._optimizer.zero_grad()
-        self._loss.zero_()
-        size = self.speed.micro_batch_size or len(batch.data)
-        pieces = list(zip(*(tensor.split(size) for tensor in batch), strict=True))
+    def _accumulate(self, data: Tensor, noise: Tensor, t: Tensor, labels: Tensor, *extras: Tensor) -> None:
+        for parameter in self._trained.values():
+            parameter.grad = None
+        self._losses.zero_()
+        batch = Batch(data, noise, t, labels, dict(zip(self._extras, extras, strict=True)))
+        pieces = batch.split(self.speed.micro_batch_size or len(data))
+        # Ranks are averaged afterwards, and their slices need not be equal.
+        share = self._ranks / self.recipe.global_batch_size
         for piece in pieces:
-            last = piece is pieces[-1]
-            with nullcontext() if last else getattr(self._network, "no_sync", nullcontext)():
-                # Ranks are averaged afterwards, and their slices need not be equal.
-                losses = example_losses(self._network, self.objective, Batch(*piece), self.speed)
-                loss = losses.sum() * (self._ranks / self.recipe.global_batch_size)
+            with nullcontext() if piece is pieces[-1] else getattr(self._forward, "no_sync", nullcontext)():
+                with computing_in(self.speed.precision, data.device):
+                    losses = self._forward(piece)
+                self.loss_names = ["loss", *sorted(losses.keys() - {"loss"})]
+                sums = [losses[name].float().sum() * share for name in self.loss_names]
                 with tf32(self.speed.precision != "fp32"):
-                    (loss * self.guard.loss_scale).backward()
-            self._loss += loss.detach()
+                    (sums[0] * self.guard.loss_scale).backward()
+            self._losses[: len(sums)] += torch.stack(sums).detach()
 
     @torch.no_grad()
     def _update(self) -> None:
@@ -126,23 +145,17 @@ class TrainStep:
         gradients = [parameter.grad for parameter in self._trained.values() if parameter.grad is not None]
         norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))) / guard.loss_scale
         finite = norm.isfinite()
-        # Fused AdamW divides by grad_scale, and does nothing at all where found_inf is set.
         divisor = guard.loss_scale * (norm / limit).clamp(min=1) if limit else guard.loss_scale
-        vars(self._optimizer).update(
-            found_inf=(~finite).float(), grad_scale=divisor if limit or guard.scales_loss else None
-        )
-        self._optimizer.step()
-        self.ema.update(self._ema_share * finite)
-        self.window += torch.stack([torch.where(finite, self._loss, 0), finite])
+        self.optimizer.step(finite, divisor if limit or guard.scales_loss else None)
+        self.averages.follow(finite)
+        losses = torch.where(finite, self._losses, 0)
+        self.loss_totals += torch.cat([losses[:1], finite[None], losses[1:]])
         self.grad_norm.copy_(norm)
         guard.record(finite)
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         """Live tensors, by group: save them, or copy into them."""
-        moments = {
-            f"{name}.{key}": tensor
-            for name, parameter in self._trained.items()
-            for key, tensor in self._optimizer.state[parameter].items()
-        }
-        weights = {"raw": self.model.state_dict(), "ema": self.ema.current().state_dict()}
-        return weights | {"optimizer": moments, "guard": self.guard.state()}
+        averages = {name: average.current().state_dict() for name, average in self.averages.items()}
+        groups = {"raw": self.model.state_dict(), **averages, "optimizer": self.optimizer.state()}
+        own = self.objective.state_dict()
+        return groups | {"guard": self.guard.state()} | ({"objective": own} if own else {})

@@ -7,6 +7,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from PIL.Image import Image
+
 from vca_gen.runtime.errors import UserError, first_line, import_extra, side_job
 from vca_gen.runtime.files import digest_of, write_text
 from vca_gen.runtime.plots import figure, log_scale
@@ -88,6 +91,14 @@ class RunLog:
             self._folder, [line | more if line["step"] == step else line for line in read_metrics(self._folder)]
         )
         self._track(more, step)
+
+    def show(self, step: int, preview: Image) -> None:
+        for tracker in self._trackers:
+            with side_job(f"{tracker.name} preview at step {step}"):
+                if tracker.name == "tensorboard":
+                    tracker.log_images({"preview": np.asarray(preview)[None]}, step, dataformats="NHWC")
+                else:
+                    tracker.log_images({"preview": [preview]}, step)
 
     def _track(self, values: dict[str, Any], step: int) -> None:
         for tracker in self._trackers:

@@ -7,25 +7,20 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from vca_gen.data.examples import Examples
-from vca_gen.data.opening import open_examples
-from vca_gen.diffusion.objective import objective_for
 from vca_gen.models.backbone import fresh_model
-from vca_gen.models.cost import parameter_count
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import check_output, sole_writer
+from vca_gen.runtime.files import sole_writer
 from vca_gen.runtime.plugins import PluginConfig
 from vca_gen.runtime.precision import device_name
 from vca_gen.runtime.processes import Processes, current_processes
-from vca_gen.training import identity as run_identity
-from vca_gen.training import planning
+from vca_gen.selfcheck.paths import FastPath
 from vca_gen.training.checkpoints import Checkpoints, Saved
-from vca_gen.training.config import Place, RunConfig, TrainConfig
+from vca_gen.training.config import Place
 from vca_gen.training.distributed import distribute
-from vca_gen.training.loop import Loop, restore_window
+from vca_gen.training.loop import Loop, restore_loss_totals
 from vca_gen.training.monitors import Monitors
+from vca_gen.training.preparation import Plan, plan_run
 from vca_gen.training.run_folder import (
-    AWAITS_AN_IMAGE,
     check_existing_folder,
     numbered_folder,
     owed_at,
@@ -35,38 +30,20 @@ from vca_gen.training.run_folder import (
 )
 from vca_gen.training.speed import choose_path
 from vca_gen.training.step import TrainStep
-from vca_gen.weights.card import ModelCard
 from vca_gen.weights.transfer import transfer
 
 log = logging.getLogger(__name__)
 
 
-def _claim(folder: Path, processes: Processes, stack: ExitStack) -> Saved | None:
-    """Takes the folder's lock and then finds its checkpoint, which therefore stays the newest."""
+def _claim(folder: Path, processes: Processes, stack: ExitStack | None) -> Saved | None:
+    """Takes the folder's lock and then finds its checkpoint, which therefore stays the newest. A dry run only looks."""
     processes.on_main(lambda: check_existing_folder(folder) if folder.exists() else None)
-    processes.on_main(lambda: stack.enter_context(sole_writer(folder)))
+    if stack:
+        processes.on_main(lambda: stack.enter_context(sole_writer(folder)))
     saved = Checkpoints(folder).newest()
     if len(set(processes.gather(saved and saved.card.step))) > 1:
         raise UserError(f"The processes see different checkpoints in {folder}. It must be on a shared file system.")
     return saved
-
-
-def _check_resume(
-    saved: Saved,
-    identity: dict[str, Any],
-    config: TrainConfig,
-    examples: Examples,
-    init_from: Any,
-    processes: Processes,
-) -> None:
-    if init_from:
-        processes.on_main(lambda: run_identity.check_start(saved, str(init_from), config))
-    allowed, seen = set(config.allow_changed), saved.training.get("seen")
-    # Where every file that the run has read is as it was, it is the run that the mended data would have given.
-    mendable = seen and (saved.path.parents[1] / AWAITS_AN_IMAGE).exists()
-    if mendable and seen == run_identity.seen_so_far(examples, config, saved.card.step or 0):
-        allowed.add("data")
-    run_identity.check_resume(saved, identity, allowed)
 
 
 def _is_finished(saved: Saved, end: int, monitors: Monitors, processes: Processes) -> bool:
@@ -78,51 +55,37 @@ def _is_finished(saved: Saved, end: int, monitors: Monitors, processes: Processe
     return step > end or (step == end and not processes.on_main(lambda: owed_at(folder, step, True, monitors)))
 
 
-def _all_settings(config: TrainConfig, given: dict[str, Any], card: ModelCard) -> dict[str, Any]:
-    settings = config.model_dump(mode="json", include=set(RunConfig.model_fields))
-    # Where the cosine's end was derived from this run's length, another run with this config must derive its own.
-    settings |= {"decay_steps": None} | given | {"vae": card.vae, "image_size": card.image_size}
-    settings["plugin"] = config.load_plugins()
-    return settings | ({"channels": card.model.in_channels} if card.model.in_channels in (1, 3) else {})
+def _trainer(plan: Plan, saved: Saved | None, path: FastPath, processes: Processes) -> TrainStep:
+    config, card = plan.config, plan.card
+    model = fresh_model(card.model, config.global_seed)
+    if plan.start:
+        log.info(transfer(plan.start, model, card.class_names, card.named_classes))
+        plan.start = None  # It is as large as the model.
+    wrap = functools.partial(distribute, processes=processes) if processes.count > 1 else None
+    speed = config.on_device(processes.device).on_path(path)
+    trainer = TrainStep(model.to(processes.device), plan.objective, config, speed, wrap, path.tiles)
+    if saved:
+        saved.restore(trainer.state())
+        restore_loss_totals(trainer, saved.training["windows"], processes)
+    return trainer
 
 
 def train(settings: Mapping[str, Any]) -> Path:
     """Takes the fields of `TrainConfig` that the user chose, trains to the end, and returns the run folder."""
     processes = current_processes()
     PluginConfig.parse({"plugin": settings.get("plugin")}).load_plugins()
-    run_dir = Place.parse({"run_dir": settings.get("run_dir")}).run_dir
+    place = Place.parse({name: settings[name] for name in Place.model_fields if name in settings})
+    run_dir = place.run_dir
     # A new folder is made only once the settings and the data have passed, so that a mistake leaves nothing behind.
     exists = processes.on_main(lambda: run_dir is not None and run_dir.exists())
     with ExitStack() as stack:
-        saved = _claim(run_dir, processes, stack) if run_dir and exists else None
-        config = TrainConfig.parse(
-            planning.continue_settings(saved.training["settings"] if saved else {}, dict(settings))
-        )
-        check_output(run_dir or config.results_dir, "--run-dir" if run_dir else "--results-dir", folder=True)
-        config.require_trackers()
-        config.warn_of_idle_settings()
-        speed = config.on_device(processes.device, processes.count)
-        if config.global_batch_size < processes.count:
-            raise UserError(
-                f"--global-batch-size {config.global_batch_size} is less than the {processes.count} processes."
-            )
-
-        start = None if saved else planning.load_start(config)
-        config = planning.inherit(config, start.card) if start else config
-        parent = saved.card if saved else start.card if start else None
-        shape = planning.plan_shape(config, parent)
-        examples = open_examples(config)
-        end, given = config.total_steps(len(examples)), planning.given_settings(config)
-        if config.lr_schedule == "cosine" and config.decay_steps is None:
-            config = config.replace(decay_steps=saved.training["identity"]["decay_steps"] if saved else end)
-        card = planning.plan_card(config, shape, examples)
-        identity = run_identity.identity(config, card, examples)
-        step = (saved.card.step or 0) if saved else 0
-        if saved:
-            _check_resume(saved, identity, config, examples, settings.get("init_from"), processes)
-        monitors = Monitors(config, card, examples, planning.open_held_out(config, examples), processes)
-        record: dict[str, Any] = {"identity": identity, "settings": given, "monitors": monitors.inputs}
-        record["start"] = saved.training.get("start") if saved else start and run_identity.describe_start(start)
+        saved = _claim(run_dir, processes, None if place.dry_run else stack) if run_dir and exists else None
+        plan = plan_run(settings, saved, processes)
+        config, card, step, end = plan.config, plan.card, plan.step, plan.end
+        if place.dry_run:
+            processes.on_main(lambda: print(plan.describe()))
+            return run_dir or config.results_dir
+        monitors = Monitors(config, card, plan.examples, plan.held_out, processes)
         if saved:
             if _is_finished(saved, end, monitors, processes):
                 log.info("%s has reached step %d. Give a larger --max-steps to go on.", run_dir, step)
@@ -130,36 +93,22 @@ def train(settings: Mapping[str, Any]) -> Path:
             log.info("Resuming from %s", saved.path)
 
         verdict = choose_path(config, card.model, config.global_batch_size, end if step < end else 0, processes)
-        speed = speed.on_path(verdict.path)
-        model = fresh_model(card.model, config.global_seed)
-        if start:
-            log.info(transfer(start, model, card.class_names, card.named_classes))
-            del start
-        objective = objective_for(card.model.family, card.flow, processes.device)
-        wrap = functools.partial(distribute, processes=processes) if processes.count > 1 else None
-        trainer = TrainStep(model.to(processes.device), objective, config, speed, wrap, verdict.path.tiles)
-        if saved:
-            saved.restore(trainer.state())
-            restore_window(trainer, saved.training["windows"], processes)
-
+        trainer = _trainer(plan, saved, verdict.path, processes)
         folder = run_dir or processes.on_main(lambda: numbered_folder(config.results_dir, card.model.name))
         if not exists and _claim(folder, processes, stack):
             raise UserError(f"Another job wrote to {folder} just now. Run the command again to resume from there.")
-        processes.on_main(lambda: prepare_folder(folder, _all_settings(config, given, card), saved))
-        log.info(
-            "%s with %s attention, %s parameters, on %s examples in %d class(es). Writing to %s",
-            card.model.name, card.model.attention, f"{parameter_count(model):,}",
-            f"{len(examples):,}", len(card.class_names), folder,
-        )  # fmt: skip
+        speed, device = trainer.speed, device_name(processes.device)
+        facts = {"step": step, "processes": processes.count, "device": device, "precision": speed.precision}
+        facts |= verdict.record() | ({"allow_changed": config.allow_changed} if config.allow_changed else {})
+        processes.on_main(lambda: prepare_folder(folder, plan.all_settings(), saved))
+        processes.on_main(lambda: record_start(folder, facts))
+        log.info("%s Writing to %s", plan.headline(), folder)
         log.info(
             "%d x %s, %s, %s, %s. Backend: %s",
-            processes.count, device_name(processes.device), speed.precision,
-            "compiled" if speed.compile else "not compiled", "graphed" if speed.cuda_graph else "not graphed",
-            trainer.backend,
+            processes.count, device, speed.precision, "compiled" if speed.compile else "not compiled",
+            "graphed" if speed.cuda_graph else "not graphed", trainer.backend,
         )  # fmt: skip
-        allowances = {"allow_changed": config.allow_changed} if config.allow_changed else {}
-        hardware = {"processes": processes.count, "device": device_name(processes.device), "precision": speed.precision}
-        processes.on_main(lambda: record_start(folder, {"step": step} | hardware | verdict.record() | allowances))
-        Loop(config, card, examples, trainer, monitors, processes, folder, record, step).run(end)
+        record = plan.record | {"monitors": monitors.inputs}
+        Loop(config, card, plan.examples, trainer, monitors, processes, folder, record, step).run(end)
         log.info("Done. Draw from it with: vca-gen sample --ckpt %s", folder)
         return folder

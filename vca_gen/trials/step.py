@@ -2,15 +2,16 @@
 
 import gc
 from collections.abc import Iterable
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from vca_gen.bench.contenders import synthetic_batch
 from vca_gen.generation.denoiser import Denoiser
 from vca_gen.models.backbone import Backbone
 from vca_gen.selfcheck.paths import FastPath, Finding, Job, Trial
-from vca_gen.studies.contenders import synthetic_batch
 from vca_gen.training.recipe import Recipe
 from vca_gen.training.speed import SpeedConfig
 from vca_gen.training.step import TrainStep
@@ -45,11 +46,11 @@ def _train(job: Job, path: FastPath, model: Backbone, device: torch.device) -> t
     before = _some_of(model.parameters())
     for step in range(_STEPS):
         _, fresh = synthetic_batch(job.model, size, device)
-        trainer(step, fresh._replace(data=fresh.data * torch.nan) if step == _POISONED_STEP else fresh)
+        trainer(step, replace(fresh, data=fresh.data * torch.nan) if step == _POISONED_STEP else fresh)
     results = {
         "the weights": _some_of(model.parameters()) - before,
         "the averaged weights": _some_of(trainer.ema.current().parameters()) - before,
-        "the losses": trainer.window[0].clone(),
+        "the losses": trainer.loss_totals[0].clone(),
         "the count of skipped steps": trainer.guard.skipped.clone(),
     }
     return results, lambda: trainer(_STEPS, batch)

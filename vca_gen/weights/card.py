@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from vca_gen.data.autoencoder import PIXELS, SD_VAES, Autoencoder
+from vca_gen.data.autoencoder import PIXELS, Autoencoder
+from vca_gen.data.vae_names import is_stable_diffusion
 from vca_gen.diffusion.flow import FlowConfig
+from vca_gen.diffusion.objective import PLAIN_NAMES
 from vca_gen.models.backbone import Backbone, empty_model
 from vca_gen.models.config import ModelConfig
 from vca_gen.runtime.errors import UserError
@@ -32,6 +34,13 @@ class ModelCard(Settings):
     ema_initial_share: float = 0.0
     """How much of the EMA is still the random initial weights."""
     trained_unconditional: bool = True
+    objective: str | None = None
+    """What it was trained under, by default its family's plain objective. Sampling needs only the family."""
+    objective_options: dict[str, Any] = {}
+
+    @property
+    def objective_name(self) -> str:
+        return self.objective or PLAIN_NAMES[self.model.family]
 
 
 @dataclass(frozen=True)
@@ -52,7 +61,7 @@ class LoadedWeights:
             trained = "Pass its own with --vae" if "vae" in self.guessed else f"It was trained with --vae {card.vae}"
             raise UserError(f"--vae {autoencoder.source} cannot decode this model's {channels} channel(s). {trained}.")
         size = card.model.input_size[0] * autoencoder.stride
-        only_assumed = not chosen and autoencoder.source in (PIXELS, *SD_VAES.values())
+        only_assumed = not chosen and (autoencoder.source == PIXELS or is_stable_diffusion(autoencoder.source))
         contradicts = "vae" in self.guessed and "image_size" not in self.guessed
         if size != card.image_size and (only_assumed or contradicts):
             raise UserError(

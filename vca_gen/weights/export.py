@@ -9,10 +9,11 @@ from pathlib import Path
 from torch import Tensor
 
 from vca_gen.data.own_folders import is_run_folder
-from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.errors import UserError, side_job
 from vca_gen.runtime.files import atomic_write, check_output, sha256_of
 from vca_gen.runtime.tensor_files import DamagedFile
 from vca_gen.weights.card import ModelCard, WeightsKind
+from vca_gen.weights.model_card import write_model_card
 from vca_gen.weights.native import EXPORT_FILE, read_header, write_weights
 
 
@@ -61,4 +62,7 @@ def export_weights(out: Path, card: ModelCard, tensors: Mapping[str, Tensor], ki
         companions = {f"vae/{file.name}": sha256_of(file) for file in _vae_files(out / "vae")}
         card = card.replace(vae="./vae")
     write_weights(path, card, {kind: tensors}, companions=companions)
+    if path != out:
+        with side_job("model card"):
+            write_model_card(out, card, kind, sum(tensor.numel() for tensor in tensors.values()))
     return path

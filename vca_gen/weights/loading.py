@@ -1,13 +1,17 @@
 """Opens whatever --ckpt points at."""
 
+import logging
 import os
 import re
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from pydantic import PositiveInt
 
+from vca_gen.attention.registry import MixerPattern
 from vca_gen.diffusion.flow import FlowConfig
+from vca_gen.diffusion.objective import has_flow
 from vca_gen.models.backbone import Backbone
 from vca_gen.models.config import Family, ModelName, shape_of
 from vca_gen.runtime.errors import UserError, first_line
@@ -19,6 +23,9 @@ from vca_gen.weights.from_diffusers import read_diffusers, transformer_folder
 from vca_gen.weights.native import EXPORT_FILE, checkpoints_in, is_native, newest_whole, read_native
 from vca_gen.weights.original import read_original
 
+log = logging.getLogger(__name__)
+_TOLD = {"model", "num_classes", "image_size", "attention", "attention_options"}
+
 
 class LoadConfig(FlowConfig):
     """Our own files need none of this. A value that contradicts the file is an error."""
@@ -29,6 +36,10 @@ class LoadConfig(FlowConfig):
     """For an original file that cannot tell."""
     num_heads: PositiveInt | None = None
     """For an original file of an unusual width."""
+    attention: MixerPattern | None = None
+    """For a bare state_dict whose mixer is neither softmax attention nor VCA."""
+    attention_options: dict[str, Any] = {}
+    """For a bare state_dict: the mixer's options."""
     model: ModelName | None = None
     """As in the original scripts: checked against the file."""
     image_size: ImageSide | None = None
@@ -66,7 +77,7 @@ def _read(path: Path, config: LoadConfig) -> LoadedWeights:
             return read_native(path, config.weights)
         flow_flags = {name: getattr(config, name) for name in config.model_fields_set & FlowConfig.model_fields.keys()}
         family = config.family or (shape_of(config.model)["family"] if config.model else None)
-        told = {name: getattr(config, name) for name in ("model", "num_classes", "image_size") if getattr(config, name)}
+        told = {name: getattr(config, name) for name in _TOLD & config.model_fields_set if getattr(config, name)}
         loaded = read_original(
             path, config.weights, family or ("SiT" if config.changed(FlowConfig) else None), config.num_heads, told
         )
@@ -100,7 +111,9 @@ def load_weights(source: str | os.PathLike[str], config: LoadConfig) -> LoadedWe
         "num_classes": model.num_classes,
     }
     facts |= {"image_size": card.image_size, "path_type": card.flow.path_type, "prediction": card.flow.prediction}
-    if model.family == "DiT":
+    if "attention" in config.model_fields_set and config.attention not in (None, model.attention):
+        log.warning("%s has %s attention, so --attention has no effect.", loaded.path, model.attention)
+    if not has_flow(model.family):
         config.warn_of_idle(FlowConfig.model_fields.keys() - facts.keys(), "on a DiT model")
     for name in config.model_fields_set & facts.keys():
         if getattr(config, name) not in (None, facts[name]):
@@ -115,6 +128,17 @@ def load_model(
     weights: WeightsKind = "ema",
     family: Family | None = None,
     num_heads: int | None = None,
+    **told: Any,
 ) -> Backbone:
-    """The model of a run folder, checkpoint, export, original file or diffusers folder: in eval mode, on the CPU."""
-    return load_weights(path, LoadConfig.parse({"weights": weights, "family": family, "num_heads": num_heads})).build()
+    """A trained model, in eval mode and on the CPU.
+
+    Args:
+        path: A run folder, checkpoint, export, hub id, saved state_dict, original file or diffusers folder.
+        weights: `ema` for the averaged weights, or `raw` for those of the last step.
+        family: DiT or SiT, for a file that cannot tell.
+        num_heads: For a file of an unusual width that cannot tell.
+        **told: What else such a file cannot tell, such as `attention` and `attention_options`.
+    """
+    return load_weights(
+        path, LoadConfig.parse({"weights": weights, "family": family, "num_heads": num_heads} | told)
+    ).build()

@@ -9,14 +9,16 @@ from typing import Any
 
 from torch import Tensor
 
-from vca_gen.data.autoencoder import PIXELS, SD_STRIDE, SD_VAES
 from vca_gen.data.classes import default_class_names
+from vca_gen.data.vae_names import usual_vae
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.models.config import MODEL_NAMES, SIZES, Family, ModelConfig, shape_of
 from vca_gen.models.embeddings import position_table
+from vca_gen.runtime.config_files import merge_options
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.tensor_files import read_foreign_file
 from vca_gen.weights.card import LoadedWeights, ModelCard, WeightsKind
+from vca_gen.weights.own_state_dict import attention_by_names, recorded_config
 
 log = logging.getLogger(__name__)
 _PATCHES, _LABELS, _HEAD = "x_embedder.proj.weight", "y_embedder.embedding_table.weight", "final_layer.linear.weight"
@@ -28,10 +30,10 @@ _DEEPEST_NESTING = 4
 
 def foreign_card(model: ModelConfig, **known: Any) -> ModelCard:
     """Fills in what such files leave out: one or three channels are pixels, and any other count the SD VAE's."""
-    in_pixels = model.in_channels in (1, 3)
+    vae, stride = usual_vae(model.in_channels)
     assumed = {
-        "vae": PIXELS if in_pixels else SD_VAES["ema"],
-        "image_size": model.input_size[0] * (1 if in_pixels else SD_STRIDE),
+        "vae": vae,
+        "image_size": model.input_size[0] * stride,
         "class_names": default_class_names(model.num_classes),
         "named_classes": "class_names" in known,
     }
@@ -102,6 +104,17 @@ def _family(path: Path, flags: dict[str, Any], asked: Family | None, learn_sigma
     return guess
 
 
+def _attention(tensors: dict[str, Tensor], path: Path, known: dict[str, Any]) -> dict[str, Any]:
+    """The names of the tensors tell only softmax attention from VCA, so the user's word comes first."""
+    told = known.get("told_attention")
+    found = (
+        {"attention": told, "attention_options": {}} if told not in (None, "vca") else attention_by_names(tensors, path)
+    )
+    return found | {
+        "attention_options": merge_options(found["attention_options"], known.get("told_attention_options", {}))
+    }
+
+
 def _shape(tensors: dict[str, Tensor], path: Path, known: dict[str, Any]) -> dict[str, Any]:
     ranks = {_PATCHES: 4, _LABELS: 2, _HEAD: 2} | ({"pos_embed": 3} if "pos_embed" in tensors else {})
     if missing := [name for name, rank in ranks.items() if name not in tensors or tensors[name].ndim != rank]:
@@ -115,7 +128,7 @@ def _shape(tensors: dict[str, Tensor], path: Path, known: dict[str, Any]) -> dic
     if "pos_embed" in tensors:
         side = math.isqrt(tensors["pos_embed"].shape[1]) * patch
     elif isinstance(known.get("image_size"), int) and channels in (1, 3, 4):
-        side = known["image_size"] // (SD_STRIDE if channels == 4 else 1)
+        side = known["image_size"] // usual_vae(channels)[1]
     else:
         raise UserError(f"{path} has no tensor 'pos_embed', so its resolution is unknown. Pass --image-size.")
     rows = len(tensors[_LABELS])
@@ -130,24 +143,28 @@ def _shape(tensors: dict[str, Tensor], path: Path, known: dict[str, Any]) -> dic
         "num_classes": classes,
         "null_class": rows > classes,
         "learn_sigma": len(tensors[_HEAD]) > patch**2 * channels,
-        "attention": "softmax",
-    }
+    } | _attention(tensors, path, known)
 
 
 def read_original(
     path: Path, kind: WeightsKind, family: Family | None, num_heads: int | None, told: Mapping[str, Any] | None = None
 ) -> LoadedWeights:
-    """`told` holds what else the user said of the file: `model`, `num_classes` or `image_size`."""
+    """`told` holds what else the user said of the file: `model`, `num_classes`, `image_size` or the attention."""
     content = read_foreign_file(path)
     content = content if isinstance(content, Mapping) else {}
     tensors, kind = _chosen_weights(content, kind, path)
     if any(name.startswith("projectors.") for name in tensors):
         raise UserError(f"{path} is a REPA model, whose time runs the other way. Those are not supported.")
     flags = _recorded_flags(content)
-    known = {**(told or {}), **flags} | ({"num_heads": num_heads} if num_heads else {})
-    shape = _shape(tensors, path, known)
+    known = {
+        **{f"told_{name}" if "attention" in name else name: value for name, value in (told or {}).items()},
+        **flags,
+    } | ({"num_heads": num_heads} if num_heads else {})
+    shape = recorded_config(content) or _shape(tensors, path, known)
     try:
-        model = ModelConfig.parse(shape | {"family": _family(path, flags, family, shape["learn_sigma"])})
+        model = ModelConfig.parse(
+            shape | {"family": shape.get("family") or _family(path, flags, family, shape["learn_sigma"])}
+        )
         flow = FlowConfig.parse({name: flags[name] for name in FlowConfig.model_fields if name in flags})
         facts = {"image_size": known["image_size"]} if "image_size" in known else {}
         step = next((content[key] for key in _STEP_KEYS if isinstance(content.get(key), int)), None)

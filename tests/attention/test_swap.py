@@ -1,0 +1,66 @@
+import copy
+import runpy
+
+import pytest
+import timm
+import torch
+from helpers import ROOT, diffusers_dit
+
+from vca_gen import UserError, swap_attention
+from vca_gen.models.cost import parameter_count
+
+SMALL = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 2, "num_classes": 3}
+
+
+def test_deit_tiny_comes_to_six_million_parameters():
+    model = timm.create_model("deit_tiny_patch16_224")
+    assert round(parameter_count(model) / 1e6, 1) == 5.7
+    assert round(parameter_count(swap_attention(model)) / 1e6, 1) == 6.0
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("vit_tiny_patch16_224", {"qkv_bias": False, "reg_tokens": 2}), ("deit_tiny_distilled_patch16_224", {})],
+)
+def test_a_timm_model_keeps_its_projections_and_trains(name, options):
+    model = timm.create_model(name, **SMALL, **options)
+    before = copy.deepcopy(model.blocks[1].attn)
+    layer = swap_attention(model).blocks[1].attn.vca
+    assert torch.equal(layer.qkv.weight, before.qkv.weight) and torch.equal(layer.proj.bias, before.proj.bias)
+    model(torch.randn(2, 3, 32, 32)).square().sum().backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+def test_the_grid_follows_the_image_also_in_a_copy():
+    model = copy.deepcopy(swap_attention(timm.create_model("vit_tiny_patch16_224", dynamic_img_size=True, **SMALL)))
+    assert model(torch.randn(1, 3, 48, 16)).shape == (1, 3)
+    assert model.blocks[0].attn.grid == (6, 2)
+
+
+def test_diffusers_dit():
+    model = diffusers_dit()
+    keys = model.transformer_blocks[3].attn1.to_k.weight.clone()
+    layer = swap_attention(model, local=False).transformer_blocks[3].attn1.vca
+    assert torch.equal(layer.qkv.weight[64:128], keys) and layer.local is None
+    assert model(torch.randn(2, 4, 8, 8), torch.tensor([1, 2]), torch.tensor([0, 1])).sample.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("build", "reason"),
+    [
+        (lambda: timm.create_model("swin_tiny_patch4_window7_224", depths=(1, 1, 1, 1)), "Hierarchical"),
+        (lambda: timm.create_model("vit_tiny_patch16_224", qk_norm=True, **SMALL), "norm"),
+        (lambda: timm.create_model("vit_tiny_patch16_224", patch_drop_rate=0.5, **SMALL), "drops patches"),
+        (lambda: swap_attention(timm.create_model("vit_tiny_patch16_224", **SMALL)), "already has VCA"),
+    ],
+)
+def test_what_cannot_be_swapped_is_named_and_left_alone(build, reason):
+    model = build()
+    names = list(model.state_dict())
+    with pytest.raises(UserError, match=reason):
+        swap_attention(model)
+    assert list(model.state_dict()) == names
+
+
+def test_the_example_classifier_learns_real_digits():
+    assert runpy.run_path(ROOT / "docs" / "examples" / "swap_classifier.py")["train_and_test"](epochs=4) > 0.8

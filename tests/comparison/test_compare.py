@@ -1,0 +1,56 @@
+import json
+import statistics
+
+from helpers import TINY, cli, final_state, logged, refusal, same_bits, train, write_images
+from PIL import Image
+
+
+def comparison(data, *extra):
+    flags = [
+        "--model",
+        "SiT-Nano/4",
+        "--data-path",
+        data,
+        "--val-path",
+        data,
+        *TINY,
+        "--max-steps",
+        3,
+        "--log-every",
+        1,
+    ]
+    return ["compare", *flags, "--features", "pixels", "--num-fid-samples", 6, "--num-sampling-steps", 2, *extra]
+
+
+def test_compare_pairs_its_runs_and_continues(data, tmp_path, capsys):
+    out = tmp_path / "out"
+    arguments = comparison(
+        data, "--out", out, "--variants", "softmax", "vca-no-local", "--single-seed-variants", "hydra"
+    )
+    cli(*arguments, "--seeds", 0, "--no-report")
+    first = {path: path.stat().st_mtime_ns for path in out.rglob("*") if path.suffix in (".safetensors", ".json")}
+    del first[out / "conditions.json"]
+    cli(*arguments, "--seeds", 0, 1)
+    assert first == {path: path.stat().st_mtime_ns for path in first}
+
+    other = write_images(tmp_path / "other", {"dog": 3})
+    for change, name in ((["--max-steps", 2], "max_steps"), (["--val-path", other], "val_path")):
+        assert f"{name} was" in refusal(capsys, *arguments, *change)
+
+    # A fresh model outputs zero, so the first loss is that of the data and noise alone.
+    opening = {(run.name, logged(run)[0][1]) for run in out.glob("*/seed-*")}
+    assert len(opening) == len({loss for _, loss in opening}) == 2
+    by_hand = train(data, tmp_path / "run", "--max-steps", 3, "--global-seed", 1, "--attention-options", "local=false")
+    assert same_bits(final_state(by_hand), final_state(out / "vca-no-local" / "seed-1"))
+
+    softmax, vca, hydra = json.loads((out / "comparison.json").read_text())["variants"]
+    gaps = [ours["val_loss"] - base["val_loss"] for ours, base in zip(vca["runs"], softmax["runs"], strict=True)]
+    assert f"{statistics.fmean(gaps):+.3g}" in (out / "table.md").read_text()
+    assert len(hydra["runs"]) == 1 and vca["parameters"] > softmax["parameters"] == hydra["parameters"]
+    assert all(Image.open(out / f"{name}.png").width > 300 for name in ("comparison", "curves", "grids"))
+
+
+def test_compare_checks_every_variant_before_training(data, tmp_path, capsys):
+    assert "Did you mean 'vca-no-local'" in refusal(capsys, *comparison(data, "--variants", "vca", "vca-nolocal"))
+    assert "holds no images" in refusal(capsys, *comparison(data, "--ref", tmp_path))
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,58 @@
+"""Downloads, from a server on loopback."""
+
+import dataclasses
+import hashlib
+import http.server
+import threading
+
+import pytest
+
+from vca_gen import UserError
+from vca_gen.evaluation import reference
+from vca_gen.runtime.download import RemoteFile, cache_folder
+
+CONTENT = bytes(range(256)) * 1000
+
+
+class Handler(http.server.BaseHTTPRequestHandler):
+    def do_GET(self):
+        self.server.requests.append(self.path)
+        self.send_response(404 if "absent" in self.path else 200)
+        self.send_header("Content-Length", len(CONTENT))
+        self.end_headers()
+        self.wfile.write(CONTENT[:1000] if "cut" in self.path else CONTENT)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as running:
+        running.requests, running.url = [], f"http://127.0.0.1:{running.server_port}"
+        threading.Thread(target=running.serve_forever, args=[0.01]).start()
+        yield running
+        running.shutdown()
+
+
+def test_a_named_reference_is_fetched_once_and_checked(server, monkeypatch):
+    served = {"url": f"{server.url}/ref.npz", "sha256": hashlib.sha256(CONTENT).hexdigest()}
+    monkeypatch.setitem(reference.NAMED, "imagenet256", dataclasses.replace(reference.NAMED["imagenet256"], **served))
+    assert [reference.locate("imagenet256").read_bytes() for _ in range(2)] == [CONTENT] * 2
+    assert server.requests == ["/ref.npz"]
+
+
+@pytest.mark.parametrize(
+    ("name", "digest", "reason"), [("absent", None, "404"), ("cut", None, "1000"), ("other", "0" * 64, "SHA256")]
+)
+def test_a_failed_download_leaves_nothing_and_names_the_flag(server, name, digest, reason):
+    with pytest.raises(UserError, match=f"{name}.npz.*{reason}.*--ref FILE"):
+        RemoteFile(f"{server.url}/{name}.npz", "--ref", digest).fetch()
+    assert not list(cache_folder().iterdir())
+
+
+def test_a_damaged_download_is_fetched_again(server):
+    remote = RemoteFile(f"{server.url}/ref.npz", "--ref", hashlib.sha256(CONTENT).hexdigest())
+    remote.fetch().write_bytes(bytes(len(CONTENT)))
+    assert remote.fetch().read_bytes() == CONTENT

@@ -1,0 +1,1 @@
+"""Whole jobs as Python functions, which take the flags of their verbs as keywords."""

@@ -1,0 +1,50 @@
+"""Lays what the user gave, as flags or as keywords, over the config files that they named."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from vca_gen.attention.registry import list_attentions, mixer_names
+from vca_gen.runtime.config_files import lay_over, read_config
+from vca_gen.runtime.plugins import PluginConfig
+from vca_gen.runtime.settings import Settings, as_items, as_list
+
+log = logging.getLogger(__name__)
+
+
+class Switch(Settings):
+    on: bool
+
+
+def settings_from_file(name: str, settings: type[Settings]) -> dict[str, Any]:
+    values = {}
+    for key, value in read_config(name).items():
+        if key.startswith("no_") and key[3:] in settings.model_fields:
+            key, value = key[3:], not Switch.parse({"on": value}).on
+        field = settings.model_fields.get(key)
+        # An empty value means the default.
+        if value is not None or field is None or field.default is None:
+            values[key] = value
+    return values
+
+
+def _options_that_apply(file: dict[str, Any], attention: str) -> dict[str, Any]:
+    """A file's plain options were written for the file's mixers, and leave with them."""
+    stays = set(as_items(mixer_names(file.get("attention", "vca")))) <= set(as_items(attention))
+    return {key: value for key, value in file["attention_options"].items() if stays or key in list_attentions()}
+
+
+def over_configs(given: Mapping[str, Any], settings: type[Settings]) -> dict[str, Any]:
+    """`given` may hold `config` and `plugin`. The plugins are loaded here, since the other settings may need them."""
+    given = dict(given)
+    values: dict[str, Any] = {}
+    for name in as_list(given.pop("config", None) or []):
+        values = lay_over(values, settings_from_file(name, settings))
+    names = [*as_list(values.pop("plugin", None)), *as_list(given.pop("plugin", None))]
+    if (plugins := PluginConfig.parse({"plugin": names}).load_plugins()) and "plugin" in settings.model_fields:
+        given["plugin"] = plugins
+    if given.get("run_dir") and given.get("results_dir"):
+        log.warning("--run-dir is given, so --results-dir has no effect.")
+    if "attention" in given and isinstance(values.get("attention_options"), dict):
+        values["attention_options"] = _options_that_apply(values, mixer_names(given["attention"]))
+    return lay_over(values, given)

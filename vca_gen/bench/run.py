@@ -1,0 +1,208 @@
+"""Times the mixer, a training step and a sampling step for every contender, side by side in one run."""
+
+import functools
+import logging
+import math
+import re
+import typing
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+from pydantic import BeforeValidator, PositiveFloat
+
+from vca_gen.bench import contenders
+from vca_gen.bench.contenders import Contender
+from vca_gen.bench.timing import Work, matrix_rate, measure
+from vca_gen.models.config import ModelConfig, shape_of
+from vca_gen.models.cost import multiply_adds
+from vca_gen.runtime.errors import UserError, side_job
+from vca_gen.runtime.files import write_json
+from vca_gen.runtime.outputs import Outputs, is_json_with
+from vca_gen.runtime.pictures import is_picture_of
+from vca_gen.runtime.plots import figure, log_scale
+from vca_gen.runtime.precision import DTYPES, default_device, device_name, resolve_precision
+from vca_gen.runtime.progress import Progress
+from vca_gen.runtime.settings import Settings, UserPath, as_items
+from vca_gen.runtime.tables import markdown_table
+
+log = logging.getLogger(__name__)
+Row = dict[str, Any]
+Cases = Annotated[list[str], BeforeValidator(as_items)]
+_DEFAULT_CASES = {
+    "cuda": {
+        "mixer": ["256x256x384x6", "64x1024x384x6", "16x4096x384x6", "64x256x1152x16"],
+        "train": ["S/2:256", "S/2:32", "B/2:128", "L/2:32", "XL/2:32"],
+        "sample": ["S/2:256", "B/2:128", "L/2:32", "XL/2:32"],
+    },
+    "cpu": {"mixer": ["16x256x64x2", "4x1024x64x2", "1x4096x64x2"], "train": ["Nano/2:8"], "sample": ["Nano/2:8"]},
+}
+_BASELINES = {
+    "mixer forward": "softmax",
+    "mixer forward + backward": "softmax",
+    "training step": "original",
+    "sampling step": "original",
+}
+
+
+class BenchConfig(Settings):
+    parts: Annotated[list[Literal["mixer", "train", "sample"]], BeforeValidator(as_items)] = [
+        "mixer",
+        "train",
+        "sample",
+    ]
+    """Any of mixer, train and sample."""
+    contenders: Annotated[list[Contender], BeforeValidator(as_items)] = list(typing.get_args(Contender))
+    """vca-auto is what the default flags give. original is the original recipe, fp32 with TF32 and eager. diffusers
+    is its DiT in bf16, compiled."""
+    mixer: Cases | None = None
+    """Shapes, as BATCHxTOKENSxWIDTHxHEADS. The defaults suit the device."""
+    train: Cases | None = None
+    """Training steps, as SIZE/PATCH:BATCH, on 4 x 32 x 32 latents."""
+    sample: Cases | None = None
+    """Sampling steps, likewise."""
+    compile: bool = True
+    """Compile the blocks in the training and sampling steps, for all but original."""
+    seconds: PositiveFloat = 0.2
+    """The length of each of the three timed stretches."""
+    out: UserPath = Path("results/bench.json")
+    """The figures. The plot goes beside them."""
+
+
+def _mixer_jobs(case: str, contender: Contender, device: torch.device) -> Iterator[tuple[Row, Callable[[], Work]]]:
+    shape = tuple(map(int, case.split("x"))) if re.fullmatch(r"[1-9]\d*(x[1-9]\d*){3}", case) else ()
+    if not shape or math.isqrt(shape[1]) ** 2 != shape[1]:
+        raise UserError(f"--mixer takes BATCHxTOKENSxWIDTHxHEADS with a square token count, not '{case}'.")
+    batch, tokens, width, _ = shape
+    each = tokens * width * (2 * tokens if contender == "softmax" else 7 * 64 + 9)
+    for part, backward in (("mixer forward", False), ("mixer forward + backward", True)):
+        row = {
+            "part": part,
+            "batch": batch,
+            "tokens": tokens,
+            "width": width,
+            "flops": (6 if backward else 2) * batch * each,
+        }
+        if contender in contenders.OURS:
+            yield row, functools.partial(contenders.mixer_pass, contender, shape, backward, device)
+
+
+def _step_job(
+    part: str, case: str, contender: Contender, device: torch.device, compiled: bool
+) -> tuple[Row, Callable[[], Work]]:
+    if not (match := re.fullmatch(r"(?:DiT-)?(\w+/\d):([1-9]\d*)", case)):
+        raise UserError(f"--{part} takes SIZE/PATCH:BATCH, such as S/2:256, not '{case}'.")
+    model, batch = ModelConfig.parse(shape_of(f"DiT-{match[1]}") | contenders.attention_of(contender)), int(match[2])
+    name, passes, step = (
+        ("training step", 3, contenders.training_step)
+        if part == "train"
+        else ("sampling step", 1, contenders.sampling_step)
+    )
+    row = {
+        "part": name,
+        "batch": batch,
+        "tokens": math.prod(model.grid),
+        "flops": 2 * passes * batch * multiply_adds(model),
+    }
+    return row, functools.partial(step, contender, model, batch, device, compiled)
+
+
+def _jobs(
+    config: BenchConfig, chosen: list[Contender], device: torch.device
+) -> Iterator[tuple[Row, Callable[[], Work]]]:
+    for part in config.parts:
+        for case in getattr(config, part) or _DEFAULT_CASES[device.type][part]:
+            for contender in chosen:
+                jobs = (
+                    _mixer_jobs(case, contender, device)
+                    if part == "mixer"
+                    else [_step_job(part, case, contender, device, config.compile)]
+                )
+                for row, prepare in jobs:
+                    yield {"case": case, "contender": contender} | row, prepare
+
+
+def _tables(rows: list[Row]) -> Iterator[str]:
+    for part, baseline in _BASELINES.items():
+        chosen = [row for row in rows if row["part"] == part]
+        base = {row["case"]: row["ms"] for row in chosen if row["contender"] == baseline}
+        cells = [
+            [
+                row["case"],
+                row["contender"],
+                f"{row['ms']:.3f}",
+                f"{base[row['case']] / row['ms']:.2f}" if row["case"] in base else "-",
+                f"{row['images_per_second']:,.0f}",
+                f"{row['peak_gib']:.3g}",
+                f"{row['share_of_matrix_rate']:.0%}",
+            ]
+            for row in chosen
+        ]
+        if cells:
+            yield markdown_table(
+                [part, "contender", "ms", f"speed over {baseline}", "images/s", "GiB", "matrix rate"], cells
+            )
+
+
+def _plot(rows: list[Row], device: str, path: Path) -> None:
+    rows = [row for row in rows if row["part"].startswith("mixer")]
+    if not rows:
+        return
+    rows = [row for row in rows if row["width"] == rows[0]["width"]]
+    with figure(path, columns=2, panel=(5, 3.6)) as panels:
+        for axes, part in zip(panels, _BASELINES, strict=False):
+            for contender in dict.fromkeys(row["contender"] for row in rows):
+                chosen = [row for row in rows if (row["part"], row["contender"]) == (part, contender)]
+                points = sorted((row["tokens"], 1000 * row["ms"] / row["batch"]) for row in chosen)
+                axes.plot(*zip(*points, strict=True), marker="o", label=contender)
+            log_scale(axes, "x")
+            log_scale(axes, "y")
+            axes.set_xticks(sorted({row["tokens"] for row in rows}))
+            axes.set(xlabel="tokens", ylabel="microseconds an image", title=f"{part}, width {rows[0]['width']}")
+        panels[0].legend(title=device)
+
+
+def run_bench(config: BenchConfig) -> str:
+    with Outputs() as outputs:
+        outputs.file(config.out, "--out", "benchmark", is_json_with("rows", "matrix_tflops"))
+        outputs.file(config.out.with_suffix(".png"), "The benchmark's plot", "plot", is_picture_of("plot"))
+        return _time_all(config)
+
+
+def _time_all(config: BenchConfig) -> str:
+    device = default_device()
+    precision, chosen = resolve_precision("auto", device), list(config.contenders)
+    if "vca-fused" in chosen and (reason := contenders.why_no_kernels_here(device)):
+        log.info("Leaving out vca-fused: %s.", reason)
+        chosen.remove("vca-fused")
+    if "vca-auto" in chosen and device.type != "cuda":
+        log.info("Leaving out vca-auto: on a CPU it is vca-plain, not compiled.")
+        chosen.remove("vca-auto")
+    jobs = list(_jobs(config, chosen, device))
+    rate = matrix_rate(device, DTYPES[precision], config.seconds)
+    rows: list[Row] = []
+    result = {
+        "device": device_name(device),
+        "torch": torch.__version__,
+        "precision": precision,
+        "matrix_tflops": rate / 1e12,
+        "rows": rows,
+    }
+    for row, prepare in (bar := Progress(jobs, desc="timing")):
+        bar.set_postfix_str("{part}, {case}, {contender}".format(**row))
+        try:
+            milliseconds, peak = measure(prepare, device, config.seconds)
+        except torch.OutOfMemoryError:
+            log.warning("{part}, {case}, {contender} does not fit in memory.".format(**row))
+            continue
+        speeds = {
+            "images_per_second": 1000 * row["batch"] / milliseconds,
+            "share_of_matrix_rate": 1000 * row["flops"] / milliseconds / rate,
+        }
+        rows.append(row | {"ms": milliseconds, "peak_gib": peak / 2**30} | speeds)
+        write_json(config.out, result)
+    with side_job("plot"):
+        _plot(rows, device_name(device), config.out.with_suffix(".png"))
+    heading = f"{device_name(device)}, torch {torch.__version__}, {precision} matrix rate {rate / 1e12:.3g} TFLOP/s"
+    return "\n\n".join([heading, *_tables(rows), f"Wrote {config.out}"])

@@ -1,0 +1,1 @@
+"""Trains and scores variants side by side, under the same conditions."""

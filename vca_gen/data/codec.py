@@ -1,0 +1,65 @@
+"""What is asked of any autoencoder, and the one that leaves pixels as they are."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vca_gen.data.images import to_bytes
+from vca_gen.data.vae_names import PIXELS
+from vca_gen.runtime.errors import UserError
+
+
+class Autoencoder:
+    """Turns uint8 images into the normalised latents that a model sees, and back."""
+
+    source: str
+    """What `load_autoencoder` takes to give it again."""
+    stride: int
+    channels: int
+    image_channels: int
+    scale: float = 1.0
+    shift: float = 0.0
+    """A model sees (latent - shift) * scale."""
+
+    def __new__(cls, *_: Any, **__: Any) -> "Autoencoder":
+        # In the first release, `Autoencoder(channels)` was the one for plain pixels.
+        return super().__new__(PlainPixels if cls is Autoencoder else cls)
+
+    def fingerprint(self) -> str:
+        """Equal for two autoencoders whose latents are the same."""
+        raise NotImplementedError
+
+    def describe(self) -> dict[str, str]:
+        """All that its decoded images depend on."""
+        return {"source": self.source}
+
+    def moments(self, images: Tensor) -> Tensor:
+        """The posterior's mean and then its standard deviation, joined along the channels."""
+        raise NotImplementedError
+
+    def decode(self, latents: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def latent_side(self, image_size: int) -> int:
+        if image_size % self.stride:
+            raise UserError(f"--image-size {image_size} must be a multiple of the VAE's stride, {self.stride}.")
+        return image_size // self.stride
+
+
+class PlainPixels(Autoencoder):
+    """No VAE: the model sees pixels in [-1, 1]."""
+
+    source, stride = PIXELS, 1
+
+    def __init__(self, channels: int) -> None:
+        self.channels = self.image_channels = channels
+
+    def fingerprint(self) -> str:
+        return f"pixels in {self.channels} channel(s)"
+
+    def moments(self, images: Tensor) -> Tensor:
+        return torch.cat([images / 127.5 - 1, torch.zeros_like(images, dtype=torch.float32)], dim=1)
+
+    def decode(self, latents: Tensor) -> Tensor:
+        return to_bytes(latents)

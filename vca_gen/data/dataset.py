@@ -1,0 +1,111 @@
+"""What training asks of its data, and the answer for a source of images."""
+
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import torch
+from pydantic import BeforeValidator
+from torch import Tensor
+
+from vca_gen.data.autoencoder import Autoencoder, load_autoencoder
+from vca_gen.data.containers import open_images
+from vca_gen.data.source import ReadConfig
+from vca_gen.runtime.content import digest_array
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.limits import ImageSide
+from vca_gen.runtime.precision import Precision
+from vca_gen.runtime.settings import UserPath
+
+# The key of an identity under which the examples themselves are fingerprinted.
+CONTENT = "the data's content"
+
+
+class ImageConfig(ReadConfig):
+    data_path: UserPath
+    """Your images, as a folder with one subfolder for each class. Training also takes a latent cache."""
+    image_size: ImageSide = 256
+    """The side of the centre crop. A latent cache knows its own."""
+    vae: str = "ema"
+    """ema, mse, a hub id, a folder, or none for pixels. A latent cache knows its own."""
+    channels: Annotated[Literal[1, 3], BeforeValidator(lambda value: {"1": 1, "3": 3}.get(str(value), value))] = 3
+    """With --vae none: 1 for grey, 3 for colour."""
+    vae_precision: Precision = "auto"
+    """The VAE's number format. auto is tf32."""
+
+
+class Dataset(torch.utils.data.Dataset):
+    """Labelled examples that can be read in any order, from several threads.
+
+    `data[i]` is a float tensor as the model sees it, and its label. Under a VAE it is a fresh draw from the posterior.
+    """
+
+    class_names: list[str]
+    image_size: int
+    vae: str
+    shape: tuple[int, int, int]
+    """Of one example, as the model sees it."""
+    identity: dict[str, Any]
+    """What must stay the same for a run to continue, by the name of the setting behind it."""
+    autoencoder: Autoencoder | None = None
+    named_classes: bool = True
+    """False where we made the names up, so that only their order means anything."""
+    digests: np.ndarray | None = None
+    """Of each example's file, where single files can be mended."""
+
+    def __len__(self) -> int:
+        raise NotImplementedError
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        rows, labels = self.read_batch([range(len(self))[index]], [False])
+        return self.latents(rows, torch.randn(1, *self.shape))[0], int(labels)
+
+    def read(self, index: int, flip: bool) -> tuple[np.ndarray, int]:
+        """Pixels for the autoencoder, or without one a posterior's mean and deviation, and the label."""
+        raise NotImplementedError
+
+    def read_batch(self, indices: list[int], flips: list[bool]) -> tuple[Tensor, Tensor]:
+        rows, labels = zip(*map(self.read, indices, flips), strict=True)
+        return torch.from_numpy(np.stack(rows)), torch.tensor(labels)
+
+    def latents(self, rows: Tensor, noise: Tensor) -> Tensor:
+        """A draw from the posterior of rows that `read_batch` gave."""
+        mean, spread = (rows if self.autoencoder is None else self.autoencoder.moments(rows)).chunk(2, dim=1)
+        return torch.addcmul(mean, spread, noise)
+
+
+class ImageDataset(Dataset):
+    autoencoder: Autoencoder
+    digests: np.ndarray
+
+    def __init__(self, config: ImageConfig, loaded: Autoencoder | None = None) -> None:
+        self.folder = open_images(config.data_path, config)
+        self.autoencoder = loaded or load_autoencoder(config.vae, config.channels, config.vae_precision)
+        self.class_names, self.image_size, self.vae = (
+            self.folder.class_names,
+            config.image_size,
+            self.autoencoder.source,
+        )
+        side = self.autoencoder.latent_side(config.image_size)
+        self.shape = self.autoencoder.channels, side, side
+        self.named_classes, self.digests = self.folder.named_classes, self.folder.digests
+        self.identity = {
+            "data_path": self.folder.fingerprint(),
+            CONTENT: digest_array(self.digests),
+            "image_size": config.image_size,
+            "vae": self.autoencoder.fingerprint(),
+            "exif_rotate": config.exif_rotate,
+        }
+
+    def __len__(self) -> int:
+        return len(self.folder)
+
+    def pixels(self, index: int) -> np.ndarray | None:
+        return self.folder.read(index, self.image_size, self.autoencoder.image_channels)
+
+    def read(self, index: int, flip: bool) -> tuple[np.ndarray, int]:
+        """A skipped image gives its turn to the next good one, so that no other example moves."""
+        for offset in range(len(self)):
+            candidate = (index + offset) % len(self)
+            if (pixels := self.pixels(candidate)) is not None:
+                return pixels[..., ::-1] if flip else pixels, int(self.folder.labels[candidate])
+        raise UserError(f"No image in {self.folder.root} can be read.")

@@ -1,0 +1,27 @@
+"""Lists the visible files under a folder, in an order that is the same on every system."""
+
+import os
+import unicodedata
+from collections.abc import Iterator
+from pathlib import Path
+
+from vca_gen.data.own_folders import is_run_folder
+
+
+def composed(name: str) -> str:
+    """macOS stores accents apart from their letters, and old archives hold names that are not UTF-8."""
+    return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
+
+
+def walk(folder: str, prefix: str = "", above: frozenset[str] = frozenset()) -> Iterator[str]:
+    """Relative names of the visible files. Links are followed, except back into a folder above."""
+    real = os.path.realpath(folder)
+    if real in above or is_run_folder(Path(folder)):
+        return
+    with os.scandir(folder) as entries:
+        visible = [entry for entry in entries if not entry.name.startswith(".") and entry.name != "__MACOSX"]
+    for entry in sorted(visible, key=lambda entry: composed(entry.name)):
+        if entry.is_dir():
+            yield from walk(entry.path, f"{prefix}{entry.name}/", above | {real})
+        elif entry.is_file() or entry.is_symlink():
+            yield prefix + entry.name

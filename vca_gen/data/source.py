@@ -1,0 +1,72 @@
+"""What is asked of any container of images. A new kind is a subclass, and an entry in `containers.open_images`."""
+
+import logging
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from vca_gen.data.images import BrokenImage, to_array
+from vca_gen.runtime.settings import Settings
+
+log = logging.getLogger(__name__)
+
+
+class ReadConfig(Settings):
+    exif_rotate: bool = True
+    """Turn photos upright as their EXIF says. The original scripts do not."""
+    skip_broken: bool = False
+    """Name an unreadable image and go on, rather than stop."""
+
+
+class ImageSource:
+    """Images and their labels, by index, for several threads at once."""
+
+    files: list[str]
+    """Each image's name inside the container."""
+    labels: np.ndarray
+    class_names: list[str]
+    named_classes: bool
+    """False where we made the names up."""
+
+    def __init__(self, root: Path, config: ReadConfig) -> None:
+        self.root, self.config = root, config
+        self._reported: set[int] = set()
+
+    def __len__(self) -> int:
+        return len(self.files)
+
+    def open(self, index: int) -> Image.Image:
+        """The whole image in 8-bit RGB, or a `BrokenImage` error."""
+        raise NotImplementedError
+
+    @property
+    def digests(self) -> np.ndarray:
+        """An int64 for each image, of its encoded bytes."""
+        raise NotImplementedError
+
+    def fingerprint(self) -> str:
+        """Of all that fixes the images' order and classes."""
+        raise NotImplementedError
+
+    def read(self, index: int, size: int, channels: int) -> np.ndarray | None:
+        """The cropped pixels, or None for a broken image that the user asked to skip."""
+        try:
+            return to_array(self.open(index), size, channels)
+        except BrokenImage as error:
+            if not self.config.skip_broken:
+                raise BrokenImage(f"{error}, or pass --skip-broken.") from None
+            if index not in self._reported:
+                self._reported.add(index)
+                log.error("Skipping: %s.", error)
+            return None
+
+    def common_size(self) -> int | None:
+        """The short side that images spread over the set share, if they do share one."""
+        sides = set()
+        for index in range(0, len(self), len(self) // 32 + 1):
+            try:
+                sides.add(min(self.open(index).size))
+            except BrokenImage:
+                continue  # Reading it for real reports it.
+        return sides.pop() if len(sides) == 1 else None

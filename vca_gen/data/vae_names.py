@@ -1,0 +1,25 @@
+"""What --vae may name, and all that is known of a VAE from its name alone."""
+
+from vca_gen.runtime.files import user_path
+
+PIXELS = "none"
+SD_VAES = {"ema": "stabilityai/sd-vae-ft-ema", "mse": "stabilityai/sd-vae-ft-mse"}
+SD_SCALE, SD_STRIDE, SD_CHANNELS = 0.18215, 8, 4
+
+
+def vae_source(name: str) -> str:
+    """`none`, a hub id, or an absolute folder, which still opens from another working directory."""
+    if name.lower() == PIXELS:
+        return PIXELS
+    folder = user_path(name)
+    return SD_VAES.get(name.lower()) or (str(folder.resolve()) if folder.is_dir() else name)
+
+
+def is_stable_diffusion(*sources: str) -> bool:
+    """Its two VAEs share one encoder, and so one latent space."""
+    return set(sources) <= set(SD_VAES.values())
+
+
+def usual_vae(channels: int) -> tuple[str, int]:
+    """The source and stride that are assumed of a file which names no VAE."""
+    return (PIXELS, 1) if channels in (1, 3) else (SD_VAES["ema"], SD_STRIDE)

@@ -1,0 +1,105 @@
+"""What every training objective is."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Examples with their randomness. Every tensor has one row an example, and it unpacks into the first four."""
+
+    data: Tensor
+    noise: Tensor
+    t: Tensor
+    labels: Tensor
+    extras: Mapping[str, Tensor] = field(default_factory=dict)
+    """What the objective's `draw` gave."""
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.data, self.noise, self.t, self.labels))
+
+    def split(self, size: int) -> list["Batch"]:
+        pieces = zip(*(tensor.split(size) for tensor in (*self, *self.extras.values())), strict=True)
+        return [
+            Batch(data, noise, t, labels, dict(zip(self.extras, rest, strict=True)))
+            for data, noise, t, labels, *rest in pieces
+        ]
+
+
+class Objective(nn.Module):
+    """Owns the forward pass of training. Its own parameters are trained and saved with a run, and never exported.
+
+    Subclass `FlowObjective` or `DiffusionObjective`, which say how the model is sampled, and override `forward`.
+    To be replayed as a CUDA graph, `forward` must draw nothing and read no tensor on the host: randomness, and any
+    value that changes with the step, comes from `draw`.
+    """
+
+    family: ClassVar[str]
+    samplers: ClassVar[tuple[str, ...]]
+    """The first is the default."""
+    clips_pixels: ClassVar[bool] = False
+    """Whether its samplers clamp each estimate of a pixel model's data by default."""
+
+    def forward(self, model: Callable[..., Any], batch: Batch) -> dict[str, Tensor]:
+        """Losses by name, each with one value an example. `loss` is what is trained, and the rest are only logged.
+
+        Args:
+            model: Called as `model(x, t, y)`, as often as the objective likes.
+            batch: The examples, and the randomness that was drawn for them.
+        """
+        output = model(self.noised(batch.data, batch.noise, batch.t), batch.t, batch.labels)
+        return {"loss": self.loss(output.float(), batch.data, batch.noise, batch.t)}
+
+    def draw(self, size: int, generator: torch.Generator | None, step: int) -> dict[str, Tensor]:
+        """More inputs for `forward`, which finds them in `batch.extras`. They are made on the CPU for the whole global
+        batch, so that the number of processes changes nothing.
+
+        Args:
+            size: The number of rows that each tensor must have.
+            generator: The only source of randomness. It is seeded from the run's seed and the step.
+            step: Counted from 0.
+        """
+        return {}
+
+    def batch(self, data: Tensor, labels: Tensor, generator: torch.Generator | None = None, step: int = 0) -> Batch:
+        """Draws one step's randomness, for a training loop of your own.
+
+        Args:
+            data: Latents, or pixels in [-1, 1], as (batch, channels, height, width).
+            labels: One class index an example. The model's `num_classes` means no class.
+            generator: A CPU generator. By default torch's global one.
+            step: Passed on to `draw`.
+        """
+        noise, t = torch.randn(data.shape, generator=generator), self.times(torch.rand(len(data), generator=generator))
+        extras = {name: each.to(data.device) for name, each in self.draw(len(data), generator, step).items()}
+        return Batch(data, noise.to(data), t.to(data.device), labels, extras)
+
+    def times(self, uniform: Tensor) -> Tensor:
+        """Training times, from uniform draws in [0, 1)."""
+        raise NotImplementedError
+
+    def noised(self, data: Tensor, noise: Tensor, t: Tensor) -> Tensor:
+        """The model's input."""
+        raise NotImplementedError
+
+    def loss(self, output: Tensor, data: Tensor, noise: Tensor, t: Tensor) -> Tensor:
+        """The family's plain loss for the model's output, with one value an example."""
+        raise NotImplementedError
+
+    @staticmethod
+    def noise_level(t: float) -> float:
+        """From 0, clean, to 1, pure noise."""
+        raise NotImplementedError
+
+    @staticmethod
+    def time_at(noise_level: float) -> float:
+        """The inverse of `noise_level`."""
+        raise NotImplementedError
+
+    @staticmethod
+    def check_sampling_steps(count: int) -> None:
+        """Raises where the family cannot be sampled in that many steps."""

@@ -1,0 +1,39 @@
+"""The pipeline's `latents`, `generator` and `output_type`, which mean what they do in diffusers."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from vca_gen.data.images import to_pil
+from vca_gen.runtime.errors import UserError
+
+OutputType = Literal["pil", "np", "pt", "latent"]
+
+
+def starting_noise(
+    shape: tuple[int, ...], latents: Tensor | None, generator: torch.Generator | Sequence[torch.Generator] | None
+) -> tuple[Tensor | None, list[torch.Generator]]:
+    """Every image's first noise and its generator for the rest, as far as they are not left to the seed."""
+    if latents is not None and tuple(latents.shape) != shape:
+        raise UserError(f"latents must have the shape {shape}, not {tuple(latents.shape)}.")
+    if not isinstance(generator, torch.Generator):
+        if generator is not None and len(generator) != shape[0]:
+            raise UserError(f"Give one generator, or one for each of the {shape[0]} images, not {len(generator)}.")
+        return latents, list(generator or [])
+    if latents is None:
+        latents = torch.randn(shape, generator=generator, device=generator.device)
+    # A stream for each image keeps it independent of the batch size.
+    seeds = torch.randint(2**32, shape[:1], generator=generator, device=generator.device).tolist()
+    return latents, [torch.Generator().manual_seed(seed) for seed in seeds]
+
+
+def as_output(batches: Iterable[Tensor], output_type: OutputType) -> Any:
+    """From batches of uint8 images, or of latents."""
+    if output_type == "pil":
+        return [to_pil(image) for batch in batches for image in batch.cpu()]
+    joined = torch.cat(list(batches))
+    if output_type == "latent":
+        return joined
+    return joined / 255 if output_type == "pt" else (joined / 255).permute(0, 2, 3, 1).cpu().numpy()

@@ -1,0 +1,1 @@
+"""Looks inside a model: its size, and its contrast maps."""

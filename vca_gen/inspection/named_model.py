@@ -1,0 +1,37 @@
+"""A model that is given by name, with no data to take its shape from."""
+
+from typing import Any
+
+from pydantic import PositiveInt
+
+from vca_gen.attention.registry import MixerPattern
+from vca_gen.data.autoencoder import latent_shape
+from vca_gen.models.config import ModelConfig, ModelName, model_changes, shape_of
+from vca_gen.runtime.limits import ClassCount, ImageSide
+from vca_gen.runtime.settings import Settings
+
+
+class NamedModelConfig(Settings):
+    model: ModelName | None = None
+    """A name such as DiT-S/2."""
+    attention: MixerPattern | None = None
+    """With --model: the mixer, by default vca."""
+    attention_options: dict[str, Any] = {}
+    """With --model: its options."""
+    model_options: dict[str, Any] = {}
+    """With --model: changes to its size and its block."""
+    image_size: ImageSide | None = None
+    """With --model: the images' side, by default 256."""
+    vae: str | None = None
+    """With --model: ema (the default), mse, a hub id, a folder, or none for pixels."""
+    channels: PositiveInt = 3
+    """With --model and --vae none: the image's channels."""
+    num_classes: ClassCount | None = None
+    """With --model: by default 1,000."""
+
+    def named_model(self, name: str) -> ModelConfig:
+        channels, stride = latent_shape(self.vae or "ema", self.channels)
+        side = (self.image_size or 256) // stride
+        given: dict[str, Any] = {"attention": self.attention or "vca", "attention_options": self.attention_options}
+        given |= {"input_size": side, "in_channels": channels, "num_classes": self.num_classes or 1000}
+        return ModelConfig.parse(shape_of(name) | model_changes(self.model_options) | given)

@@ -1,0 +1,37 @@
+"""Progress: a bar on a terminal, and now and then a plain line where the output goes to a file, as under Slurm."""
+
+import sys
+from typing import Any
+
+from tqdm import tqdm
+
+_SECONDS_BETWEEN_LINES = 30
+
+
+def on_a_terminal() -> bool:
+    return sys.stderr is not None and sys.stderr.isatty()
+
+
+class Progress(tqdm):
+    def __init__(self, *arguments: Any, **options: Any) -> None:
+        self._plain = not on_a_terminal()
+        if self._plain:
+            line = "{desc}: {n_fmt}/{total_fmt}{unit} [{elapsed}, {remaining} left]"
+            seconds = _SECONDS_BETWEEN_LINES
+            options |= {"bar_format": line, "delay": seconds, "mininterval": seconds, "leave": False}
+        super().__init__(*arguments, **options)
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> bool:  # type: ignore[override]
+        if not self._plain:
+            return bool(super().display(msg, pos))
+        if msg is None and self.format_dict["elapsed"] >= _SECONDS_BETWEEN_LINES:
+            print(self, file=sys.stderr, flush=True)
+        return False
+
+
+def say(line: str) -> None:
+    """Writes a line to standard error, above any bar."""
+    if on_a_terminal():
+        tqdm.write(line, sys.stderr)
+    else:
+        print(line, file=sys.stderr, flush=True)

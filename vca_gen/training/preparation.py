@@ -1,0 +1,118 @@
+"""From a command's settings to a plan of the run, with every check that needs no model. It writes nothing."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import yaml
+
+from vca_gen.data.dataset import Dataset
+from vca_gen.data.opening import open_examples
+from vca_gen.diffusion.objective import Objective, ObjectiveSite, create_objective
+from vca_gen.models.backbone import empty_model
+from vca_gen.models.cost import parameter_count
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.files import check_output
+from vca_gen.runtime.processes import Processes
+from vca_gen.runtime.seeds import derive_seed
+from vca_gen.training import identity, planning
+from vca_gen.training.checkpoints import Saved
+from vca_gen.training.config import RunConfig, TrainConfig
+from vca_gen.training.optimizers import OPTIMIZERS
+from vca_gen.training.run_folder import AWAITS_AN_IMAGE
+from vca_gen.weights.card import LoadedWeights, ModelCard
+
+
+@dataclass
+class Plan:
+    config: TrainConfig
+    card: ModelCard
+    examples: Dataset
+    held_out: Dataset | None
+    objective: Objective
+    start: LoadedWeights | None
+    """The weights that a new run fine-tunes."""
+    step: int
+    end: int
+    record: dict[str, Any]
+    """What each checkpoint says about the run, besides its progress."""
+
+    def all_settings(self) -> dict[str, Any]:
+        """As config.yaml has them."""
+        card, settings = self.card, self.config.model_dump(mode="json", include=set(RunConfig.model_fields))
+        # Where the cosine's end was derived from this run's length, another run with this config must derive its own.
+        settings |= {"decay_steps": None} | self.record["settings"] | {"vae": card.vae, "image_size": card.image_size}
+        settings["plugin"] = self.config.load_plugins()
+        return settings | ({"channels": card.model.in_channels} if card.model.in_channels in (1, 3) else {})
+
+    def headline(self) -> str:
+        model = self.card.model
+        return (
+            f"{model.name} with {model.attention} attention, {parameter_count(empty_model(model)):,} parameters, "
+            f"on {len(self.examples):,} examples in {len(self.card.class_names):,} class(es)."
+        )
+
+    def describe(self) -> str:
+        card, size = self.card, self.config.global_batch_size
+        names = ", ".join(card.class_names[:8]) + ", ..." * (len(card.class_names) > 8)
+        epochs = self.end * size / len(self.examples)
+        lines = [
+            self.headline(),
+            f"Classes: {names}",
+            f"The model sees {' x '.join(map(str, self.examples.shape))}, from {card.image_size} px images.",
+            f"Steps {self.step:,} to {self.end:,} at batch {size:,}: {epochs:,.1f} epochs.",
+            "This was a dry run, and nothing was written.",
+        ]
+        return yaml.safe_dump(self.all_settings(), allow_unicode=True) + "\n" + "\n".join(lines)
+
+
+def seeded_objective(card: ModelCard, seed: int) -> Objective:
+    """Its own parameters start the same on every rank."""
+    model = card.model
+    height, width = model.input_size
+    site = ObjectiveSite(card.flow, (model.in_channels, height, width), model.width, model.depth, model.grid)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(seed, "objective"))
+        return create_objective(card.objective_name, model.family, site, card.objective_options)
+
+
+def _check_resume(saved: Saved, now: dict[str, Any], config: TrainConfig, examples: Dataset) -> None:
+    allowed, seen = set(config.allow_changed), saved.training.get("seen")
+    # Where every file that the run has read is as it was, it is the run that the mended data would have given.
+    mendable = seen and (saved.path.parents[1] / AWAITS_AN_IMAGE).exists()
+    if mendable and seen == identity.seen_so_far(examples, config, saved.card.step or 0):
+        allowed.add("data")
+    identity.check_resume(saved, now, allowed)
+
+
+def _parsed(settings: Mapping[str, Any], saved: Saved | None, processes: Processes) -> TrainConfig:
+    config = TrainConfig.parse(planning.continue_settings(saved.training["settings"] if saved else {}, dict(settings)))
+    check_output(config.run_dir or config.results_dir, "--run-dir" if config.run_dir else "--results-dir", folder=True)
+    config.require_trackers()
+    config.warn_of_idle_settings()
+    config.on_device(processes.device)
+    OPTIMIZERS[config.optimizer]
+    if config.global_batch_size < processes.count:
+        raise UserError(f"--global-batch-size {config.global_batch_size} is less than the {processes.count} processes.")
+    return config
+
+
+def plan_run(settings: Mapping[str, Any], saved: Saved | None, processes: Processes) -> Plan:
+    config = _parsed(settings, saved, processes)
+    start = None if saved else planning.load_start(config)
+    config = planning.inherit(config, start.card) if start else config
+    shape = planning.plan_shape(config, saved.card if saved else start.card if start else None)
+    examples = open_examples(config)
+    end, given = config.total_steps(len(examples)), planning.given_settings(config)
+    if config.lr_schedule == "cosine" and config.decay_steps is None:
+        config = config.replace(decay_steps=saved.training["identity"]["decay_steps"] if saved else end)
+    card = planning.plan_card(config, shape, examples)
+    record: dict[str, Any] = {"identity": identity.identity(config, card, examples), "settings": given}
+    record["start"] = saved.training.get("start") if saved else start and identity.describe_start(start)
+    if saved:
+        if init_from := settings.get("init_from"):
+            processes.on_main(lambda: identity.check_start(saved, str(init_from), config))
+        _check_resume(saved, record["identity"], config, examples)
+    held_out, objective = planning.open_held_out(config, examples), seeded_objective(card, config.global_seed)
+    return Plan(config, card, examples, held_out, objective, start, (saved and saved.card.step) or 0, end, record)
