@@ -7,6 +7,7 @@ from helpers import relative_error
 
 from vca_gen import VisualContrastAttention, set_backend
 from vca_gen.models.block import Block
+from vca_gen.models.config import BlockOptions
 
 
 def _errors(fused, run, inputs, dtype, tiles):
@@ -48,11 +49,24 @@ def mixer_errors(head_size, grid, pool, dtype, device="cpu", batch=2, heads=2, p
     return _errors(layer, lambda module, packed: module.mix(packed, grid), [qkv], dtype, {"VCA": tiles})
 
 
-def block_errors(width, heads, grid, dtype, device="cpu", call=lambda block, *inputs: block(*inputs), tiles=None):
+def block_errors(
+    width, heads, grid, dtype, device="cpu", call=lambda block, *inputs: block(*inputs), tiles=None, modern=False
+):
     torch.manual_seed(0)
-    block = Block(width, VisualContrastAttention(width, heads, (2, 2))).to(device)
+    options = BlockOptions(norm="rms", mlp="swiglu", rope=True, qk_norm=True) if modern else BlockOptions()
+    mixer = VisualContrastAttention(width, heads, (2, 2))
+    mixer.take_block_options(options.qk_norm)
+    block = Block(width, mixer, options=options).to(device)
+    for norm in filter(None, (block.norm1, block.norm2)):
+        norm.weight.data.uniform_(0.5, 1.5)
     inputs = [torch.randn(2, grid[0] * grid[1], width, device=device) + 0.5, torch.randn(2, width, device=device)]
-    return _errors(block, lambda module, *tensors: call(module, *tensors, grid), inputs, dtype, {"adaLN": tiles})
+    return _errors(
+        block,
+        lambda module, *tensors: call(module, *tensors, grid),
+        inputs,
+        dtype,
+        {"adaLN": tiles, "VCA": "by-phase" if tiles == "two-rows" else None},
+    )
 
 
 def assert_within(errors, tolerance):

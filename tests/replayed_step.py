@@ -12,7 +12,7 @@ from vca_gen.training.speed import SpeedConfig
 
 
 class Traced:
-    def __init__(self, function):
+    def __init__(self, function, device=None):
         self.function, self.calls = function, 0
 
     def __call__(self, *inputs):

@@ -52,9 +52,10 @@ def test_mixer_against_float64(head_size, grid, pool, options, dtype):
     assert_within(errors, TOLERANCES[dtype])
 
 
+@pytest.mark.parametrize("modern", [False, True])
 @pytest.mark.parametrize(("width", "heads"), [(384, 6), (768, 12), (1024, 16), (1152, 16)])
-def test_block_against_float64(width, heads):
-    assert_within(block_errors(width, heads, (7, 5), torch.float16, "cuda"), 5e-3)
+def test_block_against_float64(width, heads, modern):
+    assert_within(block_errors(width, heads, (7, 5), torch.float16, "cuda", modern=modern), 5e-3)
 
 
 def curve(images, run, *flags, steps=60):
@@ -74,7 +75,9 @@ def test_the_fast_path_follows_the_plain_loss_curve(images, tmp_path, precision)
     assert (fast / plain - 1).abs().max() < 0.02
 
 
-@pytest.mark.parametrize("extra", [[], ["--activation-checkpointing"]])
+@pytest.mark.parametrize(
+    "extra", [[], ["--activation-checkpointing"], ["--optimizer", "muon", "--route", "--route-until", 40]]
+)
 def test_a_graph_changes_nothing_under_a_schedule_accumulation_and_resume(images, tmp_path, extra):
     flags = ["--micro-batch-size", 4, "--compile", "--backend", "triton", *extra]
     eager = curve(images, tmp_path / "eager", *flags, "--no-cuda-graph")

@@ -1,4 +1,5 @@
 import json
+import re
 import statistics
 
 from helpers import TINY, cli, final_state, logged, refusal, same_bits, train, write_images
@@ -54,3 +55,15 @@ def test_compare_checks_every_variant_before_training(data, tmp_path, capsys):
     assert "Did you mean 'vca-no-local'" in refusal(capsys, *comparison(data, "--variants", "vca", "vca-nolocal"))
     assert "holds no images" in refusal(capsys, *comparison(data, "--ref", tmp_path))
     assert not list(tmp_path.iterdir())
+
+
+def test_whole_recipes_are_swept_over_rates_and_plotted_against_time(data, tmp_path):
+    (tmp_path / "quick.yaml").write_text("extends: fast\nalign_teacher: none\nalign_spatial:\nalign_weight:")
+    scoring = ["--score-every", 2, "--score-samples", 4, "--preview-steps", 2, "--out", "out"]
+    cli(*comparison(data, "--variants", "vca", "quick.yaml", "--lrs", 1e-30, 1e-2, "--seeds", 0, *scoring))
+    variants = json.loads((tmp_path / "out" / "comparison.json").read_text())["variants"]
+    assert [variant["name"] for variant in variants] == ["vca@1e-30", "vca@0.01", "quick@1e-30", "quick@0.01"]
+    assert re.findall(r"(\S+) \(best rate\)", (tmp_path / "out" / "table.md").read_text()) == ["vca@0.01", "quick@0.01"]
+    (early, _), (late, _) = variants[3]["runs"][0]["distance_curve"]
+    assert 0 < early < late and (tmp_path / "out" / "time.png").exists()
+    assert variants[3]["runs"][0]["protocol"]["recipe"]["route"]

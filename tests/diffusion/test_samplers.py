@@ -30,7 +30,7 @@ def exact_flow(path, prediction):
         da, ds = ((late - early) / 2e-6 for late, early in zip(after, before, strict=True))
         score = -(x - a * MEAN) / (a * a * SPREAD**2 + s * s)
         noise, data = -s * score, MEAN - a * SPREAD**2 * score
-        return {"score": score, "noise": noise, "velocity": da * data + ds * noise}[prediction]
+        return {"score": score, "noise": noise, "data": data, "velocity": da * data + ds * noise}[prediction]
 
     return field
 
@@ -184,3 +184,56 @@ def test_an_unknown_prediction_is_an_error_in_training_and_in_sampling():
         FlowObjective(config).loss(x, x, x, torch.tensor([0.5]))
     with pytest.raises(UserError, match="Unknown prediction"):
         solve(lambda x, t: x, x, "euler", 2, config)
+
+
+def exact_diffusion(x, t):
+    alpha_bar = Schedule().alpha_bar[int(t)].item()
+    return math.sqrt(1 - alpha_bar) * (x - math.sqrt(alpha_bar) * MEAN) / (alpha_bar * SPREAD**2 + 1 - alpha_bar)
+
+
+@pytest.mark.parametrize("sampler", ["dpmpp", "unipc"])
+@pytest.mark.parametrize(
+    ("prediction", "shift"), [("velocity", 1), ("noise", 1), ("data", 1), ("velocity", 2), (None, 1)]
+)
+def test_a_few_steps_map_each_noise_to_its_quantile(sampler, prediction, shift):
+    noise = torch.linspace(-2, 2, 9).view(1, 1, 3, 3)
+    if prediction:
+        flow = FlowConfig(prediction=prediction, time_shift=shift)
+        found = solve(exact_flow("linear", prediction), noise, sampler, 25, flow)
+    else:
+        found = solve(exact_diffusion, noise, sampler, 40, family="DiT")
+    assert (found - (MEAN + SPREAD * noise)).abs().max() < 0.05
+
+
+@pytest.mark.parametrize(("sampler", "order"), [("euler", 1), ("heun", 2), ("dpmpp", 2), ("unipc", 2)])
+def test_each_solver_s_order_of_convergence(sampler, order):
+    """On the samples' spread, which the schedulers' start at a noise level of 0.999 hardly moves."""
+    noise = torch.tensor([-1.0, 1.0], dtype=torch.float64).view(2, 1, 1, 1)
+    spreads = [
+        solve(exact_flow("linear", "velocity"), noise, sampler, steps).diff(dim=0).item() / 2
+        for steps in (80, 160, 320)
+    ]
+    observed = math.log2(abs(spreads[0] - spreads[1]) / abs(spreads[1] - spreads[2]))
+    assert observed > order - 0.3 and spreads[2] == pytest.approx(SPREAD, abs=0.01)
+
+
+@pytest.mark.parametrize("sampler", ["euler", "heun", "dopri5", "sde"])
+def test_a_data_prediction_recovers_the_gaussian(sampler):
+    assert_gaussian(run(exact_flow("linear", "data"), FlowConfig(prediction="data", time_shift=2), sampler=sampler)[1])
+
+
+def test_a_shift_moves_the_steps_as_diffusers_does():
+    from diffusers import FlowMatchEulerDiscreteScheduler
+
+    seen, theirs = [], FlowMatchEulerDiscreteScheduler(shift=3)
+    solve(lambda x, t: seen.append(1 - t) or x, torch.ones(1), "euler", 4, FlowConfig(time_shift=3))
+    theirs.set_timesteps(sigmas=[1, 0.75, 0.5, 0.25])
+    assert seen == pytest.approx(theirs.sigmas[:4].tolist())
+
+
+def test_a_guide_takes_the_place_of_the_output_for_no_class():
+    def network(factor):
+        return lambda x, t, labels: factor * x + labels.view(-1, 1, 1, 1)
+
+    field = guided(network(3), "SiT", torch.tensor([1]), 9, 2.5, SamplerConfig(), weak=network(1))
+    assert field(torch.ones(1, 1, 1, 1), 0.5).item() == 2 + 2.5 * (4 - 2)

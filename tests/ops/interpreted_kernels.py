@@ -62,6 +62,11 @@ def test_block_under_autocast(call, tiles):
     assert_within(block_errors(96, 3, (7, 5), torch.float16, call=call, tiles=tiles), 5e-3)
 
 
+@pytest.mark.parametrize(("call", "tiles"), [(compiled, "four-rows"), (recomputed, "two-rows")])
+def test_the_block_s_options_stay_on_the_kernels(call, tiles):
+    assert_within(block_errors(64, 2, (4, 5), torch.float32, call=call, tiles=tiles, modern=True), 1e-4)
+
+
 def test_the_ops_keep_their_contracts():
     shapes = [(1, 16, 96), (2, 4, 32), (2,), (2, 32), (10, 32)]
     torch.library.opcheck(

@@ -5,27 +5,11 @@ from collections.abc import Mapping
 from typing import Any
 
 from vca_gen.attention.registry import list_attentions, mixer_names
-from vca_gen.runtime.config_files import lay_over, read_config
+from vca_gen.runtime.config_files import lay_over, settings_from_file, spelt_out
 from vca_gen.runtime.plugins import PluginConfig
 from vca_gen.runtime.settings import Settings, as_items, as_list
 
 log = logging.getLogger(__name__)
-
-
-class Switch(Settings):
-    on: bool
-
-
-def settings_from_file(name: str, settings: type[Settings]) -> dict[str, Any]:
-    values = {}
-    for key, value in read_config(name).items():
-        if key.startswith("no_") and key[3:] in settings.model_fields:
-            key, value = key[3:], not Switch.parse({"on": value}).on
-        field = settings.model_fields.get(key)
-        # An empty value means the default.
-        if value is not None or field is None or field.default is None:
-            values[key] = value
-    return values
 
 
 def _options_that_apply(file: dict[str, Any], attention: str) -> dict[str, Any]:
@@ -36,7 +20,7 @@ def _options_that_apply(file: dict[str, Any], attention: str) -> dict[str, Any]:
 
 def over_configs(given: Mapping[str, Any], settings: type[Settings]) -> dict[str, Any]:
     """`given` may hold `config` and `plugin`. The plugins are loaded here, since the other settings may need them."""
-    given = dict(given)
+    given = spelt_out(given, settings)
     values: dict[str, Any] = {}
     for name in as_list(given.pop("config", None) or []):
         values = lay_over(values, settings_from_file(name, settings))

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vca_gen.attention.rotary import RMSNorm, rotated
 from vca_gen.ops.depthwise import shifted_sums
 from vca_gen.ops.tokens import average_pool, from_grid, split_heads, to_grid
 from vca_gen.runtime.errors import UserError
@@ -41,6 +42,36 @@ class ProjectedMixer(nn.Module):
 
     def values(self, qkv: Tensor) -> Tensor:
         return qkv[..., 2 * self.dim :]
+
+
+class PositionalMixer(ProjectedMixer):
+    """A mixer that can take the block's `rope` and `qk_norm`. Its `mix` also takes the tokens' positions."""
+
+    qk_norm = False
+
+    def take_block_options(self, qk_norm: bool) -> None:
+        self.qk_norm = qk_norm
+        if qk_norm:
+            self.q_norm, self.k_norm = RMSNorm(self.head_dim), RMSNorm(self.head_dim)
+
+    def forward(self, tokens: Tensor, grid: Grid, positions: Tensor | None = None) -> Tensor:
+        qkv = self.normed(self.qkv(tokens))
+        return self.proj(self.mix(qkv, tuple(grid)) if positions is None else self.mix(qkv, tuple(grid), positions))
+
+    def mix(self, qkv: Tensor, grid: Grid, positions: Tensor | None = None) -> Tensor:
+        raise NotImplementedError
+
+    def normed(self, qkv: Tensor) -> Tensor:
+        if not self.qk_norm:
+            return qkv
+        q, k, v = qkv.unflatten(-1, (3, self.num_heads, -1)).unbind(-3)
+        return torch.stack([self.q_norm(q), self.k_norm(k), v], dim=-3).flatten(-3)
+
+    def turned(self, qkv: Tensor, positions: Tensor | None) -> Tensor:
+        if positions is None:
+            return qkv
+        both, values = qkv.split([2 * self.dim, self.dim], dim=-1)
+        return torch.cat([rotated(both, positions, 2 * self.num_heads), values], dim=-1)
 
 
 def depthwise_conv(channels: int, kernel: int = 3, axes: int = 2) -> nn.Conv2d | nn.Conv3d:

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from vca_gen.attention.projected import Grid, ProjectedMixer, convolve_tokens, depthwise_conv
+from vca_gen.attention.projected import Grid, PositionalMixer, convolve_tokens, depthwise_conv
 from vca_gen.attention.registry import Site, register_attention
 from vca_gen.ops.tokens import join_heads
 from vca_gen.runtime.settings import Settings
@@ -15,12 +15,12 @@ class SoftmaxOptions(Settings):
 
 
 @register_attention("softmax", SoftmaxOptions)
-class SoftmaxAttention(ProjectedMixer):
+class SoftmaxAttention(PositionalMixer):
     def __init__(self, site: Site, options: SoftmaxOptions) -> None:
         super().__init__(site.dim, site.num_heads)
         self.local = depthwise_conv(site.dim) if options.local else None
 
-    def mix(self, qkv: Tensor, grid: Grid) -> Tensor:
-        q, k, v = self.heads(qkv)
+    def mix(self, qkv: Tensor, grid: Grid, positions: Tensor | None = None) -> Tensor:
+        q, k, v = self.heads(self.turned(qkv, positions))
         mixed = join_heads(F.scaled_dot_product_attention(q, k, v))
         return mixed if self.local is None else mixed + convolve_tokens(self.local, self.values(qkv), grid)

@@ -9,8 +9,9 @@ from pydantic import field_validator, model_validator
 from torch import Tensor, nn
 
 from vca_gen.attention.contrast import Contrast
-from vca_gen.attention.projected import Grid, ProjectedMixer, convolve_tokens, depthwise_conv
+from vca_gen.attention.projected import Grid, PositionalMixer, convolve_tokens, depthwise_conv, pool_tokens
 from vca_gen.attention.registry import Site, register_attention
+from vca_gen.attention.rotary import rotated
 from vca_gen.ops import vca_reference as plain
 from vca_gen.ops.backend import HasKernels
 from vca_gen.ops.tiles import VCA_TILES
@@ -64,7 +65,7 @@ def default_pool(grid: Grid) -> Grid:
     return tuple(min(8, (side + 1) // 2) for side in grid)
 
 
-class VisualContrastAttention(ProjectedMixer, HasKernels):
+class VisualContrastAttention(PositionalMixer, HasKernels):
     """Call it as `layer(tokens, grid)`. Tokens beyond the grid's count are a prefix, such as a class token.
 
     Args:
@@ -102,17 +103,22 @@ class VisualContrastAttention(ProjectedMixer, HasKernels):
             return f"the kernels cover 2-D pools of up to {MOST_CELLS} cells"
         return None if self.head_dim in HEAD_SIZES else "the kernels cover head sizes 32, 64 and 72"
 
-    def mix(self, qkv: Tensor, grid: Grid) -> Tensor:
+    def mix(self, qkv: Tensor, grid: Grid, positions: Tensor | None = None) -> Tensor:
         prefix = qkv.shape[1] - math.prod(grid)
         if len(grid) != len(self.pool) or prefix < 0:
             raise UserError(f"The grid {grid} does not fit {qkv.shape[1]} tokens and the pool {self.pool}.")
         if self.why_plain(qkv.device, qkv.dtype):
-            return self._mix_plainly(qkv, grid)
+            return self._mix_plainly(qkv, grid, positions)
         assert self.stage1 is not None and self.stage2 is not None and self.embedding is not None
         lams, gains = (torch.stack(pair) for pair in zip(self.stage1(), self.stage2(), strict=True))
         local: Any = None if self.local is None else (self.local.weight, self.local.bias)
         options = self.num_heads, grid, self.pool, self.stage2_scale, self.joint, self.tiles
-        return fused_vca(qkv, self.embedding, lams, gains, local, *options)
+        if positions is None:
+            return fused_vca(qkv, self.embedding, lams, gains, local, *options)
+        contrast = self._contrast_tokens(self._pooled(qkv[..., : self.dim], grid), grid, positions)
+        return fused_vca(
+            self.turned(qkv, positions), join_heads(contrast).unflatten(1, (2, -1)), lams, gains, local, *options
+        )
 
     def _pooled(self, queries: Tensor, grid: Grid) -> Tensor:
         image = self.reduce(to_grid(queries, grid))
@@ -121,26 +127,32 @@ class VisualContrastAttention(ProjectedMixer, HasKernels):
             return from_grid(largest(image, self.pool))
         return from_grid(average_pool(image, self.pool))
 
-    def _contrast_tokens(self, pooled: Tensor) -> Tensor:
-        """t+ and then t-, by head."""
+    def _contrast_tokens(self, pooled: Tensor, grid: Grid = (), positions: Tensor | None = None) -> Tensor:
+        """t+ and then t-, by head. Pooling turned queries would mix their phases, so the pooled ones are turned."""
         streams, row = [], 0
         for stream in self.streams:
             tokens = pooled if "pool" in stream else torch.zeros_like(pooled)
             if self.embedding is not None and "embedding" in stream:
                 tokens, row = (tokens + self.embedding[row]).to(pooled.dtype), row + 1
-            streams.append(split_heads(tokens, self.num_heads))
+            streams.append(split_heads(self._at_centres(tokens, grid, positions), self.num_heads))
         if self.differential:
             first_half = torch.arange(self.head_dim, device=pooled.device) < self.head_dim // 2
             streams = [streams[0] * first_half, streams[1] * ~first_half]
         return torch.cat(streams, dim=-2)
 
-    def _mix_plainly(self, qkv: Tensor, grid: Grid) -> Tensor:
+    def _at_centres(self, cells: Tensor, grid: Grid, positions: Tensor | None) -> Tensor:
+        return cells if positions is None else rotated(cells, pool_tokens(positions, grid, self.pool), self.num_heads)
+
+    def _mix_plainly(self, qkv: Tensor, grid: Grid, positions: Tensor | None = None) -> Tensor:
         # One split serves every use, so that the backward pass joins three gradients once and pads none with zeros.
         queries, _, values = parts = qkv.chunk(3, dim=-1)
         q, k, v = (split_heads(part, self.num_heads) for part in parts)
+        if positions is not None:
+            q, k = (split_heads(rotated(part, positions, self.num_heads), self.num_heads) for part in parts[:2])
         pooled = self._pooled(queries, grid)
-        contrast = self._contrast_tokens(pooled)
+        contrast = self._contrast_tokens(pooled, grid, positions)
         if self.stage1 is None:
+            pooled = self._at_centres(pooled, grid, positions)
             summary = F.scaled_dot_product_attention(split_heads(pooled, self.num_heads), k, v)
         else:
             lam, gain = self.stage1()
@@ -153,14 +165,13 @@ class VisualContrastAttention(ProjectedMixer, HasKernels):
         mixed = join_heads(heads)
         return mixed if self.local is None else mixed + convolve_tokens(self.local, values, grid)
 
-    def stage1_maps(self, tokens: Tensor, grid: Grid) -> tuple[Tensor, Tensor, Tensor]:
+    def stage1_maps(self, tokens: Tensor, grid: Grid, positions: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """A+, A- and A+ - lambda A- of Stage I, each (batch, heads, cells, tokens)."""
         if self.stage1 is None:
             raise UserError("This VCA layer has no contrast in Stage I, so it has no maps to draw.")
-        qkv = self.qkv(tokens)
-        logits = (
-            self._contrast_tokens(self._pooled(qkv[..., : self.dim], grid)) @ self.heads(qkv)[1].mT * self.stage1_scale
-        )
+        qkv = self.normed(self.qkv(tokens))
+        contrast = self._contrast_tokens(self._pooled(qkv[..., : self.dim], grid), grid, positions)
+        logits = contrast @ self.heads(self.turned(qkv, positions))[1].mT * self.stage1_scale
         positive, negative = logits.softmax(-1).chunk(2, dim=-2)
         return positive, negative, positive - self.stage1()[0] * negative
 

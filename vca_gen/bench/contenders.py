@@ -3,6 +3,8 @@
 import copy
 import itertools
 import math
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Literal
 
 import torch
@@ -12,11 +14,12 @@ from vca_gen.attention.projected import ProjectedMixer
 from vca_gen.attention.registry import Site, create_attention
 from vca_gen.bench.timing import Work
 from vca_gen.diffusion.flow import FlowConfig
-from vca_gen.diffusion.objective import objective_for
+from vca_gen.diffusion.objective import Objective, objective_for
 from vca_gen.generation.denoiser import Denoiser
 from vca_gen.models.backbone import Backbone
 from vca_gen.models.config import ModelConfig
 from vca_gen.ops.backend import Backend, set_backend, why_no_kernels
+from vca_gen.recipes.config import ObjectivePlan
 from vca_gen.runtime.graphs import Graphed
 from vca_gen.runtime.precision import DTYPES, computing_in, resolve_precision, tf32
 from vca_gen.selfcheck.decide import log_fallbacks, self_check
@@ -98,13 +101,29 @@ def synthetic_batch(config: ModelConfig, size: int, device: torch.device) -> tup
     return objective, Batch(data, noise, objective.times(torch.rand(size, device=device)), labels)
 
 
+def synthetic_batch_for(
+    objective: Objective, config: ModelConfig, size: int, device: torch.device
+) -> Callable[[], Batch]:
+    """Gives the same batch each time, but runs any teacher on it anew."""
+    data, _, _, labels = synthetic_batch(config, size, device)[1]
+    batch, images = (
+        objective.batch(data, labels),
+        torch.randint(256, (size, 3, 64, 64), dtype=torch.uint8, device=device),
+    )
+    return lambda: replace(
+        batch, extras={**batch.extras, **(objective.look_at(images) if objective.wants_images(0) else {})}
+    )
+
+
 def our_training_step(
-    config: ModelConfig, size: int, speed: SpeedConfig, device: torch.device, tiles: dict[str, str] | None = None
-) -> Work:
-    objective, batch = synthetic_batch(config, size, device)
-    recipe, steps = Recipe(global_batch_size=size), itertools.count()
-    trainer = TrainStep(_model("softmax", config, device), objective, recipe, speed.on_device(device), tiles=tiles)
-    return lambda: trainer(next(steps), batch)
+    config: ModelConfig, size: int, speed: SpeedConfig, device: torch.device, tiles: dict[str, str] | None = None,
+    plan: ObjectivePlan | None = None, recipe: Recipe | None = None,
+) -> Work:  # fmt: skip
+    objective, steps = (plan or ObjectivePlan()).build(config, 0), itertools.count()
+    model, recipe = _model("softmax", config, device), recipe or Recipe(global_batch_size=size)
+    trainer = TrainStep(model, objective, recipe, speed.on_device(device), tiles=tiles)
+    batch = synthetic_batch_for(objective, config, size, device)
+    return lambda: trainer(next(steps), batch())
 
 
 def _default_path(job: Job, device: torch.device) -> FastPath:

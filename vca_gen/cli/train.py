@@ -16,6 +16,9 @@ GROUPS = {
     "The optimiser": "lr optimizer lr_schedule warmup_steps decay_steps min_lr_ratio betas weight_decay max_grad_norm "
     "ema_decay ema_warmup global_seed",
     "The loss": "objective objective_options label_dropout path_type prediction loss_weight train_eps sample_eps",
+    "Recipes that reach a good FID sooner (--config fast sets several)": "time_sampling logit_mean logit_std "
+    "time_shift cosine_weight muon_lr_ratio align_teacher align_weight align_block align_until align_spatial "
+    "align_images route route_until posthoc_ema",
     "Saving and resuming": "results_dir ckpt_every save_every_minutes max_skipped_steps allow_changed",
     "Watching the run": "log_every sample_every cfg_scale preview_steps val_path val_every val_samples score_ref "
     "score_every score_samples features inception_weights dinov2_model tensorboard wandb",

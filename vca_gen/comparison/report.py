@@ -17,7 +17,9 @@ from vca_gen.runtime.tables import markdown_table
 
 Variant = dict[str, Any]
 _MOST_CLASSES = 10
-REPORT_FILES = ("table.md", "comparison.json", "comparison.png", "curves.png", "grids.png")
+REPORT_FILES = ("table.md", "comparison.json", "comparison.png", "curves.png", "grids.png", "time.png")
+# Between a variant's name and its learning rate.
+RATE_MARK = "@"
 
 
 def _values(variant: Variant, key: str) -> dict[int, float]:
@@ -38,6 +40,14 @@ def _paired(variant: Variant, baseline: Variant, key: str) -> str:
     return f"{statistics.fmean(gaps):+.3g}" + (f" ± {statistics.stdev(gaps):.2g}" if len(gaps) > 1 else "")
 
 
+def _best_rates(variants: list[Variant]) -> set[str]:
+    """Of each variant that was trained at several rates, the one of least mean distance."""
+    ranked = sorted(variants, key=lambda variant: -statistics.fmean(_values(variant, "distance").values()))
+    return set(
+        {each["name"].rpartition(RATE_MARK)[0]: each["name"] for each in ranked if RATE_MARK in each["name"]}.values()
+    )
+
+
 def _table(variants: list[Variant], distance: str) -> str:
     against = f"against {variants[0]['name']}"
     header = [
@@ -52,9 +62,9 @@ def _table(variants: list[Variant], distance: str) -> str:
         "images/s",
         "GiB",
     ]
-    rows = []
+    rows, best = [], _best_rates(variants)
     for variant in variants:
-        row = [variant["name"], len(variant["runs"])]
+        row = [variant["name"] + " (best rate)" * (variant["name"] in best), len(variant["runs"])]
         for key in ("val_loss", "distance"):
             row += [mean_and_spread(list(_values(variant, key).values())), _paired(variant, variants[0], key)]
         row += [f"{variant['parameters'] / 1e6:.2f}", f"{variant['multiply_adds'] / 1e9:.3g}"]
@@ -85,14 +95,14 @@ def _plot(variants: list[Variant], distance: str, path: Path) -> None:
             axes.set_ylim(len(names) - 0.5, -0.5)
 
 
-def _plot_curves(variants: list[Variant], path: Path) -> None:
+def _plot_curves(variants: list[Variant], path: Path, curve: str, xlabel: str, ylabel: str) -> None:
     with figure(path) as (axes,):
         for number, variant in enumerate(variants):
             for run in variant["runs"]:
                 label = variant["name"] if run is variant["runs"][0] else None
                 style = {"color": f"C{number}", "linestyle": "-" if number < 10 else "--", "marker": "."}
-                axes.plot(*zip(*run["val_curve"], strict=True), label=label, **style)
-        axes.set(xlabel="step", ylabel="held-out loss")
+                axes.plot(*zip(*run[curve], strict=True), label=label, **style)
+        axes.set(xlabel=xlabel, ylabel=ylabel)
         axes.legend(fontsize="small")
 
 
@@ -124,7 +134,10 @@ def write_report(summary: dict[str, Any], folder: Path, cfg_scale: float, sampli
     with side_job("comparison.png"):
         _plot(variants, protocol["name"], folder / "comparison.png")
     with side_job("curves.png"):
-        _plot_curves(variants, folder / "curves.png")
+        _plot_curves(variants, folder / "curves.png", "val_curve", "step", "held-out loss")
+    if all(run["distance_curve"] for variant in variants for run in variant["runs"]):
+        with side_job("time.png"):
+            _plot_curves(variants, folder / "time.png", "distance_curve", "seconds of training", "Fréchet distance")
     with side_job("grids.png"):
         _grids(variants, cfg_scale, sampling, folder / "grids.png")
     return f"{table}\nWrote {', '.join(name for name in REPORT_FILES if (folder / name).exists())} in {folder}"

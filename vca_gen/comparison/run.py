@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import torch
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PositiveFloat
 
 from vca_gen.attention.registry import list_attentions, options_by_mixer
 from vca_gen.bench.contenders import our_training_step
 from vca_gen.bench.timing import measure
-from vca_gen.comparison.report import REPORT_FILES, write_report
+from vca_gen.comparison.report import RATE_MARK, REPORT_FILES, write_report
 from vca_gen.data.dataset import CONTENT
 from vca_gen.data.latent_cache import is_cache
 from vca_gen.data.opening import open_examples
@@ -22,11 +22,11 @@ from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.evaluation.config import EvaluateConfig
 from vca_gen.evaluation.evaluate import evaluate
 from vca_gen.evaluation.reference import load_reference
-from vca_gen.metrics.features import FeatureConfig, load_extractor
+from vca_gen.metrics.features import METRIC_NAMES, FeatureConfig, load_extractor
 from vca_gen.models.backbone import empty_model
 from vca_gen.models.config import shape_of
 from vca_gen.models.cost import multiply_adds, parameter_count
-from vca_gen.runtime.config_files import lay_over, merge, read_config, shipped_configs
+from vca_gen.runtime.config_files import lay_over, merge, settings_from_file, shipped_configs
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.files import read_json_object, sealed, sha256_of, write_json
 from vca_gen.runtime.limits import BatchSize, SampleCount, SamplingSteps, Seed
@@ -38,6 +38,7 @@ from vca_gen.selfcheck.paths import FastPath
 from vca_gen.training import planning
 from vca_gen.training.config import RunConfig
 from vca_gen.training.identity import PLUGINS, describe_start
+from vca_gen.training.preparation import objective_plan
 from vca_gen.training.run_folder import STARTS
 from vca_gen.training.tracking import read_metrics
 from vca_gen.training.train import train
@@ -52,9 +53,11 @@ _ALWAYS_SHARED = ("data_path", "val_path", "val_samples", "max_steps", "epochs")
 
 class CompareConfig(SamplerConfig, RunConfig):
     variants: Annotated[list[str], BeforeValidator(as_list), Field(min_length=1)] = ["softmax", "vca"]
-    """Mixers' names, shipped ablations such as vca-no-local, or config files. The first is the baseline."""
+    """Mixers' names, shipped configs such as vca-no-local or fast, or config files. The first is the baseline."""
     seeds: Annotated[list[Seed], BeforeValidator(as_items), Field(min_length=1)] = [0, 1, 2]
     """Each variant trains once with each."""
+    lrs: Annotated[list[PositiveFloat], BeforeValidator(as_items)] = []
+    """Train each variant at each of these learning rates, and mark its best."""
     single_seed_variants: Annotated[list[str], BeforeValidator(as_list)] = []
     """More variants, which train with the first seed only."""
     val_path: UserPath
@@ -78,9 +81,11 @@ def _variant(name: str) -> tuple[str, dict[str, Any]]:
     shipped = {key.removeprefix("attention/"): path for key, path in shipped_configs().items() if "attention/" in key}
     if all(part in list_attentions() for part in name.split(",")):
         return name, {"attention": name}
+    if name in shipped_configs() and not Path(name).is_file():
+        return name.rpartition("/")[2], settings_from_file(name, RunConfig)
     if name.removeprefix("attention/") in shipped or Path(name).is_file():
         path = shipped.get(name.removeprefix("attention/"), Path(name))
-        return path.stem, read_config(str(path))
+        return path.stem, settings_from_file(str(path), RunConfig)
     raise UserError(
         f"The variant '{name}' is no mixer, shipped ablation or file.{suggestion(name, [*list_attentions(), *shipped])}"
     )
@@ -109,7 +114,10 @@ def _variant_settings(config: CompareConfig) -> dict[str, dict[str, Any]]:
         options_by_mixer(mixers, RunConfig.parse(variants[name]).attention_options)
     if unused := config.attention_options.keys() - used - set(list_attentions()):
         raise UserError(f"No variant has the option '{min(unused)}'.")
-    return variants
+    if "score_every" in config.model_fields_set and not config.score_ref:
+        variants = {name: own | {"score_ref": config.ref or str(config.val_path)} for name, own in variants.items()}
+    rates = {f"{name}{RATE_MARK}{lr:g}": own | {"lr": lr} for name, own in variants.items() for lr in config.lrs}
+    return rates or variants
 
 
 def _score(run: Path, config: CompareConfig) -> dict[str, Any]:
@@ -138,6 +146,16 @@ def _earlier_score(path: Path) -> dict[str, Any]:
     return result if sealed(result) == result else {}
 
 
+def _distance_over_time(run: Path, batch_size: int) -> list[tuple[float, float]]:
+    """The periodic score, against the seconds that the steps before it took. Monitors and saves are not counted."""
+    curve, seconds, step = [], 0.0, 0
+    for line in read_metrics(run):
+        seconds += (line["step"] - step) * batch_size / max(line["images_per_second"], 0.05)
+        step = line["step"]
+        curve += [(seconds, value) for key, value in line.items() if key.rpartition("_")[0] in METRIC_NAMES.values()]
+    return curve
+
+
 def _train_and_score(folder: Path, settings: dict[str, Any], seed: int, config: CompareConfig) -> dict[str, Any]:
     if current_processes().device.type == "cuda":
         torch.compiler.reset()  # Dynamo allows each function only a few variants.
@@ -152,6 +170,7 @@ def _train_and_score(folder: Path, settings: dict[str, Any], seed: int, config: 
         "run": str(run),
         "val_loss": curve[-1][1],
         "val_curve": curve,
+        "distance_curve": _distance_over_time(run, RunConfig.parse(settings).global_batch_size),
         "metrics": result["metrics"],
         "protocol": result["protocol"],
     }
@@ -159,14 +178,17 @@ def _train_and_score(folder: Path, settings: dict[str, Any], seed: int, config: 
 
 def _costs(run: Path, settings: RunConfig) -> dict[str, Any]:
     """Speed is taken afresh for all variants together, since their runs may have met different loads."""
-    model = ModelCard.parse(read_header(run_checkpoints(run)[-1])["card"]).model
-    processes = current_processes()
+    card = ModelCard.parse(read_header(run_checkpoints(run)[-1])["card"])
+    model, processes = card.model, current_processes()
     size, device = settings.global_batch_size // processes.count, processes.device
     taken = json.loads((run / STARTS).read_text().splitlines()[-1]) if (run / STARTS).exists() else {}
-    path = FastPath.parse(
-        {name: taken[name] for name in FastPath.model_fields if taken.get("device") == device_name(device)}
+    same_device = taken.get("device") == device_name(device)
+    path = FastPath.parse({name: taken[name] for name in FastPath.model_fields if same_device})
+    recipe = settings.replace(global_batch_size=size)
+    objective = objective_plan(settings, card)
+    step = functools.partial(
+        our_training_step, model, size, settings.on_path(path), device, path.tiles, objective, recipe
     )
-    step = functools.partial(our_training_step, model, size, settings.on_path(path), device, path.tiles)
     milliseconds, peak = measure(step, device, 0.5)
     counts = {
         "model": model.name,
@@ -237,7 +259,7 @@ def compare(config: CompareConfig) -> str:
     runs: dict[str, list[dict[str, Any]]] = {name: [] for name in variants}
     # Seed by seed, so that an unfinished comparison already holds whole pairs.
     for number, seed in enumerate(dict.fromkeys(config.seeds)):
-        for name in list(variants)[: len(config.variants) if number else None]:
+        for name in list(variants)[: len(config.variants) * max(1, len(set(config.lrs))) if number else None]:
             log.info("== %s, seed %d", name, seed)
             runs[name].append(_train_and_score(config.out / name, variants[name], seed, config))
     return processes.on_main(lambda: _report(runs, variants, config)) if config.report else "The runs are done."

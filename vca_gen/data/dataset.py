@@ -1,5 +1,6 @@
 """What training asks of its data, and the answer for a source of images."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -67,6 +68,16 @@ class Dataset(torch.utils.data.Dataset):
         rows, labels = zip(*map(self.read, indices, flips), strict=True)
         return torch.from_numpy(np.stack(rows)), torch.tensor(labels)
 
+    def find_images(self, folder: Path | None) -> None:
+        """Makes `images_of` possible, or says why it is not. `folder` is where a cache's images are now."""
+        raise UserError(
+            "Alignment needs the images, and this cache does not record them. Make one with vca-gen encode."
+        )
+
+    def images_of(self, indices: list[int], flips: list[bool], rows: Tensor) -> Tensor:
+        """The uint8 pixels behind rows that `read_batch` gave, with the same crop and flip."""
+        raise NotImplementedError
+
     def latents(self, rows: Tensor, noise: Tensor) -> Tensor:
         """A draw from the posterior of rows that `read_batch` gave."""
         mean, spread = (rows if self.autoencoder is None else self.autoencoder.moments(rows)).chunk(2, dim=1)
@@ -98,6 +109,12 @@ class ImageDataset(Dataset):
 
     def __len__(self) -> int:
         return len(self.folder)
+
+    def find_images(self, folder: Path | None) -> None:
+        pass
+
+    def images_of(self, indices: list[int], flips: list[bool], rows: Tensor) -> Tensor:
+        return rows
 
     def pixels(self, index: int) -> np.ndarray | None:
         return self.folder.read(index, self.image_size, self.autoencoder.image_channels)

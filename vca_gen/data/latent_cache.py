@@ -6,10 +6,15 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from vca_gen.data.containers import open_images
 from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.data.shards import Shard, damaged
 from vca_gen.data.shards import shard_path as shard_path
+from vca_gen.data.source import ReadConfig
+from vca_gen.data.vae_names import PIXELS
 from vca_gen.runtime.content import digest_array
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import read_json_object, require_known_version, sealed, write_json
@@ -132,3 +137,24 @@ class LatentCache(Dataset):
             raise UserError("A cache of format version 1 does not record its rows' images. Encode it again.")
         shard, row = self._locate(index)
         return int(shard.columns["sources"][row]), int(shard.columns["source_digests"][row])
+
+    def find_images(self, folder: Path | None) -> None:
+        if self.manifest.format_version == 1:
+            super().find_images(folder)
+        folder = folder or Path(str(self.manifest.source))
+        if not folder.exists():
+            raise UserError(f"This cache's images were in {folder}. Say where they are now with --align-images.")
+        self._images = open_images(folder, ReadConfig(exif_rotate=self.identity["exif_rotate"]))
+        if self._images.fingerprint() != self.identity["data_path"]:
+            raise UserError(f"{folder} does not hold the images that this cache was encoded from.")
+        self._image_digests = self._images.digests
+
+    def images_of(self, indices: list[int], flips: list[bool], rows: Tensor) -> Tensor:
+        images, channels = [], self.shape[0] if self.vae == PIXELS else 3
+        for index, flip in zip(indices, flips, strict=True):
+            place, digest = self.source_of(index)
+            if self._image_digests[place] != digest:
+                raise UserError(f"{self._images.root / self._images.files[place]} has changed since it was encoded.")
+            pixels: Any = self._images.read(place, self.image_size, channels)
+            images.append(pixels[..., ::-1] if flip else pixels)
+        return torch.from_numpy(np.stack(images))

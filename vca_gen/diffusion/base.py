@@ -65,6 +65,15 @@ class Objective(nn.Module):
         """
         return {}
 
+    def wants_images(self, step: int) -> bool:
+        """Whether `look_at` is to be called in this step."""
+        return False
+
+    def look_at(self, images: Tensor) -> dict[str, Tensor]:
+        """More for `batch.extras`, from the examples' own uint8 pixels, with the same crop and flip. It runs on the
+        device, outside any CUDA graph, so it suits a frozen network."""
+        return {}
+
     def batch(self, data: Tensor, labels: Tensor, generator: torch.Generator | None = None, step: int = 0) -> Batch:
         """Draws one step's randomness, for a training loop of your own.
 

@@ -65,7 +65,7 @@ class DiffusionObjective(Objective):
         device: Where its tables start. Like any module, it can be moved.
     """
 
-    family, samplers, clips_pixels = "DiT", ("ddpm", "ddim"), True
+    family, samplers, clips_pixels = "DiT", ("ddpm", "ddim", "dpmpp", "unipc"), True
     _table: Tensor
 
     @staticmethod

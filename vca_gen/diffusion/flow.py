@@ -4,10 +4,10 @@ Time runs from 0, noise, to 1, data, as in SiT's code and against its paper: x i
 """
 
 import math
-from typing import Annotated, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple, Self
 
 import torch
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 from torch import Tensor
 
 from vca_gen.diffusion.base import Objective
@@ -17,6 +17,8 @@ from vca_gen.runtime.settings import Settings
 AnyCase = BeforeValidator(lambda value: str(value).lower())
 Margin = Annotated[float, Field(ge=0, lt=0.5)]
 _BETA_MIN, _BETA_RANGE = 0.1, 19.9
+# Near the data, the velocity that an estimate of the data implies would grow without bound (Li and He's JiT).
+LEAST_NOISE_LEVEL = 0.05
 
 
 class FlowConfig(Settings):
@@ -24,8 +26,8 @@ class FlowConfig(Settings):
 
     path_type: Annotated[Literal["linear", "gvp", "vp"], AnyCase] = "linear"
     """SiT: the path from noise to data."""
-    prediction: Annotated[Literal["velocity", "noise", "score"], AnyCase] = "velocity"
-    """SiT: what the network predicts."""
+    prediction: Annotated[Literal["velocity", "noise", "score", "data"], AnyCase] = "velocity"
+    """SiT: what the network predicts. data suits pixels in large patches."""
     loss_weight: Annotated[Literal["none", "velocity", "likelihood"], AnyCase] = "none"
     """SiT: the weight of a noise or score loss."""
     train_eps: Margin | None = None
@@ -33,10 +35,19 @@ class FlowConfig(Settings):
     sample_eps: Margin | None = None
     """SiT: how far sampling stays from the path's singular ends."""
 
+    time_shift: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    """SiT: above 1, training times and sampling steps crowd towards the noise."""
+
+    @model_validator(mode="after")
+    def _data_needs_a_linear_path(self) -> Self:
+        if self.prediction == "data" and self.path_type != "linear":
+            raise ValueError("--prediction data needs --path-type linear")
+        return self
+
     def time_range(self, eps: float | None, vp_default: float) -> tuple[float, float]:
         if self.path_type == "vp":
             return 0.0, 1 - (eps or vp_default)
-        return (0.0, 1.0) if self.prediction == "velocity" else (eps or 1e-3, 1 - (eps or 1e-3))
+        return (0.0, 1.0) if self.prediction in ("velocity", "data") else (eps or 1e-3, 1 - (eps or 1e-3))
 
 
 class PathPoint(NamedTuple):
@@ -72,6 +83,11 @@ def path_at(path_type: str, t: Tensor) -> PathPoint:
     return PathPoint(data_weight, noise_weight, data_rate, -data_weight * data_rate / noise_weight)
 
 
+def shifted(t: Tensor, shift: float) -> Tensor:
+    """Multiplies the odds of the noise level, 1 - t, by `shift`."""
+    return t if shift == 1 else t / (t + shift * (1 - t))
+
+
 def unknown_prediction(config: FlowConfig) -> UserError:
     return UserError(f"Unknown prediction type '{config.prediction}'.")
 
@@ -83,7 +99,7 @@ class FlowObjective(Objective):
         config: The path and the prediction. By default a linear path and the velocity.
     """
 
-    family, samplers = "SiT", ("heun", "euler", "dopri5", "sde", "sde_heun")
+    family, samplers = "SiT", ("heun", "euler", "dopri5", "sde", "sde_heun", "dpmpp", "unipc")
 
     def __init__(self, config: FlowConfig | None = None) -> None:
         super().__init__()
@@ -105,8 +121,18 @@ class FlowObjective(Objective):
         point = path_at(self.config.path_type, t.view(-1, 1, 1, 1))
         return point.data_weight * data + point.noise_weight * noise
 
+    def velocities(self, output: Tensor, data: Tensor, noise: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
+        """The predicted and the true one, where the output is the velocity or the data."""
+        point = path_at(self.config.path_type, t.view(-1, 1, 1, 1))
+        if self.config.prediction == "velocity":
+            return output, point.data_rate * data + point.noise_rate * noise
+        noised, level = self.noised(data, noise, t), point.noise_weight.clamp(min=LEAST_NOISE_LEVEL)
+        return (output - noised) / level, (data - noised) / level
+
     def loss(self, output: Tensor, data: Tensor, noise: Tensor, t: Tensor) -> Tensor:
         point = path_at(self.config.path_type, t.view(-1, 1, 1, 1))
+        if self.config.prediction == "data":
+            return torch.sub(*self.velocities(output, data, noise, t)).square().mean((1, 2, 3))
         if self.config.prediction == "velocity":
             return (output - point.data_rate * data - point.noise_rate * noise).square().mean((1, 2, 3))
         if self.config.prediction == "noise":

@@ -9,7 +9,15 @@ import torch
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
-from vca_gen.diffusion.flow import AnyCase, FlowConfig, PathPoint, path_at, unknown_prediction
+from vca_gen.diffusion.flow import (
+    LEAST_NOISE_LEVEL,
+    AnyCase,
+    FlowConfig,
+    PathPoint,
+    path_at,
+    shifted,
+    unknown_prediction,
+)
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.precision import widest_float
 from vca_gen.runtime.settings import Settings
@@ -46,12 +54,15 @@ class FlowField:
         return path_at(self.config.path_type, torch.tensor(t, dtype=torch.float64))
 
     def velocity(self, x: Tensor, t: float) -> Tensor:
+        if self.config.prediction == "data":
+            return (self.network(x, t) - x) / max(1 - t, LEAST_NOISE_LEVEL)
         return self.network(x, t) if self.config.prediction == "velocity" else self.velocity_and_score(x, t)[0]
 
     def velocity_and_score(self, x: Tensor, t: float) -> tuple[Tensor, Tensor]:
-        output, point = self.network(x, t), self.point(t)
+        by_velocity = self.config.prediction in ("velocity", "data")
+        output, point = (self.velocity if by_velocity else self.network)(x, t), self.point(t)
         data_weight, noise_weight, data_rate, noise_rate = map(float, point)
-        if self.config.prediction == "velocity":
+        if by_velocity:
             determinant = data_rate * noise_weight - data_weight * noise_rate
             return output, (data_weight * output - data_rate * x) / (noise_weight * determinant)
         if self.config.prediction not in ("score", "noise"):
@@ -72,8 +83,11 @@ class FlowField:
         }[solver.diffusion_form]
 
 
-def _intervals(start: float, end: float, count: int) -> Iterable[tuple[float, float]]:
-    return itertools.pairwise(torch.linspace(start, end, count + 1, dtype=torch.float64).tolist())
+def _intervals(start: float, end: float, count: int, shift: float) -> Iterable[tuple[float, float]]:
+    times = torch.linspace(start, end, count + 1, dtype=torch.float64)
+    if shift != 1:
+        times = start + (end - start) * shifted(torch.linspace(0, 1, count + 1, dtype=torch.float64), shift)
+    return itertools.pairwise(times.tolist())
 
 
 def _advance(drift: TimedFunction, x: Tensor, now: float, then: float, heun: bool) -> Tensor:
@@ -99,7 +113,7 @@ def solve_ode(field: FlowField, x: Tensor, method: str, steps: int, solver: Solv
             rtol=solver.rtol,
             options={"step_t": times[1:], "dtype": times.dtype},
         )[-1]
-    for now, then in _intervals(start, end, steps):
+    for now, then in _intervals(start, end, steps, field.config.time_shift):
         x = _advance(field.velocity, x, now, then, heun=method == "heun")
     return x
 
@@ -124,7 +138,7 @@ def solve_sde(
         velocity, score = field.velocity_and_score(state, t)
         return velocity + field.diffusion(t, solver) * score
 
-    for now, then in _intervals(start, end, steps - has_last_step):
+    for now, then in _intervals(start, end, steps - has_last_step, flow.time_shift):
         kick = math.sqrt(2 * field.diffusion(now, solver) * (then - now)) * draw()
         x = _advance(drift, x + kick, now, then, heun=True) if heun else _advance(drift, x, now, then, False) + kick
     if not has_last_step:

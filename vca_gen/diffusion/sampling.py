@@ -10,13 +10,14 @@ from torch import Tensor
 from vca_gen.diffusion.ddpm import DiffusionObjective, sample_chain
 from vca_gen.diffusion.flow import AnyCase, FlowConfig
 from vca_gen.diffusion.flow_solvers import FlowField, SolverConfig, TimedFunction, solve_ode, solve_sde
-from vca_gen.diffusion.objective import FAMILIES
+from vca_gen.diffusion.multistep import MULTISTEP, solve_diffusion, solve_flow
+from vca_gen.diffusion.objective import FAMILIES, has_flow
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.limits import SamplingSteps
 from vca_gen.runtime.settings import as_items
 
 Network = Callable[[Tensor, Tensor, Tensor], Tensor]
-Sampler = Literal["ddpm", "ddim", "euler", "heun", "dopri5", "sde", "sde_heun"]
+Sampler = Literal["ddpm", "ddim", "euler", "heun", "dopri5", "sde", "sde_heun", "dpmpp", "unipc"]
 Share = Annotated[float, Field(ge=0, le=1)]
 SAMPLERS = {family: objective.samplers for family, objective in FAMILIES.items()}
 _SAMPLERS_WITH_OPTION: dict[str, tuple[str, ...]] = {
@@ -29,7 +30,8 @@ _SAMPLERS_WITH_OPTION: dict[str, tuple[str, ...]] = {
 
 class SamplerConfig(SolverConfig):
     sampler: Annotated[Sampler, AnyCase] | None = None
-    """DiT: ddpm (default) or ddim. SiT: heun (default), euler, dopri5, sde or sde_heun."""
+    """DiT: ddpm (default) or ddim. SiT: heun (default), euler, dopri5, sde or sde_heun. Both: dpmpp or unipc, in some
+    20 steps."""
     num_sampling_steps: SamplingSteps = 250
     """The number of solver steps. Heun calls the network twice in each, and dopri5 picks its own number."""
     cfg_channels: Annotated[Literal["all", "3"], AnyCase] = "all"
@@ -71,9 +73,16 @@ class SamplerConfig(SolverConfig):
 
 
 def guided(
-    network: Network, family: str, labels: Tensor, null_label: int, scale: float, config: SamplerConfig
+    network: Network,
+    family: str,
+    labels: Tensor,
+    null_label: int,
+    scale: float,
+    config: SamplerConfig,
+    weak: Network | None = None,
 ) -> TimedFunction:
-    """The network as a function of x and t. Where guidance is off, the unconditional half is never computed."""
+    """The network as a function of x and t. It is pushed away from its own output for no class, or from a `weak`
+    model's for the same class. Where guidance is off, that other output is never computed."""
     both_labels = torch.cat([labels, torch.full_like(labels, null_label)])
     low, high = config.guidance_interval
 
@@ -81,7 +90,10 @@ def guided(
         noise_level = FAMILIES[family].noise_level(t)
         if scale == 1 or not low - 1e-9 <= noise_level <= high + 1e-9:
             return network(x, x.new_full((len(x),), t), labels)
-        conditional, unconditional = network(torch.cat([x, x]), x.new_full((2 * len(x),), t), both_labels).chunk(2)
+        if weak:
+            conditional, unconditional = (each(x, x.new_full((len(x),), t), labels) for each in (network, weak))
+        else:
+            conditional, unconditional = network(torch.cat([x, x]), x.new_full((2 * len(x),), t), both_labels).chunk(2)
         count = x.shape[1] if config.cfg_channels == "all" else min(3, x.shape[1])
         pushed = unconditional[:, :count] + scale * (conditional[:, :count] - unconditional[:, :count])
         return torch.cat([pushed, conditional[:, count:]], dim=1)
@@ -90,11 +102,20 @@ def guided(
 
 
 def integrate(
-    field: TimedFunction, noise: Tensor, draw: Callable[[], Tensor], flow: FlowConfig, config: SamplerConfig
+    field: TimedFunction,
+    noise: Tensor,
+    draw: Callable[[], Tensor],
+    flow: FlowConfig,
+    config: SamplerConfig,
+    family: str = "SiT",
 ) -> Tensor:
-    """Carries noise to data with the sampler that `config` names."""
+    """Carries noise to data with the sampler that `config` names. `family` matters where both have that sampler."""
     assert config.sampler is not None
     steps = config.num_sampling_steps
+    if config.sampler in MULTISTEP:
+        if has_flow(family):
+            return solve_flow(field, noise, config.sampler, steps, flow)
+        return solve_diffusion(field, noise, config.sampler, steps, bool(config.clip_denoised))
     if config.sampler in DiffusionObjective.samplers:
         eta = config.eta if config.sampler == "ddim" else None
         return sample_chain(field, noise, draw, steps, eta, bool(config.clip_denoised))
@@ -106,7 +127,7 @@ def integrate(
 @torch.no_grad()
 def solve(
     network: TimedFunction, noise: Tensor, sampler: str, steps: int = 250, flow: FlowConfig | None = None,
-    generator: torch.Generator | None = None, **options: Any,
+    generator: torch.Generator | None = None, family: str = "SiT", **options: Any,
 ) -> Tensor:  # fmt: skip
     """Carries noise to data under any function, with no model class, guidance or VAE around it.
 
@@ -117,6 +138,7 @@ def solve(
         steps: The number of solver steps.
         flow: What a SiT's output means. By default the velocity on a linear path.
         generator: A CPU generator, for the noise that a stochastic sampler adds.
+        family: Whose output it is, under `dpmpp` and `unipc`.
         **options: The sampler's own, such as `eta` or `diffusion_form`.
     """
     config = SamplerConfig.parse({"sampler": sampler, "num_sampling_steps": steps} | options)
@@ -124,4 +146,4 @@ def solve(
     def draw() -> Tensor:
         return torch.randn(noise.shape, generator=generator).to(noise)
 
-    return integrate(network, noise, draw, flow or FlowConfig(), config)
+    return integrate(network, noise, draw, flow or FlowConfig(), config, family)

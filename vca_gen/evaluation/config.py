@@ -11,6 +11,7 @@ from vca_gen.generation.pipeline import PipelineConfig
 from vca_gen.metrics.features import ExtractorFiles, FeatureSet
 from vca_gen.runtime.limits import BatchSize, ImageSide, SampleCount
 from vca_gen.runtime.settings import UserPath, as_items, as_list
+from vca_gen.weights.loading import EmaWidth
 
 STANDARD_COUNT = 50_000
 
@@ -34,6 +35,8 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     """By default 50,000 from a model, and all of --samples."""
     cfg_scale: Annotated[list[float], BeforeValidator(as_items), Field(min_length=1)] = [1.0]
     """1 is no guidance. Several make a sweep."""
+    ema_width: Annotated[list[EmaWidth], BeforeValidator(as_items)] = []  # type: ignore[assignment]
+    """For a run with --posthoc-ema: the width of the average, such as 0.07. Several make a sweep."""
     seed: Annotated[list[int], BeforeValidator(as_items), Field(min_length=1)] = [0]
     """Several give a mean and a spread."""
     labels: Literal["random", "balanced"] = "random"
@@ -57,7 +60,7 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
             raise ValueError("Give either --ckpt, a model to sample from, or --samples, images that already exist")
         if len(self.ref) not in (1, len(self.features)):
             raise ValueError("Give one --ref for all of --features, or one for each in the same order")
-        several = self.all_checkpoints or max(len(self.ckpt), len(self.cfg_scale), len(self.seed)) > 1
+        several = self.sweeps or len(self.seed) > 1
         if self.samples and several:
             raise ValueError("A sweep or several seeds need --ckpt: --samples are images that already exist")
         if self.keeps_images and (several or self.samples):
@@ -68,6 +71,14 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     def references(self) -> list[str]:
         """One for each of `features`."""
         return self.ref * (len(self.features) // len(self.ref))
+
+    @property
+    def sweeps(self) -> bool:
+        return self.all_checkpoints or max(len(self.ckpt), len(self.cfg_scale), len(self.ema_width)) > 1
+
+    def pipeline_config(self, ema_width: float | None = None) -> PipelineConfig:
+        given = self.model_dump(include=self.model_fields_set & PipelineConfig.model_fields.keys())
+        return PipelineConfig.parse(given | {"ema_width": ema_width})
 
     @property
     def plot(self) -> Path:

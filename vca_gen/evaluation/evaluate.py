@@ -2,7 +2,9 @@
 
 import functools
 import gc
+import itertools
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -36,13 +38,13 @@ def _checkpoints(config: EvaluateConfig) -> list[str]:
     if not found:
         raise UserError(f"--all-checkpoints needs a run folder, and {config.ckpt[0]} holds no checkpoints.")
     for later in Progress(found[1:], desc="checking checkpoints", delay=2, leave=False):
-        load_weights(later, config)
+        load_weights(later, config.pipeline_config())
     return found
 
 
-def _claim_outputs(config: EvaluateConfig, outputs: Outputs, sweeps: bool) -> None:
+def _claim_outputs(config: EvaluateConfig, outputs: Outputs) -> None:
     outputs.file(config.out, "--out", "result", is_json_with("metrics", "protocol"))
-    if sweeps:
+    if config.sweeps:
         outputs.file(config.plot, "The sweep's plot", "plot", is_picture_of("plot"))
         keep_out_of(config.plot, "The sweep's plot", config.ref)
     if config.save_npz:
@@ -98,11 +100,12 @@ class _Evaluation:
         samples = job.summaries()
         return self.result(samples, job.protocol)
 
-    def of_checkpoint(self, checkpoint: str) -> list[Result]:
+    def of_checkpoint(self, checkpoint: str, ema_width: float | None) -> list[Result]:
         """One point for each guidance scale."""
         config, processes = self.config, self.processes
         gc.collect()  # A sweep's last model is in reference cycles, and would hold its GPU memory.
-        pipeline = Pipeline(load_weights(checkpoint, config), config).to(processes.device)
+        options = config.pipeline_config(ema_width)
+        pipeline = Pipeline(load_weights(checkpoint, options), options).to(processes.device)
         pipeline.check(config, config.cfg_scale)
         processes.on_main(lambda: self.prepare_reference(pipeline.card.image_size))
         digests = set(processes.gather(sha256_of(pipeline.source)))
@@ -140,11 +143,12 @@ def evaluate(config: EvaluateConfig) -> Result:
         drawing = {*SamplerConfig.model_fields, *PipelineConfig.model_fields, "cfg_scale", "seed", "labels"}
         config.warn_of_idle(sorted(drawing - {"image_size"}), "on --samples that already exist")
     with Outputs([*config.ref, config.samples, config.inception_weights, *config.ckpt]) as outputs:
-        sweeps = config.all_checkpoints or max(len(config.ckpt), len(config.cfg_scale)) > 1
-        on_main(lambda: _claim_outputs(config, outputs, sweeps))
+        on_main(lambda: _claim_outputs(config, outputs))
         if samples := config.samples:
             points = [on_main(lambda: evaluation.of_images(samples))]
         else:
             checkpoints = on_main(lambda: _checkpoints(config))
-            points = [point for checkpoint in checkpoints for point in evaluation.of_checkpoint(checkpoint)]
+            widths: Sequence[float | None] = config.ema_width or (None,)
+            models = itertools.product(checkpoints, widths)
+            points = [point for model in models for point in evaluation.of_checkpoint(*model)]
         return on_main(lambda: evaluation.finish(points))

@@ -57,11 +57,16 @@ def _cells(point: Result) -> list[str]:
     return [mean_and_spread([run["metrics"][key] for run in point.get("runs", [point])]) for key in point["metrics"]]
 
 
+def _weights_name(point: Result) -> str:
+    width = point["protocol"].get("ema_width")
+    return point["protocol"]["checkpoint"] + (f", EMA width {width:g}" if width else "")
+
+
 def describe(result: Result) -> str:
     protocol = result["protocol"]
     titles = [metric_title(key, protocol) for key in result["metrics"]]
     if "sweep" in result:
-        rows = [[p["protocol"]["checkpoint"], p["protocol"]["cfg_scale"], *_cells(p)] for p in result["sweep"]]
+        rows = [[_weights_name(p), p["protocol"]["cfg_scale"], *_cells(p)] for p in result["sweep"]]
         lines = [markdown_table(["checkpoint", "guidance", *titles], rows)]
     else:
         lines = [markdown_table(["metric", "value"], list(zip(titles, _cells(result), strict=True)))]
@@ -70,6 +75,10 @@ def describe(result: Result) -> str:
             "{model} at step {step}, {weights} weights, {sampler} with {network_calls:g} network calls, guidance "
             "{cfg_scale:g}, {labels} labels, seed {seed}, {precision}".format(**protocol)
         )
+    if width := protocol.get("ema_width"):
+        lines.append(f"The EMA has width {width:g}.")
+    if guide := protocol.get("guide"):
+        lines.append("Guided by {model} at step {step}.".format(**guide))
     for each in protocol.get("feature_sets", {"": protocol}).values():
         reference = each["reference"]
         facts = [f"{reference['count']} images" if reference["count"] else "stored statistics"]
@@ -82,17 +91,20 @@ def describe(result: Result) -> str:
 
 
 def plot_sweep(points: list[Result], path: Path) -> None:
-    key = distance_key(points[0]["metrics"])
-    by_guidance = len({point["protocol"]["cfg_scale"] for point in points}) > 1
-    checkpoints = list(dict.fromkeys(point["protocol"]["checkpoint"] for point in points))
-    steps = [point["protocol"]["step"] for point in points]
-    by_step = not by_guidance and None not in steps and len(set(steps)) == len(steps)
+    """Against the first of guidance, EMA width and step that varies, with a line for each of the rest."""
+    key, protocols = distance_key(points[0]["metrics"]), [point["protocol"] for point in points]
+    labels = {"cfg_scale": "guidance scale", "ema_width": "EMA width", "step": "step", "checkpoint": "checkpoint"}
+    steps = [protocol["step"] for protocol in protocols]
+    varies = [name for name in labels if len({protocol[name] for protocol in protocols}) > 1]
+    by_step = None not in steps and len(set(steps)) == len(steps)
+    along = next((name for name in varies if name != "step" or by_step), "checkpoint")
+    lines: dict[str, list[tuple[Any, ...]]] = {}
+    for point, protocol in zip(points, protocols, strict=True):
+        name = {"cfg_scale": _weights_name(point), "ema_width": protocol["checkpoint"]}.get(along, "")
+        lines.setdefault(name, []).append((protocol[along], point["metrics"][key], point.get("spread", {}).get(key, 0)))
     with figure(path) as (axes,):
-        for line in checkpoints if by_guidance else [None]:
-            chosen = [point for point in points if line in (None, point["protocol"]["checkpoint"])]
-            along = "cfg_scale" if by_guidance else "step" if by_step else "checkpoint"
-            rows = sorted((p["protocol"][along], p["metrics"][key], p.get("spread", {}).get(key, 0)) for p in chosen)
-            axes.errorbar(*zip(*rows, strict=True), marker="o", capsize=3, label=line)
-        axes.set(xlabel="guidance scale" if by_guidance else along, ylabel=metric_title(key, points[0]["protocol"]))
-        if by_guidance and len(checkpoints) > 1:
+        for name, rows in lines.items():
+            axes.errorbar(*zip(*sorted(rows), strict=True), marker="o", capsize=3, label=name)
+        axes.set(xlabel=labels[along], ylabel=metric_title(key, protocols[0]))
+        if len(lines) > 1:
             axes.legend(fontsize="small")

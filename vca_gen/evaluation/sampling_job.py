@@ -17,6 +17,7 @@ from vca_gen.evaluation.summary import Summary, summarise
 from vca_gen.generation.pipeline import Pipeline
 from vca_gen.generation.sample_folder import SampleFolder
 from vca_gen.metrics.features import Extractor
+from vca_gen.runtime.files import sha256_of
 from vca_gen.runtime.plugins import loaded_plugins
 from vca_gen.runtime.precision import device_name
 from vca_gen.runtime.processes import Processes, current_processes
@@ -56,6 +57,15 @@ class SamplingJob:
             "plugins": sorted(loaded_plugins().values()),
             "flow": card.flow.model_dump() if has_flow(card.model.family) else None,
             "objective": card.objective_name,
+            "recipe": card.recipe,
+            "model_options": card.model.options(),
+            "ema_width": card.ema_width,
+            "guide": pipeline.guide
+            and {
+                "model": pipeline.guide.card.model.name,
+                "step": pipeline.guide.card.step,
+                "sha256": sha256_of(pipeline.guide.source),
+            },
             **generator.sampling.model_dump(mode="json"),
             "cfg_scale": scale,
             "labels": config.labels,

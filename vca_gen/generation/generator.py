@@ -36,8 +36,23 @@ class NoiseStreams:
         return noise.to(self._device, non_blocking=True)
 
 
-def check_guidance(card: ModelCard, scale: float) -> None:
-    if scale != 1 and not (card.model.null_class and card.trained_unconditional):
+def check_guide(card: ModelCard, guide: ModelCard) -> None:
+    def facts(each: ModelCard) -> dict[str, object]:
+        shape = each.model.model_dump(include={"family", "input_size", "in_channels", "num_classes"})
+        return shape | each.flow.model_dump(include={"path_type", "prediction"})
+
+    ours, theirs = facts(card), facts(guide)
+    differing = [name for name in ours if ours[name] != theirs[name]]
+    differing += ["class names"] * (
+        card.named_classes and guide.named_classes and card.class_names != guide.class_names
+    )
+    differing += ["VAE"] * (len({card.vae_encoder, guide.vae_encoder} - {None}) > 1)
+    if differing:
+        raise UserError(f"--guide must be a weaker model of the same task, and differs in its {', '.join(differing)}.")
+
+
+def check_guidance(card: ModelCard, scale: float, has_guide: bool = False) -> None:
+    if scale != 1 and not has_guide and not (card.model.null_class and card.trained_unconditional):
         raise UserError("This model was trained without label dropout, so it cannot be guided. Pass --cfg-scale 1.")
     if scale < 1:
         log.warning("Guidance %g pushes away from the class. It is 1, not 0, that turns guidance off.", scale)
@@ -53,6 +68,8 @@ class ImageGenerator:
     seed: int
     batch_size: int
     on_call: Callable[[], object] = lambda: None
+    guide: Denoiser | None = None
+    """A weaker model to guide away from, in place of the output for no class."""
     start: Tensor | None = None
     """Each image's first noise, in place of the seed's."""
     generators: Sequence[torch.Generator] = ()
@@ -85,8 +102,8 @@ class ImageGenerator:
             return self.denoiser(x, t, y)
 
         classes = torch.tensor([*labels, *[0] * filler], device=device)
-        field = guided(network, model.family, classes, model.num_classes, self.cfg_scale, self.sampling)
-        latents = integrate(field, start, draw, self.card.flow, self.sampling)[:count]
+        field = guided(network, model.family, classes, model.num_classes, self.cfg_scale, self.sampling, self.guide)
+        latents = integrate(field, start, draw, self.card.flow, self.sampling, model.family)[:count]
         if not latents.isfinite().all():
             raise UserError(
                 "Sampling gave values that are not finite. Try --precision fp32, more steps or less guidance."

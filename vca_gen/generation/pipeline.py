@@ -18,9 +18,10 @@ from vca_gen.data.autoencoder import PIXELS, Autoencoder, load_autoencoder
 from vca_gen.data.classes import class_index
 from vca_gen.data.vae_names import is_stable_diffusion, usual_vae
 from vca_gen.diffusion.flow import FlowConfig
+from vca_gen.diffusion.multistep import MULTISTEP, check_multistep
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.generation.denoiser import Denoiser, repays_compiling
-from vca_gen.generation.generator import ImageGenerator, check_guidance
+from vca_gen.generation.generator import ImageGenerator, check_guidance, check_guide
 from vca_gen.generation.outputs import OutputType, as_output, starting_noise
 from vca_gen.models.backbone import Backbone
 from vca_gen.runtime.errors import UserError, suggestion
@@ -42,6 +43,8 @@ log = logging.getLogger(__name__)
 class PipelineConfig(FastPathConfig, LoadConfig):
     vae: str | None = None
     """Another decoder: ema, mse, a hub id or a folder. By default the one the model was trained with."""
+    guide: str | None = None
+    """Autoguidance: a smaller or less trained model, which --cfg-scale then pushes away from."""
     precision: Precision = "auto"
     """auto is bf16 on a GPU and fp32 on a CPU."""
     vae_precision: Precision = "auto"
@@ -65,6 +68,11 @@ class Pipeline:
         self._loaded = dataclasses.replace(loaded, tensors={})
         self._live: Backbone | None = None
         self._autoencoder: Autoencoder | None = None
+        self.guide: Pipeline | None = None
+        if config.guide:
+            shared = config.model_dump(include={"precision", *FastPathConfig.model_fields})
+            self.guide = Pipeline.from_pretrained(config.guide, **shared)
+            check_guide(self.card, self.guide.card)
         self.to(default_device())
         if self.kind == "ema" and self.card.ema_initial_share > 0.01:
             share = self.card.ema_initial_share
@@ -140,6 +148,8 @@ class Pipeline:
         if isinstance(device, torch.dtype):
             raise UserError("The weights stay in fp32. Choose a format with from_pretrained(path, precision='bf16').")
         self.model.to(device)
+        if self.guide:
+            self.guide.to(device)
         self._denoisers: dict[str, Denoiser] = {}
         return self
 
@@ -169,24 +179,35 @@ class Pipeline:
             log.warning("%s has no effect on --sampler %s.", flag(name), sampler)
         if set(cfg_scales) == {1}:
             sampling.warn_of_idle(["guidance_interval"], "at --cfg-scale 1")
+            self.config.warn_of_idle(["guide"], "at --cfg-scale 1")
+        if sampler in MULTISTEP:
+            check_multistep(self.card.flow, sampling.num_sampling_steps)
         for scale in cfg_scales:
-            check_guidance(self.card, scale)
+            check_guidance(self.card, scale, has_guide=self.guide is not None)
 
-    def generator(
-        self, sampling: SamplerConfig, cfg_scale: float, seed: int, batch_size: int, count: int, gather: Gather = alone
-    ) -> ImageGenerator:
-        """For a job of `count` images, which decides whether the self-check pays. Ranks agree through `gather`."""
-        batch_size, halves = min(batch_size, count), 1 if cfg_scale == 1 else 2
-        steps = sampling.resolved(self.card.model.family, False).planned_calls() or sampling.num_sampling_steps
+    def _denoiser(self, batch: int, image_calls: int, gather: Gather) -> Denoiser:
         path, precision = self.config.asked_path(self.device), resolve_precision(self.config.precision, self.device)
-        if any(gather(repays_compiling(self.model, count * steps * halves, batch_size * halves))):
-            job = Job(model=self.card.model, training=False, precision=precision, batch=batch_size * halves)
+        if any(gather(repays_compiling(self.model, image_calls, batch))):
+            job = Job(model=self.card.model, training=False, precision=precision, batch=batch)
             verdict = self_check(job, self.config, self.device, gather)
             log_fallbacks(verdict)
             path = verdict.path
         if (key := path.model_dump_json()) not in self._denoisers:
             self._denoisers[key] = Denoiser.on_path(self.model, precision, path)
-        return ImageGenerator(self._denoisers[key], self.card, self.autoencoder, sampling, cfg_scale, seed, batch_size)
+        return self._denoisers[key]
+
+    def generator(
+        self, sampling: SamplerConfig, cfg_scale: float, seed: int, batch_size: int, count: int, gather: Gather = alone
+    ) -> ImageGenerator:
+        """For a job of `count` images, which decides whether the self-check pays. Ranks agree through `gather`."""
+        batch_size, halves = min(batch_size, count), 1 if cfg_scale == 1 or self.guide else 2
+        steps = sampling.resolved(self.card.model.family, False).planned_calls() or sampling.num_sampling_steps
+        size = batch_size * halves, count * steps * halves, gather
+        guide = self.guide._denoiser(*size) if self.guide and cfg_scale != 1 else None
+        autoencoder = self.autoencoder  # Opening it settles the card.
+        return ImageGenerator(
+            self._denoiser(*size), self.card, autoencoder, sampling, cfg_scale, seed, batch_size, guide=guide
+        )
 
     def __call__(
         self,

@@ -111,33 +111,40 @@ class Inception(Extractor):
         return {"main": pooled, "spatial": self._spatial, "logits": logits}
 
 
+def load_dinov2(model: str, flag: str) -> Any:
+    transformers = import_extra("transformers", flag)
+    transformers.logging.disable_progress_bar()
+    try:
+        network = transformers.AutoModel.from_pretrained(model, use_safetensors=True, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Could not load '{model}'. It needs config.json and model.safetensors: put both in a folder and pass "
+            f"{flag} FOLDER. ({first_line(error)[:200]})"
+        ) from None
+    if not network.config.model_type.startswith("dinov2"):
+        raise UserError(f"{flag} {model} is a {network.config.model_type} model, not DINOv2.")
+    return network.float().eval()
+
+
+def imagenet_normalised(rgb: Tensor) -> Tensor:
+    """From [0, 1]. The constants are Python's, so that none is copied to a GPU, which would make the host wait."""
+    channels = zip(rgb.unbind(1), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), strict=True)
+    return torch.stack([(channel - mean) / deviation for channel, mean, deviation in channels], dim=1)
+
+
 class Dinov2(Extractor):
     metric = METRIC_NAMES["dinov2"]
 
     def __init__(self, device: torch.device, model: str) -> None:
         super().__init__(device)
-        transformers = import_extra("transformers", "--features dinov2")
-        transformers.logging.disable_progress_bar()
-        try:
-            self.network = transformers.AutoModel.from_pretrained(model, use_safetensors=True, trust_remote_code=False)
-        except (OSError, ValueError) as error:
-            raise UserError(
-                f"Could not load '{model}'. It needs config.json and model.safetensors: put both in a folder and pass "
-                f"--dinov2-model FOLDER. ({first_line(error)[:200]})"
-            ) from None
-        if not self.network.config.model_type.startswith("dinov2"):
-            raise UserError(f"--dinov2-model {model} is a {self.network.config.model_type} model, not DINOv2.")
+        self.network = load_dinov2(model, "--dinov2-model").to(device)
         self.size = self.network.config.hidden_size
         weights = fingerprint_of(self.network.parameters())
         self.identity = {"name": "dinov2", "weights": weights, "model": model, "resize": "antialiased bicubic, to 224"}
-        self.network.float().eval().to(device)
-        self._mean, self._std = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]], device=device)[
-            ..., None, None
-        ]
 
     def _features(self, rgb: Tensor) -> dict[str, Tensor]:
         resized = F.interpolate(rgb / 255, (224, 224), mode="bicubic", antialias=True)
-        return {"main": self.network(pixel_values=(resized - self._mean) / self._std).pooler_output}
+        return {"main": self.network(pixel_values=imagenet_normalised(resized)).pooler_output}
 
 
 def load_extractors(names: Sequence[str], files: ExtractorFiles, device: torch.device) -> list[Extractor]:

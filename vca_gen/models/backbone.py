@@ -7,7 +7,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from vca_gen.attention.projected import PositionalMixer
 from vca_gen.attention.registry import Site, create_attention
+from vca_gen.attention.rotary import grid_positions
 from vca_gen.models.block import Block, FinalLayer
 from vca_gen.models.config import ModelConfig, model_changes, shape_of
 from vca_gen.models.defaults import watching_defaults
@@ -40,12 +42,19 @@ class Backbone(nn.Module):
             name = config.mixer_of(depth)
             site = Site(width, config.num_heads, config.grid, depth)
             mixer = create_attention(name, site, config.attention_options[name])
-            self.blocks.append(Block(width, mixer, config.mlp_norm_eps))
-        self.final_layer = FinalLayer(width, config.patch_size**2 * config.head_channels)
+            if config.rope or config.qk_norm:
+                if not isinstance(mixer, PositionalMixer):
+                    raise UserError(f"{name} attention cannot take rope or qk_norm. softmax and vca can.")
+                mixer.take_block_options(config.qk_norm)
+            self.blocks.append(Block(width, mixer, config.mlp_norm_eps, config))
+        self.final_layer = FinalLayer(width, config.patch_size**2 * config.head_channels, config)
         self.register_state_dict_post_hook(_note_config)
 
-    def forward(self, x: Tensor, t: Tensor, y: Tensor, hidden: int | None = None) -> Any:
-        """The prediction. With `hidden`, also the (batch, tokens, width) stream after that many blocks."""
+    def forward(self, x: Tensor, t: Tensor, y: Tensor, hidden: int | None = None, route: Tensor | None = None) -> Any:
+        """The prediction. With `hidden`, also the (batch, tokens, width) stream after that many blocks.
+
+        `route` holds for each image the index of one token in each 2 x 2 cell. Only those go through the middle blocks.
+        """
         config = self.config
         if x.shape[1:] != (config.in_channels, *config.input_size):
             raise UserError(
@@ -53,16 +62,30 @@ class Backbone(nn.Module):
             )
         if hidden is not None and not 0 <= hidden <= config.depth:
             raise UserError(f"This model has {config.depth} blocks, so it has no stream after {hidden}.")
+        if route is not None and hidden in config.routed_blocks[1:]:
+            raise UserError(f"The stream after {hidden} blocks is inside the route, where most tokens are absent.")
         stream = kept = self.x_embedder(x) + self.pos_embed
         condition = self.t_embedder(t) + self.y_embedder(y)
-        for count, block in enumerate(self.blocks, start=1):
-            stream = self._through(block, stream, condition, config.grid)
-            kept = stream if count == hidden else kept
+        routed = range(0) if route is None else config.routed_blocks
+        for index, block in enumerate(self.blocks):
+            if index not in routed:
+                stream = self._through(block, stream, condition, config.grid)
+            elif route is not None and index == routed.start:
+                stream = self._along_route(stream, condition, route)
+            kept = stream if index + 1 == hidden else kept
         patches = self.final_layer(stream, condition).view(
             len(x), *config.grid, config.patch_size, config.patch_size, -1
         )
         out = patches.permute(0, 5, 1, 3, 2, 4).reshape(len(x), -1, *config.input_size)[:, : config.output_channels]
         return out if hidden is None else (out, kept)
+
+    def _along_route(self, stream: Tensor, condition: Tensor, route: Tensor) -> Tensor:
+        grid, places = self.config.grid, route[..., None].expand(-1, -1, stream.shape[-1])
+        positions = grid_positions(grid, stream.device)[0][route] if self.config.rope else None
+        chosen = stream.gather(1, places)
+        for index in self.config.routed_blocks:
+            chosen = self._through(self.blocks[index], chosen, condition, (grid[0] // 2, grid[1] // 2), positions)
+        return stream.scatter(1, places, chosen)
 
     def _through(self, block: nn.Module, *inputs: Any) -> Tensor:
         if self.activation_checkpointing and torch.is_grad_enabled():
@@ -125,7 +148,7 @@ def create_model(
     """A freshly initialised model, seeded from torch's global generator.
 
     Args:
-        name: {DiT,SiT}-{Nano,S,B,L,XL}/{1,2,4,8}.
+        name: {DiT,SiT}-{Nano,S,B,L,XL}/{1,2,4,8,16}.
         attention: A mixer's name, or several with commas between, which repeat from block to block.
         input_size: The side, or the height and width, of the latents or pixels.
         in_channels: Their channels.

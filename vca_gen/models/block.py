@@ -6,10 +6,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vca_gen.attention.rotary import RMSNorm, grid_positions
+from vca_gen.models.config import BlockOptions
 from vca_gen.ops.adaln import NORM_EPS, WIDTH_MULTIPLE, add_gated, fused_adaln, modulate
 from vca_gen.ops.backend import HasKernels
 from vca_gen.ops.norms import at_least_fp32
 from vca_gen.ops.tiles import ADALN_TILES
+
+_PLAIN = BlockOptions()
 
 
 def gelu(x: Tensor) -> Tensor:
@@ -30,37 +34,84 @@ class MLP(nn.Module):
         return self.fc2(gelu(self.fc1(tokens)))
 
 
+class SwiGLU(nn.Module):
+    """With LightningDiT's names and size."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.w12 = nn.Linear(width, 2 * (8 * width // 3))
+        self.w3 = nn.Linear(8 * width // 3, width)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        gate, values = self.w12(tokens).chunk(2, dim=-1)
+        return self.w3(F.silu(gate) * values)
+
+
+def _norm(width: int, options: BlockOptions) -> RMSNorm | None:
+    """The layer norm has no parameters, and so needs no module."""
+    return RMSNorm(width) if options.norm == "rms" else None
+
+
+def _modulated(stream: Tensor, norm: RMSNorm | None, shift: Tensor, scale: Tensor, eps: float = NORM_EPS) -> Tensor:
+    if norm is None:
+        return modulate(stream, shift, scale, eps)
+    return torch.addcmul(shift[:, None], norm(stream), 1 + scale[:, None].to(stream.dtype))
+
+
 class Block(HasKernels):
     kernel_name, tile_choices = "adaLN", tuple(ADALN_TILES)
 
-    def __init__(self, width: int, mixer: nn.Module, mlp_norm_eps: float = NORM_EPS) -> None:
+    def __init__(
+        self, width: int, mixer: nn.Module, mlp_norm_eps: float = NORM_EPS, options: BlockOptions = _PLAIN
+    ) -> None:
         super().__init__()
-        self.width, self.mlp_norm_eps = width, mlp_norm_eps
+        self.width, self.mlp_norm_eps, self.rope = width, mlp_norm_eps, options.rope
         self.attn = mixer
-        self.mlp = MLP(width)
+        self.mlp = SwiGLU(width) if options.mlp == "swiglu" else MLP(width)
         self.adaLN_modulation = nn.Sequential(nn.SiLU(), nn.Linear(width, 6 * width))
+        self.norm1, self.norm2 = _norm(width, options), _norm(width, options)
 
     def why_not_covered(self) -> str | None:
         if self.mlp_norm_eps != NORM_EPS:
             return "the kernel does not cover diffusers' norm epsilon"
         return f"the kernel needs a width that {WIDTH_MULTIPLE} divides" if self.width % WIDTH_MULTIPLE else None
 
-    def forward(self, stream: Tensor, condition: Tensor, grid: tuple[int, int]) -> Tensor:
-        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self.adaLN_modulation(condition).chunk(6, dim=1)
-        if self.why_plain(stream.device, shift.dtype):
-            stream = add_gated(stream, self.attn(modulate(stream, shift, scale), grid), gate)
-            return add_gated(stream, self.mlp(modulate(stream, mlp_shift, mlp_scale, self.mlp_norm_eps)), mlp_gate)
-        stream, tokens = fused_adaln(stream, None, None, shift, scale, self.tiles)
-        stream, tokens = fused_adaln(stream, self.attn(tokens, grid), gate, mlp_shift, mlp_scale, self.tiles)
-        return fused_adaln(stream, self.mlp(tokens), mlp_gate, None, None, self.tiles)[0]
+    def _with_gains(self, modulation: Tensor) -> Tensor:
+        """The kernel has no gain, so the RMS norms' gains go into the two scales."""
+        if self.norm1 is None or self.norm2 is None:
+            return modulation
+        parts = list(modulation.chunk(6, dim=1))
+        for index, norm in ((1, self.norm1), (4, self.norm2)):
+            parts[index] = (norm.weight * (1 + at_least_fp32(parts[index])) - 1).to(modulation.dtype)
+        return torch.cat(parts, dim=1)
+
+    def forward(
+        self, stream: Tensor, condition: Tensor, grid: tuple[int, int], positions: Tensor | None = None
+    ) -> Tensor:
+        """`positions` are the tokens' rows and columns, where a route has taken them from a larger grid."""
+        modulation = self.adaLN_modulation(condition)
+        place = (
+            (grid, grid_positions(grid, stream.device) if positions is None else positions) if self.rope else (grid,)
+        )
+        if self.why_plain(stream.device, modulation.dtype):
+            shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = modulation.chunk(6, dim=1)
+            stream = add_gated(stream, self.attn(_modulated(stream, self.norm1, shift, scale), *place), gate)
+            tokens = _modulated(stream, self.norm2, mlp_shift, mlp_scale, self.mlp_norm_eps)
+            return add_gated(stream, self.mlp(tokens), mlp_gate)
+        shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self._with_gains(modulation).chunk(6, dim=1)
+        options = self.tiles, self.norm1 is None
+        stream, tokens = fused_adaln(stream, None, None, shift, scale, *options)
+        stream, tokens = fused_adaln(stream, self.attn(tokens, *place), gate, mlp_shift, mlp_scale, *options)
+        return fused_adaln(stream, self.mlp(tokens), mlp_gate, None, None, *options)[0]
 
 
 class FinalLayer(nn.Module):
-    def __init__(self, width: int, outputs: int) -> None:
+    def __init__(self, width: int, outputs: int, options: BlockOptions = _PLAIN) -> None:
         super().__init__()
         self.linear = nn.Linear(width, outputs)
         self.adaLN_modulation = nn.Sequential(nn.SiLU(), nn.Linear(width, 2 * width))
+        self.norm_final = _norm(width, options)
 
     def forward(self, stream: Tensor, condition: Tensor) -> Tensor:
         shift, scale = self.adaLN_modulation(condition).chunk(2, dim=1)
-        return self.linear(modulate(stream, shift, scale))
+        return self.linear(_modulated(stream, self.norm_final, shift, scale))

@@ -15,7 +15,7 @@ from vca_gen.runtime.settings import Settings, Sides, as_items
 Family = Literal["DiT", "SiT"]
 # depth, width, heads
 SIZES = {"Nano": (4, 64, 2), "S": (12, 384, 6), "B": (12, 768, 12), "L": (24, 1024, 16), "XL": (28, 1152, 16)}
-MODEL_NAMES = [f"{family}-{size}/{patch}" for family in ("DiT", "SiT") for size in SIZES for patch in (1, 2, 4, 8)]
+MODEL_NAMES = [f"{family}-{size}/{patch}" for family in ("DiT", "SiT") for size in SIZES for patch in (1, 2, 4, 8, 16)]
 _BY_LOOSE_NAME = {name.casefold().replace("/", "-"): name for name in MODEL_NAMES}
 ModelName = Annotated[str, AfterValidator(lambda name: _BY_LOOSE_NAME.get(name.casefold().replace("/", "-"), name))]
 
@@ -25,14 +25,24 @@ def shape_of(name: str) -> dict[str, Any]:
     if name not in MODEL_NAMES:
         raise UserError(
             f"Unknown model '{name}'.{suggestion(name, MODEL_NAMES)} "
-            "Models are {DiT,SiT}-{Nano,S,B,L,XL}/{1,2,4,8}."
+            "Models are {DiT,SiT}-{Nano,S,B,L,XL}/{1,2,4,8,16}."
         )
     family, size, patch = re.split("[-/]", name)
     depth, width, heads = SIZES[size]
     return {"family": family, "depth": depth, "width": width, "num_heads": heads, "patch_size": int(patch)}
 
 
-class ModelOptions(Settings):
+class BlockOptions(Settings):
+    norm: Literal["layer", "rms"] = "layer"
+    """rms has a learned gain."""
+    mlp: Literal["gelu", "swiglu"] = "gelu"
+    rope: bool = False
+    """Rotary positions for queries and keys, beside the position table."""
+    qk_norm: bool = False
+    """An RMS norm of each head's queries and keys."""
+
+
+class ModelOptions(BlockOptions):
     """What --model-options may change of a named model."""
 
     depth: PositiveInt | None = None
@@ -48,7 +58,7 @@ def model_changes(options: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-class ModelConfig(Settings):
+class ModelConfig(BlockOptions):
     family: Family
     depth: int = Field(gt=0, le=1024)
     width: int = Field(gt=0, le=16_384)
@@ -94,6 +104,8 @@ class ModelConfig(Settings):
             )
         if self.width % 4 or self.width % self.num_heads:
             raise ValueError(f"The width, {self.width}, must be a multiple of 4 and of the {self.num_heads} heads")
+        if self.rope and self.width // self.num_heads % 4:
+            raise ValueError(f"rope needs a head size that 4 divides, not {self.width // self.num_heads}")
         if (tokens := self.grid[0] * self.grid[1]) > MOST_TOKENS:
             raise ValueError(f"The model would have {tokens:,} tokens, and the limit is {MOST_TOKENS:,}")
         return self
@@ -116,6 +128,12 @@ class ModelConfig(Settings):
     def output_channels(self) -> int:
         """SiT has the second set of channels only for the sake of the original's files, and drops it."""
         return self.head_channels if self.family == "DiT" else self.in_channels
+
+    @property
+    def routed_blocks(self) -> range:
+        """Those that a route shortens: all but two at each end, or one in a shallow model."""
+        ends = 2 if self.depth >= 8 else 1
+        return range(ends, self.depth - ends)
 
     def options(self) -> dict[str, Any]:
         """As --model-options would give this shape."""

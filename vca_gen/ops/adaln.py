@@ -50,14 +50,14 @@ def _forward_outputs(
 @torch.library.custom_op("vca_gen::adaln_forward", mutates_args=())
 def adaln_forward(
     stream: Tensor, update: Tensor | None, gate: Tensor | None, shift: Tensor | None, scale: Tensor | None,
-    tiles: str = _DEFAULT_TILES,
+    tiles: str = _DEFAULT_TILES, centred: bool = True,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     from vca_gen.ops import adaln_kernels
 
     outputs = _forward_outputs(stream, update, gate, shift, scale)
     with torch.cuda.device_of(stream):
         adaln_kernels.adaln_forward[math.ceil(stream.shape[1] / ADALN_TILES[tiles].block), len(stream)](
-            stream, update, gate, shift, scale, *outputs, **_sizes(stream, gate, scale, tiles)
+            stream, update, gate, shift, scale, *outputs, CENTRED=centred, **_sizes(stream, gate, scale, tiles)
         )
     return outputs
 
@@ -74,7 +74,7 @@ def _backward_outputs(
 @torch.library.custom_op("vca_gen::adaln_backward", mutates_args=())
 def adaln_backward(
     dnew_stream: Tensor, dmodulated: Tensor | None, new_stream: Tensor | None, update: Tensor | None,
-    gate: Tensor | None, scale: Tensor | None, tiles: str = _DEFAULT_TILES,
+    gate: Tensor | None, scale: Tensor | None, tiles: str = _DEFAULT_TILES, centred: bool = True,
 ) -> tuple[Tensor, Tensor, Tensor]:  # fmt: skip
     from vca_gen.ops import adaln_kernels
 
@@ -82,7 +82,7 @@ def adaln_backward(
     with torch.cuda.device_of(dnew_stream):
         adaln_kernels.adaln_backward[outputs[2].shape[1], len(dnew_stream)](
             new_stream, update, gate, scale, dnew_stream, dmodulated, *outputs,
-            CHUNK=_BACKWARD_CHUNK, **_sizes(dnew_stream, gate, scale, tiles),
+            CHUNK=_BACKWARD_CHUNK, CENTRED=centred, **_sizes(dnew_stream, gate, scale, tiles),
         )  # fmt: skip
     return outputs
 
@@ -96,10 +96,10 @@ class _FusedAdaLN(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, stream: Tensor, update: Any, gate: Any, shift: Any, scale: Any, tiles: str
+        ctx: Any, stream: Tensor, update: Any, gate: Any, shift: Any, scale: Any, tiles: str, centred: bool
     ) -> tuple[Tensor, Tensor]:
-        new_stream, modulated = adaln_forward(stream, update, gate, shift, scale, tiles)
-        ctx.tiles = tiles
+        new_stream, modulated = adaln_forward(stream, update, gate, shift, scale, tiles, centred)
+        ctx.options = tiles, centred
         normed = stream if gate is None else new_stream
         ctx.save_for_backward(None if scale is None else normed, update, gate, scale)
         return stream.view_as(stream) if gate is None else new_stream, modulated
@@ -108,16 +108,20 @@ class _FusedAdaLN(torch.autograd.Function):
     def backward(ctx: Any, dnew_stream: Tensor, dmodulated: Tensor) -> tuple[Tensor | None, ...]:
         normed, update, gate, scale = ctx.saved_tensors
         upstream = dnew_stream.contiguous(), None if scale is None else dmodulated.contiguous()
-        dstream, dupdate, shares = adaln_backward(*upstream, normed, update, gate, scale, ctx.tiles)
+        dstream, dupdate, shares = adaln_backward(*upstream, normed, update, gate, scale, *ctx.options)
         dgate, dshift, dscale = shares.sum(1).to((gate if scale is None else scale).dtype).unbind(1)
         gated = (None, None) if gate is None else (dupdate, dgate)
-        return (dnew_stream, *gated, None, None, None) if scale is None else (dstream, *gated, dshift, dscale, None)
+        return (
+            (dnew_stream, *gated, None, None, None, None)
+            if scale is None
+            else (dstream, *gated, dshift, dscale, None, None)
+        )
 
 
 def fused_adaln(
     stream: Tensor, update: Tensor | None, gate: Tensor | None, shift: Tensor | None, scale: Tensor | None,
-    tiles: str | None = None,
+    tiles: str | None = None, centred: bool = True,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
     """Gate, shift and scale must be slices of one tensor, as a block's modulation layer gives them."""
     update = None if update is None else update.contiguous()
-    return _FusedAdaLN.apply(stream.contiguous(), update, gate, shift, scale, tiles or _DEFAULT_TILES)
+    return _FusedAdaLN.apply(stream.contiguous(), update, gate, shift, scale, tiles or _DEFAULT_TILES, centred)

@@ -1,7 +1,8 @@
 """adaLN's gate, residual sum, norm and modulation in one pass over the stream, forward and backward.
 
 The stream is (B, N, C). Gate, shift and scale are (B, C), STRIDE apart from one image to the next. A row is cut into
-PIECES tiles of CHANNELS, since widths such as 384 and 1152 are far from a power of two.
+PIECES tiles of CHANNELS, since widths such as 384 and 1152 are far from a power of two. The norm is a layer norm
+where CENTRED, and else an RMS norm.
 """
 
 import triton
@@ -12,7 +13,7 @@ import triton.language as tl
 def adaln_forward(
     stream, update, gate, shift, scale, new_stream, modulated,
     N: tl.constexpr, STRIDE: tl.constexpr, GATED: tl.constexpr, NORMED: tl.constexpr, EPS: tl.constexpr,
-    PIECES: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr,
+    CENTRED: tl.constexpr, PIECES: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     C: tl.constexpr = PIECES * CHANNELS
     image = tl.program_id(1).to(tl.int64)
@@ -34,7 +35,7 @@ def adaln_forward(
         for piece in tl.static_range(PIECES):
             tl.store(new_stream + rows + piece * CHANNELS, pieces[piece], valid)
     if NORMED:
-        mean, shrink = _moments(pieces, total, PIECES, C, EPS)
+        mean, shrink = _moments(pieces, total, PIECES, C, EPS, CENTRED)
         for piece in tl.static_range(PIECES):
             factor = 1.0 + tl.load(scale + per_image + piece * CHANNELS).to(tl.float32)
             y = (pieces[piece] - mean) * shrink * factor + tl.load(shift + per_image + piece * CHANNELS).to(tl.float32)
@@ -42,8 +43,8 @@ def adaln_forward(
 
 
 @triton.jit
-def _moments(pieces, total, PIECES: tl.constexpr, C: tl.constexpr, EPS: tl.constexpr):
-    mean = tl.sum(total, 1)[:, None] * (1.0 / C)
+def _moments(pieces, total, PIECES: tl.constexpr, C: tl.constexpr, EPS: tl.constexpr, CENTRED: tl.constexpr):
+    mean = tl.sum(total, 1)[:, None] * (1.0 / C) if CENTRED else 0.0
     squares = tl.zeros_like(total)
     for piece in tl.static_range(PIECES):
         squares += (pieces[piece] - mean) * (pieces[piece] - mean)
@@ -54,7 +55,7 @@ def _moments(pieces, total, PIECES: tl.constexpr, C: tl.constexpr, EPS: tl.const
 def adaln_backward(
     new_stream, update, gate, scale, dnew_stream, dmodulated, dstream, dupdate, shares,
     N: tl.constexpr, STRIDE: tl.constexpr, GATED: tl.constexpr, NORMED: tl.constexpr, EPS: tl.constexpr,
-    PIECES: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr, CHUNK: tl.constexpr,
+    CENTRED: tl.constexpr, PIECES: tl.constexpr, CHANNELS: tl.constexpr, BLOCK: tl.constexpr, CHUNK: tl.constexpr,
 ):  # fmt: skip
     """`shares` is (B, chunks, 3, C): each chunk's share of the gradients of gate, shift and scale."""
     C: tl.constexpr = PIECES * CHANNELS
@@ -80,7 +81,7 @@ def adaln_backward(
                 dys += (tl.load(dmodulated + rows + piece * CHANNELS, valid, 0.0).to(tl.float32),)
                 total += xs[piece]
         if NORMED:
-            mean, shrink = _moments(xs, total, PIECES, C, EPS)
+            mean, shrink = _moments(xs, total, PIECES, C, EPS, CENTRED)
             along, plain = tl.zeros_like(total), tl.zeros_like(total)
             units, dunits, next_dshifts, next_dscales, through_norm = (), (), (), (), ()
             for piece in tl.static_range(PIECES):
@@ -91,7 +92,8 @@ def adaln_backward(
                 along += dunits[piece] * units[piece]
                 plain += dunits[piece]
             dshifts, dscales = next_dshifts, next_dscales
-            mean_along, mean_plain = tl.sum(along, 1)[:, None] * (1.0 / C), tl.sum(plain, 1)[:, None] * (1.0 / C)
+            mean_along = tl.sum(along, 1)[:, None] * (1.0 / C)
+            mean_plain = tl.sum(plain, 1)[:, None] * (1.0 / C) if CENTRED else 0.0
             for piece in tl.static_range(PIECES):
                 through_norm += (dxs[piece] + (dunits[piece] - mean_plain - units[piece] * mean_along) * shrink,)
                 tl.store(dstream + rows + piece * CHANNELS, through_norm[piece], valid)

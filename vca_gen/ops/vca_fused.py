@@ -26,7 +26,7 @@ def vca_forward(
 
 @vca_forward.register_fake
 def _forward_shapes(qkv: Tensor, embedding: Tensor, _lams: Any, _gains: Any, _taps: Any, heads: int, *_: Any) -> Any:
-    batch, tokens, (_signs, cells, width) = qkv.shape[0], qkv.shape[1], embedding.shape
+    batch, tokens, (cells, width) = qkv.shape[0], qkv.shape[1], embedding.shape[-2:]
     shapes = [(tokens, width), (2, cells, width), (cells, width), (2, cells, width)]
     log_sums = qkv.new_empty(batch, heads, 2, cells, dtype=torch.float32)
     return [*(qkv.new_empty(batch, *shape) for shape in shapes), log_sums]
@@ -36,12 +36,13 @@ def _forward_shapes(qkv: Tensor, embedding: Tensor, _lams: Any, _gains: Any, _ta
 def vca_backward(
     qkv: Tensor, saved: list[Tensor], dout: Tensor, lams: Tensor, gains: Tensor, taps: Tensor | None,
     heads: int, grid: list[int], pool: list[int], scale: float, joint: bool, tiles: str = _DEFAULT_TILES,
+    pooled: bool = True,
 ) -> list[Tensor]:  # fmt: skip
     from vca_gen.ops import vca_launch
 
     with torch.cuda.device_of(qkv):
         problem = vca_launch.Problem(qkv.contiguous(), heads, grid, pool, scale, joint, VCA_TILES[tiles])
-        return vca_launch.backward(problem, saved, dout.contiguous(), lams, gains, taps)
+        return vca_launch.backward(problem, saved, dout.contiguous(), lams, gains, taps, pooled)
 
 
 @vca_backward.register_fake
@@ -54,7 +55,8 @@ def _backward_shapes(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    qkv, _embedding, lams, gains, taps, *ctx.options = inputs
+    qkv, embedding, lams, gains, taps, *options = inputs
+    ctx.options = *options, embedding.ndim == 3
     ctx.save_for_backward(qkv, lams, gains, taps, *output[1:])
     ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
@@ -64,7 +66,7 @@ def _differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ..
     qkv, lams, gains, taps, *saved = ctx.saved_tensors
     dqkv, dcontrast, dstage1, dstage2, *dtaps = vca_backward(qkv, saved, gradients[0], lams, gains, taps, *ctx.options)
     dstages = torch.stack([dstage1, dstage2]).sum((1, 2))
-    dembedding = dcontrast.sum(0, dtype=torch.float32)
+    dembedding = dcontrast.sum(0, dtype=torch.float32) if ctx.options[-1] else dcontrast.float()
     return dqkv, dembedding, dstages[:, -1], dstages[:, :-1], dtaps[0].sum(0) if dtaps else None, *[None] * 6
 
 
@@ -75,7 +77,10 @@ def fused_vca(
     qkv: Tensor, embedding: Tensor, lams: Tensor, gains: Tensor, local: tuple[Tensor, Tensor] | None,
     heads: int, grid: tuple[int, ...], pool: tuple[int, ...], scale: float, joint: bool, tiles: str | None = None,
 ) -> Tensor:  # fmt: skip
-    """`lams` (2,) and `gains` (2, head size) hold both stages'; `local` is the convolution's weight and bias."""
+    """`lams` (2,) and `gains` (2, head size) hold both stages'; `local` is the convolution's weight and bias.
+
+    An `embedding` with a batch axis is the contrast tokens themselves, and the kernels then pool nothing.
+    """
     taps = None if local is None else torch.cat([local[0].flatten(1).T, local[1][None]]).float().contiguous()
     parameters = (tensor.float().contiguous() for tensor in (embedding, lams, gains))
     return vca_forward(qkv, *parameters, taps, heads, list(grid), list(pool), scale, joint, tiles or _DEFAULT_TILES)[0]

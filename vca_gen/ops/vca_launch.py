@@ -82,10 +82,14 @@ def forward(problem: Problem, embedding: Tensor, lams: Tensor, gains: Tensor, ta
     span_y, span_x = map(_widest_window, problem.grid, problem.pool)
     sizes = {"SPAN_Y": span_y, "SPAN_X": span_x, "MY_CELLS": next_power_of_2(cdiv(problem.padded_cells, chunks))}
 
+    phases = [kernels.POOL, kernels.ATTEND, *[kernels.JOIN] * (chunks > 1)]
+    if embedding.ndim == 4:
+        outputs[1].copy_(embedding)
+        del phases[0]
     if problem.tiles.joined and chunks == 1:
-        problem.launch(kernels.vca_forward, tensors, kernels.POOL, kernels.READ_OUT, problem.chunk, **sizes)
+        problem.launch(kernels.vca_forward, tensors, phases[0], kernels.READ_OUT, problem.chunk, **sizes)
         return outputs
-    for phase in (kernels.POOL, kernels.ATTEND, *[kernels.JOIN] * (chunks > 1)):
+    for phase in phases:
         problem.launch(kernels.vca_forward, tensors, phase, phase, problem.chunk, **sizes)
     problem.launch(kernels.vca_forward, tensors, kernels.READ_OUT, kernels.READ_OUT, _BLOCK, **sizes)
     return outputs
@@ -96,7 +100,7 @@ def _sum_chunks(shares: Tensor) -> Tensor:
 
 
 def backward(
-    problem: Problem, saved: list[Tensor], dout: Tensor, lams: Tensor, gains: Tensor, taps: Tensor | None
+    problem: Problem, saved: list[Tensor], dout: Tensor, lams: Tensor, gains: Tensor, taps: Tensor | None, pooled: bool
 ) -> list[Tensor]:
     """The gradient of qkv, and then each image's share of the embedding's, each stage's and the taps'."""
     heads, cells, width, chunks, tiles = problem.heads, problem.cells, problem.width, problem.chunks, problem.tiles
@@ -125,12 +129,13 @@ def backward(
             launch(first, last)
 
     if tiles.joined and chunks == 1:
-        launch(kernels.BY_TOKEN, kernels.UNPOOL)
+        launch(kernels.BY_TOKEN, kernels.UNPOOL if pooled else kernels.TAPS)
         dcontrast = _sum_chunks(dcontrast)
     else:
         run(kernels.BY_TOKEN, kernels.BY_CELL)
         dsummary = _sum_chunks(dsummary)
         run(kernels.SUMMARY, *[kernels.TAPS] * (taps is not None))
         dcontrast = _sum_chunks(dcontrast)
-        launch(kernels.UNPOOL, kernels.UNPOOL, _BLOCK)
+        if pooled:
+            launch(kernels.UNPOOL, kernels.UNPOOL, _BLOCK)
     return [dqkv, dcontrast, dstage1, _sum_chunks(dstage2), *([] if taps is None else [_sum_chunks(dtaps)])]

@@ -1,5 +1,6 @@
 """YAML config files: found by path or by shipped name, and chained with `extends`."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -7,6 +8,7 @@ import yaml
 
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.files import user_path
+from vca_gen.runtime.settings import Settings
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the configs inside the package; a checkout holds them beside it.
@@ -93,3 +95,23 @@ def read_config(name: str, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     values = {str(key).replace("-", "_"): value for key, value in content.items()}
     parent = values.pop("extends", None)
     return lay_over(read_config(str(parent), (*children, path)), values) if parent else values
+
+
+class _Switch(Settings):
+    on: bool
+
+
+def spelt_out(given: Mapping[str, Any], settings: type[Settings]) -> dict[str, Any]:
+    """With `no_flip: true` as `flip: false`, and without empty values, which mean the default."""
+    values = {}
+    for key, value in given.items():
+        if key.startswith("no_") and key[3:] in settings.model_fields:
+            key, value = key[3:], not _Switch.parse({"on": value}).on
+        field = settings.model_fields.get(key)
+        if value is not None or field is None or field.default is None:
+            values[key] = value
+    return values
+
+
+def settings_from_file(name: str, settings: type[Settings]) -> dict[str, Any]:
+    return spelt_out(read_config(name), settings)

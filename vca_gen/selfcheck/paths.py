@@ -7,6 +7,7 @@ import torch
 
 from vca_gen.models.config import ModelConfig
 from vca_gen.ops.backend import Backend
+from vca_gen.recipes.config import ObjectivePlan
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.precision import Precision
 from vca_gen.runtime.settings import Settings
@@ -57,6 +58,9 @@ class Job(Settings):
     accumulates: bool = False
     activation_checkpointing: bool = False
     shares_gradients: bool = False
+    objective: ObjectivePlan = ObjectivePlan()
+    optimizer: str = "adamw"
+    posthoc_ema: bool = False
 
     def repays_checking(self, images: int, device: torch.device) -> bool:
         """Whether putting this many images through the model takes long enough."""

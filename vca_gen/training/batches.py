@@ -26,9 +26,12 @@ def training_batches(
     def load(step: int) -> dict[str, Tensor]:
         indices = batch_indices(len(examples), size, seed, step)[mine]
         flip_draw, drop_draw, time_draw = torch.rand(3, size, generator=generator_for(seed, "choices", step))[:, mine]
-        rows, labels = examples.read_batch(indices.tolist(), ((flip_draw < 0.5) & recipe.flip).tolist())
+        flips = ((flip_draw < 0.5) & recipe.flip).tolist()
+        rows, labels = examples.read_batch(indices.tolist(), flips)
         labels[drop_draw < recipe.label_dropout] = len(examples.class_names)
         loaded = {"rows": rows, "t": objective.times(time_draw), "labels": labels}
+        if objective.wants_images(step):
+            loaded["images"] = examples.images_of(indices.tolist(), flips, rows)
         for name, drawn in objective.draw(size, generator_for(seed, "objective", step), step).items():
             if name in loaded or drawn.shape[:1] != (size,):
                 raise UserError(f"The objective's draw of '{name}' needs another name, or {size} rows.")
@@ -42,6 +45,8 @@ def training_batches(
         for step, loaded in zip(steps, ahead, strict=True):
             extras = {name: tensor.to(device, non_blocking=True) for name, tensor in loaded.items()}
             rows, t, labels = (extras.pop(name) for name in ("rows", "t", "labels"))
+            if objective.wants_images(step):
+                extras |= objective.look_at(extras.pop("images"))
             generator = generator_for(seed, "noise", step, device=device)
             posterior, noise = torch.randn(2, size, *examples.shape, generator=generator, device=device)[:, mine]
             yield Batch(examples.latents(rows, posterior), noise, t, labels, extras)

@@ -17,6 +17,7 @@ from vca_gen.data.opening import DataConfig
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.objective import has_flow
 from vca_gen.models.config import Family, ModelName
+from vca_gen.recipes.config import RecipeConfig
 from vca_gen.runtime.limits import MOST_TRAINING_STEPS, TrainingSteps, Workers
 from vca_gen.runtime.plugins import PluginConfig
 from vca_gen.runtime.settings import Count, Settings, UserPath, as_items
@@ -26,21 +27,23 @@ from vca_gen.training.speed import SpeedConfig
 from vca_gen.training.tracking import TrackerConfig
 
 
-class RunConfig(PluginConfig, TrackerConfig, MonitorConfig, SpeedConfig, FlowConfig, Recipe, DataConfig):
+class RunConfig(PluginConfig, TrackerConfig, MonitorConfig, SpeedConfig, RecipeConfig, FlowConfig, Recipe, DataConfig):
     """The settings that a checkpoint keeps: all but where the run is and how this one start should go."""
 
     model: ModelName = "DiT-XL/2"
-    """{DiT,SiT}-{Nano,S,B,L,XL}/{1,2,4,8}. DiT is diffusion and SiT is flow."""
+    """{DiT,SiT}-{Nano,S,B,L,XL}/{1,2,4,8,16}. DiT is diffusion and SiT is flow."""
     attention: MixerPattern = "vca"
     """A mixer's name, or several with commas between, which repeat from block to block."""
     attention_options: dict[str, Any] = {}
     """The mixer's options, such as pool=4,4 local=false."""
     model_options: dict[str, Any] = {}
-    """Changes to the named model, such as depth=6 width=96 heads=3."""
+    """Changes to the named model, such as depth=6 width=96 heads=3 norm=rms mlp=swiglu rope=true qk_norm=true."""
     objective: str | None = None
     """The training loss. By default diffusion for DiT and flow for SiT. A plugin may add others."""
     objective_options: dict[str, Any] = {}
     """That objective's options, as name=value."""
+    align_images: UserPath | None = None
+    """Where the images of a latent cache are now, for alignment. By default where they were when it was encoded."""
     init_from: str | None = None
     """Weights to fine-tune. They also give the model, attention, VAE and image size that you leave out."""
     family: Family | None = None
@@ -72,7 +75,14 @@ class RunConfig(PluginConfig, TrackerConfig, MonitorConfig, SpeedConfig, FlowCon
     def warn_of_idle_settings(self) -> None:
         unused = {
             "with --lr-schedule constant": (self.lr_schedule == "constant", ["decay_steps", "min_lr_ratio"]),
-            "with --prediction velocity": (self.prediction == "velocity", ["loss_weight"]),
+            "with --prediction velocity or data": (self.prediction in ("velocity", "data"), ["loss_weight"]),
+            "with --time-sampling uniform": (self.time_sampling == "uniform", ["logit_mean", "logit_std"]),
+            "without --optimizer muon": (self.optimizer != "muon", ["muon_lr_ratio"]),
+            "without --route": (not self.route, ["route_until"]),
+            "without --align-teacher": (
+                not self.align_teacher,
+                [name for name in RunConfig.model_fields if name.startswith("align_")],
+            ),
             "without --val-path": (not self.val_path, ["val_every", "val_samples"]),
             "without --score-ref": (not self.score_ref, ["score_every", "score_samples"]),
             "without --init-from": (not self.init_from, ["family", "num_heads"]),

@@ -8,6 +8,7 @@ from typing import Any
 from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.data.order import batch_indices
 from vca_gen.diffusion.flow import FlowConfig
+from vca_gen.recipes.config import RecipeConfig
 from vca_gen.runtime.content import digest_array
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import user_path
@@ -21,9 +22,14 @@ from vca_gen.weights.loading import LoadConfig, load_weights, run_checkpoints
 
 log = logging.getLogger(__name__)
 PLUGINS = "the plugins' code"
+TEACHER = "the weights of align_teacher"
 # The keys that `--allow-changed` can lift.
 _CONTENTS = {"data": CONTENT, "plugin": PLUGINS}
-_FIXED_SETTINGS = [name for name in (*Recipe.model_fields, *FlowConfig.model_fields) if name != "sample_eps"]
+_FIXED_SETTINGS = [
+    name
+    for name in (*Recipe.model_fields, *FlowConfig.model_fields, *RecipeConfig.model_fields)
+    if name not in ("sample_eps", "align_teacher")
+]
 
 
 def _described(card: ModelCard) -> dict[str, Any]:
@@ -51,7 +57,7 @@ def check_resume(saved: Saved, now: dict[str, Any], allowed: Collection[str] = (
     recorded, folder = saved.training["identity"], saved.path.parents[1]
     # A run that predates a setting or an option was trained under its default.
     defaults = RunConfig.model_construct().model_dump(mode="json", include=set(_FIXED_SETTINGS))
-    before = now | defaults | recorded | _described(saved.card)
+    before = now | defaults | {TEACHER: None} | recorded | _described(saved.card)
     if CONTENT not in recorded:
         log.warning(
             "%s is of format version 1, which knows its data by file names alone. See that they are the same.",

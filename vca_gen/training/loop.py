@@ -28,8 +28,10 @@ from vca_gen.training.signals import Interrupted, stop_requests
 from vca_gen.training.step import TrainStep
 from vca_gen.training.tracking import RunLog
 from vca_gen.weights.card import ModelCard
+from vca_gen.weights.posthoc import write_snapshot
 
 log = logging.getLogger(__name__)
+_SNAPSHOTS_A_RUN = 60
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}, {remaining} left{postfix}]"
 
 
@@ -109,6 +111,11 @@ class Loop:
         # Reading the guard makes the host wait for a GPU, which it does at a log anyway.
         if logs or milestone or processes.device.type == "cpu":
             self._check_guard()
+        if config.posthoc_ema and step % max(1, bar.total // _SNAPSHOTS_A_RUN) == 0:
+            with side_job(f"EMA snapshot at step {step}"):
+                processes.on_main(
+                    lambda: write_snapshot(self.folder, self.card.replace(step=step), self.trainer.state())
+                )
         # A side job can kill the process outright, so the run is saved ahead of each kind until that has once ended.
         kinds = {*self.monitors.figures_at(step, last)} - {"val_loss"}
         kinds |= {"preview"} if self.monitors.preview_at(step, last, self.folder) else set()

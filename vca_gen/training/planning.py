@@ -12,6 +12,7 @@ from vca_gen.data.opening import open_examples
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.objective import PLAIN_NAMES, has_flow, objective_options
 from vca_gen.models.config import ModelConfig, model_changes, shape_of
+from vca_gen.recipes.config import RecipeConfig
 from vca_gen.runtime.config_files import merge_options
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import user_path
@@ -23,7 +24,7 @@ from vca_gen.weights.card import LoadedWeights, ModelCard
 from vca_gen.weights.loading import LoadConfig, load_weights
 
 Config = TypeVar("Config", bound=RunConfig)
-_PATHS_OR_NAMES = ("init_from", "score_ref", "dinov2_model")
+_PATHS_OR_NAMES = ("init_from", "score_ref", "dinov2_model", "align_teacher")
 
 
 def given_settings(config: TrainConfig) -> dict[str, Any]:
@@ -98,6 +99,8 @@ def plan_card(config: TrainConfig, shape: dict[str, Any], examples: Dataset) -> 
     described["vae_encoder"] = encoder_of(examples)
     objective = config.objective or PLAIN_NAMES[model.family]
     described |= {"objective": objective, "objective_options": objective_options(objective, config.objective_options)}
+    recipes = {*config.changed(RecipeConfig), *({"optimizer"} & set(config.changed(RunConfig)))}
+    described["recipe"] = config.model_dump(mode="json", include=recipes)
     return ModelCard(model=model, flow=flow, trained_unconditional=config.label_dropout > 0, **described)
 
 

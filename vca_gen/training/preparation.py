@@ -4,18 +4,18 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 import yaml
 
 from vca_gen.data.dataset import Dataset
 from vca_gen.data.opening import open_examples
-from vca_gen.diffusion.objective import Objective, ObjectiveSite, create_objective
+from vca_gen.diffusion.objective import Objective
 from vca_gen.models.backbone import empty_model
 from vca_gen.models.cost import parameter_count
+from vca_gen.recipes.alignment import Alignment
+from vca_gen.recipes.config import ObjectivePlan, RecipeConfig
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import check_output
 from vca_gen.runtime.processes import Processes
-from vca_gen.runtime.seeds import derive_seed
 from vca_gen.training import identity, planning
 from vca_gen.training.checkpoints import Saved
 from vca_gen.training.config import RunConfig, TrainConfig
@@ -41,8 +41,12 @@ class Plan:
     def all_settings(self) -> dict[str, Any]:
         """As config.yaml has them."""
         card, settings = self.card, self.config.model_dump(mode="json", include=set(RunConfig.model_fields))
-        # Where the cosine's end was derived from this run's length, another run with this config must derive its own.
-        settings |= {"decay_steps": None} | self.record["settings"] | {"vae": card.vae, "image_size": card.image_size}
+        # What was derived from this run's length, another run with this config must derive anew.
+        settings |= (
+            {"decay_steps": None, "route_until": None}
+            | self.record["settings"]
+            | {"vae": card.vae, "image_size": card.image_size}
+        )
         settings["plugin"] = self.config.load_plugins()
         return settings | ({"channels": card.model.in_channels} if card.model.in_channels in (1, 3) else {})
 
@@ -67,14 +71,17 @@ class Plan:
         return yaml.safe_dump(self.all_settings(), allow_unicode=True) + "\n" + "\n".join(lines)
 
 
-def seeded_objective(card: ModelCard, seed: int) -> Objective:
-    """Its own parameters start the same on every rank."""
-    model = card.model
-    height, width = model.input_size
-    site = ObjectiveSite(card.flow, (model.in_channels, height, width), model.width, model.depth, model.grid)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(derive_seed(seed, "objective"))
-        return create_objective(card.objective_name, model.family, site, card.objective_options)
+def objective_plan(config: RunConfig, card: ModelCard) -> ObjectivePlan:
+    recipes = RecipeConfig.parse(config.part(RecipeConfig))
+    return ObjectivePlan(name=card.objective, options=card.objective_options, flow=card.flow, recipes=recipes)
+
+
+def _with_derived_steps(config: TrainConfig, saved: Saved | None, end: int) -> TrainConfig:
+    """These follow the length that the run was first given, so that training for longer changes no step taken."""
+    derived = {"decay_steps": end} if config.lr_schedule == "cosine" else {}
+    derived |= {"route_until": max(1, end * 4 // 5)} if config.route else {}
+    first = saved.training["identity"] if saved else derived
+    return config.replace(**{name: first.get(name) for name in derived if getattr(config, name) is None})
 
 
 def _check_resume(saved: Saved, now: dict[str, Any], config: TrainConfig, examples: Dataset) -> None:
@@ -105,14 +112,18 @@ def plan_run(settings: Mapping[str, Any], saved: Saved | None, processes: Proces
     shape = planning.plan_shape(config, saved.card if saved else start.card if start else None)
     examples = open_examples(config)
     end, given = config.total_steps(len(examples)), planning.given_settings(config)
-    if config.lr_schedule == "cosine" and config.decay_steps is None:
-        config = config.replace(decay_steps=saved.training["identity"]["decay_steps"] if saved else end)
+    config = _with_derived_steps(config, saved, end)
     card = planning.plan_card(config, shape, examples)
-    record: dict[str, Any] = {"identity": identity.identity(config, card, examples), "settings": given}
+    empty_model(card.model)  # A mixer that cannot take an option says so here.
+    objective = objective_plan(config, card).build(card.model, config.global_seed)
+    if objective.wants_images((saved and saved.card.step) or 0):
+        examples.find_images(config.align_images)
+    teacher = {identity.TEACHER: objective.teacher.fingerprint if isinstance(objective, Alignment) else None}
+    record: dict[str, Any] = {"identity": identity.identity(config, card, examples) | teacher, "settings": given}
     record["start"] = saved.training.get("start") if saved else start and identity.describe_start(start)
     if saved:
         if init_from := settings.get("init_from"):
             processes.on_main(lambda: identity.check_start(saved, str(init_from), config))
         _check_resume(saved, record["identity"], config, examples)
-    held_out, objective = planning.open_held_out(config, examples), seeded_objective(card, config.global_seed)
+    held_out = planning.open_held_out(config, examples)
     return Plan(config, card, examples, held_out, objective, start, (saved and saved.card.step) or 0, end, record)

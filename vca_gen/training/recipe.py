@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from vca_gen.runtime.limits import BatchSize, Seed
 from vca_gen.runtime.settings import Count, Settings, as_items
+from vca_gen.weights.posthoc import TRACKED_WIDTHS, decay_at, exponent_of
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
@@ -20,7 +22,9 @@ class Recipe(Settings):
     lr: PositiveFloat = 1e-4
     """The learning rate."""
     optimizer: Annotated[str, AfterValidator(str.lower)] = "adamw"
-    """adamw, or a plugin's."""
+    """adamw; muon, which takes the blocks' matrices and leaves the rest to AdamW; or a plugin's."""
+    muon_lr_ratio: PositiveFloat = 10.0
+    """Muon's learning rate, as a multiple of --lr."""
     lr_schedule: Literal["constant", "cosine"] = "constant"
     """What follows the warm-up."""
     warmup_steps: NonNegativeInt = 0
@@ -39,6 +43,8 @@ class Recipe(Settings):
     """The decay of the weights' moving average."""
     ema_warmup: bool = True
     """Let the decay grow as (1 + step) / (10 + step), so that a short run's average is not its initial weights."""
+    posthoc_ema: bool = False
+    """Keep snapshots from which an average of any width can be made after the run, by --ema-width."""
     label_dropout: Fraction = 0.1
     """The share of examples trained with no class, which guidance needs."""
     flip: bool = True
@@ -58,7 +64,10 @@ class Recipe(Settings):
 
     def decays(self) -> dict[str, Callable[[int], float]]:
         """For each average of the weights that the run keeps, its decay at a step."""
-        return {"ema": self.ema_decay_at}
+        tracked = TRACKED_WIDTHS if self.posthoc_ema else {}
+        return {"ema": self.ema_decay_at} | {
+            name: partial(decay_at, exponent_of(width)) for name, width in tracked.items()
+        }
 
     def ema_initial_share(self, steps: int) -> float:
         if not self.ema_warmup:

@@ -16,7 +16,8 @@ from vca_gen.runtime.files import remove_partial_files, write_text
 from vca_gen.training.checkpoints import Checkpoints, Saved
 from vca_gen.training.monitors import Monitors
 from vca_gen.training.tracking import EARLIER_METRICS, METRICS, PLOT, read_metrics
-from vca_gen.weights.native import checkpoints_in
+from vca_gen.weights.native import checkpoints_in, step_of
+from vca_gen.weights.posthoc import SNAPSHOTS
 
 log = logging.getLogger(__name__)
 STARTS = "starts.jsonl"
@@ -44,15 +45,18 @@ def check_existing_folder(folder: Path) -> None:
         raise UserError(f"{folder} is a latent cache. Choose another --run-dir.")
     if is_run_folder(folder) or checkpoints_in(folder / "checkpoints"):
         return
-    for name in (RUN_CONFIG, METRICS, STARTS, PLOT, "samples", "checkpoints"):
+    for name in (RUN_CONFIG, METRICS, STARTS, PLOT, "samples", "checkpoints", SNAPSHOTS):
         if (folder / name).is_file() or any((folder / name).glob("[!.]*")):
             raise UserError(f"{folder} is not a run, and a run would overwrite its {name}. Choose another --run-dir.")
 
 
 def tidy_folder(folder: Path, saved: Saved | None) -> None:
-    for place in (folder, folder / "samples"):
+    for place in (folder, folder / "samples", folder / SNAPSHOTS):
         remove_partial_files(place)
     Checkpoints(folder).tidy(saved)
+    for snapshot in checkpoints_in(folder / SNAPSHOTS):
+        if step_of(snapshot) > ((saved and saved.card.step) or 0):  # Its steps will be taken again.
+            snapshot.unlink()
 
 
 def prepare_folder(folder: Path, settings: dict[str, Any], saved: Saved | None) -> None:

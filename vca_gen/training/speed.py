@@ -1,6 +1,7 @@
 """How a step is computed. None of this changes anything but rounding, so all of it may change on resuming."""
 
 import logging
+from typing import Any
 
 import torch
 from pydantic import PositiveInt
@@ -43,11 +44,11 @@ class SpeedConfig(FastPathConfig):
 
 
 def choose_path(
-    config: SpeedConfig, model: ModelConfig, global_batch: int, steps: int, processes: Processes
+    config: SpeedConfig, model: ModelConfig, global_batch: int, steps: int, processes: Processes, **parts: Any
 ) -> Verdict:
-    """The way that every rank will compute a run of this length."""
+    """The way that every rank will compute a run of this length. `parts` are further fields of its `Job`."""
     device, share = processes.device, processes.share_of(global_batch)
-    job = config.job(model, share.stop - share.start, device, processes.count)
+    job = config.job(model, share.stop - share.start, device, processes.count).replace(**parts)
     if processes.any(job.repays_checking(steps * (share.stop - share.start), device))[0]:
         exchange = all_reduce_milliseconds(parameter_count(empty_model(model)), processes)
         verdict = self_check(job, config, device, processes.gather, exchange)

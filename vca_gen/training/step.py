@@ -14,6 +14,7 @@ from vca_gen.ops.backend import describe_backend, set_backend
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.graphs import Graphed
 from vca_gen.runtime.precision import DTYPES, computing_in, tf32
+from vca_gen.training import muon  # noqa: F401 (registers it)
 from vca_gen.training.ema import Averages
 from vca_gen.training.guard import Guard
 from vca_gen.training.optimizers import OPTIMIZERS
@@ -82,14 +83,16 @@ class TrainStep:
             model.compile_blocks()
         forward = _Forward(model, objective)
         self._forward = distribute(forward) if distribute and not speed.cuda_graph else forward
-        self._extras: list[str] = []
-        self._run: Callable[..., None] = self._whole_step
-        if speed.cuda_graph and distribute:
+        self._extras: list[str] | None = None
+        self._splits_graph = bool(speed.cuda_graph and distribute)
+        if self._splits_graph:
             self._shared = torch.zeros(sum(parameter.numel() for parameter in self._trained.values()), device=device)
-            self._halves = Graphed(self._pack_gradients), Graphed(self._update)
-            self._run = self._step_around_all_reduce
-        elif speed.cuda_graph:
-            self._run = Graphed(self._whole_step)
+
+    def _new_runner(self) -> Callable[..., None]:
+        if self._splits_graph:
+            self._halves = Graphed(self._pack_gradients), Graphed(self._update, self._lr.device)
+            return self._step_around_all_reduce
+        return Graphed(self._whole_step) if self.speed.cuda_graph else self._whole_step
 
     @property
     def window(self) -> Tensor:
@@ -99,7 +102,9 @@ class TrainStep:
     def __call__(self, step: int, batch: Batch) -> None:
         self._lr.fill_(self.recipe.lr_at(step))
         self.averages.prepare(step)
-        self._extras = list(batch.extras)
+        if self._extras != list(batch.extras):
+            # Other inputs mean other work, as when a route or an alignment ends, and a graph holds only one kind.
+            self._extras, self._run = list(batch.extras), self._new_runner()
         self._run(*batch, *batch.extras.values())
 
     def _whole_step(self, *tensors: Tensor) -> None:
@@ -124,7 +129,7 @@ class TrainStep:
         for parameter in self._trained.values():
             parameter.grad = None
         self._losses.zero_()
-        batch = Batch(data, noise, t, labels, dict(zip(self._extras, extras, strict=True)))
+        batch = Batch(data, noise, t, labels, dict(zip(self._extras or [], extras, strict=True)))
         pieces = batch.split(self.speed.micro_batch_size or len(data))
         # Ranks are averaged afterwards, and their slices need not be equal.
         share = self._ranks / self.recipe.global_batch_size

@@ -19,7 +19,7 @@ from vca_gen.training.config import Place
 from vca_gen.training.distributed import distribute
 from vca_gen.training.loop import Loop, restore_loss_totals
 from vca_gen.training.monitors import Monitors
-from vca_gen.training.preparation import Plan, plan_run
+from vca_gen.training.preparation import Plan, objective_plan, plan_run
 from vca_gen.training.run_folder import (
     check_existing_folder,
     numbered_folder,
@@ -92,7 +92,14 @@ def train(settings: Mapping[str, Any]) -> Path:
                 return saved.path.parents[1]
             log.info("Resuming from %s", saved.path)
 
-        verdict = choose_path(config, card.model, config.global_batch_size, end if step < end else 0, processes)
+        parts = {
+            "objective": objective_plan(config, card),
+            "optimizer": config.optimizer,
+            "posthoc_ema": config.posthoc_ema,
+        }
+        verdict = choose_path(
+            config, card.model, config.global_batch_size, end if step < end else 0, processes, **parts
+        )
         trainer = _trainer(plan, saved, verdict.path, processes)
         folder = run_dir or processes.on_main(lambda: numbered_folder(config.results_dir, card.model.name))
         if not exists and _claim(folder, processes, stack):

@@ -20,7 +20,7 @@ _PLAIN = FastPath(backend="reference")
 
 
 class _NoMixer(nn.Module):
-    def forward(self, tokens: Tensor, grid: tuple[int, ...]) -> Tensor:
+    def forward(self, tokens: Tensor, *_place: Any) -> Tensor:
         return tokens
 
 

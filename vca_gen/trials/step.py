@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from vca_gen.bench.contenders import synthetic_batch
+from vca_gen.bench.contenders import synthetic_batch, synthetic_batch_for
 from vca_gen.generation.denoiser import Denoiser
 from vca_gen.models.backbone import Backbone
 from vca_gen.selfcheck.paths import FastPath, Finding, Job, Trial
@@ -39,20 +39,23 @@ def _train(job: Job, path: FastPath, model: Backbone, device: torch.device) -> t
     speed = SpeedConfig(
         precision=job.precision, micro_batch_size=job.batch, activation_checkpointing=job.activation_checkpointing
     )
-    objective, batch = synthetic_batch(job.model, size, device)
-    recipe = Recipe(global_batch_size=size, warmup_steps=_STEPS)
+    objective = job.objective.build(job.model, 0)
+    recipe = Recipe(global_batch_size=size, warmup_steps=_STEPS, optimizer=job.optimizer, posthoc_ema=job.posthoc_ema)
     trainer = TrainStep(model, objective, recipe, speed.on_path(path), tiles=path.tiles)
     trainer.guard.loss_scale.clamp_(max=64)  # fp16 would spend these few steps on finding its scale.
     before = _some_of(model.parameters())
     for step in range(_STEPS):
-        _, fresh = synthetic_batch(job.model, size, device)
-        trainer(step, replace(fresh, data=fresh.data * torch.nan) if step == _POISONED_STEP else fresh)
+        batch = synthetic_batch_for(objective, job.model, size, device)()
+        trainer(step, replace(batch, data=batch.data * torch.nan) if step == _POISONED_STEP else batch)
     results = {
         "the weights": _some_of(model.parameters()) - before,
         "the averaged weights": _some_of(trainer.ema.current().parameters()) - before,
         "the losses": trainer.loss_totals[0].clone(),
         "the count of skipped steps": trainer.guard.skipped.clone(),
     }
+    if job.objective.recipes.route:
+        # A routed run ends densely, which takes far more memory. That is the path which has to fit, and is timed.
+        batch = replace(batch, extras={name: each for name, each in batch.extras.items() if name != "route"})
     return results, lambda: trainer(_STEPS, batch)
 
 

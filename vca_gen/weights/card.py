@@ -37,6 +37,10 @@ class ModelCard(Settings):
     objective: str | None = None
     """What it was trained under, by default its family's plain objective. Sampling needs only the family."""
     objective_options: dict[str, Any] = {}
+    recipe: dict[str, Any] = {}
+    """For the record: the recipes that it was trained under, where they differ from the defaults."""
+    ema_width: float | None = None
+    """The width of a post-hoc average."""
 
     @property
     def objective_name(self) -> str:

@@ -5,9 +5,9 @@ import os
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import PositiveInt
+from pydantic import Field, PositiveInt
 
 from vca_gen.attention.registry import MixerPattern
 from vca_gen.diffusion.flow import FlowConfig
@@ -22,8 +22,10 @@ from vca_gen.weights.card import LoadedWeights, WeightsKind
 from vca_gen.weights.from_diffusers import read_diffusers, transformer_folder
 from vca_gen.weights.native import EXPORT_FILE, checkpoints_in, is_native, newest_whole, read_native
 from vca_gen.weights.original import read_original
+from vca_gen.weights.posthoc import averaged_at
 
 log = logging.getLogger(__name__)
+EmaWidth = Annotated[float, Field(ge=0.005, le=0.28)]
 _TOLD = {"model", "num_classes", "image_size", "attention", "attention_options"}
 
 
@@ -32,6 +34,8 @@ class LoadConfig(FlowConfig):
 
     weights: WeightsKind = "ema"
     """The averaged weights, or those of the last step."""
+    ema_width: EmaWidth | None = None
+    """For a run with --posthoc-ema: make an average of this width, as a share of the run, such as 0.07."""
     family: Family | None = None
     """For an original file that cannot tell."""
     num_heads: PositiveInt | None = None
@@ -120,7 +124,14 @@ def load_weights(source: str | os.PathLike[str], config: LoadConfig) -> LoadedWe
             raise UserError(f"{loaded.path} has {name} {facts[name]}, not {getattr(config, name)}. Drop {flag(name)}.")
     if config.sample_eps is not None:
         card = card.replace(flow=card.flow.replace(sample_eps=config.sample_eps))
-    return replace(loaded, card=card)
+    if "time_shift" in config.model_fields_set and has_flow(model.family):
+        card = card.replace(flow=card.flow.replace(time_shift=config.time_shift))
+    if config.ema_width is None:
+        return replace(loaded, card=card)
+    if config.weights == "raw" or loaded.path.suffix != ".safetensors" or not is_native(loaded.path):
+        raise UserError("--ema-width needs a run with --posthoc-ema, and cannot go with --weights raw.")
+    card = card.replace(ema_width=config.ema_width, ema_initial_share=0.0)
+    return replace(loaded, card=card, tensors=averaged_at(loaded.path, config.ema_width))
 
 
 def load_model(

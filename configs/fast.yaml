@@ -1,0 +1,12 @@
+# Today's recipes, laid over a SiT's config: --config sit-b-2 --config fast. It needs vca-gen[dinov2].
+time_sampling: logit-normal
+model_options: {norm: rms, mlp: swiglu, rope: true, qk_norm: true}
+optimizer: muon
+lr: 2e-4
+betas: [0.9, 0.95]
+max_grad_norm: 1
+ema_warmup: true
+align_teacher: dinov2
+align_spatial: true
+align_weight: 1
+route: true

@@ -1,0 +1,33 @@
+"""What the block may ask of a mixer's queries and keys: an RMS norm over each head, and 2-D rotary positions."""
+
+import torch
+from torch import Tensor, nn
+
+from vca_gen.ops.norms import at_least_fp32, rms_norm
+
+BLOCK_NORM_EPS = 1e-6
+
+
+class RMSNorm(nn.Module):
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(size))
+
+    def forward(self, values: Tensor) -> Tensor:
+        return rms_norm(values, self.weight, BLOCK_NORM_EPS).to(values.dtype)
+
+
+def grid_positions(grid: tuple[int, ...], device: torch.device) -> Tensor:
+    """(1, tokens, 2): each token's row and column."""
+    return torch.cartesian_prod(*(torch.arange(side, device=device, dtype=torch.float32) for side in grid))[None]
+
+
+def rotated(tokens: Tensor, positions: Tensor, heads: int) -> Tensor:
+    """Turns adjacent pairs of channels: in the first half of each head by the row, and in the second by the column."""
+    pairs = at_least_fp32(tokens).unflatten(-1, (heads, 2, -1, 2))
+    count = pairs.shape[-2]
+    frequencies = 10000.0 ** -(torch.arange(count, device=tokens.device, dtype=pairs.dtype) / count)
+    angles = positions[..., None, :, None] * frequencies
+    cosine, sine, (first, second) = angles.cos(), angles.sin(), pairs.unbind(-1)
+    turned = torch.stack([first * cosine - second * sine, first * sine + second * cosine], dim=-1)
+    return turned.flatten(-4).to(tokens.dtype)

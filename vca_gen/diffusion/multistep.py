@@ -1,0 +1,68 @@
+"""DPM-Solver++ (2M) and UniPC, by diffusers' schedulers. Each step calls the network once.
+
+Both are given the estimate of the data, so that one code serves DiT and a SiT of any prediction.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from vca_gen.diffusion.ddpm import TRAINING_STEPS, Schedule
+from vca_gen.diffusion.flow import FlowConfig
+from vca_gen.diffusion.flow_solvers import FlowField, TimedFunction
+from vca_gen.runtime.errors import UserError
+
+MULTISTEP = ("dpmpp", "unipc")
+
+
+def _scheduler(sampler: str, steps: int, **options: Any) -> Any:
+    from diffusers import DPMSolverMultistepScheduler, UniPCMultistepScheduler
+
+    kind = DPMSolverMultistepScheduler if sampler == "dpmpp" else UniPCMultistepScheduler
+    scheduler = kind(TRAINING_STEPS, prediction_type="sample", solver_order=2, **options)
+    scheduler.set_timesteps(steps)
+    scheduler.set_begin_index(0)  # It would find its place by the timestep, and those are cut to integers.
+    return scheduler
+
+
+def _run(scheduler: Any, estimate: Callable[[Tensor, int], Tensor], x: Tensor) -> Tensor:
+    for index, timestep in enumerate(scheduler.timesteps):
+        x = scheduler.step(estimate(x, index), timestep, x).prev_sample
+    return x
+
+
+def check_multistep(flow: FlowConfig, steps: int) -> None:
+    if flow.path_type != "linear":
+        raise UserError(f"dpmpp and unipc follow a linear path, and this model's is {flow.path_type}. Use heun.")
+    if steps >= TRAINING_STEPS:
+        raise UserError(f"dpmpp and unipc take fewer than {TRAINING_STEPS} steps. About 20 are usual.")
+
+
+def solve_flow(network: TimedFunction, x: Tensor, sampler: str, steps: int, flow: FlowConfig) -> Tensor:
+    check_multistep(flow, steps)
+    scheduler, field = (
+        _scheduler(sampler, steps, use_flow_sigmas=True, flow_shift=flow.time_shift),
+        FlowField(network, flow),
+    )
+
+    def estimate(state: Tensor, index: int) -> Tensor:
+        level = float(scheduler.sigmas[index])
+        return (
+            network(state, 1 - level) if flow.prediction == "data" else state + level * field.velocity(state, 1 - level)
+        )
+
+    return _run(scheduler, estimate, x)
+
+
+def solve_diffusion(network: TimedFunction, x: Tensor, sampler: str, steps: int, clip: bool) -> Tensor:
+    check_multistep(FlowConfig(), steps)
+    scheduler = _scheduler(sampler, steps, beta_start=1e-4, beta_end=0.02, beta_schedule="linear")
+    alpha_bars = Schedule().alpha_bar.tolist()
+
+    def estimate(state: Tensor, index: int) -> Tensor:
+        t = int(scheduler.timesteps[index])
+        data = (state - (1 - alpha_bars[t]) ** 0.5 * network(state, t)[:, : state.shape[1]]) / alpha_bars[t] ** 0.5
+        return data.clamp(-1, 1) if clip else data
+
+    return _run(scheduler, estimate, x)

@@ -1,0 +1,65 @@
+"""Representation alignment (REPA; Yu et al., arXiv 2410.06940), and iREPA's projector and normalisation."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from vca_gen.diffusion.base import Batch, Objective
+from vca_gen.ops.tokens import from_grid, to_grid
+from vca_gen.recipes.teacher import Teacher
+from vca_gen.recipes.wrapper import Wrapper
+
+_PROJECTOR_WIDTH, _MEAN_REMOVED = 2048, 0.6
+
+
+class Alignment(Wrapper):
+    """Pulls a projection of the stream after `block` blocks towards the teacher's features, until step `until`."""
+
+    def __init__(
+        self,
+        inner: Objective,
+        teacher: Teacher,
+        width: int,
+        block: int,
+        weight: float,
+        until: int | None,
+        spatial: bool,
+    ) -> None:
+        super().__init__(inner)
+        self.teacher, self.block, self.weight, self.until, self.spatial = teacher, block, weight, until, spatial
+        self.projector: nn.Module
+        if spatial:
+            self.projector = nn.Conv2d(width, teacher.width, 3, padding=1)
+        else:
+            layers = [nn.Linear(width, _PROJECTOR_WIDTH), nn.SiLU(), nn.Linear(_PROJECTOR_WIDTH, _PROJECTOR_WIDTH)]
+            self.projector = nn.Sequential(*layers, nn.SiLU(), nn.Linear(_PROJECTOR_WIDTH, teacher.width))
+
+    def wants_images(self, step: int) -> bool:
+        return self.until is None or step < self.until
+
+    def look_at(self, images: Tensor) -> dict[str, Tensor]:
+        features = self.teacher(images)
+        if self.spatial:
+            features = features - _MEAN_REMOVED * features.mean(1, keepdim=True)
+            features = features / (features.std(1, keepdim=True) + 1e-6)
+        return {"teacher": features}
+
+    def forward(self, model: Callable[..., Any], batch: Batch) -> dict[str, Tensor]:
+        if "teacher" not in batch.extras:
+            losses = self.inner(model, batch)
+            # DDP waits for a gradient of every parameter, so the idle projector gets one of zero.
+            idle = sum(parameter.flatten()[0] * 0 for parameter in self.projector.parameters())
+            return losses | {"loss": losses["loss"] + idle, "align": losses["loss"].detach() * 0}
+        streams = []
+
+        def watched(*inputs: Tensor, **options: Any) -> Tensor:
+            output, stream = model(*inputs, hidden=self.block, **options)
+            streams.append(stream)
+            return output
+
+        losses, grid = self.inner(watched, batch), self.teacher.grid
+        projected = from_grid(self.projector(to_grid(streams[0], grid))) if self.spatial else self.projector(streams[0])
+        align = -F.cosine_similarity(projected.float(), batch.extras["teacher"], dim=-1).mean(1)
+        return losses | {"loss": losses["loss"] + self.weight * align, "align": align}

@@ -1,0 +1,32 @@
+"""The frozen DINOv2 whose patch features alignment aims at."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from vca_gen.metrics.features import imagenet_normalised, load_dinov2
+from vca_gen.runtime.precision import computing_in, resolve_precision
+from vca_gen.runtime.tensor_files import fingerprint_of
+
+_CHUNK = 64
+
+
+class Teacher:
+    """Not a module, so that it is neither trained, saved nor shared between ranks. It follows its input's device."""
+
+    def __init__(self, name: str, grid: tuple[int, int]) -> None:
+        self.network, self.grid = load_dinov2(name, "--align-teacher").requires_grad_(False), grid
+        self.width: int = self.network.config.hidden_size
+        self.fingerprint = fingerprint_of(self.network.parameters())[:12]
+
+    @torch.no_grad()
+    def __call__(self, images: Tensor) -> Tensor:
+        """From uint8 images to (batch, tokens, width). They are resized so that its patches are the model's tokens."""
+        self.network.to(images.device)
+        sides, features = [side * self.network.config.patch_size for side in self.grid], []
+        for chunk in images.split(_CHUNK):
+            resized = F.interpolate(imagenet_normalised(chunk.expand(-1, 3, -1, -1) / 255), sides, mode="bicubic")
+            with computing_in(resolve_precision("auto", images.device), images.device):
+                tokens = self.network(pixel_values=resized).last_hidden_state
+            features.append(tokens[:, -self.grid[0] * self.grid[1] :].float())  # The class token comes first.
+        return torch.cat(features)
