@@ -5,6 +5,10 @@ import pytest
 import torch
 from helpers import train, write_images
 
+from vca_gen.attention import registry
+from vca_gen.diffusion import objective
+from vca_gen.runtime import plugins
+
 # One thread each, since the suite runs a worker a core, and subprocesses must round as this one does.
 torch.set_num_threads(1)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
@@ -14,6 +18,17 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 def scratch_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("VCA_GEN_CACHE", str(tmp_path / "downloads"))
+
+
+@pytest.fixture(autouse=True)
+def own_registries():
+    """What a test's plugin registers leaves with the test."""
+    tables = [registry._MIXERS, objective._OBJECTIVES, plugins._LOADED]
+    before = [dict(table) for table in tables]
+    yield
+    for table, entries in zip(tables, before, strict=True):
+        table.clear()
+        table.update(entries)
 
 
 @pytest.fixture(scope="session")

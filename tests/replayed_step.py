@@ -32,5 +32,5 @@ def install(patch):
     patch(SpeedConfig, "on_device", lambda *given: on_device(*given).replace(cuda_graph=True))
 
 
-if __name__ == "<run_path>":
+if __name__.startswith("<plugin"):
     install(setattr)

@@ -1,6 +1,5 @@
 """Whatever resumes or reuses work knows its inputs by content."""
 
-import copy
 import json
 import os
 import shutil
@@ -8,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from helpers import (
     ROOT,
     TINY,
@@ -23,10 +23,12 @@ from helpers import (
 )  # fmt: skip
 from PIL import Image
 
+from vca_gen.attention.registry import Site, create_attention
 from vca_gen.data.folder import ImageFolder, ReadConfig
 from vca_gen.data.latent_cache import LatentCache
 from vca_gen.data.order import batch_indices
 from vca_gen.runtime import content
+from vca_gen.runtime.plugins import PluginConfig
 from vca_gen.training import identity
 from vca_gen.training.checkpoints import Checkpoints
 
@@ -44,15 +46,6 @@ class Scaled(vca_gen.ProjectedMixer):
     def mix(self, qkv, grid):
         return self.values(qkv) * {}
 """
-
-
-@pytest.fixture(autouse=True)
-def own_registry(monkeypatch):
-    from vca_gen.attention import registry
-    from vca_gen.runtime import plugins
-
-    monkeypatch.setattr(registry, "_MIXERS", copy.copy(registry._MIXERS))
-    monkeypatch.setattr(plugins, "_LOADED", {})
 
 
 @pytest.fixture
@@ -226,3 +219,16 @@ def test_a_setting_that_a_run_predates_is_held_to_its_default(sit_run):
     identity.check_resume(saved, now)
     with pytest.raises(ValueError, match=r"weight_decay was 0\.0 and is now 0\.1"):
         identity.check_resume(saved, now | {"weight_decay": 0.1})
+
+
+def test_an_edited_helper_of_a_plugin_is_run_afresh(monkeypatch):
+    monkeypatch.syspath_prepend(Path.cwd())
+    Path("mine.py").write_text("import my_factor\n" + PLUGIN.format("my_factor.FACTOR"))
+    found = []
+    for factor in (2, 3):
+        Path("my_factor.py").write_text(f"FACTOR = {factor}")
+        digests = PluginConfig(plugin=["mine.py"]).plugin_digests()
+        found.append(
+            (digests, create_attention("scaled", Site(2, 1, (1, 1))).mix(torch.ones(1, 1, 6), (1, 1))[0, 0, 0])
+        )
+    assert found[0][0] != found[1][0] and [value for _, value in found] == [2, 3]

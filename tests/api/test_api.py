@@ -148,3 +148,20 @@ def test_the_first_release_s_names_still_work():
         2,
         4,
     )
+
+
+def test_a_loaded_model_brings_its_flow_and_its_classes(data):
+    run = vca_gen.train(
+        model="SiT-Nano/4",
+        data_path=data,
+        vae="none",
+        image_size=8,
+        max_steps=1,
+        global_batch_size=2,
+        sample_every=0,
+        path_type="GVP",
+        prediction="noise",
+        no_flip=True,
+    )
+    pipelines = Pipeline.from_pretrained(run), Pipeline.from_model(vca_gen.load_model(run))
+    assert torch.equal(*(pipeline("dog", num_steps=2, output_type="latent").images for pipeline in pipelines))

@@ -158,3 +158,11 @@ def test_a_data_set_is_finished_and_never_overwritten(capsys):
     with pytest.raises(UserError, match="holds other files"):
         write_class_folders(Path("set"), images + 1, labels, "ab")
     assert everything() == whole
+
+
+def test_our_pictures_never_become_data(data, sit_run, capsys):
+    for flags in (["--sample-dir", data / "samples"], ["--out", data / "cat" / "grid.png"]):
+        assert "among the images" in refusal(capsys, "sample", sit_run, *flags)
+    cli("sample", sit_run, *QUICK[-2:], "--sample-dir", "s", "--out", "s/grid.png")
+    cli("evaluate", "--samples", "s", "--ref", data, *QUICK[:2])
+    assert "FD-pixels-3 " in capsys.readouterr().out

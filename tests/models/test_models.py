@@ -1,5 +1,4 @@
 import ast
-import copy
 
 import pytest
 import torch
@@ -107,11 +106,7 @@ def test_imports_go_only_downward():
                 assert target == path.parent.name or height[target] < height[path.parent.name], (path, node.module)
 
 
-def test_a_mixer_keeps_the_weights_that_it_sets_by_hand(monkeypatch):
-    from vca_gen.attention import registry
-
-    monkeypatch.setattr(registry, "_MIXERS", copy.copy(registry._MIXERS))
-
+def test_a_mixer_keeps_the_weights_that_it_sets_by_hand():
     @vca_gen.register_attention("gated")
     class Gated(vca_gen.ProjectedMixer):
         def __init__(self, site, _options):

@@ -1,6 +1,8 @@
 """The self-check's decisions on a CPU: with planted kernels that are wrong, slow, crashing or hanging, and ours."""
 
 import json
+import os
+import time
 from pathlib import Path
 
 import pytest
@@ -82,7 +84,7 @@ def test_a_hanging_kernel_is_killed_and_the_next_trial_starts_afresh(plant, monk
         process = trials._process
         with monkeypatch.context() as patch:
             patch.setattr(worker, "SECONDS_A_TRIAL", 1)
-            assert trials.run(trial("hanging")) == Finding(problem="it did not finish in 1 seconds")
+            assert trials.run(trial("hanging")) == Finding(problem="it did not finish in 1 seconds", timed_out=True)
         assert process.poll() is not None
         assert "cannot take NaN" in trials.run(trial("failing-in-a-whole-step", "step")).problem
 
@@ -170,6 +172,15 @@ def test_findings_are_kept_for_a_card_and_shape_unless_they_may_pass(monkeypatch
     assert [trials_run(), trials_run(batch=3), trials_run(precision="fp16")] == [8, 8, 8]
     card.name = "another card"
     assert trials_run() == 8
+
+
+def test_a_time_out_is_tried_again_after_a_day(monkeypatch):
+    card = Card(monkeypatch, GOOD | {"joined": Finding(problem="it did not finish", timed_out=True)})
+    for age, expected in ((0, 8), (3600, 8), (100_000, 9)):
+        for path in machine.findings_folder().glob("*"):
+            os.utime(path, (time.time() - age,) * 2)
+        self_check(job_of(precision="bf16"), FastPathConfig(), GPU)
+        assert len(card.trials) == expected
 
 
 def test_only_a_long_job_on_a_gpu_is_checked(data):

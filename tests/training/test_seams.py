@@ -100,9 +100,12 @@ def test_the_held_out_loss_is_the_plain_one_under_any_objective(data, sit_run):
 
 
 def test_a_definition_may_be_registered_again_but_not_over_another():
-    load_plugin(str(EXAMPLE))
-    exec(compile(EXAMPLE.read_text(), "cell", "exec"), {"__name__": "<run_path>"})
-    assert "weighted" in vca_gen.list_objectives()
+    for _ in range(2):
+        exec(JITTERED, {"__name__": "__main__"})
+    assert "jittered" in vca_gen.list_objectives()
+    Path("copy.py").write_text(JITTERED)
+    with pytest.raises(vca_gen.UserError, match="already registered"):
+        load_plugin("copy.py")
     for register, name in ((vca_gen.register_objective, "flow"), (vca_gen.register_attention, "vca")):
         with pytest.raises(vca_gen.UserError, match="already registered"):
             register(name)(lambda site, options: None)

@@ -11,6 +11,8 @@ from pydantic import BeforeValidator, Field, PositiveInt
 from vca_gen.cli.original_flags import ALIASES, DRAWING_GROUPS, HINTS, OriginalFlags, with_sampler
 from vca_gen.cli.parsing import read_settings
 from vca_gen.data.classes import caption, class_index, imagenet_classes
+from vca_gen.data.latent_cache import is_cache
+from vca_gen.data.own_folders import is_run_folder
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.generation.grid import check_grid, draw_grid
 from vca_gen.generation.pipeline import Pipeline, PipelineConfig
@@ -18,10 +20,11 @@ from vca_gen.generation.sample_folder import SampleFolder
 from vca_gen.runtime.download import RemoteFile
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.limits import MOST_GRID_IMAGES, BatchSize
-from vca_gen.runtime.outputs import Outputs
+from vca_gen.runtime.outputs import Outputs, keep_out_of
 from vca_gen.runtime.pictures import is_picture_of, picture_format, save_picture
 from vca_gen.runtime.settings import UserPath, as_list
 from vca_gen.weights.loading import load_weights
+from vca_gen.weights.native import is_native, read_header
 
 log = logging.getLogger(__name__)
 _ORIGINAL_LABELS = [207, 360, 387, 974, 88, 979, 417, 279]
@@ -81,8 +84,17 @@ def _class_indices(words: Sequence[str], names: list[str]) -> list[int]:
     return indices
 
 
+def _keep_out_of_the_data(config: SampleConfig, weights: Path) -> None:
+    training = read_header(weights)["training"] if weights.suffix == ".safetensors" and is_native(weights) else None
+    data = [training["settings"].get(name) for name in ("data_path", "val_path")] if training else []
+    for flag, path in (("--out", config.out), ("--sample-dir", config.sample_dir)):
+        if path and not any(map(is_run_folder, path.resolve().parents)):
+            keep_out_of(path, flag, [folder for folder in data if folder and not is_cache(Path(folder))])
+
+
 def _draw(config: SampleConfig, folder: SampleFolder | None) -> None:
     pipeline = Pipeline(load_weights(config.ckpt or _released_model(config), config), config)
+    _keep_out_of_the_data(config, pipeline.source)
     names = pipeline.class_names
     usual = _ORIGINAL_LABELS if names == list(imagenet_classes()) else range(min(len(names), _MOST_DEFAULT_CLASSES))
     chosen = _class_indices(config.class_labels, names) if config.class_labels else list(usual)

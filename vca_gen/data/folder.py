@@ -18,9 +18,11 @@ from vca_gen.data.source import ReadConfig as ReadConfig
 from vca_gen.runtime.content import file_digests
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import digest_of
+from vca_gen.runtime.pictures import is_picture_of
 from vca_gen.runtime.progress import Progress
 
 log = logging.getLogger(__name__)
+_MOST_GRIDS = 100
 _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
@@ -37,6 +39,7 @@ class ImageFolder(ImageSource):
         others: list[str] = []
         for name in Progress(walk(str(root)), desc=f"listing {root.name}", unit=" files", delay=2, leave=False):
             (self.files if looks_like_image(os.path.join(root, name)) else others).append(name)
+        self._pass_over_grids()
         self._check_unreadable([name for name in others if is_unreadable_picture(name)])
         if not self.files:
             raise UserError(f"{root} holds no images. Expected JPEG, PNG, WebP, BMP, GIF, TIFF, PPM or AVIF files.")
@@ -55,6 +58,13 @@ class ImageFolder(ImageSource):
             split = root / next((name for name in indices if name.lower().startswith("train")), tops[0])
             raise UserError(f"{root} holds the splits {', '.join(indices)}, not classes. Give one, such as {split}.")
         self.labels = np.array([indices[top] for top in tops])
+
+    def _pass_over_grids(self) -> None:
+        """A grid may lie beside the numbered samples that it shows. Only a few files are opened to find out."""
+        unnumbered = [name for name in self.files if "/" not in name and not name[:6].isdecimal()]
+        if len(unnumbered) <= _MOST_GRIDS:
+            grids = {name for name in unnumbered if is_picture_of("grid")(self.root / name)}
+            self.files = [name for name in self.files if name not in grids]
 
     def _check_unreadable(self, names: list[str]) -> None:
         if not names:

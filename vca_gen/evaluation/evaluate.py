@@ -45,7 +45,9 @@ def _checkpoints(config: EvaluateConfig) -> list[str]:
 def _claim_outputs(config: EvaluateConfig, outputs: Outputs) -> None:
     outputs.file(config.out, "--out", "result", is_json_with("metrics", "protocol"))
     if config.sweeps:
-        outputs.file(config.plot, "The sweep's plot", "plot", is_picture_of("plot"))
+        # An earlier sweep's result vouches for the plot beside it, which the first release did not mark.
+        swept = config.out.is_file() and is_json_with("sweep")(config.out)
+        outputs.file(config.plot, "The sweep's plot", "plot", lambda path: swept or is_picture_of("plot")(path))
         keep_out_of(config.plot, "The sweep's plot", config.ref)
     if config.save_npz:
         outputs.file(config.save_npz, "--save-npz", "set of samples", holds_our_samples)

@@ -16,7 +16,7 @@ import torch
 
 from vca_gen.data.autoencoder import PIXELS, Autoencoder, load_autoencoder
 from vca_gen.data.classes import class_index
-from vca_gen.data.vae_names import is_stable_diffusion, usual_vae
+from vca_gen.data.vae_names import is_stable_diffusion
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.multistep import MULTISTEP, check_multistep
 from vca_gen.diffusion.sampling import SamplerConfig
@@ -97,7 +97,8 @@ class Pipeline:
         """Draws from a model in memory, with the weights that it has at each call. The model itself is never changed.
 
         Args:
-            model: One from `create_model` or `load_model`, also under DDP or `torch.compile`.
+            model: One from `create_model` or `load_model`, also under DDP or `torch.compile`. For a loaded one, the
+                next three default to what its file said.
             vae: As `--vae`. By default `none` for one or three channels, and else `ema`.
             class_names: One for each class. By default classes go by index.
             flow: A SiT's path and prediction, where its objective had other than the default.
@@ -110,11 +111,11 @@ class Pipeline:
             raise UserError(
                 f"The model has {live.config.num_classes} classes, and {len(class_names)} names were given."
             )
-        config = PipelineConfig.parse(options | {"vae": vae or usual_vae(live.config.in_channels)[0]})
-        flow = flow or FlowConfig.parse(config.part(FlowConfig))
-        card = foreign_card(
-            live.config, flow=flow, **({} if class_names is None else {"class_names": list(class_names)})
-        )
+        card = live.card or foreign_card(live.config)
+        config = PipelineConfig.parse(options | {"vae": vae or card.vae})
+        flow = flow or card.flow.replace(**config.model_dump(include=options.keys() & FlowConfig.model_fields.keys()))
+        names = {} if class_names is None else {"class_names": list(class_names), "named_classes": True}
+        card = card.replace(flow=flow, step=None, **names)
         loaded = LoadedWeights(card, live.state_dict(), Path("the model"), "raw", frozenset({"vae", "image_size"}))
         pipeline = cls(loaded, config).to(live.pos_embed.device)
         pipeline._live = live

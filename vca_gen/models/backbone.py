@@ -28,6 +28,9 @@ def _note_config(model: "Backbone", _state: Any, _prefix: str, metadata: dict[st
 class Backbone(nn.Module):
     """`model(x, t, y)`. The label `num_classes` means no class; dropping labels is the trainer's job."""
 
+    card: Any = None
+    """What its file said of it, where it was loaded from one."""
+
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config

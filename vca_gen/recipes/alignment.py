@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -49,9 +50,7 @@ class Alignment(Wrapper):
     def forward(self, model: Callable[..., Any], batch: Batch) -> dict[str, Tensor]:
         if "teacher" not in batch.extras:
             losses = self.inner(model, batch)
-            # DDP waits for a gradient of every parameter, so the idle projector gets one of zero.
-            idle = sum(parameter.flatten()[0] * 0 for parameter in self.projector.parameters())
-            return losses | {"loss": losses["loss"] + idle, "align": losses["loss"].detach() * 0}
+            return losses | {"align": torch.zeros_like(losses["loss"])}
         streams = []
 
         def watched(*inputs: Tensor, **options: Any) -> Tensor:

@@ -26,7 +26,8 @@ def require_own(path: Path, flag: str, sort: str, is_own: Callable[[Path], bool]
     """An empty file, as mktemp makes, has nothing to lose."""
     if path.is_file() and path.stat().st_size and not is_own(path):
         raise UserError(
-            f"{flag} {path} exists and is not an earlier {sort}, so it is left alone. Delete it or choose another."
+            f"{flag} {path} exists and is not marked as an earlier {sort}, so it is left alone. Choose another "
+            "name, or delete it. Release 0.1 did not mark its pictures and samples."
         )
 
 

@@ -1,6 +1,7 @@
 """Users' own modules, which register parts by name. Each is known by the content of its source."""
 
 import importlib
+import importlib.util
 import runpy
 import sys
 import sysconfig
@@ -25,20 +26,23 @@ def loaded_plugins() -> dict[str, str]:
 
 def _run(name: str) -> list[Path]:
     """Runs the plugin, and lists its files with those of the user's other modules that it imports."""
+    for stale, module in list(sys.modules.items()) if name in _LOADED else []:
+        if (file := getattr(module, "__dict__", {}).get("__file__")) and Path(file) in _SOURCES[name]:
+            del sys.modules[stale]  # Otherwise the old code of an edited helper would run under the new digest.
+            # Python judges its cached bytecode by the file's size and its time in whole seconds.
+            Path(importlib.util.cache_from_source(file)).unlink(missing_ok=True)
     before = set(sys.modules)
     if name.endswith(".py"):
-        runpy.run_path(name)
+        runpy.run_path(name, run_name=f"<plugin {name}>")  # The name tells two files' definitions apart.
         own = [Path(name)]
     else:
         sys.path.append(str(Path.cwd()))
-        module = importlib.reload(sys.modules[name]) if name in _LOADED else importlib.import_module(name)
+        module = importlib.import_module(name)
         own = [path for folder in getattr(module, "__path__", []) for path in sorted(Path(folder).rglob("*.py"))]
         own = own or [Path(str(module.__file__))]
     files = (Path(vars(sys.modules[new]).get("__file__") or "") for new in sorted(sys.modules.keys() - before))
     users = [file for file in files if file.is_file() and not any(map(file.is_relative_to, _LIBRARIES))]
-    return list(
-        dict.fromkeys([*own, *_SOURCES.get(name, []), *(file for file in users if "site-packages" not in file.parts)])
-    )
+    return list(dict.fromkeys([*own, *(file for file in users if "site-packages" not in file.parts)]))
 
 
 def _digest(name: str) -> str:

@@ -7,6 +7,7 @@ import logging
 import os
 import platform
 import shutil
+import time
 from contextlib import suppress
 from pathlib import Path
 
@@ -55,7 +56,8 @@ class CachedFinding:
         """A file that is missing or damaged only costs the trial again."""
         with suppress(OSError, ValueError, KeyError, TypeError):
             stored = json.loads(self._path.read_bytes())
-            if stored["digest"] == digest_of(stored["finding"]):
+            expired = stored["finding"]["timed_out"] and time.time() - self._path.stat().st_mtime > 24 * 3600
+            if stored["digest"] == digest_of(stored["finding"]) and not expired:
                 return Finding.parse(stored["finding"])
         return None
 

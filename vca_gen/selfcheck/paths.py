@@ -83,6 +83,8 @@ class Finding(Settings):
     """Why the candidate may not be used, whatever its speed."""
     lasting: bool = True
     """Whether another try would find the same, so that it may be cached."""
+    timed_out: bool = False
+    """A busy machine can cause that too, so it is cached for a day only."""
     base_ms: float = 0
     ms: float = 0
     error_share: float = 0

@@ -64,7 +64,7 @@ class Worker(ExitStack):
         try:
             self._channel.send_bytes(json.dumps([SECONDS_A_TRIAL, trial.model_dump(mode="json")]).encode())
             if not self._channel.poll(SECONDS_A_TRIAL):
-                return Finding(problem=f"it did not finish in {SECONDS_A_TRIAL:g} seconds")
+                return Finding(problem=f"it did not finish in {SECONDS_A_TRIAL:g} seconds", timed_out=True)
             return Finding.model_validate_json(self._channel.recv_bytes())
         except (EOFError, ConnectionError):
             return Finding(problem=f"it crashed ({self._cause_of_death(process)})", lasting=False)

@@ -101,7 +101,7 @@ class Place(Settings):
     run_dir: UserPath | None = None
     """Exactly this folder. The same command again resumes the run in it."""
     dry_run: bool = False
-    """Print the settings, the data, the model's size and the steps, and stop. Nothing is written."""
+    """Print the settings, the data, the model's size and the steps, and stop without making a run."""
     allow_changed: Annotated[list[Literal["data", "plugin"]], BeforeValidator(as_items)] = []
     """Resume although the content of the data, or of a plugin, has changed: data, plugin or both."""
 

@@ -66,7 +66,7 @@ class Plan:
             f"Classes: {names}",
             f"The model sees {' x '.join(map(str, self.examples.shape))}, from {card.image_size} px images.",
             f"Steps {self.step:,} to {self.end:,} at batch {size:,}: {epochs:,.1f} epochs.",
-            "This was a dry run, and nothing was written.",
+            "This was a dry run: no run folder was made or changed.",
         ]
         return yaml.safe_dump(self.all_settings(), allow_unicode=True) + "\n" + "\n".join(lines)
 

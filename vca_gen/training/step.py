@@ -44,7 +44,9 @@ class _Forward(nn.Module):
                 f"{type(self.objective).__name__} must return a dict of up to {_MOST_LOSSES} losses, one of them named "
                 "'loss', each with one value an example."
             )
-        return losses
+        # DDP waits for a gradient of every parameter, so one that the objective leaves idle gets one of zero.
+        idle = sum(each.flatten()[0] * 0 for each in self.objective.parameters() if each.requires_grad)
+        return losses | {"loss": losses["loss"] + idle} if isinstance(idle, Tensor) else losses
 
 
 class TrainStep:

@@ -102,4 +102,5 @@ class LoadedWeights:
         except RuntimeError as error:
             detail = " ".join(str(error).split()[6:])[:300]
             raise UserError(f"The tensors in {self.path} do not fit a {self.card.model.name}: {detail}") from None
+        model.card = self.card
         return model.eval()

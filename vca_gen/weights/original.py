@@ -108,7 +108,9 @@ def _attention(tensors: dict[str, Tensor], path: Path, known: dict[str, Any]) ->
     """The names of the tensors tell only softmax attention from VCA, so the user's word comes first."""
     told = known.get("told_attention")
     found = (
-        {"attention": told, "attention_options": {}} if told not in (None, "vca") else attention_by_names(tensors, path)
+        {"attention": told, "attention_options": {}}
+        if told not in (None, "vca")
+        else attention_by_names(tensors, path, "model" in known)
     )
     return found | {
         "attention_options": merge_options(found["attention_options"], known.get("told_attention_options", {}))

@@ -24,10 +24,15 @@ def recorded_config(content: Any, depth: int = 0) -> dict[str, Any] | None:
     return next(filter(None, (recorded_config(value, depth + 1) for value in content.values())), None)
 
 
-def attention_by_names(tensors: Mapping[str, Tensor], path: Path) -> dict[str, Any]:
-    """Softmax attention or VCA, with the options that leave a trace in the tensors."""
+def attention_by_names(tensors: Mapping[str, Tensor], path: Path, from_training: bool = False) -> dict[str, Any]:
+    """Softmax attention or VCA, with the options that leave a trace in the tensors. Several rivals have softmax
+    attention's tensors, so it is certain only in a file `from_training` with the original scripts."""
     local = "blocks.0.attn.local.weight" in tensors
     if (embedding := tensors.get("blocks.0.attn.embedding")) is None or embedding.ndim != 3:
+        if not from_training:
+            log.warning(
+                "%s does not say what it is. Taking it for softmax attention: if it is not, pass --attention.", path
+            )
         return {"attention": "softmax", "attention_options": {"local": local}}
     log.warning("%s holds VCA but not its options. Pass --attention-options for any that were not the default.", path)
     return {"attention": "vca", "attention_options": {"pool": math.isqrt(embedding.shape[1]), "local": local}}

@@ -26,7 +26,9 @@ def transfer(source: LoadedWeights, model: Backbone, class_names: list[str], nam
     """Copies what fits into `model`, and says what was kept, reset and left behind."""
     old, new = source.card.model, model.config
     if (old.depth, old.width, old.num_heads) != (new.depth, new.width, new.num_heads):
-        raise UserError(f"{source.path} is a {old.name} and cannot start a {new.name}. Drop --model.")
+        raise UserError(
+            f"{source.path} is a {old.name} and cannot start a {new.name}. Drop --model or --model-options."
+        )
     source.check_fit()
     target: dict[str, Tensor] = model.state_dict()
     fates: dict[str, list[str]] = defaultdict(list)
