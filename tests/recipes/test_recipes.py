@@ -252,7 +252,9 @@ def test_the_teacher_sees_the_same_crop_and_flip_from_a_cache(data, teacher, vae
     assert np.allclose(logged(online, "loss_align"), logged(cached, "loss_align"), rtol=1e-4)
     for path in Path("moved").rglob("*.png"):
         Image.open(path).rotate(90).save(path)
-    assert "has changed since" in refusal(capsys, *train_arguments("cache", "new", *flags, "--align-images", "moved"))
+    assert "does not hold the images" in refusal(
+        capsys, *train_arguments("cache", "new", *flags, "--align-images", "moved")
+    )
 
 
 def test_the_real_teacher_s_targets_are_its_patch_tokens_and_are_learned(data):

@@ -14,9 +14,9 @@ from vca_gen.attention.registry import list_attentions, options_by_mixer
 from vca_gen.bench.contenders import our_training_step
 from vca_gen.bench.timing import measure
 from vca_gen.comparison.report import RATE_MARK, REPORT_FILES, write_report
-from vca_gen.data.dataset import CONTENT
+from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.data.latent_cache import is_cache
-from vca_gen.data.opening import open_examples
+from vca_gen.data.npz import holds_our_samples, writing_images
 from vca_gen.data.source import ReadConfig
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.evaluation.config import EvaluateConfig
@@ -33,6 +33,7 @@ from vca_gen.runtime.limits import BatchSize, SampleCount, SamplingSteps, Seed
 from vca_gen.runtime.outputs import is_json_with, keep_out_of, require_own
 from vca_gen.runtime.precision import device_name
 from vca_gen.runtime.processes import current_processes
+from vca_gen.runtime.progress import Progress
 from vca_gen.runtime.settings import UserPath, as_items, as_list, differences
 from vca_gen.selfcheck.paths import FastPath
 from vca_gen.training import planning
@@ -48,7 +49,8 @@ from vca_gen.weights.native import read_header
 
 log = logging.getLogger(__name__)
 # A variant's file may be a whole recipe, but a comparison means nothing unless these are the same for all.
-_ALWAYS_SHARED = ("data_path", "val_path", "val_samples", "max_steps", "epochs")
+_ALWAYS_SHARED = ("data_path", "labels", "val_path", "val_labels", "val_share", "val_samples", "max_steps", "epochs")
+_HELD_OUT_IMAGES = "held-out.npz"
 
 
 class CompareConfig(SamplerConfig, RunConfig):
@@ -60,7 +62,7 @@ class CompareConfig(SamplerConfig, RunConfig):
     """Train each variant at each of these learning rates, and mark its best."""
     single_seed_variants: Annotated[list[str], BeforeValidator(as_list)] = []
     """More variants, which train with the first seed only."""
-    val_path: UserPath
+    val_path: UserPath | None = None
     """Held-out images or their cache, for the loss and by default for the distance."""
     ref: str | None = None
     """The distance's reference, as evaluate's --ref. By default --val-path."""
@@ -74,6 +76,10 @@ class CompareConfig(SamplerConfig, RunConfig):
     """Time the variants and write the report. Turn it off in jobs that share out the runs, then run once more."""
     out: UserPath = Path("results/compare")
     """The folder for the runs and the report. The same command again continues it."""
+
+    @property
+    def reference(self) -> str:
+        return self.ref or str(self.val_path or self.out / _HELD_OUT_IMAGES)
 
 
 def _variant(name: str) -> tuple[str, dict[str, Any]]:
@@ -115,7 +121,7 @@ def _variant_settings(config: CompareConfig) -> dict[str, dict[str, Any]]:
     if unused := config.attention_options.keys() - used - set(list_attentions()):
         raise UserError(f"No variant has the option '{min(unused)}'.")
     if "score_every" in config.model_fields_set and not config.score_ref:
-        variants = {name: own | {"score_ref": config.ref or str(config.val_path)} for name, own in variants.items()}
+        variants = {name: own | {"score_ref": config.reference} for name, own in variants.items()}
     rates = {f"{name}{RATE_MARK}{lr:g}": own | {"lr": lr} for name, own in variants.items() for lr in config.lrs}
     return rates or variants
 
@@ -123,7 +129,7 @@ def _variant_settings(config: CompareConfig) -> dict[str, dict[str, Any]]:
 def _score(run: Path, config: CompareConfig) -> dict[str, Any]:
     settings = config.part(SamplerConfig) | config.part(FeatureConfig) | config.part(ReadConfig)
     settings |= {name: getattr(config, name) for name in ("num_fid_samples", "batch_size", "precision", "backend")}
-    settings |= {"ckpt": str(run_checkpoints(run)[-1]), "ref": config.ref or str(config.val_path), "labels": "balanced"}
+    settings |= {"ckpt": str(run_checkpoints(run)[-1]), "ref": config.reference, "labels": "balanced"}
     scoring = EvaluateConfig.parse(settings | {"out": run / "result.json"})
     asked = scoring.model_dump(mode="json", exclude={"out", "batch_size", "backend", "compile", "cuda_graph"})
     on_main = current_processes().on_main
@@ -209,24 +215,41 @@ def _report(runs: dict[str, list[dict[str, Any]]], variants: dict[str, dict[str,
     )
 
 
+def _write_held_out(held_out: Dataset, path: Path) -> None:
+    """A held-out share has no folder of its own, so its images are written out to serve as the reference."""
+    size, labels = held_out.image_size, torch.zeros(len(held_out), dtype=torch.long)
+    if held_out.autoencoder is None:
+        raise UserError("The held-out data is a cache, so the distance needs --ref.")
+    with writing_images(path, labels, size, size) as append:
+        for index in Progress(range(len(held_out)), desc="writing the held-out images", delay=2, leave=False):
+            append(held_out.read_batch([index], [False])[0])
+
+
 def _hold_to_conditions(config: CompareConfig) -> None:
     """Tries now what scoring will need, and refuses to set new runs beside ones that were measured otherwise."""
     if config.attention != "vca" or config.global_seed:
         raise UserError("compare takes its mixers from --variants and its seeds from --seeds.")
-    if config.ref is None and is_cache(config.val_path):
-        raise UserError("--val-path is a cache, so the distance needs --ref: the held-out images or their statistics.")
+    if not (config.val_path or config.val_share):
+        raise UserError("compare needs held-out data. Give --val-path or --val-share.")
+    if config.ref is None and is_cache(config.val_path or config.data_path):
+        raise UserError(
+            "The held-out data is a cache, so the distance needs --ref: the held-out images or their statistics."
+        )
     start = planning.load_start(config)
     config = planning.inherit(config, start.card) if start else config
     config.resolved(start.card.model.family if start else shape_of(config.model)["family"], in_pixels=False)
-    examples, ref = open_examples(config), config.ref or str(config.val_path)
-    held_out = planning.open_held_out(config, examples)
+    (examples, held_out), ref = planning.open_data(config), config.reference
     assert held_out is not None
+    if config.val_share and not config.ref and not (config.out / "conditions.json").exists():
+        require_own(Path(ref), "The comparison's", "set of images", holds_our_samples)
+        _write_held_out(held_out, Path(ref))
     extractor = load_extractor(config, current_processes().device)
     origin = load_reference(ref, extractor, config, examples.image_size).origin
     now = {
         "data_path": examples.identity["data_path"],
         "val_path": held_out.identity["data_path"],
         "val_samples": config.val_samples,
+        "val_share": config.val_share,
         "the content of data_path": examples.identity[CONTENT],
         "the content of val_path": held_out.identity[CONTENT],
         f"the content of {ref}": origin["sha256"] or origin["listing"],

@@ -23,7 +23,9 @@ CONTENT = "the data's content"
 
 class ImageConfig(ReadConfig):
     data_path: UserPath
-    """Your images, as a folder with one subfolder for each class. Training also takes a latent cache."""
+    """Your images, as class folders, or as zip, tar or parquet files. Training also takes a latent cache."""
+    labels: str | None = None
+    """A CSV, text or JSON-lines file that gives each image's class. none ignores such a file beside the images."""
     image_size: ImageSide = 256
     """The side of the centre crop. A latent cache knows its own."""
     vae: str = "ema"
@@ -64,6 +66,13 @@ class Dataset(torch.utils.data.Dataset):
         """Pixels for the autoencoder, or without one a posterior's mean and deviation, and the label."""
         raise NotImplementedError
 
+    def read_first(self, among: Any, start: int, flip: bool) -> tuple[np.ndarray, int]:
+        """Reads example `among[start]`, or where broken images are skipped the next good one of `among`."""
+        return self.read(int(among[start]), flip)
+
+    def expect_any_order(self) -> None:
+        """Raises where examples can be read only in order."""
+
     def read_batch(self, indices: list[int], flips: list[bool]) -> tuple[Tensor, Tensor]:
         rows, labels = zip(*map(self.read, indices, flips), strict=True)
         return torch.from_numpy(np.stack(rows)), torch.tensor(labels)
@@ -89,7 +98,7 @@ class ImageDataset(Dataset):
     digests: np.ndarray
 
     def __init__(self, config: ImageConfig, loaded: Autoencoder | None = None) -> None:
-        self.folder = open_images(config.data_path, config)
+        self.folder = open_images(config.data_path, config, labels=config.labels)
         self.autoencoder = loaded or load_autoencoder(config.vae, config.channels, config.vae_precision)
         self.class_names, self.image_size, self.vae = (
             self.folder.class_names,
@@ -120,9 +129,15 @@ class ImageDataset(Dataset):
         return self.folder.read(index, self.image_size, self.autoencoder.image_channels)
 
     def read(self, index: int, flip: bool) -> tuple[np.ndarray, int]:
+        return self.read_first(range(len(self)), index, flip)
+
+    def expect_any_order(self) -> None:
+        self.folder.expect_any_order()
+
+    def read_first(self, among: Any, start: int, flip: bool) -> tuple[np.ndarray, int]:
         """A skipped image gives its turn to the next good one, so that no other example moves."""
-        for offset in range(len(self)):
-            candidate = (index + offset) % len(self)
+        for offset in range(len(among)):
+            candidate = int(among[(start + offset) % len(among)])
             if (pixels := self.pixels(candidate)) is not None:
                 return pixels[..., ::-1] if flip else pixels, int(self.folder.labels[candidate])
         raise UserError(f"No image in {self.folder.root} can be read.")

@@ -1,25 +1,25 @@
-"""A folder of class folders."""
+"""Image files in a folder or an archive, and their classes."""
 
 import functools
 import logging
-import os
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from vca_gen.data.images import is_unreadable_picture, looks_like_image, open_image
-from vca_gen.data.listing import composed, walk
+from vca_gen.data.images import is_unreadable_picture, open_image
+from vca_gen.data.label_files import Labelling
+from vca_gen.data.layouts import stated_labels
+from vca_gen.data.listing import composed
+from vca_gen.data.members import FolderMembers, Members
 from vca_gen.data.own_folders import RUN_CONFIG as RUN_CONFIG
 from vca_gen.data.own_folders import RUN_HEADING as RUN_HEADING
 from vca_gen.data.own_folders import is_run_folder
 from vca_gen.data.source import ImageSource
 from vca_gen.data.source import ReadConfig as ReadConfig
-from vca_gen.runtime.content import file_digests
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import digest_of
 from vca_gen.runtime.pictures import is_picture_of
-from vca_gen.runtime.progress import Progress
 
 log = logging.getLogger(__name__)
 _MOST_GRIDS = 100
@@ -27,37 +27,53 @@ _SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
 class ImageFolder(ImageSource):
-    """Every image under `root`, in sorted order. With `by_class`, its top folder is its class."""
+    """Every image under `root`, in sorted order. With `by_class`, its class is its top folder unless a file says.
 
-    def __init__(self, root: Path, config: ReadConfig, by_class: bool = True) -> None:
-        if not root.is_dir():
+    `members` stands in for the folder's own files, as those of an archive do.
+    """
+
+    def __init__(
+        self, root: Path, config: ReadConfig, by_class: bool = True, labels: str | None = None,
+        members: Members | None = None,
+    ) -> None:  # fmt: skip
+        if members is None and not root.is_dir():
             raise UserError(f"{root} is not a folder." if root.exists() else f"The folder {root} does not exist.")
         if is_run_folder(root):
             raise UserError(f"{root} is a training run, not a folder of images.")
         super().__init__(root, config)
-        self.files = []
+        self._members, self.files = members or FolderMembers(root), []
         others: list[str] = []
-        for name in Progress(walk(str(root)), desc=f"listing {root.name}", unit=" files", delay=2, leave=False):
-            (self.files if looks_like_image(os.path.join(root, name)) else others).append(name)
+        for name in self._members.names:
+            (self.files if self._members.is_image(name) else others).append(name)
         self._pass_over_grids()
         self._check_unreadable([name for name in others if is_unreadable_picture(name)])
         if not self.files:
-            raise UserError(f"{root} holds no images. Expected JPEG, PNG, WebP, BMP, GIF, TIFF, PPM or AVIF files.")
-        if others:
+            raise UserError(
+                f"{root} holds no images. Expected JPEG, PNG, WebP, BMP, GIF, TIFF, PPM or AVIF files, in folders or "
+                "in zip, tar or parquet files."
+            )
+        stated = stated_labels(self._members, self.files, others, labels) if by_class else None
+        self.by_folders = stated is None
+        if stated is None and others:
             log.info("Passing over %d file(s) in %s that are not images, such as %s", len(others), root, others[0])
-        loose = [name for name in self.files if "/" not in name]
+        self.labels, self.class_names, self.named_classes = stated or self._by_top_folder(by_class)
+
+    def _by_top_folder(self, by_class: bool) -> Labelling:
+        """A flat folder is one class, which is merely called after it."""
+        root, loose = self.root, [name for name in self.files if "/" not in name]
         if by_class and 0 < len(loose) < len(self.files):
             log.warning("Passing over %d image(s) outside any class folder, such as %s", len(loose), root / loose[0])
             self.files = [name for name in self.files if "/" in name]
-        tops = [name.partition("/")[0] if "/" in name else root.resolve().name for name in self.files]
+        own_name = root.resolve().name if root.is_dir() else root.stem
+        tops = [name.partition("/")[0] if "/" in name else own_name for name in self.files]
         indices = {top: index for index, top in enumerate(dict.fromkeys(tops))}
-        self.class_names = [composed(top) for top in indices]
-        self.named_classes = "/" in self.files[0]
-        """False for a flat folder, whose one class is merely called after it."""
         if by_class and len(indices) > 1 and {name.lower() for name in indices} <= _SPLITS:
             split = root / next((name for name in indices if name.lower().startswith("train")), tops[0])
-            raise UserError(f"{root} holds the splits {', '.join(indices)}, not classes. Give one, such as {split}.")
-        self.labels = np.array([indices[top] for top in tops])
+            way = f"Give one, such as {split}" if root.is_dir() else "Pack each in an archive of its own"
+            raise UserError(f"{root} holds the splits {', '.join(indices)}, not classes. {way}.")
+        return Labelling(
+            np.array([indices[top] for top in tops]), [composed(top) for top in indices], "/" in self.files[0]
+        )
 
     def _pass_over_grids(self) -> None:
         """A grid may lie beside the numbered samples that it shows. Only a few files are opened to find out."""
@@ -88,11 +104,17 @@ class ImageFolder(ImageSource):
     @functools.cached_property
     def digests(self) -> np.ndarray:
         """Of each file's content."""
-        return file_digests(self.root, self.files)
+        return self._members.digests(self.files)
 
     def fingerprint(self) -> str:
-        """Of the files' names, which fix their order and classes."""
-        return f"{len(self)} files, {digest_of([composed(name) for name in self.files])[:12]}"
+        """Of the files' names, and of their classes where those are not simply their folders."""
+        names = [composed(name) for name in self.files]
+        classes = [self.class_names[label] for label in self.labels]
+        in_folders = self.by_folders or all(
+            name.startswith(f"{own}/") for name, own in zip(names, classes, strict=True)
+        )
+        return f"{len(self)} files, {digest_of(names if in_folders else [names, classes])[:12]}"
 
     def open(self, index: int) -> Image.Image:
-        return open_image(self.root / self.files[index], self.config.exif_rotate)
+        name = self.files[index]
+        return open_image(self.root / name, self.config.exif_rotate, lambda: self._members.open(name))

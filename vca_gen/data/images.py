@@ -3,7 +3,9 @@
 import functools
 import logging
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 import torch
@@ -73,11 +75,13 @@ def _warn_of_depth(folder: Path) -> None:
     )
 
 
-def open_image(path: Path | str, exif_rotate: bool = True) -> Image.Image:
-    """8-bit RGB, with transparent parts laid over white."""
+def open_image(
+    path: Path | str, exif_rotate: bool = True, opener: Callable[[], IO[bytes]] | None = None
+) -> Image.Image:
+    """8-bit RGB, with transparent parts laid over white. With `opener`, `path` only names the image."""
     try:
         # Given a path, Pillow maps an uncompressed TIFF into memory, and there it mixes up a turned image's sides.
-        with open(path, "rb") as file, Image.open(file, formats=_FORMATS) as image:
+        with opener() if opener else open(path, "rb") as file, Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
             sixteen_bit = any(";16" in str(tile.args) for tile in image.tile)

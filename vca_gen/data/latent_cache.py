@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vca_gen.data.containers import open_images
+from vca_gen.data.containers import matching, open_images
 from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.data.shards import Shard, damaged
 from vca_gen.data.shards import shard_path as shard_path
@@ -142,19 +142,21 @@ class LatentCache(Dataset):
         if self.manifest.format_version == 1:
             super().find_images(folder)
         folder = folder or Path(str(self.manifest.source))
-        if not folder.exists():
+        if not (folder.exists() or matching(folder)):
             raise UserError(f"This cache's images were in {folder}. Say where they are now with --align-images.")
-        self._images = open_images(folder, ReadConfig(exif_rotate=self.identity["exif_rotate"]))
-        if self._images.fingerprint() != self.identity["data_path"]:
+        # Each image is found by its digest, so the container and its labels may have changed.
+        config = ReadConfig(exif_rotate=self.identity["exif_rotate"])
+        self._images = open_images(folder, config, by_class=False)
+        self._images.expect_any_order()
+        self._places = {digest: place for place, digest in enumerate(self._images.digests.tolist())}
+        if self.source_of(0)[1] not in self._places:
             raise UserError(f"{folder} does not hold the images that this cache was encoded from.")
-        self._image_digests = self._images.digests
 
     def images_of(self, indices: list[int], flips: list[bool], rows: Tensor) -> Tensor:
         images, channels = [], self.shape[0] if self.vae == PIXELS else 3
         for index, flip in zip(indices, flips, strict=True):
-            place, digest = self.source_of(index)
-            if self._image_digests[place] != digest:
-                raise UserError(f"{self._images.root / self._images.files[place]} has changed since it was encoded.")
+            if (place := self._places.get(self.source_of(index)[1])) is None:
+                raise UserError(f"The image of row {index} has changed since it was encoded from {self._images.root}.")
             pixels: Any = self._images.read(place, self.image_size, channels)
             images.append(pixels[..., ::-1] if flip else pixels)
         return torch.from_numpy(np.stack(images))

@@ -13,13 +13,17 @@ def composed(name: str) -> str:
     return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
 
 
+def is_visible(name: str) -> bool:
+    return not any(part.startswith(".") or part == "__MACOSX" for part in name.split("/"))
+
+
 def walk(folder: str, prefix: str = "", above: frozenset[str] = frozenset()) -> Iterator[str]:
     """Relative names of the visible files. Links are followed, except back into a folder above."""
     real = os.path.realpath(folder)
     if real in above or is_run_folder(Path(folder)):
         return
     with os.scandir(folder) as entries:
-        visible = [entry for entry in entries if not entry.name.startswith(".") and entry.name != "__MACOSX"]
+        visible = [entry for entry in entries if is_visible(entry.name)]
     for entry in sorted(visible, key=lambda entry: composed(entry.name)):
         if entry.is_dir():
             yield from walk(entry.path, f"{prefix}{entry.name}/", above | {real})

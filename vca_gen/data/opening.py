@@ -68,10 +68,12 @@ def open_examples(config: DataConfig, loaded: Autoencoder | None = None) -> Data
         examples = ImageDataset(config, loaded)
     else:
         _hold_to_settings(examples, config)
+        config.warn_of_idle(["labels"], "on a latent cache")
     if not isinstance(examples, RepaCache):
         config.warn_of_idle(["cache_source"], f"on {config.data_path}")
     if examples.vae != PIXELS and config.channels != examples.shape[0]:
         config.warn_of_idle(["channels"], "with a VAE")
+    examples.expect_any_order()
     found = len(examples.class_names)
     if config.num_classes and config.num_classes < found:
         raise UserError(f"--num-classes is {config.num_classes}, but {config.data_path} has {found}. Drop the flag.")

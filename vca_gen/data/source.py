@@ -49,6 +49,9 @@ class ImageSource:
         """Of all that fixes the images' order and classes."""
         raise NotImplementedError
 
+    def expect_any_order(self) -> None:
+        """Prepares for training, which reads at random. A container that can be read only in order raises."""
+
     def read(self, index: int, size: int, channels: int) -> np.ndarray | None:
         """The cropped pixels, or None for a broken image that the user asked to skip."""
         try:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vca_gen.data import npz
-from vca_gen.data.containers import open_images
+from vca_gen.data.containers import holds_images, open_images
 from vca_gen.data.images import to_array, to_pil
 from vca_gen.data.source import ReadConfig
 from vca_gen.metrics.features import Extractor
@@ -29,7 +29,7 @@ class ImageSet:
 
     def __init__(self, path: Path, config: ReadConfig, size: int | None = None, most: int | None = None) -> None:
         self.path = path
-        self._folder = None if path.is_file() else open_images(path, config, by_class=False)
+        self._folder = open_images(path, config, by_class=False) if holds_images(path) else None
         if self._folder is not None:
             self.total, self.size = len(self._folder), size or self._folder.common_size() or DEFAULT_SIZE
         elif shape := npz.image_shape(path):

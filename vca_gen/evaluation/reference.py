@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from vca_gen.data import npz
+from vca_gen.data.containers import holds_images, matching
 from vca_gen.data.source import ReadConfig
 from vca_gen.evaluation.image_sets import ImageSet
 from vca_gen.evaluation.summary import Summary, summarise
@@ -39,7 +40,7 @@ _KEYS = {"main": ("mu", "sigma"), "spatial": ("mu_s", "sigma_s")}
 def locate(name: str) -> Path:
     if name in NAMED:
         return NAMED[name].fetch()
-    if not (path := user_path(name)).exists():
+    if not (path := user_path(name)).exists() and not matching(path):
         raise UserError(f"The reference {name} does not exist.{suggestion(name, NAMED)}")
     return path
 
@@ -112,7 +113,7 @@ def load_reference(name: str, extractor: Extractor, config: ReadConfig, image_si
         raise UserError(f"{name} holds Inception statistics. For other features, run vca-gen stats on the images.")
     path = locate(name)
     wanted = (*_KEYS["main"], *_KEYS["spatial"], "points", "provenance")
-    arrays = npz.read_arrays(path, wanted) if path.is_file() else {}
+    arrays = npz.read_arrays(path, wanted) if not holds_images(path) else {}
     if "provenance" in arrays and "mu" not in arrays and not npz.image_shape(path):
         raise UserError(f"{path} is damaged: it has lost mu. Make it again with vca-gen stats.")
     if "mu" in arrays:
@@ -121,7 +122,7 @@ def load_reference(name: str, extractor: Extractor, config: ReadConfig, image_si
         summary = summarise_images(ImageSet(path, config, image_size), extractor)
     summary.origin |= {
         "name": name,
-        "sha256": sha256_of(path) if path.is_file() else None,
+        "sha256": None if holds_images(path) else sha256_of(path),
         "count": summary.count,
         "precision_recall_count": None if summary.points is None else len(summary.points),
     }

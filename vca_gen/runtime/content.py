@@ -9,9 +9,10 @@ import io
 import os
 import time
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from vca_gen.runtime.prefetch import prefetch
 from vca_gen.runtime.progress import Progress
 
 # Smaller sets are read again each time, which is quick and leaves nothing in the cache.
-FEWEST_REMEMBERED = 2000
+FEWEST_REMEMBERED, SMALLEST_REMEMBERED = 2000, 2**22
 _FILES_A_TASK, _READERS = 256, 16
 # A file written this lately could change again within the same tick of its clock.
 _SETTLING_NANOSECONDS = 2 * 10**9
@@ -80,17 +81,31 @@ def _digests(root: str, names: Sequence[str], known: np.ndarray) -> np.ndarray:
     return np.concatenate(pieces, axis=1)
 
 
+def _memo_of(real: str) -> Path:
+    return cache_folder() / "digests" / f"{hashlib.sha256(os.fsencode(real)).hexdigest()[:20]}.npz"
+
+
+def _taking_turns(memo: Path) -> ExitStack:
+    """So that the first rank reads the files for all. With no cache folder each reads them itself."""
+    stack = ExitStack()
+    with suppress(OSError):
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        stack.enter_context(locked(memo.with_suffix(".lock"), wait=True))
+    return stack
+
+
+def _remember(memo: Path, arrays: dict[str, Any]) -> None:
+    with suppress(UserError, OSError), atomic_write(memo) as scratch, scratch.open("wb") as file:
+        np.savez(file, **arrays)
+
+
 def file_digests(root: Path, names: Sequence[str]) -> np.ndarray:
     """An int64 for each file under `root`, which depends on its bytes alone."""
     real = os.path.realpath(root)
     if len(names) < FEWEST_REMEMBERED:
         return np.array([_content(os.path.join(real, name)) for name in names], np.int64)
-    memo = cache_folder() / "digests" / f"{hashlib.sha256(os.fsencode(real)).hexdigest()[:20]}.npz"
-    with ExitStack() as stack:
-        # Ranks take turns, so that the first reads the files for all. With no cache folder each reads them itself.
-        with suppress(OSError):
-            memo.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(locked(memo.with_suffix(".lock"), wait=True))
+    memo = _memo_of(real)
+    with _taking_turns(memo) as stack:
         known = _remembered(memo)
         if memo.exists():
             stack.close()
@@ -98,6 +113,21 @@ def file_digests(root: Path, names: Sequence[str]) -> np.ndarray:
         settled = pairs[:, (pairs != _UNKNOWN).all(0)]
         settled = settled[:, settled[0].argsort()]
         if settled.size and not np.array_equal(settled, known):
-            with suppress(UserError, OSError), atomic_write(memo) as scratch, scratch.open("wb") as file:
-                np.savez(file, pairs=settled)
+            _remember(memo, {"pairs": settled})
     return pairs[1]
+
+
+def remembered(path: Path, compute: Callable[[Path], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
+    """What `compute` finds by reading all of a large file, kept until the file changes."""
+    real = os.path.realpath(path)
+    if os.path.getsize(real) < SMALLEST_REMEMBERED or (stamp := _stamp(real)) == _UNKNOWN:
+        return compute(path)
+    memo = _memo_of(real)
+    with _taking_turns(memo):
+        with suppress(Exception), zipfile.ZipFile(memo) as archive:
+            arrays = {name[:-4]: np.load(io.BytesIO(archive.read(name))) for name in archive.namelist()}
+            if arrays.pop("stamp") == stamp:
+                return arrays
+        arrays = compute(path)
+        _remember(memo, arrays | {"stamp": np.array(stamp)})
+    return arrays

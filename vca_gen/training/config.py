@@ -72,6 +72,12 @@ class RunConfig(PluginConfig, TrackerConfig, MonitorConfig, SpeedConfig, RecipeC
             raise ValueError(f"{changed[0]} is for SiT models, and --model is {self.model}")
         return self
 
+    @model_validator(mode="after")
+    def _one_held_out_set(self) -> Self:
+        if self.val_path and self.val_share:
+            raise ValueError("Give --val-path or --val-share, not both")
+        return self
+
     def warn_of_idle_settings(self) -> None:
         unused = {
             "with --lr-schedule constant": (self.lr_schedule == "constant", ["decay_steps", "min_lr_ratio"]),
@@ -83,7 +89,10 @@ class RunConfig(PluginConfig, TrackerConfig, MonitorConfig, SpeedConfig, RecipeC
                 not self.align_teacher,
                 [name for name in RunConfig.model_fields if name.startswith("align_")],
             ),
-            "without --val-path": (not self.val_path, ["val_every", "val_samples"]),
+            "without --val-path or --val-share": (
+                not (self.val_path or self.val_share),
+                ["val_every", "val_samples", "val_labels"],
+            ),
             "without --score-ref": (not self.score_ref, ["score_every", "score_samples"]),
             "without --init-from": (not self.init_from, ["family", "num_heads"]),
             "beside --max-steps": (bool(self.max_steps), ["epochs"]),

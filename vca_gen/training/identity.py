@@ -27,7 +27,7 @@ TEACHER = "the weights of align_teacher"
 _CONTENTS = {"data": CONTENT, "plugin": PLUGINS}
 _FIXED_SETTINGS = [
     name
-    for name in (*Recipe.model_fields, *FlowConfig.model_fields, *RecipeConfig.model_fields)
+    for name in (*Recipe.model_fields, *FlowConfig.model_fields, *RecipeConfig.model_fields, "val_share")
     if name not in ("sample_eps", "align_teacher")
 ]
 

@@ -47,6 +47,10 @@ class MonitorConfig(ReadConfig, FeatureConfig):
     """Sampling steps of previews and of the periodic score."""
     val_path: UserPath | None = None
     """Held-out images or their cache, for a loss at fixed noise."""
+    val_labels: str | None = None
+    """As --labels, for --val-path."""
+    val_share: float | None = Field(None, gt=0, lt=1)
+    """Hold out this share of the training data, in place of --val-path. It is the same share under every seed."""
     val_every: PositiveInt = 1000
     """Steps between held-out losses. The last step gets one too."""
     val_samples: int = Field(2048, gt=0, le=MOST_SAMPLES)

@@ -9,6 +9,7 @@ from vca_gen.data.autoencoder import PIXELS, latent_shape, vae_source
 from vca_gen.data.dataset import Dataset
 from vca_gen.data.latent_cache import is_cache
 from vca_gen.data.opening import open_examples
+from vca_gen.data.parts import split
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.objective import PLAIN_NAMES, has_flow, objective_options
 from vca_gen.models.config import ModelConfig, model_changes, shape_of
@@ -24,7 +25,7 @@ from vca_gen.weights.card import LoadedWeights, ModelCard
 from vca_gen.weights.loading import LoadConfig, load_weights
 
 Config = TypeVar("Config", bound=RunConfig)
-_PATHS_OR_NAMES = ("init_from", "score_ref", "dinov2_model", "align_teacher")
+_PATHS_OR_NAMES = ("init_from", "score_ref", "dinov2_model", "align_teacher", "labels", "val_labels")
 
 
 def given_settings(config: TrainConfig) -> dict[str, Any]:
@@ -104,12 +105,20 @@ def plan_card(config: TrainConfig, shape: dict[str, Any], examples: Dataset) -> 
     return ModelCard(model=model, flow=flow, trained_unconditional=config.label_dropout > 0, **described)
 
 
+def open_data(config: RunConfig) -> tuple[Dataset, Dataset | None]:
+    """What is trained on, and what is held out."""
+    examples = open_examples(config)
+    return split(examples, config.val_share) if config.val_share else (examples, open_held_out(config, examples))
+
+
 def open_held_out(config: RunConfig, examples: Dataset) -> Dataset | None:
     if config.val_path is None:
         return None
     like_training = {"data_path": config.val_path, "vae": examples.vae, "image_size": examples.image_size}
     like_training |= {"channels": examples.shape[0]} if examples.vae == PIXELS else {}
-    held_out = open_examples(config.replace(num_classes=None, **like_training), examples.autoencoder)
+    held_out = open_examples(
+        config.replace(num_classes=None, labels=config.val_labels, **like_training), examples.autoencoder
+    )
     if len({encoder_of(held_out), encoder_of(examples)} - {None}) > 1:
         raise UserError(f"--val-path and --data-path come from different weights of the VAE '{examples.vae}'.")
     return held_out

@@ -7,7 +7,6 @@ from typing import Any
 import yaml
 
 from vca_gen.data.dataset import Dataset
-from vca_gen.data.opening import open_examples
 from vca_gen.diffusion.objective import Objective
 from vca_gen.models.backbone import empty_model
 from vca_gen.models.cost import parameter_count
@@ -110,7 +109,7 @@ def plan_run(settings: Mapping[str, Any], saved: Saved | None, processes: Proces
     start = None if saved else planning.load_start(config)
     config = planning.inherit(config, start.card) if start else config
     shape = planning.plan_shape(config, saved.card if saved else start.card if start else None)
-    examples = open_examples(config)
+    examples, held_out = planning.open_data(config)
     end, given = config.total_steps(len(examples)), planning.given_settings(config)
     config = _with_derived_steps(config, saved, end)
     card = planning.plan_card(config, shape, examples)
@@ -125,5 +124,4 @@ def plan_run(settings: Mapping[str, Any], saved: Saved | None, processes: Proces
         if init_from := settings.get("init_from"):
             processes.on_main(lambda: identity.check_start(saved, str(init_from), config))
         _check_resume(saved, record["identity"], config, examples)
-    held_out = planning.open_held_out(config, examples)
     return Plan(config, card, examples, held_out, objective, start, (saved and saved.card.step) or 0, end, record)

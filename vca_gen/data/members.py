@@ -1,0 +1,148 @@
+"""A tree of named files, wherever they lie: in a folder, or in zip and tar archives that are never unpacked."""
+
+import io
+import os
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+
+from vca_gen.data.images import has_picture_ending, looks_like_image
+from vca_gen.data.listing import composed, is_visible, walk
+from vca_gen.runtime.content import digest_bytes, file_digests, remembered
+from vca_gen.runtime.errors import UserError, first_line
+from vca_gen.runtime.progress import Progress
+
+# Far above any image within the limit on pixels.
+MOST_MEMBER_BYTES = 2**30
+Entry = tuple[str, int, int, int, bytes]
+
+
+class Members:
+    root: Path
+    names: list[str]
+    """Relative, with slashes, in the order of `listing.walk`."""
+
+    def open(self, name: str) -> IO[bytes]:
+        raise NotImplementedError
+
+    def digests(self, names: Sequence[str]) -> np.ndarray:
+        raise NotImplementedError
+
+    def is_image(self, name: str) -> bool:
+        return has_picture_ending(name)
+
+    def read(self, name: str) -> bytes:
+        with self.open(name) as file:
+            return file.read()
+
+
+class FolderMembers(Members):
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.names = list(Progress(walk(str(root)), desc=f"listing {root.name}", unit=" files", delay=2, leave=False))
+
+    def open(self, name: str) -> IO[bytes]:
+        return open(os.path.join(self.root, name), "rb")
+
+    def digests(self, names: Sequence[str]) -> np.ndarray:
+        return file_digests(self.root, names)
+
+    def is_image(self, name: str) -> bool:
+        return looks_like_image(os.path.join(self.root, name))
+
+
+def _checked_size(name: str, size: int) -> int:
+    if size > MOST_MEMBER_BYTES:
+        raise ValueError(f"{name} is past the limit of {MOST_MEMBER_BYTES // 2**30} GiB for one file")
+    return size
+
+
+def _tar_entries(file: IO[bytes], start: int, end: int, prefix: str = "") -> Iterator[Entry]:
+    """Each file's name, offset, length, 0 for stored, and content. An archive inside stands for a folder."""
+    file.seek(start)
+    with tarfile.open(fileobj=file, mode="r:") as archive:
+        while member := archive.next():
+            archive.members.clear()  # type: ignore[attr-defined]
+            name = prefix + os.path.normpath(member.name)
+            if member.offset_data + member.size > end:
+                raise EOFError(f"it ends in the middle of {name}")
+            if member.islnk() or member.issym():
+                raise ValueError(f"{name} is a link. Pack it with tar --dereference --hard-dereference")
+            if member.isfile() and name.endswith(".tar") and is_visible(name):
+                yield from _tar_entries(file, member.offset_data, member.offset_data + member.size, f"{name[:-4]}/")
+            elif member.isfile():
+                file.seek(member.offset_data)
+                yield name, member.offset_data, member.size, 0, file.read(_checked_size(name, member.size))
+        # tarfile takes a cut between two files, or a damaged header, for the end.
+        file.seek(archive.offset)
+        rest = file.read(min(end - archive.offset, 2**20))
+        if len(rest) < 512 or any(rest) or end - archive.offset > 2**20:
+            raise EOFError("it is cut short, or a header in it is damaged")
+
+
+def _zip_entries(file: IO[bytes]) -> Iterator[Entry]:
+    with zipfile.ZipFile(file) as archive:
+        for member in (member for member in archive.infolist() if not member.is_dir()):
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise ValueError(f"{member.filename} is neither stored nor deflated")
+            _checked_size(member.filename, member.file_size)
+            content = archive.read(member)
+            file.seek(member.header_offset + 26)  # The lengths of the local header's name and extra field.
+            offset = member.header_offset + 30 + int(np.frombuffer(file.read(4), "<u2").sum())
+            yield member.filename.replace("\\", "/"), offset, member.compress_size, member.compress_type, content
+
+
+def _index(path: Path) -> dict[str, np.ndarray]:
+    """One pass finds where each file lies, and its digest."""
+    names, rows = [], []
+    try:
+        with path.open("rb") as file:
+            entries = (
+                _zip_entries(file) if path.suffix.lower() == ".zip" else _tar_entries(file, 0, path.stat().st_size)
+            )
+            for name, *place, content in Progress(
+                entries, desc=f"indexing {path.name}", unit=" files", delay=2, leave=False
+            ):
+                if is_visible(name):
+                    names.append(name)
+                    rows.append((*place, digest_bytes(content)))
+    except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OSError) as error:
+        raise UserError(f"{path} cannot be read: {first_line(error)}. Download or pack it again.") from None
+    joined = np.frombuffer(os.fsencode("\0".join(names)), np.uint8)
+    return {"names": joined, "rows": np.array(rows, np.int64).reshape(-1, 4)}
+
+
+class ArchiveMembers(Members):
+    """Each of several archives stands for a folder of its name. A lone one's single top folder is left out."""
+
+    def __init__(self, root: Path, archives: Sequence[Path]) -> None:
+        self.root, self._archives = root, archives
+        names, rows = [], []
+        for number, path in enumerate(Progress(archives, desc="opening archives", delay=2, leave=False)):
+            index = remembered(path, _index)
+            own = os.fsdecode(index["names"].tobytes()).split("\0")[: len(index["rows"])]
+            names += [f"{path.stem}/{name}" for name in own] if len(archives) > 1 else own
+            rows.append(np.column_stack([np.full(len(own), number), index["rows"]]))
+        while names and all("/" in name for name in names) and len({name.partition("/")[0] for name in names}) == 1:
+            names = [name.partition("/")[2] for name in names]
+        self._rows, self._places = np.concatenate(rows), {name: place for place, name in enumerate(names)}
+        if len(self._places) < len(names):
+            twice = next(name for place, name in enumerate(names) if self._places[name] != place)
+            raise UserError(f"{root} holds {twice} twice. Pack it again, with each name once.")
+        self.names = sorted(names, key=lambda name: composed(name).replace("/", "\0"))
+
+    def open(self, name: str) -> IO[bytes]:
+        """Each read has a descriptor of its own, so that threads and forked workers share no position."""
+        archive, offset, length, method, _ = self._rows[self._places[name]].tolist()
+        with self._archives[archive].open("rb") as file:
+            file.seek(offset)
+            content = file.read(length)
+        return io.BytesIO(zlib.decompress(content, -zlib.MAX_WBITS) if method else content)
+
+    def digests(self, names: Sequence[str]) -> np.ndarray:
+        return self._rows[[self._places[name] for name in names], 4]

@@ -1,0 +1,40 @@
+"""--val-share: a seeded share of a dataset that is held out, and the rest."""
+
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from vca_gen.data.dataset import Dataset
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.seeds import generator_for
+
+
+class Part(Dataset):
+    def __init__(self, whole: Dataset, indices: np.ndarray) -> None:
+        self.whole, self._indices = whole, indices
+        for name in ("class_names", "named_classes", "image_size", "vae", "shape", "identity", "autoencoder"):
+            setattr(self, name, getattr(whole, name))
+        self.digests = None if whole.digests is None else whole.digests[indices]
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def read(self, index: int, flip: bool) -> tuple[np.ndarray, int]:
+        return self.whole.read_first(self._indices, index, flip)
+
+    def find_images(self, folder: Path | None) -> None:
+        self.whole.find_images(folder)
+
+    def images_of(self, indices: list[int], flips: list[bool], rows: Tensor) -> Tensor:
+        return self.whole.images_of(self._indices[indices].tolist(), flips, rows)
+
+
+def split(whole: Dataset, share: float) -> tuple[Part, Part]:
+    """The part to train on, and the held-out one. They do not depend on a run's seed."""
+    count = round(share * len(whole))
+    if not 0 < count < len(whole):
+        raise UserError(f"--val-share {share:g} of {len(whole):,} examples is {count}. Both parts need at least one.")
+    order = torch.randperm(len(whole), generator=generator_for("val share")).numpy()
+    return Part(whole, np.sort(order[count:])), Part(whole, np.sort(order[:count]))
