@@ -1,7 +1,7 @@
 """Picks the autoencoder that --vae names. A new kind is a subclass of `Autoencoder`, and an entry here."""
 
 from vca_gen.data.codec import Autoencoder, PlainPixels
-from vca_gen.data.kl_vae import VAE
+from vca_gen.data.kl_vae import VAE, ScalingChoice
 from vca_gen.data.vae_names import PIXELS, SD_CHANNELS, SD_SCALE, SD_STRIDE, SD_VAES, is_stable_diffusion, vae_source
 from vca_gen.runtime.precision import Precision
 
@@ -11,9 +11,11 @@ __all__ = [
 ]  # fmt: skip
 
 
-def load_autoencoder(name: str, pixel_channels: int = 3, precision: Precision = "auto") -> Autoencoder:
+def load_autoencoder(
+    name: str, pixel_channels: int = 3, precision: Precision = "auto", scaling: ScalingChoice = "config"
+) -> Autoencoder:
     source = vae_source(name)
-    return PlainPixels(pixel_channels) if source == PIXELS else VAE(source, precision)
+    return PlainPixels(pixel_channels) if source == PIXELS else VAE(source, precision, scaling)
 
 
 def latent_shape(name: str, pixel_channels: int = 3) -> tuple[int, int]:

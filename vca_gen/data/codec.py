@@ -1,6 +1,7 @@
 """What is asked of any autoencoder, and the one that leaves pixels as they are."""
 
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -8,6 +9,28 @@ from torch import Tensor
 from vca_gen.data.images import to_bytes
 from vca_gen.data.vae_names import PIXELS
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.tensor_files import read_foreign_file
+
+
+class Scaling(NamedTuple):
+    shift: list[float]
+    scale: list[float]
+
+    @classmethod
+    def normalising(cls, mean: Any, deviation: Any, channels: int, where: object) -> "Scaling":
+        mean, deviation = (torch.as_tensor(each, dtype=torch.float64).flatten() for each in (mean, deviation))
+        if not (
+            len(mean) == len(deviation) == channels and (mean + deviation).isfinite().all() and deviation.min() > 0
+        ):
+            raise UserError(f"{where} must give a mean and a positive deviation for each of {channels} channels.")
+        return cls(mean.tolist(), deviation.reciprocal().tolist())
+
+
+def read_scaling(path: Path, channels: int) -> Scaling:
+    """From LightningDiT's latents_stats.pt."""
+    content = read_foreign_file(path)
+    content = content if isinstance(content, dict) else {}
+    return Scaling.normalising(content.get("mean", []), content.get("std", []), channels, path)
 
 
 class Autoencoder:
@@ -18,9 +41,11 @@ class Autoencoder:
     stride: int
     channels: int
     image_channels: int
-    scale: float = 1.0
-    shift: float = 0.0
-    """A model sees (latent - shift) * scale."""
+    shift: list[float]
+    scale: list[float]
+    """For each channel: a model sees (latent - shift) * scale."""
+    scaling: Scaling | None = None
+    """Those two, where they are not simply the VAE's `shift_factor` and `scaling_factor`."""
 
     def __new__(cls, *_: Any, **__: Any) -> "Autoencoder":
         # In the first release, `Autoencoder(channels)` was the one for plain pixels.
@@ -29,6 +54,10 @@ class Autoencoder:
     def fingerprint(self) -> str:
         """Equal for two autoencoders whose latents are the same."""
         raise NotImplementedError
+
+    def has_encoder(self, fingerprint: str | None) -> bool:
+        """Whether latents of that fingerprint came from this encoder, however they are scaled now. None may have."""
+        return fingerprint in (None, self.fingerprint())
 
     def describe(self) -> dict[str, str]:
         """All that its decoded images depend on."""
@@ -54,6 +83,7 @@ class PlainPixels(Autoencoder):
 
     def __init__(self, channels: int) -> None:
         self.channels = self.image_channels = channels
+        self.shift, self.scale = [0.0] * channels, [1.0] * channels
 
     def fingerprint(self) -> str:
         return f"pixels in {self.channels} channel(s)"

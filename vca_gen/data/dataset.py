@@ -9,7 +9,9 @@ from pydantic import BeforeValidator
 from torch import Tensor
 
 from vca_gen.data.autoencoder import Autoencoder, load_autoencoder
+from vca_gen.data.codec import Scaling
 from vca_gen.data.containers import open_images
+from vca_gen.data.kl_vae import ScalingChoice
 from vca_gen.data.source import ReadConfig
 from vca_gen.runtime.content import digest_array
 from vca_gen.runtime.errors import UserError
@@ -50,6 +52,8 @@ class Dataset(torch.utils.data.Dataset):
     identity: dict[str, Any]
     """What must stay the same for a run to continue, by the name of the setting behind it."""
     autoencoder: Autoencoder | None = None
+    scaling: Scaling | None = None
+    """Of the latents, where it is not the VAE's scalar factors."""
     named_classes: bool = True
     """False where we made the names up, so that only their order means anything."""
     digests: np.ndarray | None = None
@@ -97,9 +101,12 @@ class ImageDataset(Dataset):
     autoencoder: Autoencoder
     digests: np.ndarray
 
-    def __init__(self, config: ImageConfig, loaded: Autoencoder | None = None) -> None:
+    def __init__(
+        self, config: ImageConfig, loaded: Autoencoder | None = None, scaling: ScalingChoice = "config"
+    ) -> None:
         self.folder = open_images(config.data_path, config, labels=config.labels)
-        self.autoencoder = loaded or load_autoencoder(config.vae, config.channels, config.vae_precision)
+        self.autoencoder = loaded or load_autoencoder(config.vae, config.channels, config.vae_precision, scaling)
+        self.scaling = self.autoencoder.scaling
         self.class_names, self.image_size, self.vae = (
             self.folder.class_names,
             config.image_size,

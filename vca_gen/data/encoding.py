@@ -42,11 +42,17 @@ class EncodeConfig(ImageConfig):
     """Threads that decode images, for each process."""
 
 
-def _recorded_plan(folder: Path) -> Manifest | None:
-    """None for a new folder, and for a cache whose manifest is damaged or lost."""
+def _whole_manifest(folder: Path) -> Manifest | None:
     for name in (PLAN, MANIFEST):
         with suppress(DamagedFile, FileNotFoundError):
             return Manifest.read(folder / name)
+    return None
+
+
+def _recorded_plan(folder: Path) -> Manifest | None:
+    """None for a new folder, and for a cache whose manifest is damaged or lost."""
+    if recorded := _whole_manifest(folder):
+        return recorded
     shards = set(folder.glob("shard-[0-9]*.safetensors"))
     others = set(folder.glob("[!.]*")) - shards
     if (others - {folder / PLAN, folder / MANIFEST}) if any(map(_is_our_shard, shards)) else (others or shards):
@@ -170,8 +176,9 @@ def _plan_for(examples: ImageDataset, config: EncodeConfig) -> Manifest:
         # The shards record the content, so that a broken image can be replaced before its turn.
         identity={name: value for name, value in examples.identity.items() if name != CONTENT},
         source=os.fsencode(config.data_path.resolve()).decode(errors="replace"),
-        latent_shift=[autoencoder.shift] * autoencoder.channels,
-        latent_scale=[autoencoder.scale] * autoencoder.channels,
+        latent_shift=autoencoder.shift,
+        latent_scale=autoencoder.scale,
+        scaled_by_channel=autoencoder.scaling is not None,
         shard_size=config.shard_size, shard_rows=[], shard_bytes=[],
     )  # fmt: skip
 
@@ -179,7 +186,9 @@ def _plan_for(examples: ImageDataset, config: EncodeConfig) -> Manifest:
 def encode(config: EncodeConfig) -> Manifest:
     processes, out = current_processes(), config.out
     check_output(out, "--out", [config.data_path], folder=True)
-    examples = ImageDataset(config)
+    # A cache of the first release is finished with the scaling that it began with.
+    earlier = _whole_manifest(out)
+    examples = ImageDataset(config, scaling=None if earlier and earlier.format_version == 1 else "config")
     encoder, size = _Encoder(examples, config, processes.device), config.shard_size
     spans = [range(len(examples))[start : start + size] for start in range(0, len(examples), size)]
     with ExitStack() as stack:

@@ -8,24 +8,33 @@ import numpy as np
 from vca_gen.data.autoencoder import SD_CHANNELS, SD_SCALE, SD_STRIDE, SD_VAES
 from vca_gen.data.classes import default_class_names
 from vca_gen.data.dataset import CONTENT, Dataset
+from vca_gen.data.label_files import rows_of
+from vca_gen.data.members import ArchiveMembers, FolderMembers, Members
 from vca_gen.runtime.content import digest_array, file_digests
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import digest_of, read_json_object
+from vca_gen.runtime.files import digest_of
 from vca_gen.runtime.limits import MOST_CLASSES
 from vca_gen.runtime.progress import Progress
 
 FAST_DIT_FEATURES, FAST_DIT_LABELS = "imagenet256_features", "imagenet256_labels"
 
 
-def _load(path: Path) -> np.ndarray:
+def fast_dit_features(folder: Path) -> Path | None:
+    return next((at for at in (folder / FAST_DIT_FEATURES, folder / "imagenet512_features") if at.is_dir()), None)
+
+
+def _load(path: Path, archive: Members | None = None) -> np.ndarray:
     try:
-        return np.load(path, allow_pickle=False)
+        file = archive.open(path.relative_to(archive.root).as_posix()) if archive else path
+        return np.load(file, allow_pickle=False)
     except Exception as error:  # A damaged header fails in Python's own parser, in many ways.
         raise UserError(f"{path} is not a readable .npy array: {error}.") from None
 
 
 class _ArrayFiles(Dataset):
-    """One .npy file an example."""
+    """One .npy file an example, in a folder or an archive."""
+
+    _archive: Members | None = None
 
     def __init__(
         self, folder: Path, names: list[str], leading: tuple[int, ...], classes: int, labels: np.ndarray
@@ -34,14 +43,16 @@ class _ArrayFiles(Dataset):
         if not 0 < classes <= MOST_CLASSES:
             raise UserError(f"The labels of {folder} ask for {classes:,} classes. The limit is {MOST_CLASSES:,}.")
         self._folder, self._names, self.named_classes = folder, names, False
-        found = self._stored_shape = _load(folder / names[0]).shape
+        found = self._stored_shape = _load(folder / names[0], self._archive).shape
         if found[:-2] != leading:
             raise UserError(f"{folder / names[0]} has shape {found}; this kind of cache has {leading} and two sides.")
         self.shape = SD_CHANNELS, found[-2], found[-1]
         self.vae, self.image_size = SD_VAES["ema"], found[-1] * SD_STRIDE
         self.class_names = default_class_names(classes)
         files = f"{len(names)} files, {digest_of(names)[:12]}"
-        content = digest_array(np.stack([file_digests(folder, names), labels]))
+        content = digest_array(
+            np.stack([self._archive.digests(names) if self._archive else file_digests(folder, names), labels])
+        )
         self.identity = {"data_path": files, CONTENT: content, "image_size": self.image_size, "vae": self.vae}
 
     def __len__(self) -> int:
@@ -49,7 +60,7 @@ class _ArrayFiles(Dataset):
 
     def _array(self, index: int) -> np.ndarray:
         """These files have no checksum, so only what cannot be a latent shows their damage."""
-        array = _load(path := self._folder / self._names[index])
+        array = _load(path := self._folder / self._names[index], self._archive)
         if (
             array.shape != self._stored_shape
             or array.dtype.kind != "f"
@@ -69,10 +80,11 @@ class FastDiTCache(_ArrayFiles):
     """One frozen draw from each posterior, already scaled."""
 
     def __init__(self, folder: Path, num_classes: int | None) -> None:
-        self._labels = folder / FAST_DIT_LABELS
+        features = fast_dit_features(folder) or folder / FAST_DIT_FEATURES
+        self._labels = folder / features.name.replace("features", "labels")
         names, label_names = (
-            sorted(name for name in os.listdir(folder / part) if name.endswith(".npy") and not name.startswith("."))
-            for part in (FAST_DIT_FEATURES, FAST_DIT_LABELS)
+            sorted(name for name in os.listdir(part) if name.endswith(".npy") and not name.startswith("."))
+            for part in (features, self._labels)
         )
         if not names or names != label_names:
             raise UserError(
@@ -81,9 +93,7 @@ class FastDiTCache(_ArrayFiles):
         if num_classes is None:
             scan = Progress(names, desc="counting classes (--num-classes skips this)", delay=2, leave=False)
             num_classes = 1 + max(int(_load(self._labels / name).max()) for name in scan)
-        super().__init__(
-            folder / FAST_DIT_FEATURES, names, (1, SD_CHANNELS), num_classes, file_digests(self._labels, names)
-        )
+        super().__init__(features, names, (1, SD_CHANNELS), num_classes, file_digests(self._labels, names))
 
     def read(self, index: int, flip: bool) -> tuple[np.ndarray, int]:
         latent = self._array(index)[0]
@@ -92,7 +102,10 @@ class FastDiTCache(_ArrayFiles):
 
 
 def repa_folder(path: Path) -> Path | None:
-    """The folder that holds a dataset.json and mean-and-deviation arrays, as REPA and EDM2 both write."""
+    """The folder or zip that holds a dataset.json and mean-and-deviation arrays, as REPA and EDM2 both write."""
+    if path.is_file() and path.suffix.lower() == ".zip":
+        names = ArchiveMembers(path, [path]).names
+        return path if "dataset.json" in names and any(name.endswith(".npy") for name in names) else None
     candidates = (path / "vae-sd", path)
     return next((at for at in candidates if (at / "dataset.json").is_file() and any(at.glob("*/*.npy"))), None)
 
@@ -101,8 +114,12 @@ class RepaCache(_ArrayFiles):
     """Means and standard deviations, unscaled."""
 
     def __init__(self, folder: Path, num_classes: int | None) -> None:
-        pairs = read_json_object(folder / "dataset.json").get("labels")
-        labelled = dict(pairs) if pairs else {str(path.relative_to(folder)): 0 for path in folder.glob("*/[!.]*.npy")}
+        self._archive = ArchiveMembers(folder, [folder]) if folder.is_file() else None
+        content = self._archive.read("dataset.json") if self._archive else (folder / "dataset.json").read_bytes()
+        labelled = dict(rows_of(content, ".json", folder / "dataset.json") or [])
+        if not labelled:
+            listed = (self._archive or FolderMembers(folder)).names
+            labelled = {name: 0 for name in listed if "/" in name and name.endswith(".npy")}
         names = sorted(labelled)
         self._labels = np.array([labelled[name] for name in names])
         names = [name.replace("\\", "/") for name in names]

@@ -1,52 +1,72 @@
-"""diffusers' AutoencoderKL, of which Stable Diffusion's VAE is one."""
+"""diffusers' AutoencoderKL, of which Stable Diffusion's VAE is one, and its AutoencoderDC."""
 
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from vca_gen.data.codec import Autoencoder
+from vca_gen.data.codec import Autoencoder, Scaling
 from vca_gen.data.images import to_bytes
 from vca_gen.runtime.errors import UserError, first_line
 from vca_gen.runtime.precision import Precision, computing_in
 from vca_gen.runtime.tensor_files import fingerprint_of
 
 _PIXELS_PER_CHUNK = 32 * 256 * 256
+_CLASSES = ("AutoencoderKL", "AutoencoderDC")
+# None is the config's scalar factors alone, which is all that the first release read. `config` is all that it states.
+ScalingChoice = Scaling | Literal["config"] | None
 
 
 class VAE(Autoencoder):
     """It follows its input to any device."""
 
-    def __init__(self, source: str, precision: Precision = "auto") -> None:
+    def __init__(self, source: str, precision: Precision = "auto", scaling: ScalingChoice = "config") -> None:
         self.source, self.network = source, _load_network(source)
         # The original scripts decode with TF32, and some VAEs overflow in half precision.
         self.precision: Precision = "tf32" if precision == "auto" else precision
         config = self.network.config
         self.channels, self.image_channels = config.latent_channels, config.in_channels
-        self.stride = 2 ** (len(config.block_out_channels) - 1)
-        self.scale, self.shift = config.scaling_factor, config.shift_factor or 0.0
+        self.stride = 2 ** (len(config.get("encoder_block_out_channels") or config.block_out_channels) - 1)
+        self._factors = [config.scaling_factor, config.get("shift_factor") or 0.0]
+        statistics, self._stated = [config.get(name) for name in ("latents_mean", "latents_std")], None
+        if statistics != [None, None]:
+            mean, deviation = (each or [] for each in statistics)
+            self._stated = Scaling.normalising(mean, deviation, self.channels, f"The config of {source}")
+        self.scaling = self._stated if scaling == "config" else scaling
+        self.shift, self.scale = self.scaling or ([factor] * self.channels for factor in reversed(self._factors))
+        if len(self.shift) != self.channels:
+            raise UserError(f"--vae {source} has {self.channels} channels, and these latents have {len(self.shift)}.")
         self._pixels_per_chunk = _PIXELS_PER_CHUNK
+        self._on_device = torch.tensor([self.shift, self.scale])[..., None, None]
+
+    def _fingerprint_under(self, scaling: Scaling | None) -> str:
+        tensors = sorted(self.network.state_dict().items())
+        encoder = [tensor for name, tensor in tensors if name.startswith(("encoder.", "quant_conv."))]
+        return f"encoder {fingerprint_of([*encoder, torch.tensor(scaling or self._factors)])[:12]}"
 
     def fingerprint(self) -> str:
         """Of the encoding alone, so that a copy, or the same VAE with a retrained decoder, counts as the same."""
-        tensors = sorted(self.network.state_dict().items())
-        encoder = [tensor for name, tensor in tensors if name.startswith(("encoder.", "quant_conv."))]
-        return f"encoder {fingerprint_of([*encoder, torch.tensor([self.scale, self.shift])])[:12]}"
+        return self._fingerprint_under(self.scaling)
+
+    def has_encoder(self, fingerprint: str | None) -> bool:
+        return fingerprint is None or fingerprint in map(self._fingerprint_under, (self.scaling, self._stated, None))
 
     def describe(self) -> dict[str, str]:
+        scaling = f"by channel, {fingerprint_of([self._on_device])[:12]}" if self.scaling else None
         return {
             "source": self.source,
             "weights": fingerprint_of(self.network.parameters()),
             "precision": self.precision,
-            "scaling": f"(latent - {self.shift}) * {self.scale}",
+            "scaling": scaling or f"(latent - {self.shift[0]}) * {self.scale[0]}",
         }
 
     def _in_chunks(self, work: Callable[[Tensor], Tensor], batch: Tensor, pixels_each: int) -> Tensor:
         """A chunk that does not fit in the GPU's memory is halved, and stays so."""
         if self.network.device != batch.device:
             self.network.to(batch.device)
+            self._on_device = self._on_device.to(batch.device)
         results: list[Tensor] = []
         while len(batch):
             chunk = batch[: max(1, self._pixels_per_chunk // pixels_each)]
@@ -62,11 +82,16 @@ class VAE(Autoencoder):
         return torch.cat(results)
 
     def _encode_chunk(self, images: Tensor) -> Tensor:
-        posterior = self.network.encode(images / 127.5 - 1).latent_dist
-        return torch.cat([posterior.mean.float() - self.shift, posterior.std.float()], 1) * self.scale
+        shift, scale = self._on_device
+        encoded = self.network.encode(images / 127.5 - 1)
+        posterior = getattr(encoded, "latent_dist", None)  # DC-AE has none, and gives the latent itself.
+        mean = encoded.latent if posterior is None else posterior.mean
+        spread = torch.zeros_like(mean) if posterior is None else posterior.std
+        return torch.cat([(mean.float() - shift) * scale, spread.float() * scale], 1)
 
     def _decode_chunk(self, latents: Tensor) -> Tensor:
-        images = self.network.decode(latents / self.scale + self.shift).sample.float()
+        shift, scale = self._on_device
+        images = self.network.decode(latents / scale + shift).sample.float()
         if not images.isfinite().all():
             raise UserError(f"The VAE overflowed in {self.precision}. Try --vae-precision fp32.")
         return to_bytes(images)
@@ -78,19 +103,34 @@ class VAE(Autoencoder):
         return self._in_chunks(self._decode_chunk, latents, latents[0, 0].numel() * self.stride**2).contiguous()
 
 
+def _place_of(source: str) -> dict[str, Any]:
+    """A hub id may go on to a subfolder, as in black-forest-labs/FLUX.1-dev/vae."""
+    parts = source.split("/", 2)
+    in_subfolder = len(parts) == 3 and bool(parts[0]) and parts[0] not in (".", "..")
+    name = "/".join(parts[:2]) if in_subfolder else source
+    return {"pretrained_model_name_or_path": name, "subfolder": parts[2] if in_subfolder else None}
+
+
 def _load_network(source: str) -> Any:
-    from diffusers import AutoencoderKL
+    import diffusers
 
     try:
         with warnings.catch_warnings():
             # diffusers passes the hub an argument that the hub has dropped, which no user can mend.
             warnings.filterwarnings("ignore", "The `local_dir_use_symlinks` argument is deprecated")
-            network, report = AutoencoderKL.from_pretrained(source, output_loading_info=True)
+            place = _place_of(source)
+            name = diffusers.AutoencoderKL.load_config(**place).get("_class_name", "AutoencoderKL")
+            if name not in _CLASSES:
+                raise UserError(f"--vae {source} is of the class {name}. Only {' and '.join(_CLASSES)} are supported.")
+            network, report = getattr(diffusers, name).from_pretrained(**place, output_loading_info=True)
         if report["missing_keys"]:
             raise ValueError(f"it has no tensor {report['missing_keys'][0]}")
+    except UserError:
+        raise
     except (OSError, ValueError, RuntimeError) as error:
         raise UserError(
             f"Could not load the VAE '{source}'. It needs config.json and diffusion_pytorch_model.safetensors: put "
-            f"both in a folder and pass --vae FOLDER, or work in pixels with --vae none. ({first_line(error)[:200]})"
+            "both in a folder and pass --vae FOLDER, name the hub's subfolder as in OWNER/MODEL/vae, or work in pixels "
+            f"with --vae none. ({first_line(error)[:200]})"
         ) from None
     return network.eval().requires_grad_(False).to(memory_format=torch.channels_last)

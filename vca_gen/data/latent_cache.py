@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from vca_gen.data.codec import Scaling
 from vca_gen.data.containers import matching, open_images
 from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.data.shards import Shard, damaged
@@ -49,6 +50,8 @@ class Manifest(Settings):
     latent_shift: list[float] | None = None
     latent_scale: list[float] | None = None
     """For each channel: a row holds (the VAE's latent - shift) * scale."""
+    scaled_by_channel: bool = False
+    """Whether those two are other than the VAE's scalar factors."""
     channel_mean: list[float] | None = None
     channel_std: list[float] | None = None
     """For each channel, of a draw from the rows as they are stored."""
@@ -97,6 +100,9 @@ class LatentCache(Dataset):
         manifest = self.manifest = Manifest.read(folder / MANIFEST)
         self.class_names, self.image_size, self.vae = manifest.class_names, manifest.image_size, manifest.vae
         self.shape, self.identity, self.named_classes = manifest.shape, manifest.identity, manifest.named_classes
+        self._stored_scaling = Scaling(manifest.latent_shift or [], manifest.latent_scale or [])
+        self.scaling = self._stored_scaling if manifest.scaled_by_channel else None
+        self._change: tuple[np.ndarray, np.ndarray] | None = None
         self._paths = [shard_path(folder, index) for index in range(len(manifest.shard_rows))]
         self._starts = list(itertools.accumulate(manifest.shard_rows, initial=0))
         self._shards: dict[int, Shard] = {}
@@ -129,7 +135,27 @@ class LatentCache(Dataset):
 
     def read(self, index: int, flip: bool) -> tuple[np.ndarray, int]:
         shard, row = self._locate(index)
-        return shard.read(row, flip), int(shard.columns["labels"][row])
+        moments = shard.read(row, flip)
+        return moments if self._change is None else moments * self._change[0] + self._change[1], int(
+            shard.columns["labels"][row]
+        )
+
+    def measured_scaling(self) -> Scaling:
+        """The one that gives each channel of these latents a mean of 0 and a deviation of 1."""
+        manifest, (shift, scale) = self.manifest, map(np.array, self._stored_scaling)
+        if manifest.channel_mean is None or self.vae == PIXELS:
+            raise UserError("--normalise-latents needs a cache of a VAE's latents, of format version 2 or later.")
+        mean, deviation = np.array([manifest.channel_mean, manifest.channel_std]) / scale
+        return Scaling.normalising(mean + shift, deviation, len(shift), MANIFEST)
+
+    def rescale(self, scaling: Scaling) -> None:
+        """From now on, rows are read as if they had been stored under this scaling."""
+        if not self._stored_scaling.scale:
+            raise UserError("A cache of format version 1 cannot be scaled by channel. Encode it again.")
+        (old_shift, old_scale), (shift, scale) = np.array(self._stored_scaling), np.array(scaling)
+        factor, offset = np.tile(scale / old_scale, 2), np.concatenate([(old_shift - shift) * scale, 0 * shift])
+        self._change = factor.astype(np.float32)[:, None, None], offset.astype(np.float32)[:, None, None]
+        self.scaling = scaling
 
     def source_of(self, index: int) -> tuple[int, int]:
         """The place of a row's image in the listing of the images, and the digest of its file."""

@@ -5,8 +5,10 @@ from typing import Literal
 
 from vca_gen.data.autoencoder import PIXELS, Autoencoder, load_autoencoder, vae_source
 from vca_gen.data.dataset import Dataset, ImageConfig, ImageDataset
-from vca_gen.data.foreign_caches import FAST_DIT_FEATURES, FastDiTCache, RepaCache, repa_folder
+from vca_gen.data.foreign_caches import FastDiTCache, RepaCache, fast_dit_features, repa_folder
+from vca_gen.data.kl_vae import ScalingChoice
 from vca_gen.data.latent_cache import PLAN, LatentCache, is_cache
+from vca_gen.data.lightning_cache import LightningCache, lightning_shards
 from vca_gen.data.vae_names import is_stable_diffusion
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.limits import ClassCount
@@ -17,7 +19,9 @@ log = logging.getLogger(__name__)
 
 class DataConfig(ImageConfig):
     num_classes: ClassCount | None = None
-    """Only fast-DiT's and REPA's caches use it. Elsewhere the classes come from the data."""
+    """Only other tools' caches use it. Elsewhere the classes come from the data."""
+    normalise_latents: bool = False
+    """Give each channel of a cache's latents a mean of 0 and a deviation of 1, as encode measured them."""
     cache_source: Literal["repa", "edm2"] | None = None
     """Who wrote a cache of .npy files with a dataset.json. The files cannot tell."""
 
@@ -28,7 +32,11 @@ def _open_cache(config: DataConfig) -> Dataset | None:
         return LatentCache(path)
     if (path / PLAN).is_file():
         raise UserError(f"{path} is an unfinished latent cache. Run the same vca-gen encode command to finish it.")
-    if (path / FAST_DIT_FEATURES).is_dir():
+    if lightning_shards(path):
+        if "vae" not in config.model_fields_set:
+            raise UserError(f"{path} holds LightningDiT's latents, which do not name their VAE. Give it with --vae.")
+        return LightningCache(path, load_autoencoder(config.vae), config.num_classes)
+    if fast_dit_features(path):
         return FastDiTCache(path, config.num_classes)
     if (folder := repa_folder(path)) is None:
         return None
@@ -54,18 +62,16 @@ def _hold_to_settings(cache: Dataset, config: DataConfig) -> None:
     if "vae" in config.model_fields_set and (asked := vae_source(config.vae)) != cache.vae:
         # The two SD VAEs share an encoder, and another cache's maker may be kept anywhere.
         trusted = is_stable_diffusion(asked, cache.vae) or not isinstance(cache, LatentCache)
-        if PIXELS in (asked, cache.vae) or not (
-            trusted or load_autoencoder(asked).fingerprint() == cache.identity["vae"]
-        ):
+        if PIXELS in (asked, cache.vae) or not (trusted or load_autoencoder(asked).has_encoder(cache.identity["vae"])):
             raise UserError(f"{config.data_path} was encoded with the VAE '{cache.vae}', and this run uses '{asked}'.")
         cache.vae = asked
 
 
-def open_examples(config: DataConfig, loaded: Autoencoder | None = None) -> Dataset:
-    """`loaded` spares an image folder a second copy of the VAE."""
+def open_examples(config: DataConfig, loaded: Autoencoder | None = None, scaling: ScalingChoice = "config") -> Dataset:
+    """`loaded` spares an image folder a second copy of the VAE, and `scaling` is that of its latents."""
     examples = _open_cache(config)
     if examples is None:
-        examples = ImageDataset(config, loaded)
+        examples = ImageDataset(config, loaded, scaling)
     else:
         _hold_to_settings(examples, config)
         config.warn_of_idle(["labels"], "on a latent cache")
@@ -73,6 +79,10 @@ def open_examples(config: DataConfig, loaded: Autoencoder | None = None) -> Data
         config.warn_of_idle(["cache_source"], f"on {config.data_path}")
     if examples.vae != PIXELS and config.channels != examples.shape[0]:
         config.warn_of_idle(["channels"], "with a VAE")
+    if config.normalise_latents:
+        if not isinstance(examples, LatentCache):
+            raise UserError("--normalise-latents takes the statistics that vca-gen encode measures. Encode first.")
+        examples.rescale(examples.measured_scaling())
     examples.expect_any_order()
     found = len(examples.class_names)
     if config.num_classes and config.num_classes < found:

@@ -14,7 +14,16 @@ from vca_gen.runtime.seeds import generator_for
 class Part(Dataset):
     def __init__(self, whole: Dataset, indices: np.ndarray) -> None:
         self.whole, self._indices = whole, indices
-        for name in ("class_names", "named_classes", "image_size", "vae", "shape", "identity", "autoencoder"):
+        for name in (
+            "class_names",
+            "named_classes",
+            "image_size",
+            "vae",
+            "shape",
+            "identity",
+            "autoencoder",
+            "scaling",
+        ):
             setattr(self, name, getattr(whole, name))
         self.digests = None if whole.digests is None else whole.digests[indices]
 

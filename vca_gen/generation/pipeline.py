@@ -16,6 +16,7 @@ import torch
 
 from vca_gen.data.autoencoder import PIXELS, Autoencoder, load_autoencoder
 from vca_gen.data.classes import class_index
+from vca_gen.data.kl_vae import ScalingChoice
 from vca_gen.data.vae_names import is_stable_diffusion
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.multistep import MULTISTEP, check_multistep
@@ -116,7 +117,8 @@ class Pipeline:
         flow = flow or card.flow.replace(**config.model_dump(include=options.keys() & FlowConfig.model_fields.keys()))
         names = {} if class_names is None else {"class_names": list(class_names), "named_classes": True}
         card = card.replace(flow=flow, step=None, **names)
-        loaded = LoadedWeights(card, live.state_dict(), Path("the model"), "raw", frozenset({"vae", "image_size"}))
+        guessed = frozenset(() if live.card and vae is None else ("vae", "image_size"))
+        loaded = LoadedWeights(card, live.state_dict(), Path("the model"), "raw", guessed)
         pipeline = cls(loaded, config).to(live.pos_embed.device)
         pipeline._live = live
         return pipeline
@@ -166,9 +168,11 @@ class Pipeline:
     def autoencoder(self) -> Autoencoder:
         if self._autoencoder is None:
             channels = self.card.model.in_channels
-            found = load_autoencoder(self.config.vae or self.card.vae, channels, self.config.vae_precision)
+            # A file that names no VAE takes all that the VAE's own config states.
+            scaling: ScalingChoice = self.card.scaling or ("config" if "vae" in self._loaded.guessed else None)
+            found = load_autoencoder(self.config.vae or self.card.vae, channels, self.config.vae_precision, scaling)
             self.card = self._loaded.card_under(found, chosen=bool(self.config.vae))
-            if self.card.vae_encoder not in (None, found.fingerprint()) and not is_stable_diffusion(found.source):
+            if not is_stable_diffusion(found.source) and not found.has_encoder(self.card.vae_encoder):
                 log.warning("The VAE %s has another encoder than the one this model was trained on.", found.source)
             self._autoencoder = found
         return self._autoencoder

@@ -27,7 +27,13 @@ TEACHER = "the weights of align_teacher"
 _CONTENTS = {"data": CONTENT, "plugin": PLUGINS}
 _FIXED_SETTINGS = [
     name
-    for name in (*Recipe.model_fields, *FlowConfig.model_fields, *RecipeConfig.model_fields, "val_share")
+    for name in (
+        *Recipe.model_fields,
+        *FlowConfig.model_fields,
+        *RecipeConfig.model_fields,
+        "val_share",
+        "normalise_latents",
+    )
     if name not in ("sample_eps", "align_teacher")
 ]
 

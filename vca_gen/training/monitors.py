@@ -112,7 +112,7 @@ class Monitors:
 
     @functools.cached_property
     def autoencoder(self) -> Autoencoder:
-        return self._loaded or load_autoencoder(self.card.vae, self.card.model.in_channels)
+        return self._loaded or load_autoencoder(self.card.vae, self.card.model.in_channels, scaling=self.card.scaling)
 
     def due(self, step: int) -> bool:
         config = self.config

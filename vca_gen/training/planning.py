@@ -7,7 +7,8 @@ from typing import Any, TypeVar
 from vca_gen.attention.registry import options_by_mixer
 from vca_gen.data.autoencoder import PIXELS, latent_shape, vae_source
 from vca_gen.data.dataset import Dataset
-from vca_gen.data.latent_cache import is_cache
+from vca_gen.data.kl_vae import ScalingChoice
+from vca_gen.data.latent_cache import LatentCache, is_cache
 from vca_gen.data.opening import open_examples
 from vca_gen.data.parts import split
 from vca_gen.diffusion.flow import FlowConfig
@@ -95,7 +96,9 @@ def plan_card(config: TrainConfig, shape: dict[str, Any], examples: Dataset) -> 
         shape
         | {"input_size": examples.shape[1:], "in_channels": examples.shape[0], "num_classes": len(examples.class_names)}
     )
-    described = {name: getattr(examples, name) for name in ("vae", "image_size", "class_names", "named_classes")}
+    described = {
+        name: getattr(examples, name) for name in ("vae", "image_size", "class_names", "named_classes", "scaling")
+    }
     flow = FlowConfig.parse(config.part(FlowConfig))
     described["vae_encoder"] = encoder_of(examples)
     objective = config.objective or PLAIN_NAMES[model.family]
@@ -105,20 +108,38 @@ def plan_card(config: TrainConfig, shape: dict[str, Any], examples: Dataset) -> 
     return ModelCard(model=model, flow=flow, trained_unconditional=config.label_dropout > 0, **described)
 
 
-def open_data(config: RunConfig) -> tuple[Dataset, Dataset | None]:
+def inherited_scaling(config: RunConfig, start: LoadedWeights | None) -> ScalingChoice:
+    """A model that is fine-tuned on its own VAE keeps the scaling that it learned."""
+    if start is None or "vae" in start.guessed:
+        return (start and start.card.scaling) or "config"
+    return start.card.scaling if vae_source(config.vae) == start.card.vae else "config"
+
+
+def open_data(config: RunConfig, scaling: ScalingChoice = "config") -> tuple[Dataset, Dataset | None]:
     """What is trained on, and what is held out."""
-    examples = open_examples(config)
+    examples = open_examples(config, scaling=scaling)
     return split(examples, config.val_share) if config.val_share else (examples, open_held_out(config, examples))
 
 
 def open_held_out(config: RunConfig, examples: Dataset) -> Dataset | None:
     if config.val_path is None:
         return None
-    like_training = {"data_path": config.val_path, "vae": examples.vae, "image_size": examples.image_size}
+    like_training: dict[str, Any] = {
+        "data_path": config.val_path,
+        "vae": examples.vae,
+        "image_size": examples.image_size,
+    }
     like_training |= {"channels": examples.shape[0]} if examples.vae == PIXELS else {}
-    held_out = open_examples(
-        config.replace(num_classes=None, labels=config.val_labels, **like_training), examples.autoencoder
-    )
-    if len({encoder_of(held_out), encoder_of(examples)} - {None}) > 1:
-        raise UserError(f"--val-path and --data-path come from different weights of the VAE '{examples.vae}'.")
+    like_training |= {"num_classes": None, "labels": config.val_labels, "normalise_latents": False}
+    held_out = open_examples(config.replace(**like_training), examples.autoencoder, examples.scaling)
+    if isinstance(held_out, LatentCache) and examples.scaling and examples.scaling != held_out.scaling:
+        held_out.rescale(examples.scaling)
+    if held_out.autoencoder:
+        same = held_out.autoencoder.has_encoder(encoder_of(examples))
+    else:
+        same = len({encoder_of(held_out), encoder_of(examples)} - {None}) < 2 and held_out.scaling == examples.scaling
+    if not same:
+        raise UserError(
+            f"--val-path and --data-path come from different weights or scalings of the VAE '{examples.vae}'."
+        )
     return held_out

@@ -109,7 +109,9 @@ def plan_run(settings: Mapping[str, Any], saved: Saved | None, processes: Proces
     start = None if saved else planning.load_start(config)
     config = planning.inherit(config, start.card) if start else config
     shape = planning.plan_shape(config, saved.card if saved else start.card if start else None)
-    examples, held_out = planning.open_data(config)
+    examples, held_out = planning.open_data(
+        config, saved.card.scaling if saved else planning.inherited_scaling(config, start)
+    )
     end, given = config.total_steps(len(examples)), planning.given_settings(config)
     config = _with_derived_steps(config, saved, end)
     card = planning.plan_card(config, shape, examples)

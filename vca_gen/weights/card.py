@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from vca_gen.data.autoencoder import PIXELS, Autoencoder
+from vca_gen.data.codec import Scaling
 from vca_gen.data.vae_names import is_stable_diffusion
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.objective import PLAIN_NAMES
@@ -26,6 +27,8 @@ class ModelCard(Settings):
     vae: str
     vae_encoder: str | None = None
     """The fingerprint of the encoder whose latents the model learned."""
+    scaling: Scaling | None = None
+    """Of the latents, where it is not the VAE's scalar factors."""
     image_size: ImageSide
     class_names: list[str]
     named_classes: bool = True
@@ -60,7 +63,7 @@ class LoadedWeights:
         """The card with the image size that this decoder gives. `chosen` says that the user named the decoder."""
         card, channels = self.card, self.card.model.in_channels
         if chosen and "vae" in self.guessed:
-            card = card.replace(vae=autoencoder.source)
+            card = card.replace(vae=autoencoder.source, scaling=autoencoder.scaling)
         if (autoencoder.source == PIXELS) != (card.vae == PIXELS) or autoencoder.channels != channels:
             trained = "Pass its own with --vae" if "vae" in self.guessed else f"It was trained with --vae {card.vae}"
             raise UserError(f"--vae {autoencoder.source} cannot decode this model's {channels} channel(s). {trained}.")

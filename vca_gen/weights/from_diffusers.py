@@ -14,19 +14,19 @@ from vca_gen.runtime.tensor_files import read_foreign_file
 from vca_gen.weights.card import LoadedWeights
 from vca_gen.weights.original import foreign_card, guesses_beside
 
-_OUTER = {
+OUTER = {
     "x_embedder.proj": "pos_embed.proj",
     "final_layer.adaLN_modulation.1": "proj_out_1",
     "final_layer.linear": "proj_out_2",
 }
-_IN_BLOCK = {
+IN_BLOCK = {
     "adaLN_modulation.1": "norm1.linear",
     "attn.proj": "attn1.to_out.0",
     "mlp.fc1": "ff.net.0.proj",
     "mlp.fc2": "ff.net.2",
 }
 # diffusers keeps a copy of these in every block.
-_COPIED = {
+COPIED = {
     "t_embedder.mlp.0.weight": "timestep_embedder.linear_1.weight",
     "t_embedder.mlp.0.bias": "timestep_embedder.linear_1.bias",
     "t_embedder.mlp.2.weight": "timestep_embedder.linear_2.weight",
@@ -49,11 +49,11 @@ def _renamed(theirs: dict[str, Tensor], config: ModelConfig, folder: Path) -> di
     ours = {"pos_embed": position_table(config.grid, config.width)}
     blocks = [f"transformer_blocks.{index}" for index in range(config.depth)]
     for part in ("weight", "bias"):
-        ours |= {f"{name}.{part}": theirs[f"{source}.{part}"] for name, source in _OUTER.items()}
+        ours |= {f"{name}.{part}": theirs[f"{source}.{part}"] for name, source in OUTER.items()}
         for index, block in enumerate(blocks):
-            ours |= {f"blocks.{index}.{name}.{part}": theirs[f"{block}.{at}.{part}"] for name, at in _IN_BLOCK.items()}
+            ours |= {f"blocks.{index}.{name}.{part}": theirs[f"{block}.{at}.{part}"] for name, at in IN_BLOCK.items()}
             ours[f"blocks.{index}.attn.qkv.{part}"] = torch.cat([theirs[f"{block}.attn1.to_{x}.{part}"] for x in "qkv"])
-    for name, source in _COPIED.items():
+    for name, source in COPIED.items():
         ours[name], *copies = (theirs[f"{block}.norm1.emb.{source}"] for block in blocks)
         if not all(torch.equal(ours[name], copy) for copy in copies):
             raise UserError(

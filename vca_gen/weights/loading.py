@@ -10,6 +10,7 @@ from typing import Annotated, Any
 from pydantic import Field, PositiveInt
 
 from vca_gen.attention.registry import MixerPattern
+from vca_gen.data.codec import read_scaling
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.objective import has_flow
 from vca_gen.models.backbone import Backbone
@@ -17,7 +18,7 @@ from vca_gen.models.config import Family, ModelName, shape_of
 from vca_gen.runtime.errors import UserError, first_line
 from vca_gen.runtime.files import user_path
 from vca_gen.runtime.limits import ClassCount, ImageSide
-from vca_gen.runtime.settings import flag
+from vca_gen.runtime.settings import UserPath, flag
 from vca_gen.weights.card import LoadedWeights, WeightsKind
 from vca_gen.weights.from_diffusers import read_diffusers, transformer_folder
 from vca_gen.weights.native import EXPORT_FILE, checkpoints_in, is_native, newest_whole, read_native
@@ -26,7 +27,7 @@ from vca_gen.weights.posthoc import averaged_at
 
 log = logging.getLogger(__name__)
 EmaWidth = Annotated[float, Field(ge=0.005, le=0.28)]
-_TOLD = {"model", "num_classes", "image_size", "attention", "attention_options"}
+_TOLD = {"model", "num_classes", "image_size", "attention", "attention_options", "model_options"}
 
 
 class LoadConfig(FlowConfig):
@@ -44,6 +45,10 @@ class LoadConfig(FlowConfig):
     """For a bare state_dict whose mixer is neither softmax attention nor VCA."""
     attention_options: dict[str, Any] = {}
     """For a bare state_dict: the mixer's options."""
+    model_options: dict[str, Any] = {}
+    """For a bare state_dict: what its tensors do not show, such as rope=true."""
+    latent_stats: UserPath | None = None
+    """For LightningDiT's files: the latents_stats.pt of its training data."""
     model: ModelName | None = None
     """As in the original scripts: checked against the file."""
     image_size: ImageSide | None = None
@@ -124,6 +129,8 @@ def load_weights(source: str | os.PathLike[str], config: LoadConfig) -> LoadedWe
             raise UserError(f"{loaded.path} has {name} {facts[name]}, not {getattr(config, name)}. Drop {flag(name)}.")
     if config.sample_eps is not None:
         card = card.replace(flow=card.flow.replace(sample_eps=config.sample_eps))
+    if config.latent_stats:
+        card = card.replace(scaling=read_scaling(config.latent_stats, model.in_channels))
     if "time_shift" in config.model_fields_set and has_flow(model.family):
         card = card.replace(flow=card.flow.replace(time_shift=config.time_shift))
     if config.ema_width is None:

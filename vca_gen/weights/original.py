@@ -12,12 +12,13 @@ from torch import Tensor
 from vca_gen.data.classes import default_class_names
 from vca_gen.data.vae_names import usual_vae
 from vca_gen.diffusion.flow import FlowConfig
-from vca_gen.models.config import MODEL_NAMES, SIZES, Family, ModelConfig, shape_of
+from vca_gen.models.config import MODEL_NAMES, SIZES, Family, ModelConfig, model_changes, shape_of
 from vca_gen.models.embeddings import position_table
 from vca_gen.runtime.config_files import merge_options
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.tensor_files import read_foreign_file
 from vca_gen.weights.card import LoadedWeights, ModelCard, WeightsKind
+from vca_gen.weights.forks import block_options, from_repa, is_repa, repa_flags
 from vca_gen.weights.own_state_dict import attention_by_names, recorded_config
 
 log = logging.getLogger(__name__)
@@ -88,6 +89,8 @@ def _recorded_flags(content: Mapping[str, Any]) -> dict[str, Any]:
     flags: dict[str, Any] = {}
     for saved in (content.get(key) for key in reversed(_FLAG_KEYS)):
         flags |= saved if isinstance(saved, Mapping) else getattr(saved, "__dict__", {})
+    for section in [value for value in flags.values() if isinstance(value, Mapping)]:  # LightningDiT's has sections.
+        flags |= section
     return {str(name).replace("-", "_"): value for name, value in flags.items() if value is not None}
 
 
@@ -110,7 +113,7 @@ def _attention(tensors: dict[str, Tensor], path: Path, known: dict[str, Any]) ->
     found = (
         {"attention": told, "attention_options": {}}
         if told not in (None, "vca")
-        else attention_by_names(tensors, path, "model" in known)
+        else attention_by_names(tensors, path, "model" in known or "path_type" in known)
     )
     return found | {
         "attention_options": merge_options(found["attention_options"], known.get("told_attention_options", {}))
@@ -135,17 +138,22 @@ def _shape(tensors: dict[str, Tensor], path: Path, known: dict[str, Any]) -> dic
         raise UserError(f"{path} has no tensor 'pos_embed', so its resolution is unknown. Pass --image-size.")
     rows = len(tensors[_LABELS])
     classes = known["num_classes"] if known.get("num_classes") in (rows, rows - 1) else rows - (rows not in (1000, 1))
-    return {
-        "depth": len({name.split(".")[1] for name in tensors if name.startswith("blocks.")}),
-        "width": width,
-        "num_heads": heads,
-        "patch_size": patch,
-        "input_size": side,
-        "in_channels": channels,
-        "num_classes": classes,
-        "null_class": rows > classes,
-        "learn_sigma": len(tensors[_HEAD]) > patch**2 * channels,
-    } | _attention(tensors, path, known)
+    return (
+        {
+            "depth": len({name.split(".")[1] for name in tensors if name.startswith("blocks.")}),
+            "width": width,
+            "num_heads": heads,
+            "patch_size": patch,
+            "input_size": side,
+            "in_channels": channels,
+            "num_classes": classes,
+            "null_class": rows > classes,
+            "learn_sigma": len(tensors[_HEAD]) > patch**2 * channels,
+        }
+        | _attention(tensors, path, known)
+        | block_options(tensors)
+        | model_changes(known.get("model_options", {}))
+    )
 
 
 def read_original(
@@ -155,9 +163,9 @@ def read_original(
     content = read_foreign_file(path)
     content = content if isinstance(content, Mapping) else {}
     tensors, kind = _chosen_weights(content, kind, path)
-    if any(name.startswith("projectors.") for name in tensors):
-        raise UserError(f"{path} is a REPA model, whose time runs the other way. Those are not supported.")
     flags = _recorded_flags(content)
+    if is_repa(tensors, flags):
+        tensors, flags = from_repa(tensors), repa_flags(flags)
     known = {
         **{f"told_{name}" if "attention" in name else name: value for name, value in (told or {}).items()},
         **flags,

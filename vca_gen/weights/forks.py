@@ -1,0 +1,59 @@
+"""What the files of REPA and LightningDiT need, beyond the original DiT's layout."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vca_gen.models.embeddings import TIME_FEATURES
+
+_TIME_LAYER = "t_embedder.mlp.0.weight"
+
+
+def is_repa(tensors: Mapping[str, Tensor], flags: Mapping[str, Any]) -> bool:
+    return any(name.startswith("projectors.") for name in tensors) or "proj_coeff" in flags
+
+
+def repa_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """In our words. Its cosine path, run our way, is SiT's GVP."""
+    path = str(flags.get("path_type", "linear")).lower()
+    size = {"image_size": flags["resolution"]} if "resolution" in flags else {}
+    return {**flags, **size, "path_type": "gvp" if path == "cosine" else path, "prediction": "velocity"}
+
+
+def from_repa(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """REPA's time runs from the data to the noise, so our velocity is -f(x, 1 - t). Both changes fold into the weights:
+    the sine and cosine of w (1 - t) are a fixed mix of those of w t."""
+    early = len({name.split(".")[1] for name in tensors if name.startswith("blocks.")})
+    ours = {}
+    for name, tensor in tensors.items():
+        if name.startswith("decoder_blocks."):
+            _, index, rest = name.split(".", 2)
+            ours[f"blocks.{early + int(index)}.{rest}"] = tensor
+        elif not name.startswith("projectors."):
+            ours[name] = -tensor if name.startswith("final_layer.linear.") else tensor
+    if _TIME_LAYER in ours and ours[_TIME_LAYER].shape[1:] == (TIME_FEATURES,):
+        half = TIME_FEATURES // 2
+        frequencies = torch.exp(-math.log(10000) * torch.arange(half, dtype=torch.float64) / half)
+        (of_cosine, of_sine), cosine, sine = (
+            ours[_TIME_LAYER].double().chunk(2, 1),
+            frequencies.cos(),
+            frequencies.sin(),
+        )
+        ours[_TIME_LAYER] = torch.cat(
+            [of_cosine * cosine + of_sine * sine, of_cosine * sine - of_sine * cosine], 1
+        ).float()
+    return ours
+
+
+def block_options(tensors: dict[str, Tensor]) -> dict[str, Any]:
+    """LightningDiT's, by their traces. Its rotary tables are constants, and are taken out of `tensors`."""
+    tables = [tensors.pop(name) for name in list(tensors) if name.startswith("feat_rope.")]
+    return {
+        "norm": "rms" if "blocks.0.norm1.weight" in tensors else "layer",
+        "mlp": "swiglu" if "blocks.0.mlp.w12.weight" in tensors else "gelu",
+        "qk_norm": "blocks.0.attn.q_norm.weight" in tensors,
+        "rope": bool(tables),
+    }

@@ -1,0 +1,127 @@
+"""Exports for other tools: the original DiT's file, and a diffusers pipeline."""
+
+import logging
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vca_gen.data.classes import caption
+from vca_gen.data.codec import Autoencoder
+from vca_gen.data.kl_vae import VAE
+from vca_gen.diffusion.ddpm import TRAINING_STEPS
+from vca_gen.diffusion.flow import FlowConfig
+from vca_gen.models.backbone import Backbone
+from vca_gen.models.config import BlockOptions
+from vca_gen.ops.adaln import NORM_EPS
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.files import atomic_write, check_output, sibling_of
+from vca_gen.runtime.seeds import generator_for
+from vca_gen.weights.card import ModelCard
+from vca_gen.weights.from_diffusers import COPIED, IN_BLOCK, OUTER
+
+log = logging.getLogger(__name__)
+# diffusers' pipeline takes this label for no class, whatever the model's count.
+_NULL_LABEL = 1000
+_MOST_DEVIATION = 0.05
+
+
+def _check(card: ModelCard, out: Path, layout: str, own_reasons: dict[str, bool]) -> None:
+    model = card.model
+    reasons = {
+        f"{model.attention} attention": model.attention != "softmax",
+        "the depthwise term": bool(model.attention_options.get("softmax", {}).get("local")),
+        "the block's options": bool(model.changed(BlockOptions)),
+        "an input that is not square": model.input_size[0] != model.input_size[1],
+    } | own_reasons
+    if found := [reason for reason, holds in reasons.items() if holds]:
+        raise UserError(f"The {layout} layout cannot hold a model with {' or '.join(found)}.")
+    check_output(out, "--out", folder=layout == "diffusers")
+    if any(out.iterdir()) if out.is_dir() else out.exists():
+        raise UserError(f"{out} exists, and is left alone. Delete it, or choose another --out.")
+
+
+def export_original(out: Path, card: ModelCard, model: Backbone) -> Path:
+    """A bare state_dict, which is what the original samplers take as --ckpt."""
+    imported = card.model.time_frequency_shift != 0 or card.model.mlp_norm_eps != NORM_EPS
+    _check(
+        card, out, "original", {"diffusers' time features": imported, "data prediction": card.flow.prediction == "data"}
+    )
+    if out.suffix != ".pt":
+        raise UserError(f"The original layout is one file whose name ends in .pt, which {out} does not.")
+    if changed := card.flow.changed(FlowConfig):
+        log.warning(
+            "That file does not record the model's %s. Give it to the script that reads it.", ", ".join(changed)
+        )
+    with atomic_write(out) as scratch:
+        torch.save(model.state_dict(), scratch)
+    return out
+
+
+def _in_diffusers_names(ours: dict[str, Tensor], depth: int) -> dict[str, Tensor]:
+    theirs: dict[str, Tensor] = {}
+    for part in ("weight", "bias"):
+        theirs |= {f"{target}.{part}": ours[f"{name}.{part}"] for name, target in OUTER.items()}
+        for index in range(depth):
+            block = f"transformer_blocks.{index}"
+            theirs |= {f"{block}.{at}.{part}": ours[f"blocks.{index}.{name}.{part}"] for name, at in IN_BLOCK.items()}
+            packed = ours[f"blocks.{index}.attn.qkv.{part}"].chunk(3)
+            theirs |= {f"{block}.attn1.to_{letter}.{part}": each for letter, each in zip("qkv", packed, strict=True)}
+            theirs |= {f"{block}.norm1.emb.{target}": ours[name] for name, target in COPIED.items()}
+    return theirs
+
+
+@torch.no_grad()
+def _diffusers_transformer(model: Backbone) -> Any:
+    from diffusers import DiTTransformer2DModel
+    from diffusers.models.embeddings import get_timestep_embedding
+
+    config, ours = model.config, dict(model.state_dict())
+    table = ours["y_embedder.embedding_table.weight"]
+    ours["y_embedder.embedding_table.weight"] = table[torch.arange(_NULL_LABEL + 1).clamp(max=len(table) - 1)]
+    if config.time_frequency_shift == 0:
+        # diffusers' time features have slightly other frequencies, so the layer on them is fitted anew over all steps.
+        theirs, own = (
+            get_timestep_embedding(torch.arange(TRAINING_STEPS), 256, True, shift).double() for shift in (1, 0)
+        )
+        mix = torch.linalg.lstsq(theirs, own, rcond=1e-4, driver="gelsd").solution
+        ours["t_embedder.mlp.0.weight"] = (ours["t_embedder.mlp.0.weight"].double() @ mix.T).float()
+    transformer = DiTTransformer2DModel(
+        num_attention_heads=config.num_heads, attention_head_dim=config.width // config.num_heads,
+        in_channels=config.in_channels, out_channels=config.head_channels, num_layers=config.depth,
+        sample_size=config.input_size[0], patch_size=config.patch_size, norm_eps=config.mlp_norm_eps,
+    )  # fmt: skip
+    transformer.load_state_dict(_in_diffusers_names(ours, config.depth))
+    x = torch.randn(8, config.in_channels, *config.input_size, generator=generator_for("export"))
+    inputs = x, torch.linspace(0, TRAINING_STEPS - 1, 8).long(), torch.arange(8) % config.num_classes
+    expected = model(*inputs)
+    deviation = float((transformer.eval()(*inputs).sample - expected).norm() / expected.norm().clamp(min=1e-12))
+    if deviation > _MOST_DEVIATION:
+        raise UserError(f"In diffusers, whose time features differ, this model's output would be {deviation:.0%} off.")
+    log.info("In diffusers, whose time features differ, the output on random inputs is %.2f%% off.", 100 * deviation)
+    return transformer
+
+
+def export_diffusers(out: Path, card: ModelCard, model: Backbone, autoencoder: Autoencoder) -> Path:
+    from diffusers import DDIMScheduler, DiTPipeline
+
+    scalar_vae = isinstance(autoencoder, VAE) and autoencoder.scaling is None and not any(autoencoder.shift)
+    reasons = {
+        "a flow objective": card.model.family != "DiT",
+        f"more than {_NULL_LABEL} classes": card.model.num_classes > _NULL_LABEL,
+        "pixels, or latents that are shifted or scaled by channel": not scalar_vae,
+    }
+    _check(card, out, "diffusers", reasons)
+    assert isinstance(autoencoder, VAE)
+    names = {index: caption(name) for index, name in enumerate(card.class_names)}
+    pipeline = DiTPipeline(_diffusers_transformer(model), autoencoder.network, DDIMScheduler(clip_sample=False), names)
+    pipeline.register_to_config(id2label=names)  # The pipeline uses the names it is given, but does not save them.
+    scratch = sibling_of(out.resolve(), "partial")
+    shutil.rmtree(scratch, ignore_errors=True)
+    for parameter in autoencoder.network.parameters():
+        parameter.data = parameter.data.contiguous()  # safetensors takes no channels-last tensor.
+    pipeline.save_pretrained(scratch)
+    scratch.replace(out)
+    return out
