@@ -38,7 +38,7 @@ def test_repa_s_time_is_turned_round(data, released):
     assert pipeline.card.flow.path_type == ("linear" if released else "gvp") and fine_tunes(data)
 
 
-def test_lightning_dit_s_file_with_its_statistics(data, vae_folder):
+def test_lightning_dit_s_file_with_its_statistics(data, vae_folder, capsys):
     theirs = nano(
         "SiT-Nano/1", attention="softmax", in_channels=5, input_size=4, learn_sigma=False, model_options=MODERN
     )
@@ -51,6 +51,9 @@ def test_lightning_dit_s_file_with_its_statistics(data, vae_folder):
     torch.save({"model": tensors, "ema": tensors, "opt": {}, "config": config}, "theirs.pt")
     torch.save({"mean": torch.ones(1, 5, 1, 1), "std": torch.full((1, 5, 1, 1), 4.0)}, "latents_stats.pt")
     cli("convert", "theirs.pt", "--vae", vae_folder, "--latent-stats", "latents_stats.pt", "--out", "ours")
+    assert "--latent-stats" not in capsys.readouterr().err
+    cli("convert", "theirs.pt", "--vae", vae_folder, "--out", "unscaled")
+    assert "--latent-stats" in capsys.readouterr().err
     pipeline, inputs = Pipeline.from_pretrained("ours"), example_inputs(theirs)
     assert torch.equal(pipeline.model(*inputs), theirs(*inputs)) and pipeline.autoencoder.scaling == (
         [1] * 5,

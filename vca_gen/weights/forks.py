@@ -16,6 +16,10 @@ def is_repa(tensors: Mapping[str, Tensor], flags: Mapping[str, Any]) -> bool:
     return any(name.startswith("projectors.") for name in tensors) or "proj_coeff" in flags
 
 
+def is_lightning(tensors: Mapping[str, Tensor], flags: Mapping[str, Any]) -> bool:
+    return any(name.startswith("feat_rope.") for name in tensors) or "latent_norm" in flags
+
+
 def repa_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
     """In our words. Its cosine path, run our way, is SiT's GVP."""
     path = str(flags.get("path_type", "linear")).lower()

@@ -27,7 +27,7 @@ from vca_gen.weights.posthoc import averaged_at
 
 log = logging.getLogger(__name__)
 EmaWidth = Annotated[float, Field(ge=0.005, le=0.28)]
-_TOLD = {"model", "num_classes", "image_size", "attention", "attention_options", "model_options"}
+_TOLD = {"model", "num_classes", "image_size", "attention", "attention_options", "model_options", "latent_stats"}
 
 
 class LoadConfig(FlowConfig):

@@ -18,7 +18,7 @@ from vca_gen.runtime.config_files import merge_options
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.tensor_files import read_foreign_file
 from vca_gen.weights.card import LoadedWeights, ModelCard, WeightsKind
-from vca_gen.weights.forks import block_options, from_repa, is_repa, repa_flags
+from vca_gen.weights.forks import block_options, from_repa, is_lightning, is_repa, repa_flags
 from vca_gen.weights.own_state_dict import attention_by_names, recorded_config
 
 log = logging.getLogger(__name__)
@@ -170,6 +170,12 @@ def read_original(
         **{f"told_{name}" if "attention" in name else name: value for name, value in (told or {}).items()},
         **flags,
     } | ({"num_heads": num_heads} if num_heads else {})
+    if is_lightning(tensors, flags) and flags.get("latent_norm", True) and not known.get("latent_stats"):
+        log.warning(
+            "%s does not hold the statistics that its latents were normalised with. Unless the VAE's config has them, "
+            "its pictures will be wrong: give its latents_stats.pt to convert or sample, as --latent-stats.",
+            path,
+        )
     shape = recorded_config(content) or _shape(tensors, path, known)
     try:
         model = ModelConfig.parse(
