@@ -1,6 +1,7 @@
 """Labels that stand in a file: a CSV, a text list, JSON lines or a dataset.json."""
 
 import csv
+import io
 import json
 import logging
 import re
@@ -70,7 +71,7 @@ def _by_columns(records: list[dict[str, Any]], where: object) -> list[Row]:
 
 
 def _text_rows(text: str, where: object) -> list[Row]:
-    lines = [line for line in text.splitlines() if line.strip(" ,;\t")]
+    lines = [line for line in io.StringIO(text, newline=None) if line.strip(" ,;\t\n")]
     delimiter = next((mark for mark in "\t;," if lines and mark in lines[-1] and mark in "".join(lines[:5])), None)
     if delimiter:
         table = [
