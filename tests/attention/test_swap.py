@@ -5,10 +5,12 @@ import pytest
 import timm
 import torch
 from helpers import ROOT, diffusers_dit
+from torch.utils.flop_counter import FlopCounterMode
 
 from vca_gen import UserError, swap_attention
 from vca_gen.models.cost import parameter_count
 
+SWIN = "swin_tiny_patch4_window7_224"
 SMALL = {"img_size": 32, "patch_size": 8, "embed_dim": 32, "depth": 2, "num_heads": 2, "num_classes": 3}
 
 
@@ -37,6 +39,35 @@ def test_the_grid_follows_the_image_also_in_a_copy():
     assert model.blocks[0].attn.grid == (6, 2)
 
 
+def flops(model):
+    with FlopCounterMode(display=False) as counter:
+        copy.deepcopy(model).to("meta").eval()(torch.empty(1, 3, 224, 224, device="meta"))
+    return counter.get_total_flops()
+
+
+@pytest.mark.parametrize("name", [SWIN, "pvt_v2_b0"])
+def test_a_hierarchy_keeps_its_weights_and_its_cost_and_takes_any_image(name):
+    free_size = {"strict_img_size": False} if name == SWIN else {}
+    original = timm.create_model(name, depths=(2, 1, 1, 1), **free_size)
+    model = swap_attention(copy.deepcopy(original))
+    assert flops(model) == pytest.approx(flops(original), rel=0.05)
+    before, after = original.state_dict(), model.state_dict()
+    assert all(torch.equal(after[key], before[key]) for key in before if ".attn." not in key)
+    stage = "layers" if name == SWIN else "stages"
+    old, new = (each.get_submodule(f"{stage}.0.blocks.1.attn") for each in (original, model))
+    assert torch.equal(new.vca.qkv.weight, old.qkv.weight if name == SWIN else torch.cat([old.q.weight, old.kv.weight]))
+    assert torch.equal(new.vca.proj.weight, old.proj.weight)
+    grids = []
+    new.vca.register_forward_pre_hook(lambda _, inputs: grids.append(tuple(inputs[1])))
+    model(torch.randn(2, 3, 96, 64)).square().sum().backward()
+    assert grids == [(24, 16)] and all(parameter.grad is not None for parameter in model.parameters())
+
+
+def test_a_budget_that_cannot_be_met_is_said(caplog):
+    swap_attention(timm.create_model("pvt_v2_b0", depths=(1, 1, 1, 1), linear=True))
+    assert "at the least" in caplog.text
+
+
 def test_diffusers_dit():
     model = diffusers_dit()
     keys = model.transformer_blocks[3].attn1.to_k.weight.clone()
@@ -48,7 +79,8 @@ def test_diffusers_dit():
 @pytest.mark.parametrize(
     ("build", "reason"),
     [
-        (lambda: timm.create_model("swin_tiny_patch4_window7_224", depths=(1, 1, 1, 1)), "Hierarchical"),
+        (lambda: timm.create_model("swinv2_tiny_window8_256", depths=(1, 1, 1, 1)), "version 1"),
+        (lambda: timm.create_model(SWIN, depths=(1, 1, 1, 1), head_dim=(32, 32, 32, 8)), "do not add up"),
         (lambda: timm.create_model("vit_tiny_patch16_224", qk_norm=True, **SMALL), "norm"),
         (lambda: timm.create_model("vit_tiny_patch16_224", patch_drop_rate=0.5, **SMALL), "drops patches"),
         (lambda: swap_attention(timm.create_model("vit_tiny_patch16_224", **SMALL)), "already has VCA"),

@@ -3,6 +3,7 @@
 from vca_gen.attention import (  # noqa: F401
     agent,
     cola,
+    cswin,
     differential,
     efficient,
     ei,

@@ -1,15 +1,15 @@
-"""Puts VCA into a timm ViT or DeiT, or into diffusers' DiT, keeping the trained projections."""
+"""Puts VCA into a timm ViT, DeiT, Swin or PVTv2, or into diffusers' DiT, keeping the trained projections."""
 
 import math
 import sys
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
 from vca_gen.attention.projected import Grid
-from vca_gen.attention.registry import Site, create_attention
-from vca_gen.attention.vca import VisualContrastAttention
+from vca_gen.attention.registry import Site
+from vca_gen.attention.swap_stages import swap_pvt, swap_swin
+from vca_gen.attention.vca import VisualContrastAttention, with_projections
 from vca_gen.runtime.errors import UserError
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -60,28 +60,28 @@ def _why_not_swappable(model: Any, attention: Any) -> str | None:
     return "its heads do not add up to its width" if attention.proj.in_features != attention.proj.out_features else None
 
 
-@torch.no_grad()
 def _drop_in(site: Site, inputs: list[Any], output: Any, dropout: nn.Module, options: dict[str, Any]) -> DropIn:
-    vca: Any = create_attention("vca", site, options)
-    vca.to(output.weight.device, output.weight.dtype)
-    for ours, theirs in ((vca.qkv, inputs), (vca.proj, [output])):
-        ours.weight.copy_(torch.cat([layer.weight for layer in theirs]))
-        biases = [torch.zeros_like(layer.weight[:, 0]) if layer.bias is None else layer.bias for layer in theirs]
-        ours.bias.copy_(torch.cat(biases))
-    return DropIn(vca, site.grid, dropout).train(output.training)
+    return DropIn(with_projections(site, inputs, output, options), site.grid, dropout).train(output.training)
 
 
-def swap_attention(model: Model, **options: Any) -> Model:
+def swap_attention(model: Model, *, image_size: int = 224, **options: Any) -> Model:
     """Swaps every block in place and returns the model. The new parameters are untrained, so it needs fine-tuning.
 
     Args:
-        model: A timm ViT or DeiT, or diffusers' DiT. On an error it is left as it was.
+        model: A timm ViT, DeiT, Swin or PVTv2, or diffusers' DiT. On an error it is left as it was.
+        image_size: The side for which a PVTv2's pools are chosen. The other models know their own.
         **options: The fields of `VCAOptions`, such as `pool`.
     """
     host: Any = model
     refusal = f"Cannot swap the attention of this {type(model).__name__}"
     if any(isinstance(module, VisualContrastAttention) for module in model.modules()):
         raise UserError(f"{refusal}: it already has VCA.")
+    if _is(model, "timm.models.swin_transformer", "SwinTransformer"):
+        swap_swin(model, options)
+        return model
+    if _is(model, "timm.models.pvt_v2", "PyramidVisionTransformerV2"):
+        swap_pvt(model, image_size, options)
+        return model
     layers = []
     if _is(model, "timm.models.vision_transformer", "VisionTransformer"):
         blocks, slot, patches = host.blocks, "attn", host.patch_embed
@@ -99,8 +99,8 @@ def swap_attention(model: Model, **options: Any) -> Model:
             layers.append(_drop_in(site, [old.to_q, old.to_k, old.to_v], old.to_out[0], old.to_out[1], options))
     else:
         raise UserError(
-            f"{refusal}. Only timm's VisionTransformer (ViT and DeiT) and diffusers' DiTTransformer2DModel are known. "
-            "Hierarchical backbones such as Swin and PVT are not. Elsewhere, use VisualContrastAttention by hand."
+            f"{refusal}. Only timm's ViT, DeiT, Swin (version 1) and PVTv2, and diffusers' DiTTransformer2DModel, are "
+            "known. Elsewhere, use VisualContrastAttention by hand."
         )
     for block, layer in zip(blocks, layers, strict=True):
         setattr(block, slot, layer)

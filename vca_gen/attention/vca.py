@@ -9,8 +9,9 @@ from pydantic import field_validator, model_validator
 from torch import Tensor, nn
 
 from vca_gen.attention.contrast import Contrast
+from vca_gen.attention.points import cell_means, cells_of, real_points
 from vca_gen.attention.projected import Grid, PositionalMixer, convolve_tokens, depthwise_conv, pool_tokens
-from vca_gen.attention.registry import Site, register_attention
+from vca_gen.attention.registry import Site, create_attention, register_attention
 from vca_gen.attention.rotary import rotated
 from vca_gen.ops import vca_reference as plain
 from vca_gen.ops.backend import HasKernels
@@ -68,6 +69,8 @@ def default_pool(grid: Grid) -> Grid:
 class VisualContrastAttention(PositionalMixer, HasKernels):
     """Call it as `layer(tokens, grid)`. Tokens beyond the grid's count are a prefix, such as a class token.
 
+    A point set goes in as `layer(tokens, coordinates=, mask=)`, where the mask is false at padding.
+
     Args:
         dim: The width of a token.
         num_heads: The number of heads.
@@ -102,6 +105,22 @@ class VisualContrastAttention(PositionalMixer, HasKernels):
         if len(self.pool) != 2 or self.pool[0] * self.pool[1] > MOST_CELLS:
             return f"the kernels cover 2-D pools of up to {MOST_CELLS} cells"
         return None if self.head_dim in HEAD_SIZES else "the kernels cover head sizes 32, 64 and 72"
+
+    def forward(
+        self, tokens: Tensor, grid: Grid | None = None, positions: Tensor | None = None, *,
+        coordinates: Tensor | None = None, mask: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        if grid is not None and coordinates is None and mask is None:
+            return super().forward(tokens, grid, positions)
+        if coordinates is None or grid is not None or positions is not None:
+            raise UserError("VCA takes either a grid, or coordinates with an optional mask.")
+        if self.local is not None or self.generator != "avg":
+            raise UserError("Points have no grid to convolve. Build this layer with local=False and average pooling.")
+        real, count = real_points(tokens, coordinates, mask), math.prod(self.pool)
+        qkv = self.normed(self.qkv(tokens.where(real[..., None], 0)))
+        pooled = cell_means(qkv[..., : self.dim], cells_of(coordinates, real, count), count)
+        mixed = self._both_stages(self.heads(qkv), pooled, mask=None if mask is None else mask[:, None, None])
+        return self.proj(mixed).where(real[..., None], 0)
 
     def mix(self, qkv: Tensor, grid: Grid, positions: Tensor | None = None) -> Tensor:
         prefix = qkv.shape[1] - math.prod(grid)
@@ -149,21 +168,27 @@ class VisualContrastAttention(PositionalMixer, HasKernels):
         q, k, v = (split_heads(part, self.num_heads) for part in parts)
         if positions is not None:
             q, k = (split_heads(rotated(part, positions, self.num_heads), self.num_heads) for part in parts[:2])
-        pooled = self._pooled(queries, grid)
+        mixed = self._both_stages([q, k, v], self._pooled(queries, grid), grid, positions)
+        return mixed if self.local is None else mixed + convolve_tokens(self.local, values, grid)
+
+    def _both_stages(
+        self, qkv: list[Tensor], pooled: Tensor, grid: Grid = (), positions: Tensor | None = None,
+        mask: Tensor | None = None,
+    ) -> Tensor:  # fmt: skip
+        q, k, v = qkv
         contrast = self._contrast_tokens(pooled, grid, positions)
         if self.stage1 is None:
             pooled = self._at_centres(pooled, grid, positions)
-            summary = F.scaled_dot_product_attention(split_heads(pooled, self.num_heads), k, v)
+            summary = F.scaled_dot_product_attention(split_heads(pooled, self.num_heads), k, v, mask)
         else:
             lam, gain = self.stage1()
-            summary = plain.summarise(contrast, k, v, lam, gain, self.stage1_scale)
+            summary = plain.summarise(contrast, k, v, lam, gain, self.stage1_scale, mask)
         if self.stage2 is None:
             heads = F.scaled_dot_product_attention(q, contrast.chunk(2, dim=-2)[0], summary, scale=self.stage2_scale)
         else:
             lam, gain = self.stage2()
             heads = plain.read_out(q, contrast, summary, lam, gain, self.stage2_scale, self.joint)
-        mixed = join_heads(heads)
-        return mixed if self.local is None else mixed + convolve_tokens(self.local, values, grid)
+        return join_heads(heads)
 
     def stage1_maps(self, tokens: Tensor, grid: Grid, positions: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """A+, A- and A+ - lambda A- of Stage I, each (batch, heads, cells, tokens)."""
@@ -193,3 +218,15 @@ def _build(site: Site, options: VCAOptions) -> VisualContrastAttention:
     return VisualContrastAttention(
         site.dim, site.num_heads, pool, site.block_index, **options.model_dump(exclude={"pool"})
     )
+
+
+@torch.no_grad()
+def with_projections(site: Site, inputs: list[Any], output: Any, options: dict[str, Any]) -> VisualContrastAttention:
+    """A new layer with copies of trained linear layers: those that make q, k and v, in order, and the output's."""
+    vca: Any = create_attention("vca", site, options)
+    vca.to(output.weight.device, output.weight.dtype)
+    for ours, theirs in ((vca.qkv, inputs), (vca.proj, [output])):
+        ours.weight.copy_(torch.cat([layer.weight for layer in theirs]))
+        biases = [torch.zeros_like(layer.weight[:, 0]) if layer.bias is None else layer.bias for layer in theirs]
+        ours.bias.copy_(torch.cat(biases))
+    return vca

@@ -26,7 +26,8 @@ def contrast_layers(model: Backbone, blocks: Sequence[int] | None) -> dict[int, 
         index: layer
         for index, block in enumerate(model.blocks)
         for layer in block.modules()
-        if isinstance(layer, VisualContrastAttention) and layer.stage1 is not None
+        # One within a stripe has no projections of its own, and never sees the whole image.
+        if isinstance(layer, VisualContrastAttention) and layer.stage1 is not None and hasattr(layer, "qkv")
     }
     if not layers:
         raise UserError(f"This model's attention, {model.config.attention}, has no Stage I contrast to draw.")

@@ -23,12 +23,15 @@ def _subtracts_maps(heads: Tensor) -> bool:
     return torch.compiler.is_compiling() and heads.device.type == "cpu" and heads.dtype == torch.float32
 
 
-def summarise(contrast: Tensor, k: Tensor, v: Tensor, lam: Tensor, gain: Tensor, scale: float) -> Tensor:
+def summarise(
+    contrast: Tensor, k: Tensor, v: Tensor, lam: Tensor, gain: Tensor, scale: float, mask: Tensor | None = None
+) -> Tensor:
     """Stage I. `contrast` holds the n positive tokens and then the n negative ones."""
-    if _subtracts_maps(v):
+    if mask is None and _subtracts_maps(v):
         positive, negative = (contrast * scale @ k.mT).softmax(-1).chunk(2, dim=-2)
         return rms_norm((positive - lam * negative) @ v, gain)
-    positive, negative = at_least_fp32(F.scaled_dot_product_attention(contrast, k, v, scale=scale)).chunk(2, dim=-2)
+    read = F.scaled_dot_product_attention(contrast, k, v, mask, scale=scale)
+    positive, negative = at_least_fp32(read).chunk(2, dim=-2)
     return _norm_heads(positive - lam * negative, gain).to(v.dtype)
 
 
