@@ -16,19 +16,18 @@ from sklearn.datasets import load_digits
 from timm.models.pvt_v2 import PyramidVisionTransformerV2
 from timm.models.swin_transformer import SwinTransformer
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from vca_gen import Site, VisualContrastAttention, swap_attention
 from vca_gen.attention.registry import create_attention
 from vca_gen.models.cost import parameter_count
+from vca_gen.ops.counting import traced_multiply_adds
 
 WIDTH, EPOCHS, BATCHES = 32, 8, 30
 
 
 def size_of(model):
-    with FlopCounterMode(display=False) as counter:
-        copy.deepcopy(model).to("meta").eval()(torch.empty(1, 3, 224, 224, device="meta"))
-    return f"{parameter_count(model) / 1e6:.2f} M, {counter.get_total_flops() / 2e9:.3f} G"
+    count = traced_multiply_adds(copy.deepcopy(model).to("meta").eval(), torch.empty(1, 3, 224, 224, device="meta"))
+    return f"{parameter_count(model) / 1e6:.2f} M, {count / 1e9:.3f} G"
 
 
 def cost():

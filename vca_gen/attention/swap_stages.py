@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from vca_gen.attention.projected import Grid
 from vca_gen.attention.registry import Site
 from vca_gen.attention.vca import VisualContrastAttention, default_pool, with_projections
+from vca_gen.ops.counting import traced_multiply_adds
 from vca_gen.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -64,20 +64,19 @@ def _pvt_block(old: Any, grid: Grid, depth: int, options: dict[str, Any]) -> nn.
     return block
 
 
-def _flops(block: Any, grid: Grid, convert: Converter) -> int:
+def _cost(block: Any, grid: Grid, convert: Converter) -> int:
     traced = copy.deepcopy(block).to("meta", torch.float32).eval()
     image = torch.empty(1, *grid, block.mlp.fc1.in_features, device="meta")
-    with FlopCounterMode(display=False) as counter:
-        traced(image) if convert is _swin_block else traced(image.flatten(1, 2), grid)
-    return counter.get_total_flops()
+    inputs = (image,) if convert is _swin_block else (image.flatten(1, 2), grid)
+    return traced_multiply_adds(traced, *inputs)
 
 
 def _affordable_pool(block: Any, grid: Grid, convert: Converter, options: dict[str, Any]) -> Grid:
     """The largest, up to the usual default, at which the block's multiply-adds grow by no more than 5%."""
-    original, largest = _flops(block, grid, convert), default_pool(grid)
+    original, largest = _cost(block, grid, convert), default_pool(grid)
     for side in range(max(largest), 0, -1):
         pool = tuple(min(side, most) for most in largest)
-        cost = _flops(convert(block, grid, 0, options | {"pool": pool}), grid, convert) / original
+        cost = _cost(convert(block, grid, 0, options | {"pool": pool}), grid, convert) / original
         if cost <= _MOST_COST:
             return pool
     log.warning("On the grid %s, VCA adds %.0f%% to a block's multiply-adds at the least.", grid, 100 * (cost - 1))

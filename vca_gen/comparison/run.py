@@ -266,8 +266,9 @@ def _hold_to_conditions(config: CompareConfig) -> None:
             f"{config.out} is not a comparison, and one would overwrite its {taken[0]}. Choose another --out."
         )
     require_own(path, "The comparison's", "list of conditions", is_json_with("data_path", "val_path", "max_steps"))
-    before = now | (read_json_object(path) if path.exists() and path.stat().st_size else {})
-    if "checksum" in before and sealed(read_json_object(path)) != read_json_object(path):
+    recorded = read_json_object(path) if path.exists() and path.stat().st_size else {}
+    before = now | recorded
+    if "checksum" in recorded and sealed(recorded) != recorded:
         raise UserError(f"{path} is damaged. Delete it if the data, reference and plugins are as they were.")
     # A longer comparison trains every run on, and measures it again.
     if changed := differences(before | {"max_steps": max(before["max_steps"], now["max_steps"])}, now):

@@ -39,8 +39,10 @@ def has_picture_ending(name: str) -> bool:
 
 def looks_like_image(path: str) -> bool:
     """By its ending, or else by its first bytes."""
-    if has_picture_ending(path) or is_unreadable_picture(path):
-        return has_picture_ending(path)
+    if has_picture_ending(path):
+        return True
+    if is_unreadable_picture(path):
+        return False
     try:
         Image.open(path, formats=_FORMATS).close()
     except Exception as error:

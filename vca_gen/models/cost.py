@@ -4,20 +4,14 @@ import math
 
 import torch
 from torch import nn
-from torch.utils.flop_counter import FlopCounterMode
 
 from vca_gen.models.backbone import Backbone
 from vca_gen.models.config import ModelConfig
+from vca_gen.ops.counting import traced_multiply_adds
 
 
 def parameter_count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
-
-
-def _traced(module: nn.Module, *inputs: object) -> int:
-    with FlopCounterMode(display=False) as counter:
-        module(*inputs)
-    return counter.get_total_flops() // 2
 
 
 def multiply_adds(config: ModelConfig) -> int:
@@ -30,9 +24,9 @@ def multiply_adds(config: ModelConfig) -> int:
             torch.empty(1),
             torch.empty(1, dtype=torch.long),
         )
-    total = _traced(model, *example)
+    total = traced_multiply_adds(model, *example)
     for block in model.blocks:
         mixer = block.get_submodule("attn")
         if callable(stated := getattr(mixer, "multiply_adds", None)):
-            total += stated(config.grid) - _traced(mixer, tokens, config.grid)
+            total += stated(config.grid) - traced_multiply_adds(mixer, tokens, config.grid)
     return total

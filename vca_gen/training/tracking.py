@@ -57,10 +57,11 @@ class RunLog:
         from accelerate.tracking import TensorBoardTracker, WandBTracker
 
         self._folder = folder
-        if dropped := [text + b"\n" for text, line in _lines(folder) if not (line and keeps(line["step"]))]:
+        lines = _lines(folder)
+        if dropped := [text + b"\n" for text, line in lines if not (line and keeps(line["step"]))]:
             with (folder / EARLIER_METRICS).open("ab") as file:
                 file.writelines(dropped)
-        _write_metrics(folder, [line for line in read_metrics(folder) if keeps(line["step"])])
+        _write_metrics(folder, [line for _, line in lines if line and keeps(line["step"])])
         self._trackers = []
         if config.tensorboard:
             self._trackers.append(TensorBoardTracker("tensorboard", folder, purge_step=start + 1))

@@ -12,6 +12,10 @@ from vca_gen.models.embeddings import TIME_FEATURES
 _TIME_LAYER = "t_embedder.mlp.0.weight"
 
 
+def block_count(tensors: Mapping[str, Tensor]) -> int:
+    return len({name.split(".")[1] for name in tensors if name.startswith("blocks.")})
+
+
 def is_repa(tensors: Mapping[str, Tensor], flags: Mapping[str, Any]) -> bool:
     return any(name.startswith("projectors.") for name in tensors) or "proj_coeff" in flags
 
@@ -30,7 +34,7 @@ def repa_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
 def from_repa(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """REPA's time runs from the data to the noise, so our velocity is -f(x, 1 - t). Both changes fold into the weights:
     the sine and cosine of w (1 - t) are a fixed mix of those of w t."""
-    early = len({name.split(".")[1] for name in tensors if name.startswith("blocks.")})
+    early = block_count(tensors)
     ours = {}
     for name, tensor in tensors.items():
         if name.startswith("decoder_blocks."):

@@ -18,7 +18,7 @@ from vca_gen.runtime.config_files import merge_options
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.tensor_files import read_foreign_file
 from vca_gen.weights.card import LoadedWeights, ModelCard, WeightsKind
-from vca_gen.weights.forks import block_options, from_repa, is_lightning, is_repa, repa_flags
+from vca_gen.weights.forks import block_count, block_options, from_repa, is_lightning, is_repa, repa_flags
 from vca_gen.weights.own_state_dict import attention_by_names, recorded_config
 
 log = logging.getLogger(__name__)
@@ -140,7 +140,7 @@ def _shape(tensors: dict[str, Tensor], path: Path, known: dict[str, Any]) -> dic
     classes = known["num_classes"] if known.get("num_classes") in (rows, rows - 1) else rows - (rows not in (1000, 1))
     return (
         {
-            "depth": len({name.split(".")[1] for name in tensors if name.startswith("blocks.")}),
+            "depth": block_count(tensors),
             "width": width,
             "num_heads": heads,
             "patch_size": patch,

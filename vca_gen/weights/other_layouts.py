@@ -69,7 +69,8 @@ def _in_diffusers_names(ours: dict[str, Tensor], depth: int) -> dict[str, Tensor
             theirs |= {f"{block}.{at}.{part}": ours[f"blocks.{index}.{name}.{part}"] for name, at in IN_BLOCK.items()}
             packed = ours[f"blocks.{index}.attn.qkv.{part}"].chunk(3)
             theirs |= {f"{block}.attn1.to_{letter}.{part}": each for letter, each in zip("qkv", packed, strict=True)}
-            theirs |= {f"{block}.norm1.emb.{target}": ours[name] for name, target in COPIED.items()}
+    for index in range(depth):
+        theirs |= {f"transformer_blocks.{index}.norm1.emb.{target}": ours[name] for name, target in COPIED.items()}
     return theirs
 
 
