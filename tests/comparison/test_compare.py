@@ -67,3 +67,15 @@ def test_whole_recipes_are_swept_over_rates_and_plotted_against_time(data, tmp_p
     (early, _), (late, _) = variants[3]["runs"][0]["distance_curve"]
     assert 0 < early < late and (tmp_path / "out" / "time.png").exists()
     assert variants[3]["runs"][0]["protocol"]["recipe"]["route"]
+    table = (tmp_path / "out" / "table.md").read_text()
+    assert "against vca@0.01" in table and "share of the time to vca@0.01's last score" in table
+    assert "vca was best at the highest rate tried" in table and (tmp_path / "out" / "rates.png").exists()
+
+
+def test_a_rate_that_diverges_costs_a_sweep_only_itself(data, tmp_path, capsys):
+    arguments = comparison(data, "--variants", "softmax", "--seeds", 0, 1, "--max-skipped-steps", 1)
+    cli(*arguments, "--lrs", 1e-30, 1e-2, 1e30, "--out", "out")
+    summary, table = json.loads((tmp_path / "out" / "comparison.json").read_text()), tmp_path / "out" / "table.md"
+    assert [(each["lr"], len(each["runs"])) for each in summary["variants"]] == [(1e-30, 2), (1e-2, 2)]
+    assert "softmax@1e+30 diverged with seed 0" in table.read_text() and "widen" not in table.read_text()
+    assert "not finite" in refusal(capsys, *arguments, "--lrs", 1e30, "--out", "none-left")

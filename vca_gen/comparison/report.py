@@ -1,109 +1,72 @@
 """A comparison as JSON, a table, plots and sample grids side by side."""
 
 import statistics
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
+from vca_gen.comparison.plots import plot_figures, plot_losses, plot_race, plot_rates
+from vca_gen.comparison.race import share_of_time
+from vca_gen.comparison.variants import Variant, at_best_rates, by_seed
 from vca_gen.data.classes import caption
-from vca_gen.evaluation.report import distance_key, mean_and_spread
+from vca_gen.evaluation.report import mean_and_spread
 from vca_gen.generation.grid import draw_grid, save_picture
 from vca_gen.generation.pipeline import Pipeline
 from vca_gen.runtime.errors import side_job
 from vca_gen.runtime.files import write_json, write_text
-from vca_gen.runtime.plots import figure
 from vca_gen.runtime.tables import markdown_table
 
-Variant = dict[str, Any]
 _MOST_CLASSES = 10
-REPORT_FILES = ("table.md", "comparison.json", "comparison.png", "curves.png", "grids.png", "time.png")
-# Between a variant's name and its learning rate.
-RATE_MARK = "@"
-
-
-def _values(variant: Variant, key: str) -> dict[int, float]:
-    """By seed."""
-    runs = variant["runs"]
-    return {
-        run["seed"]: run["val_loss"] if key == "val_loss" else run["metrics"][distance_key(run["metrics"])]
-        for run in runs
-    }
+REPORT_FILES = ("table.md", "comparison.json", "comparison.png", "curves.png", "grids.png", "time.png", "rates.png")
 
 
 def _paired(variant: Variant, baseline: Variant, key: str) -> str:
     """The difference within each seed, in which what the pair shares cancels."""
     if variant is baseline:
         return "-"
-    base = _values(baseline, key)
-    gaps = [value - base[seed] for seed, value in _values(variant, key).items()]
+    base = by_seed(baseline, key)
+    gaps = [value - base[seed] for seed, value in by_seed(variant, key).items()]
     return f"{statistics.fmean(gaps):+.3g}" + (f" ± {statistics.stdev(gaps):.2g}" if len(gaps) > 1 else "")
 
 
-def _best_rates(variants: list[Variant]) -> set[str]:
-    """Of each variant that was trained at several rates, the one of least mean distance."""
-    ranked = sorted(variants, key=lambda variant: -statistics.fmean(_values(variant, "distance").values()))
-    return set(
-        {each["name"].rpartition(RATE_MARK)[0]: each["name"] for each in ranked if RATE_MARK in each["name"]}.values()
-    )
+def _is_timed(variants: list[Variant]) -> bool:
+    return all(run.get("distance_curve") for variant in variants for run in variant["runs"])
+
+
+def _race(variant: Variant, baseline: Variant) -> str:
+    base = by_seed(baseline, "distance_curve")
+    pairs = [(curve, base[seed]) for seed, curve in by_seed(variant, "distance_curve").items()]
+    return "-" if variant is baseline else share_of_time(pairs)
 
 
 def _table(variants: list[Variant], distance: str) -> str:
-    against = f"against {variants[0]['name']}"
-    header = [
-        "variant",
-        "seeds",
-        "held-out loss",
-        against,
-        distance,
-        against,
-        "M parameters",
-        "G multiply-adds",
-        "images/s",
-        "GiB",
-    ]
-    rows, best = [], _best_rates(variants)
+    best, timed = at_best_rates(variants), _is_timed(variants)
+    baseline, swept = best[0], len(best) < len(variants)
+    against = f"against {baseline['name']}"
+    header = ["variant", "seeds", "held-out loss", against, distance, against]
+    header += [f"share of the time to {baseline['name']}'s last score"] * timed
+    rows = []
     for variant in variants:
-        row = [variant["name"] + " (best rate)" * (variant["name"] in best), len(variant["runs"])]
+        row = [variant["name"] + " (best rate)" * (swept and variant in best), len(variant["runs"])]
         for key in ("val_loss", "distance"):
-            row += [mean_and_spread(list(_values(variant, key).values())), _paired(variant, variants[0], key)]
+            row += [mean_and_spread(list(by_seed(variant, key).values())), _paired(variant, baseline, key)]
+        row += [_race(variant, baseline)] if timed else []
         row += [f"{variant['parameters'] / 1e6:.2f}", f"{variant['multiply_adds'] / 1e9:.3g}"]
         rows.append([*row, f"{variant['images_per_second']:,.0f}", f"{variant['peak_gib']:.3g}"])
-    return markdown_table(header, rows)
+    return markdown_table([*header, "M parameters", "G multiply-adds", "images/s", "GiB"], rows)
 
 
-def _plot(variants: list[Variant], distance: str, path: Path) -> None:
-    names = [variant["name"] for variant in variants]
-    costs = {
-        "M parameters": ("parameters", 1e6),
-        "G multiply-adds": ("multiply_adds", 1e9),
-        "training images/s": ("images_per_second", 1),
-        "peak GiB": ("peak_gib", 1),
-    }
-    with figure(path, 2, 3, panel=(4.2, 1.4 + 0.2 * len(names))) as panels:
-        for axes, key, title in zip(panels, ("val_loss", "distance"), ("held-out loss", distance), strict=False):
-            for row, variant in enumerate(variants):
-                values = list(_values(variant, key).values())
-                axes.plot(values, [row] * len(values), "o", color="C0", alpha=0.6)
-            axes.set_title(f"{title}\none dot a seed", fontsize=10)
-        for axes, (title, (key, unit)) in zip(panels[2:], costs.items(), strict=True):
-            axes.barh(range(len(names)), [variant[key] / unit for variant in variants])
-            axes.set_title(title, fontsize=10)
-        for axes in panels:
-            axes.locator_params(axis="x", nbins=4)
-            axes.set_yticks(range(len(names)), names)
-            axes.set_ylim(len(names) - 0.5, -0.5)
-
-
-def _plot_curves(variants: list[Variant], path: Path, curve: str, xlabel: str, ylabel: str) -> None:
-    with figure(path) as (axes,):
-        for number, variant in enumerate(variants):
-            for run in variant["runs"]:
-                label = variant["name"] if run is variant["runs"][0] else None
-                style = {"color": f"C{number}", "linestyle": "-" if number < 10 else "--", "marker": "."}
-                axes.plot(*zip(*run[curve], strict=True), label=label, **style)
-        axes.set(xlabel=xlabel, ylabel=ylabel)
-        axes.legend(fontsize="small")
+def _notes_on_the_sweep(variants: list[Variant], diverged: list[dict[str, Any]]) -> list[str]:
+    notes = [f"{each['name']} diverged with seed {each['seed']}, and is left out." for each in diverged]
+    for best in at_best_rates(variants):
+        tried = [each["lr"] for each in (*variants, *diverged) if each.get("recipe", "") == best.get("recipe")]
+        if len(tried) > 1 and best["lr"] in (min(tried), max(tried)):
+            end = "lowest" if best["lr"] == min(tried) else "highest"
+            notes.append(f"{best['recipe']} was best at the {end} rate tried, so widen --lrs before you trust it.")
+    return notes
 
 
 def _grids(variants: list[Variant], cfg_scale: float, sampling: dict[str, Any], path: Path) -> None:
@@ -129,15 +92,20 @@ def write_report(summary: dict[str, Any], folder: Path, cfg_scale: float, sampli
         f"{variants[0]['model']}, {protocol['step']} steps at batch {summary['batch']}. Speed and memory on "
         f"{summary['device']}. ± is the standard deviation over seeds.\n\n{_table(variants, protocol['name'])}\n"
     )
+    table += "".join(f"\n{note}\n" for note in _notes_on_the_sweep(variants, summary.get("diverged", [])))
     write_json(folder / "comparison.json", summary)
     write_text(folder / "table.md", table)
-    with side_job("comparison.png"):
-        _plot(variants, protocol["name"], folder / "comparison.png")
-    with side_job("curves.png"):
-        _plot_curves(variants, folder / "curves.png", "val_curve", "step", "held-out loss")
-    if all(run["distance_curve"] for variant in variants for run in variant["runs"]):
-        with side_job("time.png"):
-            _plot_curves(variants, folder / "time.png", "distance_curve", "seconds of training", "Fréchet distance")
-    with side_job("grids.png"):
-        _grids(variants, cfg_scale, sampling, folder / "grids.png")
-    return f"{table}\nWrote {', '.join(name for name in REPORT_FILES if (folder / name).exists())} in {folder}"
+    # A sweep's other rates would bury the lines that matter.
+    best, distance = at_best_rates(variants), protocol["name"]
+    pictures: dict[str, Callable[[Path], None]] = {
+        "comparison.png": partial(plot_figures, variants, distance),
+        "curves.png": partial(plot_losses, best),
+        "grids.png": partial(_grids, best, cfg_scale, sampling),
+    }
+    pictures |= {"time.png": partial(plot_race, best)} if _is_timed(variants) else {}
+    pictures |= {"rates.png": partial(plot_rates, variants, distance)} if len(best) < len(variants) else {}
+    for name, draw in pictures.items():
+        with side_job(name):
+            draw(folder / name)
+    written = ["table.md", "comparison.json", *(name for name in pictures if (folder / name).exists())]
+    return f"{table}\nWrote {', '.join(written)} in {folder}"

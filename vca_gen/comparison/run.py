@@ -4,6 +4,7 @@ import functools
 import gc
 import json
 import logging
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,7 +14,9 @@ from pydantic import BeforeValidator, Field, PositiveFloat
 from vca_gen.attention.registry import list_attentions, options_by_mixer
 from vca_gen.bench.contenders import our_training_step
 from vca_gen.bench.timing import measure
-from vca_gen.comparison.report import RATE_MARK, REPORT_FILES, write_report
+from vca_gen.comparison.race import distance_over_time
+from vca_gen.comparison.report import REPORT_FILES, write_report
+from vca_gen.comparison.variants import RATE_MARK
 from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.data.latent_cache import is_cache
 from vca_gen.data.npz import holds_our_samples, writing_images
@@ -22,12 +25,12 @@ from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.evaluation.config import EvaluateConfig
 from vca_gen.evaluation.evaluate import evaluate
 from vca_gen.evaluation.reference import load_reference
-from vca_gen.metrics.features import METRIC_NAMES, FeatureConfig, load_extractor
+from vca_gen.metrics.features import FeatureConfig, load_extractor
 from vca_gen.models.backbone import empty_model
 from vca_gen.models.config import shape_of
 from vca_gen.models.cost import multiply_adds, parameter_count
 from vca_gen.runtime.config_files import lay_over, merge, settings_from_file, shipped_configs
-from vca_gen.runtime.errors import UserError, suggestion
+from vca_gen.runtime.errors import Diverged, UserError, suggestion
 from vca_gen.runtime.files import read_json_object, sealed, sha256_of, write_json
 from vca_gen.runtime.limits import BatchSize, SampleCount, SamplingSteps, Seed
 from vca_gen.runtime.outputs import is_json_with, keep_out_of, require_own
@@ -122,8 +125,32 @@ def _variant_settings(config: CompareConfig) -> dict[str, dict[str, Any]]:
         raise UserError(f"No variant has the option '{min(unused)}'.")
     if "score_every" in config.model_fields_set and not config.score_ref:
         variants = {name: own | {"score_ref": config.reference} for name, own in variants.items()}
-    rates = {f"{name}{RATE_MARK}{lr:g}": own | {"lr": lr} for name, own in variants.items() for lr in config.lrs}
-    return rates or variants
+    return variants
+
+
+@dataclass
+class _Entry:
+    """One variant at one learning rate."""
+
+    name: str
+    recipe: str
+    settings: dict[str, Any]
+    seeds: list[int]
+    runs: list[dict[str, Any]] = field(default_factory=list)
+    diverged_with: int | None = None
+
+    def described(self) -> dict[str, Any]:
+        swept = {"recipe": self.recipe, "lr": self.settings["lr"]} if self.name != self.recipe else {}
+        return {"name": self.name} | swept
+
+
+def _entries(config: CompareConfig) -> list[_Entry]:
+    entries, seeds = [], list(dict.fromkeys(config.seeds))
+    for number, (recipe, own) in enumerate(_variant_settings(config).items()):
+        rates = {f"{recipe}{RATE_MARK}{lr:g}": lay_over(own, {"lr": lr}) for lr in config.lrs} or {recipe: own}
+        its_seeds = seeds if number < len(config.variants) else seeds[:1]
+        entries += [_Entry(name, recipe, settings, its_seeds) for name, settings in rates.items()]
+    return entries
 
 
 def _score(run: Path, config: CompareConfig) -> dict[str, Any]:
@@ -152,16 +179,6 @@ def _earlier_score(path: Path) -> dict[str, Any]:
     return result if sealed(result) == result else {}
 
 
-def _distance_over_time(run: Path, batch_size: int) -> list[tuple[float, float]]:
-    """The periodic score, against the seconds that the steps before it took. Monitors and saves are not counted."""
-    curve, seconds, step = [], 0.0, 0
-    for line in read_metrics(run):
-        seconds += (line["step"] - step) * batch_size / max(line["images_per_second"], 0.05)
-        step = line["step"]
-        curve += [(seconds, value) for key, value in line.items() if key.rpartition("_")[0] in METRIC_NAMES.values()]
-    return curve
-
-
 def _train_and_score(folder: Path, settings: dict[str, Any], seed: int, config: CompareConfig) -> dict[str, Any]:
     if current_processes().device.type == "cuda":
         torch.compiler.reset()  # Dynamo allows each function only a few variants.
@@ -176,7 +193,7 @@ def _train_and_score(folder: Path, settings: dict[str, Any], seed: int, config: 
         "run": str(run),
         "val_loss": curve[-1][1],
         "val_curve": curve,
-        "distance_curve": _distance_over_time(run, RunConfig.parse(settings).global_batch_size),
+        "distance_curve": distance_over_time(run, RunConfig.parse(settings).global_batch_size),
         "metrics": result["metrics"],
         "protocol": result["protocol"],
     }
@@ -204,12 +221,17 @@ def _costs(run: Path, settings: RunConfig) -> dict[str, Any]:
     return counts | {"images_per_second": 1000 * size / milliseconds, "peak_gib": peak / 2**30}
 
 
-def _report(runs: dict[str, list[dict[str, Any]]], variants: dict[str, dict[str, Any]], config: CompareConfig) -> str:
-    rows = []
-    for name, settings in variants.items():
-        log.info("Timing %s", name)
-        rows.append({"name": name, **_costs(Path(runs[name][0]["run"]), RunConfig.parse(settings)), "runs": runs[name]})
+def _report(entries: list[_Entry], config: CompareConfig) -> str:
+    rows, diverged = [], []
+    for entry in entries:
+        if entry.diverged_with is not None:
+            diverged.append(entry.described() | {"seed": entry.diverged_with})
+            continue
+        log.info("Timing %s", entry.name)
+        costs = _costs(Path(entry.runs[0]["run"]), RunConfig.parse(entry.settings))
+        rows.append(entry.described() | costs | {"runs": entry.runs})
     summary = {"device": device_name(current_processes().device), "batch": config.global_batch_size, "variants": rows}
+    summary |= {"diverged": diverged}
     return write_report(
         summary, config.out, config.cfg_scale if config.label_dropout else 1, config.part(SamplerConfig)
     )
@@ -278,12 +300,18 @@ def _hold_to_conditions(config: CompareConfig) -> None:
 
 def compare(config: CompareConfig) -> str:
     config.load_plugins()
-    variants, processes = _variant_settings(config), current_processes()
+    entries, processes = _entries(config), current_processes()
     processes.on_main(lambda: _hold_to_conditions(config))
-    runs: dict[str, list[dict[str, Any]]] = {name: [] for name in variants}
     # Seed by seed, so that an unfinished comparison already holds whole pairs.
-    for number, seed in enumerate(dict.fromkeys(config.seeds)):
-        for name in list(variants)[: len(config.variants) * max(1, len(set(config.lrs))) if number else None]:
-            log.info("== %s, seed %d", name, seed)
-            runs[name].append(_train_and_score(config.out / name, variants[name], seed, config))
-    return processes.on_main(lambda: _report(runs, variants, config)) if config.report else "The runs are done."
+    for seed in dict.fromkeys(config.seeds):
+        for entry in (each for each in entries if seed in each.seeds and each.diverged_with is None):
+            log.info("== %s, seed %d", entry.name, seed)
+            try:
+                entry.runs.append(_train_and_score(config.out / entry.name, entry.settings, seed, config))
+            except Diverged as error:
+                # A sweep that is wide enough has a rate that is too high. It must not cost the other rates' results.
+                entry.diverged_with = seed
+                if not any(each.recipe == entry.recipe and each.diverged_with is None for each in entries):
+                    raise
+                log.warning("%s is left out. %s", entry.name, error)
+    return processes.on_main(lambda: _report(entries, config)) if config.report else "The runs are done."

@@ -10,7 +10,7 @@ from torch import Tensor
 from vca_gen.data.autoencoder import PIXELS, Autoencoder
 from vca_gen.diffusion.sampling import SamplerConfig, guided, integrate
 from vca_gen.generation.denoiser import Denoiser
-from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.errors import Diverged, UserError
 from vca_gen.runtime.seeds import derive_seed
 from vca_gen.weights.card import ModelCard
 
@@ -105,7 +105,7 @@ class ImageGenerator:
         field = guided(network, model.family, classes, model.num_classes, self.cfg_scale, self.sampling, self.guide)
         latents = integrate(field, start, draw, self.card.flow, self.sampling, model.family)[:count]
         if not latents.isfinite().all():
-            raise UserError(
+            raise Diverged(
                 "Sampling gave values that are not finite. Try --precision fp32, more steps or less guidance."
             )
         return latents

@@ -1,4 +1,4 @@
-"""The one exception that stands for a user's mistake."""
+"""The exception that stands for a user's mistake."""
 
 import difflib
 import logging
@@ -41,6 +41,10 @@ _OTHER_TOOLS_NAMES = {
 
 class UserError(ValueError):
     """Something the user can mend. The command line prints it without a traceback."""
+
+
+class Diverged(UserError):
+    """A model whose loss, weights or samples are not finite."""
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.errors import Diverged, UserError
 from vca_gen.runtime.files import remove_partial_files
 from vca_gen.weights.card import ModelCard
 from vca_gen.weights.native import checkpoints_in, newest_whole, read_group, read_header, step_of, write_weights
@@ -60,7 +60,7 @@ class Checkpoints:
 
     def save(self, card: ModelCard, state: dict[str, dict[str, Tensor]], training: dict[str, Any], stays: bool) -> Path:
         if not all(tensor.isfinite().all() for tensor in state["raw"].values()):
-            raise UserError(f"The weights at step {card.step} are not finite, so they were not saved. Lower --lr.")
+            raise Diverged(f"The weights at step {card.step} are not finite, so they were not saved. Lower --lr.")
         path = self.folder / f"{card.step:07d}{'' if stays else '.rolling'}.safetensors"
         write_weights(path, card, state, training)
         found = checkpoints_in(self.folder)

@@ -15,7 +15,7 @@ import torch
 
 from vca_gen.data.dataset import Dataset
 from vca_gen.data.images import BrokenImage
-from vca_gen.runtime.errors import UserError, side_job
+from vca_gen.runtime.errors import Diverged, UserError, side_job
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.progress import Progress, on_a_terminal, say
 from vca_gen.training.batches import training_batches
@@ -172,7 +172,7 @@ class Loop:
         if streak >= self.config.max_skipped_steps:
             self.trainer.guard.streak.zero_()
             self._save(stays=False)
-            raise UserError(
+            raise Diverged(
                 f"Stopping at step {self.step}: the last {streak} steps had a loss or gradient that was not finite. "
                 "None touched the weights. Look for NaN in the data, or try a lower --lr, --max-grad-norm or bf16."
             )
