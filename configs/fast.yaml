@@ -2,7 +2,7 @@
 time_sampling: logit-normal
 model_options: {norm: rms, mlp: swiglu, rope: true, qk_norm: true}
 optimizer: muon
-lr: 2e-4
+lr_by_width: 0.15  # A rate of 2e-4 for B, which is 768 wide.
 betas: [0.9, 0.95]
 max_grad_norm: 1
 ema_warmup: true

@@ -14,8 +14,8 @@ GROUPS = {
     "The model": "attention attention_options model_options init_from family num_heads",
     "Reading the data": "labels channels flip exif_rotate skip_broken num_workers vae_precision num_classes "
     "cache_source normalise_latents",
-    "The optimiser": "lr optimizer lr_schedule warmup_steps decay_steps min_lr_ratio betas weight_decay max_grad_norm "
-    "ema_decay ema_warmup global_seed",
+    "The optimiser": "lr lr_by_width optimizer lr_schedule warmup_steps decay_steps min_lr_ratio betas weight_decay "
+    "max_grad_norm ema_decay ema_warmup global_seed",
     "The loss": "objective objective_options label_dropout path_type prediction loss_weight train_eps sample_eps",
     "Recipes that reach a good FID sooner (--config fast sets several)": "time_sampling logit_mean logit_std "
     "time_shift cosine_weight muon_lr_ratio align_teacher align_weight align_block align_until align_spatial "

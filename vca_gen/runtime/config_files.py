@@ -16,7 +16,7 @@ SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.
 
 
 # A later value for one of a pair also drops the other.
-RIVALS = (("max_steps", "epochs"), ("run_dir", "results_dir"), ("ckpt", "samples"))
+RIVALS = (("max_steps", "epochs"), ("lr", "lr_by_width"), ("run_dir", "results_dir"), ("ckpt", "samples"))
 
 
 # libyaml's reader, since PyYAML's own refuses the tab that YAML allows after a colon.
@@ -76,12 +76,17 @@ def merge_options(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, An
     return merge(base | cleared, changes)
 
 
-def lay_over(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
-    """One file or set of flags over another. The later also wins over what says the same in other words."""
+def not_overruled(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """The earlier settings, without those that the later ones give in other words."""
     said = {key for key, value in later.items() if value is not None}
     overruled = {other for pair in RIVALS for one, other in (pair, pair[::-1]) if one in said}
     overruled |= {key.removeprefix("no_") if key.startswith("no_") else f"no_{key}" for key in later}
-    return merge({key: value for key, value in earlier.items() if key not in overruled or key in later}, later)
+    return {key: value for key, value in earlier.items() if key not in overruled or key in later}
+
+
+def lay_over(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
+    """One file or set of flags over another."""
+    return merge(not_overruled(earlier, later), later)
 
 
 def read_config(name: str, children: tuple[Path, ...] = ()) -> dict[str, Any]:

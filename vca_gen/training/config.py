@@ -8,6 +8,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     NonNegativeFloat,
+    PositiveFloat,
     PositiveInt,
     model_validator,
 )
@@ -42,6 +43,8 @@ class RunConfig(PluginConfig, TrackerConfig, MonitorConfig, SpeedConfig, RecipeC
     """The training loss. By default diffusion for DiT and flow for SiT. A plugin may add others."""
     objective_options: dict[str, Any] = {}
     """That objective's options, as name=value."""
+    lr_by_width: PositiveFloat | None = None
+    """In place of --lr: the learning rate is this divided by the model's width, so one value suits every size."""
     align_images: UserPath | None = None
     """Where the images of a latent cache are now, for alignment. By default where they were when it was encoded."""
     init_from: str | None = None
@@ -95,6 +98,7 @@ class RunConfig(PluginConfig, TrackerConfig, MonitorConfig, SpeedConfig, RecipeC
             ),
             "without --score-ref": (not self.score_ref, ["score_every", "score_samples"]),
             "without --init-from": (not self.init_from, ["family", "num_heads"]),
+            "beside --lr-by-width": (bool(self.lr_by_width), ["lr"]),
             "beside --max-steps": (bool(self.max_steps), ["epochs"]),
         }
         for circumstance, (holds, names) in unused.items():

@@ -15,7 +15,7 @@ from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.objective import PLAIN_NAMES, has_flow, objective_options
 from vca_gen.models.config import ModelConfig, model_changes, shape_of
 from vca_gen.recipes.config import RecipeConfig
-from vca_gen.runtime.config_files import merge_options
+from vca_gen.runtime.config_files import merge_options, not_overruled
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import user_path
 from vca_gen.runtime.settings import as_items
@@ -41,13 +41,9 @@ def given_settings(config: TrainConfig) -> dict[str, Any]:
 
 def continue_settings(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     """A resumed run keeps each setting that the new command leaves out."""
-    merged = earlier | now
+    merged = not_overruled(earlier, now) | now
     if earlier and now.get("init_from"):
         merged["init_from"] = earlier.get("init_from")
-    if "epochs" in now and not now.get("max_steps"):
-        merged.pop("max_steps", None)
-    elif now.get("max_steps") and "epochs" not in now:
-        merged.pop("epochs", None)
     return merged
 
 

@@ -46,6 +46,7 @@ class Plan:
             | self.record["settings"]
             | {"vae": card.vae, "image_size": card.image_size}
         )
+        settings |= {"lr": None} if self.config.lr_by_width else {}
         settings["plugin"] = self.config.load_plugins()
         return settings | ({"channels": card.model.in_channels} if card.model.in_channels in (1, 3) else {})
 
@@ -65,6 +66,7 @@ class Plan:
             f"Classes: {names}",
             f"The model sees {' x '.join(map(str, self.examples.shape))}, from {card.image_size} px images.",
             f"Steps {self.step:,} to {self.end:,} at batch {size:,}: {epochs:,.1f} epochs.",
+            f"The learning rate is {self.config.lr:.3g}.",
             "This was a dry run: no run folder was made or changed.",
         ]
         return yaml.safe_dump(self.all_settings(), allow_unicode=True) + "\n" + "\n".join(lines)
@@ -115,6 +117,7 @@ def plan_run(settings: Mapping[str, Any], saved: Saved | None, processes: Proces
     end, given = config.total_steps(len(examples)), planning.given_settings(config)
     config = _with_derived_steps(config, saved, end)
     card = planning.plan_card(config, shape, examples)
+    config = config.replace(lr=config.lr_by_width / card.model.width) if config.lr_by_width else config
     empty_model(card.model)  # A mixer that cannot take an option says so here.
     objective = objective_plan(config, card).build(card.model, config.global_seed)
     if objective.wants_images((saved and saved.card.step) or 0):
