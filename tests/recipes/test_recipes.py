@@ -30,6 +30,7 @@ from scipy import stats
 import vca_gen
 from vca_gen.attention.rotary import grid_positions, rotated
 from vca_gen.diffusion.flow import FlowConfig
+from vca_gen.metrics.features import load_dinov2
 from vca_gen.recipes.config import ObjectivePlan, RecipeConfig
 from vca_gen.recipes.teacher import Teacher
 from vca_gen.training.muon import Muon
@@ -322,3 +323,29 @@ def test_a_result_records_the_recipe_the_guide_and_each_ema_width(data, fast_run
 )
 def test_what_cannot_go_together_is_refused_at_the_start(data, capsys, flags, reason):
     assert reason in refusal(capsys, *train_arguments(data, "run", *flags)) and not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "aligned"),
+    [("SiT-S/2", [], False), ("SiT-B/2", [], True), ("SiT-B/2", ["--align-teacher", "none"], False),
+     ("SiT-S/2", ["--align-teacher", "dinov2"], True)],
+)  # fmt: skip
+def test_fast_aligns_from_size_b_up_unless_told(data, teacher, monkeypatch, capsys, model, flags, aligned):
+    asked = []
+
+    def small_in_its_place(name, flag):
+        asked.append(name)
+        return load_dinov2(str(teacher), flag)
+
+    monkeypatch.setattr("vca_gen.recipes.teacher.load_dinov2", small_in_its_place)
+    cli(*train_arguments(data, "run", "--config", "fast", "--model", model, *flags, "--dry-run"))
+    said = capsys.readouterr().out
+    assert asked == ["facebook/dinov2-base"] * aligned
+    assert ("It is aligned to facebook/dinov2-base." in said) == aligned
+    assert ("so it is not aligned" in said) == (not aligned and not flags)
+
+
+def test_fast_trains_a_narrow_model_as_without_a_teacher(data):
+    flags = ["--config", "fast", "--model", "SiT-Nano/2", "--max-steps", 2]
+    without = train(data, Path("without"), *flags, "--align-teacher", "none")
+    assert same_bits(final_state(train(data, Path("auto"), *flags)), final_state(without))

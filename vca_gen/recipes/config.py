@@ -19,7 +19,9 @@ from vca_gen.runtime.limits import TrainingSteps
 from vca_gen.runtime.seeds import derive_seed
 from vca_gen.runtime.settings import Settings
 
-_TEACHERS = {"none": None, "dinov2": "facebook/dinov2-base"}
+_TEACHERS = {"none": None, "auto": "auto", "dinov2": "facebook/dinov2-base"}
+# That teacher's own width. Size S takes a whole step in less time than the teacher's pass, and REPA was not run on it.
+LEAST_ALIGNED_WIDTH = 768
 
 
 class RecipeConfig(Settings):
@@ -32,7 +34,8 @@ class RecipeConfig(Settings):
     cosine_weight: NonNegativeFloat = 0.0
     """SiT: the weight of a loss on the velocity's direction. LightningDiT has 1."""
     align_teacher: Annotated[str | None, BeforeValidator(lambda name: _TEACHERS.get(str(name).lower(), name))] = None
-    """Align to this DINOv2, a hub id or a folder. dinov2 is facebook/dinov2-base, the published teacher."""
+    """Align to this DINOv2, a hub id or a folder. dinov2 is facebook/dinov2-base, the published teacher. auto is that
+    one for a model of size B or more, and none for a narrower one."""
     align_weight: PositiveFloat = 0.5
     """The weight of the alignment loss."""
     align_block: PositiveInt | None = None
@@ -45,6 +48,11 @@ class RecipeConfig(Settings):
     """Let the middle blocks see one token of each 2 x 2 cell in training."""
     route_until: TrainingSteps | None = None
     """Train densely from this step. By default for the last fifth of the length that the run was first given."""
+
+    def teacher_of(self, model: ModelConfig) -> str | None:
+        if self.align_teacher == "auto":
+            return _TEACHERS["dinov2"] if model.width >= LEAST_ALIGNED_WIDTH else None
+        return self.align_teacher
 
 
 class ObjectivePlan(Settings):
@@ -99,8 +107,8 @@ class ObjectivePlan(Settings):
                 objective = Cosine(objective, self.flow, recipes.cosine_weight)
             if recipes.route:
                 objective = Routing(objective, model.grid, recipes.route_until)
-            if recipes.align_teacher:
-                block, teacher = self._aligned_block(model), Teacher(recipes.align_teacher, model.grid)
+            if teacher_name := recipes.teacher_of(model):
+                block, teacher = self._aligned_block(model), Teacher(teacher_name, model.grid)
                 settings = recipes.align_weight, recipes.align_until, recipes.align_spatial
                 objective = Alignment(objective, teacher, model.width, block, *settings)
         return objective

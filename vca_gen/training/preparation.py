@@ -11,7 +11,7 @@ from vca_gen.diffusion.objective import Objective
 from vca_gen.models.backbone import empty_model
 from vca_gen.models.cost import parameter_count
 from vca_gen.recipes.alignment import Alignment
-from vca_gen.recipes.config import ObjectivePlan, RecipeConfig
+from vca_gen.recipes.config import LEAST_ALIGNED_WIDTH, ObjectivePlan, RecipeConfig
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import check_output
 from vca_gen.runtime.processes import Processes
@@ -52,10 +52,15 @@ class Plan:
 
     def headline(self) -> str:
         model = self.card.model
-        return (
+        line = (
             f"{model.name} with {model.attention} attention, {parameter_count(empty_model(model)):,} parameters, "
             f"on {len(self.examples):,} examples in {len(self.card.class_names):,} class(es)."
         )
+        if teacher := self.config.teacher_of(model):
+            return f"{line} It is aligned to {teacher}."
+        if self.config.align_teacher:
+            return f"{line} It is under {LEAST_ALIGNED_WIDTH} wide, so it is not aligned."
+        return line
 
     def describe(self) -> str:
         card, size = self.card, self.config.global_batch_size
