@@ -24,7 +24,7 @@ EARLY_STEPS, LATE_STEPS = (100, 200, 400), (600, 800, 1000, 1200, END)
 PAPERS = {"max_steps": END, "ema_warmup": True}
 FAST = {"max_steps": END, "config": "fast"}
 SWEEPS = {
-    "adamw": (PAPERS, (3e-3, 6e-3, 1.2e-2)),
+    "adamw": (PAPERS, (1.5e-3, 3e-3, 6e-3, 1.2e-2)),
     "adamw-clipped": (PAPERS | {"betas": [0.9, 0.95], "max_grad_norm": 1}, (1.5e-3, 3e-3, 6e-3, 1.2e-2)),
     "fast": (FAST, (1.2e-3, 0.15 / 64, 4.7e-3)),
 }

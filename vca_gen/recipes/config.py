@@ -20,7 +20,7 @@ from vca_gen.runtime.seeds import derive_seed
 from vca_gen.runtime.settings import Settings
 
 _TEACHERS = {"none": None, "auto": "auto", "dinov2": "facebook/dinov2-base"}
-# That teacher's own width. Size S takes a whole step in less time than the teacher's pass, and REPA was not run on it.
+# That teacher's own width. A step of size S has fewer multiply-adds than its pass, and REPA was not run on S.
 LEAST_ALIGNED_WIDTH = 768
 
 
