@@ -60,7 +60,8 @@ def _seconds_of(work: Iterator[Any]) -> float:
 
 def time_steps(runs: Runs, variants: dict[str, dict[str, Any]]) -> tuple[dict[str, list[Phase]], float]:
     """Each variant's phases under the stored teacher, and the seconds that the real one would add to a step."""
-    phases = [(name, *phase) for name, own in variants.items() for phase in _work_by_phase(runs.settings(own))]
+    settings = {name: runs.settings(own) | {"run_dir": runs.folder / "runs"} for name, own in variants.items()}
+    phases = [(name, *phase) for name in variants for phase in _work_by_phase(settings[name])]
     teacher, rounds = (runs.run_the_real_teacher() for _ in itertools.count()), []
     for _ in Progress(range(_ROUNDS), desc="timing the steps", unit=" rounds"):
         with runs.stored_teacher:
