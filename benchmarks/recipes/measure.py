@@ -14,12 +14,13 @@ from step_times import seconds_until, time_steps
 from vca_gen.comparison.plots import plot_race
 from vca_gen.comparison.race import Curve, share_of_time
 from vca_gen.evaluation.report import mean_and_spread
+from vca_gen.runtime.files import write_json
 from vca_gen.runtime.tables import markdown_table
 
 Settings = dict[str, Any]
 
 SEEDS, TUNING_SEED, END = (0, 1, 2), 3, 1600
-EARLY_STEPS, LATE_STEPS = (100, 200, 400), (600, 800, 1000, 1200, END)
+SCORED_STEPS = (100, 200, 400, 600, 800, 1000, 1200, END)
 # Without a warm-up, the papers' average would still be mostly the initial weights.
 PAPERS = {"max_steps": END, "ema_warmup": True}
 FAST = {"max_steps": END, "config": "fast"}
@@ -29,6 +30,8 @@ SWEEPS = {
     "fast": (FAST, (1.2e-3, 0.15 / 64, 4.7e-3)),
 }
 WHOLE_RECIPES = ("papers", "adamw", "fast")
+# The other variants race only AdamW, whose last distance none reaches before step 600.
+FIRST_SCORED = dict.fromkeys(WHOLE_RECIPES, 100) | {"fast-without-route": 400}
 # Each sampler's steps, and the network calls that they make. The first is the default.
 SOLVERS = (("heun", 250, 500), *((name, steps, steps) for steps in (25, 10) for name in ("dpmpp", "unipc", "euler")))
 
@@ -63,9 +66,17 @@ def variants_against(adamw: Settings) -> dict[str, Settings]:
 def race(runs: Runs, variants: dict[str, Settings]) -> None:
     results = {}
     for name, own in variants.items():
-        steps = EARLY_STEPS * (name in WHOLE_RECIPES) + LATE_STEPS
+        steps = [step for step in SCORED_STEPS if step >= FIRST_SCORED.get(name, 600)]
         results[name] = [runs.trained(name, own, seed, steps) for seed in SEEDS]
     phases, teacher_seconds = time_steps(runs, variants)
+    write_json(
+        runs.folder / "race.json",
+        {
+            "results": results,
+            "teacher_seconds": teacher_seconds,
+            "step_seconds": {name: [phase.seconds for phase in each] for name, each in phases.items()},
+        },
+    )
 
     def curves(name: str, teacher: float = 0.0) -> list[Curve]:
         scores = (distances.items() for _, distances in results[name])
@@ -80,7 +91,8 @@ def race(runs: Runs, variants: dict[str, Settings]) -> None:
             mean_and_spread([loss for loss, _ in results[name]]),
             mean_and_spread(last),
             f"{statistics.fmean(gaps):+.1f} ± {statistics.stdev(gaps):.1f}",
-            *(share_of_time(list(zip(own, curves(rival), strict=True))) for rival in ("papers", "adamw")),
+            share_of_time(list(zip(own, curves("papers"), strict=True))) if name in WHOLE_RECIPES else "",
+            share_of_time(list(zip(own, curves("adamw"), strict=True))),
         ]
 
     header = ["recipe", "run's time", "held-out loss", "distance", "against fast", "time to papers'", "time to adamw's"]
