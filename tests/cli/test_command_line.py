@@ -253,6 +253,17 @@ def test_help_and_version_answer_without_torch(flag):
     assert ("doctor" if flag == "--help" else vca_gen.__version__) in printed
 
 
+def test_a_command_sets_torch_s_modules_aside_and_still_collects_its_own_garbage():
+    code = (
+        "import gc, weakref; from vca_gen.cli.main import main; main(['inspect', '--model', 'SiT-Nano/4']);"
+        "import torch; assert gc.isenabled() and not any(each is vars(torch) for each in gc.get_objects());"
+        "cycle = torch.nn.Module(); cycle.own = [cycle]; seen = weakref.ref(cycle); del cycle;"
+        "main(['inspect', '--model', 'SiT-Nano/4']); gc.collect(); assert seen() is None"
+    )
+    result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert result.returncode == 0 and "error" not in result.stderr, result.stderr
+
+
 @pytest.mark.parametrize(("verb", "first"), [("train", "--data-path"), ("sample", "--ckpt"), ("evaluate", "--ckpt")])
 def test_every_flag_stands_under_a_heading_with_the_most_needed_first(verb, first, capsys):
     with pytest.raises(SystemExit):

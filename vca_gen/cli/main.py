@@ -1,10 +1,12 @@
 """`vca-gen VERB`: dispatches, and turns a user's mistake into one plain message."""
 
+import gc
 import importlib
 import io
 import logging
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 
 from vca_gen import __version__
 from vca_gen.runtime.errors import UserError, suggestion
@@ -36,13 +38,26 @@ class _Messages(logging.Handler):
         say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
 
 
+def _import_verb(verb: str) -> ModuleType:
+    """Torch's modules last as long as the process, and each full collection would walk them all again: while they load,
+    between training steps and at exit. So they are set aside, unless a caller with tensors of its own loaded them."""
+    if "torch" in sys.modules or not gc.isenabled():
+        return importlib.import_module(f"vca_gen.cli.{verb}")
+    gc.disable()
+    try:
+        return importlib.import_module(f"vca_gen.cli.{verb}")
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _dispatch(verb: str, arguments: Sequence[str]) -> None:
     if verb in ("-h", "--help"):
         print("usage: vca-gen VERB [flags]\n", *(f"  {name:10}{text}" for name, text in VERBS.items()), sep="\n")
     elif verb == "--version":
         print(__version__)
     elif verb in VERBS:
-        importlib.import_module(f"vca_gen.cli.{verb}").run(VERBS[verb], arguments)
+        _import_verb(verb).run(VERBS[verb], arguments)
         importlib.import_module("vca_gen.runtime.processes").close_after_success()
     else:
         raise UserError(f"Unknown verb '{verb}'.{suggestion(verb, VERBS)} See vca-gen --help.")

@@ -44,4 +44,5 @@ def serve(channel: Connection, device: str, threads: int, plugins: list[str]) ->
 
 
 if __name__ == "__main__":
+    gc.freeze()  # Spares the collections between trials a walk through all of torch.
     serve(Connection(int(sys.argv[1])), **json.loads(sys.argv[2]))
