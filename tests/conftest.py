@@ -1,3 +1,4 @@
+import gc
 import os
 from unittest import mock
 
@@ -12,6 +13,13 @@ from vca_gen.runtime import plugins
 # One thread each, since the suite runs a worker a core, and subprocesses must round as this one does.
 torch.set_num_threads(1)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def libraries_set_aside():
+    """Otherwise every full collection walks each library that an earlier test imported, for a second or more."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -15,6 +15,7 @@ from vca_gen.cli.main import main
 from vca_gen.weights.native import checkpoints_in
 
 ROOT = Path(__file__).parents[1]
+QUICK_INTERPRETER = ROOT / "tests" / "quick_interpreter.py"
 TINY = ["--vae", "none", "--image-size", 8, "--global-batch-size", 8, "--sample-every", 0, "--lr", 1e-3]
 
 

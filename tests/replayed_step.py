@@ -4,6 +4,8 @@ A trace fixes what a capture fixes: every Python value, every branch, and which 
 learning rate baked into the step, or a read of a loss on the host, fails here as it would on a GPU.
 """
 
+from unittest import mock
+
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -20,7 +22,9 @@ class Traced:
         if self.calls == 1:
             self.function(*inputs)
         elif self.calls == 2:
-            self.function = make_fx(lambda *given: self.function(*given))(*inputs)
+            # A replay never reads the fake tensor that describes each node, and making those is most of a trace's time.
+            with mock.patch("torch.fx.experimental.proxy_tensor.extract_val", lambda *_, **__: None):
+                self.function = make_fx(lambda *given: self.function(*given))(*inputs)
         else:
             with torch.no_grad():
                 self.function(*inputs)

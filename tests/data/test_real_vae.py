@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import cli, finish, logged, start
+from helpers import QUICK_INTERPRETER, cli, finish, logged, start
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
@@ -45,10 +45,11 @@ def test_encode_train_sample_and_evaluate(vae, monkeypatch):
     originals, decoded = torch.from_numpy(originals).permute(0, 3, 1, 2).float(), vae.decode(means)
 
     training = ["train", "--model", "SiT-Nano/2", "--data-path", "cache", "--global-batch-size", 2, "--lr", 1e-3]
+    training += ["--model-options", "depth=2"]
     training += ["--max-steps", 4, "--log-every", 1, "--sample-every", 0, "--precision", "fp32", "--run-dir"]
     cli(*training, "plain")
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    assert "VCA: triton" in finish(start(*training, "fused", "--backend", "triton"))
+    assert "VCA: triton" in finish(start(*training, "fused", "--backend", "triton", "--plugin", QUICK_INTERPRETER))
     assert np.allclose(logged(Path("fused")), logged(Path("plain")), rtol=1e-3)
 
     cli("sample", "plain", "--num-sampling-steps", 2, "--sample-dir", "drawn")

@@ -1,6 +1,7 @@
 """Run by test_kernels.py in a process of its own, since Triton picks its interpreter at import."""
 
 import pytest
+import quick_interpreter  # noqa: F401
 import torch
 from helpers import relative_error
 from kernel_checks import assert_within, block_errors, mixer_errors

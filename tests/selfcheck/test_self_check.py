@@ -7,7 +7,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, cli, final_state, finish, nano, same_bits, start, torchrun, train, train_arguments
+from helpers import (
+    QUICK_INTERPRETER,
+    ROOT,
+    cli,
+    final_state,
+    finish,
+    nano,
+    same_bits,
+    start,
+    torchrun,
+    train,
+    train_arguments,
+)
 
 from vca_gen.models.config import ModelConfig, shape_of
 from vca_gen.ops import backend
@@ -89,7 +101,8 @@ def test_a_hanging_kernel_is_killed_and_the_next_trial_starts_afresh(plant, monk
         assert "cannot take NaN" in trials.run(trial("failing-in-a-whole-step", "step")).problem
 
 
-def test_our_kernels_are_found_right_in_half_precision(plant):
+def test_our_kernels_are_found_right_in_half_precision(plant, monkeypatch):
+    monkeypatch.setattr(plugins, "_LOADED", {str(QUICK_INTERPRETER): ""})
     job = job_of(precision="fp16")
     with worker.Worker(CPU) as trials:
         for tiles in ({"VCA": "joined"}, {"adaLN": "two-rows"}):
