@@ -1,29 +1,29 @@
 """Prints the time of a routed training step over that of a dense one, at 256 tokens and 12 blocks.
 
-Run it as `python benchmarks/measure_routing.py`. One run trains routed and then dense, so both are timed alike.
+Run it as `python benchmarks/measure_routing.py`. The two take turns, each on the path that a long run would choose.
 """
 
-import statistics
-import tempfile
-from pathlib import Path
+from vca_gen.bench.contenders import our_training_step
+from vca_gen.bench.timing import Work, seconds_by_turns
+from vca_gen.models.config import ModelConfig, shape_of
+from vca_gen.recipes.config import ObjectivePlan, RecipeConfig
+from vca_gen.runtime.precision import device_name
+from vca_gen.runtime.processes import Processes, current_processes
+from vca_gen.training.speed import SpeedConfig, choose_path
 
-from measure_scale import write_synthetic_cache
+_MODEL, _STEPS_OF_A_RUN, _ROUNDS = "SiT-S/2", 400_000, 40
 
-from vca_gen.runtime.precision import default_device, device_name
-from vca_gen.training.tracking import read_metrics
-from vca_gen.training.train import train
+
+def _step(route: bool, batch: int, processes: Processes) -> Work:
+    model, plan = ModelConfig.parse(shape_of(_MODEL)), ObjectivePlan(recipes=RecipeConfig(route=route))
+    path = choose_path(SpeedConfig(), model, batch, _STEPS_OF_A_RUN, processes, objective=plan).path
+    return our_training_step(model, batch, SpeedConfig().on_path(path), processes.device, path.tiles, plan)
+
 
 if __name__ == "__main__":
-    device = default_device()
-    batch, window = (256, 50) if device.type == "cuda" else (8, 2)
-    settings = {"model": "SiT-S/2", "global_batch_size": batch, "log_every": window, "sample_every": 0}
-    routing = {"route": True, "route_until": 5 * window, "max_steps": 10 * window}
-    with tempfile.TemporaryDirectory() as scratch:
-        write_synthetic_cache(Path(scratch), 100_000)
-        run = train(settings | routing | {"data_path": scratch, "run_dir": f"{scratch}/run"})
-        rates = [line["images_per_second"] for line in read_metrics(run)]
-    # The first window of each half holds its compilation.
-    routed, dense = statistics.median(rates[1:5]), statistics.median(rates[6:])
-    print(
-        f"{device_name(device)}, SiT-S/2, batch {batch}: a routed step takes {dense / routed:.2f} of a dense one's time"
-    )
+    processes = current_processes()
+    batch = 256 if processes.device.type == "cuda" else 8
+    steps = [_step(route, batch, processes) for route in (True, False)]
+    routed, dense = seconds_by_turns(steps, _ROUNDS, processes.device)
+    setting = f"{device_name(processes.device)}, {_MODEL}, batch {batch}"
+    print(f"{setting}: a routed step takes {routed / dense:.2f} of a dense one's time")

@@ -4,7 +4,7 @@ import pytest
 import torch
 from helpers import cli
 
-from vca_gen.bench.timing import measure
+from vca_gen.bench.timing import measure, seconds_by_turns
 
 
 def test_peak_memory_counts_what_is_held_and_what_passes():
@@ -20,6 +20,14 @@ def test_a_time_is_that_of_one_call(monkeypatch):
     monkeypatch.setattr("vca_gen.bench.timing.time.perf_counter", lambda: clock[0])
     timing = measure(lambda: lambda: clock.insert(0, clock[0] + 0.004), torch.device("cpu"), 0.02)
     assert timing.milliseconds == pytest.approx(4)
+
+
+def test_a_ratio_taken_by_turns_survives_a_slow_start_and_a_machine_that_slows_down(monkeypatch):
+    now, slowness = [0.0], iter([50] + [1] * 9 + [3] * 12)
+    monkeypatch.setattr("vca_gen.bench.timing.time.perf_counter", lambda: sum(now))
+    works = [lambda cost=cost: now.append(cost * next(slowness)) for cost in (0.6, 1)]
+    cheap, dear = seconds_by_turns(works, 11, torch.device("cpu"))
+    assert cheap / dear == pytest.approx(0.6)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="a GPU would compile every contender")

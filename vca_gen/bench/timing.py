@@ -5,10 +5,12 @@ import itertools
 import os
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+
+from vca_gen.runtime.progress import Progress
 
 Work = Callable[[], object]
 # Compiling, tuning and graph capture are over by then.
@@ -64,6 +66,13 @@ def measure(prepare: Callable[[], Work], device: torch.device, seconds: float) -
     calls = max(1, round(seconds / _seconds_each(work, _CALLS_BEFORE_TIME, device)))
     median = statistics.median(_seconds_each(work, calls, device) for _ in range(_REPEATS))
     return Timing(1000 * median, peak)
+
+
+def seconds_by_turns(works: Sequence[Work], rounds: int, device: torch.device) -> list[float]:
+    """The median time of each. A machine's speed drifts, and works that take turns all meet the same drift."""
+    turns = Progress(range(rounds), desc="timing", unit=" rounds")
+    times = [[_seconds_each(work, 1, device) for work in works] for _ in turns]
+    return [statistics.median(own) for own in zip(*times, strict=True)]
 
 
 def matrix_rate(device: torch.device, dtype: torch.dtype, seconds: float) -> float:
