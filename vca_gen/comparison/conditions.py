@@ -1,0 +1,83 @@
+"""What must stay the same for all of a comparison's runs, whenever they were made."""
+
+from pathlib import Path
+
+import torch
+
+from vca_gen.comparison.config import CompareConfig
+from vca_gen.comparison.report import REPORT_FILES
+from vca_gen.data.dataset import CONTENT, Dataset
+from vca_gen.data.latent_cache import is_cache
+from vca_gen.data.npz import holds_our_samples, writing_images
+from vca_gen.evaluation.reference import load_reference
+from vca_gen.metrics.features import load_extractor
+from vca_gen.models.config import shape_of
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.files import read_json_object, sealed, write_json
+from vca_gen.runtime.outputs import is_json_with, keep_out_of, require_own
+from vca_gen.runtime.processes import current_processes
+from vca_gen.runtime.progress import Progress
+from vca_gen.runtime.settings import differences
+from vca_gen.training import planning
+from vca_gen.training.identity import PLUGINS, describe_start
+
+
+def _write_held_out(held_out: Dataset, path: Path) -> None:
+    """A held-out share has no folder of its own, so its images are written out to serve as the reference."""
+    size, labels = held_out.image_size, torch.zeros(len(held_out), dtype=torch.long)
+    if held_out.autoencoder is None:
+        raise UserError("The held-out data is a cache, so the distance needs --ref.")
+    with writing_images(path, labels, size, size) as append:
+        for index in Progress(range(len(held_out)), desc="writing the held-out images", delay=2, leave=False):
+            append(held_out.read_batch([index], [False])[0])
+
+
+def hold_to_conditions(config: CompareConfig) -> None:
+    """Tries now what scoring will need, and refuses to set new runs beside ones that were measured otherwise."""
+    if config.attention != "vca" or config.global_seed:
+        raise UserError("compare takes its mixers from --variants and its seeds from --seeds.")
+    if not (config.val_path or config.val_share):
+        raise UserError("compare needs held-out data. Give --val-path or --val-share.")
+    if config.ref is None and is_cache(config.val_path or config.data_path):
+        raise UserError(
+            "The held-out data is a cache, so the distance needs --ref: the held-out images or their statistics."
+        )
+    start = planning.load_start(config)
+    config = planning.inherit(config, start.card) if start else config
+    config.resolved(start.card.model.family if start else shape_of(config.model)["family"], in_pixels=False)
+    (examples, held_out), ref = planning.open_data(config), config.reference
+    assert held_out is not None
+    if config.val_share and not config.ref and not (config.out / "conditions.json").exists():
+        require_own(Path(ref), "The comparison's", "set of images", holds_our_samples)
+        _write_held_out(held_out, Path(ref))
+    extractor = load_extractor(config, current_processes().device)
+    origin = load_reference(ref, extractor, config, examples.image_size).origin
+    now = {
+        "data_path": examples.identity["data_path"],
+        "val_path": held_out.identity["data_path"],
+        "val_samples": config.val_samples,
+        "val_share": config.val_share,
+        "the content of data_path": examples.identity[CONTENT],
+        "the content of val_path": held_out.identity[CONTENT],
+        f"the content of {ref}": origin["sha256"] or origin["listing"],
+        f"the images of {ref}": origin.get("content"),
+        f"the weights of {config.features}": extractor.identity["weights"],
+        "the weights of init_from": start and describe_start(start)["weights"],
+        PLUGINS: config.plugin_digests(),
+        "max_steps": config.total_steps(len(examples)),
+    }
+    path = config.out / "conditions.json"
+    keep_out_of(config.out, "--out", [config.data_path, config.val_path, ref])
+    if not path.exists() and (taken := [name for name in REPORT_FILES if (config.out / name).exists()]):
+        raise UserError(
+            f"{config.out} is not a comparison, and one would overwrite its {taken[0]}. Choose another --out."
+        )
+    require_own(path, "The comparison's", "list of conditions", is_json_with("data_path", "val_path", "max_steps"))
+    recorded = read_json_object(path) if path.exists() and path.stat().st_size else {}
+    before = now | recorded
+    if "checksum" in recorded and sealed(recorded) != recorded:
+        raise UserError(f"{path} is damaged. Delete it if the data, reference and plugins are as they were.")
+    # A longer comparison trains every run on, and measures it again.
+    if changed := differences(before | {"max_steps": max(before["max_steps"], now["max_steps"])}, now):
+        raise UserError(f"Cannot continue {config.out}: {'; '.join(changed)}. Choose another --out.")
+    write_json(path, sealed(before | now))

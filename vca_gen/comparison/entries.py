@@ -1,0 +1,86 @@
+"""What a comparison trains: each variant's settings, at each learning rate."""
+
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from vca_gen.attention.registry import list_attentions, options_by_mixer
+from vca_gen.comparison.config import CompareConfig
+from vca_gen.comparison.variants import RATE_MARK
+from vca_gen.runtime.config_files import lay_over, merge, settings_from_file, shipped_configs
+from vca_gen.runtime.errors import UserError, suggestion
+from vca_gen.runtime.settings import as_items
+from vca_gen.training.config import RunConfig
+
+log = logging.getLogger(__name__)
+# A variant's file may be a whole recipe, but a comparison means nothing unless these are the same for all.
+_ALWAYS_SHARED = ("data_path", "labels", "val_path", "val_labels", "val_share", "val_samples", "max_steps", "epochs")
+
+
+def _variant(name: str) -> tuple[str, dict[str, Any]]:
+    """A folder name, and the training settings that make the variant."""
+    shipped = {key.removeprefix("attention/"): path for key, path in shipped_configs().items() if "attention/" in key}
+    if all(part in list_attentions() for part in name.split(",")):
+        return name, {"attention": name}
+    if name in shipped_configs() and not Path(name).is_file():
+        return name.rpartition("/")[2], settings_from_file(name, RunConfig)
+    if name.removeprefix("attention/") in shipped or Path(name).is_file():
+        path = shipped.get(name.removeprefix("attention/"), Path(name))
+        return path.stem, settings_from_file(str(path), RunConfig)
+    raise UserError(
+        f"The variant '{name}' is no mixer, shipped ablation or file.{suggestion(name, [*list_attentions(), *shipped])}"
+    )
+
+
+def _variant_settings(config: CompareConfig) -> dict[str, dict[str, Any]]:
+    """All are checked before the first one trains."""
+    shared = config.model_dump(
+        exclude_unset=True, include=RunConfig.model_fields.keys() - {"attention", "attention_options"}
+    )
+    variants, used = {}, set()
+    for name, own in map(_variant, [*config.variants, *config.single_seed_variants]):
+        if name in variants:
+            raise UserError(f"Two variants are named '{name}'. Give each its own name.")
+        mixers = as_items(own.get("attention", "vca"))
+        known = options_by_mixer(mixers, {})
+        # A shared option goes to the variants that have it, under the mixer's name, so that a variant's own wins.
+        options = {
+            mixer: {key: value for key, value in config.attention_options.items() if key in known[mixer]}
+            for mixer in known
+        }
+        options = merge(options, {mixer: config.attention_options.get(mixer, {}) for mixer in known})
+        used |= {*known, *(key for each in known.values() for key in each)}
+        own = {key: value for key, value in own.items() if key not in _ALWAYS_SHARED}
+        variants[name] = lay_over(shared | {"attention": "vca", "attention_options": options}, own)
+        options_by_mixer(mixers, RunConfig.parse(variants[name]).attention_options)
+    if unused := config.attention_options.keys() - used - set(list_attentions()):
+        raise UserError(f"No variant has the option '{min(unused)}'.")
+    if "score_every" in config.model_fields_set and not config.score_ref:
+        variants = {name: own | {"score_ref": config.reference} for name, own in variants.items()}
+    return variants
+
+
+@dataclass
+class Entry:
+    """One variant at one learning rate."""
+
+    name: str
+    recipe: str
+    settings: dict[str, Any]
+    seeds: list[int]
+    runs: list[dict[str, Any]] = field(default_factory=list)
+    diverged_with: int | None = None
+
+    def described(self) -> dict[str, Any]:
+        swept = {"recipe": self.recipe, "lr": self.settings["lr"]} if self.name != self.recipe else {}
+        return {"name": self.name} | swept
+
+
+def entries_of(config: CompareConfig) -> list[Entry]:
+    entries, seeds = [], list(dict.fromkeys(config.seeds))
+    for number, (recipe, own) in enumerate(_variant_settings(config).items()):
+        rates = {f"{recipe}{RATE_MARK}{lr:g}": lay_over(own, {"lr": lr}) for lr in config.lrs} or {recipe: own}
+        its_seeds = seeds if number < len(config.variants) else seeds[:1]
+        entries += [Entry(name, recipe, settings, its_seeds) for name, settings in rates.items()]
+    return entries
