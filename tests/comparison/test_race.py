@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from vca_gen.comparison.race import share_of_time, time_to_reach
+from vca_gen.comparison.race import seconds_at_each, share_of_time, time_to_reach
 
 
 def falling(speed):
@@ -36,3 +36,18 @@ def test_a_recipe_that_falls_twice_as_fast_needs_half_the_time(speeds, said):
 def test_a_baseline_is_not_charged_for_standing_still():
     stalled = [*falling(1), (20, 90), (40, 90)]
     assert share_of_time([(falling(2), stalled)]) == "0.50"
+
+
+@pytest.mark.parametrize("baseline", [[(10, 90)], [(5, 80), (10, 90)]])
+def test_no_share_is_given_of_a_time_that_is_itself_only_a_bound(baseline):
+    assert share_of_time([(falling(2), baseline)]).startswith("unknown")
+
+
+@pytest.mark.parametrize("every", [1, 2, 5, 10])
+def test_compiling_is_left_out_of_a_run_s_time(every):
+    steady = np.array([0.5] * 40 + [1.0] * 20)
+    taken = steady.copy()
+    taken[[0, 2, 20, 40]] += 300  # A start and its graph capture, a resume, and the end of routing.
+    ends = range(every, 61, every)
+    lines = [{"step": end, "images_per_second": 8 * every / taken[end - every : end].sum()} for end in ends]
+    assert seconds_at_each(lines, 8, {0, 20, 40}) == pytest.approx(steady.cumsum()[every - 1 :: every])

@@ -33,7 +33,9 @@ from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.metrics.features import load_dinov2
 from vca_gen.recipes.config import ObjectivePlan, RecipeConfig
 from vca_gen.recipes.teacher import Teacher
+from vca_gen.runtime.processes import current_processes
 from vca_gen.training.muon import Muon
+from vca_gen.training.preparation import plan_run
 from vca_gen.training.recipe import Recipe
 from vca_gen.weights import posthoc
 
@@ -349,3 +351,12 @@ def test_fast_trains_a_narrow_model_as_without_a_teacher(data):
     flags = ["--config", "fast", "--model", "SiT-Nano/2", "--max-steps", 2]
     without = train(data, Path("without"), *flags, "--align-teacher", "none")
     assert same_bits(final_state(train(data, Path("auto"), *flags)), final_state(without))
+
+
+@pytest.mark.parametrize(("width", "recorded"), [(64, None), (768, "facebook/dinov2-base")])
+def test_a_card_records_the_teacher_that_auto_chose(data, teacher, monkeypatch, width, recorded):
+    monkeypatch.setattr("vca_gen.recipes.teacher.load_dinov2", lambda _, flag: load_dinov2(str(teacher), flag))
+    settings = {"model": "SiT-Nano/4", "model_options": {"width": width}, "vae": "none", "image_size": 8}
+    settings |= {"data_path": data, "align_teacher": "auto", "align_spatial": True}
+    recipe = plan_run(settings, None, current_processes()).card.recipe
+    assert recipe == ({"align_teacher": recorded, "align_spatial": True} if recorded else {})

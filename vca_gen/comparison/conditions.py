@@ -1,10 +1,12 @@
 """What must stay the same for all of a comparison's runs, whenever they were made."""
 
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from vca_gen.comparison.config import CompareConfig
+from vca_gen.comparison.entries import Entry
 from vca_gen.comparison.report import REPORT_FILES
 from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.data.latent_cache import is_cache
@@ -19,6 +21,7 @@ from vca_gen.runtime.processes import current_processes
 from vca_gen.runtime.progress import Progress
 from vca_gen.runtime.settings import differences
 from vca_gen.training import planning
+from vca_gen.training.config import RunConfig
 from vca_gen.training.identity import PLUGINS, describe_start
 
 
@@ -32,7 +35,23 @@ def _write_held_out(held_out: Dataset, path: Path) -> None:
             append(held_out.read_batch([index], [False])[0])
 
 
-def hold_to_conditions(config: CompareConfig) -> None:
+def _periodic_score(entries: list[Entry]) -> dict[str, Any]:
+    """All that the score during a run depends on. The race sets these scores side by side."""
+    scored = [run for entry in entries if (run := RunConfig.parse(entry.settings)).score_ref]
+    ways = [
+        {"the periodic score's reference": Path(str(run.score_ref)).name}
+        | {
+            f"the periodic score's {name}": getattr(run, name)
+            for name in ("features", "score_samples", "preview_steps")
+        }
+        for run in scored
+    ]
+    if changed := [phrase for way in ways for phrase in differences(ways[0], way)]:
+        raise UserError(f"The variants must all be scored alike, but from one to another {changed[0]}.")
+    return ways[0] if ways else {}
+
+
+def hold_to_conditions(config: CompareConfig, entries: list[Entry]) -> None:
     """Tries now what scoring will need, and refuses to set new runs beside ones that were measured otherwise."""
     if config.attention != "vca" or config.global_seed:
         raise UserError("compare takes its mixers from --variants and its seeds from --seeds.")
@@ -65,7 +84,7 @@ def hold_to_conditions(config: CompareConfig) -> None:
         "the weights of init_from": start and describe_start(start)["weights"],
         PLUGINS: config.plugin_digests(),
         "max_steps": config.total_steps(len(examples)),
-    }
+    } | _periodic_score(entries)
     path = config.out / "conditions.json"
     keep_out_of(config.out, "--out", [config.data_path, config.val_path, ref])
     if not path.exists() and (taken := [name for name in REPORT_FILES if (config.out / name).exists()]):

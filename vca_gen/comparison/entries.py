@@ -10,7 +10,7 @@ from vca_gen.comparison.config import CompareConfig
 from vca_gen.comparison.variants import RATE_MARK
 from vca_gen.runtime.config_files import lay_over, merge, settings_from_file, shipped_configs
 from vca_gen.runtime.errors import UserError, suggestion
-from vca_gen.runtime.settings import as_items
+from vca_gen.runtime.settings import as_items, flag
 from vca_gen.training.config import RunConfig
 
 log = logging.getLogger(__name__)
@@ -31,6 +31,15 @@ def _variant(name: str) -> tuple[str, dict[str, Any]]:
     raise UserError(
         f"The variant '{name}' is no mixer, shipped ablation or file.{suggestion(name, [*list_attentions(), *shipped])}"
     )
+
+
+def _warn_of_overruled(name: str, settings: dict[str, Any], shared: dict[str, Any], swept: bool) -> None:
+    """Elsewhere a flag wins over a file, so its user would not expect this."""
+    own = RunConfig.parse(settings).model_dump()
+    wanted = merge(own, shared)
+    lost = {key for key in shared if key not in settings or own[key] != wanted[key]}
+    if lost := lost - ({"lr", "lr_by_width"} if swept else set()):
+        log.warning("The variant %s has its own %s, in place of the shared.", name, ", ".join(map(flag, sorted(lost))))
 
 
 def _variant_settings(config: CompareConfig) -> dict[str, dict[str, Any]]:
@@ -54,6 +63,7 @@ def _variant_settings(config: CompareConfig) -> dict[str, dict[str, Any]]:
         own = {key: value for key, value in own.items() if key not in _ALWAYS_SHARED}
         variants[name] = lay_over(shared | {"attention": "vca", "attention_options": options}, own)
         options_by_mixer(mixers, RunConfig.parse(variants[name]).attention_options)
+        _warn_of_overruled(name, variants[name], shared, swept=bool(config.lrs))
     if unused := config.attention_options.keys() - used - set(list_attentions()):
         raise UserError(f"No variant has the option '{min(unused)}'.")
     if "score_every" in config.model_fields_set and not config.score_ref:

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from vca_gen.comparison.variants import Variant, by_seed, mean_distance, sweeps
-from vca_gen.runtime.plots import figure, log_scale
+from vca_gen.runtime.plots import figure, log_scale, log_scale_if_wide
 
 
 def _style(number: int) -> dict[str, Any]:
@@ -53,18 +53,23 @@ def plot_race(variants: list[Variant], path: Path) -> None:
     with figure(path) as (axes,):
         _draw_curves(axes, variants, "distance_curve")
         axes.set(xlabel="seconds of training", ylabel="Fréchet distance", title="one line a seed")
-        log_scale(axes, "x")
-        log_scale(axes, "y")
+        log_scale_if_wide(axes, "x", axes.dataLim.intervalx)
+        log_scale_if_wide(axes, "y", axes.dataLim.intervaly)
 
 
-def plot_rates(variants: list[Variant], distance: str, path: Path) -> None:
+def plot_rates(variants: list[Variant], diverged: list[dict[str, Any]], distance: str, path: Path) -> None:
     with figure(path) as (axes,):
         for number, (recipe, rates) in enumerate(sweeps(variants).items()):
             axes.plot([each["lr"] for each in rates], list(map(mean_distance, rates)), label=recipe, **_style(number))
             seeds = [(each["lr"], value) for each in rates for value in by_seed(each, "distance").values()]
             axes.plot(*zip(*seeds, strict=True), "o", color=f"C{number}", alpha=0.3)
-        axes.set(xlabel="learning rate", ylabel=distance, title="one dot a seed")
-        log_scale(axes, "y")
+            lost = [each["lr"] for each in diverged if each["recipe"] == recipe]
+            top = [0.97 - 0.03 * number] * len(lost)
+            axes.plot(lost, top, "x", color=f"C{number}", transform=axes.get_xaxis_transform())
+        axes.set(
+            xlabel="learning rate", ylabel=distance, title="one dot a seed" + "; a cross diverged" * bool(diverged)
+        )
+        log_scale_if_wide(axes, "y", axes.dataLim.intervaly)
         log_scale(axes, "x")
-        axes.set_xticks(sorted({variant["lr"] for variant in variants}))
+        axes.set_xticks(sorted({each["lr"] for each in (*variants, *diverged)}))
         axes.legend(fontsize="small")

@@ -2,24 +2,43 @@
 
 import itertools
 import statistics
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
+from typing import Any
 
 from vca_gen.metrics.features import METRIC_NAMES
+from vca_gen.training.run_folder import read_starts
 from vca_gen.training.tracking import read_metrics
+from vca_gen.weights.loading import run_checkpoints
+from vca_gen.weights.native import read_header
 
 # Seconds of training, each with the distance that was scored then.
 Curve = Sequence[tuple[float, float]]
+# Compiling, tuning and graph capture are over by then.
+_WARM_UP_STEPS = 4
 
 
-def distance_over_time(run: Path, batch_size: int) -> Curve:
+def seconds_at_each(lines: Sequence[dict[str, Any]], batch_size: int, warm_ups: Collection[int]) -> list[float]:
+    """The time of the steps up to each line of a log. Only the first run to need some code pays for compiling it, so
+    a stretch that holds the steps just after one of `warm_ups` is counted at the next one's rate, if that is higher."""
+    stretches = list(itertools.pairwise([0, *(line["step"] for line in lines)]))
+    rates = [max(line["images_per_second"], 0.05) for line in lines]
+    for number, (start, end) in reversed(list(enumerate(stretches[:-1]))):
+        if any(start - _WARM_UP_STEPS < step < end for step in warm_ups):
+            rates[number] = max(rates[number : number + 2])
+    seconds = ((end - start) * batch_size / rate for (start, end), rate in zip(stretches, rates, strict=True))
+    return list(itertools.accumulate(seconds))
+
+
+def distance_over_time(run: Path) -> Curve:
     """The periodic score, against the seconds that the steps before it took. Monitors and saves are not counted."""
-    curve, seconds, step = [], 0.0, 0
-    for line in read_metrics(run):
-        seconds += (line["step"] - step) * batch_size / max(line["images_per_second"], 0.05)
-        step = line["step"]
-        curve += [(seconds, value) for key, value in line.items() if key.rpartition("_")[0] in METRIC_NAMES.values()]
-    return curve
+    lines, fixed = read_metrics(run), read_header(run_checkpoints(run)[-1])["training"]["identity"]
+    changes_of_work = {fixed.get("route_until"), fixed.get("align_until")} - {None}
+    warm_ups = {0, *changes_of_work, *(start["step"] for start in read_starts(run))}
+    times = seconds_at_each(lines, fixed["global_batch_size"], warm_ups)
+    # The key holds the features and the number of samples, and scores that differ in either do not compare.
+    key = next((key for line in lines for key in line if key.rpartition("_")[0] in METRIC_NAMES.values()), "")
+    return [(seconds, line[key]) for seconds, line in zip(times, lines, strict=True) if key in line]
 
 
 def time_to_reach(curve: Curve, target: float) -> float | None:
@@ -34,6 +53,8 @@ def time_to_reach(curve: Curve, target: float) -> float | None:
 
 def share_of_time(pairs: Sequence[tuple[Curve, Curve]]) -> str:
     """For each seed a curve and its baseline's. Says what share of the baseline's time to its last score was needed."""
+    if any(baseline[0][1] <= baseline[-1][1] for _, baseline in pairs):
+        return "unknown: the baseline was there by its first score"
     shares = []
     for curve, baseline in pairs:
         # A baseline that has stopped improving is not charged for the time since.

@@ -17,6 +17,7 @@ from vca_gen.generation.grid import draw_grid, save_picture
 from vca_gen.generation.pipeline import Pipeline
 from vca_gen.runtime.errors import side_job
 from vca_gen.runtime.files import write_json, write_text
+from vca_gen.runtime.pictures import is_picture_of
 from vca_gen.runtime.tables import markdown_table
 
 _MOST_CLASSES = 10
@@ -92,7 +93,8 @@ def write_report(summary: dict[str, Any], folder: Path, cfg_scale: float, sampli
         f"{variants[0]['model']}, {protocol['step']} steps at batch {summary['batch']}. Speed and memory on "
         f"{summary['device']}. ± is the standard deviation over seeds.\n\n{_table(variants, protocol['name'])}\n"
     )
-    table += "".join(f"\n{note}\n" for note in _notes_on_the_sweep(variants, summary.get("diverged", [])))
+    diverged = summary.get("diverged", [])
+    table += "".join(f"\n{note}\n" for note in _notes_on_the_sweep(variants, diverged))
     write_json(folder / "comparison.json", summary)
     write_text(folder / "table.md", table)
     # A sweep's other rates would bury the lines that matter.
@@ -103,7 +105,10 @@ def write_report(summary: dict[str, Any], folder: Path, cfg_scale: float, sampli
         "grids.png": partial(_grids, best, cfg_scale, sampling),
     }
     pictures |= {"time.png": partial(plot_race, best)} if _is_timed(variants) else {}
-    pictures |= {"rates.png": partial(plot_rates, variants, distance)} if len(best) < len(variants) else {}
+    pictures |= {"rates.png": partial(plot_rates, variants, diverged, distance)} if len(best) < len(variants) else {}
+    # An earlier report's plot would show variants that the table no longer has.
+    for stale in filter(is_picture_of("plot"), (folder / name for name in REPORT_FILES if name not in pictures)):
+        stale.unlink()
     for name, draw in pictures.items():
         with side_job(name):
             draw(folder / name)

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import json
 import logging
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from vca_gen.bench.contenders import our_training_step
 from vca_gen.bench.timing import measure
 from vca_gen.comparison.conditions import hold_to_conditions
 from vca_gen.comparison.config import CompareConfig
+from vca_gen.comparison.divergence import train_unless_diverged
 from vca_gen.comparison.entries import Entry, entries_of
 from vca_gen.comparison.race import distance_over_time
 from vca_gen.comparison.report import write_report
@@ -31,9 +31,8 @@ from vca_gen.runtime.processes import current_processes
 from vca_gen.selfcheck.paths import FastPath
 from vca_gen.training.config import RunConfig
 from vca_gen.training.preparation import objective_plan
-from vca_gen.training.run_folder import STARTS
+from vca_gen.training.run_folder import read_starts
 from vca_gen.training.tracking import read_metrics
-from vca_gen.training.train import train
 from vca_gen.weights.card import ModelCard
 from vca_gen.weights.loading import run_checkpoints
 from vca_gen.weights.native import read_header
@@ -70,7 +69,8 @@ def _earlier_score(path: Path) -> dict[str, Any]:
 def _train_and_score(folder: Path, settings: dict[str, Any], seed: int, config: CompareConfig) -> dict[str, Any]:
     if current_processes().device.type == "cuda":
         torch.compiler.reset()  # Dynamo allows each function only a few variants.
-    run = train(settings | {"global_seed": seed, "run_dir": folder / f"seed-{seed}"})
+    run = folder / f"seed-{seed}"
+    train_unless_diverged(settings | {"global_seed": seed}, run)
     gc.collect()  # The trainer is in reference cycles, and would hold its GPU memory.
     result = _score(run, config)
     curve = [(line["step"], line["val_loss"]) for line in read_metrics(run) if "val_loss" in line]
@@ -81,7 +81,7 @@ def _train_and_score(folder: Path, settings: dict[str, Any], seed: int, config: 
         "run": str(run),
         "val_loss": curve[-1][1],
         "val_curve": curve,
-        "distance_curve": distance_over_time(run, RunConfig.parse(settings).global_batch_size),
+        "distance_curve": distance_over_time(run),
         "metrics": result["metrics"],
         "protocol": result["protocol"],
     }
@@ -92,7 +92,7 @@ def _costs(run: Path, settings: RunConfig) -> dict[str, Any]:
     card = ModelCard.parse(read_header(run_checkpoints(run)[-1])["card"])
     model, processes = card.model, current_processes()
     size, device = settings.global_batch_size // processes.count, processes.device
-    taken = json.loads((run / STARTS).read_text().splitlines()[-1]) if (run / STARTS).exists() else {}
+    *_, taken = {}, *read_starts(run)
     same_device = taken.get("device") == device_name(device)
     path = FastPath.parse({name: taken[name] for name in FastPath.model_fields if same_device})
     recipe = settings.replace(global_batch_size=size)
@@ -128,7 +128,7 @@ def _report(entries: list[Entry], config: CompareConfig) -> str:
 def compare(config: CompareConfig) -> str:
     config.load_plugins()
     entries, processes = entries_of(config), current_processes()
-    processes.on_main(lambda: hold_to_conditions(config))
+    processes.on_main(lambda: hold_to_conditions(config, entries))
     # Seed by seed, so that an unfinished comparison already holds whole pairs.
     for seed in dict.fromkeys(config.seeds):
         for entry in (each for each in entries if seed in each.seeds and each.diverged_with is None):
@@ -139,6 +139,6 @@ def compare(config: CompareConfig) -> str:
                 # A sweep that is wide enough has a rate that is too high. It must not cost the other rates' results.
                 entry.diverged_with = seed
                 if not any(each.recipe == entry.recipe and each.diverged_with is None for each in entries):
-                    raise
+                    raise Diverged(f"{entry.name} diverged with seed {seed}. {error}") from error
                 log.warning("%s is left out. %s", entry.name, error)
     return processes.on_main(lambda: _report(entries, config)) if config.report else "The runs are done."

@@ -1,7 +1,7 @@
 """The frame that every plot shares."""
 
 import io
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -38,3 +38,9 @@ def log_scale(axes: Any, axis: str) -> None:
     ticks.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
     ticks.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
     ticks.set_minor_formatter(NullFormatter())
+
+
+def log_scale_if_wide(axes: Any, axis: str, values: Sequence[float]) -> None:
+    """Over a narrow range a logarithmic axis has too few numbers to read."""
+    if max(values) > 5 * min(values):
+        log_scale(axes, axis)

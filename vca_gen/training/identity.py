@@ -79,6 +79,8 @@ def check_resume(saved: Saved, now: dict[str, Any], allowed: Collection[str] = (
         raise UserError(
             f"Cannot resume {folder}: {'; '.join(changed)}. Restore what changed, or "
             f"{mend or f'start a new --run-dir with --init-from {folder}'}."
+            + " A run keeps each setting that the command and its --config leave out."
+            * (not mend)
         )
 
 

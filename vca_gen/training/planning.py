@@ -87,6 +87,14 @@ def encoder_of(examples: Dataset) -> str | None:
     return found if found.startswith("encoder ") else None
 
 
+def _recipe_in_effect(config: RunConfig, model: ModelConfig) -> dict[str, Any]:
+    names = {*config.changed(RecipeConfig), *({"optimizer"} & set(config.changed(RunConfig)))}
+    recipe = config.model_dump(mode="json", include=names)
+    if teacher := config.teacher_of(model):
+        return recipe | {"align_teacher": teacher}
+    return {name: value for name, value in recipe.items() if not name.startswith("align_")}
+
+
 def plan_card(config: TrainConfig, shape: dict[str, Any], examples: Dataset) -> ModelCard:
     model = ModelConfig.parse(
         shape
@@ -99,8 +107,7 @@ def plan_card(config: TrainConfig, shape: dict[str, Any], examples: Dataset) -> 
     described["vae_encoder"] = encoder_of(examples)
     objective = config.objective or PLAIN_NAMES[model.family]
     described |= {"objective": objective, "objective_options": objective_options(objective, config.objective_options)}
-    recipes = {*config.changed(RecipeConfig), *({"optimizer"} & set(config.changed(RunConfig)))}
-    described["recipe"] = config.model_dump(mode="json", include=recipes)
+    described["recipe"] = _recipe_in_effect(config, model)
     return ModelCard(model=model, flow=flow, trained_unconditional=config.label_dropout > 0, **described)
 
 

@@ -15,7 +15,7 @@ from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import remove_partial_files, write_text
 from vca_gen.training.checkpoints import Checkpoints, Saved
 from vca_gen.training.monitors import Monitors
-from vca_gen.training.tracking import EARLIER_METRICS, METRICS, PLOT, read_metrics
+from vca_gen.training.tracking import EARLIER_METRICS, METRICS, PLOT, read_json_lines, read_metrics
 from vca_gen.weights.native import checkpoints_in, step_of
 from vca_gen.weights.posthoc import SNAPSHOTS
 
@@ -72,6 +72,10 @@ def record_start(folder: Path, facts: dict[str, Any]) -> None:
     """A line for each start, since a run may resume on another card and so on another path."""
     earlier = (folder / STARTS).read_text(errors="replace") if (folder / STARTS).exists() else ""
     write_text(folder / STARTS, earlier + json.dumps(facts) + "\n")
+
+
+def read_starts(folder: Path) -> list[dict[str, Any]]:
+    return read_json_lines(folder / STARTS)
 
 
 def owed_at(folder: Path, step: int, last: bool, monitors: Monitors) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from PIL.Image import Image
 
 from vca_gen.runtime.errors import UserError, first_line, import_extra, side_job
 from vca_gen.runtime.files import digest_of, write_text
-from vca_gen.runtime.plots import figure, log_scale
+from vca_gen.runtime.plots import figure, log_scale_if_wide
 from vca_gen.runtime.settings import Settings
 
 METRICS, PLOT = "metrics.jsonl", "loss.png"
@@ -32,10 +32,10 @@ class TrackerConfig(Settings):
                 import_extra(name, f"--{name}")
 
 
-def _lines(folder: Path) -> list[tuple[bytes, dict[str, Any] | None]]:
+def _lines(path: Path) -> list[tuple[bytes, dict[str, Any] | None]]:
     """Each line, and what it says unless a kill, a full disk or other damage has torn it."""
     lines = []
-    for text in (folder / METRICS).read_bytes().splitlines() if (folder / METRICS).exists() else []:
+    for text in path.read_bytes().splitlines() if path.exists() else []:
         line = None
         with suppress(ValueError):
             line = json.loads(text)
@@ -43,8 +43,12 @@ def _lines(folder: Path) -> list[tuple[bytes, dict[str, Any] | None]]:
     return lines
 
 
+def read_json_lines(path: Path) -> list[dict[str, Any]]:
+    return [line for _, line in _lines(path) if line]
+
+
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
-    return [line for _, line in _lines(folder) if line]
+    return read_json_lines(folder / METRICS)
 
 
 def _write_metrics(folder: Path, lines: list[dict[str, Any]]) -> None:
@@ -57,7 +61,7 @@ class RunLog:
         from accelerate.tracking import TensorBoardTracker, WandBTracker
 
         self._folder = folder
-        lines = _lines(folder)
+        lines = _lines(folder / METRICS)
         if dropped := [text + b"\n" for text, line in lines if not (line and keeps(line["step"]))]:
             with (folder / EARLIER_METRICS).open("ab") as file:
                 file.writelines(dropped)
@@ -115,9 +119,7 @@ class RunLog:
             for key, label in (("loss", "training"), ("val_loss", "held out, EMA")):
                 if curves[key]:
                     axes.plot(*zip(*curves[key], strict=True), marker="." if len(curves[key]) < 50 else "", label=label)
-            losses = [loss for _, loss in curves["loss"]]
-            if max(losses) > 5 * min(losses):
-                log_scale(axes, "y")
+            log_scale_if_wide(axes, "y", [loss for _, loss in curves["loss"]])
             axes.set(xlabel="step", ylabel="loss", title=self._folder.name)
             axes.legend()
 
