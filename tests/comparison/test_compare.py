@@ -91,7 +91,8 @@ def test_a_rate_that_diverges_costs_a_sweep_only_itself(data, tmp_path, capsys):
     summary, table = json.loads((tmp_path / "out" / "comparison.json").read_text()), tmp_path / "out" / "table.md"
     assert [(each["lr"], len(each["runs"])) for each in summary["variants"]] == [(1e-30, 2), (1e-2, 2)]
     assert "softmax@1e+30 diverged with seed 0" in table.read_text() and "widen" not in table.read_text()
-    assert "softmax@1e+30 diverged" in refusal(capsys, *arguments, "--lrs", 1e30, "--out", "none-left")
+    said = refusal(capsys, *arguments, "--lrs", 1e30, "--out", "none-left")
+    assert "not finite" in said and "softmax@1e+30 diverged" in said
 
 
 @pytest.mark.parametrize("patience", [1, 10])
