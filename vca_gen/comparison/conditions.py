@@ -35,17 +35,16 @@ def _write_held_out(held_out: Dataset, path: Path) -> None:
             append(held_out.read_batch([index], [False])[0])
 
 
+def _way_of_scoring(run: RunConfig) -> dict[str, Any]:
+    way = {"reference": Path(str(run.score_ref)).name}
+    way |= {name: getattr(run, name) for name in ("features", "score_samples", "preview_steps")}
+    return {f"the periodic score's {name}": value for name, value in way.items()}
+
+
 def _periodic_score(entries: list[Entry]) -> dict[str, Any]:
-    """All that the score during a run depends on. The race sets these scores side by side."""
-    scored = [run for entry in entries if (run := RunConfig.parse(entry.settings)).score_ref]
-    ways = [
-        {"the periodic score's reference": Path(str(run.score_ref)).name}
-        | {
-            f"the periodic score's {name}": getattr(run, name)
-            for name in ("features", "score_samples", "preview_steps")
-        }
-        for run in scored
-    ]
+    """How the runs are scored as they train. The race sets these scores side by side."""
+    runs = [RunConfig.parse(entry.settings) for entry in entries]
+    ways = [_way_of_scoring(run) for run in runs if run.score_ref]
     if changed := [phrase for way in ways for phrase in differences(ways[0], way)]:
         raise UserError(f"The variants must all be scored alike, but from one to another {changed[0]}.")
     return ways[0] if ways else {}

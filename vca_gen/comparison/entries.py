@@ -33,11 +33,11 @@ def _variant(name: str) -> tuple[str, dict[str, Any]]:
     )
 
 
-def _warn_of_overruled(name: str, settings: dict[str, Any], shared: dict[str, Any], swept: bool) -> None:
+def _warn_of_overruled(name: str, variant: RunConfig, shared: dict[str, Any], swept: bool) -> None:
     """Elsewhere a flag wins over a file, so its user would not expect this."""
-    own = RunConfig.parse(settings).model_dump()
+    own = variant.model_dump()
     wanted = merge(own, shared)
-    lost = {key for key in shared if key not in settings or own[key] != wanted[key]}
+    lost = {key for key in shared if key not in variant.model_fields_set or own[key] != wanted[key]}
     if lost := lost - ({"lr", "lr_by_width"} if swept else set()):
         log.warning("The variant %s has its own %s, in place of the shared.", name, ", ".join(map(flag, sorted(lost))))
 
@@ -62,8 +62,9 @@ def _variant_settings(config: CompareConfig) -> dict[str, dict[str, Any]]:
         used |= {*known, *(key for each in known.values() for key in each)}
         own = {key: value for key, value in own.items() if key not in _ALWAYS_SHARED}
         variants[name] = lay_over(shared | {"attention": "vca", "attention_options": options}, own)
-        options_by_mixer(mixers, RunConfig.parse(variants[name]).attention_options)
-        _warn_of_overruled(name, variants[name], shared, swept=bool(config.lrs))
+        parsed = RunConfig.parse(variants[name])
+        options_by_mixer(mixers, parsed.attention_options)
+        _warn_of_overruled(name, parsed, shared, swept=bool(config.lrs))
     if unused := config.attention_options.keys() - used - set(list_attentions()):
         raise UserError(f"No variant has the option '{min(unused)}'.")
     if "score_every" in config.model_fields_set and not config.score_ref:

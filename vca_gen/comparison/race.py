@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vca_gen.metrics.features import METRIC_NAMES
+from vca_gen.runtime.graphs import CALLS_UNTIL_STEADY
 from vca_gen.training.run_folder import read_starts
 from vca_gen.training.tracking import read_metrics
 from vca_gen.weights.loading import run_checkpoints
@@ -14,8 +15,6 @@ from vca_gen.weights.native import read_header
 
 # Seconds of training, each with the distance that was scored then.
 Curve = Sequence[tuple[float, float]]
-# Compiling, tuning and graph capture are over by then.
-_WARM_UP_STEPS = 4
 
 
 def seconds_at_each(lines: Sequence[dict[str, Any]], batch_size: int, warm_ups: Collection[int]) -> list[float]:
@@ -24,7 +23,7 @@ def seconds_at_each(lines: Sequence[dict[str, Any]], batch_size: int, warm_ups: 
     stretches = list(itertools.pairwise([0, *(line["step"] for line in lines)]))
     rates = [max(line["images_per_second"], 0.05) for line in lines]
     for number, (start, end) in reversed(list(enumerate(stretches[:-1]))):
-        if any(start - _WARM_UP_STEPS < step < end for step in warm_ups):
+        if any(start - CALLS_UNTIL_STEADY < step < end for step in warm_ups):
             rates[number] = max(rates[number : number + 2])
     seconds = ((end - start) * batch_size / rate for (start, end), rate in zip(stretches, rates, strict=True))
     return list(itertools.accumulate(seconds))

@@ -92,7 +92,8 @@ def _costs(run: Path, settings: RunConfig) -> dict[str, Any]:
     card = ModelCard.parse(read_header(run_checkpoints(run)[-1])["card"])
     model, processes = card.model, current_processes()
     size, device = settings.global_batch_size // processes.count, processes.device
-    *_, taken = {}, *read_starts(run)
+    starts = read_starts(run)
+    taken = starts[-1] if starts else {}
     same_device = taken.get("device") == device_name(device)
     path = FastPath.parse({name: taken[name] for name in FastPath.model_fields if same_device})
     recipe = settings.replace(global_batch_size=size)

@@ -8,6 +8,8 @@ import torch
 
 T = TypeVar("T")
 _WARM_UP_CALLS = 2
+# Compiling, tuning, the capture and a first replay are over by then.
+CALLS_UNTIL_STEADY = _WARM_UP_CALLS + 2
 
 
 class Graphed(Generic[T]):

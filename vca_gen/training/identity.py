@@ -73,15 +73,14 @@ def check_resume(saved: Saved, now: dict[str, Any], allowed: Collection[str] = (
         before[key] = now.get(key)
     if changed := differences(before, now):
         liftable = [name for name, key in _CONTENTS.items() if before.get(key) != now.get(key)]
-        mend = (
-            f"pass --allow-changed {' '.join(liftable)} to go on regardless" if len(liftable) == len(changed) else None
-        )
-        raise UserError(
-            f"Cannot resume {folder}: {'; '.join(changed)}. Restore what changed, or "
-            f"{mend or f'start a new --run-dir with --init-from {folder}'}."
-            + " A run keeps each setting that the command and its --config leave out."
-            * (not mend)
-        )
+        if len(liftable) == len(changed):
+            mend = f"pass --allow-changed {' '.join(liftable)} to go on regardless."
+        else:
+            mend = (
+                f"start a new --run-dir with --init-from {folder}. "
+                "A run keeps each setting that the command and its --config leave out."
+            )
+        raise UserError(f"Cannot resume {folder}: {'; '.join(changed)}. Restore what changed, or {mend}")
 
 
 def describe_start(start: LoadedWeights) -> dict[str, str]:

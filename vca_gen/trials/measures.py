@@ -8,9 +8,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from vca_gen.runtime.graphs import CALLS_UNTIL_STEADY
+
 # A relative error that rounding alone can reach: two units in the last place, and for fp32 a long sum's worth.
 ROUNDING = {"fp32": 1e-4, "tf32": 2e-3, "fp16": 2e-3, "bf16": 1.6e-2}
-_ROUNDS, _MILLISECONDS_A_ROUND, _WARM_UP_CALLS = 5, 30, 4
+_ROUNDS, _MILLISECONDS_A_ROUND = 5, 30
 Work = Callable[[], object]
 
 
@@ -39,7 +41,7 @@ def _milliseconds(work: Work, calls: int, device: torch.device) -> float:
 def interleaved_times(works: list[Work], device: torch.device) -> list[float]:
     """The median milliseconds of each. They take turns, so that a change of clock or load falls on all alike."""
     for work in works:
-        _milliseconds(work, _WARM_UP_CALLS, device)
+        _milliseconds(work, CALLS_UNTIL_STEADY, device)
     calls = [math.ceil(_MILLISECONDS_A_ROUND / _milliseconds(work, 1, device)) for work in works]
     rounds = [[_milliseconds(*each, device) for each in zip(works, calls, strict=True)] for _ in range(_ROUNDS)]
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
