@@ -92,3 +92,14 @@ def inception_weights(tmp_path_factory):
     path = tmp_path_factory.mktemp("inception") / "weights.pth"
     torch.save(network.state_dict(), path)
     return path
+
+
+@pytest.fixture(scope="session")
+def teacher(tmp_path_factory):
+    """The real class, small and seeded."""
+    from transformers import Dinov2Config, Dinov2Model
+
+    torch.manual_seed(0)
+    config = Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=16, patch_size=4)
+    Dinov2Model(config).save_pretrained(folder := tmp_path_factory.mktemp("teacher"))
+    return folder

@@ -17,6 +17,8 @@ from vca_gen.weights.native import checkpoints_in
 ROOT = Path(__file__).parents[1]
 QUICK_INTERPRETER = ROOT / "tests" / "quick_interpreter.py"
 TINY = ["--vae", "none", "--image-size", 8, "--global-batch-size", 8, "--sample-every", 0, "--lr", 1e-3]
+# So long a run would go through the self-check, and then round differently from the short one that it is held to.
+ENDLESS = ["--max-steps", 10**6, "--no-compile", "--backend", "reference"]
 
 
 def relative_error(ours, theirs):

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 
 import torch
-from helpers import final_state, logged, same_bits, train_arguments, write_images
+from helpers import ENDLESS, final_state, logged, same_bits, train_arguments, write_images
 
 from vca_gen.cli.main import main
 from vca_gen.training.checkpoints import Saved
@@ -64,7 +64,7 @@ def kill_once(arguments, run, number, chance):
 def drill(folder, kills):
     data, run, chance = write_images(folder / "data", {"a": 10, "b": 11}), folder / "killed", random.Random(0)
     flags = ["--log-every", 3, "--ckpt-every", 25, "--warmup-steps", 10]
-    endless = train_arguments(data, run, *flags, "--max-steps", 10**6, "--save-every-minutes", 0.001)
+    endless = train_arguments(data, run, *flags, *ENDLESS, "--save-every-minutes", 0.001)
     during_a_save = sum(kill_once(endless, run, number, chance) for number in range(kills))
     steps = newest_step(run) + 5
     for name in ("killed", "alone"):

@@ -287,5 +287,6 @@ def test_redirected_output_has_plain_lines_and_no_bars(data, capsys, monkeypatch
     monkeypatch.setattr("vca_gen.runtime.progress._SECONDS_BETWEEN_LINES", 1e-9)
     cli(*train_arguments(data, "run", "--max-steps", 4, "--log-every", 2, "--val-path", data))
     said = capsys.readouterr().err
-    assert re.findall(r"^step (\d)/4: loss \d", said, re.M) == ["2", "4"] and "step 4: val_loss" in said
-    assert "training: 3/4" in said and not set("\r|█") & set(said)
+    assert set(re.findall(r"^step (\d)/4: loss \d.* left$", said, re.M)) == {"2", "3", "4"}
+    assert "step 4: val_loss" in said and "training: " not in said
+    assert not set("\r|█") & set(said)

@@ -7,9 +7,10 @@ import sys
 
 import pytest
 import torch
-from helpers import ROOT, nano, refusal, train_arguments
+from helpers import ROOT, nano, refusal, relative_error, train_arguments
 
 from vca_gen.ops import backend
+from vca_gen.ops.linear import OneDnnLinear, use_onednn
 
 pytest.importorskip("triton", reason="Triton comes with torch on Linux only")
 # The least that any card of that generation gives one program.
@@ -62,3 +63,14 @@ def test_auto_says_what_the_kernels_do_not_cover(monkeypatch):
     backend.set_backend(model, "auto", {"adaLN": "four-rows", "VCA": "joined"})
     verdict = backend.describe_backend(model, torch.device("cuda"), torch.bfloat16)
     assert "adaLN: triton" in verdict and "VCA: reference (the kernels cover 2-D pools of up to 64 cells)" in verdict
+
+
+@pytest.mark.parametrize(("inputs", "outputs", "bias"), [(128, 130, True), (131, 128, False), (5, 3, True)])
+def test_the_onednn_layer_is_torch_s_and_compiles_as_one_graph(inputs, outputs, bias):
+    layer, tokens = torch.nn.Linear(inputs, outputs, bias), torch.randn(3, inputs, 90).mT.requires_grad_()
+    results = []
+    for on in (False, True):
+        use_onednn(layer, on)
+        output = torch.compile(layer.forward, fullgraph=True, backend="eager")(tokens)
+        results.append([output, *torch.autograd.grad(output.square().sum(), [tokens, *layer.parameters()])])
+    assert type(layer) is OneDnnLinear and max(map(relative_error, *results)) < 1e-5

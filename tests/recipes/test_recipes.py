@@ -29,14 +29,17 @@ from scipy import stats
 
 import vca_gen
 from vca_gen.attention.rotary import grid_positions, rotated
+from vca_gen.bench.contenders import synthetic_batch_for
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.metrics.features import load_dinov2
 from vca_gen.recipes.config import ObjectivePlan, RecipeConfig
 from vca_gen.recipes.teacher import Teacher
 from vca_gen.runtime.processes import current_processes
-from vca_gen.training.muon import Muon
+from vca_gen.training.muon import Muon, share_out
 from vca_gen.training.preparation import plan_run
 from vca_gen.training.recipe import Recipe
+from vca_gen.training.speed import SpeedConfig
+from vca_gen.training.step import TrainStep
 from vca_gen.weights import posthoc
 
 MODERN = {"norm": "rms", "mlp": "swiglu", "rope": True, "qk_norm": True}
@@ -141,6 +144,50 @@ def test_muon_is_torch_s_on_each_of_q_k_and_v_and_adamw_on_the_rest():
     assert all(error < (0.03 if name in packed else 1e-3) for name, error in errors.items()), errors
 
 
+@pytest.mark.parametrize("ranks", [2, 3, 7, 40])
+def test_muon_divided_among_ranks_makes_the_same_update(ranks):
+    def muon():
+        parameters = dict(nano(model_options=MODERN).blocks.named_parameters("blocks"))
+        for parameter in parameters.values():
+            parameter.grad = torch.randn_like(parameter)
+        return Muon(parameters, Recipe(), torch.tensor(1e-3))
+
+    alone, arguments = muon(), (torch.tensor(True), torch.tensor(2.0))
+    with torch.no_grad():
+        alone.step(*arguments)
+        rows = []
+        for rank in range(ranks):
+            last = muon()
+            buffer = last.divide_work(rank, ranks)
+            last.compute_share(*arguments)
+            assert buffer.count_nonzero() == buffer[rank].count_nonzero()
+            rows.append(buffer[rank].clone())
+        buffer.copy_(torch.stack(rows))
+        last.step(*arguments)
+    assert same_bits(last.parameters, alone.parameters) and same_bits(last.state(), alone.state())
+
+
+@pytest.mark.parametrize("ranks", [8, 16, 32])
+def test_each_rank_does_about_its_share_of_an_xl_s_muon(ranks):
+    stacks = [(84, 1152, 1152), (28, 1152, 1152), (56, 3072, 1152), (28, 1152, 3072)]
+    shares = np.array(share_out(stacks, ranks))
+    work = np.array([5 * (2 * 1152**2 * max(sides) + 1152**3) for _, *sides in stacks]) @ shares
+    assert shares.sum(1).tolist() == [84, 28, 56, 28] and work.max() < 1.1 * work.sum() / ranks
+
+
+def test_the_teacher_runs_inside_the_step_in_its_number_format(teacher):
+    model, formats = nano("SiT-Nano/2", in_channels=3), []
+    objective = objective_of(model, align_teacher=str(teacher))
+    objective.teacher.network.encoder.layer[0].mlp.register_forward_hook(lambda *seen: formats.append(seen[2].dtype))
+    trainer = TrainStep(
+        model, objective, Recipe(global_batch_size=2), SpeedConfig(precision="bf16", compile=False, cuda_graph=False)
+    )
+    batch = synthetic_batch_for(objective, model.config, 2, torch.device("cpu"))()
+    assert not formats
+    trainer(0, batch)
+    assert formats == [torch.bfloat16] and trainer.loss_totals[2] != 0
+
+
 def test_a_route_is_the_middle_blocks_on_one_token_of_each_cell():
     model = nano("SiT-Nano/2", input_size=(8, 12))
     route = objective_of(model, route=True).draw(3, torch.Generator().manual_seed(0), 0)["route"]
@@ -171,17 +218,6 @@ def test_a_post_hoc_average_is_the_one_tracked_at_that_width(data, monkeypatch):
     ]
     assert gaps[0] < min(gaps[1:]) / 20 and len(list((run / "ema-snapshots").iterdir())) == 60
     assert [posthoc.exponent_of(width) for width in (0.05, 0.1)] == pytest.approx([16.97, 6.94], abs=0.005)
-
-
-@pytest.fixture(scope="module")
-def teacher(tmp_path_factory):
-    """The real class, small and seeded."""
-    from transformers import Dinov2Config, Dinov2Model
-
-    torch.manual_seed(0)
-    config = Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=16, patch_size=4)
-    Dinov2Model(config).save_pretrained(folder := tmp_path_factory.mktemp("teacher"))
-    return folder
 
 
 def everything_on(teacher):

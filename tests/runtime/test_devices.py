@@ -1,14 +1,16 @@
 """Faults that would show on a GPU or a cluster, each held by what a CPU can show of it."""
 
 import importlib
+import os
 import socket
+import subprocess
 from types import SimpleNamespace
 from unittest import mock
 
 import psutil
 import pytest
 import torch
-from helpers import example_inputs, finish, nano, relative_error, start, train_arguments
+from helpers import ROOT, example_inputs, finish, free_port, nano, relative_error, start, train_arguments
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from vca_gen import UserError
@@ -137,3 +139,52 @@ def test_gloo_is_kept_off_loopback_across_nodes(monkeypatch, own_address, enviro
     monkeypatch.setattr(launchers, "os", SimpleNamespace(environ=variables))
     launchers.choose_gloo_interface()
     assert variables.get("GLOO_SOCKET_IFNAME") == expected
+
+
+SRUN = {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "gpu[03-04]", "SLURM_JOB_ID": "7"}
+
+
+def test_the_tasks_of_a_plain_srun_are_one_job(data, monkeypatch):
+    one_node = SRUN | {"SLURM_STEP_NUM_NODES": "1", "MASTER_PORT": str(free_port())}
+    tasks = []
+    for rank in "01":
+        with mock.patch.dict(os.environ, one_node, SLURM_PROCID=rank, SLURM_LOCALID=rank):
+            tasks.append(start(*train_arguments(data, "run", "--max-steps", 1)))
+    assert ["2 x CPU" in finish(task) for task in tasks] == [True, False]
+
+
+def test_srun_s_variables_become_torchrun_s_or_are_refused(monkeypatch, caplog):
+    def joined(**variables):
+        monkeypatch.setattr(launchers, "os", SimpleNamespace(environ=variables))
+        launchers.join_srun_tasks()
+        return [variables.get(name) for name in ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "MASTER_ADDR")]
+
+    monkeypatch.setattr(launchers.subprocess, "run", lambda *_, **__: SimpleNamespace(stdout="gpu03\ngpu04\n"))
+    second = SRUN | {"SLURM_PROCID": "1", "SLURM_LOCALID": "0", "SLURM_STEP_TASKS_PER_NODE": "1(x2)"}
+    assert joined(**second) == ["1", "2", "1", "gpu03"]
+    assert joined(**second, WORLD_SIZE="16", RANK="9") == ["9", "16", None, None]
+    assert joined(**SRUN, SLURM_PROCID="0", SLURM_PTY_PORT="1") == [None] * 4
+    assert joined(SLURM_PROCID="0", SLURM_NTASKS="2") == [None] * 4 and "Put srun before it" in caplog.text
+    with pytest.raises(UserError, match="Each would train alone"):
+        joined(SLURM_PROCID="1", SLURM_NTASKS="2")
+
+
+def test_ranks_may_not_share_a_gpu(monkeypatch):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "3")
+    for visible in (3, 1):  # A scheduler may show each task one card, and then the cards' identities decide.
+        launchers.check_ranks_have_gpus(visible)
+    with pytest.raises(UserError, match="3 processes and 2 GPU"):
+        launchers.check_ranks_have_gpus(2)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(uuid="one card"))
+    with pytest.raises(UserError, match="2 processes share 1 GPU"):
+        Processes._refuse_shared_gpus(SimpleNamespace(device=CPU, count=2, gather=lambda own: [own] * 2))
+
+
+@pytest.mark.parametrize(("status", "requeued"), [(143, True), (0, False), (2, False)])
+def test_the_slurm_example_requeues_only_a_run_that_was_asked_to_stop(tmp_path, status, requeued):
+    for name, body in (("srun", f"exit {status}"), ("scontrol", 'echo "$@"')):
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    ended = subprocess.run(["bash", ROOT / "docs/examples/train.slurm"], env=variables, capture_output=True, text=True)
+    assert (ended.returncode, ended.stdout) == (status, "requeue 7\n" * requeued)

@@ -4,10 +4,13 @@ import dataclasses
 import hashlib
 import http.server
 import threading
+from pathlib import Path
 
 import pytest
+from helpers import cli, refusal
 
 from vca_gen import UserError
+from vca_gen.api import download
 from vca_gen.evaluation import reference
 from vca_gen.runtime.download import RemoteFile, cache_folder
 
@@ -56,3 +59,25 @@ def test_a_damaged_download_is_fetched_again(server):
     remote = RemoteFile(f"{server.url}/ref.npz", "--ref", hashlib.sha256(CONTENT).hexdigest())
     remote.fetch().write_bytes(bytes(len(CONTENT)))
     assert remote.fetch().read_bytes() == CONTENT
+
+
+def test_download_fetches_all_that_the_configs_name_and_goes_on_past_a_failure(server, monkeypatch, capsys):
+    loaded = []
+    monkeypatch.setattr(download, "load_autoencoder", loaded.append)
+    monkeypatch.setattr(download, "load_dinov2", lambda name, _flag: loaded.append(name))
+    monkeypatch.setattr(download, "INCEPTION_WEIGHTS", RemoteFile(f"{server.url}/inception.pth", "--inception-weights"))
+    monkeypatch.setitem(reference.NAMED, "imagenet256", RemoteFile(f"{server.url}/ref.npz", "--ref"))
+    configs = ["--config", "sit-b-2", "--config", "fast", "--config", "fid/dit"]
+    cli("download", *configs)
+    assert loaded == ["stabilityai/sd-vae-ft-ema", "stabilityai/sd-vae-ft-mse", "facebook/dinov2-base"]
+    assert server.requests == ["/inception.pth", "/ref.npz"] and "HF_HUB_OFFLINE=1" in capsys.readouterr().out
+    cli("download", *configs, "--model", "SiT-S/2", "--vae", "none")
+    cli("download", "--config", "demo")
+    assert len(loaded) == 3 and len(server.requests) == 2
+    monkeypatch.setattr(download, "INCEPTION_WEIGHTS", RemoteFile(f"{server.url}/absent.pth", "--inception-weights"))
+    message = refusal(capsys, "download", "--config", "fid/dit")
+    assert (
+        "absent.pth" in message and "Fetched all the same: the VAE stabilityai/sd-vae-ft-mse, the reference" in message
+    )
+    Path("typo.yaml").write_text("align_teachr: dinov2")
+    assert "Did you mean 'align_teacher'" in refusal(capsys, "download", "--config", "typo.yaml")

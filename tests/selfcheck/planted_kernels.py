@@ -29,6 +29,7 @@ class Planted(ProjectedMixer, HasKernels):
     def __init__(self, site, _options):
         super().__init__(site.dim, site.num_heads)
         self.tile_choices = tuple(os.environ["PLANTED"].split())
+        self.whole_grid = site.grid
 
     def mix(self, qkv, grid):
         values = self.values(qkv)
@@ -41,6 +42,8 @@ class Planted(ProjectedMixer, HasKernels):
             raise RuntimeError("out of shared memory")
         if way == "failing-in-a-whole-step" and not qkv.isfinite().all():
             raise RuntimeError("it cannot take NaN")
+        if way == "wrong-under-routing" and grid != self.whole_grid:
+            return values * 1.01
         if way == "racing":
             return values + 1e-6 * torch.randn_like(values)
         return values * 1.01 if way == "wrong" else _WrongGradient.apply(values) if way == "wrong-gradient" else values
@@ -48,5 +51,5 @@ class Planted(ProjectedMixer, HasKernels):
 
 # The real adaLN kernel would only be slow here, in Triton's interpreter.
 Block.why_not_covered = lambda _: "it is not under test"
-# A CPU never repays the check, and the run is what is under test.
+# So short a run would not repay the check, and the run is what is under test.
 Job.repays_checking = lambda *_: True

@@ -4,12 +4,14 @@ import json
 import os
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 from helpers import (
     QUICK_INTERPRETER,
     ROOT,
+    TINY,
     cli,
     final_state,
     finish,
@@ -21,15 +23,21 @@ from helpers import (
     train_arguments,
 )
 
+from vca_gen import Pipeline
+from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.models.config import ModelConfig, shape_of
 from vca_gen.ops import backend
+from vca_gen.recipes.config import ObjectivePlan, RecipeConfig
 from vca_gen.runtime import plugins
-from vca_gen.selfcheck import machine, worker
+from vca_gen.selfcheck import decide, machine, worker
 from vca_gen.selfcheck.decide import self_check
 from vca_gen.selfcheck.paths import FastPath, FastPathConfig, Finding, Job, Trial
+from vca_gen.training import step
 from vca_gen.training.speed import SpeedConfig
+from vca_gen.trials.step import try_step
 
 PLANTED = ["--plugin", ROOT / "tests" / "selfcheck" / "planted_kernels.py", "--attention", "planted", "--no-compile"]
+ROUTED = ObjectivePlan(recipes=RecipeConfig(route=True))
 CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
 
@@ -99,6 +107,10 @@ def test_a_hanging_kernel_is_killed_and_the_next_trial_starts_afresh(plant, monk
             assert trials.run(trial("hanging")) == Finding(problem="it did not finish in 1 seconds", timed_out=True)
         assert process.poll() is not None
         assert "cannot take NaN" in trials.run(trial("failing-in-a-whole-step", "step")).problem
+        routed = job.model_copy(update={"model": model.model_copy(update={"depth": 3}), "objective": ROUTED})
+        assert trials.run(trial("wrong-under-routing")).problem is None
+        problem = trials.run(trial("wrong-under-routing").model_copy(update={"job": routed})).problem
+        assert "gets the output wrong" in problem and "half grid" in problem
 
 
 def test_our_kernels_are_found_right_in_half_precision(plant, monkeypatch):
@@ -187,8 +199,9 @@ def test_findings_are_kept_for_a_card_and_shape_unless_they_may_pass(monkeypatch
     assert trials_run() == 8
 
 
-def test_a_time_out_is_tried_again_after_a_day(monkeypatch):
-    card = Card(monkeypatch, GOOD | {"joined": Finding(problem="it did not finish", timed_out=True)})
+@pytest.mark.parametrize("doubt", ["timed_out", "uncertain"])
+def test_a_time_out_or_a_drift_is_tried_again_after_a_day(monkeypatch, doubt):
+    card = Card(monkeypatch, GOOD | {"joined": Finding(problem="it may be chance", **{doubt: True})})
     for age, expected in ((0, 8), (3600, 8), (100_000, 9)):
         for path in machine.findings_folder().glob("*"):
             os.utime(path, (time.time() - age,) * 2)
@@ -196,10 +209,11 @@ def test_a_time_out_is_tried_again_after_a_day(monkeypatch):
         assert len(card.trials) == expected
 
 
-def test_only_a_long_job_on_a_gpu_is_checked(data):
+def test_only_a_long_job_is_checked(data):
     job = SpeedConfig(precision="bf16").job(ModelConfig.parse(shape_of("DiT-S/2")), 32, GPU)
     assert job.repays_checking(32 * 400_000, GPU) and not job.repays_checking(32 * 100, GPU)
-    assert not job.repays_checking(32 * 400_000, CPU)
+    assert job.repays_checking(32 * 400_000, CPU) and not job.repays_checking(32 * 2, CPU)
+    assert job.as_tried(GPU) == job and 1 <= job.as_tried(CPU).batch < 32
     sampling = job.replace(training=False, batch=128)
     assert sampling.repays_checking(50_000 * 250, GPU) and not sampling.repays_checking(16 * 250, GPU)
     assert starts(train(data, Path("run"), "--max-steps", 1))[0]["compile"] is False
@@ -212,3 +226,96 @@ def test_auto_runs_no_kernel_that_was_not_chosen(monkeypatch):
     backend.set_backend(model, "auto", {"adaLN": "two-rows"})
     described = backend.describe_backend(model, GPU, torch.bfloat16)
     assert described == "adaLN: triton (two-rows); VCA: reference (no self-check chose the kernel)"
+
+
+@pytest.mark.parametrize(("optimizer", "graphs"), [("adamw", 2), ("muon", 3)])
+def test_rounding_does_not_bring_a_right_graph_near_rejection_and_a_frozen_rate_does(monkeypatch, optimizer, graphs):
+    """The graph is imitated by gradients that each err by a little more than fp32's rounding."""
+    job, made = job_of(attention="softmax", optimizer=optimizer, shares_gradients=True), []
+    trial = Trial(scope="step", job=job, base=FastPath(), candidate=FastPath(cuda_graph=True))
+    pack, noise = step.TrainStep._pack_gradients, torch.Generator().manual_seed(0)
+
+    def rounded(trainer, *tensors):
+        pack(trainer, *tensors)
+        gradients = trainer._shared
+        gradients += 1e-6 * gradients.std() * torch.randn(len(gradients), generator=noise) * (gradients != 0)
+
+    monkeypatch.setattr(step.TrainStep, "_pack_gradients", rounded)
+    monkeypatch.setattr(step, "Graphed", lambda function, device=None: made.append(function) or function)
+    monkeypatch.setattr("vca_gen.trials.step.interleaved_times", lambda *_: [1.0])
+    finding = try_step(trial, CPU)
+    assert finding.problem is None and finding.error_share < 0.1 and len(made) == graphs
+    rate = step.Recipe.lr_at
+    monkeypatch.setattr(step.Recipe, "lr_at", lambda recipe, at: rate(recipe, min(at, 2) if made[graphs:] else at))
+    finding = try_step(trial, CPU)
+    assert "the weights wrong" in finding.problem and finding.uncertain
+
+
+def jobs_tried(monkeypatch):
+    jobs = []
+    monkeypatch.setattr(Job, "repays_checking", lambda *_: True)
+    monkeypatch.setattr(worker.Worker, "run", lambda _, trial: jobs.append(trial.job) or Finding(base_ms=1, ms=2))
+    return jobs
+
+
+def test_doctor_tries_the_job_that_train_would_and_no_length_repeats_it(data, teacher, monkeypatch):
+    jobs = jobs_tried(monkeypatch)
+    flags = ["--config", "fast", "--model", "SiT-Nano/2", "--align-teacher", teacher, *TINY]
+    cli("doctor", *flags, "--num-classes", 3, "--jobs", "train")
+    cli("doctor", *flags, "--data-path", data, "--jobs", "train")
+    named, with_data = jobs
+    assert named.model_dump() == with_data.model_dump()
+    assert (named.optimizer, named.objective.recipes.route, named.batch) == ("muon", True, 8)
+    for steps in (1, 2):
+        cli("train", *flags, "--data-path", data, "--max-steps", steps, "--align-until", steps)
+    assert len(jobs) == 2
+    cli("doctor", *flags, "--jobs", "train", "--processes", 3)
+    assert [(job.batch, job.shares_gradients) for job in jobs[2:]] == [(2, True), (3, True)]
+
+
+def test_a_resumed_run_keeps_its_path_whatever_the_check_would_say_now(data, monkeypatch):
+    monkeypatch.setattr(Job, "repays_checking", lambda *_: True)
+    monkeypatch.setattr(worker.Worker, "run", lambda *_: Finding(base_ms=2, ms=1))
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    flags = ["--model", "SiT-Nano/1", "--model-options", "depth=1", "--max-steps"]
+    whole, run = train(data, Path("whole"), *flags, 4), train(data, Path("run"), *flags, 2)
+    monkeypatch.setenv("VCA_GEN_CACHE", "empty")
+    monkeypatch.setattr(worker.Worker, "run", lambda *_: Finding(base_ms=1, ms=2))
+    assert same_bits(final_state(train(data, run, *flags, 4)), final_state(whole))
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    train(data, run, *flags, 5)
+    train(data, run, *flags, 6, "--backend", "reference")
+    chosen = {"linear": "oneDNN"}
+    expected = [(True, chosen), (True, chosen), (False, chosen), (False, {})]
+    assert [(line["compile"], line["tiles"]) for line in starts(run)] == expected
+
+
+def test_a_card_that_takes_one_process_is_tried_in_the_job_s_own(monkeypatch):
+    card = Card(monkeypatch, GOOD)
+    taken = Finding(problem="it failed (CUDA error: CUDA-capable device(s) is/are busy or unavailable)", lasting=False)
+    monkeypatch.setattr(worker.Worker, "run", lambda *_: taken)
+
+    def crashing(trial, _device):
+        if "by-phase" in trial.candidate.tiles.values():
+            raise SystemExit
+        return card.run(trial)
+
+    monkeypatch.setattr(decide, "run_in_this_process", crashing)
+    with pytest.raises(SystemExit):
+        self_check(job_of(precision="bf16"), FastPathConfig(), GPU)
+    path = self_check(job_of(precision="bf16"), FastPathConfig(), GPU).path
+    assert path == FastPath(compile=True, cuda_graph=True, tiles=BEST | {"VCA": "joined"})
+
+
+def test_the_linear_kernel_is_found_right_and_leaves_the_caller_s_generator_alone():
+    trial = Trial(scope="blocks", job=job_of(batch=16), base=FastPath(), candidate=FastPath(tiles={"linear": "oneDNN"}))
+    before = torch.get_rng_state()
+    finding = worker.run_in_this_process(trial, CPU)
+    assert finding.problem is None and 0 < finding.error_share < 0.5 and torch.equal(torch.get_rng_state(), before)
+
+
+def test_evaluation_counts_only_a_rank_s_own_images(sit_run):
+    pipeline = Pipeline.from_pretrained(sit_run)
+    with mock.patch.object(Job, "repays_checking", return_value=False) as asked:
+        pipeline.generator(SamplerConfig(sampler="euler", num_sampling_steps=10), 1, 0, 8, 800, lambda own: [own] * 4)
+    assert asked.call_args.args[0] == 2000

@@ -8,6 +8,7 @@ import time
 import pytest
 import torch
 from helpers import (
+    ENDLESS,
     cli,
     final_state,
     finish,
@@ -61,7 +62,7 @@ def test_ranks_skip_a_bad_step_together_and_stop_together(data, tmp_path):
         "Dataset.latents = lambda *given: clean(*given) * (float('nan') if bad() else 1)\n"
     )
     run = tmp_path / "run"
-    arguments = train_arguments(data, run, "--max-steps", 10**6, "--log-every", 1, "--plugin", "poison.py")
+    arguments = train_arguments(data, run, *ENDLESS, "--log-every", 1, "--plugin", "poison.py")
     launcher, metrics = start(*arguments, launcher=torchrun(2)), run / "metrics.jsonl"
     while launcher.poll() is None and not (metrics.exists() and metrics.read_text().count("\n") > 3):
         time.sleep(0.1)

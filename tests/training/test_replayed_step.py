@@ -3,7 +3,7 @@
 import pytest
 import replayed_step
 import torch
-from helpers import final_state, finish, logged, start, torchrun, train, train_arguments
+from helpers import final_state, finish, logged, same_bits, start, torchrun, train, train_arguments
 
 FLAGS = ["--log-every", 1, "--lr-schedule", "cosine", "--decay-steps", 8, "--warmup-steps", 3, "--max-grad-norm", 0.5]
 FLAGS += ["--micro-batch-size", 3, "--attention", "softmax"]
@@ -23,7 +23,38 @@ def test_a_replay_follows_the_schedule_fresh_noise_accumulation_and_a_resume(dat
     assert_alike(train(data, tmp_path / "replayed", *FLAGS, "--max-steps", 8, model=model), eager)
 
 
+STATEFUL = """
+import os, torch, vca_gen
+from vca_gen.training.loop import Loop
+
+@vca_gen.register_attention("centred")
+class Centred(vca_gen.ProjectedMixer):
+    def __init__(self, site, options):
+        super().__init__(site.dim, site.num_heads)
+        self.register_buffer("mean", torch.zeros(site.dim))
+
+    def mix(self, qkv, grid):
+        self.mean.lerp_(self.values(qkv).detach().mean((0, 1)), 0.5)
+        return self.values(qkv) - self.mean
+
+def run(loop, end, run=Loop.run):
+    run(loop, end)
+    torch.save(loop.trainer.model.state_dict(), f"rank-{os.environ['RANK']}.pt")
+
+Loop.run = run
+"""
+
+
 def test_two_ranks_average_their_gradients_between_the_two_halves(data, tmp_path):
     arguments = train_arguments(data, "two", *FLAGS, "--max-steps", 8, "--plugin", replayed_step.__file__)
     assert ", graphed" in finish(start(*arguments, launcher=torchrun(2)))
     assert_alike(tmp_path / "two", train(data, tmp_path / "one", *FLAGS, "--max-steps", 8))
+
+
+def test_two_graphed_ranks_share_muon_s_work_and_a_mixer_s_buffers(data, tmp_path):
+    (tmp_path / "stateful.py").write_text(STATEFUL)
+    flags = ["--plugin", replayed_step.__file__, "--plugin", "stateful.py", "--attention", "centred", "--max-steps", 5]
+    flags += ["--optimizer", "muon", "--model-options", "depth=1"]
+    assert ", graphed" in finish(start(*train_arguments(data, "two", *flags), launcher=torchrun(2)))
+    first, second = (torch.load(f"rank-{rank}.pt") for rank in (0, 1))
+    assert same_bits(first, second) and first["blocks.0.attn.mean"].any()

@@ -9,6 +9,7 @@ import time
 
 import pytest
 from helpers import (
+    ENDLESS,
     ROOT,
     cli,
     final_state,
@@ -105,7 +106,7 @@ def test_a_signal_saves_the_step_it_lands_in(data, alone, tmp_path, monkeypatch,
 
 
 def test_a_second_job_is_refused_and_the_first_stops_cleanly(data, tmp_path, capsys):
-    arguments = train_arguments(data, tmp_path / "run", "--max-steps", 10**6, "--log-every", 1)
+    arguments = train_arguments(data, tmp_path / "run", *ENDLESS, "--log-every", 1)
     first, metrics = start(*arguments), tmp_path / "run" / "metrics.jsonl"
     try:
         while first.poll() is None and not (metrics.exists() and metrics.stat().st_size):

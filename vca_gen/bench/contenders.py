@@ -104,14 +104,14 @@ def synthetic_batch(config: ModelConfig, size: int, device: torch.device) -> tup
 def synthetic_batch_for(
     objective: Objective, config: ModelConfig, size: int, device: torch.device
 ) -> Callable[[], Batch]:
-    """Gives the same batch each time, but runs any teacher on it anew."""
+    """Gives the same batch each time, with any work on its images done anew."""
     data, _, _, labels = synthetic_batch(config, size, device)[1]
     batch, images = (
         objective.batch(data, labels),
         torch.randint(256, (size, 3, 64, 64), dtype=torch.uint8, device=device),
     )
     return lambda: replace(
-        batch, extras={**batch.extras, **(objective.look_at(images) if objective.wants_images(0) else {})}
+        batch, extras={**batch.extras, **(objective.extras_from_images(images, 0) if objective.wants_images(0) else {})}
     )
 
 

@@ -23,7 +23,7 @@ from vca_gen.runtime.outputs import Outputs, is_json_with
 from vca_gen.runtime.pictures import is_picture_of
 from vca_gen.runtime.plots import figure, log_scale
 from vca_gen.runtime.precision import DTYPES, default_device, device_name, resolve_precision
-from vca_gen.runtime.progress import Progress
+from vca_gen.runtime.progress import Progress, on_a_terminal
 from vca_gen.runtime.settings import Settings, UserPath, as_items
 from vca_gen.runtime.tables import markdown_table
 
@@ -176,8 +176,8 @@ def _time_all(config: BenchConfig) -> str:
     if "vca-fused" in chosen and (reason := contenders.why_no_kernels_here(device)):
         log.info("Leaving out vca-fused: %s.", reason)
         chosen.remove("vca-fused")
-    if "vca-auto" in chosen and device.type != "cuda":
-        log.info("Leaving out vca-auto: on a CPU it is vca-plain, not compiled.")
+    if "vca-auto" in chosen and not config.compile:
+        log.info("Leaving out vca-auto: it stands for the default flags, which --no-compile is not.")
         chosen.remove("vca-auto")
     jobs = list(_jobs(config, chosen, device))
     rate = matrix_rate(device, DTYPES[precision], config.seconds)
@@ -189,8 +189,8 @@ def _time_all(config: BenchConfig) -> str:
         "matrix_tflops": rate / 1e12,
         "rows": rows,
     }
-    for row, prepare in (bar := Progress(jobs, desc="timing")):
-        bar.set_postfix_str("{part}, {case}, {contender}".format(**row))
+    for row, prepare in (bar := Progress(jobs, desc="timing", unit=" cases")):
+        bar.set_postfix_str("{part}, {case}, {contender}".format(**row), refresh=on_a_terminal())
         try:
             milliseconds, peak = measure(prepare, device, config.seconds)
         except torch.OutOfMemoryError:

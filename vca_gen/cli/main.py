@@ -20,6 +20,7 @@ VERBS = {
     "demo": "Train a tiny model on handwritten digits, then draw and score it.",
     "dataset": "Write the digits or Fashion-MNIST as class folders.",
     "encode": "Turn an image folder into a latent cache.",
+    "download": "Fetch the VAE, teacher, extractor and reference that configs need, for nodes with no network.",
     "stats": "Compute the reference statistics of an image folder.",
     "export": "Write a model's EMA weights as a folder for use elsewhere.",
     "convert": "Turn an original DiT or SiT file, or a diffusers folder, into our format.",

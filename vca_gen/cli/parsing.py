@@ -69,7 +69,7 @@ def _respelt(arguments: Sequence[str]) -> list[str]:
     return words
 
 
-def read_settings(
+def read_flags(
     verb: str,
     summary: str,
     settings: type[Settings],
@@ -79,7 +79,7 @@ def read_settings(
     hints: Mapping[str, str] = types.MappingProxyType({}),
     groups: Mapping[str, str] = types.MappingProxyType({}),
 ) -> dict[str, Any]:
-    """What the user chose, in config files and then in flags. `hints` explain words that the originals took, and
+    """The flags that the user typed, by their settings' names. `hints` explain words that the originals took, and
     `groups` list under each heading of the help its settings' names."""
     parser = _Parser(
         prog=f"vca-gen {verb}", usage=f"%(prog)s {f'[{positional.upper()}] ' if positional else ''}[flags]",
@@ -119,4 +119,18 @@ def read_settings(
     for name in given.keys() & settings.model_fields.keys():
         if dict in alternatives(settings.model_fields[name].annotation):
             given[name] = _mapping(given[name], name)
-    return over_configs(given, settings)
+    return given
+
+
+def read_settings(
+    verb: str,
+    summary: str,
+    settings: type[Settings],
+    arguments: Sequence[str],
+    positional: str | None = None,
+    aliases: Mapping[str, Sequence[str]] = types.MappingProxyType({}),
+    hints: Mapping[str, str] = types.MappingProxyType({}),
+    groups: Mapping[str, str] = types.MappingProxyType({}),
+) -> dict[str, Any]:
+    """What the user chose, in config files and then in flags. The arguments are those of `read_flags`."""
+    return over_configs(read_flags(verb, summary, settings, arguments, positional, aliases, hints, groups), settings)

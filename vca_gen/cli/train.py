@@ -12,8 +12,8 @@ GROUPS = {
     "Most runs need only these": "data_path run_dir config model max_steps epochs global_batch_size "
     "image_size vae dry_run",
     "The model": "attention attention_options model_options init_from family num_heads",
-    "Reading the data": "labels channels flip exif_rotate skip_broken num_workers vae_precision num_classes "
-    "cache_source normalise_latents",
+    "Reading the data": "labels channels flip exif_rotate skip_broken num_workers decode_workers vae_precision "
+    "num_classes cache_source normalise_latents",
     "The optimiser": "lr lr_by_width optimizer lr_schedule warmup_steps decay_steps min_lr_ratio betas weight_decay "
     "max_grad_norm ema_decay ema_warmup global_seed",
     "The loss": "objective objective_options label_dropout path_type prediction loss_weight train_eps sample_eps",

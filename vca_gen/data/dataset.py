@@ -77,6 +77,10 @@ class Dataset(torch.utils.data.Dataset):
     def expect_any_order(self) -> None:
         """Raises where examples can be read only in order."""
 
+    def decodes_files(self, with_images: bool) -> bool:
+        """Whether reading a batch, with or without `images_of`, decodes image files, which takes many cores."""
+        return False
+
     def read_batch(self, indices: list[int], flips: list[bool]) -> tuple[Tensor, Tensor]:
         rows, labels = zip(*map(self.read, indices, flips), strict=True)
         return torch.from_numpy(np.stack(rows)), torch.tensor(labels)
@@ -128,6 +132,9 @@ class ImageDataset(Dataset):
 
     def find_images(self, folder: Path | None) -> None:
         pass
+
+    def decodes_files(self, with_images: bool) -> bool:
+        return True
 
     def images_of(self, indices: list[int], flips: list[bool], rows: Tensor) -> Tensor:
         return rows

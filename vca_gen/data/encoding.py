@@ -2,10 +2,11 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -13,8 +14,8 @@ from pydantic import Field
 from torch import Tensor
 
 from vca_gen.data.dataset import CONTENT, ImageConfig, ImageDataset
-from vca_gen.data.latent_cache import MANIFEST, PLAN, Manifest
-from vca_gen.data.shards import Shard, shard_path, write_shard
+from vca_gen.data.latent_cache import MANIFEST, PLAN, Manifest, has_crops
+from vca_gen.data.shards import Crops, Shard, crops_path, shard_path, write_crops, write_shard
 from vca_gen.runtime.content import digest_array
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import check_output, remove_partial_files, sole_writer
@@ -40,6 +41,9 @@ class EncodeConfig(ImageConfig):
     """Images in one file, which is also the most that an interruption costs a process."""
     num_workers: Workers = 4
     """Threads that decode images, for each process."""
+    crops: bool | Literal["auto"] = "auto"
+    """Also store each image's crop, so that alignment decodes no files. They take three times the latents' space.
+    auto stores them for parquet, which cannot be read quickly out of order. They can be added to a cache later."""
 
 
 def _whole_manifest(folder: Path) -> Manifest | None:
@@ -54,7 +58,7 @@ def _recorded_plan(folder: Path) -> Manifest | None:
     if recorded := _whole_manifest(folder):
         return recorded
     shards = set(folder.glob("shard-[0-9]*.safetensors"))
-    others = set(folder.glob("[!.]*")) - shards
+    others = set(folder.glob("[!.]*")) - shards - set(folder.glob("crops-[0-9]*.safetensors") if shards else ())
     if (others - {folder / PLAN, folder / MANIFEST}) if any(map(_is_our_shard, shards)) else (others or shards):
         raise UserError(f"{folder} holds other files. Choose an empty folder for --out.")
     if shards:
@@ -83,6 +87,7 @@ class _Encoder:
     examples: ImageDataset
     config: EncodeConfig
     device: torch.device
+    stores_crops: bool
 
     def _load(self, indices: Sequence[int]) -> list[tuple[int, np.ndarray]]:
         return [(index, pixels) for index in indices if (pixels := self.examples.pixels(index)) is not None]
@@ -125,23 +130,54 @@ class _Encoder:
             self._check_by_encoding(shard, sources)
         return not self._load(sorted(set(span) - set(sources)))
 
-    def write(self, shards: dict[int, range], show: bool) -> None:
+    def lacks_crops(self, number: int) -> bool:
+        """For a shard that is whole."""
+        try:
+            Crops.open_beside(Shard.open(shard_path(self.config.out, number)), self._crop_shape).check_rows()
+        except DamagedFile:
+            return True
+        return False
+
+    @property
+    def _crop_shape(self) -> tuple[int, int, int]:
+        return self.examples.autoencoder.image_channels, self.examples.image_size, self.examples.image_size
+
+    def write(self, shards: dict[int, range], crops_only: Collection[int], show: bool) -> None:
+        """Writes these shards and their crops. Those of `crops_only` have their latents already."""
         examples, size = self.examples, self.config.batch_size
         channels, *sides = examples.shape
         with Progress(total=sum(map(len, shards.values())), desc="encoding", unit=" images", disable=not show) as bar:
             for number, span in shards.items():
                 batches = [span[start : start + size] for start in range(0, len(span), size)]
-                rows, kept = [torch.empty(0, 2, 2 * channels, *sides)], []
+                rows = [torch.empty(0, 2, 2 * channels, *sides)]
+                kept: list[int] = []
+                crops = np.empty((len(span) * self.stores_crops, *self._crop_shape), np.uint8)
                 for batch, loaded in zip(batches, prefetch(self._load, batches, self.config.num_workers), strict=True):
-                    if loaded:
+                    if loaded and number not in crops_only:
                         rows.append(self._moments(loaded))
-                        kept += [index for index, _ in loaded]
+                    for index, pixels in loaded:
+                        if self.stores_crops:
+                            crops[len(kept)] = pixels
+                        kept.append(index)
                     bar.update(len(batch))
-                moments = torch.cat(rows)
+                moments, digests = torch.cat(rows), examples.digests[kept]
                 if not moments.isfinite().all():
                     raise UserError("The VAE gave values that are not finite. Try --vae-precision fp32.")
-                columns = examples.folder.labels[kept], np.array(kept), examples.digests[kept]
-                write_shard(shard_path(self.config.out, number), moments, *columns)
+                if self.stores_crops:
+                    write_crops(crops_path(self.config.out, number), torch.from_numpy(crops[: len(kept)]), digests)
+                if number not in crops_only:
+                    columns = examples.folder.labels[kept], np.array(kept), digests
+                    write_shard(shard_path(self.config.out, number), moments, *columns)
+
+
+def _stores_crops(config: EncodeConfig, examples: ImageDataset, first_format: bool) -> bool:
+    if first_format and config.crops is True:
+        raise UserError(f"{config.out} has format version 1, which cannot take --crops. Encode to a new --out.")
+    if has_crops(config.out):  # They must follow the shards, or a mended shard would no longer match its crops.
+        if config.crops is False:
+            log.warning("%s has crops, which are kept. To free their space, delete its crops-* files.", config.out)
+        return True
+    return not (first_format or examples.folder.reads_at_random) if config.crops == "auto" else config.crops
 
 
 def _finish(folder: Path, plan: Manifest, count: int) -> Manifest:
@@ -188,29 +224,32 @@ def encode(config: EncodeConfig) -> Manifest:
     check_output(out, "--out", [config.data_path], folder=True)
     # A cache of the first release is finished with the scaling that it began with.
     earlier = _whole_manifest(out)
-    examples = ImageDataset(config, scaling=None if earlier and earlier.format_version == 1 else "config")
-    encoder, size = _Encoder(examples, config, processes.device), config.shard_size
+    first_format = earlier is not None and earlier.format_version == 1
+    examples = ImageDataset(config, scaling=None if first_format else "config")
+    stores_crops = processes.on_main(lambda: _stores_crops(config, examples, first_format))
+    encoder, size = _Encoder(examples, config, processes.device, stores_crops), config.shard_size
     spans = [range(len(examples))[start : start + size] for start in range(0, len(examples), size)]
     with ExitStack() as stack:
         processes.on_main(lambda: stack.enter_context(sole_writer(out)))
         recorded, plan = processes.on_main(lambda: _recorded_plan(out)), _plan_for(examples, config)
         plan = _hold_to(recorded, plan, out) if recorded else plan
 
-        def my_missing() -> list[int]:
-            mine = range(len(spans))[processes.rank :: processes.count]
-            shown = Progress(mine, desc="checking shards", delay=2, leave=False, disable=not processes.is_main)
-            return [
-                number
-                for number in shown
-                if not encoder.is_done(number, spans[number], plan.format_version, bool(recorded))
-            ]
+        def numbers_where(holds: Callable[[int], bool], among: Sequence[int], what: str) -> list[int]:
+            mine = among[processes.rank :: processes.count]
+            shown = Progress(mine, desc=f"checking {what}", delay=2, leave=False, disable=not processes.is_main)
+            return sorted(number for share in processes.on_each(lambda: list(filter(holds, shown))) for number in share)
+
+        def is_missing(number: int) -> bool:
+            return not encoder.is_done(number, spans[number], plan.format_version, bool(recorded))
 
         # Nothing is written until every shard that is there has been found to come from these images.
-        missing = sorted(number for share in processes.on_each(my_missing) for number in share)
+        missing = numbers_where(is_missing, range(len(spans)), "shards")
+        whole = sorted(set(range(len(spans))) - set(missing))
+        crops_only = numbers_where(encoder.lacks_crops, whole, "crops") if stores_crops else []
         if len(missing) < len(spans):
             log.info("%d of %d shards are already there.", len(spans) - len(missing), len(spans))
         processes.on_main(lambda: remove_partial_files(out))
         processes.on_main(lambda: plan.write(out / PLAN))
-        mine = {number: spans[number] for number in missing[processes.rank :: processes.count]}
-        processes.on_each(lambda: encoder.write(mine, processes.is_main))
+        mine = {number: spans[number] for number in sorted(missing + crops_only)[processes.rank :: processes.count]}
+        processes.on_each(lambda: encoder.write(mine, crops_only, processes.is_main))
         return processes.on_main(lambda: _finish(out, plan, len(spans)))

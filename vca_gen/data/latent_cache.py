@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import logging
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import Tensor
 from vca_gen.data.codec import Scaling
 from vca_gen.data.containers import matching, open_images
 from vca_gen.data.dataset import CONTENT, Dataset
-from vca_gen.data.shards import Shard, damaged
+from vca_gen.data.shards import Crops, Shard, damaged
 from vca_gen.data.shards import shard_path as shard_path
 from vca_gen.data.source import ReadConfig
 from vca_gen.data.vae_names import PIXELS
@@ -23,6 +24,7 @@ from vca_gen.runtime.limits import ImageSide
 from vca_gen.runtime.settings import Settings
 from vca_gen.runtime.tensor_files import DamagedFile
 
+log = logging.getLogger(__name__)
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 # Written first, so that an unfinished cache is known for one and continues only under the same settings.
@@ -87,6 +89,10 @@ def is_cache(folder: Path) -> bool:
     return shard_path(folder, 0).exists() or b'"shard_rows"' in (folder / MANIFEST).read_bytes()
 
 
+def has_crops(folder: Path) -> bool:
+    return any(folder.glob("crops-[0-9]*.safetensors"))
+
+
 def shard_index(path: Path) -> tuple[int, np.ndarray]:
     """The file offset of the first row, and the labels."""
     shard = Shard.open(path, checked=False)
@@ -106,6 +112,8 @@ class LatentCache(Dataset):
         self._paths = [shard_path(folder, index) for index in range(len(manifest.shard_rows))]
         self._starts = list(itertools.accumulate(manifest.shard_rows, initial=0))
         self._shards: dict[int, Shard] = {}
+        self._folder = folder
+        self._crops: dict[Path, Crops] | None = None
         for path, size in zip(self._paths, manifest.shard_bytes, strict=True):
             if not path.is_file() or path.stat().st_size != size:
                 raise damaged(path, "it is missing or cut short")
@@ -134,11 +142,26 @@ class LatentCache(Dataset):
         return self._shards[number], index - self._starts[number]
 
     def read(self, index: int, flip: bool) -> tuple[np.ndarray, int]:
-        shard, row = self._locate(index)
-        moments = shard.read(row, flip)
-        return moments if self._change is None else moments * self._change[0] + self._change[1], int(
-            shard.columns["labels"][row]
-        )
+        rows, labels = self.read_batch([index], [flip])
+        return rows[0].numpy(), int(labels)
+
+    def empty_batch(self, size: int, pinned: bool = False) -> Tensor:
+        """(size, 2 x channels, height, width). Rows read into pinned memory reach a GPU with no further copy."""
+        shape = size, 2 * self.shape[0], *self.shape[1:]
+        return torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=pinned)
+
+    def read_batch(self, indices: list[int], flips: list[bool], out: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """`out`, from `empty_batch`, is filled in place of a new tensor."""
+        out, labels = self.empty_batch(len(indices)) if out is None else out, []
+        rows = out.numpy()
+        for values, index, flip in zip(rows, indices, flips, strict=True):
+            shard, row = self._locate(index)
+            shard.read_into(values, row, int(flip))
+            labels.append(shard.columns["labels"].item(row))
+        if self._change is not None:
+            rows *= self._change[0]
+            rows += self._change[1]
+        return out, torch.tensor(labels)
 
     def measured_scaling(self) -> Scaling:
         """The one that gives each channel of these latents a mean of 0 and a deviation of 1."""
@@ -167,22 +190,47 @@ class LatentCache(Dataset):
     def find_images(self, folder: Path | None) -> None:
         if self.manifest.format_version == 1:
             super().find_images(folder)
+        if has_crops(self._folder):
+            if folder:
+                log.warning("%s holds its own crops, so --align-images has no effect.", self._folder)
+            self._crops = {}
+            return
         folder = folder or Path(str(self.manifest.source))
         if not (folder.exists() or matching(folder)):
             raise UserError(f"This cache's images were in {folder}. Say where they are now with --align-images.")
         # Each image is found by its digest, so the container and its labels may have changed.
         config = ReadConfig(exif_rotate=self.identity["exif_rotate"])
         self._images = open_images(folder, config, by_class=False)
-        self._images.expect_any_order()
+        try:
+            self._images.expect_any_order()
+        except UserError:
+            log.warning(
+                "%s is slow to read out of order. To store the teacher's images in the cache, run the same vca-gen "
+                "encode command with --crops, which leaves the latents as they are.", folder,
+            )  # fmt: skip
         self._places = {digest: place for place, digest in enumerate(self._images.digests.tolist())}
         if self.source_of(0)[1] not in self._places:
             raise UserError(f"{folder} does not hold the images that this cache was encoded from.")
 
+    def decodes_files(self, with_images: bool) -> bool:
+        return with_images and self._crops is None
+
+    def _read_crop(self, index: int, pixels: np.ndarray) -> None:
+        shard, row = self._locate(index)
+        if self._crops is not None:
+            if shard.path not in self._crops:
+                self._crops[shard.path] = Crops.open_beside(shard, pixels.shape)
+            self._crops[shard.path].read_into(pixels, row)
+        elif (place := self._places.get(self.source_of(index)[1])) is not None:
+            pixels[:] = self._images.read(place, self.image_size, len(pixels))
+        else:
+            raise UserError(f"The image of row {index} has changed since it was encoded from {self._images.root}.")
+
     def images_of(self, indices: list[int], flips: list[bool], rows: Tensor) -> Tensor:
-        images, channels = [], self.shape[0] if self.vae == PIXELS else 3
-        for index, flip in zip(indices, flips, strict=True):
-            if (place := self._places.get(self.source_of(index)[1])) is None:
-                raise UserError(f"The image of row {index} has changed since it was encoded from {self._images.root}.")
-            pixels: Any = self._images.read(place, self.image_size, channels)
-            images.append(pixels[..., ::-1] if flip else pixels)
-        return torch.from_numpy(np.stack(images))
+        channels = self.shape[0] if self.vae == PIXELS else 3
+        images = torch.empty(len(indices), channels, self.image_size, self.image_size, dtype=torch.uint8)
+        for image, index, flip in zip(images, indices, flips, strict=True):
+            self._read_crop(index, image.numpy())
+            if flip:
+                image.copy_(image.flip(-1))
+        return images

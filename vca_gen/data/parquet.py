@@ -63,6 +63,8 @@ def _labels(path: Path, file: Any) -> tuple[list[Any], list[str] | None]:
 
 
 class ParquetImages(ImageSource):
+    reads_at_random = False
+
     def __init__(self, root: Path, shards: Sequence[Path], config: ReadConfig, by_class: bool = True) -> None:
         super().__init__(root, config)
         self._shards, self.files, self._groups = shards, [], []
@@ -100,18 +102,23 @@ class ParquetImages(ImageSource):
                 "first, and use that cache."
             )
         self._most_kept = len(self._groups)
+        for number in range(len(self._groups)):  # Now, so that forked workers share one copy.
+            self._group(number)
 
-    def open(self, index: int) -> Image.Image:
-        number = int(self._starts.searchsorted(index, side="right")) - 1
+    def _group(self, number: int) -> list[bytes]:
         with self._lock:
             if number not in self._kept:
                 path, group = self._groups[number]
                 with _reading(path) as file:
                     self._kept[number] = _encoded(path, file, group)
             self._kept.move_to_end(number)
-            content = self._kept[number][index - self._starts[number]]
             if len(self._kept) > self._most_kept:
                 self._kept.popitem(last=False)
+            return self._kept[number]
+
+    def open(self, index: int) -> Image.Image:
+        number = int(self._starts.searchsorted(index, side="right")) - 1
+        content = self._group(number)[index - self._starts[number]]
         return open_image(self.root / self.files[index], self.config.exif_rotate, lambda: io.BytesIO(content))
 
     @property

@@ -33,6 +33,14 @@ class Part(Dataset):
     def read(self, index: int, flip: bool) -> tuple[np.ndarray, int]:
         return self.whole.read_first(self._indices, index, flip)
 
+    def read_batch(self, indices: list[int], flips: list[bool]) -> tuple[Tensor, Tensor]:
+        if self.whole.decodes_files(with_images=False):  # A broken file gives its turn to the next one of this part.
+            return super().read_batch(indices, flips)
+        return self.whole.read_batch(self._indices[indices].tolist(), flips)
+
+    def decodes_files(self, with_images: bool) -> bool:
+        return self.whole.decodes_files(with_images)
+
     def find_images(self, folder: Path | None) -> None:
         self.whole.find_images(folder)
 

@@ -1,19 +1,21 @@
-"""One file of a latent cache. docs/data.md has its layout."""
+"""The files of a latent cache: shards of latents, and the optional crops beside them. docs/data.md has the layout."""
 
 import json
 import math
 import os
-import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from zlib_ng.zlib_ng import crc32  # zlib's own CRC-32, at eight times its speed.
 
+from vca_gen.runtime.descriptors import KeptOpen
 from vca_gen.runtime.tensor_files import DamagedFile, write_tensors
 
-_DTYPES = {"I32": "<i4", "I64": "<i8", "F64": "<f8"}
+_DTYPES = {"I32": "<i4", "I64": "<i8", "F64": "<f8", "F32": "<f4", "U8": "u1"}
 _LONGEST_HEADER = 2**16
 
 
@@ -21,11 +23,23 @@ def shard_path(folder: Path, index: int) -> Path:
     return folder / f"shard-{index:05d}.safetensors"
 
 
-def _checksum(columns: dict[str, np.ndarray], moments_shape: list[int]) -> int:
-    checksum = zlib.crc32(repr(moments_shape).encode())
+def crops_path(folder: Path, index: int) -> Path:
+    return folder / f"crops-{index:05d}.safetensors"
+
+
+def _checksum(columns: dict[str, np.ndarray], rows_shape: list[int]) -> int:
+    checksum = crc32(repr(rows_shape).encode())
     for name, values in sorted(columns.items()):
-        checksum = zlib.crc32(f"{name} {values.dtype} {values.shape}".encode() + values.tobytes(), checksum)
+        checksum = crc32(f"{name} {values.dtype} {values.shape}".encode() + values.tobytes(), checksum)
     return checksum
+
+
+def _write_rows(path: Path, name: str, rows: Tensor, columns: dict[str, np.ndarray]) -> None:
+    """`rows` is (examples, views, channels, height, width). Each view gets a checksum of its own."""
+    checksums = [crc32(view.data) for view in rows.flatten(0, 1).numpy()]
+    columns = columns | {"row_crc32": np.array(checksums, np.uint32).view(np.int32).reshape(rows.shape[:2])}
+    tensors = {name: rows} | {name: torch.from_numpy(values) for name, values in columns.items()}
+    write_tensors(path, tensors, {"crc32": str(_checksum(columns, list(rows.shape)))})
 
 
 def write_shard(path: Path, moments: Tensor, labels: np.ndarray, sources: np.ndarray, digests: np.ndarray) -> None:
@@ -33,16 +47,18 @@ def write_shard(path: Path, moments: Tensor, labels: np.ndarray, sources: np.nda
     moments = moments.contiguous()
     means, spreads = moments.double().chunk(2, dim=2)
     sums = [values.sum((0, 1, 3, 4)) for values in (means, means.square() + spreads.square())]
-    row_checksums = [zlib.crc32(row.data) for row in moments.flatten(0, 1).numpy()]
     columns: dict[str, np.ndarray] = {
         "labels": labels.astype(np.int32),
         "sources": sources.astype(np.int64),
         "source_digests": digests.astype(np.int64),
-        "row_crc32": np.array(row_checksums, np.uint32).view(np.int32).reshape(-1, 2),
         "channel_sums": torch.stack(sums).numpy(),
     }
-    tensors = {"moments": moments} | {name: torch.from_numpy(values) for name, values in columns.items()}
-    write_tensors(path, tensors, {"crc32": str(_checksum(columns, list(moments.shape)))})
+    _write_rows(path, "moments", moments, columns)
+
+
+def write_crops(path: Path, pixels: Tensor, digests: np.ndarray) -> None:
+    """`pixels` is uint8 (rows, channels, height, width): the unflipped crops behind one shard's rows."""
+    _write_rows(path, "pixels", pixels.contiguous()[:, None], {"source_digests": digests.astype(np.int64)})
 
 
 def damaged(path: Path, how: str) -> DamagedFile:
@@ -50,9 +66,14 @@ def damaged(path: Path, how: str) -> DamagedFile:
 
 
 @dataclass(frozen=True)
-class Shard:
-    """All of a shard but its rows. Those are read straight from the file, since a memory map would count each page
-    touched against the process."""
+class _RowFile:
+    """A file's small columns, and the place of its rows. The rows are read straight from the file, since a memory map
+    would count each page touched against the process."""
+
+    rows_name: ClassVar[str]
+    dtype: ClassVar[str]
+    views: ClassVar[int]
+    counted_column: ClassVar[str]
 
     path: Path
     offset: int
@@ -60,52 +81,74 @@ class Shard:
     columns: dict[str, np.ndarray]
     checksum: int | None
     """Of the columns, and so through `row_crc32` of everything. Format version 1 has none."""
+    _file: KeptOpen = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_file", KeptOpen(self.path))
 
     @classmethod
-    def open(cls, path: Path, checked: bool = True) -> "Shard":
+    def open(cls, path: Path, checked: bool = True) -> Self:
         try:
             with path.open("rb") as file:
                 start = 8 + min(int.from_bytes(file.read(8), "little"), _LONGEST_HEADER)
                 header = json.loads(file.read(start - 8))
-                recorded, moments, columns = header.pop("__metadata__", {}), header.pop("moments"), {}
+                recorded, rows, columns = header.pop("__metadata__", {}), header.pop(cls.rows_name), {}
                 for name, entry in header.items():
                     file.seek(start + entry["data_offsets"][0])
                     content = file.read(min(np.diff(entry["data_offsets"])[0], os.fstat(file.fileno()).st_size))
                     columns[name] = np.frombuffer(content, _DTYPES[entry["dtype"]]).reshape(entry["shape"])
-                begin, end = moments["data_offsets"]
-                fits = moments["dtype"] == "F32" and end - begin == 4 * math.prod(moments["shape"])
-                fits &= len(columns["labels"]) == moments["shape"][0]
+                (begin, end), size = rows["data_offsets"], np.dtype(_DTYPES[cls.dtype]).itemsize
+                fits = rows["dtype"] == cls.dtype and end - begin == size * math.prod(rows["shape"])
+                fits &= len(columns[cls.counted_column]) == rows["shape"][0]
                 checksum = int(recorded["crc32"]) if checked else None
         except FileNotFoundError:
             raise damaged(path, "it is missing") from None
         except (ValueError, LookupError, TypeError, AttributeError):
             raise damaged(path, "its header cannot be read") from None
-        if not fits or checksum not in (None, _checksum(columns, moments["shape"])):
+        if not fits or checksum not in (None, _checksum(columns, rows["shape"])):
             raise damaged(path, "its labels or their header fail their checksum")
-        return cls(path, start + begin, tuple(moments["shape"][2:]), columns, checksum)
+        return cls(path, start + begin, tuple(rows["shape"][2:]), columns, checksum)
 
     def __len__(self) -> int:
-        return len(self.columns["labels"])
+        return len(self.columns[self.counted_column])
 
-    def read(self, row: int, flip: bool) -> np.ndarray:
-        size = 4 * math.prod(self.row_shape)
-        descriptor = os.open(self.path, os.O_RDONLY)
-        try:
-            content = os.pread(descriptor, size, self.offset + (2 * row + flip) * size)
-        finally:
-            os.close(descriptor)
-        if len(content) != size:
+    def read_into(self, values: np.ndarray, row: int, view: int = 0) -> None:
+        """Fills `values`, a contiguous array of `row_shape`, and checks it."""
+        if self._file.read_into(values, self.offset + (self.views * row + view) * values.nbytes) != values.nbytes:
             raise damaged(self.path, "it is cut short")
-        values = np.frombuffer(content, "<f4").reshape(self.row_shape)
         if self.checksum is None:
             # No image gives a row of zeros, which is what a lost block of a disk reads as.
             if not (values.any() and np.isfinite(values).all()):
                 raise damaged(self.path, f"row {row} is all zeros or not finite")
-        elif zlib.crc32(content) != int(self.columns["row_crc32"][row, int(flip)]) % 2**32:
+        elif crc32(values.data) != self.columns["row_crc32"].item(row, view) % 2**32:
             raise damaged(self.path, f"row {row} fails its checksum")
-        return values
 
     def check_rows(self) -> None:
+        values = np.empty(self.row_shape, _DTYPES[self.dtype])
         for row in range(len(self)):
-            for flip in (False, True):
-                self.read(row, flip)
+            for view in range(self.views):
+                self.read_into(values, row, view)
+
+
+class Shard(_RowFile):
+    """Each row is one image's posterior, as (2 x channels, height, width), unflipped and flipped."""
+
+    rows_name, dtype, views, counted_column = "moments", "F32", 2, "labels"
+
+    def read(self, row: int, flip: bool) -> np.ndarray:
+        self.read_into(values := np.empty(self.row_shape, np.float32), row, int(flip))
+        return values
+
+
+class Crops(_RowFile):
+    """Each row is the uint8 crop, as (channels, height, width), that the same row of a shard was encoded from."""
+
+    rows_name, dtype, views, counted_column = "pixels", "U8", 1, "source_digests"
+
+    @classmethod
+    def open_beside(cls, shard: Shard, image_shape: tuple[int, ...]) -> Self:
+        crops = cls.open(shard.path.with_name(shard.path.name.replace("shard", "crops")))
+        same_images = np.array_equal(crops.columns["source_digests"], shard.columns["source_digests"])
+        if not same_images or crops.row_shape != image_shape:
+            raise damaged(crops.path, f"it does not hold the images of {shard.path.name}")
+        return crops

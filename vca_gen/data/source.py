@@ -28,6 +28,8 @@ class ImageSource:
     class_names: list[str]
     named_classes: bool
     """False where we made the names up."""
+    reads_at_random = True
+    """False where reading one image costs far more than decoding it, unless the images are read in order."""
 
     def __init__(self, root: Path, config: ReadConfig) -> None:
         self.root, self.config = root, config

@@ -7,6 +7,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from vca_gen.runtime.precision import Precision
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -73,6 +75,15 @@ class Objective(nn.Module):
         """More for `batch.extras`, from the examples' own uint8 pixels, with the same crop and flip. It runs on the
         device, outside any CUDA graph, so it suits a frozen network."""
         return {}
+
+    def extras_from_images(self, images: Tensor, step: int) -> dict[str, Tensor]:
+        """What the trainer adds to `batch.extras` for uint8 (batch, channels, height, width): by default what `look_at`
+        gives. Return the pixels themselves to work on them in `forward`, and so inside the step's CUDA graph."""
+        return self.look_at(images)
+
+    def prepare_frozen(self, device: torch.device, precision: Precision, compiled: bool) -> None:
+        """Called once before training, for a frozen network that is no submodule: it may move to the step's device,
+        take its number format, and be compiled where the model is."""
 
     def batch(self, data: Tensor, labels: Tensor, generator: torch.Generator | None = None, step: int = 0) -> Batch:
         """Draws one step's randomness, for a training loop of your own.

@@ -5,12 +5,12 @@ from collections.abc import Callable, Mapping
 from typing import Self
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from vca_gen.models.backbone import Backbone
 from vca_gen.ops.backend import Backend, describe_backend, set_backend
 from vca_gen.runtime.graphs import Graphed
-from vca_gen.runtime.precision import DTYPES, Precision, computing_in, resolve_precision
+from vca_gen.runtime.precision import DTYPES, Precision, cast_linear_layers, computing_in, resolve_precision
 from vca_gen.selfcheck.paths import FastPath, Job
 
 
@@ -36,10 +36,7 @@ class Denoiser:
         dtype = DTYPES[self.precision]
         if compiled or tiles:
             model = copy.deepcopy(model)
-            # Autocast would make these same casts again in every call.
-            for layer in model.modules():
-                if isinstance(layer, nn.Linear):
-                    layer.to(dtype)
+            cast_linear_layers(model, self.precision)
         if compiled:
             model.compile_blocks()
         self.model = model

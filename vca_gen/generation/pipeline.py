@@ -192,7 +192,8 @@ class Pipeline:
 
     def _denoiser(self, batch: int, image_calls: int, gather: Gather) -> Denoiser:
         path, precision = self.config.asked_path(self.device), resolve_precision(self.config.precision, self.device)
-        if any(gather(repays_compiling(self.model, image_calls, batch))):
+        own_calls = image_calls // len(gather(None))
+        if self.config.leaves_a_choice() and any(gather(repays_compiling(self.model, own_calls, batch))):
             job = Job(model=self.card.model, training=False, precision=precision, batch=batch)
             verdict = self_check(job, self.config, self.device, gather)
             log_fallbacks(verdict)

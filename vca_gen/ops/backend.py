@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 from torch import nn
 
+from vca_gen.ops import linear
 from vca_gen.runtime.errors import UserError
 
 Backend = Literal["auto", "reference", "triton"]
@@ -66,6 +67,7 @@ def set_backend(model: nn.Module, backend: Backend, tiles: Mapping[str, str] | N
         backend: `reference` is plain PyTorch, `triton` the kernels, and `auto` the kernels that `tiles` names.
         tiles: For each kernel's name, the way to launch it, as the self-check reports them.
     """
+    linear.use_onednn(model, backend == "auto" and linear.KERNEL_NAME in (tiles or {}))
     for module in model.modules():
         if isinstance(module, HasKernels):
             module.backend, module.tiles = backend, (tiles or {}).get(module.kernel_name)
@@ -79,4 +81,6 @@ def describe_backend(model: nn.Module, device: torch.device, dtype: torch.dtype)
             reason = module.why_plain(device, dtype)
             verdict = f"reference ({reason})" if reason else f"triton ({module.tiles or module.tile_choices[0]})"
             verdicts.setdefault(verdict, []).append(module.kernel_name)
+        elif isinstance(module, linear.OneDnnLinear):
+            verdicts[linear.ONEDNN] = ["linear layers"]
     return "; ".join(f"{' and '.join(dict.fromkeys(names))}: {verdict}" for verdict, names in verdicts.items())

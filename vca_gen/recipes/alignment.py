@@ -11,6 +11,7 @@ from vca_gen.diffusion.base import Batch, Objective
 from vca_gen.ops.tokens import from_grid, to_grid
 from vca_gen.recipes.teacher import Teacher
 from vca_gen.recipes.wrapper import Wrapper
+from vca_gen.runtime.precision import Precision
 
 _PROJECTOR_WIDTH, _MEAN_REMOVED = 2048, 0.6
 
@@ -37,8 +38,20 @@ class Alignment(Wrapper):
             layers = [nn.Linear(width, _PROJECTOR_WIDTH), nn.SiLU(), nn.Linear(_PROJECTOR_WIDTH, _PROJECTOR_WIDTH)]
             self.projector = nn.Sequential(*layers, nn.SiLU(), nn.Linear(_PROJECTOR_WIDTH, teacher.width))
 
-    def wants_images(self, step: int) -> bool:
+    def _aligns_at(self, step: int) -> bool:
         return self.until is None or step < self.until
+
+    def wants_images(self, step: int) -> bool:
+        return self._aligns_at(step) or self.inner.wants_images(step)
+
+    def prepare_frozen(self, device: torch.device, precision: Precision, compiled: bool) -> None:
+        self.teacher.prepare(device, precision, compiled)
+        self.inner.prepare_frozen(device, precision, compiled)
+
+    def extras_from_images(self, images: Tensor, step: int) -> dict[str, Tensor]:
+        """The pixels themselves, so that the teacher runs inside the step and its graph."""
+        extras = self.inner.extras_from_images(images, step) if self.inner.wants_images(step) else {}
+        return extras | ({"teacher_images": images} if self._aligns_at(step) else {})
 
     def look_at(self, images: Tensor) -> dict[str, Tensor]:
         features = self.teacher(images)
@@ -48,7 +61,8 @@ class Alignment(Wrapper):
         return {"teacher": features}
 
     def forward(self, model: Callable[..., Any], batch: Batch) -> dict[str, Tensor]:
-        if "teacher" not in batch.extras:
+        targets = self.look_at(batch.extras["teacher_images"]) if "teacher_images" in batch.extras else batch.extras
+        if "teacher" not in targets:
             losses = self.inner(model, batch)
             return losses | {"align": torch.zeros_like(losses["loss"])}
         streams = []
@@ -60,5 +74,5 @@ class Alignment(Wrapper):
 
         losses, grid = self.inner(watched, batch), self.teacher.grid
         projected = from_grid(self.projector(to_grid(streams[0], grid))) if self.spatial else self.projector(streams[0])
-        align = -F.cosine_similarity(projected.float(), batch.extras["teacher"], dim=-1).mean(1)
+        align = -F.cosine_similarity(projected.float(), targets["teacher"], dim=-1).mean(1)
         return losses | {"loss": losses["loss"] + self.weight * align, "align": align}

@@ -14,6 +14,14 @@ from vca_gen.diffusion.base import Batch, Objective
 from vca_gen.recipes.wrapper import Wrapper
 
 
+def random_route(grid: tuple[int, int], size: int, generator: torch.Generator | None) -> Tensor:
+    """(size, tokens / 4): for each example, the index of one random token in each 2 x 2 cell of the grid."""
+    height, width = grid
+    down, across = torch.randint(2, (2, size, height // 2, width // 2), generator=generator)
+    rows, columns = torch.arange(0, height, 2)[:, None] + down, torch.arange(0, width, 2) + across
+    return (rows * width + columns).flatten(1)
+
+
 class Routing(Wrapper):
     """From step `until` on the model is dense, as it is in sampling."""
 
@@ -22,12 +30,10 @@ class Routing(Wrapper):
         self.grid, self.until = grid, until
 
     def draw(self, size: int, generator: torch.Generator | None, step: int) -> dict[str, Tensor]:
-        drawn, (height, width) = self.inner.draw(size, generator, step), self.grid
+        drawn = self.inner.draw(size, generator, step)
         if self.until is not None and step >= self.until:
             return drawn
-        down, across = torch.randint(2, (2, size, height // 2, width // 2), generator=generator)
-        rows, columns = torch.arange(0, height, 2)[:, None] + down, torch.arange(0, width, 2) + across
-        return drawn | {"route": (rows * width + columns).flatten(1)}
+        return drawn | {"route": random_route(self.grid, size, generator)}
 
     def forward(self, model: Callable[..., Any], batch: Batch) -> dict[str, Tensor]:
         return self.inner(functools.partial(model, route=batch.extras.get("route")), batch)

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vca_gen.metrics.features import imagenet_normalised, load_dinov2
-from vca_gen.runtime.precision import computing_in, resolve_precision
+from vca_gen.runtime.precision import Precision, cast_linear_layers, computing_in, resolve_precision
 from vca_gen.runtime.tensor_files import fingerprint_of
 
 _CHUNK = 64
@@ -18,15 +18,25 @@ class Teacher:
         self.network, self.grid = load_dinov2(name, "--align-teacher").requires_grad_(False), grid
         self.width: int = self.network.config.hidden_size
         self.fingerprint = fingerprint_of(self.network.parameters())[:12]
+        self._precision: Precision = "auto"
+
+    def prepare(self, device: torch.device, precision: Precision, compiled: bool) -> None:
+        """Moves it to the training step's device and number format, and compiles its layers if the model's are."""
+        self._precision = precision
+        cast_linear_layers(self.network.to(device), precision)
+        for layer in self.network.encoder.layer if compiled else ():
+            layer.compile(dynamic=False)
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
         """From uint8 images to (batch, tokens, width). They are resized so that its patches are the model's tokens."""
-        self.network.to(images.device)
+        device = images.device
+        if self.network.device != device:
+            self.network.to(device)
         sides, features = [side * self.network.config.patch_size for side in self.grid], []
         for chunk in images.split(_CHUNK):
             resized = F.interpolate(imagenet_normalised(chunk.expand(-1, 3, -1, -1) / 255), sides, mode="bicubic")
-            with computing_in(resolve_precision("auto", images.device), images.device):
+            with computing_in(resolve_precision(self._precision, device), device):
                 tokens = self.network(pixel_values=resized).last_hidden_state
             features.append(tokens[:, -self.grid[0] * self.grid[1] :].float())  # The class token comes first.
         return torch.cat(features)

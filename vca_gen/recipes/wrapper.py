@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from vca_gen.diffusion.base import Batch, Objective
+from vca_gen.runtime.precision import Precision
 
 
 class Wrapper(Objective):
@@ -28,3 +29,11 @@ class Wrapper(Objective):
 
     def look_at(self, images: Tensor) -> dict[str, Tensor]:
         return self.inner.look_at(images)
+
+    def extras_from_images(self, images: Tensor, step: int) -> dict[str, Tensor]:
+        if type(self).look_at is not Wrapper.look_at:  # A subclass that looks for itself.
+            return self.look_at(images)
+        return self.inner.extras_from_images(images, step)
+
+    def prepare_frozen(self, device: torch.device, precision: Precision, compiled: bool) -> None:
+        self.inner.prepare_frozen(device, precision, compiled)

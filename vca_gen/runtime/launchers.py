@@ -4,9 +4,10 @@ import ipaddress
 import logging
 import os
 import socket
+import subprocess
 from contextlib import suppress
 
-from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
 _SHARDING = {
@@ -33,6 +34,64 @@ def check_accelerate_config() -> None:
     for variable, (idle, name, flag) in _OURS_TO_SET.items():
         if os.environ.get(variable, idle[0]).lower() not in idle and os.environ.get("RANK", "0") == "0":
             log.warning("The accelerate config's %s has no effect here. Use %s.", name, flag)
+
+
+def _first_node(nodes: str) -> str:
+    """Of one of Slurm's compressed lists, such as gpu[03-04,07]."""
+    try:
+        listed = subprocess.run(["scontrol", "show", "hostnames", nodes], capture_output=True, text=True, check=True)
+    except (OSError, subprocess.CalledProcessError) as error:
+        raise UserError(
+            f"Under srun the tasks meet on the first node, and scontrol could not name it ({first_line(error)}). "
+            "Set MASTER_ADDR to that node."
+        ) from None
+    return listed.stdout.split()[0]
+
+
+def join_srun_tasks() -> None:
+    """Makes the tasks of a plain `srun` the ranks of one job, by setting the variables that torchrun would."""
+    environment = os.environ
+    tasks = int(environment.get("SLURM_STEP_NUM_TASKS", environment.get("SLURM_NTASKS", 1)))
+    # Under srun --pty only the first task runs the user's shell.
+    if "WORLD_SIZE" in environment or tasks == 1 or "SLURM_PTY_PORT" in environment:
+        return
+    if "SLURM_STEP_NODELIST" not in environment:
+        if environment.get("SLURM_PROCID", "0") != "0":
+            raise UserError(
+                f"This is task {environment['SLURM_PROCID']} of Slurm's {tasks}, and SLURM_STEP_NODELIST does not say "
+                "where the others are. Each would train alone. Start them with srun, or with torchrun."
+            )
+        log.warning("This Slurm job has %d tasks, and this is one process. Put srun before it to use them all.", tasks)
+        return
+    if "MASTER_ADDR" not in environment:
+        on_one_node = environment.get("SLURM_STEP_NUM_NODES") == "1"
+        environment["MASTER_ADDR"] = "localhost" if on_one_node else _first_node(environment["SLURM_STEP_NODELIST"])
+    # Jobs that share a node need different ports. These lie below the range from which Linux picks for itself.
+    job, step = (int(environment.get(name, 0)) for name in ("SLURM_JOB_ID", "SLURM_STEP_ID"))
+    environment.setdefault("MASTER_PORT", str(15_000 + (16 * job + step) % 14_000))
+    # Such as 8(x2), or 3,2 for uneven nodes, of which the first has the most.
+    on_a_node = environment.get("SLURM_STEP_TASKS_PER_NODE", str(tasks)).replace("(", ",").partition(",")[0]
+    environment.update(WORLD_SIZE=str(tasks), RANK=environment["SLURM_PROCID"], LOCAL_WORLD_SIZE=on_a_node)
+    environment["LOCAL_RANK"] = environment["SLURM_LOCALID"]
+
+
+def _is_under_torchrun() -> bool:
+    return "TORCHELASTIC_RUN_ID" in os.environ
+
+
+def check_ranks_have_gpus(visible: int) -> None:
+    """torchrun shows all of a node's GPUs to each rank. A scheduler may show each only its own."""
+    ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if ranks > visible and (visible > 1 or _is_under_torchrun()):
+        raise UserError(f"This node has {ranks} processes and {visible} GPU(s). Start one process for each GPU.")
+
+
+def cores_of_this_rank() -> int:
+    """The cores that this process may use, divided among the node's ranks unless Slurm has done that already."""
+    usable, ranks = len(os.sched_getaffinity(0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    if "SLURM_CPUS_PER_TASK" in os.environ and not _is_under_torchrun():
+        return min(usable, int(os.environ["SLURM_CPUS_PER_TASK"]))
+    return max(1, usable // ranks)
 
 
 def launcher_precision() -> str | None:

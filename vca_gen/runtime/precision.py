@@ -60,6 +60,13 @@ def resolve_precision(precision: Precision, device: torch.device) -> Precision:
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
 
 
+def cast_linear_layers(model: torch.nn.Module, precision: Precision) -> None:
+    """For a frozen model. Autocast would make these same casts again in every call."""
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.to(DTYPES[precision])
+
+
 def _set_fp32_precisions(matmul: str, conv: str, rnn: str) -> None:
     """Through both of PyTorch's interfaces, since reading the older one raises while the two disagree."""
     backends: Any = torch.backends

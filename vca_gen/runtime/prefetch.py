@@ -1,12 +1,24 @@
 """Loads ahead in threads. Decoding, resizing and reading all release the interpreter's lock."""
 
+import functools
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
+import torch
+from threadpoolctl import ThreadpoolController
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_thread_pools = functools.cache(ThreadpoolController)
+
+
+def _compute_on_one_core() -> None:
+    """Each thread that runs a large torch operation would start OpenMP threads of its own. Once there are more of
+    those than cores, OpenMP puts idle ones to sleep at once, which slows a CPU's training step by a third."""
+    torch.get_num_threads()  # A thread's first call to torch sets its limit, which must not come after ours.
+    _thread_pools().limit(limits=1, user_api="openmp")
 
 
 def prefetch(load: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Generator[Result, None, None]:
@@ -14,7 +26,7 @@ def prefetch(load: Callable[[Item], Result], items: Iterable[Item], workers: int
     if workers == 0:
         yield from map(load, items)
         return
-    pool = ThreadPoolExecutor(workers)
+    pool = ThreadPoolExecutor(workers, initializer=_compute_on_one_core)
     ahead: deque[Future[Result]] = deque()
     try:
         for item in items:

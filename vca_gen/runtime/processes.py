@@ -1,10 +1,11 @@
-"""The processes of one job, as started by `accelerate launch`, `torchrun` or plain Python."""
+"""The processes of one job, as started by `accelerate launch`, `torchrun`, `srun` or plain Python."""
 
 import atexit
 import functools
 import gc
 import logging
 import os
+import socket
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any, TypeVar, cast
@@ -13,7 +14,12 @@ import torch
 import torch.distributed as dist
 
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.launchers import check_accelerate_config, choose_gloo_interface
+from vca_gen.runtime.launchers import (
+    check_accelerate_config,
+    check_ranks_have_gpus,
+    choose_gloo_interface,
+    join_srun_tasks,
+)
 from vca_gen.runtime.precision import default_device
 
 T = TypeVar("T")
@@ -26,8 +32,11 @@ class Processes:
         from accelerate import Accelerator
 
         check_accelerate_config()
+        join_srun_tasks()
         choose_gloo_interface()
         on_gpu = default_device().type == "cuda"
+        if on_gpu:
+            check_ranks_have_gpus(torch.cuda.device_count())
         # Without cpu=True, torchrun on CPUs gives unrelated processes that all believe they are rank 0.
         # Precision and compilation are the step's own business.
         self.accelerator = Accelerator(cpu=not on_gpu, mixed_precision="no", dynamo_backend="no")
@@ -41,6 +50,14 @@ class Processes:
             self.close_at_exit()
         if not self.is_main:
             logging.getLogger("vca_gen").setLevel(logging.ERROR)
+        if on_gpu and self.count > 1:
+            self._refuse_shared_gpus()
+
+    def _refuse_shared_gpus(self) -> None:
+        card = torch.cuda.get_device_properties(self.device)
+        cards = self.gather((socket.gethostname(), str(getattr(card, "uuid", self.device))))
+        if len(set(cards)) < self.count:
+            raise UserError(f"{self.count} processes share {len(set(cards))} GPU(s). Start one process for each GPU.")
 
     def close_at_exit(self) -> None:
         """NCCL's shutdown can wait for every rank. A rank that failed alone must skip it, or the job would hang."""

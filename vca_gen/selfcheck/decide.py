@@ -10,13 +10,16 @@ from typing import Any
 import torch
 
 from vca_gen.models.backbone import empty_model
+from vca_gen.ops import linear
 from vca_gen.ops.backend import HasKernels, why_no_kernels
 from vca_gen.runtime.precision import DTYPES
 from vca_gen.selfcheck.machine import CachedFinding, findings_folder
 from vca_gen.selfcheck.paths import FastPath, FastPathConfig, Finding, Job, Trial
-from vca_gen.selfcheck.worker import Worker
+from vca_gen.selfcheck.worker import Worker, run_in_this_process
 
 log = logging.getLogger(__name__)
+# CUDA's words for a card in exclusive-process mode that another process holds.
+_CARD_TAKEN = "busy or unavailable"
 Gather = Callable[[Any], list[Any]]
 
 
@@ -45,6 +48,7 @@ class _Check:
     gather: Gather
     afresh: bool
     verdict: Verdict
+    card_is_exclusive: bool = False
 
     def find(self, name: str, scope: Any, base: FastPath, candidate: FastPath) -> Finding:
         """One rank runs the trial for all that have the same card and shape, and the worst finding holds for all."""
@@ -56,13 +60,25 @@ class _Check:
             finding = None if self.afresh else cached.read()
             if finding is None:
                 log.info("Self-check: trying %s.", name)
-                finding = self.worker.run(trial)
+                finding = self._run(trial, cached)
                 if finding.lasting:
                     cached.write(finding)
         findings = [each for each in self.gather(finding) if each]
         worst = max(findings, key=lambda each: math.inf if each.problem else each.ms / each.base_ms)
         self.verdict.findings[name] = worst
         return worst
+
+    def _run(self, trial: Trial, cached: CachedFinding) -> Finding:
+        if not self.card_is_exclusive:
+            finding = self.worker.run(trial)
+            if _CARD_TAKEN not in (finding.problem or ""):
+                return finding
+            log.info("This GPU takes one process at a time, so the trials run in the job's own.")
+            self.card_is_exclusive = True
+        # Should the trial crash or hang this process, its next start finds that and goes without the part.
+        cached.write(Finding(problem="an earlier start did not survive its trial", uncertain=True))
+        finding = run_in_this_process(trial, self.device)
+        return finding if finding.lasting else finding.replace(lasting=True, uncertain=True)
 
     def keep_best(self, part: str, scope: str, candidates: dict[str, FastPath], all_reduce_ms: float = 0) -> bool:
         ratios, reasons = {}, []
@@ -93,6 +109,18 @@ class _Check:
                 continue
             ways = {f"{part} ({way})": path.replace(tiles=path.tiles | {name: way}) for way in module.tile_choices}
             self.keep_best(part, "blocks", ways)
+        if blocked and self.device.type == "cpu":
+            self.try_onednn()
+
+    def try_onednn(self) -> None:
+        job, part, path = self.job, f"the {linear.KERNEL_NAME} kernel", self.verdict.path
+        rows = job.batch * math.prod(job.model.grid)
+        reasons = self.gather(linear.why_no_onednn(self.device, DTYPES[job.precision], rows))
+        if reason := next(filter(None, reasons), None):
+            self.verdict.left_out[part] = reason
+            return
+        candidate = path.replace(tiles=path.tiles | {linear.KERNEL_NAME: linear.ONEDNN})
+        self.keep_best(part, "blocks", {f"{part} ({linear.ONEDNN})": candidate})
 
     def run(self, config: FastPathConfig, all_reduce_ms: float) -> None:
         verdict = self.verdict
@@ -128,19 +156,20 @@ def self_check(
     Args:
         job: The model and shape to try.
         config: What is already decided, and what is left to `auto`.
-        device: This rank's card.
+        device: This rank's device.
         gather: Gives every rank's value on every rank.
         all_reduce_ms: The time that sharing one step's gradients takes, the same on every rank.
         afresh: Pass over the cached findings, and replace them.
     """
     verdict = Verdict(config.asked_path(device))
     with Worker(device) as worker:
-        _Check(job, device, worker, gather, afresh, verdict).run(config, all_reduce_ms)
+        _Check(job.as_tried(device), device, worker, gather, afresh, verdict).run(config, all_reduce_ms)
     return verdict
 
 
 def log_fallbacks(verdict: Verdict) -> None:
     for part, reason in verdict.left_out.items():
-        log.warning("Going without %s: %s.", part, reason)
+        if not reason.endswith("GPU"):  # On a CPU, that a part needs a GPU is no news.
+            log.warning("Going without %s: %s.", part, reason)
     if any(finding.problem and finding.lasting for finding in verdict.findings.values()):
         log.info("To check again, delete %s. vca-gen doctor prints a report.", findings_folder())

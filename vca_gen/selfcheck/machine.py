@@ -6,6 +6,7 @@ import json
 import logging
 import os
 import platform
+import re
 import shutil
 import time
 from contextlib import suppress
@@ -28,16 +29,29 @@ def _source_digest() -> str:
     return digest_of([sha256_of(path) for path in sorted(Path(__file__).parents[1].rglob("*.py"))])[:12]
 
 
+def _processor() -> str:
+    """Nodes of several kinds may share one cache folder, and their fastest paths differ."""
+    named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return named[1] if named else platform.machine()
+
+
+def compiler_path(variable: str = "CXX") -> str | None:
+    """The C++ compiler that torch.compile needs on a CPU, or with `CC` the C compiler that Triton needs."""
+    return shutil.which(os.environ.get(variable, {"CC": "gcc", "CXX": "g++"}[variable]))
+
+
 def describe_machine(device: torch.device) -> dict[str, str]:
     facts = {"device": device_name(device)}
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
         facts["card"] = f"sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB"
         facts["driver"] = " ".join(_DRIVER.read_text().splitlines()[0].split()) if _DRIVER.exists() else "unknown"
+    else:
+        facts["instructions"] = torch.backends.cpu.get_cpu_capability()
+        facts["processor"] = _processor()
     facts |= {"python": f"{platform.python_version()} on {platform.machine()}", "torch": torch.__version__}
     facts["triton"] = next((found.version for found in importlib.metadata.distributions(name="triton")), "none")
-    for variable, usual in (("CC", "gcc"), ("CXX", "g++")):
-        facts[variable] = shutil.which(os.environ.get(variable, usual)) or "none"
+    facts |= {variable: compiler_path(variable) or "none" for variable in ("CC", "CXX")}
     facts["vca-gen's source"] = _source_digest()
     return facts | {f"plugin {Path(name).name}": digest[:12] for name, digest in loaded_plugins().items()}
 
@@ -56,7 +70,8 @@ class CachedFinding:
         """A file that is missing or damaged only costs the trial again."""
         with suppress(OSError, ValueError, KeyError, TypeError):
             stored = json.loads(self._path.read_bytes())
-            expired = stored["finding"]["timed_out"] and time.time() - self._path.stat().st_mtime > 24 * 3600
+            for_a_day = stored["finding"]["timed_out"] or stored["finding"]["uncertain"]
+            expired = for_a_day and time.time() - self._path.stat().st_mtime > 24 * 3600
             if stored["digest"] == digest_of(stored["finding"]) and not expired:
                 return Finding.parse(stored["finding"])
         return None

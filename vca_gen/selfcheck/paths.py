@@ -1,9 +1,10 @@
 """What the self-check speaks of: a job, the ways to compute it, and a trial of one way against another."""
 
 import math
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
+from pydantic import field_validator
 
 from vca_gen.models.config import ModelConfig
 from vca_gen.ops.backend import Backend
@@ -12,9 +13,24 @@ from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.precision import Precision
 from vca_gen.runtime.settings import Settings
 
-# Estimates, not measurements: the plain path's rate, its cost of launching one block's forward pass, and about twice
-# the time that checking and compiling take.
-_PLAIN_FLOPS, _SECONDS_A_BLOCK, _SECONDS_THAT_REPAY = 1e14, 1.5e-3, 300
+
+class _Costs(NamedTuple):
+    """Rough figures for one kind of device, which decide only whether a job is long enough to check."""
+
+    flops: float
+    """The plain path's rate. For a CPU it is that of one thread."""
+    block_seconds: float
+    """The least that one block's forward pass takes, which is the cost of launching it."""
+    check_seconds: float
+    """Checking and compiling a training job. A sampling job has no backward pass, and takes about half."""
+    saving: float
+    """The share of the time that the fast path saves."""
+
+
+# A GPU's are estimates. A CPU's were measured on two cores.
+_COSTS = {"cuda": _Costs(1e14, 1.5e-3, 480, 0.6), "cpu": _Costs(4e10, 1e-3, 120, 0.3)}
+# A trial takes about twenty steps, which must fit its time limit on a slow device too.
+_SECONDS_A_TRIAL_STEP = 3
 
 
 class FastPath(Settings):
@@ -36,15 +52,18 @@ class FastPathConfig(Settings):
     backend: Backend = "auto"
     """Plain PyTorch or the fused kernels. auto takes each kernel that the self-check finds right and faster."""
     compile: bool | Literal["auto"] = "auto"
-    """Compile the blocks. auto leaves it to the self-check, which runs before a long job on a GPU."""
+    """Compile the blocks. auto leaves it to the self-check, which runs before a long job."""
     cuda_graph: bool | Literal["auto"] = "auto"
     """Replay the work as a CUDA graph. auto leaves it to the self-check."""
 
     def asked_path(self, device: torch.device) -> FastPath:
-        """What was switched on by hand, which is taken on trust. All that is left to `auto` is off."""
+        """What the flags switch on, which skips the self-check. All that is left to `auto` is off."""
         if self.cuda_graph is True and device.type != "cuda":
             raise UserError("--cuda-graph needs a GPU.")
         return FastPath(compile=self.compile is True, cuda_graph=self.cuda_graph is True, backend=self.backend)
+
+    def leaves_a_choice(self) -> bool:
+        return "auto" in self.part(FastPathConfig).values()
 
 
 class Job(Settings):
@@ -61,13 +80,36 @@ class Job(Settings):
     objective: ObjectivePlan = ObjectivePlan()
     optimizer: str = "adamw"
     posthoc_ema: bool = False
+    clips_gradients: bool = False
+    decays_weights: bool = False
+
+    @field_validator("objective")
+    @classmethod
+    def _without_step_counts(cls, plan: ObjectivePlan) -> ObjectivePlan:
+        """When a route or an alignment ends changes no trial, and so must not make a run repeat them."""
+        return plan.replace(recipes=plan.recipes.replace(route_until=None, align_until=None))
+
+    def plain_seconds(self, device: torch.device) -> float:
+        """An estimate of the time that one batch takes on the plain path."""
+        model, costs = self.model, _COSTS[device.type]
+        flops = 2 * 12 * model.width**2 * math.prod(model.grid) * self.batch
+        rate = costs.flops * (torch.get_num_threads() if device.type == "cpu" else 1)
+        return (3 if self.training else 1) * model.depth * max(flops / rate, costs.block_seconds)
 
     def repays_checking(self, images: int, device: torch.device) -> bool:
-        """Whether putting this many images through the model takes long enough."""
-        model, passes = self.model, 3 if self.training else 1
-        flops = 2 * 12 * model.width**2 * math.prod(model.grid) * self.batch
-        seconds = images / self.batch * passes * model.depth * max(flops / _PLAIN_FLOPS, _SECONDS_A_BLOCK)
-        return device.type == "cuda" and seconds > _SECONDS_THAT_REPAY
+        """Whether the fast path would save more time than the check takes, when one process computes that many."""
+        if device.type not in _COSTS:
+            return False
+        costs = _COSTS[device.type]
+        saved = images / self.batch * self.plain_seconds(device) * costs.saving
+        return saved > costs.check_seconds * (1 if self.training else 0.5)
+
+    def as_tried(self, device: torch.device) -> "Job":
+        """The job itself, but on a CPU at a batch small enough for a trial."""
+        if device.type != "cpu":
+            return self
+        fitting = int(self.batch * _SECONDS_A_TRIAL_STEP / self.plain_seconds(device))
+        return self.model_copy(update={"batch": min(self.batch, max(1, fitting))})
 
 
 class Trial(Settings):
@@ -85,6 +127,8 @@ class Finding(Settings):
     """Whether another try would find the same, so that it may be cached."""
     timed_out: bool = False
     """A busy machine can cause that too, so it is cached for a day only."""
+    uncertain: bool = False
+    """Whether chance may have caused the problem, as rounding can over several steps. It too is cached for a day."""
     base_ms: float = 0
     ms: float = 0
     error_share: float = 0

@@ -1,5 +1,7 @@
 """Runs trials in another process, since a bad access or a failed capture spoils a process's CUDA context for good."""
 
+import gc
+import importlib
 import json
 import os
 import signal
@@ -17,6 +19,18 @@ from vca_gen.runtime.plugins import loaded_plugins
 from vca_gen.selfcheck.paths import Finding, Trial
 
 SECONDS_A_TRIAL = 300
+
+
+def run_in_this_process(trial: Trial, device: torch.device) -> Finding:
+    """For a card that admits no second process. The trials are built on the training step, so they are named here
+    as they are for the other process, and not imported."""
+    try:
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            return importlib.import_module("vca_gen.trials.__main__").run_trial(trial, device)
+    finally:
+        torch.compiler.reset()
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 class Worker(ExitStack):

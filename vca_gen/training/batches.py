@@ -1,37 +1,79 @@
 """A step's examples and randomness. Both are drawn for the whole global batch, and each process takes its slice."""
 
+import math
 from collections.abc import Generator
-from contextlib import closing
+from contextlib import ExitStack, closing, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from vca_gen.data.dataset import Dataset
+from vca_gen.data.latent_cache import LatentCache
 from vca_gen.data.order import batch_indices
 from vca_gen.diffusion.objective import Objective
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.forked import ForkedReaders, Reader
+from vca_gen.runtime.launchers import cores_of_this_rank
 from vca_gen.runtime.prefetch import prefetch
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.seeds import generator_for
+from vca_gen.training.data_wait import DataWait
 from vca_gen.training.recipe import Recipe
 from vca_gen.training.step import Batch
 
+# Fewer images are decoded in less time than it takes to start the processes.
+_IMAGES_THAT_REPAY_FORKING = 2000
+# Each holds two batches of pixels in memory, and this many decode more than any one GPU takes.
+_MOST_DEFAULT_DECODERS = 32
+
+
+def default_decode_workers(images: int) -> int:
+    """The number of decoding processes for a rank that will read that many images."""
+    cores = min(cores_of_this_rank(), _MOST_DEFAULT_DECODERS)
+    return cores if cores > 1 and images >= _IMAGES_THAT_REPAY_FORKING else 0
+
+
+def advice_on_waiting(examples: Dataset, with_images: bool) -> str:
+    """What to change when the device waits for these examples."""
+    if examples.decodes_files(with_images=False):
+        return "Train from a latent cache, which vca-gen encode makes, or give each process more cores."
+    if examples.decodes_files(with_images):
+        return "It decodes images for alignment. Add them to the cache with vca-gen encode --crops."
+    return "Copy the cache to a local disk, or raise --num-workers."
+
 
 def training_batches(
-    examples: Dataset, objective: Objective, recipe: Recipe, processes: Processes, steps: range, workers: int
-) -> Generator[Batch, None, None]:
+    examples: Dataset, objective: Objective, recipe: Recipe, processes: Processes, steps: range, workers: int,
+    decode_workers: int = 0, wait: DataWait | None = None,
+) -> Generator[Batch, None, None]:  # fmt: skip
+    """This rank's batch for each step, on its device.
+
+    Args:
+        workers: Threads that load batches ahead.
+        decode_workers: Processes that decode image files for those threads, where there are any to decode.
+        wait: Is told how long each batch but the first is waited for.
+    """
     size, seed, device = recipe.global_batch_size, recipe.global_seed, processes.device
     mine = processes.share_of(size)
+    read_rows: Reader = examples.read_batch
+    read_images: Reader = lambda *given: (examples.images_of(*given), None)  # noqa: E731
 
-    def load(step: int) -> dict[str, Tensor]:
-        indices = batch_indices(len(examples), size, seed, step)[mine]
+    def with_buffer(step: int) -> tuple[Any, ...]:
+        if not isinstance(examples, LatentCache):
+            return (step,)
+        return step, examples.empty_batch(mine.stop - mine.start, pinned=device.type == "cuda")
+
+    def load(task: tuple[Any, ...]) -> dict[str, Tensor]:
+        step, *buffer = task
+        indices = batch_indices(len(examples), size, seed, step)[mine].tolist()
         flip_draw, drop_draw, time_draw = torch.rand(3, size, generator=generator_for(seed, "choices", step))[:, mine]
         flips = ((flip_draw < 0.5) & recipe.flip).tolist()
-        rows, labels = examples.read_batch(indices.tolist(), flips)
-        labels[drop_draw < recipe.label_dropout] = len(examples.class_names)
+        rows, labels = read_rows(indices, flips, *buffer)
+        labels = torch.as_tensor(labels).masked_fill(drop_draw < recipe.label_dropout, len(examples.class_names))
         loaded = {"rows": rows, "t": objective.times(time_draw), "labels": labels}
         if objective.wants_images(step):
-            loaded["images"] = examples.images_of(indices.tolist(), flips, rows)
+            loaded["images"] = read_images(indices, flips, rows)[0]
         for name, drawn in objective.draw(size, generator_for(seed, "objective", step), step).items():
             if name in loaded or drawn.shape[:1] != (size,):
                 raise UserError(f"The objective's draw of '{name}' needs another name, or {size} rows.")
@@ -41,12 +83,42 @@ def training_batches(
         with torch.cuda.device(device):  # A new thread would otherwise open a context on GPU 0.
             return {name: tensor.pin_memory() for name, tensor in loaded.items()}
 
-    with closing(prefetch(load, steps, workers)) as ahead:
-        for step, loaded in zip(steps, ahead, strict=True):
-            extras = {name: tensor.to(device, non_blocking=True) for name, tensor in loaded.items()}
-            rows, t, labels = (extras.pop(name) for name in ("rows", "t", "labels"))
-            if objective.wants_images(step):
-                extras |= objective.look_at(extras.pop("images"))
-            generator = generator_for(seed, "noise", step, device=device)
-            posterior, noise = torch.randn(2, size, *examples.shape, generator=generator, device=device)[:, mine]
-            yield Batch(examples.latents(rows, posterior), noise, t, labels, extras)
+    with ExitStack() as stack:
+        if decode_workers and steps and examples.decodes_files(objective.wants_images(steps[0])):
+            most_bytes = math.prod((mine.stop - mine.start, 3, examples.image_size, examples.image_size))
+            workers = max(workers, decode_workers)
+            if examples.decodes_files(with_images=False):
+                read_rows = stack.enter_context(ForkedReaders(_with_plain_labels(examples), most_bytes, decode_workers))
+            else:
+                forked = stack.enter_context(ForkedReaders(read_images, most_bytes, decode_workers))
+                read_images = lambda indices, flips, _rows: forked(indices, flips, None)  # noqa: E731
+        ahead = stack.enter_context(closing(prefetch(load, map(with_buffer, steps), workers)))
+        for step in steps:
+            with wait.waiting() if wait and step != steps[0] else nullcontext():
+                loaded = next(ahead)
+            yield _on_device(loaded, examples, objective, recipe, processes, step)
+
+
+def _with_plain_labels(examples: Dataset) -> Reader:
+    """torch would send a tensor of labels between processes through a shared-memory file of its own."""
+
+    def read(indices: list[int], flips: list[bool]) -> tuple[Tensor, list[int]]:
+        rows, labels = examples.read_batch(indices, flips)
+        return rows, labels.tolist()
+
+    return read
+
+
+def _on_device(
+    loaded: dict[str, Tensor], examples: Dataset, objective: Objective, recipe: Recipe, processes: Processes, step: int
+) -> Batch:
+    """Moves what the host loaded, and does the rest there: the noise, the VAE and the draw from the posterior."""
+    size, device = recipe.global_batch_size, processes.device
+    extras = {name: tensor.to(device, non_blocking=True) for name, tensor in loaded.items()}
+    rows, t, labels = (extras.pop(name) for name in ("rows", "t", "labels"))
+    if objective.wants_images(step):
+        extras |= objective.extras_from_images(extras.pop("images"), step)
+    generator = generator_for(recipe.global_seed, "noise", step, device=device)
+    draws = torch.randn(2, size, *examples.shape, generator=generator, device=device)
+    posterior, noise = draws[:, processes.share_of(size)]
+    return Batch(examples.latents(rows, posterior), noise, t, labels, extras)

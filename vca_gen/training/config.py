@@ -67,11 +67,19 @@ class RunConfig(PluginConfig, TrackerConfig, MonitorConfig, SpeedConfig, RecipeC
     """Stop after this many non-finite steps in a row."""
     num_workers: Workers = 4
     """Threads that load data, for each process."""
+    decode_workers: Workers | None = None
+    """Processes that decode image files, for each rank. By default one for each of its cores. With 0 the threads of
+    --num-workers decode them."""
 
     @model_validator(mode="after")
     def _flow_settings_need_sit(self) -> Self:
         changed = self.changed(FlowConfig)
-        if changed and not has_flow(self.model) and ("model" in self.model_fields_set or not self.init_from):
+        if (
+            changed
+            and self.model
+            and not has_flow(self.model)
+            and ("model" in self.model_fields_set or not self.init_from)
+        ):
             raise ValueError(f"{changed[0]} is for SiT models, and --model is {self.model}")
         return self
 

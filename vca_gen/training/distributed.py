@@ -1,8 +1,9 @@
-"""Wraps a model for data-parallel training."""
+"""Data-parallel training: DDP around a model, and the collectives that a step makes itself."""
 
 import inspect
 import time
 import warnings
+from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
@@ -12,6 +13,32 @@ from torch.nn.parallel import DistributedDataParallel
 from vca_gen.runtime.processes import Processes
 
 _MOST_TIMED_FLOATS = 2**25
+
+
+class Ranks:
+    """The collectives of one step. With `joined` false there is one rank, and each of them does nothing."""
+
+    def __init__(self, joined: bool) -> None:
+        self._joined = joined
+        self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
+
+    def add_up(self, values: Tensor) -> None:
+        if self._joined:
+            dist.all_reduce(values)
+
+    def gather_rows(self, rows: Tensor) -> None:
+        """`rows` is (ranks, size). Each rank has filled its own row, and gets the others'."""
+        if self._joined:
+            dist.all_gather(list(rows), rows[self.rank].clone())
+
+    def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
+        for tensor in tensors if self._joined else ():
+            dist.broadcast(tensor, 0)
+
+
+def keeps_state(model: nn.Module) -> bool:
+    """Our own buffers are constants. Those that a user's part saves with its weights may change in training."""
+    return not model.state_dict().keys().isdisjoint(name for name, _ in model.named_buffers())
 
 
 def _mean_in_rank_order(_state: None, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
@@ -28,10 +55,8 @@ def distribute(model: nn.Module, processes: Processes) -> nn.Module:
     warnings.filterwarnings("ignore", r"(?s)Grad strides do not match.*sizes\(\) = \[\d+, 1, ")
     # Blocks compile one by one, so the all-reduce overlaps already. Cutting them at DDP's buckets only loses fusion.
     torch._dynamo.config.optimize_ddp = False
-    # Our own buffers are constants. Those that a user's mixer saves with its weights may change, and are shared.
-    keeps_state = not model.state_dict().keys().isdisjoint(name for name, _ in model.named_buffers())
     renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # After torch 2.11.
-    options: dict = {"forward_sync_buffers" if renamed else "broadcast_buffers": keeps_state}
+    options: dict = {"forward_sync_buffers" if renamed else "broadcast_buffers": keeps_state(model)}
     wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, **options)
     if processes.device.type == "cpu":
         # DDP regroups its buckets after a process's first step. With three ranks or more that reorders an all-reduce's

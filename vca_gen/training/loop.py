@@ -5,7 +5,7 @@ import math
 import signal
 import statistics
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Generator
 from contextlib import closing
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,14 +18,15 @@ from vca_gen.data.images import BrokenImage
 from vca_gen.runtime.errors import Diverged, UserError, side_job
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.progress import Progress, on_a_terminal, say
-from vca_gen.training.batches import training_batches
+from vca_gen.training.batches import advice_on_waiting, default_decode_workers, training_batches
 from vca_gen.training.checkpoints import Checkpoints
 from vca_gen.training.config import TrainConfig
+from vca_gen.training.data_wait import DataWait
 from vca_gen.training.identity import seen_so_far
 from vca_gen.training.monitors import Monitors
 from vca_gen.training.run_folder import AWAITS_AN_IMAGE, owed_at
 from vca_gen.training.signals import Interrupted, stop_requests
-from vca_gen.training.step import TrainStep
+from vca_gen.training.step import Batch, TrainStep
 from vca_gen.training.tracking import RunLog
 from vca_gen.weights.card import ModelCard
 from vca_gen.weights.posthoc import write_snapshot
@@ -33,6 +34,7 @@ from vca_gen.weights.posthoc import write_snapshot
 log = logging.getLogger(__name__)
 _SNAPSHOTS_A_RUN = 60
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}, {remaining} left{postfix}]"
+_LINE = "step {n_fmt}/{total_fmt}: {desc}{remaining} left"
 
 
 @dataclass
@@ -56,11 +58,11 @@ class Loop:
         self._chunk = config.micro_batch_size or config.global_batch_size // processes.count
         self._survived: set[str] = set()
         processes.on_main(lambda: self._open_log(end))
-        steps = range(start, end)
-        batches = training_batches(self.examples, self.trainer.objective, config, processes, steps, config.num_workers)
+        batches = self._batches(range(start, end))
         bar = Progress(
-            total=end, initial=start, desc="training", bar_format=_BAR, disable=not processes.is_main, mininterval=0.5
-        )
+            total=end, initial=start, desc="training" if on_a_terminal() else "", bar_format=_BAR, plain_format=_LINE,
+            disable=not processes.is_main, mininterval=0.5,
+        )  # fmt: skip
         self._saved_time = time.monotonic()
         self._rate_from = self.step, time.monotonic()
         try:
@@ -88,6 +90,17 @@ class Loop:
             if processes.is_main:
                 self._log.close()
 
+    def _batches(self, steps: range) -> Generator[Batch, None, None]:
+        config, processes, objective = self.config, self.processes, self.trainer.objective
+        self._wait = DataWait(processes.device, advice_on_waiting(self.examples, objective.wants_images(steps.start)))
+        decoders = config.decode_workers
+        if decoders is None:
+            images = len(steps) * config.global_batch_size // processes.count
+            decoders = default_decode_workers(images) if config.num_workers else 0
+        return training_batches(
+            self.examples, objective, config, processes, steps, config.num_workers, decoders, self._wait
+        )
+
     def _logs_at(self, step: int) -> bool:
         return step % self.config.log_every == 0 or self.monitors.due(step)
 
@@ -105,8 +118,8 @@ class Loop:
             line = self._losses()
             news = f"loss {line['loss'] or math.nan:.4f}, {line['images_per_second']:,.0f} images/s"
             bar.set_postfix_str(news, refresh=False)
-            if processes.is_main and not on_a_terminal():
-                say(f"step {step}/{bar.total}: {news}")
+            bar.set_description_str("training" if on_a_terminal() else f"{news}, ", refresh=False)
+            bar.write_plain_line()
             processes.on_main(lambda: self._log.write(line))
         # Reading the guard makes the host wait for a GPU, which it does at a log anyway.
         if logs or milestone or processes.device.type == "cpu":
@@ -145,15 +158,16 @@ class Loop:
 
     def _losses(self) -> dict[str, Any]:
         """Each loss is the mean since the last multiple of --log-every."""
-        totals = [
-            statistics.fmean(each)
-            for each in zip(*self.processes.gather(self.trainer.loss_totals.tolist()), strict=True)
-        ]
+        own = self.trainer.loss_totals.tolist()  # This waits for the device, so its timings are complete after it.
+        all_totals, waits = zip(*self.processes.gather((own, self._wait.take_seconds())), strict=True)
+        totals = [statistics.fmean(each) for each in zip(*all_totals, strict=True)]
         count, norm = totals.pop(1), self.trainer.grad_norm.item()
         means = [total / count if count and math.isfinite(total) else None for total in totals]
         if self.step % self.config.log_every == 0:
             self.trainer.loss_totals.zero_()
         images = (self.step - self._rate_from[0]) * self.config.global_batch_size
+        elapsed = time.monotonic() - self._rate_from[1]
+        self._wait.advise(max(waits), elapsed)  # Every rank waits for the slowest.
         return {
             "step": self.step,
             **{
@@ -164,7 +178,8 @@ class Loop:
             "grad_norm": norm if math.isfinite(norm) else None,
             "skipped_steps": int(self.trainer.guard.skipped),
             "epoch": self.step * self.config.global_batch_size / len(self.examples),
-            "images_per_second": round(images / (time.monotonic() - self._rate_from[1]), 1),
+            "images_per_second": round(images / elapsed, 1),
+            "data_wait": round(min(1, max(waits) / elapsed), 3),
         }
 
     def _check_guard(self) -> None:
@@ -186,7 +201,9 @@ class Loop:
             self.processes.on_main((self.folder / AWAITS_AN_IMAGE).touch)
         kept = f"Step {self.step} is saved. " if self.step else ""
         hint = f"{kept}Continue with the same command and --run-dir {self.folder}"
-        if problems := [problem for problem, _ in outcomes if problem]:
+        problems = [problem for problem, _ in outcomes if problem]
+        # A scheduler's signal also ends the decoding processes, which is then no problem of the user's.
+        if problems and not any(numbers for _, numbers in outcomes):
             raise UserError(f"{problems[0]} {hint}" if self.step else str(problems[0]))
         raise Interrupted(hint, next((numbers[0] for _, numbers in outcomes if numbers), signal.SIGTERM))
 

@@ -31,6 +31,14 @@ class Optimizer:
         """Every tensor that `update` keeps from step to step, by name. They must all exist from the start."""
         return {}
 
+    def divide_work(self, rank: int, count: int) -> Tensor | None:
+        """An optimiser whose update is costly may do one share of it on each rank. It then returns a (count, size)
+        buffer. The trainer calls `compute_share`, which fills row `rank`, fetches the other rows, and calls `step`."""
+        return None
+
+    def compute_share(self, finite: Tensor, divisor: Tensor | None) -> None:
+        """This rank's part of the work that `divide_work` divided. The arguments are those of `step`."""
+
     def step(self, finite: Tensor, divisor: Tensor | None) -> None:
         """Updates by the gradients over `divisor`, and where `finite` is false puts everything back."""
         gradients = [each.grad for each in self.parameters.values() if each.grad is not None]

@@ -82,6 +82,17 @@ def objective_plan(config: RunConfig, card: ModelCard) -> ObjectivePlan:
     return ObjectivePlan(name=card.objective, options=card.objective_options, flow=card.flow, recipes=recipes)
 
 
+def job_parts(config: RunConfig, objective: ObjectivePlan) -> dict[str, Any]:
+    """The fields of the self-check's `Job` that a run's objective and optimiser fix. doctor takes the same."""
+    return {
+        "objective": objective,
+        "optimizer": config.optimizer,
+        "posthoc_ema": config.posthoc_ema,
+        "clips_gradients": bool(config.max_grad_norm),
+        "decays_weights": bool(config.weight_decay),
+    }
+
+
 def _with_derived_steps(config: TrainConfig, saved: Saved | None, end: int) -> TrainConfig:
     """These follow the length that the run was first given, so that training for longer changes no step taken."""
     derived = {"decay_steps": end} if config.lr_schedule == "cosine" else {}

@@ -12,6 +12,7 @@ from vca_gen.models.cost import parameter_count
 from vca_gen.runtime.precision import Precision, resolve_precision
 from vca_gen.runtime.processes import Processes
 from vca_gen.selfcheck.decide import Verdict, log_fallbacks, self_check
+from vca_gen.selfcheck.machine import compiler_path
 from vca_gen.selfcheck.paths import FastPath, FastPathConfig, Job
 from vca_gen.training.distributed import all_reduce_milliseconds
 
@@ -49,14 +50,45 @@ def choose_path(
     """The way that every rank will compute a run of this length. `parts` are further fields of its `Job`."""
     device, share = processes.device, processes.share_of(global_batch)
     job = config.job(model, share.stop - share.start, device, processes.count).replace(**parts)
-    if processes.any(job.repays_checking(steps * (share.stop - share.start), device))[0]:
-        exchange = all_reduce_milliseconds(parameter_count(empty_model(model)), processes)
+    is_long = processes.any(job.repays_checking(steps * (share.stop - share.start), device))[0]
+    if is_long and config.leaves_a_choice():
+        exchange = all_reduce_milliseconds(parameter_count(empty_model(model)), processes) * (device.type == "cuda")
         verdict = self_check(job, config, device, processes.gather, exchange)
         log_fallbacks(verdict)
         return verdict
-    if device.type == "cuda" and "auto" in config.part(FastPathConfig).values():
+    if device.type == "cuda" and config.leaves_a_choice():
         log.info(
             "This run is too short to repay the self-check. --compile, --backend triton and --cuda-graph need none."
         )
     speed = config.on_device(device, processes.count)
     return Verdict(FastPath.parse(speed.part(FastPathConfig)))
+
+
+def path_record(path: FastPath, device: torch.device) -> dict[str, Any]:
+    """What a checkpoint says of the way that its steps were computed."""
+    return {"device": device.type, "path": path.model_dump()}
+
+
+def kept_path(record: dict[str, Any] | None, config: SpeedConfig, processes: Processes) -> Verdict | None:
+    """The path of a run that resumes on a CPU, where another path would round differently and so end with other bits.
+
+    Flags that are not `auto` still hold. A GPU gets None: it promises no bits, and may be another card, so it goes
+    through the self-check again, whose cached findings give the same card the same path.
+
+    Args:
+        record: The checkpoint's `path_record`. One from before there were any took the plain path on a CPU.
+    """
+    record = record or path_record(FastPath(), processes.device)
+    if (record["device"], processes.device.type) != ("cpu", "cpu"):
+        return None
+    before, speed = FastPath.parse(record["path"]), config.on_device(processes.device, processes.count)
+    verdict = Verdict(FastPath.parse(speed.part(FastPathConfig)))
+    if config.backend == "auto":
+        verdict.path = verdict.path.replace(tiles=before.tiles)
+    if config.compile == "auto" and before.compile:
+        if processes.any(compiler_path() is None)[0]:
+            verdict.left_out["compilation"] = "this machine has no C++ compiler, so the run will round differently"
+            log_fallbacks(verdict)
+        else:
+            verdict.path = verdict.path.replace(compile=True)
+    return verdict

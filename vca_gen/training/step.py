@@ -1,10 +1,10 @@
 """One training step: the objective, its gradients, the optimiser and the averages. It can be one CUDA graph."""
 
+import functools
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from vca_gen.diffusion.base import Batch as Batch
@@ -15,6 +15,7 @@ from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.graphs import Graphed
 from vca_gen.runtime.precision import DTYPES, computing_in, tf32
 from vca_gen.training import muon  # noqa: F401 (registers it)
+from vca_gen.training.distributed import Ranks, keeps_state
 from vca_gen.training.ema import Averages
 from vca_gen.training.guard import Guard
 from vca_gen.training.optimizers import OPTIMIZERS
@@ -51,7 +52,8 @@ class _Forward(nn.Module):
 
 class TrainStep:
     """`distribute` wraps a module in DDP, and is given when there are several processes. `speed` must be resolved,
-    and `tiles` names the kernels that the self-check chose."""
+    and `tiles` names the kernels that the self-check chose. With `as_if_distributed`, one process takes the step in the
+    stages that several would, which is how the self-check tries them."""
 
     def __init__(
         self,
@@ -61,6 +63,7 @@ class TrainStep:
         speed: SpeedConfig,
         distribute: Callable[[nn.Module], nn.Module] | None = None,
         tiles: Mapping[str, str] | None = None,
+        as_if_distributed: bool = False,
     ) -> None:
         device = model.pos_embed.device
         self.model, self.objective, self.recipe, self.speed = model.train(), objective.to(device).train(), recipe, speed
@@ -69,7 +72,8 @@ class TrainStep:
         self.averages = Averages(model, recipe.decays(), compiled=bool(speed.compile))
         self.ema = self.averages["ema"]
         self.guard = Guard(device, scales_loss=speed.precision == "fp16")
-        self._ranks = dist.get_world_size() if distribute else 1
+        self._ranks, shares = Ranks(joined=distribute is not None), distribute is not None or as_if_distributed
+        self._finite, self._divisor = torch.ones((), dtype=torch.bool, device=device), torch.ones((), device=device)
         self._lr, self.grad_norm = (torch.zeros((), device=device) for _ in range(2))
         self._losses = torch.zeros(_MOST_LOSSES, device=device)
         self.loss_names = ["loss"]
@@ -79,6 +83,8 @@ class TrainStep:
         named = [*model.named_parameters(), *objective.named_parameters("objective")]
         self._trained = {name: parameter for name, parameter in named if parameter.requires_grad}
         self.optimizer = OPTIMIZERS[recipe.optimizer][0](self._trained, recipe, self._lr)
+        self._optimizer_shares = self.optimizer.divide_work(self._ranks.rank, self._ranks.count) if shares else None
+        objective.prepare_frozen(device, speed.precision, bool(speed.compile))
 
         model.activation_checkpointing = speed.activation_checkpointing
         if speed.compile:
@@ -86,14 +92,14 @@ class TrainStep:
         forward = _Forward(model, objective)
         self._forward = distribute(forward) if distribute and not speed.cuda_graph else forward
         self._extras: list[str] | None = None
-        self._splits_graph = bool(speed.cuda_graph and distribute)
+        self._buffers = forward.buffers if shares and keeps_state(forward) else tuple
+        self._splits_graph = bool(speed.cuda_graph and shares)
         if self._splits_graph:
             self._shared = torch.zeros(sum(parameter.numel() for parameter in self._trained.values()), device=device)
 
     def _new_runner(self) -> Callable[..., None]:
         if self._splits_graph:
-            self._halves = Graphed(self._pack_gradients), Graphed(self._update, self._lr.device)
-            return self._step_around_all_reduce
+            return self._graphs_around_collectives()
         return Graphed(self._whole_step) if self.speed.cuda_graph else self._whole_step
 
     @property
@@ -108,22 +114,42 @@ class TrainStep:
             # Other inputs mean other work, as when a route or an alignment ends, and a graph holds only one kind.
             self._extras, self._run = list(batch.extras), self._new_runner()
         self._run(*batch, *batch.extras.values())
+        self._ranks.copy_from_first(self._buffers())
 
     def _whole_step(self, *tensors: Tensor) -> None:
         self._accumulate(*tensors)
-        self._update()
+        self._begin_update()
+        if self._optimizer_shares is not None:
+            self._ranks.gather_rows(self._optimizer_shares)
+        self._finish_update()
 
-    def _step_around_all_reduce(self, *tensors: Tensor) -> None:
-        """The collective stays outside both graphs, so they hold nothing that one GPU cannot test."""
-        self._halves[0](*tensors)
-        dist.all_reduce(self._shared)
-        self._halves[1]()
+    def _graphs_around_collectives(self) -> Callable[..., None]:
+        """The collectives stay outside the graphs, so that those hold nothing which one GPU cannot test."""
+        device, optimizer_shares = self._lr.device, self._optimizer_shares
+
+        def update() -> None:
+            self._begin_update()
+            self._finish_update()
+
+        stages: list[Callable[[], None]] = [Graphed(update, device)]
+        if optimizer_shares is not None:
+            gather = functools.partial(self._ranks.gather_rows, optimizer_shares)
+            stages = [Graphed(self._begin_update, device), gather, Graphed(self._finish_update, device)]
+        compute_gradients = Graphed(self._pack_gradients)
+
+        def run(*tensors: Tensor) -> None:
+            compute_gradients(*tensors)
+            self._ranks.add_up(self._shared)
+            for stage in stages:
+                stage()
+
+        return run
 
     def _pack_gradients(self, *tensors: Tensor) -> None:
         self._accumulate(*tensors)
         parameters = list(self._trained.values())
         gradients = [torch.zeros_like(each) if each.grad is None else each.grad for each in parameters]
-        torch.cat([gradient.flatten() for gradient in gradients], out=self._shared).div_(self._ranks)
+        torch.cat([gradient.flatten() for gradient in gradients], out=self._shared).div_(self._ranks.count)
         for parameter, slot in zip(parameters, self._shared.split([each.numel() for each in parameters]), strict=True):
             parameter.grad = slot.view_as(parameter)
 
@@ -134,7 +160,7 @@ class TrainStep:
         batch = Batch(data, noise, t, labels, dict(zip(self._extras or [], extras, strict=True)))
         pieces = batch.split(self.speed.micro_batch_size or len(data))
         # Ranks are averaged afterwards, and their slices need not be equal.
-        share = self._ranks / self.recipe.global_batch_size
+        share = self._ranks.count / self.recipe.global_batch_size
         for piece in pieces:
             with nullcontext() if piece is pieces[-1] else getattr(self._forward, "no_sync", nullcontext)():
                 with computing_in(self.speed.precision, data.device):
@@ -146,19 +172,27 @@ class TrainStep:
             self._losses[: len(sums)] += torch.stack(sums).detach()
 
     @torch.no_grad()
-    def _update(self) -> None:
+    def _begin_update(self) -> None:
         """Every rank holds the same gradient by now, so all skip a bad step together."""
-        guard, limit = self.guard, self.recipe.max_grad_norm
+        scale, limit = self.guard.loss_scale, self.recipe.max_grad_norm
         gradients = [parameter.grad for parameter in self._trained.values() if parameter.grad is not None]
-        norm = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))) / guard.loss_scale
-        finite = norm.isfinite()
-        divisor = guard.loss_scale * (norm / limit).clamp(min=1) if limit else guard.loss_scale
-        self.optimizer.step(finite, divisor if limit or guard.scales_loss else None)
+        norm = self.grad_norm.copy_(torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))) / scale)
+        self._finite.copy_(norm.isfinite())
+        self._divisor.copy_(scale * (norm / limit).clamp(min=1) if limit else scale)
+        if self._optimizer_shares is not None:
+            self.optimizer.compute_share(*self._finite_and_divisor())
+
+    def _finite_and_divisor(self) -> tuple[Tensor, Tensor | None]:
+        return self._finite, self._divisor if self.recipe.max_grad_norm or self.guard.scales_loss else None
+
+    @torch.no_grad()
+    def _finish_update(self) -> None:
+        finite = self._finite
+        self.optimizer.step(*self._finite_and_divisor())
         self.averages.follow(finite)
         losses = torch.where(finite, self._losses, 0)
         self.loss_totals += torch.cat([losses[:1], finite[None], losses[1:]])
-        self.grad_norm.copy_(norm)
-        guard.record(finite)
+        self.guard.record(finite)
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         """Live tensors, by group: save them, or copy into them."""

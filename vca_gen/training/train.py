@@ -13,13 +13,14 @@ from vca_gen.runtime.files import sole_writer
 from vca_gen.runtime.plugins import PluginConfig
 from vca_gen.runtime.precision import device_name
 from vca_gen.runtime.processes import Processes, current_processes
+from vca_gen.selfcheck.decide import Verdict
 from vca_gen.selfcheck.paths import FastPath
 from vca_gen.training.checkpoints import Checkpoints, Saved
 from vca_gen.training.config import Place
 from vca_gen.training.distributed import distribute
 from vca_gen.training.loop import Loop, restore_loss_totals
 from vca_gen.training.monitors import Monitors
-from vca_gen.training.preparation import Plan, objective_plan, plan_run
+from vca_gen.training.preparation import Plan, job_parts, objective_plan, plan_run
 from vca_gen.training.run_folder import (
     check_existing_folder,
     numbered_folder,
@@ -28,7 +29,7 @@ from vca_gen.training.run_folder import (
     record_start,
     tidy_folder,
 )
-from vca_gen.training.speed import choose_path
+from vca_gen.training.speed import choose_path, kept_path, path_record
 from vca_gen.training.step import TrainStep
 from vca_gen.weights.transfer import transfer
 
@@ -53,6 +54,14 @@ def _is_finished(saved: Saved, end: int, monitors: Monitors, processes: Processe
         log.warning("%s has changed, so its figures after step %d do not compare with the earlier ones.", name, step)
     processes.on_main(lambda: tidy_folder(folder, saved))
     return step > end or (step == end and not processes.on_main(lambda: owed_at(folder, step, True, monitors)))
+
+
+def _path_of(plan: Plan, saved: Saved | None, processes: Processes) -> Verdict:
+    config, card = plan.config, plan.card
+    if saved and (kept := kept_path(saved.training.get("path"), config, processes)):
+        return kept
+    parts, steps = job_parts(config, objective_plan(config, card)), plan.end if plan.step < plan.end else 0
+    return choose_path(config, card.model, config.global_batch_size, steps, processes, **parts)
 
 
 def _trainer(plan: Plan, saved: Saved | None, path: FastPath, processes: Processes) -> TrainStep:
@@ -92,14 +101,7 @@ def train(settings: Mapping[str, Any]) -> Path:
                 return saved.path.parents[1]
             log.info("Resuming from %s", saved.path)
 
-        parts = {
-            "objective": objective_plan(config, card),
-            "optimizer": config.optimizer,
-            "posthoc_ema": config.posthoc_ema,
-        }
-        verdict = choose_path(
-            config, card.model, config.global_batch_size, end if step < end else 0, processes, **parts
-        )
+        verdict = _path_of(plan, saved, processes)
         trainer = _trainer(plan, saved, verdict.path, processes)
         folder = run_dir or processes.on_main(lambda: numbered_folder(config.results_dir, card.model.name))
         if not exists and _claim(folder, processes, stack):
@@ -115,7 +117,7 @@ def train(settings: Mapping[str, Any]) -> Path:
             processes.count, device, speed.precision, "compiled" if speed.compile else "not compiled",
             "graphed" if speed.cuda_graph else "not graphed", trainer.backend,
         )  # fmt: skip
-        record = plan.record | {"monitors": monitors.inputs}
+        record = plan.record | {"monitors": monitors.inputs, "path": path_record(verdict.path, processes.device)}
         Loop(config, card, plan.examples, trainer, monitors, processes, folder, record, step).run(end)
         log.info("Done. Draw from it with: vca-gen sample --ckpt %s", folder)
         return folder

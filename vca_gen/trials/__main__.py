@@ -15,7 +15,7 @@ from vca_gen.trials.blocks import try_blocks
 from vca_gen.trials.step import try_step
 
 
-def _run(trial: Trial, device: torch.device) -> Finding:
+def run_trial(trial: Trial, device: torch.device) -> Finding:
     # Dynamo allows each function only a few variants, and every candidate is another.
     torch.compiler.reset()
     gc.collect()
@@ -39,7 +39,7 @@ def serve(channel: Connection, device: str, threads: int, plugins: list[str]) ->
         seconds, trial = json.loads(channel.recv_bytes())
         # Should the parent be killed meanwhile, this still ends a trial that hangs.
         signal.alarm(math.ceil(seconds) + 10)
-        channel.send_bytes(_run(Trial.parse(trial), torch.device(device)).model_dump_json().encode())
+        channel.send_bytes(run_trial(Trial.parse(trial), torch.device(device)).model_dump_json().encode())
         signal.alarm(0)
 
 

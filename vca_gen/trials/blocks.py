@@ -9,14 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vca_gen.attention.rotary import grid_positions
 from vca_gen.models.backbone import Backbone
 from vca_gen.ops.backend import HasKernels, set_backend
+from vca_gen.recipes.routing import random_route
+from vca_gen.recipes.teacher import Teacher
 from vca_gen.runtime.graphs import Graphed
 from vca_gen.runtime.precision import Precision, computing_in, tf32
 from vca_gen.selfcheck.paths import FastPath, Finding, Job, Trial
 from vca_gen.trials.measures import ROUNDING, interleaved_times, relative_error
 
 _PLAIN = FastPath(backend="reference")
+Results = dict[str, Tensor]
 
 
 class _NoMixer(nn.Module):
@@ -25,9 +29,12 @@ class _NoMixer(nn.Module):
 
 
 class _Subject:
-    """It keeps PyTorch's default weights, because a fresh adaLN-Zero block multiplies every error by zero."""
+    """It keeps PyTorch's default weights, because a fresh adaLN-Zero block multiplies every error by zero.
 
-    def __init__(self, job: Job, device: torch.device) -> None:
+    With `routed`, the blocks see what a route's middle blocks do: one token of each 2 x 2 cell, at its old position.
+    """
+
+    def __init__(self, job: Job, device: torch.device, routed: bool = False) -> None:
         self.job, self.device = job, device
         torch.manual_seed(0)
         model = job.model.replace(depth=min(job.model.depth, len(job.model.attention.split(","))))
@@ -35,7 +42,12 @@ class _Subject:
         for parameter in self.blocks.parameters():
             if parameter.ndim == 1:  # A gain of exactly 1 would hide one that is left out.
                 parameter.data += 0.1 * torch.randn_like(parameter)
-        self.stream, self.upstream = torch.randn(2, job.batch, math.prod(model.grid), model.width, device=device)
+        self.grid, self.positions = model.grid, None
+        if routed:
+            route = random_route(model.grid, job.batch, None).to(device)
+            self.grid = model.grid[0] // 2, model.grid[1] // 2
+            self.positions = grid_positions(model.grid, device)[0][route] if model.rope else None
+        self.stream, self.upstream = torch.randn(2, job.batch, math.prod(self.grid), model.width, device=device)
         self.condition = torch.randn(job.batch, model.width, device=device)
 
     def work(self, path: FastPath, precision: Precision, kernels_only: bool = False) -> Callable[[], dict[str, Any]]:
@@ -54,7 +66,7 @@ class _Subject:
             stream = inputs["stream"]
             with torch.set_grad_enabled(training), computing_in(precision, self.device):
                 for block in blocks:
-                    stream = block(stream, inputs["condition"], self.job.model.grid)
+                    stream = block(stream, inputs["condition"], self.grid, self.positions)
             if not training:
                 return {"output": stream}
             with tf32(precision != "fp32"):
@@ -86,12 +98,8 @@ def _repeats(subject: _Subject, path: FastPath) -> bool:
     return all(torch.equal(first[name], second[name]) for name in first)
 
 
-def try_blocks(trial: Trial, device: torch.device) -> Finding:
-    subject, precision = _Subject(trial.job, device), trial.job.precision
-    candidate = subject.work(trial.candidate, precision)
-    exact, plain, found = map(
-        subject.results, (subject.work(_PLAIN, "fp32"), subject.work(_PLAIN, precision), candidate)
-    )
+def _judge(found: Results, plain: Results, exact: Results, precision: Precision) -> Finding:
+    """Each result may be twice as far from fp32's as the plain path's is, plus rounding."""
     errors = {
         name: (relative_error(found[name], exact[name]), relative_error(plain[name], exact[name])) for name in exact
     }
@@ -100,9 +108,55 @@ def try_blocks(trial: Trial, device: torch.device) -> Finding:
         if not share <= 1:
             ours, usual = errors[name]
             return Finding(problem=f"it gets {name} wrong by {ours:.2g}, where the plain path errs by {usual:.2g}")
+    return Finding(error_share=max(shares.values()))
+
+
+def _try_subject(trial: Trial, subject: _Subject) -> Finding:
+    precision = trial.job.precision
+    candidate = subject.work(trial.candidate, precision)
+    works: list[Any] = [candidate, subject.work(_PLAIN, precision), subject.work(_PLAIN, "fp32")]
+    found, plain, exact = map(subject.results, works)
+    if (finding := _judge(found, plain, exact, precision)).problem:
+        return finding
     del exact, plain, found
     if trial.candidate.tiles != trial.base.tiles and not _repeats(subject, trial.candidate):
         return Finding(problem="two runs on the same input gave different results")
-    works: list[Any] = [subject.work(trial.base, precision), candidate]
-    base_ms, ms = interleaved_times([Graphed(work) for work in works] if trial.base.cuda_graph else works, device)
-    return Finding(base_ms=base_ms, ms=ms, error_share=max(shares.values()))
+    works = [subject.work(trial.base, precision), candidate]
+    timed = [Graphed(work) for work in works] if trial.base.cuda_graph else works
+    base_ms, ms = interleaved_times(timed, subject.device)
+    return finding.replace(base_ms=base_ms, ms=ms)
+
+
+def _try_teacher(name: str, trial: Trial, device: torch.device) -> Finding:
+    """Alignment's teacher is compiled whenever the model is."""
+    job, teacher = trial.job, Teacher(name, trial.job.model.grid)
+    images = torch.randint(256, (job.batch, 3, 64, 64), dtype=torch.uint8, device=device)
+
+    def features(precision: Precision, path: FastPath) -> Results:
+        teacher.prepare(device, precision, path.compile)
+        return {"the teacher's features": teacher(images)}
+
+    exact, plain = features("fp32", _PLAIN), features(job.precision, _PLAIN)
+    return _judge(features(job.precision, trial.candidate), plain, exact, job.precision)
+
+
+def try_blocks(trial: Trial, device: torch.device) -> Finding:
+    """On each grid that the job's blocks will see. The times are those of the job's mean block."""
+    job, recipes = trial.job, trial.job.objective.recipes
+    routed_share = len(job.model.routed_blocks) / job.model.depth if recipes.route else 0
+    weighted = []
+    for routed, share in ((False, 1 - routed_share), (True, routed_share)):
+        if share:
+            finding = _try_subject(trial, _Subject(job, device, routed))
+            if finding.problem:
+                return finding.replace(problem=finding.problem + " on a route's half grid" * routed)
+            weighted.append((share, finding))
+    if trial.candidate.compile and not trial.base.compile and (teacher := recipes.teacher_of(job.model)):
+        if (finding := _try_teacher(teacher, trial, device)).problem:
+            return finding
+        weighted.append((0, finding))
+    return Finding(
+        base_ms=sum(share * finding.base_ms for share, finding in weighted),
+        ms=sum(share * finding.ms for share, finding in weighted),
+        error_share=max(finding.error_share for _, finding in weighted),
+    )

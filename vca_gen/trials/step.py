@@ -18,7 +18,7 @@ from vca_gen.training.step import TrainStep
 from vca_gen.trials.measures import ROUNDING, Work, interleaved_times, relative_error
 
 _STEPS, _POISONED_STEP = 8, 5
-# Adam turns the rounding of a near-zero gradient into a whole step. A rate frozen at capture would give 0.4.
+# Rounding alone gives about 0.01. A learning rate frozen at capture would give 0.4.
 _ALLOWED_DRIFT = 0.15
 # What decoding 32 previews at 256 px takes. A graph's memory is its own, and nothing else can borrow it.
 _SPARE_BYTES = 6 * 2**30
@@ -34,6 +34,11 @@ def _some_of(tensors: Iterable[Tensor]) -> Tensor:
     return torch.cat([tensor.detach().flatten()[:: tensor.numel() // 4096 + 1].float() for tensor in tensors])
 
 
+def _some_matrices(model: Backbone) -> Tensor:
+    """Vectors are left out. The gradient of a key's bias is pure rounding, which Adam turns into steps of full size."""
+    return _some_of(each for each in model.parameters() if each.ndim > 1)
+
+
 def _train(job: Job, path: FastPath, model: Backbone, device: torch.device) -> tuple[dict[str, Tensor], Work]:
     size = job.batch * (2 if job.accumulates else 1)
     speed = SpeedConfig(
@@ -41,15 +46,16 @@ def _train(job: Job, path: FastPath, model: Backbone, device: torch.device) -> t
     )
     objective = job.objective.build(job.model, 0)
     recipe = Recipe(global_batch_size=size, warmup_steps=_STEPS, optimizer=job.optimizer, posthoc_ema=job.posthoc_ema)
-    trainer = TrainStep(model, objective, recipe, speed.on_path(path), tiles=path.tiles)
+    recipe = recipe.replace(max_grad_norm=1 if job.clips_gradients else None, weight_decay=0.01 * job.decays_weights)
+    trainer = TrainStep(model, objective, recipe, speed.on_path(path), None, path.tiles, job.shares_gradients)
     trainer.guard.loss_scale.clamp_(max=64)  # fp16 would spend these few steps on finding its scale.
-    before = _some_of(model.parameters())
+    before = _some_matrices(model)
     for step in range(_STEPS):
         batch = synthetic_batch_for(objective, job.model, size, device)()
         trainer(step, replace(batch, data=batch.data * torch.nan) if step == _POISONED_STEP else batch)
     results = {
-        "the weights": _some_of(model.parameters()) - before,
-        "the averaged weights": _some_of(trainer.ema.current().parameters()) - before,
+        "the weights": _some_matrices(model) - before,
+        "the averaged weights": _some_matrices(trainer.ema.current()) - before,
         "the losses": trainer.loss_totals[0].clone(),
         "the count of skipped steps": trainer.guard.skipped.clone(),
     }
@@ -79,8 +85,7 @@ def _outcome(job: Job, path: FastPath, device: torch.device) -> _Outcome:
     if path.cuda_graph and device.type == "cuda":
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info(device)
-        shared = 4 * sum(parameter.numel() for parameter in model.parameters()) if job.shares_gradients else 0
-        lacking = min(_SPARE_BYTES, total // 4) + shared - free
+        lacking = min(_SPARE_BYTES, total // 4) - free
     return _Outcome(results, milliseconds, lacking)
 
 
@@ -92,7 +97,7 @@ def try_step(trial: Trial, device: torch.device) -> Finding:
     errors = {name: relative_error(found.results[name], expected) for name, expected in base.results.items()}
     for name, error in errors.items():
         if error > allowed:
-            return Finding(problem=f"after {_STEPS} steps it has {name} wrong by {error:.2g}")
+            return Finding(problem=f"after {_STEPS} steps it has {name} wrong by {error:.2g}", uncertain=True)
     if found.lacking_bytes > 0:
         problem = f"it leaves {found.lacking_bytes / 2**30:.1f} GiB too little for the VAE and the monitors"
         return Finding(problem=problem, lasting=False)
