@@ -3,7 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-__version__ = "0.2.0"
+from vca_gen import released
+
+__version__ = "0.3.0"
+released.install()
 
 # Each is imported when it is first used, so that `vca-gen --help` need not wait for torch.
 _MODULES = {

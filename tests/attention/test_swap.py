@@ -7,7 +7,7 @@ import torch
 from helpers import ROOT, diffusers_dit
 from torch.utils.flop_counter import FlopCounterMode
 
-from vca_gen import UserError, swap_attention
+from vca_gen import UserError, VisualContrastAttention, swap_attention
 from vca_gen.models.cost import parameter_count
 
 SWIN = "swin_tiny_patch4_window7_224"
@@ -96,3 +96,12 @@ def test_what_cannot_be_swapped_is_named_and_left_alone(build, reason):
 
 def test_the_example_classifier_learns_real_digits():
     assert runpy.run_path(ROOT / "docs" / "examples" / "swap_classifier.py")["train_and_test"](epochs=4) > 0.8
+
+
+@pytest.mark.parametrize("name", ["swin_tiny_patch4_window7_224", "pvt_v2_b0", "vit_tiny_patch16_224"])
+def test_a_detector_s_backbone_swaps_and_keeps_its_maps_shapes(name):
+    small = {"depth": 3} if name.startswith("vit") else {"depths": (1, 1, 1, 1)}
+    model, images = timm.create_model(name, features_only=True, **small).eval(), torch.randn(1, 3, 224, 224)
+    shapes = [each.shape for each in model(images)]
+    assert [each.shape for each in swap_attention(model, pool=2)(images)] == shapes
+    assert sum(isinstance(each, VisualContrastAttention) for each in model.modules()) == len(shapes)

@@ -101,10 +101,10 @@ def test_a_damaged_tar_header_does_not_pass_for_the_end(data):
 
 
 def test_what_is_not_understood_says_the_way_forward(data, capsys):
-    shutil.make_archive("set", "gztar", data)
+    Path("set.tar.zst").write_bytes(b"(\xb5/\xfd")
     Path("set.rar").touch()
     for path, reason in (
-        ("set.tar.gz", "Decompress it"),
+        ("set.tar.zst", "decompress it to a .tar"),
         ("set.rar", "parquet, tar or zip"),
         (as_webdataset(data, Path("bare"), False), "no .cls files"),
     ):

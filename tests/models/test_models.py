@@ -93,7 +93,7 @@ def test_wrong_names_and_sizes_are_named():
 
 LAYERS = """
     runtime | ops diffusion | attention data metrics | models | recipes | selfcheck weights | generation
-    | evaluation | training | inspection | bench | comparison trials | api | cli studies
+    | evaluation | training | inspection | bench | comparison trials | api | cli
 """
 
 

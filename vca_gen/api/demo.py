@@ -13,7 +13,7 @@ from vca_gen.generation.pipeline import Pipeline
 from vca_gen.runtime.config_files import read_config, shipped_configs
 from vca_gen.runtime.files import write_json
 from vca_gen.runtime.outputs import is_json_with, require_own
-from vca_gen.runtime.pictures import is_picture_of
+from vca_gen.runtime.pictures import is_own_picture
 from vca_gen.runtime.settings import Count, Settings, UserPath
 from vca_gen.training.train import train
 
@@ -39,7 +39,7 @@ def run_demo(config: DemoConfig) -> str:
 
     data, run, grid = config.out / "digits", config.out / "run", config.out / "grid.png"
     if not is_run_folder(run):
-        require_own(grid, "The demo's", "grid", is_picture_of("grid"))
+        require_own(grid, "The demo's", "grid", is_own_picture("grid"))
     require_own(config.out / "result.json", "The demo's", "result", is_json_with("metrics", "protocol"))
     write_digits(data)
     length = {"max_steps": config.max_steps} if config.max_steps else {}

@@ -47,12 +47,13 @@ class ProjectedMixer(nn.Module):
 class PositionalMixer(ProjectedMixer):
     """A mixer that can take the block's `rope` and `qk_norm`. Its `mix` also takes the tokens' positions."""
 
-    qk_norm = False
+    qk_norm: bool | str = False
 
-    def take_block_options(self, qk_norm: bool) -> None:
+    def take_block_options(self, qk_norm: bool | str) -> None:
         self.qk_norm = qk_norm
         if qk_norm:
-            self.q_norm, self.k_norm = RMSNorm(self.head_dim), RMSNorm(self.head_dim)
+            norm = nn.LayerNorm if qk_norm == "layer" else RMSNorm
+            self.q_norm, self.k_norm = norm(self.head_dim), norm(self.head_dim)
 
     def forward(self, tokens: Tensor, grid: Grid, positions: Tensor | None = None) -> Tensor:
         qkv = self.normed(self.qkv(tokens))
@@ -65,7 +66,7 @@ class PositionalMixer(ProjectedMixer):
         if not self.qk_norm:
             return qkv
         q, k, v = qkv.unflatten(-1, (3, self.num_heads, -1)).unbind(-3)
-        return torch.stack([self.q_norm(q), self.k_norm(k), v], dim=-3).flatten(-3)
+        return torch.stack([self.q_norm(q).to(v.dtype), self.k_norm(k).to(v.dtype), v], dim=-3).flatten(-3)
 
     def turned(self, qkv: Tensor, positions: Tensor | None) -> Tensor:
         if positions is None:

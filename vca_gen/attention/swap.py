@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from vca_gen.attention.projected import Grid
 from vca_gen.attention.registry import Site
-from vca_gen.attention.swap_stages import swap_pvt, swap_swin
+from vca_gen.attention.swap_stages import stages_of, swap_pvt, swap_swin
 from vca_gen.attention.vca import VisualContrastAttention, with_projections
 from vca_gen.runtime.errors import UserError
 
@@ -44,6 +44,11 @@ def _is(model: nn.Module, module: str, name: str) -> bool:
     return module in sys.modules and isinstance(model, getattr(sys.modules[module], name))
 
 
+def _has_stages(model: nn.Module, module: str, name: str) -> bool:
+    """Also where features_only=True has taken the stages out of their model."""
+    return any(_is(each, module, f"{name}Stage") for each in stages_of(model))
+
+
 def _is_active(layer: nn.Module | None) -> bool:
     return layer is not None and not isinstance(layer, nn.Identity)
 
@@ -68,7 +73,8 @@ def swap_attention(model: Model, *, image_size: int = 224, **options: Any) -> Mo
     """Swaps every block in place and returns the model. The new parameters are untrained, so it needs fine-tuning.
 
     Args:
-        model: A timm ViT, DeiT, Swin or PVTv2, or diffusers' DiT. On an error it is left as it was.
+        model: A timm ViT, DeiT, Swin or PVTv2, also with `features_only=True`, or diffusers' DiT. On an error it is
+            left as it was.
         image_size: The side for which a PVTv2's pools are chosen. The other models know their own.
         **options: The fields of `VCAOptions`, such as `pool`.
     """
@@ -76,10 +82,13 @@ def swap_attention(model: Model, *, image_size: int = 224, **options: Any) -> Mo
     refusal = f"Cannot swap the attention of this {type(model).__name__}"
     if any(isinstance(module, VisualContrastAttention) for module in model.modules()):
         raise UserError(f"{refusal}: it already has VCA.")
-    if _is(model, "timm.models.swin_transformer", "SwinTransformer"):
+    if _is(model, "timm.models._features", "FeatureGetterNet"):  # features_only=True keeps a ViT whole inside.
+        swap_attention(host.model, image_size=image_size, **options)
+        return model
+    if _has_stages(model, "timm.models.swin_transformer", "SwinTransformer"):
         swap_swin(model, options)
         return model
-    if _is(model, "timm.models.pvt_v2", "PyramidVisionTransformerV2"):
+    if _has_stages(model, "timm.models.pvt_v2", "PyramidVisionTransformer"):
         swap_pvt(model, image_size, options)
         return model
     layers = []

@@ -94,10 +94,18 @@ def _swap(stages: Sequence[Any], grids: Sequence[Grid], convert: Converter, opti
         stage.blocks[index] = new
 
 
+def stages_of(model: nn.Module) -> list[Any]:
+    """A model holds them in one container. With `features_only=True` they are its own children."""
+    near = [each for child in model.children() for each in (child, *child.children())]
+    return [each for each in near if type(each).__name__.endswith("Stage")]
+
+
 def swap_swin(model: Any, options: dict[str, Any]) -> None:
-    _swap(model.layers, [tuple(stage.blocks[0].input_resolution) for stage in model.layers], _swin_block, options)
+    stages = stages_of(model)
+    _swap(stages, [tuple(stage.blocks[0].input_resolution) for stage in stages], _swin_block, options)
 
 
 def swap_pvt(model: Any, image_size: int, options: dict[str, Any]) -> None:
-    grids = [(math.ceil(image_size / stage["reduction"]),) * 2 for stage in model.feature_info[: len(model.stages)]]
-    _swap(model.stages, grids, _pvt_block, options)
+    stages = stages_of(model)
+    grids = [(math.ceil(image_size / model.feature_info[index]["reduction"]),) * 2 for index in range(len(stages))]
+    _swap(stages, grids, _pvt_block, options)

@@ -20,7 +20,7 @@ from vca_gen.models.cost import multiply_adds
 from vca_gen.runtime.errors import UserError, side_job
 from vca_gen.runtime.files import write_json
 from vca_gen.runtime.outputs import Outputs, is_json_with
-from vca_gen.runtime.pictures import is_picture_of
+from vca_gen.runtime.pictures import is_own_picture
 from vca_gen.runtime.plots import figure, log_scale
 from vca_gen.runtime.precision import DTYPES, default_device, device_name, resolve_precision
 from vca_gen.runtime.progress import Progress, on_a_terminal
@@ -166,7 +166,7 @@ def _plot(rows: list[Row], device: str, path: Path) -> None:
 def run_bench(config: BenchConfig) -> str:
     with Outputs() as outputs:
         outputs.file(config.out, "--out", "benchmark", is_json_with("rows", "matrix_tflops"))
-        outputs.file(config.out.with_suffix(".png"), "The benchmark's plot", "plot", is_picture_of("plot"))
+        outputs.file(config.out.with_suffix(".png"), "The benchmark's plot", "plot", is_own_picture("plot"))
         return _time_all(config)
 
 

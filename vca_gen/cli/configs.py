@@ -19,5 +19,6 @@ def run(summary: str, arguments: Sequence[str]) -> None:
     if name:
         print(yaml.safe_dump(read_config(name), allow_unicode=True, sort_keys=False), end="")
         return
+    width = 2 + max(map(len, shipped_configs()))
     for key, path in shipped_configs().items():
-        print(f"{key:34}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")
+        print(f"{key:{width}}{path.read_text(encoding='utf-8').splitlines()[0].removeprefix('# ')}")

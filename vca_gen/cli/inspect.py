@@ -19,7 +19,7 @@ from vca_gen.models.config import ModelConfig
 from vca_gen.models.cost import multiply_adds, parameter_count
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.outputs import Outputs
-from vca_gen.runtime.pictures import is_picture_of, picture_format
+from vca_gen.runtime.pictures import is_own_picture, picture_format
 from vca_gen.runtime.settings import Settings, UserPath, as_items
 from vca_gen.runtime.tables import markdown_table
 from vca_gen.training.config import TrainConfig
@@ -102,5 +102,5 @@ def run(summary: str, arguments: Sequence[str]) -> None:
     if draws:
         picture_format(config.out)
         with Outputs([config.image, config.ckpt]) as outputs:
-            outputs.file(config.out, "--out", "picture of contrast maps", is_picture_of("maps"))
+            outputs.file(config.out, "--out", "picture of contrast maps", is_own_picture("maps"))
             _draw(Pipeline(loaded, config), config)

@@ -20,7 +20,8 @@ DRAWING_GROUPS = {
     "sample_eps sampling_method",
     "Speed and memory": "batch_size precision vae_precision compile backend cuda_graph",
     "For a file that cannot describe itself": "family model num_heads num_classes image_size attention "
-    "attention_options model_options latent_stats path_type prediction loss_weight train_eps",
+    "attention_options model_options latent_stats source_config ignore_settings "
+    "path_type prediction loss_weight train_eps",
 }
 
 

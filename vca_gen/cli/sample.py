@@ -21,7 +21,7 @@ from vca_gen.runtime.download import RemoteFile
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.limits import MOST_GRID_IMAGES, BatchSize
 from vca_gen.runtime.outputs import Outputs, keep_out_of
-from vca_gen.runtime.pictures import is_picture_of, picture_format, save_picture
+from vca_gen.runtime.pictures import is_own_picture, picture_format, save_picture
 from vca_gen.runtime.settings import UserPath, as_list
 from vca_gen.weights.loading import load_weights
 from vca_gen.weights.native import is_native, read_header
@@ -44,7 +44,7 @@ class SampleConfig(OriginalFlags, SamplerConfig, PipelineConfig):
     per_class: int = Field(1, gt=0, le=MOST_GRID_IMAGES)
     """Images for each label."""
     cfg_scale: float = 4.0
-    """Classifier-free guidance. 1 is none."""
+    """Classifier-free guidance. 1 is none. A model whose file gives a scale of its own defaults to that."""
     seed: int = 0
     """Image i depends on this and on i."""
     batch_size: BatchSize = 32
@@ -110,7 +110,8 @@ def _draw(config: SampleConfig, folder: SampleFolder | None) -> None:
     height, width = (side * pipeline.autoencoder.stride for side in pipeline.card.model.input_size)
     if labels:
         check_grid((width, height), captions, columns, config.out)
-    result = pipeline(labels, config.cfg_scale, config.seed, batch_size=config.batch_size, **config.part(SamplerConfig))
+    given = config.model_dump(include=config.model_fields_set & {"cfg_scale", *SamplerConfig.model_fields})
+    result = pipeline(labels, seed=config.seed, batch_size=config.batch_size, **given)
     if folder:
         folder.write([_file_name(index, name) for index, name in enumerate(captions)], result.images)
     save_picture(draw_grid(result.images, captions, columns), config.out)
@@ -124,7 +125,7 @@ def run(summary: str, arguments: Sequence[str]) -> None:
     picture_format(config.out)
     folder = SampleFolder(config.sample_dir, "sample") if config.sample_dir else None
     with Outputs([config.ckpt]) as outputs:
-        outputs.file(config.out, "--out", "grid", is_picture_of("grid"))
+        outputs.file(config.out, "--out", "grid", is_own_picture("grid"))
         if folder:
             folder.claim(outputs)
         _draw(config, folder)

@@ -67,8 +67,7 @@ def _earlier_score(path: Path) -> dict[str, Any]:
 
 
 def _train_and_score(folder: Path, settings: dict[str, Any], seed: int, config: CompareConfig) -> dict[str, Any]:
-    if current_processes().device.type == "cuda":
-        torch.compiler.reset()  # Dynamo allows each function only a few variants.
+    torch.compiler.reset()  # Dynamo allows each function only a few variants.
     run = folder / f"seed-{seed}"
     train_unless_diverged(settings | {"global_seed": seed}, run)
     gc.collect()  # The trainer is in reference cycles, and would hold its GPU memory.

@@ -2,7 +2,17 @@
 
 from vca_gen.data.codec import Autoencoder, PlainPixels
 from vca_gen.data.kl_vae import VAE, ScalingChoice
-from vca_gen.data.vae_names import PIXELS, SD_CHANNELS, SD_SCALE, SD_STRIDE, SD_VAES, is_stable_diffusion, vae_source
+from vca_gen.data.vae_names import (
+    PIXELS,
+    SD_CHANNELS,
+    SD_SCALE,
+    SD_STRIDE,
+    SD_VAES,
+    UNNAMED_VAE,
+    is_stable_diffusion,
+    vae_source,
+)
+from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.precision import Precision
 
 __all__ = [
@@ -15,6 +25,11 @@ def load_autoencoder(
     name: str, pixel_channels: int = 3, precision: Precision = "auto", scaling: ScalingChoice = "config"
 ) -> Autoencoder:
     source = vae_source(name)
+    if source == UNNAMED_VAE:
+        raise UserError(
+            "This model was trained with a VAE of its own, which is not in diffusers' format in its file. Pass that "
+            "VAE as --vae. REPA-E publishes its tuned ones on the hub, such as REPA-E/e2e-sdvae-hf."
+        )
     return PlainPixels(pixel_channels) if source == PIXELS else VAE(source, precision, scaling)
 
 

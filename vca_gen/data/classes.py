@@ -5,6 +5,7 @@ import numbers
 import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from vca_gen.runtime.errors import UserError, suggestion
 
@@ -43,8 +44,9 @@ def _loosely(text: str) -> str:
     return " ".join(text.replace("_", " ").casefold().split())
 
 
-def class_index(label: int | str, names: Sequence[str]) -> int:
-    """Text is tried as a name, exactly and then loosely, and then as an index. An int is an index."""
+def class_index(label: Any, names: Sequence[str]) -> int:
+    """Text is tried as a name, exactly and then loosely, and then as an index. A number is an index."""
+    label = label.item() if hasattr(label, "item") else label
     if not isinstance(label, numbers.Integral):
         text = unicodedata.normalize("NFC", str(label))
         aliases = [imagenet_classes().get(name, []) for name in names]
@@ -67,3 +69,15 @@ def class_index(label: int | str, names: Sequence[str]) -> int:
     if not 0 <= int(label) < len(names):
         raise UserError(f"Class {label} is out of range: this model has classes 0 to {len(names) - 1}.")
     return int(label)
+
+
+def class_indices(labels: Any, names: Sequence[str]) -> list[int]:
+    """From one label or several: names, ints, or a tensor or array of shape (count,) or (count, 1)."""
+    labels = labels.tolist() if hasattr(labels, "tolist") else labels
+    labels = [labels] if isinstance(labels, int | str) else labels
+    index_of, indices = functools.cache(lambda label: class_index(label, names)), []
+    for label in (each.tolist() if hasattr(each, "tolist") else each for each in labels):
+        if isinstance(label, list | tuple | dict) and (len(label) != 1 or isinstance(label, dict)):
+            raise UserError(f"Each image takes one class label, not {label}.")
+        indices.append(index_of(label[0] if isinstance(label, list | tuple) else label))
+    return indices

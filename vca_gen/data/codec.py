@@ -25,11 +25,16 @@ class Scaling(NamedTuple):
             raise UserError(f"{where} must give a mean and a positive deviation for each of {channels} channels.")
         return cls(mean.tolist(), deviation.reciprocal().tolist())
 
+    def times(self, factor: float) -> "Scaling":
+        return Scaling(self.shift, [factor * each for each in self.scale])
+
 
 def read_scaling(path: Path, channels: int) -> Scaling:
-    """From LightningDiT's latents_stats.pt."""
+    """From LightningDiT's latents_stats.pt, or from the file of the same purpose that comes with REPA-E's VAEs."""
     content = read_foreign_file(path)
     content = content if isinstance(content, dict) else {}
+    if {"latents_bias", "latents_scale"} <= content.keys():
+        return Scaling.normalising(content["latents_bias"], 1 / content["latents_scale"], channels, path)
     return Scaling.normalising(content.get("mean", []), content.get("std", []), channels, path)
 
 

@@ -1,7 +1,10 @@
 """What training asks of its data, and the answer for a source of images."""
 
+import logging
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, TypeVar
 
 import numpy as np
 import torch
@@ -12,6 +15,7 @@ from vca_gen.data.autoencoder import Autoencoder, load_autoencoder
 from vca_gen.data.codec import Scaling
 from vca_gen.data.containers import open_images
 from vca_gen.data.kl_vae import ScalingChoice
+from vca_gen.data.labelling import describe_classes
 from vca_gen.data.source import ReadConfig
 from vca_gen.runtime.content import digest_array
 from vca_gen.runtime.errors import UserError
@@ -19,6 +23,8 @@ from vca_gen.runtime.limits import ImageSide
 from vca_gen.runtime.precision import Precision
 from vca_gen.runtime.settings import UserPath
 
+log = logging.getLogger(__name__)
+T = TypeVar("T")
 # The key of an identity under which the examples themselves are fingerprinted.
 CONTENT = "the data's content"
 
@@ -27,7 +33,8 @@ class ImageConfig(ReadConfig):
     data_path: UserPath
     """Your images, as class folders, or as zip, tar or parquet files. Training also takes a latent cache."""
     labels: str | None = None
-    """A CSV, text or JSON-lines file that gives each image's class. none ignores such a file beside the images."""
+    """A CSV, text or JSON-lines file that gives each image's class. none ignores the set's own label files and columns.
+    folders takes each top folder or archive for a class, and subfolders the folders inside those."""
     image_size: ImageSide = 256
     """The side of the centre crop. A latent cache knows its own."""
     vae: str = "ema"
@@ -109,6 +116,7 @@ class ImageDataset(Dataset):
         self, config: ImageConfig, loaded: Autoencoder | None = None, scaling: ScalingChoice = "config"
     ) -> None:
         self.folder = open_images(config.data_path, config, labels=config.labels)
+        log.info(describe_classes(len(self.folder), self.folder.class_names, config.data_path, self.folder.origin))
         self.autoencoder = loaded or load_autoencoder(config.vae, config.channels, config.vae_precision, scaling)
         self.scaling = self.autoencoder.scaling
         self.class_names, self.image_size, self.vae = (
@@ -155,3 +163,25 @@ class ImageDataset(Dataset):
             if (pixels := self.pixels(candidate)) is not None:
                 return pixels[..., ::-1] if flip else pixels, int(self.folder.labels[candidate])
         raise UserError(f"No image in {self.folder.root} can be read.")
+
+
+def as_first_recorded(attempt: Callable[[bool], T], is_as_recorded: Callable[[T], bool]) -> T:
+    """For work that an earlier release began. Those took each top folder for a class, whatever lay beside or in it.
+
+    Args:
+        attempt: Opens the images, under `--labels folders` if its argument is true.
+        is_as_recorded: Whether that gave the images and classes which the work has recorded.
+    """
+    try:
+        if is_as_recorded(found := attempt(False)):
+            return found
+        refusal = None
+    except UserError as error:
+        refusal = error
+    with suppress(UserError):
+        if is_as_recorded(literal := attempt(True)):
+            log.info("The classes are the top folders, as they were when this work began.")
+            return literal
+    if refusal:
+        raise refusal
+    return found

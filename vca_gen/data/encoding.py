@@ -13,13 +13,15 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from vca_gen.data.dataset import CONTENT, ImageConfig, ImageDataset
+from vca_gen.data.dataset import CONTENT, ImageConfig, ImageDataset, as_first_recorded
+from vca_gen.data.labelling import TOP_FOLDERS
 from vca_gen.data.latent_cache import MANIFEST, PLAN, Manifest, has_crops
 from vca_gen.data.shards import Crops, Shard, crops_path, shard_path, write_crops, write_shard
 from vca_gen.runtime.content import digest_array
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import check_output, remove_partial_files, sole_writer
 from vca_gen.runtime.limits import MOST_BATCH, BatchSize, Workers
+from vca_gen.runtime.precision import usual_torch_state
 from vca_gen.runtime.prefetch import prefetch
 from vca_gen.runtime.processes import current_processes
 from vca_gen.runtime.progress import Progress
@@ -219,13 +221,26 @@ def _plan_for(examples: ImageDataset, config: EncodeConfig) -> Manifest:
     )  # fmt: skip
 
 
+def _open_images(config: EncodeConfig, earlier: Manifest | None) -> ImageDataset:
+    if earlier is None:
+        return ImageDataset(config)
+
+    def attempt(by_top_folders: bool) -> ImageDataset:
+        # A cache of the first release is finished with the scaling that it began with.
+        labels = config.labels or (TOP_FOLDERS if by_top_folders else None)
+        return ImageDataset(config.replace(labels=labels), scaling=None if earlier.format_version == 1 else "config")
+
+    recorded = earlier.identity.get("data_path"), earlier.class_names
+    return as_first_recorded(attempt, lambda found: (found.identity["data_path"], found.class_names) == recorded)
+
+
+@usual_torch_state()
 def encode(config: EncodeConfig) -> Manifest:
     processes, out = current_processes(), config.out
     check_output(out, "--out", [config.data_path], folder=True)
-    # A cache of the first release is finished with the scaling that it began with.
     earlier = _whole_manifest(out)
     first_format = earlier is not None and earlier.format_version == 1
-    examples = ImageDataset(config, scaling=None if first_format else "config")
+    examples = _open_images(config, earlier)
     stores_crops = processes.on_main(lambda: _stores_crops(config, examples, first_format))
     encoder, size = _Encoder(examples, config, processes.device, stores_crops), config.shard_size
     spans = [range(len(examples))[start : start + size] for start in range(0, len(examples), size)]

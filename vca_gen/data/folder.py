@@ -8,13 +8,14 @@ import numpy as np
 from PIL import Image
 
 from vca_gen.data.images import is_unreadable_picture, open_image
-from vca_gen.data.label_files import Labelling
-from vca_gen.data.layouts import stated_labels
+from vca_gen.data.labelling import TOP_FOLDERS, decide_classes
+from vca_gen.data.layouts import one_picture_each, shared_folder, top_of
 from vca_gen.data.listing import composed
 from vca_gen.data.members import FolderMembers, Members
 from vca_gen.data.own_folders import RUN_CONFIG as RUN_CONFIG
 from vca_gen.data.own_folders import RUN_HEADING as RUN_HEADING
 from vca_gen.data.own_folders import is_run_folder
+from vca_gen.data.sidecars import catalogue_of
 from vca_gen.data.source import ImageSource
 from vca_gen.data.source import ReadConfig as ReadConfig
 from vca_gen.runtime.errors import UserError
@@ -23,11 +24,10 @@ from vca_gen.runtime.pictures import is_picture_of
 
 log = logging.getLogger(__name__)
 _MOST_GRIDS = 100
-_SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 
 
 class ImageFolder(ImageSource):
-    """Every image under `root`, in sorted order. With `by_class`, its class is its top folder unless a file says.
+    """The images under `root`, in sorted order, with the classes that `decide_classes` gives them.
 
     `members` stands in for the folder's own files, as those of an archive do.
     """
@@ -52,28 +52,18 @@ class ImageFolder(ImageSource):
                 f"{root} holds no images. Expected JPEG, PNG, WebP, BMP, GIF, TIFF, PPM or AVIF files, in folders or "
                 "in zip, tar or parquet files."
             )
-        stated = stated_labels(self._members, self.files, others, labels) if by_class else None
-        self.by_folders = stated is None
-        if stated is None and others:
-            log.info("Passing over %d file(s) in %s that are not images, such as %s", len(others), root, others[0])
-        self.labels, self.class_names, self.named_classes = stated or self._by_top_folder(by_class)
-
-    def _by_top_folder(self, by_class: bool) -> Labelling:
-        """A flat folder is one class, which is merely called after it."""
-        root, loose = self.root, [name for name in self.files if "/" not in name]
-        if by_class and 0 < len(loose) < len(self.files):
-            log.warning("Passing over %d image(s) outside any class folder, such as %s", len(loose), root / loose[0])
-            self.files = [name for name in self.files if "/" in name]
-        own_name = root.resolve().name if root.is_dir() else root.stem
-        tops = [name.partition("/")[0] if "/" in name else own_name for name in self.files]
-        indices = {top: index for index, top in enumerate(dict.fromkeys(tops))}
-        if by_class and len(indices) > 1 and {name.lower() for name in indices} <= _SPLITS:
-            split = root / next((name for name in indices if name.lower().startswith("train")), tops[0])
-            way = f"Give one, such as {split}" if root.is_dir() else "Pack each in an archive of its own"
-            raise UserError(f"{root} holds the splits {', '.join(indices)}, not classes. {way}.")
-        return Labelling(
-            np.array([indices[top] for top in tops]), [composed(top) for top in indices], "/" in self.files[0]
+        pictures = (
+            one_picture_each(self.files, others, config.image_column, root) if labels != TOP_FOLDERS else self.files
         )
+        decision = decide_classes(catalogue_of(self._members, pictures, others, config), config, labels, by_class)
+        self.files, self.origin, self.by_folders = (
+            [pictures[index] for index in decision.chosen],
+            decision.origin,
+            decision.by_folders,
+        )
+        self.labels, self.class_names, self.named_classes = decision.labelling
+        if self.by_folders and others:
+            log.info("Passing over %d file(s) in %s that are not images, such as %s", len(others), root, others[0])
 
     def _pass_over_grids(self) -> None:
         """A grid may lie beside the numbered samples that it shows. Only a few files are opened to find out."""
@@ -85,13 +75,10 @@ class ImageFolder(ImageSource):
     def _check_unreadable(self, names: list[str]) -> None:
         if not names:
             return
-        kept = {name.rpartition("/")[0].partition("/")[0] for name in self.files}
+        wrapper = len(shared_folder([*self.files, *names]))
+        kept = {top_of(name[wrapper:]) for name in self.files}
         # Beside images that can be read they may be a camera's raw twins. A whole folder of them would vanish.
-        lost = [
-            name
-            for name in names
-            if name.rpartition("/")[0].partition("/")[0] not in kept and ("/" in name or not kept)
-        ]
+        lost = [name for name in names if top_of(name[wrapper:]) not in kept and ("/" in name[wrapper:] or not kept)]
         if lost and not self.config.skip_broken:
             raise UserError(
                 f"{(self.root / lost[0]).parent} holds only {Path(lost[0]).suffix[1:].upper()} pictures or the like, "

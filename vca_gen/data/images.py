@@ -17,6 +17,7 @@ from vca_gen.runtime.errors import UserError, first_line
 log = logging.getLogger(__name__)
 # Just under the count at which Pillow starts to warn of a decompression bomb.
 MOST_PIXELS = 80_000_000
+_MOST_RESIZED_ASPECT = 64
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 _ENDINGS = {f".{ending}" for ending in "jpg jpeg jfif png webp bmp gif tif tiff ppm pgm pbm avif".split()}  # noqa: SIM905
 _UNREADABLE_ENDINGS = {
@@ -106,9 +107,14 @@ def centre_crop(image: Image.Image, size: int) -> Image.Image:
     while min(image.size) >= 2 * size:
         image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
     factor = size / min(image.size)
-    image = image.resize((round(image.width * factor), round(image.height * factor)), Image.Resampling.BICUBIC)
-    left, top = (image.width - size) // 2, (image.height - size) // 2
-    return image.crop((left, top, left + size, top + size))
+    width, height = round(image.width * factor), round(image.height * factor)
+    left, top = (width - size) // 2, (height - size) // 2
+    if max(width, height) <= _MOST_RESIZED_ASPECT * size:
+        return image.resize((width, height), Image.Resampling.BICUBIC).crop((left, top, left + size, top + size))
+    # Resizing only the centre of a thin image gives the same pixels up to rounding, and spares gigabytes.
+    across, down = image.width / width, image.height / height
+    box = left * across, top * down, min(image.width, (left + size) * across), min(image.height, (top + size) * down)
+    return image.resize((size, size), Image.Resampling.BICUBIC, box)
 
 
 def to_array(image: Image.Image, size: int, channels: int) -> np.ndarray:

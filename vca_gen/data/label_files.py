@@ -1,4 +1,4 @@
-"""Labels that stand in a file: a CSV, a text list, JSON lines or a dataset.json."""
+"""Reads a label file as a table, and finds each image's row in it. docs/data.md lists the forms."""
 
 import csv
 import io
@@ -10,97 +10,129 @@ from collections.abc import Sequence
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from vca_gen.data.classes import default_class_names
+from vca_gen.data.columns import IMAGE_COLUMNS, asked_column, column_among, label_column, loosely
+from vca_gen.data.images import has_picture_ending
+from vca_gen.data.label_values import Labelling, labelling_of
 from vca_gen.data.listing import composed
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.limits import MOST_CLASSES
 
 log = logging.getLogger(__name__)
-_IMAGE_COLUMNS = ("filename", "file", "image", "imageid", "imagename", "imagepath", "filepath", "path", "id", "name")
-LABEL_COLUMNS = ("label", "labels", "finelabel", "class", "classname", "cls", "category", "synset", "target")
-_KAGGLE_COLUMN = "predictionstring"
 Row = tuple[str, Any]
+_DELIMITERS = "\t;,"
+_MOST_TITLE_LINES, _LINES_SNIFFED = 10, 50
 
 
-class Labelling(NamedTuple):
-    labels: np.ndarray
-    class_names: list[str]
-    named: bool
+class Table(NamedTuple):
+    """A label file's cells, by column."""
+
+    names: list[str]
+    """The image that each row is about."""
+    fields: dict[str, list[Any]]
+    """The other columns. Where the file has no header they are named by their numbers, from 1."""
+    has_header: bool = True
+
+    def likely_classes(self) -> dict[str, list[Any]]:
+        """With no header to go by, one column of names among columns of numbers, such as a box's, is the class."""
+        worded = {name: cells for name, cells in self.fields.items() if re.search(r"[^-\d.]", "".join(map(str, cells)))}
+        return worded if not self.has_header and len(worded) == 1 else self.fields
 
 
-class NoLabelColumn(UserError):
-    pass
+class ImageNames:
+    """Finds images by what a row calls them: a path, a file name, or that without its ending."""
+
+    def __init__(self, images: Sequence[str]) -> None:
+        self._places: dict[str, list[int]] = defaultdict(list)
+        for index, image in enumerate(map(composed, images)):
+            name = image.rpartition("/")[2]
+            for key in {image, name, image.rpartition(".")[0] or image, name.rpartition(".")[0] or name}:
+                self._places[key].append(index)
+
+    def places_of(self, name: str) -> list[int]:
+        """Folders that the row has above the set's own are passed over."""
+        parts = PurePosixPath(composed(name).replace("\\", "/")).parts
+        tails = ("/".join(parts[start:]) for start in range(len(parts)))
+        return next(filter(None, map(self._places.get, tails)), [])
+
+    def __contains__(self, name: str) -> bool:
+        return has_picture_ending(name) or bool(self.places_of(name))
 
 
-def column_among(columns: Sequence[str], wanted: Sequence[str]) -> str | None:
-    loosely = {re.sub("[^a-z]", "", column.lower()): column for column in columns}
-    return next((loosely[name] for name in wanted if name in loosely), None)
-
-
-def labelling_of(values: Sequence[Any], images: Sequence[str], where: object) -> Labelling:
-    """Whole numbers are class indices. Anything else is a class's name, and names are numbered as folders are."""
-    texts = [composed(str("" if value is None else value)).strip() for value in values]
-    numbers = all(re.fullmatch(r"-?\d+(\.0*)?", text) for text in texts if text)
-    for text, value, image in zip(texts, values, images, strict=True):
-        if not text or isinstance(value, list | dict) or (numbers and not 0 <= float(text) < MOST_CLASSES):
-            raise UserError(
-                f"{where} gives {image} the label {value!r}, which is no class. Use a split that has labels, such as "
-                "train or validation."
-            )
-    if numbers:
-        labels = np.array([int(float(text)) for text in texts])
-        return Labelling(labels, default_class_names(int(labels.max()) + 1), False)
-    indices = {name: index for index, name in enumerate(sorted(set(texts)))}
-    return Labelling(np.array([indices[text] for text in texts]), list(indices), True)
-
-
-def _by_columns(records: list[dict[str, Any]], where: object) -> list[Row]:
-    columns = list(records[0]) if records else []
-    image, label = column_among(columns, _IMAGE_COLUMNS), column_among(columns, (*LABEL_COLUMNS, _KAGGLE_COLUMN))
-    if not image or not label:
-        raise NoLabelColumn(f"{where} needs a column such as file_name and one such as label. It has {columns}.")
-    rows = [(str(record.get(image)), record.get(label)) for record in records]
-    # Kaggle's ImageNet lists a synset and a box for each object, and the first is the image's class.
-    return (
-        [(name, str(value).partition(" ")[0]) for name, value in rows]
-        if column_among([label], [_KAGGLE_COLUMN])
-        else rows
-    )
-
-
-def _text_rows(text: str, where: object) -> list[Row]:
-    lines = [line for line in io.StringIO(text, newline=None) if line.strip(" ,;\t\n")]
-    delimiter = next((mark for mark in "\t;," if lines and mark in lines[-1] and mark in "".join(lines[:5])), None)
-    if delimiter:
-        table = [
-            [cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        ]
+def _table_of(records: list[dict[str, Any]], asked: str | None, images: ImageNames, where: object) -> Table:
+    columns = list(dict.fromkeys(column for record in records for column in record))
+    fields = {column: [record.get(column) for record in records] for column in columns}
+    if asked:
+        chosen = asked_column(columns, asked, "--image-column", where)
     else:
-        table = [line.strip().rsplit(None, 1) for line in lines]
-    for number, header in enumerate(table[:10]):  # A title may stand above it.
-        if column_among(header, _IMAGE_COLUMNS) and len(header) > 1:
-            return _by_columns(
-                [dict(zip(header, row + [""] * len(header), strict=False)) for row in table[number + 1 :]], where
-            )
-    if not table or any(len(row) != 2 for row in table):
-        raise UserError(
-            f"{where} needs an image's name and its label on each line, or a header that names those columns."
-        )
-    return [(name, label) for name, label in table]
+        found = {
+            name: sum(str(cell) in images for cell in set(map(str, cells[:_LINES_SNIFFED])))
+            for name, cells in fields.items()
+        }
+        fitting = [name for name in columns if found[name]]
+        named = column_among(fitting, IMAGE_COLUMNS) or max(fitting, key=found.__getitem__, default=None)
+        if not (named := named or column_among(columns, IMAGE_COLUMNS)):
+            raise UserError(f"No column of {where} names these images. It has {columns}. Give --image-column.")
+        chosen = named
+    return Table(list(map(str, fields.pop(chosen))), fields)
 
 
-def rows_of(content: bytes, ending: str, where: object) -> list[Row] | None:
-    """(image, label) pairs. None for a dataset.json that says that there are no labels."""
+def _first_row_of_data(rows: list[list[str]], headings: set[str], images: ImageNames, where: object) -> int:
+    """The row after one that has a heading for images, or else the first that names an image."""
+    for number, row in enumerate(rows):
+        if len(row) > 1 and any(cell in images for cell in row):
+            return number
+        if sum(map(bool, row)) > 1 and any(loosely(cell) in headings for cell in row):
+            return number + 1
+    raise UserError(f"{where} needs an image's name and its label on each line. It names none of these images.")
+
+
+def _read_text(text: str, asked: str | None, images: ImageNames, where: object) -> Table:
+    lines = [line for line in io.StringIO(text, newline=None) if line.strip(f' "\n{_DELIMITERS}')]
+    headings = {*IMAGE_COLUMNS, loosely(asked or "file")}
+
+    def is_of_the_table(line: str) -> bool:
+        cells = [cell.strip(' "\n') for cell in re.split(f"[{_DELIMITERS}]", line)]
+        return len(cells) > 1 and any(loosely(cell) in headings or cell in images for cell in cells)
+
+    # A title may stand above the table, and would mislead the sniffer.
+    first = next((number for number, line in enumerate(lines[:_MOST_TITLE_LINES]) if is_of_the_table(line)), 0)
+    sniffer = csv.Sniffer()
+    sniffer.preferred = list(_DELIMITERS)
     try:
+        delimiter = sniffer.sniff("".join(lines[first : first + _LINES_SNIFFED]), _DELIMITERS).delimiter
+    except csv.Error:
+        rows = [line.strip().rsplit(None, 1) for line in lines]  # A list, with a space before each label.
+    else:
+        rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]
+    start = _first_row_of_data(rows, headings, images, where)
+    has_header = start > 0 and sum(map(bool, rows[start - 1])) > 1
+    header = rows[start - 1] if has_header else [str(number + 1) for number in range(len(rows[start]))]
+    if repeated := [name for name in header if name and header.count(name) > 1]:
+        raise UserError(f"{where} has two columns named '{repeated[0]}'. Rename one.")
+    records = [dict(zip(header, row + [""] * len(header), strict=False)) for row in rows[start:]]
+    table = _table_of(records, asked, images, where)
+    fields = {name: cells for name, cells in table.fields.items() if name or any(cells)}
+    return Table(table.names, fields, has_header)
+
+
+def read_table(
+    content: bytes, ending: str, where: object, images: Sequence[str] = (), image_column: str | None = None
+) -> Table | None:
+    """None for a dataset.json that says that there are no labels."""
+    names = ImageNames(images)
+    try:
+        if ending == ".parquet":
+            from pyarrow import parquet
+
+            return _table_of(parquet.read_table(io.BytesIO(content)).to_pylist(), image_column, names, where)
         text = content.decode("utf-8-sig")
         if ending == ".json":
-            pairs = json.loads(text)["labels"]
-            return None if pairs is None else [(str(name), label) for name, label in pairs]
+            if (pairs := json.loads(text)["labels"]) is None:
+                return None
+            return Table([str(name) for name, _ in pairs], {"label": [label for _, label in pairs]})
         if ending == ".jsonl":
-            return _by_columns([dict(json.loads(line)) for line in text.split("\n") if line.strip()], where)
-        return _text_rows(text, where)
+            records = [dict(json.loads(line)) for line in text.split("\n") if line.strip()]
+            return _table_of(records, image_column, names, where)
+        return _read_text(text, image_column, names, where)
     except UserError:
         raise
     except UnicodeDecodeError:
@@ -109,25 +141,38 @@ def rows_of(content: bytes, ending: str, where: object) -> list[Row] | None:
         raise UserError(f"{where} is not a list of images and labels ({type(error).__name__}: {error}).") from None
 
 
-def labels_from(rows: list[Row], images: Sequence[str], where: object) -> Labelling:
-    """A row may name its image by its path, its file name or that without the ending, as long as only one fits."""
-    by_name: dict[str, list[int]] = defaultdict(list)
-    for index, image in enumerate(map(composed, images)):
-        for key in {image, PurePosixPath(image).name, PurePosixPath(image).stem}:
-            by_name[key].append(index)
-    found: dict[int, Any] = {}
-    strays = []
-    for name, label in rows:
-        name = composed(name).replace("\\", "/").removeprefix("./")
-        matches = by_name.get(name) or by_name.get(PurePosixPath(name).name, [])
-        if len(matches) > 1:
-            raise UserError(f"{name} in {where} could be {images[matches[0]]} or {images[matches[1]]}. Give its path.")
-        if not matches:
+def rows_of_images(names: Sequence[str], labels: Sequence[Any], images: Sequence[str], where: object) -> list[int]:
+    """For each image, the number of its row. An image may have several rows, as long as they give it one label."""
+    known, found, strays = ImageNames(images), dict[int, int](), []
+    for row, name in enumerate(names):
+        places = known.places_of(name)
+        if len(places) > 1:
+            raise UserError(f"{name} in {where} could be {images[places[0]]} or {images[places[1]]}. Give its path.")
+        if not places:
             strays.append(name)
-        elif found.setdefault(matches[0], label) != label:
-            raise UserError(f"{where} gives {name} two labels, {found[matches[0]]} and {label}.")
+        elif (earlier := found.setdefault(places[0], row)) != row and labels[earlier] != labels[row]:
+            raise UserError(f"{where} gives {name} two labels, {labels[earlier]} and {labels[row]}.")
     if lacking := [image for index, image in enumerate(images) if index not in found]:
         raise UserError(f"{where} has no label for {len(lacking)} image(s), such as {lacking[0]}.")
     if strays:
         log.warning("%s names %d image(s) that are not there, such as %s", where, len(strays), strays[0])
-    return labelling_of([found[index] for index in range(len(images))], images, where)
+    return [found[index] for index in range(len(images))]
+
+
+def class_cells(column: str, cells: Sequence[Any]) -> Sequence[Any]:
+    """Kaggle's ImageNet lists a synset and a box for each object, and the first is the image's class."""
+    return [str(cell).partition(" ")[0] for cell in cells] if loosely(column) == "predictionstring" else cells
+
+
+def rows_of(content: bytes, ending: str, where: object) -> list[Row] | None:
+    """(image, label) pairs. None for a dataset.json that says that there are no labels."""
+    if (table := read_table(content, ending, where)) is None:
+        return None
+    column = label_column(table.likely_classes(), None, (), where, by_elimination=True)
+    return list(zip(table.names, class_cells(column, table.fields[column]), strict=True))
+
+
+def labels_from(rows: list[Row], images: Sequence[str], where: object) -> Labelling:
+    """The images' classes, from (image, label) pairs in any order."""
+    names, labels = [name for name, _ in rows], [label for _, label in rows]
+    return labelling_of([labels[row] for row in rows_of_images(names, labels, images, where)], images, where)

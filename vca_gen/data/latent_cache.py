@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from vca_gen.data.codec import Scaling
-from vca_gen.data.containers import matching, open_images
+from vca_gen.data.containers import open_images
 from vca_gen.data.dataset import CONTENT, Dataset
+from vca_gen.data.shard_sets import matching
 from vca_gen.data.shards import Crops, Shard, damaged
 from vca_gen.data.shards import shard_path as shard_path
 from vca_gen.data.source import ReadConfig
@@ -102,7 +103,8 @@ def shard_index(path: Path) -> tuple[int, np.ndarray]:
 class LatentCache(Dataset):
     """A shard is checked when it is first used and a row whenever it is read, so that opening reads next to nothing."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, image_column: str | None = None, split: str | None = None) -> None:
+        """The last two say how to read the images behind the cache, should alignment need them."""
         manifest = self.manifest = Manifest.read(folder / MANIFEST)
         self.class_names, self.image_size, self.vae = manifest.class_names, manifest.image_size, manifest.vae
         self.shape, self.identity, self.named_classes = manifest.shape, manifest.identity, manifest.named_classes
@@ -112,7 +114,7 @@ class LatentCache(Dataset):
         self._paths = [shard_path(folder, index) for index in range(len(manifest.shard_rows))]
         self._starts = list(itertools.accumulate(manifest.shard_rows, initial=0))
         self._shards: dict[int, Shard] = {}
-        self._folder = folder
+        self._folder, self._reading = folder, {"image_column": image_column, "split": split}
         self._crops: dict[Path, Crops] | None = None
         for path, size in zip(self._paths, manifest.shard_bytes, strict=True):
             if not path.is_file() or path.stat().st_size != size:
@@ -199,7 +201,7 @@ class LatentCache(Dataset):
         if not (folder.exists() or matching(folder)):
             raise UserError(f"This cache's images were in {folder}. Say where they are now with --align-images.")
         # Each image is found by its digest, so the container and its labels may have changed.
-        config = ReadConfig(exif_rotate=self.identity["exif_rotate"])
+        config = ReadConfig.parse(self._reading | {"exif_rotate": self.identity["exif_rotate"]})
         self._images = open_images(folder, config, by_class=False)
         try:
             self._images.expect_any_order()

@@ -1,63 +1,121 @@
-"""Finds the labels of a tree of images that does not keep its classes as folders."""
+"""What the paths inside a folder or an archive say: which folders only package the set, and which are its classes."""
 
-import logging
 import os
 import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import NamedTuple
 
-import numpy as np
-
-from vca_gen.data.label_files import Labelling, NoLabelColumn, labelling_of, labels_from, rows_of
-from vca_gen.data.members import Members
+from vca_gen.data.columns import asked_column
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import user_path
 
-log = logging.getLogger(__name__)
-NO_LABELS = "none"
-_STANDARD_FILES = ("dataset.json", "metadata.csv", "metadata.jsonl")
-_LABEL_FILE = re.compile(r"[^/]*\.(csv|tsv|jsonl)|[^/]*(label|class|annotation|ground_truth)[^/]*\.(txt|json)", re.I)
-
-
-def _from_file(content: bytes, where: Path, images: Sequence[str]) -> Labelling:
-    rows = rows_of(content, where.suffix.lower(), where)
-    return Labelling(np.zeros(len(images), int), ["0"], False) if rows is None else labels_from(rows, images, where)
+SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+NUMBERED_SHARD = re.compile(r"(.*[-_.])?\d{3,}|.*-\d+")
+_PART = re.compile(r"(.*[^a-z])?(part|shard|chunk|batch|vol|volume|disc|disk)[-_. ]?\d+", re.I)
+_SYNSET = re.compile(r"n\d{8}")
+SIDECAR_ENDINGS = (".cls", ".json", ".txt")
 
 
-def _from_sidecars(members: Members, images: Sequence[str], sidecars: set[str]) -> Labelling:
-    """WebDataset's way: the files of one sample share their name up to its first dot."""
-    values = []
-    for image in images:
-        folder, name = os.path.split(image)
-        if (sidecar := os.path.join(folder, f"{name.partition('.')[0]}.cls")) not in sidecars:
-            raise UserError(f"{members.root / image} has no .cls file beside it, as the other images have.")
-        values.append(members.read(sidecar).decode(errors="replace"))
-    return labelling_of(values, images, members.root)
+class Layout(NamedTuple):
+    """The images' paths without their packaging."""
+
+    paths: list[str]
+    """Where there are class folders, each path starts with its own."""
+    in_shards: bool = False
+    """Whether the images lay flat in numbered shards, which say nothing of classes."""
 
 
-def stated_labels(
-    members: Members, images: Sequence[str], others: Sequence[str], asked: str | None
-) -> Labelling | None:
-    """From --labels, a standard file or .cls files. None where the folders are to say."""
-    if asked:
-        path = user_path(asked)
-        if asked.lower() != NO_LABELS and not path.is_file():
-            raise UserError(f"The label file {path} does not exist.")
-        return None if asked.lower() == NO_LABELS else _from_file(path.read_bytes(), path, images)
-    flat = not any("/" in image for image in images)
-    for name in (name for name in _STANDARD_FILES if name in others):
-        try:
-            return _from_file(members.read(name), members.root / name, images)
-        except NoLabelColumn as error:
-            if flat:
-                raise UserError(f"{error} To go without labels, pass --labels none.") from None
-    if sidecars := {name for name in others if name.endswith(".cls")}:
-        return _from_sidecars(members, images, sidecars)
-    for name in filter(_LABEL_FILE.fullmatch, others):
-        if flat:
-            raise UserError(
-                f"{members.root / name} may hold these images' labels. Pass it as --labels (or --val-labels), or pass "
-                "--labels none to take them as one class."
+def top_of(path: str) -> str:
+    """The first folder of a path, or nothing."""
+    return path.partition("/")[0] if "/" in path else ""
+
+
+def _tops(paths: Sequence[str]) -> set[str]:
+    return set(map(top_of, paths)) - {""}
+
+
+def _below_top(paths: Sequence[str]) -> list[str]:
+    return [path.partition("/")[2] for path in paths]
+
+
+def _unwrapped(paths: Sequence[str]) -> list[str]:
+    """Without any lone folder that holds the whole set in further folders. A few loose pictures may lie in or by it."""
+    inner = list(paths)
+    while len(_tops(inner)) == 1 and 2 * sum(path.count("/") > 1 for path in inner) > len(inner):
+        inner = [path.partition("/")[2] or path for path in inner]
+    return inner if len(_tops(inner)) > 1 else list(paths)
+
+
+def shared_folder(paths: Sequence[str]) -> str:
+    """The deepest folder that holds all of the paths, with its slash, or nothing."""
+    folder = os.path.commonpath([os.path.dirname(path) for path in (min(paths), max(paths))])
+    return folder and f"{folder}/"
+
+
+def _is_chunk(top: str, path: str, others: Collection[str]) -> bool:
+    """img2dataset and EDM2 number their folders, as some sets number their classes. Their files tell them apart."""
+    stem = os.path.basename(path).partition(".")[0]
+    of_img2dataset = f"{top}_stats.json" in others or (stem.isdecimal() and stem.startswith(top) and len(stem) >= 9)
+    return top.isdecimal() and len(top) >= 5 and (of_img2dataset or bool(re.fullmatch(rf"img{top}\d{{3}}", stem)))
+
+
+def layout_of(
+    images: Sequence[str], others: Collection[str], archives: bool, where: object, inner: bool = False
+) -> Layout:
+    """Takes the packaging off the images' paths.
+
+    Args:
+        others: The files that are not images.
+        archives: Whether each top folder stands for an archive of that name.
+        inner: The user has said that the classes are the folders below the top ones.
+    """
+    paths = _unwrapped(images)
+    first_paths = {top_of(path): path for path in reversed(paths)}
+    if "" in first_paths or len(first_paths) < 2:
+        return Layout(paths)
+    tops, archives = list(first_paths), archives and paths == list(images)
+    repeats_top = all(top_of(below) == top_of(path) for path, below in zip(paths, _below_top(paths), strict=True))
+    below = _unwrapped(_below_top(_below_top(paths) if repeats_top else paths))
+    is_nested = "" not in (folders := {top_of(path) for path in below}) and len(folders) > 1
+    are_parts = all(_PART.fullmatch(top) or _is_chunk(top, first_paths[top], others) for top in tops)
+    are_parts |= archives and all(map(NUMBERED_SHARD.fullmatch, tops))
+    if not is_nested:
+        return Layout(list(map(os.path.basename, paths)), in_shards=True) if are_parts else Layout(paths)
+    in_a_series = len({re.sub(r"[\d\W_]", "", top) for top in tops}) == 1 and not _SYNSET.fullmatch(tops[0])
+    if inner or are_parts or (archives and in_a_series):
+        return Layout(below)
+    if archives and not repeats_top and not {top.lower() for top in tops} <= SPLITS:
+        raise UserError(
+            f"The classes of {where} could be its archives, such as {tops[0]}, or the folders in them, such as "
+            f"{top_of(below[0])}. Pass --labels folders for the archives, or --labels subfolders."
+        )
+    return Layout(paths)
+
+
+def sample_key(path: str) -> str:
+    """WebDataset's rule: the files of one sample share their name up to its first dot."""
+    folder, name = os.path.split(path)
+    return os.path.join(folder, name.partition(".")[0])
+
+
+def one_picture_each(images: Sequence[str], others: Collection[str], asked: str | None, where: object) -> list[str]:
+    """A sample that has a label or a caption beside it may have several pictures, such as a.jpg and a.mask.png.
+    The example is the one whose ending the user asked for, or else the one whose ending is a single word."""
+    keys = {name.rpartition(".")[0] for name in others if name.endswith(SIDECAR_ENDINGS)}
+    samples: dict[str, dict[str, str]] = defaultdict(dict)
+    for image in images if keys else ():
+        if (key := sample_key(image)) in keys:
+            samples[key][image[len(key) + 1 :]] = image
+    passed_over: set[str] = set()
+    for key, pictures in samples.items():
+        if len(pictures) > 1:
+            fitting = (
+                [asked_column(list(pictures), asked, "--image-column", f"{where}'s sample {key}")] if asked else []
             )
-        log.warning("The classes come from the folders, not from %s. --labels would read it.", members.root / name)
-    return None
+            fitting = fitting or [ending for ending in pictures if "." not in ending]
+            if len(fitting) != 1:
+                raise UserError(
+                    f"The sample {key} of {where} has the pictures {', '.join(pictures)}. Name one with --image-column."
+                )
+            passed_over |= set(pictures.values()) - {pictures[fitting[0]]}
+    return [image for image in images if image not in passed_over]

@@ -1,13 +1,17 @@
 """A tree of named files, wherever they lie: in a folder, or in zip and tar archives that are never unpacked."""
 
+import errno
 import io
+import lzma
 import os
+import re
 import tarfile
+import tempfile
 import zipfile
 import zlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 
@@ -19,6 +23,7 @@ from vca_gen.runtime.progress import Progress
 
 # Far above any image within the limit on pixels.
 MOST_MEMBER_BYTES = 2**30
+COMPRESSED_TAR = re.compile(r"(.*)\.(tgz|tar\.(gz|bz2|xz|zst))", re.I)
 Entry = tuple[str, int, int, int, bytes]
 
 
@@ -26,6 +31,8 @@ class Members:
     root: Path
     names: list[str]
     """Relative, with slashes, in the order of `listing.walk`."""
+    tops_are_archives = False
+    """Whether each top folder stands for an archive of that name."""
 
     def open(self, name: str) -> IO[bytes]:
         raise NotImplementedError
@@ -85,8 +92,16 @@ def _tar_entries(file: IO[bytes], start: int, end: int, prefix: str = "") -> Ite
             raise EOFError("it is cut short, or a header in it is damaged")
 
 
+def _open_zip(file: IO[bytes]) -> zipfile.ZipFile:
+    """macOS and Linux write UTF-8 names without the flag that says so. Names that are no UTF-8 are the format's own."""
+    try:
+        return zipfile.ZipFile(file, metadata_encoding="utf-8")
+    except UnicodeDecodeError:
+        return zipfile.ZipFile(file)
+
+
 def _zip_entries(file: IO[bytes]) -> Iterator[Entry]:
-    with zipfile.ZipFile(file) as archive:
+    with _open_zip(file) as archive:
         for member in (member for member in archive.infolist() if not member.is_dir()):
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise ValueError(f"{member.filename} is neither stored nor deflated")
@@ -97,37 +112,69 @@ def _zip_entries(file: IO[bytes]) -> Iterator[Entry]:
             yield member.filename.replace("\\", "/"), offset, member.compress_size, member.compress_type, content
 
 
-def _index(path: Path) -> dict[str, np.ndarray]:
-    """One pass finds where each file lies, and its digest."""
-    names, rows = [], []
+def _index(path: Path, content: Path | None = None) -> dict[str, np.ndarray]:
+    """One pass finds where each file lies, and its digest. `content` is the decompressed copy of a compressed tar."""
+    names, rows, plain = [], [], content or path
     try:
-        with path.open("rb") as file:
+        with plain.open("rb") as file:
             entries = (
-                _zip_entries(file) if path.suffix.lower() == ".zip" else _tar_entries(file, 0, path.stat().st_size)
+                _zip_entries(file) if path.suffix.lower() == ".zip" else _tar_entries(file, 0, plain.stat().st_size)
             )
-            for name, *place, content in Progress(
+            for name, *place, member in Progress(
                 entries, desc=f"indexing {path.name}", unit=" files", delay=2, leave=False
             ):
                 if is_visible(name):
                     names.append(name)
-                    rows.append((*place, digest_bytes(content)))
+                    rows.append((*place, digest_bytes(member)))
     except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, ValueError, RuntimeError, OSError) as error:
         raise UserError(f"{path} cannot be read: {first_line(error)}. Download or pack it again.") from None
     joined = np.frombuffer(os.fsencode("\0".join(names)), np.uint8)
     return {"names": joined, "rows": np.array(rows, np.int64).reshape(-1, 4)}
 
 
+def archive_stem(path: Path) -> str:
+    return match[1] if (match := COMPRESSED_TAR.fullmatch(path.name)) else path.stem
+
+
+def _decompressed(path: Path) -> IO[bytes]:
+    """A nameless temporary file, which the system frees however this process ends."""
+    plain = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as its archive is read)
+    try:
+        with (
+            tarfile.open(path) as archive,
+            Progress(desc=f"decompressing {path.name}", unit=" MiB", delay=2, leave=False) as bar,
+        ):
+            stream: Any = archive.fileobj
+            stream.seek(0)
+            while block := stream.read(2**20):
+                plain.write(block)
+                bar.update()
+        plain.flush()
+    except (tarfile.TarError, zlib.error, lzma.LZMAError, EOFError, OSError) as error:
+        mend = "Download it again, or decompress it to a .tar"
+        if getattr(error, "errno", None) == errno.ENOSPC:
+            mend = f"It is decompressed in {tempfile.gettempdir()}. Set TMPDIR to a larger disk"
+        raise UserError(f"{path} cannot be read: {first_line(error).rstrip(':')}. {mend}.") from None
+    return plain
+
+
 class ArchiveMembers(Members):
     """Each of several archives stands for a folder of its name. A lone one's single top folder is left out."""
 
     def __init__(self, root: Path, archives: Sequence[Path]) -> None:
-        self.root, self._archives = root, archives
+        self.root, self._archives, self._copies = root, list(archives), []
         names, rows = [], []
         for number, path in enumerate(Progress(archives, desc="opening archives", delay=2, leave=False)):
-            index = remembered(path, _index)
+            if COMPRESSED_TAR.fullmatch(path.name):
+                self._copies.append(_decompressed(path))
+                self._archives[number] = Path(f"/proc/self/fd/{self._copies[-1].fileno()}")
+                index = _index(path, self._archives[number])
+            else:
+                index = remembered(path, _index, kind="members" * (path.suffix.lower() == ".zip"))
             own = os.fsdecode(index["names"].tobytes()).split("\0")[: len(index["rows"])]
-            names += [f"{path.stem}/{name}" for name in own] if len(archives) > 1 else own
+            names += [f"{archive_stem(path)}/{name}" for name in own] if len(archives) > 1 else own
             rows.append(np.column_stack([np.full(len(own), number), index["rows"]]))
+        self.tops_are_archives = len(archives) > 1
         while names and all("/" in name for name in names) and len({name.partition("/")[0] for name in names}) == 1:
             names = [name.partition("/")[2] for name in names]
         self._rows, self._places = np.concatenate(rows), {name: place for place, name in enumerate(names)}

@@ -84,7 +84,8 @@ def read_images(path: Path, batch_size: int, count: int) -> Iterator[Tensor]:
 
 def holds_our_samples(path: Path) -> bool:
     with suppress(UserError), reading_npz(path) as archive:
-        return archive.comment == _SAMPLES_COMMENT
+        # The first release left no comment, but it wrote the labels before the images, which numpy never does.
+        return archive.comment == _SAMPLES_COMMENT or archive.namelist() == ["arr_1.npy", f"{IMAGES}.npy"]
     return False
 
 

@@ -7,6 +7,7 @@ from vca_gen.data.autoencoder import PIXELS, Autoencoder, load_autoencoder, vae_
 from vca_gen.data.dataset import Dataset, ImageConfig, ImageDataset
 from vca_gen.data.foreign_caches import FastDiTCache, RepaCache, fast_dit_features, repa_folder
 from vca_gen.data.kl_vae import ScalingChoice
+from vca_gen.data.labelling import describe_classes
 from vca_gen.data.latent_cache import PLAN, LatentCache, is_cache
 from vca_gen.data.lightning_cache import LightningCache, lightning_shards
 from vca_gen.data.vae_names import is_stable_diffusion
@@ -29,7 +30,7 @@ class DataConfig(ImageConfig):
 def _open_cache(config: DataConfig) -> Dataset | None:
     path = config.data_path
     if is_cache(path):
-        return LatentCache(path)
+        return LatentCache(path, config.image_column, config.split)
     if (path / PLAN).is_file():
         raise UserError(f"{path} is an unfinished latent cache. Run the same vca-gen encode command to finish it.")
     if lightning_shards(path):
@@ -74,7 +75,8 @@ def open_examples(config: DataConfig, loaded: Autoencoder | None = None, scaling
         examples = ImageDataset(config, loaded, scaling)
     else:
         _hold_to_settings(examples, config)
-        config.warn_of_idle(["labels"], "on a latent cache")
+        config.warn_of_idle(["labels", "label_column"], "on a latent cache")
+        log.info(describe_classes(len(examples), examples.class_names, config.data_path, "the cache's labels"))
     if not isinstance(examples, RepaCache):
         config.warn_of_idle(["cache_source"], f"on {config.data_path}")
     if examples.vae != PIXELS and config.channels != examples.shape[0]:

@@ -1,20 +1,23 @@
 """Hugging Face's parquet shards: a column of encoded images, and one of labels."""
 
+import functools
 import io
 import json
+import os
+import re
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from vca_gen.data.classes import imagenet_classes
+from vca_gen.data.columns import asked_column, column_among
 from vca_gen.data.images import open_image
-from vca_gen.data.label_files import LABEL_COLUMNS, Labelling, column_among, labelling_of
+from vca_gen.data.labelling import Catalogue, Stated, decide_classes, is_label_file
 from vca_gen.data.source import ImageSource, ReadConfig
 from vca_gen.runtime.content import digest_array, digest_bytes, remembered
 from vca_gen.runtime.errors import UserError, first_line
@@ -37,63 +40,118 @@ def _reading(path: Path) -> Iterator[Any]:
         raise UserError(f"{path} is cut short or damaged ({first_line(error)}). Download it again.") from None
 
 
-def _encoded(path: Path, file: Any, group: int) -> list[bytes]:
+def _picture_columns(file: Any) -> list[str]:
     kinds = {field.name: str(field.type) for field in file.schema_arrow}
-    columns = [name for name, kind in kinds.items() if kind.endswith("binary") or kind.startswith("struct<bytes:")]
-    if not (column := column_among(columns, ("image", "img")) or next(iter(columns), None)):
-        raise UserError(f"{path} has no column of encoded images. It has {', '.join(kinds)}.")
-    cells = file.read_row_group(group, [column], use_threads=False)[column].to_pylist()
-    return [(cell["bytes"] if isinstance(cell, dict) else cell) or b"" for cell in cells]
+    return [name for name, kind in kinds.items() if kind.endswith("binary") or re.match(r"struct<.*bytes:", kind)]
 
 
-def _digests(path: Path) -> dict[str, np.ndarray]:
+def _image_column(path: Path, file: Any, asked: str | None) -> str:
+    columns = _picture_columns(file)
+    if not columns:
+        raise UserError(
+            f"{path} has no column of encoded images. It has {', '.join(file.schema_arrow.names)}. If it lists image "
+            "files, pass their folder, with this file as --labels."
+        )
+    if asked:
+        return asked_column(columns, asked, "--image-column", path)
+    if (named := column_among(columns, ("image", "img"))) or len(columns) == 1:
+        return named or columns[0]
+    raise UserError(f"{path} has images in the columns {', '.join(columns)}. Name one with --image-column.")
+
+
+def holds_paths(path: Path) -> bool:
+    """Whether a shard's images are the paths of files, as datasets writes them unless it embeds them."""
+    with suppress(UserError), _reading(path) as file:
+        for batch in file.iter_batches(1, columns=_picture_columns(file)[:1]):
+            cell = batch.num_columns and batch[0][0].as_py()
+            return isinstance(cell, dict) and not cell["bytes"] and bool(cell.get("path"))
+    return False
+
+
+def _bytes_of(cell: Any, shard: Path) -> bytes:
+    if not isinstance(cell, dict) or cell["bytes"] or not cell.get("path"):
+        return (cell["bytes"] if isinstance(cell, dict) else cell) or b""
+    for folder in (shard.parent, shard.parent.parent, Path()):
+        if (file := folder / cell["path"]).is_file():
+            return file.read_bytes()
+    raise UserError(f"{shard} holds paths in place of images, and {cell['path']} is not there or beside it.")
+
+
+def _encoded(path: Path, file: Any, group: int, column: str) -> list[bytes]:
+    return [
+        _bytes_of(cell, path) for cell in file.read_row_group(group, [column], use_threads=False)[column].to_pylist()
+    ]
+
+
+def _digests(path: Path, column: str) -> dict[str, np.ndarray]:
     with _reading(path) as file:
-        digests = [digest_bytes(cell) for group in range(file.num_row_groups) for cell in _encoded(path, file, group)]
-    return {"digests": np.array(digests, np.int64)}
+        groups = (_encoded(path, file, group, column) for group in range(file.num_row_groups))
+        return {"digests": np.array([digest_bytes(cell) for group in groups for cell in group], np.int64)}
 
 
-def _labels(path: Path, file: Any) -> tuple[list[Any], list[str] | None]:
-    """And the class names that the shard's metadata gives."""
-    if not (column := column_among(file.schema_arrow.names, LABEL_COLUMNS)):
-        raise UserError(f"{path} has no column such as label. It has {', '.join(file.schema_arrow.names)}.")
-    features = (
-        json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-    )
-    return file.read([column])[column].to_pylist(), features.get(column, {}).get("names")
+def _class_lists(file: Any) -> dict[str, list[str]]:
+    """The names of each column that the shard's metadata marks as a ClassLabel."""
+    recorded = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+    features = recorded.get("info", {}).get("features", {})
+    return {name: each["names"] for name, each in features.items() if isinstance(each, dict) and "names" in each}
+
+
+class _Columns(Mapping[str, list[Any]]):
+    """The shards' columns, each read when it is first asked for."""
+
+    def __init__(self, shards: Sequence[Path], names: list[str]) -> None:
+        self._shards, self._names, self._read = shards, names, dict[str, list[Any]]()
+
+    def __getitem__(self, name: str) -> list[Any]:
+        if name not in self._read:
+            self._read[name] = []
+            for path in self._shards:
+                with _reading(path) as file:
+                    column = file.read([name])[name.partition(".")[0]]
+                    self._read[name] += (column.flatten()[0] if "." in name else column).to_pylist()
+        return self._read[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._names)
+
+    def __len__(self) -> int:
+        return len(self._names)
 
 
 class ParquetImages(ImageSource):
+    """The rows of parquet shards, in the shards' order."""
+
     reads_at_random = False
 
-    def __init__(self, root: Path, shards: Sequence[Path], config: ReadConfig, by_class: bool = True) -> None:
+    def __init__(
+        self, root: Path, shards: Sequence[Path], config: ReadConfig, by_class: bool = True, labels: str | None = None
+    ) -> None:
         super().__init__(root, config)
-        self._shards, self.files, self._groups = shards, [], []
-        values: list[Any] = []
-        sizes, all_names = [0], set()
+        self._shards, self._groups = shards, []
+        rows, sizes, schemas = [], [0], []
         for path in Progress(shards, desc="opening shards", delay=2, leave=False):
             with _reading(path) as file:
-                self.files += [f"{path.name}, row {row}" for row in range(file.metadata.num_rows)]
+                rows += [f"{path.name}, row {row}" for row in range(file.metadata.num_rows)]
                 self._groups += [(path, group) for group in range(file.num_row_groups)]
                 sizes += [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
-                own, names = _labels(path, file) if by_class else ([0] * file.metadata.num_rows, None)
-                values += own
-                all_names.add(tuple(names or ()))
-        if not self.files or len(all_names) > 1:
-            raise UserError(f"{root} holds {'shards whose classes differ' if self.files else 'no images'}.")
-        self.labels, self.class_names, self.named_classes = self._named(
-            labelling_of(values, self.files, root), list(all_names.pop())
-        )
+                self._column = _image_column(path, file, None if is_label_file(labels) else config.image_column)
+                fields = [name for name in file.schema_arrow.names if name not in _picture_columns(file)]
+                has_paths = "path:" in str(file.schema_arrow.field(self._column).type)
+                schemas.append((self._column, sorted(fields), _class_lists(file) if by_class else {}))
+        if not rows or any(schema != schemas[0] for schema in schemas):
+            raise UserError(f"{root} holds {'shards whose columns or classes differ' if rows else 'no images'}.")
+        columns, names = _Columns(shards, fields), rows
+        if (
+            is_label_file(labels) and has_paths
+        ):  # A label file finds its images by the names that they were packed under.
+            names = [os.path.basename(str(name)) for name in columns[f"{self._column}.path"]]
+        stated = Stated(root, columns, schemas[0][2])
+        decision = decide_classes(Catalogue(root, names, stated=lambda _: stated), config, labels, by_class)
+        self._rows, self.origin = np.array(decision.chosen), decision.origin
+        self.files = [rows[row] for row in decision.chosen]
+        self.labels, self.class_names, self.named_classes = decision.labelling
         self._starts, self._lock, self._most_kept = np.cumsum(sizes), threading.Lock(), _GROUPS_KEPT
         self._kept: OrderedDict[int, list[bytes]] = OrderedDict()
-
-    def _named(self, found: Labelling, names: list[str]) -> Labelling:
-        if not names:
-            return found
-        if len(found.class_names) > len(names):
-            raise UserError(f"{self.root} has a label beyond its {len(names)} class names.")
-        # The hub's ImageNet spells its classes out, in the order of the synsets.
-        is_imagenet = len(names) == 1000 and names[0].startswith("tench")
-        return Labelling(found.labels, list(imagenet_classes()) if is_imagenet else names, True)
 
     def expect_any_order(self) -> None:
         if sum(path.stat().st_size for path in self._shards) > MOST_HELD_BYTES:
@@ -110,21 +168,24 @@ class ParquetImages(ImageSource):
             if number not in self._kept:
                 path, group = self._groups[number]
                 with _reading(path) as file:
-                    self._kept[number] = _encoded(path, file, group)
+                    self._kept[number] = _encoded(path, file, group, self._column)
             self._kept.move_to_end(number)
             if len(self._kept) > self._most_kept:
                 self._kept.popitem(last=False)
             return self._kept[number]
 
     def open(self, index: int) -> Image.Image:
-        number = int(self._starts.searchsorted(index, side="right")) - 1
-        content = self._group(number)[index - self._starts[number]]
+        number = int(self._starts.searchsorted(self._rows[index], side="right")) - 1
+        content = self._group(number)[self._rows[index] - self._starts[number]]
         return open_image(self.root / self.files[index], self.config.exif_rotate, lambda: io.BytesIO(content))
 
     @property
     def digests(self) -> np.ndarray:
         shards = Progress(self._shards, desc="fingerprinting shards", delay=2, leave=False)
-        return np.concatenate([remembered(path, _digests)["digests"] for path in shards])
+        read = functools.partial(_digests, column=self._column)
+        # The files that a shard only names can change while it does not.
+        found = [read(path) if holds_paths(path) else remembered(path, read, kind=self._column) for path in shards]
+        return np.concatenate([each["digests"] for each in found])[self._rows]
 
     def fingerprint(self) -> str:
         return f"{len(self)} rows, {digest_array(self.labels)[:12]}"

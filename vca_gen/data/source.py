@@ -17,6 +17,12 @@ class ReadConfig(Settings):
     """Turn photos upright as their EXIF says. The original scripts do not."""
     skip_broken: bool = False
     """Name an unreadable image and go on, rather than stop."""
+    label_column: str | None = None
+    """The column of a label file or of parquet, or the key of JSON sidecars, that holds the classes."""
+    image_column: str | None = None
+    """The column that holds the images or their names. For WebDataset, the ending of the picture, such as rgb.png."""
+    split: str | None = None
+    """Read only this split, such as train, of a set whose folders, shards or split column have several."""
 
 
 class ImageSource:
@@ -28,6 +34,8 @@ class ImageSource:
     class_names: list[str]
     named_classes: bool
     """False where we made the names up."""
+    origin = "its own labels"
+    """Where the classes came from, as words that follow "from"."""
     reads_at_random = True
     """False where reading one image costs far more than decoding it, unless the images are read in order."""
 

@@ -3,6 +3,8 @@
 from vca_gen.runtime.files import user_path
 
 PIXELS = "none"
+# Stands in a card for a VAE that the model needs, and that only the user can name.
+UNNAMED_VAE = "not named"
 SD_VAES = {"ema": "stabilityai/sd-vae-ft-ema", "mse": "stabilityai/sd-vae-ft-mse"}
 SD_SCALE, SD_STRIDE, SD_CHANNELS = 0.18215, 8, 4
 

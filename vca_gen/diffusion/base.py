@@ -94,9 +94,14 @@ class Objective(nn.Module):
             generator: A CPU generator. By default torch's global one.
             step: Passed on to `draw`.
         """
-        noise, t = torch.randn(data.shape, generator=generator), self.times(torch.rand(len(data), generator=generator))
+        noise = torch.randn(data.shape, generator=generator)
+        t = self.times(self.spread(torch.rand(len(data), generator=generator)))
         extras = {name: each.to(data.device) for name, each in self.draw(len(data), generator, step).items()}
         return Batch(data, noise.to(data), t.to(data.device), labels, extras)
+
+    def spread(self, uniform: Tensor) -> Tensor:
+        """Moves the uniform draws before `batch` turns them into times. A flow applies its time shift here."""
+        return uniform
 
     def times(self, uniform: Tensor) -> Tensor:
         """Training times, from uniform draws in [0, 1)."""

@@ -113,6 +113,9 @@ class FlowObjective(Objective):
     def time_at(noise_level: float) -> float:
         return 1 - noise_level
 
+    def spread(self, uniform: Tensor) -> Tensor:
+        return shifted(uniform, self.config.time_shift)
+
     def times(self, uniform: Tensor) -> Tensor:
         start, end = self.config.time_range(self.config.train_eps, vp_default=1e-5)
         return start + (end - start) * uniform

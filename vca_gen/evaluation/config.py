@@ -8,8 +8,9 @@ from pydantic import BeforeValidator, Field, model_validator
 from vca_gen.data.source import ReadConfig
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.generation.pipeline import PipelineConfig
-from vca_gen.metrics.features import ExtractorFiles, FeatureSet
+from vca_gen.metrics.features import METRIC_NAMES, ExtractorFiles, FeatureSet
 from vca_gen.runtime.limits import BatchSize, ImageSide, SampleCount
+from vca_gen.runtime.plugins import PluginConfig
 from vca_gen.runtime.settings import UserPath, as_items, as_list
 from vca_gen.weights.loading import EmaWidth
 
@@ -17,19 +18,26 @@ STANDARD_COUNT = 50_000
 
 
 def _as_names(value: Any) -> Any:
-    return list(dict.fromkeys(str(name).lower() for name in as_items(value)))
+    names = list(dict.fromkeys(str(name).lower() for name in as_items(value)))
+    if unknown := [name for name in names if name not in METRIC_NAMES]:
+        raise ValueError(f"there are no features '{unknown[0]}'. Use {', '.join(METRIC_NAMES)}")
+    return names[0] if isinstance(value, str) and len(names) == 1 else names
 
 
-class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
+def _as_one_or_several(value: Any) -> Any:
+    return as_list(value) if isinstance(value, list | tuple) else as_list(value)[0]
+
+
+class EvaluateConfig(PluginConfig, ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     ckpt: Annotated[list[str], BeforeValidator(as_list)] = []
     """The model to sample from. Several make a sweep."""
     all_checkpoints: bool = False
     """Sweep over every checkpoint of the run folder."""
     samples: UserPath | None = None
     """Images that already exist, in a folder or an .npz."""
-    ref: Annotated[list[str], BeforeValidator(as_list), Field(min_length=1)]
+    ref: Annotated[str | list[str], BeforeValidator(_as_one_or_several), Field(min_length=1)]
     """imagenet256, imagenet512, an .npz of statistics or images, or an image folder. Or one for each of --features."""
-    features: Annotated[list[FeatureSet], BeforeValidator(_as_names), Field(min_length=1)] = ["inception"]
+    features: Annotated[FeatureSet | list[FeatureSet], BeforeValidator(_as_names)] = "inception"
     """Any of inception (FID and the rest of ADM's suite), dinov2 and pixels, all from the same samples."""
     num_fid_samples: SampleCount | None = None
     """By default 50,000 from a model, and all of --samples."""
@@ -58,7 +66,7 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     def _one_source(self) -> Self:
         if bool(self.ckpt) == bool(self.samples):
             raise ValueError("Give either --ckpt, a model to sample from, or --samples, images that already exist")
-        if len(self.ref) not in (1, len(self.features)):
+        if not self.feature_sets or len(as_list(self.ref)) not in (1, len(self.feature_sets)):
             raise ValueError("Give one --ref for all of --features, or one for each in the same order")
         several = self.sweeps or len(self.seed) > 1
         if self.samples and several:
@@ -68,9 +76,14 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
         return self
 
     @property
+    def feature_sets(self) -> list[str]:
+        """`features` as a list. It and `ref` each stay a string or a list, as they were given."""
+        return as_list(self.features)
+
+    @property
     def references(self) -> list[str]:
-        """One for each of `features`."""
-        return self.ref * (len(self.features) // len(self.ref))
+        """One for each of `feature_sets`."""
+        return as_list(self.ref) * (len(self.feature_sets) // len(as_list(self.ref)))
 
     @property
     def sweeps(self) -> bool:

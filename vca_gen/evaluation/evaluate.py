@@ -23,7 +23,8 @@ from vca_gen.metrics.features import Extractor, load_extractors
 from vca_gen.runtime.errors import UserError, side_job
 from vca_gen.runtime.files import sha256_of, user_path, write_json
 from vca_gen.runtime.outputs import Outputs, is_json_with, keep_out_of
-from vca_gen.runtime.pictures import is_picture_of
+from vca_gen.runtime.pictures import is_own_picture
+from vca_gen.runtime.precision import usual_torch_state
 from vca_gen.runtime.processes import current_processes
 from vca_gen.runtime.progress import Progress
 from vca_gen.weights.loading import load_weights, run_checkpoints
@@ -45,15 +46,13 @@ def _checkpoints(config: EvaluateConfig) -> list[str]:
 def _claim_outputs(config: EvaluateConfig, outputs: Outputs) -> None:
     outputs.file(config.out, "--out", "result", is_json_with("metrics", "protocol"))
     if config.sweeps:
-        # An earlier sweep's result vouches for the plot beside it, which the first release did not mark.
-        swept = config.out.is_file() and is_json_with("sweep")(config.out)
-        outputs.file(config.plot, "The sweep's plot", "plot", lambda path: swept or is_picture_of("plot")(path))
-        keep_out_of(config.plot, "The sweep's plot", config.ref)
+        outputs.file(config.plot, "The sweep's plot", "plot", is_own_picture("plot"))
+        keep_out_of(config.plot, "The sweep's plot", config.references)
     if config.save_npz:
         outputs.file(config.save_npz, "--save-npz", "set of samples", holds_our_samples)
     if config.sample_dir:
         SampleFolder(config.sample_dir, "evaluate").claim(outputs)
-        keep_out_of(config.sample_dir, "--sample-dir", config.ref)
+        keep_out_of(config.sample_dir, "--sample-dir", config.references)
 
 
 class _Evaluation:
@@ -64,7 +63,7 @@ class _Evaluation:
 
     @functools.cached_property
     def extractors(self) -> list[Extractor]:
-        return load_extractors(self.config.features, self.config, self.processes.device)
+        return load_extractors(self.config.feature_sets, self.config, self.processes.device)
 
     def prepare_reference(self, image_size: int) -> None:
         """Before any sampling, so that a wrong reference costs seconds and not hours."""
@@ -135,16 +134,18 @@ class _Evaluation:
         return result
 
 
+@usual_torch_state()
 def evaluate(config: EvaluateConfig) -> Result:
     """Writes `config.out`, and returns its content on every rank."""
     evaluation = _Evaluation(config)
     on_main = evaluation.processes.on_main
-    for name in set(config.ref) - NAMED.keys():
+    config.load_plugins()
+    for name in set(config.references) - NAMED.keys():
         locate(name)
     if config.samples:
         drawing = {*SamplerConfig.model_fields, *PipelineConfig.model_fields, "cfg_scale", "seed", "labels"}
         config.warn_of_idle(sorted(drawing - {"image_size"}), "on --samples that already exist")
-    with Outputs([*config.ref, config.samples, config.inception_weights, *config.ckpt]) as outputs:
+    with Outputs([*config.references, config.samples, config.inception_weights, *config.ckpt]) as outputs:
         on_main(lambda: _claim_outputs(config, outputs))
         if samples := config.samples:
             points = [on_main(lambda: evaluation.of_images(samples))]

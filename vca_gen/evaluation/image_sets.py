@@ -1,5 +1,6 @@
 """Images that already exist, in a folder or an .npz, as a stream of features."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from vca_gen.runtime.prefetch import prefetch
 from vca_gen.runtime.progress import Progress
 from vca_gen.runtime.seeds import generator_for
 
+log = logging.getLogger(__name__)
 DEFAULT_SIZE = 256
 _BATCH, _WORKERS = 64, 4
 _MOST_PIXELS_A_BATCH = 64 * 1024 * 1024
@@ -38,6 +40,13 @@ class ImageSet:
         else:
             raise UserError(f"{path} holds no images: it has no {npz.IMAGES}.")
         self.count = min(most or self.total, self.total)
+        log.info(
+            "%s has %s images. %s are read at %d px, without their classes.",
+            path,
+            f"{self.total:,}",
+            f"{self.count:,}",
+            self.size,
+        )
 
     def describe(self) -> dict[str, Any]:
         source = {"name": str(self.path), "image_size": self.size}

@@ -10,7 +10,8 @@ import numpy as np
 import torch
 
 from vca_gen.data import npz
-from vca_gen.data.containers import holds_images, matching
+from vca_gen.data.containers import holds_images
+from vca_gen.data.shard_sets import matching
 from vca_gen.data.source import ReadConfig
 from vca_gen.evaluation.image_sets import ImageSet
 from vca_gen.evaluation.summary import Summary, summarise

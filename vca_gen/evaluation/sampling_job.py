@@ -18,10 +18,10 @@ from vca_gen.generation.pipeline import Pipeline
 from vca_gen.generation.sample_folder import SampleFolder
 from vca_gen.metrics.features import Extractor
 from vca_gen.runtime.files import sha256_of
-from vca_gen.runtime.plugins import loaded_plugins
 from vca_gen.runtime.precision import device_name
 from vca_gen.runtime.processes import Processes, current_processes
 from vca_gen.runtime.progress import Progress
+from vca_gen.runtime.renamed import renamed_argument
 from vca_gen.runtime.seeds import generator_for
 
 log = logging.getLogger(__name__)
@@ -34,15 +34,17 @@ def sample_labels(kind: str, count: int, classes: int, seed: int) -> Tensor:
 
 
 class SamplingJob:
+    @renamed_argument(extractor="extractors")
     def __init__(
         self,
         pipeline: Pipeline,
         weights_sha256: str,
-        extractors: Sequence[Extractor],
+        extractors: Sequence[Extractor] | Extractor,
         config: EvaluateConfig,
         scale: float,
         seed: int,
     ) -> None:
+        extractors = [extractors] if isinstance(extractors, Extractor) else extractors
         card, count = pipeline.card, config.num_fid_samples or STANDARD_COUNT
         self.extractors, self.config = extractors, config
         self.generator = generator = pipeline.generator(
@@ -54,7 +56,7 @@ class SamplingJob:
             "weights": pipeline.kind,
             "model": card.model.name,
             "num_heads": card.model.num_heads,
-            "plugins": sorted(loaded_plugins().values()),
+            "plugins": sorted({*config.plugin_digests(), *pipeline.plugin_digests()}),
             "flow": card.flow.model_dump() if has_flow(card.model.family) else None,
             "objective": card.objective_name,
             "recipe": card.recipe,
@@ -139,3 +141,7 @@ class SamplingJob:
         """One for each extractor. Images that were asked for are written first, so that no failure here costs them."""
         self._write_images()
         return [summarise(self._features(extractor), self.store.count) for extractor in self.extractors]
+
+    def summary(self) -> Summary:
+        """That of the first extractor."""
+        return self.summaries()[0]

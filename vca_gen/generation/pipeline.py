@@ -1,7 +1,6 @@
 """Class labels to pictures, in diffusers' manner."""
 
 import dataclasses
-import functools
 import logging
 import math
 import numbers
@@ -10,25 +9,28 @@ import typing
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 
+from vca_gen.attention.registry import plugins_of_mixers
 from vca_gen.data.autoencoder import PIXELS, Autoencoder, load_autoencoder
-from vca_gen.data.classes import class_index
+from vca_gen.data.classes import class_indices
 from vca_gen.data.kl_vae import ScalingChoice
-from vca_gen.data.vae_names import is_stable_diffusion
+from vca_gen.data.vae_names import UNNAMED_VAE, is_stable_diffusion
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.multistep import MULTISTEP, check_multistep
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.generation.denoiser import Denoiser, repays_compiling
 from vca_gen.generation.generator import ImageGenerator, check_guidance, check_guide
+from vca_gen.generation.live_model import LiveModel, is_plain, unwrapped
 from vca_gen.generation.outputs import OutputType, as_output, starting_noise
-from vca_gen.models.backbone import Backbone
+from vca_gen.models.backbone import Backbone, empty_model
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.files import user_path
 from vca_gen.runtime.limits import MOST_BATCH
-from vca_gen.runtime.precision import Precision, default_device, resolve_precision
+from vca_gen.runtime.plugins import loaded_plugins
+from vca_gen.runtime.precision import Precision, default_device, resolve_precision, usual_torch_state
 from vca_gen.runtime.progress import Progress
 from vca_gen.runtime.settings import flag
 from vca_gen.selfcheck.decide import Gather, alone, log_fallbacks, self_check
@@ -39,6 +41,7 @@ from vca_gen.weights.loading import LoadConfig, load_weights
 from vca_gen.weights.original import foreign_card
 
 log = logging.getLogger(__name__)
+USUAL_CFG_SCALE = 4.0
 
 
 class PipelineConfig(FastPathConfig, LoadConfig):
@@ -63,17 +66,27 @@ class PipelineOutput:
 class Pipeline:
     """Draws pictures by class. Make one with `from_pretrained` or `from_model`. It takes the GPU if there is one."""
 
+    @usual_torch_state()
     def __init__(self, loaded: LoadedWeights, config: PipelineConfig) -> None:
         self.card, self.source, self.kind, self.config = loaded.card, loaded.path, loaded.kind, config
         self.model = loaded.build()
         self._loaded = dataclasses.replace(loaded, tensors={})
         self._live: Backbone | None = None
+        self._custom: LiveModel | None = None
         self._autoencoder: Autoencoder | None = None
         self.guide: Pipeline | None = None
         if config.guide:
             shared = config.model_dump(include={"precision", *FastPathConfig.model_fields})
             self.guide = Pipeline.from_pretrained(config.guide, **shared)
             check_guide(self.card, self.guide.card)
+            ours, theirs = self.model.state_dict(), self.guide.model.state_dict()
+            if ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name].cpu()) for name in ours):
+                log.warning("--guide has the very weights of --ckpt, so guidance has no effect. Give a weaker model.")
+        if not self.card.has_plain_objective and self.card.objective_has_parameters is not False:
+            log.warning(
+                "Only the model is sampled. Any head or other parameter of its objective, '%s', is left out.",
+                self.card.objective,
+            )
         self.to(default_device())
         if self.kind == "ema" and self.card.ema_initial_share > 0.01:
             share = self.card.ema_initial_share
@@ -98,13 +111,14 @@ class Pipeline:
         """Draws from a model in memory, with the weights that it has at each call. The model itself is never changed.
 
         Args:
-            model: One from `create_model` or `load_model`, also under DDP or `torch.compile`. For a loaded one, the
-                next three default to what its file said.
+            model: One from `create_model` or `load_model`, also under DDP or `torch.compile`. A subclass or a wrapper
+                of one is called as `model(x, t, y)`. For a loaded one, the next three default to what its file said.
             vae: As `--vae`. By default `none` for one or three channels, and else `ema`.
             class_names: One for each class. By default classes go by index.
             flow: A SiT's path and prediction, where its objective had other than the default.
             **options: `precision`, `compile` and the other fields of `PipelineConfig`.
         """
+        model = unwrapped(model)
         live = next((module for module in model.modules() if isinstance(module, Backbone)), None)
         if live is None:
             raise UserError(f"from_model takes a model from create_model or load_model, not a {type(model).__name__}.")
@@ -118,14 +132,20 @@ class Pipeline:
         names = {} if class_names is None else {"class_names": list(class_names), "named_classes": True}
         card = card.replace(flow=flow, step=None, **names)
         guessed = frozenset(() if live.card and vae is None else ("vae", "image_size"))
-        loaded = LoadedWeights(card, live.state_dict(), Path("the model"), "raw", guessed)
-        pipeline = cls(loaded, config).to(live.pos_embed.device)
+        own, tensors = live.state_dict(), empty_model(live.config).state_dict()
+        tensors = {name: own[name] if name in own else torch.zeros(each.shape) for name, each in tensors.items()}
+        pipeline = cls(LoadedWeights(card, tensors, Path("the model"), "raw", guessed), config).to(
+            live.pos_embed.device
+        )
         pipeline._live = live
+        if not is_plain(model):
+            pipeline._custom = LiveModel(model, live)
+            config.warn_of_idle(FastPathConfig.model_fields, "on a model of your own, which is called as it is")
         return pipeline
 
     def _follow_the_live_model(self) -> None:
         if self._live is not None:
-            self.model.load_state_dict(self._live.state_dict())
+            self.model.load_state_dict(self._live.state_dict(), strict=self._custom is None)
             self._denoisers.clear()  # A compiled one holds a copy of the weights.
 
     def exported_card(self) -> ModelCard:
@@ -140,6 +160,8 @@ class Pipeline:
             folder: A folder of its own, or a file that ends in .safetensors.
         """
         self._follow_the_live_model()
+        if self._custom and not self._custom.agrees_with(self.model):
+            raise UserError("An export holds only the inner model, and yours gives other outputs. Save its state_dict.")
         export_weights(user_path(folder), self.exported_card(), self.model.state_dict(), self.kind)
 
     def to(self, device: torch.device | str) -> Self:
@@ -165,12 +187,33 @@ class Pipeline:
         return self.card.class_names
 
     @property
+    def _names_no_vae(self) -> bool:
+        return "vae" in self._loaded.guessed or self._loaded.card.vae == UNNAMED_VAE
+
+    def with_own_defaults(self, sampling: SamplerConfig) -> SamplerConfig:
+        """The settings, with those that were left out taken from the model's card where it has any."""
+        given = sampling.model_dump(include=sampling.model_fields_set & SamplerConfig.model_fields.keys())
+        own = {name: value for name, value in self.card.sampling.items() if name in SamplerConfig.model_fields}
+        if given.get("sampler") not in (None, own.get("sampler")):
+            own = {name: value for name, value in own.items() if name not in ("atol", "rtol")}
+        return SamplerConfig.parse(own | {name: value for name, value in given.items() if value is not None})
+
+    def plugin_digests(self) -> list[str]:
+        """Of the plugins whose parts this pipeline's models are built from."""
+        loaded, own = loaded_plugins(), plugins_of_mixers(self.card.model.attention)
+        return [loaded[name] for name in own if name in loaded] + (self.guide.plugin_digests() if self.guide else [])
+
+    @property
+    @usual_torch_state()
     def autoencoder(self) -> Autoencoder:
         if self._autoencoder is None:
             channels = self.card.model.in_channels
             # A file that names no VAE takes all that the VAE's own config states.
-            scaling: ScalingChoice = self.card.scaling or ("config" if "vae" in self._loaded.guessed else None)
+            scaling: ScalingChoice = self.card.scaling or ("config" if self._names_no_vae else None)
             found = load_autoencoder(self.config.vae or self.card.vae, channels, self.config.vae_precision, scaling)
+            if self.card.scaling is None and self.card.latent_multiplier != 1 and found.scaling:
+                scaling = found.scaling.times(self.card.latent_multiplier)
+                found = load_autoencoder(found.source, channels, self.config.vae_precision, scaling)
             self.card = self._loaded.card_under(found, chosen=bool(self.config.vae))
             if not is_stable_diffusion(found.source) and not found.has_encoder(self.card.vae_encoder):
                 log.warning("The VAE %s has another encoder than the one this model was trained on.", found.source)
@@ -179,11 +222,12 @@ class Pipeline:
 
     def check(self, sampling: SamplerConfig, cfg_scales: list[float]) -> None:
         """Raises now what sampling with these settings would raise later."""
+        asked, sampling = sampling, self.with_own_defaults(sampling)
         sampler = sampling.resolved(self.card.model.family, self.autoencoder.source == PIXELS).sampler
         for name in sampling.idle_options(sampler):
             log.warning("%s has no effect on --sampler %s.", flag(name), sampler)
         if set(cfg_scales) == {1}:
-            sampling.warn_of_idle(["guidance_interval"], "at --cfg-scale 1")
+            asked.warn_of_idle(["guidance_interval"], "at --cfg-scale 1")
             self.config.warn_of_idle(["guide"], "at --cfg-scale 1")
         if sampler in MULTISTEP:
             check_multistep(self.card.flow, sampling.num_sampling_steps)
@@ -193,6 +237,8 @@ class Pipeline:
     def _denoiser(self, batch: int, image_calls: int, gather: Gather) -> Denoiser:
         path, precision = self.config.asked_path(self.device), resolve_precision(self.config.precision, self.device)
         own_calls = image_calls // len(gather(None))
+        if self._custom:
+            return Denoiser(cast(Backbone, self._custom), precision)
         if self.config.leaves_a_choice() and any(gather(repays_compiling(self.model, own_calls, batch))):
             job = Job(model=self.card.model, training=False, precision=precision, batch=batch)
             verdict = self_check(job, self.config, self.device, gather)
@@ -207,6 +253,7 @@ class Pipeline:
     ) -> ImageGenerator:
         """For a job of `count` images, which decides whether the self-check pays. Ranks agree through `gather`."""
         batch_size, halves = min(batch_size, count), 1 if cfg_scale == 1 or self.guide else 2
+        sampling = self.with_own_defaults(sampling)
         steps = sampling.resolved(self.card.model.family, False).planned_calls() or sampling.num_sampling_steps
         size = batch_size * halves, count * steps * halves, gather
         guide = self.guide._denoiser(*size) if self.guide and cfg_scale != 1 else None
@@ -215,12 +262,13 @@ class Pipeline:
             self._denoiser(*size), self.card, autoencoder, sampling, cfg_scale, seed, batch_size, guide=guide
         )
 
+    @usual_torch_state()
     def __call__(
         self,
         class_labels: Iterable[int | str] | int | str,
-        cfg_scale: float = 4.0,
+        cfg_scale: float | None = None,
         seed: int = 0,
-        num_steps: int = 250,
+        num_steps: int | None = None,
         sampler: str | None = None,
         batch_size: int = 32,
         latents: torch.Tensor | None = None,
@@ -232,9 +280,9 @@ class Pipeline:
 
         Args:
             class_labels: Names or indices. An int is always an index.
-            cfg_scale: The strength of guidance. 1 is none.
+            cfg_scale: The strength of guidance. 1 is none. By default the model's own, or else 4.
             seed: Image i depends on this, on i and on its label.
-            num_steps: The number of solver steps.
+            num_steps: The number of solver steps. By default the model's own, or else 250.
             sampler: As `--sampler`. By default `ddpm` for DiT and `heun` for SiT.
             batch_size: Images at a time.
             latents: The noise to start from, as (images, channels, height, width), in place of the seed's.
@@ -248,18 +296,19 @@ class Pipeline:
         for name in options.keys() - SamplerConfig.model_fields.keys():
             known = ["class_labels", "cfg_scale", "seed", "num_steps", "batch_size", *SamplerConfig.model_fields]
             raise UserError(f"Unknown argument '{name}'.{suggestion(name, known)}")
-        sampling = SamplerConfig.parse({"sampler": sampler, "num_sampling_steps": num_steps} | options)
-        given = class_labels.tolist() if hasattr(class_labels, "tolist") else class_labels
-        index_of = functools.cache(lambda label: class_index(label, self.class_names))
-        labels = [index_of(label) for label in ([given] if isinstance(given, int | str) else given)]
+        steps = {} if num_steps is None else {"num_sampling_steps": num_steps}
+        sampling = SamplerConfig.parse({"sampler": sampler} | steps | options)
+        cfg_scale = self.card.sampling.get("cfg_scale", USUAL_CFG_SCALE) if cfg_scale is None else cfg_scale
+        labels = class_indices(class_labels, self.class_names)
         if not labels or not 1 <= batch_size <= MOST_BATCH:
             raise UserError(f"Give at least one class label, and a batch size from 1 to {MOST_BATCH:,}.")
         if not isinstance(cfg_scale, numbers.Real):
             raise UserError(f"cfg_scale takes one number, not {cfg_scale!r}.")
-        self.check(sampling, [cfg_scale])
+        scale = float(cfg_scale)
+        self.check(sampling, [scale])
         shape = len(labels), self.card.model.in_channels, *self.card.model.input_size
         start, generators = starting_noise(shape, latents, generator)
-        drawing = self.generator(sampling, cfg_scale, seed, batch_size, len(labels))
+        drawing = self.generator(sampling, scale, seed, batch_size, len(labels))
         drawing.start, drawing.generators = start, generators
         denoiser, planned, size = drawing.denoiser, drawing.planned_calls(), drawing.batch_size
         log.info(

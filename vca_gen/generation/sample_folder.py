@@ -2,6 +2,7 @@
 
 import logging
 import re
+import tempfile
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +13,7 @@ from vca_gen.data.images import has_picture_ending
 from vca_gen.data.own_folders import SAMPLES_MARK
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.outputs import Outputs
-from vca_gen.runtime.pictures import is_picture_of, tags_of
+from vca_gen.runtime.pictures import is_own_picture, is_picture_of, tags_of, untagged_picture
 
 log = logging.getLogger(__name__)
 
@@ -28,11 +29,18 @@ class SampleFolder:
         marked = self.verb == "evaluate" and (self.path / SAMPLES_MARK).exists()
         return marked or not path.stat().st_size or is_picture_of(f"{self.verb} image")(path)
 
+    def _untagged_set(self) -> list[Path]:
+        """What the first release's sample drew here: plain PNG files, numbered from 0 with no gap."""
+        named = [path for path in self.path.glob("*.png") if re.fullmatch(r"\d{6}-.*\.png", path.name, re.DOTALL)]
+        numbers = {int(path.name[:6]) for path in named}
+        is_set = self.verb == "sample" and numbers == set(range(len(numbers)))
+        return named if is_set and all(map(untagged_picture, named)) else []
+
     def claim(self, outputs: Outputs) -> None:
         outputs.folder(self.path, "--sample-dir")
-        for path in self.path.glob("[!.]*"):
+        for path in set(self.path.glob("[!.]*")) - set(self._untagged_set()):
             mixes = (path.is_dir() and path.suffix != ".work") or has_picture_ending(path.name)
-            if mixes and not self._is_earlier(path) and not is_picture_of("grid")(path):
+            if mixes and not self._is_earlier(path) and not is_own_picture("grid")(path):
                 raise UserError(
                     f"--sample-dir {self.path} holds other files, such as {path.name}, which these samples would "
                     "overwrite or mix with. Choose an empty folder."
@@ -40,6 +48,12 @@ class SampleFolder:
 
     def write(self, names: Sequence[str], images: Iterable[Image.Image]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
+        if untagged := self._untagged_set():
+            # Only their names say that they are ours, so they are kept.
+            aside = Path(tempfile.mkdtemp(prefix=".earlier-", dir=self.path))
+            log.info("Moving the %d earlier samples in %s to %s.", len(untagged), self.path, aside)
+            for path in untagged:
+                path.rename(aside / path.name)
         if earlier := list(filter(self._is_earlier, self.path.iterdir())):
             log.info("Replacing the %d earlier samples in %s.", len(earlier), self.path)
         for path in earlier:

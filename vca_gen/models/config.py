@@ -38,8 +38,8 @@ class BlockOptions(Settings):
     mlp: Literal["gelu", "swiglu"] = "gelu"
     rope: bool = False
     """Rotary positions for queries and keys, beside the position table."""
-    qk_norm: bool = False
-    """An RMS norm of each head's queries and keys."""
+    qk_norm: bool | Literal["layer"] = False
+    """An RMS norm of each head's queries and keys. layer is a layer norm with a bias, as REPA has it."""
 
 
 class ModelOptions(BlockOptions):

@@ -34,9 +34,6 @@ def why_no_kernels(backend: Backend, device: torch.device, dtype: torch.dtype) -
     return None
 
 
-hardware_obstacle = why_no_kernels  # Its name in the first release.
-
-
 class HasKernels(nn.Module):
     """A module with a fused path beside its plain one."""
 
@@ -51,9 +48,19 @@ class HasKernels(nn.Module):
         """Why the kernels do not cover this module's options, or None."""
         return None
 
+    def shape_obstacle(self) -> str | None:
+        """The first release's name for `why_not_covered`. A subclass may override either."""
+        return self.why_not_covered()
+
+    def obstacle(self, device: torch.device, dtype: torch.dtype, input_obstacle: str | None = None) -> str | None:
+        """The first release's `why_plain`, which also takes a reason that the input gives."""
+        if input_obstacle and self.backend == "triton":
+            raise UserError(f"--backend triton cannot run {self.kernel_name}: {input_obstacle}. Use --backend auto.")
+        return self.why_plain(device, dtype) or input_obstacle
+
     def why_plain(self, device: torch.device, dtype: torch.dtype) -> str | None:
         """Why this module takes the plain path, or None. An explicit `triton` that cannot run is an error."""
-        reason = why_no_kernels(self.backend, device, dtype) or self.why_not_covered()
+        reason = why_no_kernels(self.backend, device, dtype) or self.shape_obstacle()
         if reason and self.backend == "triton":
             raise UserError(f"--backend triton cannot run {self.kernel_name}: {reason}. Use --backend auto.")
         return reason or ("no self-check chose the kernel" if self.backend == "auto" and not self.tiles else None)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from vca_gen.diffusion.base import Batch, Objective
 from vca_gen.ops.tokens import from_grid, to_grid
 from vca_gen.recipes.teacher import Teacher
-from vca_gen.recipes.wrapper import Wrapper
+from vca_gen.recipes.wrapper import Wrapper, trained_call
 from vca_gen.runtime.precision import Precision
 
 _PROJECTOR_WIDTH, _MEAN_REMOVED = 2048, 0.6
@@ -65,14 +65,20 @@ class Alignment(Wrapper):
         if "teacher" not in targets:
             losses = self.inner(model, batch)
             return losses | {"align": torch.zeros_like(losses["loss"])}
-        streams = []
+        outputs, streams = [], []
 
-        def watched(*inputs: Tensor, **options: Any) -> Tensor:
+        def watched(*inputs: Tensor, **options: Any) -> Any:
+            # The objective may want a stream of its own.
+            own = options.pop("hidden", None)
             output, stream = model(*inputs, hidden=self.block, **options)
+            outputs.append(output)
             streams.append(stream)
-            return output
+            if own is None:
+                return output
+            return output, stream if own == self.block else model(*inputs, hidden=own, **options)[1]
 
         losses, grid = self.inner(watched, batch), self.teacher.grid
-        projected = from_grid(self.projector(to_grid(streams[0], grid))) if self.spatial else self.projector(streams[0])
+        stream = streams[trained_call(outputs, losses["loss"], "--align-teacher")]
+        projected = from_grid(self.projector(to_grid(stream, grid))) if self.spatial else self.projector(stream)
         align = -F.cosine_similarity(projected.float(), targets["teacher"], dim=-1).mean(1)
         return losses | {"loss": losses["loss"] + self.weight * align, "align": align}

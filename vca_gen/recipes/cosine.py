@@ -8,7 +8,7 @@ from torch import Tensor
 
 from vca_gen.diffusion.base import Batch, Objective
 from vca_gen.diffusion.flow import FlowConfig, FlowObjective
-from vca_gen.recipes.wrapper import Wrapper
+from vca_gen.recipes.wrapper import Wrapper, trained_call
 
 
 class Cosine(Wrapper):
@@ -25,7 +25,8 @@ class Cosine(Wrapper):
             return result
 
         losses = self.inner(watched, batch)
-        predicted, true = self.plain.velocities(outputs[0].float(), batch.data, batch.noise, batch.t)
+        output = outputs[trained_call(outputs, losses["loss"], "--cosine-weight")]
+        predicted, true = self.plain.velocities(output.float(), batch.data, batch.noise, batch.t)
         # A fresh model predicts zero, whose direction has a gradient of 1 / eps. Adam would remember that for long.
         cosine = 1 - F.cosine_similarity(predicted, true, dim=1, eps=1e-2).mean((1, 2))
         return losses | {"loss": losses["loss"] + self.weight * cosine, "cosine": cosine}

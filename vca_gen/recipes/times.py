@@ -15,6 +15,9 @@ class Times(Wrapper):
         super().__init__(inner)
         self.logit_mean, self.logit_std, self.shift = logit_mean, logit_std, shift
 
+    def spread(self, uniform: Tensor) -> Tensor:
+        return uniform  # `times` shifts them here.
+
     def times(self, uniform: Tensor) -> Tensor:
         if self.logit_mean is not None:
             uniform = torch.sigmoid(self.logit_mean + self.logit_std * torch.special.ndtri(uniform))

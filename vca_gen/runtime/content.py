@@ -117,12 +117,13 @@ def file_digests(root: Path, names: Sequence[str]) -> np.ndarray:
     return pairs[1]
 
 
-def remembered(path: Path, compute: Callable[[Path], dict[str, np.ndarray]]) -> dict[str, np.ndarray]:
-    """What `compute` finds by reading all of a large file, kept until the file changes."""
+def remembered(path: Path, compute: Callable[[Path], dict[str, np.ndarray]], kind: str = "") -> dict[str, np.ndarray]:
+    """What `compute` finds by reading all of a large file, kept until the file changes. `kind` keeps apart what
+    different computations find in one file."""
     real = os.path.realpath(path)
     if os.path.getsize(real) < SMALLEST_REMEMBERED or (stamp := _stamp(real)) == _UNKNOWN:
         return compute(path)
-    memo = _memo_of(real)
+    memo = _memo_of(real + kind)
     with _taking_turns(memo):
         with suppress(Exception), zipfile.ZipFile(memo) as archive:
             arrays = {name[:-4]: np.load(io.BytesIO(archive.read(name))) for name in archive.namelist()}

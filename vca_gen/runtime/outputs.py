@@ -27,7 +27,7 @@ def require_own(path: Path, flag: str, sort: str, is_own: Callable[[Path], bool]
     if path.is_file() and path.stat().st_size and not is_own(path):
         raise UserError(
             f"{flag} {path} exists and is not marked as an earlier {sort}, so it is left alone. Choose another "
-            "name, or delete it. Release 0.1 did not mark its pictures and samples."
+            "name, or delete it."
         )
 
 

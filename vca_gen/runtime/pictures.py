@@ -1,8 +1,10 @@
 """Our picture files. Each says what sort it is, so that a rerun can tell its own from a user's photograph."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
+import numpy as np
 from PIL import Image
 from PIL.ExifTags import Base
 
@@ -10,6 +12,7 @@ from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import atomic_write
 
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
+_FRAME, _SMALLEST_CELL = 4, 84
 LONGEST_SIDE = {"PNG": 2**31 - 1, "JPEG": 65_500, "WEBP": 16_383}
 
 
@@ -28,6 +31,41 @@ def tags_of(sort: str) -> Image.Exif:
 def save_picture(image: Image.Image, path: Path, sort: str = "grid") -> None:
     with atomic_write(path) as scratch:
         image.save(scratch, picture_format(path), exif=tags_of(sort))
+
+
+def untagged_picture(path: Path) -> Image.Image | None:
+    """The picture, if it has no more metadata than the first release's had. A camera's or an editor's has more."""
+    with suppress(Exception), Image.open(path, formats=list(LONGEST_SIDE)) as image:  # Pillow's errors are many.
+        if not image.getexif() and not {"icc_profile", "xmp", "comment"} & image.info.keys():
+            return image.copy()
+    return None
+
+
+def _is_untagged_grid(image: Image.Image) -> bool:
+    """The first release's grids have a white frame of four pixels, and a line of captions above its lower side."""
+    if image.mode != "RGB" or min(image.size) < _SMALLEST_CELL + 2 * _FRAME:
+        return False
+    darkness, inset = 255 - np.asarray(image.convert("L"), float), _FRAME
+    # JPEG and WebP smear the pictures a little into the frame.
+    frame = [darkness[:inset], darkness[-inset:], darkness[:, :inset], darkness[:, -inset:]]
+    edges = [darkness[inset], darkness[:, inset], darkness[:, -inset - 1]]
+    is_framed = max(side.mean() for side in frame) < min(6, min(edge.mean() for edge in edges) / 3)
+    return bool(is_framed and darkness[-4 * inset :].mean() < 64)
+
+
+def is_own_picture(sort: str) -> Callable[[Path], bool]:
+    """A test for a picture of that sort which may be replaced: a tagged one, or one as the first release wrote it."""
+
+    def test(path: Path) -> bool:
+        if is_picture_of(sort)(path):
+            return True
+        is_preview = path.parent.name == "samples" and (path.parents[1] / "checkpoints").is_dir()
+        if is_preview or (image := untagged_picture(path)) is None:
+            return False
+        is_plot = "Matplotlib" in image.info.get("Software", "") and round(image.info.get("dpi", [0])[0]) == 110
+        return _is_untagged_grid(image) if sort == "grid" else is_plot and path.name != "loss.png"
+
+    return test
 
 
 def is_picture_of(sort: str) -> Callable[[Path], bool]:

@@ -41,6 +41,6 @@ def log_scale(axes: Any, axis: str) -> None:
 
 
 def log_scale_if_wide(axes: Any, axis: str, values: Sequence[float]) -> None:
-    """Over a narrow range a logarithmic axis has too few numbers to read."""
-    if max(values) > 5 * min(values):
+    """Over a narrow range a logarithmic axis has too few numbers to read, and it has no place for 0 or less."""
+    if max(values) > 5 * min(values) > 0:
         log_scale(axes, axis)

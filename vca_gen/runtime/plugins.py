@@ -17,11 +17,17 @@ from vca_gen.runtime.settings import Settings, as_list
 _LIBRARIES = (Path(__file__).parents[1], *(Path(sysconfig.get_path(part)) for part in ("stdlib", "purelib", "platlib")))
 _LOADED: dict[str, str] = {}
 _SOURCES: dict[str, list[Path]] = {}
+_LOADING: list[str] = []
 
 
 def loaded_plugins() -> dict[str, str]:
     """For each plugin's absolute path or module name, a digest of its source as it was loaded."""
     return dict(_LOADED)
+
+
+def plugin_being_loaded() -> str | None:
+    """So that a registry can note which plugin each part came from."""
+    return _LOADING[-1] if _LOADING else None
 
 
 def _run(name: str) -> list[Path]:
@@ -52,12 +58,15 @@ def _digest(name: str) -> str:
 def load_plugin(name: str) -> str:
     """Loads a module or a .py file, unless it is loaded and unchanged. Returns a name that holds from any folder."""
     name = str(user_path(name).resolve()) if name.endswith(".py") else name
+    _LOADING.append(name)
     try:
         if name not in _LOADED or _LOADED[name] != _digest(name):
             _SOURCES[name] = _run(name)
             _LOADED[name] = _digest(name)
     except (ImportError, FileNotFoundError, SyntaxError) as error:
         raise UserError(f"--plugin {name} could not be imported: {error}.") from None
+    finally:
+        _LOADING.pop()
     return name
 
 

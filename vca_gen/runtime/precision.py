@@ -67,24 +67,51 @@ def cast_linear_layers(model: torch.nn.Module, precision: Precision) -> None:
             layer.to(DTYPES[precision])
 
 
-def _set_fp32_precisions(matmul: str, conv: str, rnn: str) -> None:
-    """Through both of PyTorch's interfaces, since reading the older one raises while the two disagree."""
+def _fp32_switches() -> list[Any]:
+    """Those of CUDA's products and cuDNN, and then oneDNN's, through which a CPU may compute fp32 in bf16."""
     backends: Any = torch.backends
-    backends.cuda.matmul.allow_tf32, backends.cudnn.allow_tf32 = matmul == "tf32", conv == "tf32"
-    backends.cuda.matmul.fp32_precision = matmul
-    backends.cudnn.conv.fp32_precision, backends.cudnn.rnn.fp32_precision = conv, rnn
+    of_cpu = [backends.mkldnn.matmul, backends.mkldnn.conv]
+    return [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, *of_cpu]
+
+
+def _set_fp32_precisions(of_products: str, precisions: list[str]) -> None:
+    """Through both of PyTorch's interfaces, since reading the older one raises while the two disagree."""
+    torch.set_float32_matmul_precision(of_products)
+    torch.backends.cudnn.allow_tf32 = precisions[1] == "tf32"
+    for switch, precision in zip(_fp32_switches(), precisions, strict=True):
+        switch.fp32_precision = precision
+
+
+def _older_switch(precisions: list[str]) -> str:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # The caller has used the newer switches.
+        return "high" if precisions[0] == "tf32" else "highest"
 
 
 @contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
-    """PyTorch's default allows TF32 in convolutions and forbids it in products, so both are set."""
-    backends: Any = torch.backends
-    before = [each.fp32_precision for each in (backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn)]
-    _set_fp32_precisions(*["tf32" if allowed else "ieee"] * 3)
+    """Allows or forbids TF32 on a GPU, and holds a CPU to true fp32, whatever the caller has set."""
+    before = [switch.fp32_precision for switch in _fp32_switches()]
+    of_products = _older_switch(before)
+    _set_fp32_precisions("high" if allowed else "highest", ["tf32" if allowed else "ieee"] * 3 + ["ieee"] * 2)
     try:
         yield
     finally:
-        _set_fp32_precisions(*before)
+        _set_fp32_precisions(of_products, before)
+
+
+@contextmanager
+def usual_torch_state() -> Iterator[None]:
+    """For a whole job, which must not depend on its caller's `no_grad`, default dtype or precision of products.
+    It serves as a decorator too."""
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False), tf32(False):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
 
 
 @contextmanager

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from vca_gen.runtime.errors import UserError, suggestion
+from vca_gen.runtime.plugins import plugin_being_loaded
 from vca_gen.runtime.settings import Settings
 
 Builder = TypeVar("Builder", bound=Callable[..., Any])
@@ -19,6 +20,8 @@ class Registry(dict[str, tuple[Callable[..., Any], type[Settings]]]):
     def __init__(self, kind: str) -> None:
         super().__init__()
         self.kind = kind
+        self.plugins: dict[str, str] = {}
+        """For each part that a --plugin registered, that plugin's name."""
 
     def register(self, name: str, options: type[Settings]) -> Callable[[Builder], Builder]:
         def add(builder: Builder) -> Builder:
@@ -26,6 +29,8 @@ class Registry(dict[str, tuple[Callable[..., Any], type[Settings]]]):
             if name in self and _origin(self[name][0]) != _origin(builder):
                 raise UserError(f"An {self.kind} named '{name}' is already registered.")
             self[name] = builder, options
+            if (plugin := plugin_being_loaded()) and not _origin(builder)[0].startswith("vca_gen."):
+                self.plugins[name] = plugin
             return builder
 
         return add

@@ -104,7 +104,7 @@ class _Check:
         modules = [each for each in empty_model(self.job.model).modules() if isinstance(each, HasKernels)]
         for name, module in {each.kernel_name: each for each in modules}.items():
             part, path = f"the {name} kernel", self.verdict.path
-            if reason := blocked or module.why_not_covered():
+            if reason := blocked or module.shape_obstacle():
                 self.verdict.left_out[part] = reason
                 continue
             ways = {f"{part} ({way})": path.replace(tiles=path.tiles | {name: way}) for way in module.tile_choices}

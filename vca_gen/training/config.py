@@ -26,6 +26,7 @@ from vca_gen.training.monitors import MonitorConfig
 from vca_gen.training.recipe import Recipe
 from vca_gen.training.speed import SpeedConfig
 from vca_gen.training.tracking import TrackerConfig
+from vca_gen.weights.loading import LoadConfig
 
 
 class RunConfig(PluginConfig, TrackerConfig, MonitorConfig, SpeedConfig, RecipeConfig, FlowConfig, Recipe, DataConfig):
@@ -53,6 +54,8 @@ class RunConfig(PluginConfig, TrackerConfig, MonitorConfig, SpeedConfig, RecipeC
     """For an --init-from file that cannot tell."""
     num_heads: PositiveInt | None = None
     """For an --init-from file of an unusual width."""
+    latent_stats: UserPath | None = None
+    """For an --init-from file of LightningDiT's: its latents_stats.pt."""
     max_steps: TrainingSteps | None = None
     """The length of the run in steps."""
     epochs: float = Field(1400, gt=0, le=MOST_TRAINING_STEPS)
@@ -102,15 +105,19 @@ class RunConfig(PluginConfig, TrackerConfig, MonitorConfig, SpeedConfig, RecipeC
             ),
             "without --val-path or --val-share": (
                 not (self.val_path or self.val_share),
-                ["val_every", "val_samples", "val_labels"],
+                ["val_every", "val_samples", "val_labels", "val_split"],
             ),
             "without --score-ref": (not self.score_ref, ["score_every", "score_samples"]),
-            "without --init-from": (not self.init_from, ["family", "num_heads"]),
+            "without --init-from": (not self.init_from, ["family", "num_heads", "latent_stats"]),
             "beside --lr-by-width": (bool(self.lr_by_width), ["lr"]),
             "beside --max-steps": (bool(self.max_steps), ["epochs"]),
         }
         for circumstance, (holds, names) in unused.items():
             self.warn_of_idle(names if holds else [], circumstance)
+
+    def load_config(self) -> LoadConfig:
+        """How `init_from` is opened."""
+        return LoadConfig.parse({name: getattr(self, name) for name in ("family", "num_heads", "latent_stats")})
 
     def total_steps(self, examples: int) -> int:
         return self.max_steps or math.ceil(self.epochs * examples / self.global_batch_size)

@@ -18,10 +18,11 @@ from vca_gen.training.checkpoints import Saved
 from vca_gen.training.config import RunConfig
 from vca_gen.training.recipe import Recipe
 from vca_gen.weights.card import LoadedWeights, ModelCard
-from vca_gen.weights.loading import LoadConfig, load_weights, run_checkpoints
+from vca_gen.weights.loading import load_weights, run_checkpoints
 
 log = logging.getLogger(__name__)
 PLUGINS = "the plugins' code"
+CLASSES = "the number of classes"
 TEACHER = "the weights of align_teacher"
 # The keys that `--allow-changed` can lift.
 _CONTENTS = {"data": CONTENT, "plugin": PLUGINS}
@@ -48,7 +49,12 @@ def _described(card: ModelCard) -> dict[str, Any]:
 def identity(config: RunConfig, card: ModelCard, examples: Dataset) -> dict[str, Any]:
     """Everything whose change would make the rest of the run another run."""
     fixed = config.model_dump(mode="json", include=set(_FIXED_SETTINGS))
-    return _described(card) | examples.identity | fixed | {PLUGINS: config.plugin_digests()}
+    return (
+        _described(card)
+        | examples.identity
+        | fixed
+        | {PLUGINS: config.plugin_digests(), CLASSES: len(card.class_names)}
+    )
 
 
 def seen_so_far(examples: Dataset, recipe: Recipe, step: int) -> str | None:
@@ -69,6 +75,7 @@ def check_resume(saved: Saved, now: dict[str, Any], allowed: Collection[str] = (
             "%s is of format version 1, which knows its data by file names alone. See that they are the same.",
             saved.path,
         )
+    before[CLASSES] = len(saved.card.class_names)
     for key in (_CONTENTS[name] for name in allowed):
         before[key] = now.get(key)
     if changed := differences(before, now):
@@ -94,7 +101,7 @@ def check_start(saved: Saved, asked: str, config: RunConfig) -> None:
     if recorded and path.exists():
         # A run that has trained on since still holds the checkpoint that this one began with.
         source = next((file for file in run_checkpoints(path) if file.name == recorded["file"]), path)
-        start = load_weights(source, LoadConfig(family=config.family, num_heads=config.num_heads))
+        start = load_weights(source, config.load_config())
         same = describe_start(start)["weights"] == recorded["weights"]
     else:
         same = path.name == Path(saved.training["settings"].get("init_from") or "").name

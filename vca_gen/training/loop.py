@@ -18,6 +18,7 @@ from vca_gen.data.images import BrokenImage
 from vca_gen.runtime.errors import Diverged, UserError, side_job
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.progress import Progress, on_a_terminal, say
+from vca_gen.runtime.renamed import renamed_argument
 from vca_gen.training.batches import advice_on_waiting, default_decode_workers, training_batches
 from vca_gen.training.checkpoints import Checkpoints
 from vca_gen.training.config import TrainConfig
@@ -154,7 +155,8 @@ class Loop:
             self._log.show(step, grid)
         if plots:
             with side_job("plot of the loss"):
-                self._log.plot()
+                added = {"loss_align": self.config.align_weight, "loss_cosine": self.config.cosine_weight}
+                self._log.plot(added if self.card.has_plain_objective else None)
 
     def _losses(self) -> dict[str, Any]:
         """Each loss is the mean since the last multiple of --log-every."""
@@ -219,6 +221,7 @@ class Loop:
         self._saved_time = time.monotonic()
 
 
+@renamed_argument(windows="totals")
 def restore_loss_totals(trainer: TrainStep, totals: list[list[float]], processes: Processes) -> None:
     """Each rank takes back its own running loss, or with another process count their mean."""
     saved = torch.tensor(totals, dtype=torch.float64)

@@ -49,6 +49,8 @@ class MonitorConfig(ReadConfig, FeatureConfig):
     """Held-out images or their cache, for a loss at fixed noise."""
     val_labels: str | None = None
     """As --labels, for --val-path."""
+    val_split: str | None = None
+    """As --split, for --val-path."""
     val_share: float | None = Field(None, gt=0, lt=1)
     """Hold out this share of the training data, in place of --val-path. It is the same share under every seed."""
     val_every: PositiveInt = 1000

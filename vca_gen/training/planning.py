@@ -1,30 +1,36 @@
 """Settles what a run is: its folder, its settings after --init-from or a checkpoint, and whether it may resume."""
 
 import dataclasses
+import logging
 from pathlib import Path
 from typing import Any, TypeVar
 
+import numpy as np
+
 from vca_gen.attention.registry import options_by_mixer
 from vca_gen.data.autoencoder import PIXELS, latent_shape, vae_source
+from vca_gen.data.codec import Scaling
 from vca_gen.data.dataset import Dataset
 from vca_gen.data.kl_vae import ScalingChoice
+from vca_gen.data.labelling import is_label_file
 from vca_gen.data.latent_cache import LatentCache, is_cache
 from vca_gen.data.opening import open_examples
 from vca_gen.data.parts import split
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.objective import PLAIN_NAMES, has_flow, objective_options
-from vca_gen.models.config import ModelConfig, model_changes, shape_of
+from vca_gen.models.config import BlockOptions, ModelConfig, model_changes, shape_of
 from vca_gen.recipes.config import RecipeConfig
 from vca_gen.runtime.config_files import merge_options, not_overruled
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import user_path
-from vca_gen.runtime.settings import as_items
+from vca_gen.runtime.settings import as_items, differences
 from vca_gen.training.config import RunConfig, TrainConfig
 from vca_gen.training.identity import check_resume as check_resume
 from vca_gen.training.identity import identity as identity
 from vca_gen.weights.card import LoadedWeights, ModelCard
-from vca_gen.weights.loading import LoadConfig, load_weights
+from vca_gen.weights.loading import load_weights
 
+log = logging.getLogger(__name__)
 Config = TypeVar("Config", bound=RunConfig)
 _PATHS_OR_NAMES = ("init_from", "score_ref", "dinov2_model", "align_teacher", "labels", "val_labels")
 
@@ -34,7 +40,8 @@ def given_settings(config: TrainConfig) -> dict[str, Any]:
     out the plugins: it must never import code by itself."""
     given = config.model_dump(mode="json", exclude_unset=True, include=RunConfig.model_fields.keys() - {"plugin"})
     paths = {name: str(value.resolve()) for name in given if isinstance(value := getattr(config, name), Path)}
-    maybe_paths = {name: user_path(given[name]) for name in _PATHS_OR_NAMES if given.get(name)}
+    words = [name for name in ("labels", "val_labels") if not is_label_file(given.get(name))]
+    maybe_paths = {name: user_path(given[name]) for name in _PATHS_OR_NAMES if given.get(name) and name not in words}
     paths |= {name: str(path.resolve()) for name, path in maybe_paths.items() if path.exists()}
     return given | paths | ({"vae": vae_source(config.vae)} if "vae" in given else {})
 
@@ -50,7 +57,7 @@ def continue_settings(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str,
 def load_start(config: RunConfig) -> LoadedWeights | None:
     if config.init_from is None:
         return None
-    start = load_weights(config.init_from, LoadConfig.parse({"family": config.family, "num_heads": config.num_heads}))
+    start = load_weights(config.init_from, config.load_config())
     if "image_size" in start.guessed and "vae" in config.model_fields_set and not is_cache(config.data_path):
         size = start.card.model.input_size[0] * latent_shape(config.vae)[1]
         start = dataclasses.replace(start, card=start.card.replace(image_size=size))
@@ -65,10 +72,29 @@ def inherit(config: Config, source: ModelCard) -> Config:
     if "attention" not in config.model_fields_set or config.attention == model.attention:
         config = config.replace(attention_options=merge_options(model.attention_options, config.attention_options))
     if ("model" not in config.model_fields_set or has_flow(config.model)) and has_flow(model.family):
-        inherited |= source.flow.model_dump()
+        inherited |= source.flow.model_dump(exclude=set(source.sampling))  # A shift may be for sampling alone.
     if is_cache(config.data_path):  # A cache knows its own.
         inherited = {name: value for name, value in inherited.items() if name not in ("vae", "image_size", "channels")}
     return config.replace(**{name: value for name, value in inherited.items() if name not in config.model_fields_set})
+
+
+def _scale_alike(first: Scaling, second: Scaling) -> bool:
+    return len(first.scale) == len(second.scale) and np.allclose(first, second, rtol=1e-3, atol=1e-4)
+
+
+def warn_of_other_meaning(start: LoadedWeights, card: ModelCard) -> None:
+    """Names each change under which the weights still fit, but no longer compute what they were trained to."""
+
+    def meaning(each: ModelCard) -> dict[str, Any]:
+        flow = each.flow.model_dump(include={"path_type", "prediction"}) if has_flow(each.model.family) else {}
+        return each.model.model_dump(include={"family", *BlockOptions.model_fields}) | flow
+
+    before, now = meaning(start.card), meaning(card)
+    changes = differences(before, {name: now[name] for name in before if name in now})
+    if start.card.scaling and not (card.scaling and _scale_alike(start.card.scaling, card.scaling)):
+        changes.append("the latents are scaled otherwise")
+    if changes:
+        log.warning("Against %s, %s. The model must first unlearn what it did there.", start.path, "; ".join(changes))
 
 
 def plan_shape(config: TrainConfig, parent: ModelCard | None) -> dict[str, Any]:
@@ -133,7 +159,12 @@ def open_held_out(config: RunConfig, examples: Dataset) -> Dataset | None:
         "image_size": examples.image_size,
     }
     like_training |= {"channels": examples.shape[0]} if examples.vae == PIXELS else {}
-    like_training |= {"num_classes": None, "labels": config.val_labels, "normalise_latents": False}
+    like_training |= {
+        "num_classes": None,
+        "labels": config.val_labels,
+        "split": config.val_split,
+        "normalise_latents": False,
+    }
     held_out = open_examples(config.replace(**like_training), examples.autoencoder, examples.scaling)
     if isinstance(held_out, LatentCache) and examples.scaling and examples.scaling != held_out.scaling:
         held_out.rescale(examples.scaling)

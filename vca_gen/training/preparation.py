@@ -1,12 +1,15 @@
 """From a command's settings to a plan of the run, with every check that needs no model. It writes nothing."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import yaml
 
-from vca_gen.data.dataset import Dataset
+from vca_gen.data.dataset import Dataset, as_first_recorded
+from vca_gen.data.labelling import TOP_FOLDERS
+from vca_gen.data.latent_cache import is_cache
 from vca_gen.diffusion.objective import Objective
 from vca_gen.models.backbone import empty_model
 from vca_gen.models.cost import parameter_count
@@ -21,6 +24,8 @@ from vca_gen.training.config import RunConfig, TrainConfig
 from vca_gen.training.optimizers import OPTIMIZERS
 from vca_gen.training.run_folder import AWAITS_AN_IMAGE
 from vca_gen.weights.card import LoadedWeights, ModelCard
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -40,12 +45,13 @@ class Plan:
     def all_settings(self) -> dict[str, Any]:
         """As config.yaml has them."""
         card, settings = self.card, self.config.model_dump(mode="json", include=set(RunConfig.model_fields))
-        # What was derived from this run's length, another run with this config must derive anew.
-        settings |= (
-            {"decay_steps": None, "route_until": None}
-            | self.record["settings"]
-            | {"vae": card.vae, "image_size": card.image_size}
-        )
+        # What this length would give anyway is left for a run of another length to derive anew. What an earlier
+        # length gave is written out, or the file would not repeat this run.
+        derived = _derived_steps(self.config, self.end)
+        settings |= dict.fromkeys(derived) | self.record["settings"] | {"vae": card.vae, "image_size": card.image_size}
+        settings |= {
+            name: getattr(self.config, name) for name, step in derived.items() if getattr(self.config, name) != step
+        }
         settings |= {"lr": None} if self.config.lr_by_width else {}
         settings["plugin"] = self.config.load_plugins()
         return settings | ({"channels": card.model.in_channels} if card.model.in_channels in (1, 3) else {})
@@ -93,10 +99,14 @@ def job_parts(config: RunConfig, objective: ObjectivePlan) -> dict[str, Any]:
     }
 
 
+def _derived_steps(config: RunConfig, end: int) -> dict[str, int]:
+    derived = {"decay_steps": end} if config.lr_schedule == "cosine" else {}
+    return derived | ({"route_until": max(1, end * 4 // 5)} if config.route else {})
+
+
 def _with_derived_steps(config: TrainConfig, saved: Saved | None, end: int) -> TrainConfig:
     """These follow the length that the run was first given, so that training for longer changes no step taken."""
-    derived = {"decay_steps": end} if config.lr_schedule == "cosine" else {}
-    derived |= {"route_until": max(1, end * 4 // 5)} if config.route else {}
+    derived = _derived_steps(config, end)
     first = saved.training["identity"] if saved else derived
     return config.replace(**{name: first.get(name) for name in derived if getattr(config, name) is None})
 
@@ -122,20 +132,48 @@ def _parsed(settings: Mapping[str, Any], saved: Saved | None, processes: Process
     return config
 
 
+def _open_data(
+    config: TrainConfig, saved: Saved | None, start: LoadedWeights | None
+) -> tuple[TrainConfig, Dataset, Dataset | None]:
+    """And the settings that it was opened under, which a run of an earlier release may need `labels` added to."""
+    if saved is None:
+        return config, *planning.open_data(config, planning.inherited_scaling(config, start))
+
+    def attempt(by_top_folders: bool) -> tuple[TrainConfig, Dataset, Dataset | None]:
+        sets = {"labels": config.data_path, "val_labels": config.val_path} if by_top_folders else {}
+        unsaid = [name for name, path in sets.items() if path and not is_cache(path) and not getattr(config, name)]
+        tried = config.replace(**dict.fromkeys(unsaid, TOP_FOLDERS))
+        return tried, *planning.open_data(tried, saved.card.scaling)
+
+    if "path" in saved.training:  # It was saved by a release that takes the packaging off a set.
+        return attempt(False)
+    recorded = saved.training["identity"].get("data_path"), len(saved.card.class_names)
+    return as_first_recorded(
+        attempt, lambda found: (found[1].identity.get("data_path"), len(found[1].class_names)) == recorded
+    )
+
+
 def plan_run(settings: Mapping[str, Any], saved: Saved | None, processes: Processes) -> Plan:
     config = _parsed(settings, saved, processes)
     start = None if saved else planning.load_start(config)
     config = planning.inherit(config, start.card) if start else config
     shape = planning.plan_shape(config, saved.card if saved else start.card if start else None)
-    examples, held_out = planning.open_data(
-        config, saved.card.scaling if saved else planning.inherited_scaling(config, start)
-    )
+    config, examples, held_out = _open_data(config, saved, start)
     end, given = config.total_steps(len(examples)), planning.given_settings(config)
     config = _with_derived_steps(config, saved, end)
     card = planning.plan_card(config, shape, examples)
+    if config.route and (config.route_until or 0) >= end > ((saved and saved.card.step) or 0):
+        log.warning(
+            "This run ends at step %d and is routed until step %d, so it takes no dense step, and sampling is dense. "
+            "Train past that step, or fine-tune with --init-from and --no-route.", end, config.route_until,
+        )  # fmt: skip
+    if start:
+        planning.warn_of_other_meaning(start, card)
     config = config.replace(lr=config.lr_by_width / card.model.width) if config.lr_by_width else config
     empty_model(card.model)  # A mixer that cannot take an option says so here.
     objective = objective_plan(config, card).build(card.model, config.global_seed)
+    own = [name for name, _ in objective.named_parameters() if "projector." not in name]
+    card = card.replace(objective_has_parameters=bool(own))
     if objective.wants_images((saved and saved.card.step) or 0):
         examples.find_images(config.align_images)
     teacher = {identity.TEACHER: objective.teacher.fingerprint if isinstance(objective, Alignment) else None}

@@ -2,9 +2,10 @@
 
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -110,18 +111,37 @@ class RunLog:
             with side_job(f"{tracker.name} entry at step {step}"):
                 tracker.log(values, step)
 
-    def plot(self) -> None:
+    def plot(self, added: Mapping[str, float] | None = MappingProxyType({})) -> None:
+        """The plain loss in training and on held-out data. A total that is something else gets a panel of its own.
+
+        Args:
+            added: The weight of each logged loss that a recipe adds to the plain one. None for a plugin's objective,
+                whose loss does not compare with the held-out one at all.
+        """
         lines = read_metrics(self._folder)
-        curves = {key: [(line["step"], line[key]) for line in lines if line.get(key)] for key in ("loss", "val_loss")}
-        if not curves["loss"]:
+
+        def curve(key: str) -> list[tuple[int, float]]:
+            return [(line["step"], line[key]) for line in lines if line.get(key) is not None]
+
+        if not curve("loss"):
             return
-        with figure(self._folder / PLOT) as (axes,):
-            for key, label in (("loss", "training"), ("val_loss", "held out, EMA")):
-                if curves[key]:
-                    axes.plot(*zip(*curves[key], strict=True), marker="." if len(curves[key]) < 50 else "", label=label)
-            log_scale_if_wide(axes, "y", [loss for _, loss in curves["loss"]])
-            axes.set(xlabel="step", ylabel="loss", title=self._folder.name)
-            axes.legend()
+        plain = {"held out, EMA": curve("val_loss")}
+        parts = {key.removeprefix("loss_"): curve(key) for key in lines[-1] if key.startswith("loss_")}
+        if added is not None:
+            extra = {
+                line["step"]: sum(weight * (line.get(key) or 0) for key, weight in added.items()) for line in lines
+            }
+            plain = {"training": [(step, loss - extra[step]) for step, loss in curve("loss")]} | plain
+        panels = {"plain loss": plain} if any(plain.values()) else {}
+        panels |= {"trained loss and its parts": {"total": curve("loss")} | parts} if parts or added is None else {}
+        with figure(self._folder / PLOT, columns=len(panels)) as all_axes:
+            for axes, (title, curves) in zip(all_axes, panels.items(), strict=True):
+                for label, points in curves.items():
+                    if points:
+                        axes.plot(*zip(*points, strict=True), marker="." if len(points) < 50 else "", label=label)
+                log_scale_if_wide(axes, "y", [loss for points in curves.values() for _, loss in points])
+                axes.set(xlabel="step", ylabel=title, title=self._folder.name)
+                axes.legend()
 
     def close(self) -> None:
         for tracker in self._trackers:

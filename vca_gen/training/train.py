@@ -11,7 +11,7 @@ from vca_gen.models.backbone import fresh_model
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import sole_writer
 from vca_gen.runtime.plugins import PluginConfig
-from vca_gen.runtime.precision import device_name
+from vca_gen.runtime.precision import device_name, usual_torch_state
 from vca_gen.runtime.processes import Processes, current_processes
 from vca_gen.selfcheck.decide import Verdict
 from vca_gen.selfcheck.paths import FastPath
@@ -79,6 +79,7 @@ def _trainer(plan: Plan, saved: Saved | None, path: FastPath, processes: Process
     return trainer
 
 
+@usual_torch_state()
 def train(settings: Mapping[str, Any]) -> Path:
     """Takes the fields of `TrainConfig` that the user chose, trains to the end, and returns the run folder."""
     processes = current_processes()

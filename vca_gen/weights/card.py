@@ -9,13 +9,14 @@ from torch import Tensor
 
 from vca_gen.data.autoencoder import PIXELS, Autoencoder
 from vca_gen.data.codec import Scaling
-from vca_gen.data.vae_names import is_stable_diffusion
+from vca_gen.data.vae_names import UNNAMED_VAE, is_stable_diffusion
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.objective import PLAIN_NAMES
 from vca_gen.models.backbone import Backbone, empty_model
 from vca_gen.models.config import ModelConfig
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.limits import ImageSide
+from vca_gen.runtime.precision import usual_torch_state
 from vca_gen.runtime.settings import Settings
 
 WeightsKind = Literal["ema", "raw"]
@@ -44,6 +45,17 @@ class ModelCard(Settings):
     """For the record: the recipes that it was trained under, where they differ from the defaults."""
     ema_width: float | None = None
     """The width of a post-hoc average."""
+    objective_has_parameters: bool | None = None
+    """Whether a plugin's objective trained parameters of its own, which sampling does not use. None if unknown."""
+    sampling: dict[str, Any] = {}
+    """The model's own defaults for `cfg_scale` and the fields of `SamplerConfig`. A `time_shift` here says that the
+    flow's was not used in training."""
+    latent_multiplier: float = 1.0
+    """LightningDiT's factor on latents that were normalised by channel. `scaling` includes it."""
+
+    @property
+    def has_plain_objective(self) -> bool:
+        return self.objective_name == PLAIN_NAMES[self.model.family]
 
     @property
     def objective_name(self) -> str:
@@ -62,7 +74,7 @@ class LoadedWeights:
     def card_under(self, autoencoder: Autoencoder, chosen: bool) -> ModelCard:
         """The card with the image size that this decoder gives. `chosen` says that the user named the decoder."""
         card, channels = self.card, self.card.model.in_channels
-        if chosen and "vae" in self.guessed:
+        if chosen and ("vae" in self.guessed or card.vae == UNNAMED_VAE):
             card = card.replace(vae=autoencoder.source, scaling=autoencoder.scaling)
         if (autoencoder.source == PIXELS) != (card.vae == PIXELS) or autoencoder.channels != channels:
             trained = "Pass its own with --vae" if "vae" in self.guessed else f"It was trained with --vae {card.vae}"
@@ -93,6 +105,7 @@ class LoadedWeights:
                 f"The tensors in {self.path} do not fit a {self.card.model.name}: {'; '.join(problems[:3])}{more}."
             )
 
+    @usual_torch_state()
     def build(self) -> Backbone:
         """The model in eval mode, in fp32, on the CPU."""
         model = empty_model(self.card.model)

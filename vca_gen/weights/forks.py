@@ -1,13 +1,17 @@
 """What the files of REPA and LightningDiT need, beyond the original DiT's layout."""
 
 import math
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from vca_gen.data.codec import Scaling
 from vca_gen.models.embeddings import TIME_FEATURES
+from vca_gen.runtime.errors import UserError
 
 _TIME_LAYER = "t_embedder.mlp.0.weight"
 
@@ -17,15 +21,19 @@ def block_count(tensors: Mapping[str, Tensor]) -> int:
 
 
 def is_repa(tensors: Mapping[str, Tensor], flags: Mapping[str, Any]) -> bool:
-    return any(name.startswith("projectors.") for name in tensors) or "proj_coeff" in flags
+    return any(name.startswith(("projectors.", "bn.running_")) for name in tensors) or "proj_coeff" in flags
 
 
 def is_lightning(tensors: Mapping[str, Tensor], flags: Mapping[str, Any]) -> bool:
-    return any(name.startswith("feat_rope.") for name in tensors) or "latent_norm" in flags
+    return any(name.startswith("feat_rope.") for name in tensors) or bool(
+        {"latent_norm", "latent_multiplier", "use_rope"} & flags.keys()
+    )
 
 
 def repa_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
     """In our words. Its cosine path, run our way, is SiT's GVP."""
+    if flags.get("prediction", "v") not in ("v", "velocity"):
+        raise UserError(f"REPA's prediction '{flags['prediction']}' is not supported. Only v is.")
     path = str(flags.get("path_type", "linear")).lower()
     size = {"image_size": flags["resolution"]} if "resolution" in flags else {}
     return {**flags, **size, "path_type": "gvp" if path == "cosine" else path, "prediction": "velocity"}
@@ -62,6 +70,25 @@ def block_options(tensors: dict[str, Tensor]) -> dict[str, Any]:
     return {
         "norm": "rms" if "blocks.0.norm1.weight" in tensors else "layer",
         "mlp": "swiglu" if "blocks.0.mlp.w12.weight" in tensors else "gelu",
-        "qk_norm": "blocks.0.attn.q_norm.weight" in tensors,
+        "qk_norm": "layer" if "blocks.0.attn.q_norm.bias" in tensors else "blocks.0.attn.q_norm.weight" in tensors,
         "rope": bool(tables),
     }
+
+
+def add_zero_shifts(tensors: dict[str, Tensor]) -> None:
+    """Under LightningDiT's wo_shift a block has only scales and gates. With shifts of zero it is our block."""
+    for name in [name for name in tensors if re.fullmatch(r"blocks\.\d+\.adaLN_modulation\.1\.weight", name)]:
+        if tensors[name].ndim == 2 and len(tensors[name]) == 4 * tensors[name].shape[1]:
+            for each in {name, name.replace("weight", "bias")} & tensors.keys():
+                scale, gate, mlp_scale, mlp_gate = tensors[each].chunk(4)
+                zeros = torch.zeros_like(scale)
+                tensors[each] = torch.cat([zeros, scale, gate, zeros, mlp_scale, mlp_gate])
+
+
+def take_batch_norm(tensors: dict[str, Tensor], path: Path) -> Scaling | None:
+    """REPA-E normalises its latents by a batch norm, whose running statistics are taken out of `tensors`."""
+    if not {"bn.running_mean", "bn.running_var"} <= tensors.keys():
+        return None
+    mean, variance = tensors.pop("bn.running_mean"), tensors.pop("bn.running_var")
+    tensors.pop("bn.num_batches_tracked", None)
+    return Scaling.normalising(mean, variance.double().sqrt(), mean.numel(), f"The batch norm of {path}")

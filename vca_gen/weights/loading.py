@@ -7,7 +7,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import Field, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveInt
 
 from vca_gen.attention.registry import MixerPattern
 from vca_gen.data.codec import read_scaling
@@ -18,7 +18,8 @@ from vca_gen.models.config import Family, ModelName, shape_of
 from vca_gen.runtime.errors import UserError, first_line
 from vca_gen.runtime.files import user_path
 from vca_gen.runtime.limits import ClassCount, ImageSide
-from vca_gen.runtime.settings import UserPath, flag
+from vca_gen.runtime.precision import usual_torch_state
+from vca_gen.runtime.settings import UserPath, as_items, flag
 from vca_gen.weights.card import LoadedWeights, WeightsKind
 from vca_gen.weights.from_diffusers import read_diffusers, transformer_folder
 from vca_gen.weights.native import EXPORT_FILE, checkpoints_in, is_native, newest_whole, read_native
@@ -28,6 +29,7 @@ from vca_gen.weights.posthoc import averaged_at
 log = logging.getLogger(__name__)
 EmaWidth = Annotated[float, Field(ge=0.005, le=0.28)]
 _TOLD = {"model", "num_classes", "image_size", "attention", "attention_options", "model_options", "latent_stats"}
+_ONLY_FOR_OTHER_TOOLS = ["attention_options", "model_options", "source_config", "ignore_settings"]
 
 
 class LoadConfig(FlowConfig):
@@ -49,6 +51,10 @@ class LoadConfig(FlowConfig):
     """For a bare state_dict: what its tensors do not show, such as rope=true."""
     latent_stats: UserPath | None = None
     """For LightningDiT's files: the latents_stats.pt of its training data."""
+    source_config: UserPath | None = None
+    """For a LightningDiT or REPA file: the YAML config or args.json that it was trained or is sampled under."""
+    ignore_settings: Annotated[list[str], BeforeValidator(as_items)] = []
+    """Keys of such a config to pass over, although vca-gen cannot follow them."""
     model: ModelName | None = None
     """As in the original scripts: checked against the file."""
     image_size: ImageSide | None = None
@@ -86,7 +92,7 @@ def _read(path: Path, config: LoadConfig) -> LoadedWeights:
             return read_native(path, config.weights)
         flow_flags = {name: getattr(config, name) for name in config.model_fields_set & FlowConfig.model_fields.keys()}
         family = config.family or (shape_of(config.model)["family"] if config.model else None)
-        told = {name: getattr(config, name) for name in _TOLD & config.model_fields_set if getattr(config, name)}
+        told = {name: getattr(config, name) for name in {*_TOLD, *_ONLY_FOR_OTHER_TOOLS} if getattr(config, name)}
         loaded = read_original(
             path, config.weights, family or ("SiT" if config.changed(FlowConfig) else None), config.num_heads, told
         )
@@ -105,6 +111,7 @@ def _read(path: Path, config: LoadConfig) -> LoadedWeights:
     raise UserError(f"{path} holds no checkpoint, no {EXPORT_FILE} and no diffusers model.")
 
 
+@usual_torch_state()
 def load_weights(source: str | os.PathLike[str], config: LoadConfig) -> LoadedWeights:
     path = user_path(source)
     loaded = _read(path if path.exists() else _from_hub(str(source)), config)
@@ -122,6 +129,10 @@ def load_weights(source: str | os.PathLike[str], config: LoadConfig) -> LoadedWe
     facts |= {"image_size": card.image_size, "path_type": card.flow.path_type, "prediction": card.flow.prediction}
     if "attention" in config.model_fields_set and config.attention not in (None, model.attention):
         log.warning("%s has %s attention, so --attention has no effect.", loaded.path, model.attention)
+    if loaded.path.suffix == ".safetensors" and (
+        is_native(loaded.path) or (path.is_dir() and transformer_folder(path))
+    ):
+        config.warn_of_idle(_ONLY_FOR_OTHER_TOOLS, f"on {loaded.path}, which describes itself")
     if not has_flow(model.family):
         config.warn_of_idle(FlowConfig.model_fields.keys() - facts.keys(), "on a DiT model")
     for name in config.model_fields_set & facts.keys():
@@ -130,7 +141,7 @@ def load_weights(source: str | os.PathLike[str], config: LoadConfig) -> LoadedWe
     if config.sample_eps is not None:
         card = card.replace(flow=card.flow.replace(sample_eps=config.sample_eps))
     if config.latent_stats:
-        card = card.replace(scaling=read_scaling(config.latent_stats, model.in_channels))
+        card = card.replace(scaling=read_scaling(config.latent_stats, model.in_channels).times(card.latent_multiplier))
     if "time_shift" in config.model_fields_set and has_flow(model.family):
         card = card.replace(flow=card.flow.replace(time_shift=config.time_shift))
     if config.ema_width is None:

@@ -18,7 +18,7 @@ from vca_gen.weights.card import LoadedWeights, ModelCard, WeightsKind
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 EXPORT_FILE = "model.safetensors"
 _HEADER, _HEADER_CHECKSUM = "vca_gen", "vca_gen_crc32"
 

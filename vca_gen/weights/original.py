@@ -18,7 +18,17 @@ from vca_gen.runtime.config_files import merge_options
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.tensor_files import read_foreign_file
 from vca_gen.weights.card import LoadedWeights, ModelCard, WeightsKind
-from vca_gen.weights.forks import block_count, block_options, from_repa, is_lightning, is_repa, repa_flags
+from vca_gen.weights.fork_settings import check_block, latents_of, read_settings_file, refuse_unknown, sampling_of
+from vca_gen.weights.forks import (
+    add_zero_shifts,
+    block_count,
+    block_options,
+    from_repa,
+    is_lightning,
+    is_repa,
+    repa_flags,
+    take_batch_norm,
+)
 from vca_gen.weights.own_state_dict import attention_by_names, recorded_config
 
 log = logging.getLogger(__name__)
@@ -125,7 +135,7 @@ def _shape(tensors: dict[str, Tensor], path: Path, known: dict[str, Any]) -> dic
     if missing := [name for name, rank in ranks.items() if name not in tensors or tensors[name].ndim != rank]:
         raise UserError(f"{path} is not a whole DiT or SiT: it has no tensor '{missing[0]}' of the usual shape.")
     width, channels, patch, _ = tensors[_PATCHES].shape
-    named = shape_of(known["model"]) if known.get("model") in MODEL_NAMES else {}
+    named = shape_of(known["model"]) if str(known.get("model")) in MODEL_NAMES else {}
     heads = known.get("num_heads") or (named["num_heads"] if named.get("width") == width else None)
     heads = heads or next((heads for _, usual, heads in SIZES.values() if usual == width), None)
     if heads is None:
@@ -163,32 +173,58 @@ def read_original(
     content = read_foreign_file(path)
     content = content if isinstance(content, Mapping) else {}
     tensors, kind = _chosen_weights(content, kind, path)
+    told = dict(told or {})
     flags = _recorded_flags(content)
+    if given := told.pop("source_config", None):
+        flags = _recorded_flags({"config": read_settings_file(given)})
+    elif not flags and is_repa(tensors, flags) and (beside := path.resolve().parents[1] / "args.json").is_file():
+        flags = _recorded_flags({"args": read_settings_file(beside)})
     if is_repa(tensors, flags):
         tensors, flags = from_repa(tensors), repa_flags(flags)
-    known = {
-        **{f"told_{name}" if "attention" in name else name: value for name, value in (told or {}).items()},
-        **flags,
-    } | ({"num_heads": num_heads} if num_heads else {})
-    if is_lightning(tensors, flags) and flags.get("latent_norm", True) and not known.get("latent_stats"):
+    lightning = is_lightning(tensors, flags)
+    if lightning:
+        refuse_unknown(flags, path, told.get("ignore_settings", ()))
+    normalised = flags.get("latent_norm", "latent_multiplier" not in flags)
+    if lightning and not normalised and "latent_stats" in told:
+        raise UserError(f"{path} has latent_norm off, so its latents were not normalised. Drop --latent-stats.")
+    if (
+        (normalised if lightning else flags.get("vae_ckpt"))
+        and "latent_stats" not in told
+        and "bn.running_var" not in tensors
+    ):
         log.warning(
             "%s does not hold the statistics that its latents were normalised with. Unless the VAE's config has them, "
             "its pictures will be wrong: give its latents_stats.pt to convert or sample, as --latent-stats.",
             path,
         )
+    add_zero_shifts(tensors)
+    batch_norm = take_batch_norm(tensors, path)
+    known = {f"told_{name}" if "attention" in name else name: value for name, value in told.items()}
+    known |= flags | ({"num_heads": num_heads} if num_heads else {})
     shape = recorded_config(content) or _shape(tensors, path, known)
+    shape["rope"] = shape.get("rope") or bool(
+        flags.get("use_rope")
+    )  # Its tables are constants, which need not be saved.
     try:
-        model = ModelConfig.parse(
-            shape | {"family": shape.get("family") or _family(path, flags, family, shape["learn_sigma"])}
+        family_found = shape.get("family") or (
+            "SiT" if lightning else _family(path, flags, family, shape["learn_sigma"])
         )
-        flow = FlowConfig.parse({name: flags[name] for name in FlowConfig.model_fields if name in flags})
+        model, sampling = ModelConfig.parse(shape | {"family": family_found}), sampling_of(flags)
+        flow = FlowConfig.parse(
+            {name: value for name, value in (flags | sampling).items() if name in FlowConfig.model_fields}
+        )
         facts = {"image_size": known["image_size"]} if "image_size" in known else {}
+        latents = latents_of(flags, model.in_channels, batch_norm is not None) | (
+            {"scaling": batch_norm} if batch_norm else {}
+        )
         step = next((content[key] for key in _STEP_KEYS if isinstance(content.get(key), int)), None)
         step = int(path.stem) if step is None and path.stem.isdecimal() else step
         # The original's EMA decays by 0.9999 from the first step.
-        card = foreign_card(model, flow=flow, step=step, ema_initial_share=0.9999**step if step else 0.0, **facts)
+        progress = {"step": step, "ema_initial_share": 0.9999**step if step else 0.0}
+        card = foreign_card(model, flow=flow, sampling=sampling, **progress, **facts, **latents)
     except UserError as error:
         raise UserError(f"{path} describes no model that can be opened: {error}") from None
+    check_block(flags, model, path)
     # It is a constant, which some forks do not save.
     tensors.setdefault("pos_embed", position_table(model.grid, model.width))
     return LoadedWeights(card, tensors, path, kind, guesses_beside(facts))

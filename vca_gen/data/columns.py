@@ -1,0 +1,88 @@
+"""Picks a table's column of classes, of images or of splits. The table may be a label file, parquet or sidecars."""
+
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vca_gen.runtime.errors import UserError, suggestion
+
+log = logging.getLogger(__name__)
+Fields = Mapping[str, Sequence[Any]]
+"""For each column, one value for each image."""
+
+# Each list is in order of preference, and in the spelling of `loosely`.
+IMAGE_COLUMNS = ("filename", "file", "image", "imageid", "imagename", "imagepath", "filepath", "path", "id", "name")
+LABEL_COLUMNS = (
+    "label", "labels", "finelabel", "class", "classname", "cls", "category", "synset", "target", "classid", "labelid",
+    "labelname", "categoryid", "predictionstring",
+)  # fmt: skip
+SPLIT_COLUMNS = ("split", "set", "subset", "partition", "dataset")
+_NEVER_CLASSES = {
+    *IMAGE_COLUMNS, *SPLIT_COLUMNS, "", "unnamed0", "index", "indexlevel0", "key", "url", "text", "caption", "prompt",
+    "description", "note", "notes", "width", "height",
+}  # fmt: skip
+# With more rows than this, a column in which no value repeats holds captions or ids.
+_MOST_CLASSES_OF_ONE = 20
+
+
+class NoLabelColumn(UserError):
+    """A table in which no column is named or marked as the class, and no single one is left."""
+
+
+def loosely(column: str) -> str:
+    return re.sub(r"[\W_]", "", column.lower())
+
+
+def column_among(columns: Sequence[str], wanted: Sequence[str]) -> str | None:
+    """The column that has the earliest of the wanted names."""
+    return next((column for name in wanted for column in columns if loosely(column) == name), None)
+
+
+def asked_column(columns: Sequence[str], asked: str, flag: str, where: object) -> str:
+    if (found := asked if asked in columns else column_among(columns, [loosely(asked)])) is None:
+        raise UserError(
+            f"{where} has no column '{asked}' for {flag}.{suggestion(asked, columns)} It has {_listed(columns)}."
+        )
+    return found
+
+
+def _listed(columns: Sequence[str]) -> str:
+    return ", ".join(f"'{column}'" for column in columns) or "no other"
+
+
+def _group_alike(first: Sequence[Any], second: Sequence[Any]) -> bool:
+    pairs = set(zip(map(str, first), map(str, second), strict=True))
+    return len(pairs) == len({one for one, _ in pairs}) == len({other for _, other in pairs})
+
+
+def label_column(fields: Fields, asked: str | None, marked: Sequence[str], where: object, by_elimination: bool) -> str:
+    """The column that the user asked for; else one that is named as the class; else the one that is marked so.
+
+    Args:
+        marked: The columns that the container itself marks as classes, such as parquet's ClassLabel columns.
+        by_elimination: Whether a column that is neither may be taken when it is the only one left.
+    """
+    columns = list(fields)
+    if asked:
+        return asked_column(columns, asked, "--label-column", where)
+    if named := column_among(columns, LABEL_COLUMNS):
+        rivals = [each for each in columns if loosely(each) in LABEL_COLUMNS or each in marked]
+        differing = [each for each in rivals if each != named and not _group_alike(fields[each], fields[named])]
+        if differing:
+            log.warning(
+                "The classes of %s come from '%s'. --label-column would take %s.", where, named, _listed(differing)
+            )
+        return named
+    candidates = list(marked) or [
+        column
+        for column, values in fields.items()
+        if loosely(column) not in _NEVER_CLASSES
+        and not _MOST_CLASSES_OF_ONE < len(values) == len(set(map(str, values)))
+    ]
+    if len(candidates) == 1 and (marked or by_elimination):
+        return candidates[0]
+    raise NoLabelColumn(
+        f"{where} does not say which column holds the classes. It has {_listed(candidates or columns)}. Name one with "
+        "--label-column, or pass --labels none to go without."
+    )

@@ -1,0 +1,97 @@
+"""Finds the shards that a pattern names, and holds them to being one whole split of one set."""
+
+import filecmp
+import glob
+import hashlib
+import re
+from collections import defaultdict
+from pathlib import Path
+
+from braceexpand import braceexpand
+
+from vca_gen.data.members import archive_stem
+from vca_gen.runtime.errors import UserError
+
+_SPLIT = re.compile(r"(?<![a-z])(train|validation|valid|val|test)(?![a-z])")
+_COUNTED = re.compile(r"(.*?)(\d+)-of-(\d+)")
+_SERIAL = re.compile(r"(|.*[-_.])(\d{3,})")
+_COPY = re.compile(r"(.*?)( ?\(\d+\)|( -)? copy( \d+| \(\d+\))?)", re.I)
+_BYTES_COMPARED = 2**16
+
+
+def matching(path: Path) -> list[Path]:
+    """The files that a pattern such as data/train-* or shard-{000..003}.tar stands for."""
+    if path.exists() or not re.search(r"[*?\[{]", str(path)):
+        return []
+    try:
+        found = {pattern: sorted(glob.glob(pattern)) for pattern in braceexpand(str(path), escape=False)}
+    except ValueError:  # Its braces do not pair up, so it is only a name.
+        return []
+    if any(found.values()) and (lacking := [pattern for pattern, names in found.items() if not names]):
+        raise UserError(f"{path} names {lacking[0]}, which does not exist.")
+    return sorted({Path(name) for names in found.values() for name in names}, key=str)
+
+
+def of_one_split(root: Path, shards: list[Path], asked: str | None) -> tuple[list[Path], bool]:
+    """The shards of the asked split or of the only one, and whether their names tell of splits at all."""
+    # Only what lies below the root can name a split.
+    names = [
+        str(path.relative_to(root)) if path.is_relative_to(root) and path != root else path.name for path in shards
+    ]
+    matches = [_SPLIT.search(name.lower()) for name in names]
+    splits = {
+        match[1]: name[: match.end()] for name, match in reversed(list(zip(names, matches, strict=True))) if match
+    }
+    if asked and splits:
+        if asked.lower() not in splits:
+            raise UserError(f"{root} has no split '{asked}'. It has {', '.join(sorted(splits))}.")
+        return [path for path, match in zip(shards, matches, strict=True) if match and match[1] == asked.lower()], True
+    if len(splits) > 1:
+        example = (root if root.is_dir() else root.parent) / (splits.get("train") or next(iter(splits.values())))
+        pattern = f"{example}" if example.is_dir() else f"{example}*"
+        raise UserError(
+            f"{root} holds the splits {', '.join(sorted(splits))}. Give one with --split, or in quotes, such as "
+            f"'{pattern}'."
+        )
+    return shards, False
+
+
+def _ends_of(path: Path) -> tuple[int, bytes]:
+    with path.open("rb") as file:
+        size, start = path.stat().st_size, file.read(_BYTES_COMPARED)
+        file.seek(max(0, size - _BYTES_COMPARED))
+        return size, hashlib.sha256(start + file.read()).digest()
+
+
+def refuse_copies(shards: list[Path]) -> None:
+    """A shard that was downloaded twice would count twice."""
+    by_name, by_content = {(path.parent, archive_stem(path)): path for path in shards}, dict[object, Path]()
+    for path in sorted(shards, key=lambda each: len(each.name)):
+        copied = _COPY.fullmatch(archive_stem(path))
+        original = by_name.get((path.parent, copied[1])) if copied and _COUNTED.fullmatch(copied[1]) else None
+        twin = by_content.setdefault(_ends_of(path), path)
+        if original := original or (twin if twin != path and filecmp.cmp(twin, path, shallow=False) else None):
+            raise UserError(f"{path} is a second copy of {original.name}. Remove one of them.")
+
+
+def refuse_gaps(shards: list[Path]) -> None:
+    """Shards that are numbered from 0, or that say how many they are, must all be there."""
+    series: dict[tuple[Path, str, str], dict[int, str]] = defaultdict(dict)
+    for path in shards:
+        stem = archive_stem(path)
+        if match := _COUNTED.match(stem) or _SERIAL.fullmatch(stem):
+            total = match[3] if match.re is _COUNTED else ""
+            series[path.parent, match[1], total][int(match[2])] = match[2]
+    for (folder, prefix, total), numbers in series.items():
+        digits = numbers[first := min(numbers)]
+        if total:
+            start = int(first > 0 and int(total) in numbers)  # Some tools count from 1.
+            expected = range(start, start + int(total))
+        else:
+            expected = range(first, max(numbers) if digits.startswith("0") else first)
+        if lacking := [number for number in expected if number not in numbers]:
+            name = f"{prefix}{lacking[0]:0{len(digits)}d}" + f"-of-{total}" * bool(total)
+            raise UserError(
+                f"{folder} lacks {len(lacking)} shard(s), such as {name}. Download the rest. To read only some on "
+                "purpose, list their numbers in braces, as in 'train-{00000..00003}*'."
+            )

@@ -1,0 +1,81 @@
+"""The fields that a folder or an archive holds beside its images: a standard label file, or a sidecar for each."""
+
+import json
+import os
+import re
+from collections.abc import Collection, Sequence
+from typing import Any
+
+from vca_gen.data.label_files import read_table
+from vca_gen.data.label_values import Labelling
+from vca_gen.data.labelling import Catalogue, Stated, decide_classes
+from vca_gen.data.layouts import sample_key, shared_folder
+from vca_gen.data.members import Members
+from vca_gen.data.source import ReadConfig
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.progress import Progress
+
+_STANDARD_FILES = ("dataset.json", "metadata.csv", "metadata.jsonl", "metadata.parquet")
+_LABEL_FILE = re.compile(r".*\.(csv|tsv|jsonl)|.*(label|class|annotation|ground_truth).*\.(txt|json)", re.I)
+
+
+def _sidecars(members: Members, images: Sequence[str], others: Collection[str], ending: str) -> list[bytes]:
+    contents = []
+    for image in Progress(images, desc=f"reading {ending} files", unit=" files", delay=2, leave=False):
+        names = (os.path.splitext(image)[0] + ending, sample_key(image) + ending)
+        if (name := next((name for name in names if name in others), None)) is None:
+            raise UserError(f"{members.root / image} has no {ending} file beside it, as the other images have.")
+        contents.append(members.read(name))
+    return contents
+
+
+def _json_fields(contents: list[bytes], images: Sequence[str], members: Members) -> dict[str, list[Any]]:
+    fields: dict[str, list[Any]] = {}
+    for index, content in enumerate(contents):
+        try:
+            record = dict(json.loads(content))
+        except (ValueError, TypeError):
+            raise UserError(f"The .json file beside {members.root / images[index]} is not a JSON object.") from None
+        for key, value in record.items():
+            fields.setdefault(key, [None] * len(contents))[index] = value
+    return fields
+
+
+def catalogue_of(members: Members, images: Sequence[str], others: Collection[str], config: ReadConfig) -> Catalogue:
+    """`images` and `others` are the names of the members that are images, and of those that are not."""
+    # A label file lies in the folder that holds all of the images, or above it.
+    shared = shared_folder(images).split("/")[:-1]
+    folders = ["".join(f"{part}/" for part in shared[:depth]) for depth in range(len(shared) + 1)]
+    folders += [f"{folders[-1]}{config.split}/"] if config.split else []
+    beside = [name for name in others if name[: name.rfind("/") + 1] in folders]
+    known = set(others)
+
+    def stated(has_class_folders: bool) -> Stated | None:
+        if name := next((name for each in _STANDARD_FILES for name in beside if os.path.basename(name) == each), None):
+            where, ending = members.root / name, os.path.splitext(name)[1]
+            return Stated(where, read_table(members.read(name), ending, where, images, config.image_column))
+        has_json = any(sample_key(image) + ".json" in known for image in images)
+        if any(name.endswith(".cls") for name in others) and not (
+            has_json and config.label_column not in (None, "cls")
+        ):
+            labels = [content.decode(errors="replace") for content in _sidecars(members, images, known, ".cls")]
+            return Stated(members.root, {"cls": labels})
+        if (
+            has_json
+            and not has_class_folders
+            and all(sample_key(image) + ".json" in known for image in images[:: len(images) // 8 + 1])
+        ):
+            fields = _json_fields(_sidecars(members, images, known, ".json"), images, members)
+            return Stated(members.root / "*.json", fields, beats_folders=False)
+        return None
+
+    possible = next((name for name in beside if _LABEL_FILE.fullmatch(os.path.basename(name))), None)
+    return Catalogue(members.root, images, known, members.tops_are_archives, stated, possible)
+
+
+def stated_labels(
+    members: Members, images: Sequence[str], others: Sequence[str], asked: str | None
+) -> Labelling | None:
+    """The classes that a label file or sidecars give. None where they come from the folders."""
+    decision = decide_classes(catalogue_of(members, images, others, ReadConfig()), ReadConfig(), asked)
+    return None if decision.by_folders else decision.labelling
