@@ -6,9 +6,9 @@ import pytest
 import torch
 from helpers import train, write_images
 
-from vca_gen.attention import registry
-from vca_gen.diffusion import objective
+import vca_gen.api.jobs  # noqa: F401 (it makes every registry)
 from vca_gen.runtime import plugins
+from vca_gen.runtime.registry import REGISTRIES
 
 # One thread each, since the suite runs a worker a core, and subprocesses must round as this one does.
 torch.set_num_threads(1)
@@ -31,7 +31,7 @@ def scratch_directory(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def own_registries():
     """What a test's plugin registers leaves with the test."""
-    tables = [registry._MIXERS, objective._OBJECTIVES, plugins._LOADED]
+    tables = [*REGISTRIES.values(), *(each.plugins for each in REGISTRIES.values()), plugins._LOADED]
     before = [dict(table) for table in tables]
     yield
     for table, entries in zip(tables, before, strict=True):

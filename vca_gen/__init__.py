@@ -15,6 +15,12 @@ _MODULES = {
     "attention.registry": ("Site", "list_attentions", "register_attention"),
     "attention.swap": ("swap_attention",),
     "attention.vca": ("VisualContrastAttention",),
+    "data.autoencoder": ("AutoencoderSite", "register_autoencoder"),
+    "data.codec": ("Autoencoder",),
+    "diffusion.guidance": ("register_guidance",),
+    "diffusion.samplers": ("register_sampler",),
+    "metrics.features": ("register_features",),
+    "models.network": ("BackboneSite", "register_backbone"),
     "data.dataset": ("Dataset",),
     "diffusion.base": ("Batch", "Objective"),
     "diffusion.ddpm": ("DiffusionObjective",),
@@ -25,7 +31,7 @@ _MODULES = {
     "metrics.frechet": ("Gaussian", "frechet_distance"),
     "metrics.inception_score": ("inception_score",),
     "metrics.manifolds": ("precision_and_recall",),
-    "models.backbone": ("create_model",),
+    "models.backbone": ("Backbone", "create_model"),
     "ops.backend": ("set_backend",),
     "runtime.errors": ("UserError",),
     "runtime.settings": ("Settings",),
@@ -52,17 +58,23 @@ if TYPE_CHECKING:
     from vca_gen.attention.registry import Site, list_attentions, register_attention
     from vca_gen.attention.swap import swap_attention
     from vca_gen.attention.vca import VisualContrastAttention
+    from vca_gen.data.autoencoder import AutoencoderSite, register_autoencoder
+    from vca_gen.data.codec import Autoencoder
     from vca_gen.data.dataset import Dataset
     from vca_gen.diffusion.base import Batch, Objective
     from vca_gen.diffusion.ddpm import DiffusionObjective
     from vca_gen.diffusion.flow import FlowConfig, FlowObjective
+    from vca_gen.diffusion.guidance import register_guidance
     from vca_gen.diffusion.objective import ObjectiveSite, list_objectives, register_objective
+    from vca_gen.diffusion.samplers import register_sampler
     from vca_gen.diffusion.sampling import solve
     from vca_gen.generation.pipeline import Pipeline
+    from vca_gen.metrics.features import register_features
     from vca_gen.metrics.frechet import Gaussian, frechet_distance
     from vca_gen.metrics.inception_score import inception_score
     from vca_gen.metrics.manifolds import precision_and_recall
-    from vca_gen.models.backbone import create_model
+    from vca_gen.models.backbone import Backbone, create_model
+    from vca_gen.models.network import BackboneSite, register_backbone
     from vca_gen.ops.backend import set_backend
     from vca_gen.runtime.errors import UserError
     from vca_gen.runtime.settings import Settings

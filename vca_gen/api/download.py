@@ -12,7 +12,7 @@ from vca_gen.data.autoencoder import PIXELS, load_autoencoder, vae_source
 from vca_gen.data.latent_cache import MANIFEST, Manifest, is_cache
 from vca_gen.evaluation.config import EvaluateConfig
 from vca_gen.evaluation.reference import locate
-from vca_gen.metrics.features import INCEPTION_WEIGHTS, ExtractorFiles, FeatureSet, load_dinov2
+from vca_gen.metrics.features import INCEPTION_WEIGHTS, ExtractorFiles, load_dinov2
 from vca_gen.models.config import ModelConfig, ModelName, model_changes, shape_of
 from vca_gen.recipes.config import RecipeConfig
 from vca_gen.runtime.config_files import settings_from_file
@@ -39,7 +39,7 @@ class DownloadConfig(ExtractorFiles):
     """A latent cache, which names its own VAE."""
     align_teacher: str | None = None
     """As for train."""
-    features: Annotated[list[FeatureSet], BeforeValidator(as_items)] = []
+    features: Annotated[list[str], BeforeValidator(as_items)] = []
     """The feature extractors. By default inception, where there is a reference."""
     ref: Names = []
     """Such as imagenet256."""

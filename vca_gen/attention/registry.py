@@ -58,11 +58,6 @@ def list_attentions() -> list[str]:
     return sorted(_MIXERS)
 
 
-def plugins_of_mixers(pattern: str) -> list[str]:
-    """The plugins that registered the mixers of a pattern such as `vca,mine`."""
-    return [_MIXERS.plugins[name] for name in pattern.split(",") if name in _MIXERS.plugins]
-
-
 def mixer_names(pattern: Any) -> Any:
     """A pattern such as `VCA, softmax` as the registry spells it."""
     if not isinstance(pattern, str | list | tuple):

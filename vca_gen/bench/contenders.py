@@ -16,8 +16,8 @@ from vca_gen.bench.timing import Work
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.objective import Objective, objective_for
 from vca_gen.generation.denoiser import Denoiser
-from vca_gen.models.backbone import Backbone
 from vca_gen.models.config import ModelConfig
+from vca_gen.models.network import build_network
 from vca_gen.ops.backend import Backend, set_backend, why_no_kernels
 from vca_gen.recipes.config import ObjectivePlan
 from vca_gen.runtime.graphs import Graphed
@@ -89,7 +89,7 @@ class _DiffusersDiT(nn.Module):
 
 def _model(contender: Contender, config: ModelConfig, device: torch.device, compiled: bool = False) -> Any:
     with device:
-        model = _DiffusersDiT(config, compiled) if contender == "diffusers" else Backbone(config)
+        model = _DiffusersDiT(config, compiled) if contender == "diffusers" else build_network(config)
     set_backend(model, "reference")
     return model.to(device)
 

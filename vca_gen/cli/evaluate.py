@@ -13,7 +13,7 @@ _GROUPS = {
     "Most scores need only these": "ckpt samples ref config features num_fid_samples out",
     "The protocol, and sweeps": "cfg_scale seed labels all_checkpoints inception_score_order",
     "Images in and out": "sample_dir save_npz image_size exif_rotate skip_broken split image_column label_column",
-    "The feature extractors": "inception_weights dinov2_model",
+    "The feature extractors": "inception_weights dinov2_model features_options",
 } | DRAWING_GROUPS
 
 

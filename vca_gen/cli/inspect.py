@@ -55,9 +55,13 @@ def without_training_only(values: dict[str, Any], settings: type[Settings]) -> d
 
 def _costs(config: ModelConfig) -> str:
     model = empty_model(config)
-    total, mixers = parameter_count(model), sum(parameter_count(block.get_submodule("attn")) for block in model.blocks)
+    total, mixers = (
+        parameter_count(model),
+        sum(parameter_count(block.get_submodule("attn")) for block in getattr(model, "blocks", ())),
+    )
     rows = [
-        ("attention", config.attention),
+        ("backbone", config.backbone),
+        ("attention", config.attention if mixers else "its own"),
         (
             "input",
             f"{config.in_channels} x {config.input_size[0]} x {config.input_size[1]}, {config.num_classes} classes",

@@ -14,7 +14,7 @@ from vca_gen.runtime.settings import Settings, alternatives, flag
 
 _EVERY_VERB_S = {
     "config": "A YAML file of these same settings, or a name from vca-gen configs. Flags beat it. May repeat.",
-    "plugin": "A module or .py file that registers a mixer, an objective or an optimiser. May repeat.",
+    "plugin": "A module or .py file that registers parts of your own, such as a mixer or a sampler. May repeat.",
 }
 
 

@@ -11,7 +11,8 @@ _HINTS["--resume"] = _HINTS["--ckpt"]
 GROUPS = {
     "Most runs need only these": "data_path run_dir config model max_steps epochs global_batch_size "
     "image_size vae dry_run",
-    "The model": "attention attention_options model_options init_from family num_heads latent_stats",
+    "The model": "attention attention_options model_options backbone backbone_options "
+    "init_from family num_heads latent_stats",
     "Reading the data": "labels label_column image_column split channels flip exif_rotate skip_broken num_workers "
     "decode_workers vae_precision num_classes cache_source normalise_latents",
     "The optimiser": "lr lr_by_width optimizer lr_schedule warmup_steps decay_steps min_lr_ratio betas weight_decay "
@@ -23,7 +24,7 @@ GROUPS = {
     "Saving and resuming": "results_dir ckpt_every save_every_minutes max_skipped_steps allow_changed",
     "Watching the run": "log_every sample_every cfg_scale preview_steps val_path val_labels val_split "
     "val_share val_every val_samples score_ref "
-    "score_every score_samples features inception_weights dinov2_model tensorboard wandb",
+    "score_every score_samples features inception_weights dinov2_model features_options tensorboard wandb",
     "Speed and memory": "precision micro_batch_size activation_checkpointing compile backend cuda_graph",
 }
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
-from vca_gen.metrics.features import METRIC_NAMES
+from vca_gen.metrics.features import is_distance
 from vca_gen.runtime.graphs import CALLS_UNTIL_STEADY
 from vca_gen.training.run_folder import read_starts
 from vca_gen.training.tracking import read_metrics
@@ -36,7 +36,7 @@ def distance_over_time(run: Path) -> Curve:
     warm_ups = {0, *changes_of_work, *(start["step"] for start in read_starts(run))}
     times = seconds_at_each(lines, fixed["global_batch_size"], warm_ups)
     # The key holds the features and the number of samples, and scores that differ in either do not compare.
-    key = next((key for line in lines for key in line if key.rpartition("_")[0] in METRIC_NAMES.values()), "")
+    key = next((key for line in lines for key in line if is_distance(key.rpartition("_")[0])), "")
     return [(seconds, line[key]) for seconds, line in zip(times, lines, strict=True) if key in line]
 
 

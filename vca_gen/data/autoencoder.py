@@ -1,6 +1,9 @@
-"""Picks the autoencoder that --vae names. A new kind is a subclass of `Autoencoder`, and an entry here."""
+"""The autoencoders that --vae names."""
 
-from vca_gen.data.codec import Autoencoder, PlainPixels
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from vca_gen.data.codec import Autoencoder, PlainPixels, Scaling
 from vca_gen.data.kl_vae import VAE, ScalingChoice
 from vca_gen.data.vae_names import (
     PIXELS,
@@ -14,11 +17,42 @@ from vca_gen.data.vae_names import (
 )
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.precision import Precision
+from vca_gen.runtime.registry import Builder, NoOptions, Registry
 
 __all__ = [
     "PIXELS", "SD_CHANNELS", "SD_SCALE", "SD_STRIDE", "SD_VAES", "VAE", "Autoencoder", "latent_shape",
     "load_autoencoder", "vae_source",
 ]  # fmt: skip
+
+
+AUTOENCODERS = Registry("autoencoder")
+_BY_PATH_OR_HUB_ID = "diffusers"
+
+
+@dataclass(frozen=True)
+class AutoencoderSite:
+    """What the job asks of an autoencoder."""
+
+    source: str
+    """What --vae named."""
+    image_channels: int
+    precision: Precision
+    scaling: ScalingChoice
+    """The scaling that a model or a cache has recorded for its latents."""
+
+
+def register_autoencoder(name: str) -> Callable[[Builder], Builder]:
+    """A decorator for a class or function that takes (site, options) and gives an `Autoencoder`. It has no options of
+    its own, since a cache or a model records only its name.
+
+    Args:
+        name: What `--vae` calls it.
+    """
+    return AUTOENCODERS.register(name, NoOptions)
+
+
+register_autoencoder(PIXELS)(lambda site, _options: PlainPixels(site.image_channels))
+register_autoencoder(_BY_PATH_OR_HUB_ID)(lambda site, _options: VAE(site.source, site.precision, site.scaling))
 
 
 def load_autoencoder(
@@ -30,7 +64,14 @@ def load_autoencoder(
             "This model was trained with a VAE of its own, which is not in diffusers' format in its file. Pass that "
             "VAE as --vae. REPA-E publishes its tuned ones on the hub, such as REPA-E/e2e-sdvae-hf."
         )
-    return PlainPixels(pixel_channels) if source == PIXELS else VAE(source, precision, scaling)
+    builder, options = AUTOENCODERS[source if source in AUTOENCODERS else _BY_PATH_OR_HUB_ID]
+    autoencoder = builder(AutoencoderSite(source, pixel_channels, precision, scaling), options())
+    autoencoder.source = source
+    if not hasattr(autoencoder, "scale"):
+        autoencoder.shift, autoencoder.scale = [0.0] * autoencoder.channels, [1.0] * autoencoder.channels
+    if isinstance(scaling, Scaling) and source != PIXELS and autoencoder.scaling != scaling:
+        raise UserError(f"These latents are scaled by channel, and --vae {source} does not follow site.scaling.")
+    return autoencoder
 
 
 def latent_shape(name: str, pixel_channels: int = 3) -> tuple[int, int]:

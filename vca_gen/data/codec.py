@@ -9,6 +9,8 @@ from torch import Tensor
 from vca_gen.data.images import to_bytes
 from vca_gen.data.vae_names import PIXELS
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.files import digest_of
+from vca_gen.runtime.registry import digests_behind
 from vca_gen.runtime.tensor_files import read_foreign_file
 
 
@@ -39,13 +41,17 @@ def read_scaling(path: Path, channels: int) -> Scaling:
 
 
 class Autoencoder:
-    """Turns uint8 images into the normalised latents that a model sees, and back."""
+    """Turns uint8 images into the normalised latents that a model sees, and back.
+
+    A subclass sets `stride`, `channels` and `image_channels`, and writes `moments` and `decode`, which must follow
+    their input to its device.
+    """
 
     source: str
     """What `load_autoencoder` takes to give it again."""
     stride: int
     channels: int
-    image_channels: int
+    image_channels: int = 3
     shift: list[float]
     scale: list[float]
     """For each channel: a model sees (latent - shift) * scale."""
@@ -57,8 +63,8 @@ class Autoencoder:
         return super().__new__(PlainPixels if cls is Autoencoder else cls)
 
     def fingerprint(self) -> str:
-        """Equal for two autoencoders whose latents are the same."""
-        raise NotImplementedError
+        """Equal for two autoencoders whose latents are the same. By default it is of the plugin's source."""
+        return f"encoder {digest_of([self.source, digests_behind([f'autoencoder {self.source}'])])[:12]}"
 
     def has_encoder(self, fingerprint: str | None) -> bool:
         """Whether latents of that fingerprint came from this encoder, however they are scaled now. None may have."""
@@ -69,10 +75,12 @@ class Autoencoder:
         return {"source": self.source}
 
     def moments(self, images: Tensor) -> Tensor:
-        """The posterior's mean and then its standard deviation, joined along the channels."""
+        """From uint8 (batch, channels, height, width) to the posterior's mean and then its standard deviation, joined
+        along the channels. An autoencoder that draws nothing gives a deviation of zero."""
         raise NotImplementedError
 
     def decode(self, latents: Tensor) -> Tensor:
+        """From (batch, channels, height / stride, width / stride) to uint8 images."""
         raise NotImplementedError
 
     def latent_side(self, image_size: int) -> int:

@@ -131,6 +131,6 @@ def _load_network(source: str) -> Any:
         raise UserError(
             f"Could not load the VAE '{source}'. It needs config.json and diffusion_pytorch_model.safetensors: put "
             "both in a folder and pass --vae FOLDER, name the hub's subfolder as in OWNER/MODEL/vae, or work in pixels "
-            f"with --vae none. ({first_line(error)[:200]})"
+            f"with --vae none. One that a plugin registers needs its --plugin. ({first_line(error)[:200]})"
         ) from None
     return network.eval().requires_grad_(False).to(memory_format=torch.channels_last)

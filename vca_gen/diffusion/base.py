@@ -67,6 +67,11 @@ class Objective(nn.Module):
         """
         return {}
 
+    def sampling(self) -> dict[str, Any]:
+        """How a model trained under this objective is sampled by default, which its card records: `cfg_scale`, and any
+        fields of `SamplerConfig`, such as `sampler` and `num_sampling_steps`."""
+        return {}
+
     def wants_images(self, step: int) -> bool:
         """Whether `look_at` is to be called in this step."""
         return False

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from typing import Annotated, Literal
 
 import torch
@@ -24,7 +24,6 @@ from vca_gen.runtime.settings import Settings
 
 # A function of the state and the time: a network's output, a velocity or an SDE's drift.
 TimedFunction = Callable[[Tensor, float], Tensor]
-Drift = TimedFunction  # Its name in the first release.
 DiffusionForm = Literal["constant", "sbdm", "sigma", "linear", "decreasing", "increasing-decreasing"]
 _SINGULAR_MARGIN = 1e-3
 
@@ -83,11 +82,15 @@ class FlowField:
         }[solver.diffusion_form]
 
 
-def _intervals(start: float, end: float, count: int, shift: float) -> Iterable[tuple[float, float]]:
-    times = torch.linspace(start, end, count + 1, dtype=torch.float64)
-    if shift != 1:
-        times = start + (end - start) * shifted(torch.linspace(0, 1, count + 1, dtype=torch.float64), shift)
-    return itertools.pairwise(times.tolist())
+def _times_between(start: float, end: float, count: int, shift: float) -> list[float]:
+    if shift == 1:
+        return torch.linspace(start, end, count + 1, dtype=torch.float64).tolist()
+    return (start + (end - start) * shifted(torch.linspace(0, 1, count + 1, dtype=torch.float64), shift)).tolist()
+
+
+def sampling_times(flow: FlowConfig, steps: int) -> list[float]:
+    """The ends of that many steps from noise to data, under the flow's time shift and clear of its singular ends."""
+    return _times_between(*flow.time_range(flow.sample_eps, vp_default=_SINGULAR_MARGIN), steps, flow.time_shift)
 
 
 def _advance(drift: TimedFunction, x: Tensor, now: float, then: float, heun: bool) -> Tensor:
@@ -95,6 +98,13 @@ def _advance(drift: TimedFunction, x: Tensor, now: float, then: float, heun: boo
     if heun:
         slope = (slope + drift(x + (then - now) * slope, then)) / 2
     return x + (then - now) * slope
+
+
+def take_steps(field: FlowField, x: Tensor, times: Sequence[float], heun: bool) -> Tensor:
+    """Euler's method or Heun's, through those times."""
+    for now, then in itertools.pairwise(times):
+        x = _advance(field.velocity, x, now, then, heun)
+    return x
 
 
 def solve_ode(field: FlowField, x: Tensor, method: str, steps: int, solver: SolverConfig) -> Tensor:
@@ -113,9 +123,7 @@ def solve_ode(field: FlowField, x: Tensor, method: str, steps: int, solver: Solv
             rtol=solver.rtol,
             options={"step_t": times[1:], "dtype": times.dtype},
         )[-1]
-    for now, then in _intervals(start, end, steps, field.config.time_shift):
-        x = _advance(field.velocity, x, now, then, heun=method == "heun")
-    return x
+    return take_steps(field, x, sampling_times(field.config, steps), heun=method == "heun")
 
 
 def solve_sde(
@@ -138,7 +146,7 @@ def solve_sde(
         velocity, score = field.velocity_and_score(state, t)
         return velocity + field.diffusion(t, solver) * score
 
-    for now, then in _intervals(start, end, steps - has_last_step, flow.time_shift):
+    for now, then in itertools.pairwise(_times_between(start, end, steps - has_last_step, flow.time_shift)):
         kick = math.sqrt(2 * field.diffusion(now, solver) * (then - now)) * draw()
         x = _advance(drift, x + kick, now, then, heun=True) if heun else _advance(drift, x, now, then, False) + kick
     if not has_last_step:

@@ -49,7 +49,7 @@ def list_objectives() -> list[str]:
 
 def objective_options(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """Every option spelt out, so that a later change of defaults cannot alter a run."""
-    return _OBJECTIVES[name][1].parse(given).model_dump(mode="json")
+    return _OBJECTIVES.options_of(name, given)
 
 
 def create_objective(name: str, family: str, site: ObjectiveSite, options: Mapping[str, Any]) -> Objective:

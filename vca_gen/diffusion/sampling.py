@@ -7,41 +7,57 @@ import torch
 from pydantic import BeforeValidator, Field, field_validator
 from torch import Tensor
 
-from vca_gen.diffusion.ddpm import DiffusionObjective, sample_chain
 from vca_gen.diffusion.flow import AnyCase, FlowConfig
-from vca_gen.diffusion.flow_solvers import FlowField, SolverConfig, TimedFunction, solve_ode, solve_sde
-from vca_gen.diffusion.multistep import MULTISTEP, solve_diffusion, solve_flow
-from vca_gen.diffusion.objective import FAMILIES, has_flow
+from vca_gen.diffusion.flow_solvers import SolverConfig, TimedFunction, sampling_times
+from vca_gen.diffusion.guidance import GUIDANCE
+from vca_gen.diffusion.objective import FAMILIES
+from vca_gen.diffusion.samplers import REGISTRY, Velocity, traits_of
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.limits import SamplingSteps
 from vca_gen.runtime.settings import as_items
 
 Network = Callable[[Tensor, Tensor, Tensor], Tensor]
-Sampler = Literal["ddpm", "ddim", "euler", "heun", "dopri5", "sde", "sde_heun", "dpmpp", "unipc"]
 Share = Annotated[float, Field(ge=0, le=1)]
 SAMPLERS = {family: objective.samplers for family, objective in FAMILIES.items()}
-_SAMPLERS_WITH_OPTION: dict[str, tuple[str, ...]] = {
-    "eta": ("ddim",),
-    "clip_denoised": DiffusionObjective.samplers,
-    **dict.fromkeys(("atol", "rtol"), ("dopri5",)),
-    **dict.fromkeys(("diffusion_form", "diffusion_norm", "last_step", "last_step_size"), ("sde", "sde_heun")),
-}
+"""Our own, for each family. The first is the default."""
 
 
 class SamplerConfig(SolverConfig):
-    sampler: Annotated[Sampler, AnyCase] | None = None
+    sampler: str | None = None
     """DiT: ddpm (default) or ddim. SiT: heun (default), euler, dopri5, sde or sde_heun. Both: dpmpp or unipc, in some
-    20 steps."""
+    20 steps. A plugin may add others."""
+    sampler_options: dict[str, Any] = {}
+    """The options of a plugin's sampler, as name=value."""
     num_sampling_steps: SamplingSteps = 250
     """The number of solver steps. Heun calls the network twice in each, and dopri5 picks its own number."""
     cfg_channels: Annotated[Literal["all", "3"], AnyCase] = "all"
     """Guide every channel, or the first three as the original scripts do."""
+    guidance: str = "cfg"
+    """The rule of guidance, whose strength is --cfg-scale. A plugin may add others."""
+    guidance_options: dict[str, Any] = {}
+    """That rule's options, as name=value."""
     guidance_interval: Annotated[tuple[Share, Share], BeforeValidator(as_items)] = (0.0, 1.0)
     """Guide only between these noise levels: 0 is clean and 1 is pure noise."""
     eta: Share = 0.0
     """DDIM: how much fresh noise each step adds."""
     clip_denoised: bool | None = None
     """DiT: clamp each estimate of the data to [-1, 1]. By default on for pixels and off for latents."""
+
+    @field_validator("sampler")
+    @classmethod
+    def _as_registered(cls, name: str | None) -> str | None:
+        if name is None or name in REGISTRY:
+            return name
+        known = {each.lower().replace("-", "_"): each for each in REGISTRY}
+        traits_of(name := known.get(name.lower().replace("-", "_"), name))  # It raises for an unknown one.
+        return name
+
+    @field_validator("guidance", mode="before")
+    @classmethod
+    def _a_rule_and_no_scale(cls, name: Any) -> Any:
+        if str(name).replace(".", "").isdecimal():
+            raise ValueError("it names a rule. Did you mean --cfg-scale?")
+        return GUIDANCE[name] and name
 
     @field_validator("guidance_interval")
     @classmethod
@@ -53,23 +69,30 @@ class SamplerConfig(SolverConfig):
     def resolved(self, family: str, in_pixels: bool) -> "SamplerConfig":
         """These settings alone, checked against the model and with its defaults filled in."""
         sampler = self.sampler or SAMPLERS[family][0]
-        if sampler not in SAMPLERS[family]:
+        if family not in traits_of(sampler).families:
             raise UserError(f"--sampler {sampler} is not for a {family} model. Use {', '.join(SAMPLERS[family])}.")
         FAMILIES[family].check_sampling_steps(self.num_sampling_steps)
         clip = (in_pixels and FAMILIES[family].clips_pixels) if self.clip_denoised is None else self.clip_denoised
         filled: dict[str, Any] = {"sampler": sampler, "clip_denoised": clip}
+        filled["guidance_options"] = GUIDANCE.options_of(self.guidance, self.guidance_options)
+        if REGISTRY[sampler][1] is not SolverConfig:
+            filled["sampler_options"] = REGISTRY.options_of(sampler, self.sampler_options)
+        elif self.sampler_options:
+            raise UserError(f"--sampler {sampler} takes its options as flags of their own, not as --sampler-options.")
         return SamplerConfig.parse(self.part(SamplerConfig) | filled)
 
     def planned_calls(self) -> int | None:
         """Network calls for one batch, where they are known beforehand."""
-        steps, has_last_step = self.num_sampling_steps, self.last_step != "none" and self.last_step_size > 0
-        counts = {"dopri5": None, "heun": 2 * steps, "sde_heun": 2 * steps - has_last_step}
-        return counts.get(str(self.sampler), steps)
+        return traits_of(self.sampler).calls(self) if self.sampler else self.num_sampling_steps
 
-    def idle_options(self, sampler: Sampler | None) -> list[str]:
+    def idle_options(self, sampler: str | None) -> list[str]:
         """Those that were changed from their defaults, and that `sampler` does not read."""
-        changed = self.changed(SamplerConfig)
-        return [name for name, readers in _SAMPLERS_WITH_OPTION.items() if name in changed and sampler not in readers]
+        of_some = {name for each in REGISTRY for name in traits_of(each).reads}
+        return [name for name in self.changed(SamplerConfig) if name in of_some - set(traits_of(str(sampler)).reads)]
+
+    def parts(self) -> list[str]:
+        """The registered parts that these settings name, each as `kind name`."""
+        return [f"sampler {self.sampler}", f"guidance {self.guidance}"]
 
 
 def guided(
@@ -85,6 +108,7 @@ def guided(
     model's for the same class. Where guidance is off, that other output is never computed."""
     both_labels = torch.cat([labels, torch.full_like(labels, null_label)])
     low, high = config.guidance_interval
+    rule, options = GUIDANCE[config.guidance][0], GUIDANCE[config.guidance][1].parse(config.guidance_options)
 
     def field(x: Tensor, t: float) -> Tensor:
         noise_level = FAMILIES[family].noise_level(t)
@@ -95,7 +119,7 @@ def guided(
         else:
             conditional, unconditional = network(torch.cat([x, x]), x.new_full((2 * len(x),), t), both_labels).chunk(2)
         count = x.shape[1] if config.cfg_channels == "all" else min(3, x.shape[1])
-        pushed = unconditional[:, :count] + scale * (conditional[:, :count] - unconditional[:, :count])
+        pushed = rule(conditional[:, :count], unconditional[:, :count], scale, noise_level, options)
         return torch.cat([pushed, conditional[:, count:]], dim=1)
 
     return field
@@ -111,17 +135,9 @@ def integrate(
 ) -> Tensor:
     """Carries noise to data with the sampler that `config` names. `family` matters where both have that sampler."""
     assert config.sampler is not None
-    steps = config.num_sampling_steps
-    if config.sampler in MULTISTEP:
-        if has_flow(family):
-            return solve_flow(field, noise, config.sampler, steps, flow)
-        return solve_diffusion(field, noise, config.sampler, steps, bool(config.clip_denoised))
-    if config.sampler in DiffusionObjective.samplers:
-        eta = config.eta if config.sampler == "ddim" else None
-        return sample_chain(field, noise, draw, steps, eta, bool(config.clip_denoised))
-    if config.sampler.startswith("sde"):
-        return solve_sde(FlowField(field, flow), noise, draw, config.sampler == "sde_heun", steps, config)
-    return solve_ode(FlowField(field, flow), noise, config.sampler, steps, config)
+    sampler, options = REGISTRY[config.sampler]
+    own = config if options is SolverConfig else options.parse(config.sampler_options)
+    return sampler(Velocity(field, flow, draw, family), noise, sampling_times(flow, config.num_sampling_steps), own)
 
 
 @torch.no_grad()

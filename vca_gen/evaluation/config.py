@@ -8,9 +8,8 @@ from pydantic import BeforeValidator, Field, model_validator
 from vca_gen.data.source import ReadConfig
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.generation.pipeline import PipelineConfig
-from vca_gen.metrics.features import METRIC_NAMES, ExtractorFiles, FeatureSet
+from vca_gen.metrics.features import FEATURES, ExtractorFiles
 from vca_gen.runtime.limits import BatchSize, ImageSide, SampleCount
-from vca_gen.runtime.plugins import PluginConfig
 from vca_gen.runtime.settings import UserPath, as_items, as_list
 from vca_gen.weights.loading import EmaWidth
 
@@ -19,8 +18,8 @@ STANDARD_COUNT = 50_000
 
 def _as_names(value: Any) -> Any:
     names = list(dict.fromkeys(str(name).lower() for name in as_items(value)))
-    if unknown := [name for name in names if name not in METRIC_NAMES]:
-        raise ValueError(f"there are no features '{unknown[0]}'. Use {', '.join(METRIC_NAMES)}")
+    if unknown := [name for name in names if name not in FEATURES]:
+        FEATURES[unknown[0]]  # It raises, and lists those that there are.
     return names[0] if isinstance(value, str) and len(names) == 1 else names
 
 
@@ -28,7 +27,7 @@ def _as_one_or_several(value: Any) -> Any:
     return as_list(value) if isinstance(value, list | tuple) else as_list(value)[0]
 
 
-class EvaluateConfig(PluginConfig, ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
+class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     ckpt: Annotated[list[str], BeforeValidator(as_list)] = []
     """The model to sample from. Several make a sweep."""
     all_checkpoints: bool = False
@@ -37,8 +36,8 @@ class EvaluateConfig(PluginConfig, ReadConfig, ExtractorFiles, SamplerConfig, Pi
     """Images that already exist, in a folder or an .npz."""
     ref: Annotated[str | list[str], BeforeValidator(_as_one_or_several), Field(min_length=1)]
     """imagenet256, imagenet512, an .npz of statistics or images, or an image folder. Or one for each of --features."""
-    features: Annotated[FeatureSet | list[FeatureSet], BeforeValidator(_as_names)] = "inception"
-    """Any of inception (FID and the rest of ADM's suite), dinov2 and pixels, all from the same samples."""
+    features: Annotated[str | list[str], BeforeValidator(_as_names)] = "inception"
+    """Any of inception (FID and the rest of ADM's suite), dinov2, pixels and a plugin's, all from the same samples."""
     num_fid_samples: SampleCount | None = None
     """By default 50,000 from a model, and all of --samples."""
     cfg_scale: Annotated[list[float], BeforeValidator(as_items), Field(min_length=1)] = [1.0]

@@ -144,7 +144,7 @@ def evaluate(config: EvaluateConfig) -> Result:
         locate(name)
     if config.samples:
         drawing = {*SamplerConfig.model_fields, *PipelineConfig.model_fields, "cfg_scale", "seed", "labels"}
-        config.warn_of_idle(sorted(drawing - {"image_size"}), "on --samples that already exist")
+        config.warn_of_idle(sorted(drawing - {"image_size", "plugin"}), "on --samples that already exist")
     with Outputs([*config.references, config.samples, config.inception_weights, *config.ckpt]) as outputs:
         on_main(lambda: _claim_outputs(config, outputs))
         if samples := config.samples:

@@ -79,7 +79,7 @@ def _check_extractor(path: Path, recorded: dict[str, Any] | None, size: int, ext
             f"other {ours['name']} weights" if recorded["name"] == ours["name"] else f"--features {recorded['name']}"
         )
         raise UserError(f"{path} was made with {other}. Use the same, or make it again with vca-gen stats.")
-    if size != extractor.size:
+    if extractor.size not in (None, size):
         raise UserError(
             f"{path} holds statistics of {size} features{' (Inception)' * (size == Inception.size)}, but --features "
             f"{ours['name']} gives {extractor.size}. Make a reference for them with vca-gen stats."

@@ -4,15 +4,15 @@ import statistics
 from pathlib import Path
 from typing import Any
 
+from vca_gen.metrics.features import is_distance
 from vca_gen.runtime.plots import figure
 from vca_gen.runtime.tables import markdown_table
 
 Result = dict[str, Any]
-_DISTANCES = ("fid", "fd_dinov2", "fd_pixels")
 
 
 def distance_key(metrics: dict[str, float]) -> str:
-    return next(key for key in metrics if key in _DISTANCES)
+    return next(key for key in metrics if is_distance(key))
 
 
 def metric_title(key: str, protocol: dict[str, Any]) -> str:
@@ -24,9 +24,8 @@ def metric_title(key: str, protocol: dict[str, Any]) -> str:
         "fid": f"FID-{size}",
         "sfid": f"sFID-{size}",
         "fd_dinov2": f"FD-DINOv2-{size} ({extractor.get('model')})",
-        "fd_pixels": f"FD-pixels-{size}",
         "inception_score": "Inception Score",
-    }.get(key, key)
+    }.get(key, f"FD-{key[3:]}-{size}" if is_distance(key) else key)
 
 
 def mean_and_spread(values: list[float]) -> str:

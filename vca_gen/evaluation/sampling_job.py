@@ -56,10 +56,12 @@ class SamplingJob:
             "weights": pipeline.kind,
             "model": card.model.name,
             "num_heads": card.model.num_heads,
-            "plugins": sorted({*config.plugin_digests(), *pipeline.plugin_digests()}),
+            "plugins": sorted({*config.plugin_digests(), *pipeline.plugin_digests(generator.sampling)}),
             "flow": card.flow.model_dump() if has_flow(card.model.family) else None,
             "objective": card.objective_name,
             "recipe": card.recipe,
+            "backbone": card.model.backbone,
+            "backbone_options": card.model.backbone_options,
             "model_options": card.model.options(),
             "ema_width": card.ema_width,
             "guide": pipeline.guide

@@ -62,8 +62,11 @@ def score(
 ) -> tuple[dict[str, float], dict[str, str]]:
     """The metrics, and the reason for each that the reference cannot support."""
     fewest = min(count for count in (samples.count, reference.count) if count)
-    if fewest <= extractor.size:
-        log.warning("%d images are too few for %d features: the distance is biased upward.", fewest, extractor.size)
+    size = len(samples.gaussians["main"].mean)
+    if size != len(reference.gaussians["main"].mean):
+        raise UserError(f"The samples have {size} features, and the reference {len(reference.gaussians['main'].mean)}.")
+    if fewest <= size:
+        log.warning("%d images are too few for %d features: the distance is biased upward.", fewest, size)
     metrics = {extractor.metric: frechet_distance(samples.gaussians["main"], reference.gaussians["main"])}
     skipped: dict[str, str] = {}
     if samples.logits is None or samples.points is None:

@@ -16,7 +16,7 @@ from vca_gen.selfcheck.paths import FastPath, Job
 
 def repays_compiling(model: Backbone, image_calls: int, batch_size: int = 32) -> bool:
     job = Job(model=model.config, training=False, precision="auto", batch=batch_size)
-    return job.repays_checking(image_calls, model.pos_embed.device)
+    return job.repays_checking(image_calls, model.device)
 
 
 class Denoiser:
@@ -29,7 +29,7 @@ class Denoiser:
         graphed: bool = False,
         tiles: Mapping[str, str] | None = None,
     ) -> None:
-        self.device = model.pos_embed.device
+        self.device = model.device
         self.precision = resolve_precision(precision, self.device)
         self.compiled, self.graphed, self.calls = compiled, graphed, 0
         self._graphs: dict[int, Callable[..., Tensor]] = {}

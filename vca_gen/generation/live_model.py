@@ -7,7 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DataParallel, DistributedDataParallel
 
-from vca_gen.models.backbone import Backbone, empty_model
+from vca_gen.models.backbone import empty_model
+from vca_gen.models.network import Network
 from vca_gen.ops.linear import OneDnnLinear
 from vca_gen.runtime.seeds import generator_for
 
@@ -21,7 +22,7 @@ def unwrapped(model: nn.Module) -> nn.Module:
 
 def is_plain(model: nn.Module) -> bool:
     """Whether the model computes just what a new one of its config would with its weights."""
-    if type(model) is not Backbone:
+    if not isinstance(model, Network):
         return False
 
     def layers(of: nn.Module) -> list[tuple[str, type]]:
@@ -45,23 +46,22 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
 class LiveModel(nn.Module):
     """Calls the user's model where it is. It is no submodule, so moving or casting this leaves it alone."""
 
-    def __init__(self, model: nn.Module, backbone: Backbone) -> None:
+    def __init__(self, model: nn.Module, backbone: Network) -> None:
         super().__init__()
         self.config, self._held = backbone.config, (model, backbone)
 
     @property
-    def pos_embed(self) -> Tensor:
-        """It tells the device."""
-        return self._held[1].pos_embed
+    def device(self) -> torch.device:
+        return self._held[1].device
 
     def forward(self, x: Tensor, t: Tensor, labels: Tensor) -> Tensor:
         with _evaluating(model := self._held[0]):
-            return model(x.to(self.pos_embed.dtype), t, labels)
+            return model(x.to(next(model.parameters()).dtype), t, labels)
 
     @torch.no_grad()
-    def agrees_with(self, other: Backbone) -> bool:
+    def agrees_with(self, other: Network) -> bool:
         """Whether the two give the same output for noise, at several times and labels."""
-        config, device = self.config, self.pos_embed.device
+        config, device = self.config, self.device
         x = torch.randn(4, config.in_channels, *config.input_size, generator=generator_for("probe")).to(device)
         t = torch.linspace(0.05, 0.95, 4, device=device) * (999 if config.family == "DiT" else 1)
         labels = torch.linspace(0, config.num_classes - 1 + config.null_class, 4, device=device).long()

@@ -13,25 +13,25 @@ from typing import Any, Self, cast
 
 import torch
 
-from vca_gen.attention.registry import plugins_of_mixers
 from vca_gen.data.autoencoder import PIXELS, Autoencoder, load_autoencoder
 from vca_gen.data.classes import class_indices
 from vca_gen.data.kl_vae import ScalingChoice
 from vca_gen.data.vae_names import UNNAMED_VAE, is_stable_diffusion
 from vca_gen.diffusion.flow import FlowConfig
-from vca_gen.diffusion.multistep import MULTISTEP, check_multistep
+from vca_gen.diffusion.samplers import traits_of
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.generation.denoiser import Denoiser, repays_compiling
 from vca_gen.generation.generator import ImageGenerator, check_guidance, check_guide
 from vca_gen.generation.live_model import LiveModel, is_plain, unwrapped
 from vca_gen.generation.outputs import OutputType, as_output, starting_noise
 from vca_gen.models.backbone import Backbone, empty_model
+from vca_gen.models.network import Network
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.files import user_path
 from vca_gen.runtime.limits import MOST_BATCH
-from vca_gen.runtime.plugins import loaded_plugins
 from vca_gen.runtime.precision import Precision, default_device, resolve_precision, usual_torch_state
 from vca_gen.runtime.progress import Progress
+from vca_gen.runtime.registry import digests_behind, require_plugins
 from vca_gen.runtime.settings import flag
 from vca_gen.selfcheck.decide import Gather, alone, log_fallbacks, self_check
 from vca_gen.selfcheck.paths import FastPathConfig, Job
@@ -71,7 +71,7 @@ class Pipeline:
         self.card, self.source, self.kind, self.config = loaded.card, loaded.path, loaded.kind, config
         self.model = loaded.build()
         self._loaded = dataclasses.replace(loaded, tensors={})
-        self._live: Backbone | None = None
+        self._live: Network | None = None
         self._custom: LiveModel | None = None
         self._autoencoder: Autoencoder | None = None
         self.guide: Pipeline | None = None
@@ -119,7 +119,7 @@ class Pipeline:
             **options: `precision`, `compile` and the other fields of `PipelineConfig`.
         """
         model = unwrapped(model)
-        live = next((module for module in model.modules() if isinstance(module, Backbone)), None)
+        live = next((module for module in model.modules() if isinstance(module, Network)), None)
         if live is None:
             raise UserError(f"from_model takes a model from create_model or load_model, not a {type(model).__name__}.")
         if class_names is not None and len(class_names) != live.config.num_classes:
@@ -134,9 +134,7 @@ class Pipeline:
         guessed = frozenset(() if live.card and vae is None else ("vae", "image_size"))
         own, tensors = live.state_dict(), empty_model(live.config).state_dict()
         tensors = {name: own[name] if name in own else torch.zeros(each.shape) for name, each in tensors.items()}
-        pipeline = cls(LoadedWeights(card, tensors, Path("the model"), "raw", guessed), config).to(
-            live.pos_embed.device
-        )
+        pipeline = cls(LoadedWeights(card, tensors, Path("the model"), "raw", guessed), config).to(live.device)
         pipeline._live = live
         if not is_plain(model):
             pipeline._custom = LiveModel(model, live)
@@ -180,7 +178,7 @@ class Pipeline:
 
     @property
     def device(self) -> torch.device:
-        return self.model.pos_embed.device
+        return self.model.device
 
     @property
     def class_names(self) -> list[str]:
@@ -194,20 +192,22 @@ class Pipeline:
         """The settings, with those that were left out taken from the model's card where it has any."""
         given = sampling.model_dump(include=sampling.model_fields_set & SamplerConfig.model_fields.keys())
         own = {name: value for name, value in self.card.sampling.items() if name in SamplerConfig.model_fields}
+        require_plugins({} if given.get("sampler") else self.card.plugins, "sampler")
         if given.get("sampler") not in (None, own.get("sampler")):
-            own = {name: value for name, value in own.items() if name not in ("atol", "rtol")}
+            own = {name: value for name, value in own.items() if name not in ("atol", "rtol", "sampler_options")}
         return SamplerConfig.parse(own | {name: value for name, value in given.items() if value is not None})
 
-    def plugin_digests(self) -> list[str]:
-        """Of the plugins whose parts this pipeline's models are built from."""
-        loaded, own = loaded_plugins(), plugins_of_mixers(self.card.model.attention)
-        return [loaded[name] for name in own if name in loaded] + (self.guide.plugin_digests() if self.guide else [])
+    def plugin_digests(self, sampling: SamplerConfig) -> list[str]:
+        """Of the plugins whose parts draw this pipeline's pictures under those settings."""
+        parts = [*self.card.model.parts(), *(self.guide.card.model.parts() if self.guide else ())]
+        return digests_behind([*parts, *sampling.parts(), f"autoencoder {self.autoencoder.source}"])
 
     @property
     @usual_torch_state()
     def autoencoder(self) -> Autoencoder:
         if self._autoencoder is None:
             channels = self.card.model.in_channels
+            require_plugins({} if self.config.vae else self.card.plugins, "autoencoder")
             # A file that names no VAE takes all that the VAE's own config states.
             scaling: ScalingChoice = self.card.scaling or ("config" if self._names_no_vae else None)
             found = load_autoencoder(self.config.vae or self.card.vae, channels, self.config.vae_precision, scaling)
@@ -227,10 +227,9 @@ class Pipeline:
         for name in sampling.idle_options(sampler):
             log.warning("%s has no effect on --sampler %s.", flag(name), sampler)
         if set(cfg_scales) == {1}:
-            asked.warn_of_idle(["guidance_interval"], "at --cfg-scale 1")
+            asked.warn_of_idle(["guidance_interval", "guidance"], "at --cfg-scale 1")
             self.config.warn_of_idle(["guide"], "at --cfg-scale 1")
-        if sampler in MULTISTEP:
-            check_multistep(self.card.flow, sampling.num_sampling_steps)
+        traits_of(str(sampler)).check(self.card.flow, sampling.num_sampling_steps)
         for scale in cfg_scales:
             check_guidance(self.card, scale, has_guide=self.guide is not None)
 

@@ -24,7 +24,7 @@ def contrast_layers(model: Backbone, blocks: Sequence[int] | None) -> dict[int, 
     """By default those of the first, the middle and the last block that has one."""
     layers = {
         index: layer
-        for index, block in enumerate(model.blocks)
+        for index, block in enumerate(getattr(model, "blocks", ()))
         for layer in block.modules()
         # One within a stripe has no projections of its own, and never sees the whole image.
         if isinstance(layer, VisualContrastAttention) and layer.stage1 is not None and hasattr(layer, "qkv")

@@ -7,6 +7,7 @@ from pydantic import PositiveInt
 from vca_gen.attention.registry import MixerPattern
 from vca_gen.data.autoencoder import latent_shape
 from vca_gen.models.config import ModelConfig, ModelName, model_changes, shape_of
+from vca_gen.models.network import TRANSFORMER
 from vca_gen.runtime.limits import ClassCount, ImageSide
 from vca_gen.runtime.settings import Settings
 
@@ -20,6 +21,10 @@ class NamedModelConfig(Settings):
     """With --model: its options."""
     model_options: dict[str, Any] = {}
     """With --model: changes to its size and its block."""
+    backbone: str | None = None
+    """With --model: a plugin's backbone."""
+    backbone_options: dict[str, Any] = {}
+    """With --model: its options."""
     image_size: ImageSide | None = None
     """With --model: the images' side, by default 256."""
     vae: str | None = None
@@ -34,4 +39,5 @@ class NamedModelConfig(Settings):
         side = (self.image_size or 256) // stride
         given: dict[str, Any] = {"attention": self.attention or "vca", "attention_options": self.attention_options}
         given |= {"input_size": side, "in_channels": channels, "num_classes": self.num_classes or 1000}
+        given |= {"backbone": self.backbone or TRANSFORMER, "backbone_options": self.backbone_options}
         return ModelConfig.parse(shape_of(name) | model_changes(self.model_options) | given)

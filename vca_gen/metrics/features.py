@@ -4,16 +4,18 @@ import io
 import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
+from pydantic import AfterValidator
 from torch import Tensor
 
 from vca_gen.runtime.download import RemoteFile
 from vca_gen.runtime.errors import UserError, first_line, import_extra
-from vca_gen.runtime.files import sha256_of
+from vca_gen.runtime.files import digest_of, sha256_of
 from vca_gen.runtime.precision import computing_in
+from vca_gen.runtime.registry import Builder, NoOptions, Registry, digests_behind
 from vca_gen.runtime.settings import Settings, UserPath
 from vca_gen.runtime.tensor_files import fingerprint_of, read_foreign_file
 
@@ -24,11 +26,31 @@ INCEPTION_WEIGHTS = RemoteFile(
     "--inception-weights",
     "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2",
 )
-_CHUNK = 64
+_CHUNK, _CPU = 64, torch.device("cpu")
 METRIC_NAMES = {"inception": "fid", "dinov2": "fd_dinov2", "pixels": "fd_pixels"}
 
 
-FeatureSet = Literal["inception", "dinov2", "pixels"]
+FEATURES = Registry("features")
+
+
+def register_features(name: str, options: type[Settings] = NoOptions) -> Callable[[Builder], Builder]:
+    """A decorator for a function that takes its options and gives a callable from uint8 images, as (batch, 3, height,
+    width), to (batch, features). A module is moved to the job's device, and its weights become part of its identity.
+
+    Args:
+        name: What `--features` calls it, in lower case. Its distance is `fd_NAME`.
+        options: The class of its `--features-options`.
+    """
+    return FEATURES.register(name, options)
+
+
+def metric_name(features: str) -> str:
+    """The key of the Fréchet distance on those features."""
+    return METRIC_NAMES.get(features, f"fd_{features}")
+
+
+def is_distance(key: str) -> bool:
+    return key == METRIC_NAMES["inception"] or key.startswith("fd_")
 
 
 class ExtractorFiles(Settings):
@@ -36,10 +58,12 @@ class ExtractorFiles(Settings):
     """A local copy of torch-fidelity's or pytorch-fid's Inception weights."""
     dinov2_model: str = "facebook/dinov2-large"
     """A hub id or a folder."""
+    features_options: dict[str, Any] = {}
+    """The options of a plugin's features, as name=value."""
 
 
 class FeatureConfig(ExtractorFiles):
-    features: FeatureSet = "inception"
+    features: Annotated[str, AfterValidator(lambda name: FEATURES[name.lower()] and name.lower())] = "inception"
     """inception gives FID and the rest of ADM's suite. pixels needs no download and is not FID."""
 
 
@@ -47,12 +71,19 @@ class Extractor:
     """Gives `main`, the features of the Fréchet distance, and for Inception also `spatial` and `logits`."""
 
     metric: str
-    size: int
+    size: int | None
+    """The number of features, where it is known beforehand."""
     identity: dict[str, Any]
     """Statistics are comparable only where its `name` and `weights` agree."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
+
+    def to(self, device: torch.device) -> "Extractor":
+        self.device = device
+        if isinstance(network := getattr(self, "network", None), torch.nn.Module):
+            network.to(device)
+        return self
 
     def _features(self, rgb: Tensor) -> dict[str, Tensor]:
         raise NotImplementedError
@@ -147,15 +178,51 @@ class Dinov2(Extractor):
         return {"main": self.network(pixel_values=imagenet_normalised(resized)).pooler_output}
 
 
+class _PluginFeatures(Extractor):
+    """A plugin's callable. It is known by the plugin's source, its options and its weights."""
+
+    size = None
+
+    def __init__(self, name: str, network: Callable[[Tensor], Tensor], options: Settings) -> None:
+        super().__init__(_CPU)
+        self.metric, self.network, stated = metric_name(name), network, options.model_dump(mode="json")
+        weights = network.eval().state_dict().values() if isinstance(network, torch.nn.Module) else ()
+        known_by = [digests_behind([f"features {name}"]), stated, fingerprint_of(weights)]
+        self.identity = {"name": name, "weights": digest_of(known_by), "options": stated}
+
+    def _features(self, rgb: Tensor) -> dict[str, Tensor]:
+        features = torch.as_tensor(self.network(rgb))
+        if features.ndim != 2 or len(features) != len(rgb):
+            raise UserError(
+                f"--features {self.identity['name']} must give (batch, features), not {tuple(features.shape)}."
+            )
+        return {"main": features.float()}
+
+
+register_features("inception", ExtractorFiles)(lambda files: Inception(_CPU, files.inception_weights))
+register_features("dinov2", ExtractorFiles)(lambda files: Dinov2(_CPU, files.dinov2_model))
+register_features("pixels", ExtractorFiles)(lambda _files: Pixels(_CPU))
+
+
 def load_extractors(names: Sequence[str], files: ExtractorFiles, device: torch.device) -> list[Extractor]:
-    idle = [name for name in ExtractorFiles.model_fields if not name.startswith(tuple(names))]
+    """Our own extractors take their options as flags, and a plugin's from `features_options`."""
+    of_plugins = [name for name in names if FEATURES[name][1] is not ExtractorFiles]
+    read = (*names, *["features_options"] * bool(of_plugins))
+    idle = [name for name in ExtractorFiles.model_fields if not name.startswith(read)]
     files.warn_of_idle(idle, f"with --features {' '.join(names)}")
-    loaders: dict[str, Callable[[], Extractor]] = {
-        "inception": lambda: Inception(device, files.inception_weights),
-        "dinov2": lambda: Dinov2(device, files.dinov2_model),
-        "pixels": lambda: Pixels(device),
-    }
-    return [loaders[name]() for name in names]
+    extractors = []
+    for name in names:
+        builder, options = FEATURES[name]
+        # Among several plugins, each takes the options that it has.
+        given = {
+            key: each
+            for key, each in files.features_options.items()
+            if len(of_plugins) == 1 or key in options.model_fields
+        }
+        own = options.parse(given) if name in of_plugins else files
+        built = builder(own)
+        extractors.append((built if isinstance(built, Extractor) else _PluginFeatures(name, built, own)).to(device))
+    return extractors
 
 
 def load_extractor(config: FeatureConfig, device: torch.device) -> Extractor:

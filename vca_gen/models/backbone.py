@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from vca_gen.attention.projected import PositionalMixer
 from vca_gen.attention.registry import Site, create_attention
@@ -14,27 +13,20 @@ from vca_gen.models.block import Block, FinalLayer
 from vca_gen.models.config import ModelConfig, model_changes, shape_of
 from vca_gen.models.defaults import watching_defaults
 from vca_gen.models.embeddings import LabelEmbedding, PatchEmbedding, TimeEmbedding, position_table
+from vca_gen.models.network import TRANSFORMER, Network, build_network, register_backbone
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.seeds import generator_for
 
-CONFIG_KEY = "vca_gen"
 
+class Backbone(Network):
+    """The transformer of DiT and SiT. A subclass may replace `head`, and so keep hidden states, routing and kernels.
 
-def _note_config(model: "Backbone", _state: Any, _prefix: str, metadata: dict[str, Any]) -> None:
-    """Beside the tensors, not among them, so that a saved state_dict says what model it is of."""
-    metadata[CONFIG_KEY] = model.config.model_dump_json()
-
-
-class Backbone(nn.Module):
-    """`model(x, t, y)`. The label `num_classes` means no class; dropping labels is the trainer's job."""
-
-    card: Any = None
-    """What its file said of it, where it was loaded from one."""
+    Args:
+        config: The model's shape. A plugin finds it as `site.config`.
+    """
 
     def __init__(self, config: ModelConfig) -> None:
-        super().__init__()
-        self.config = config
-        self.activation_checkpointing = False
+        super().__init__(config)
         width = config.width
         self.pos_embed = nn.Parameter(position_table(config.grid, width), requires_grad=False)
         self.x_embedder = PatchEmbedding(config.in_channels, width, config.patch_size)
@@ -51,7 +43,6 @@ class Backbone(nn.Module):
                 mixer.take_block_options(config.qk_norm)
             self.blocks.append(Block(width, mixer, config.mlp_norm_eps, config))
         self.final_layer = FinalLayer(width, config.patch_size**2 * config.head_channels, config)
-        self.register_state_dict_post_hook(_note_config)
 
     def forward(self, x: Tensor, t: Tensor, y: Tensor, hidden: int | None = None, route: Tensor | None = None) -> Any:
         """The prediction. With `hidden`, also the (batch, tokens, width) stream after that many blocks.
@@ -76,11 +67,20 @@ class Backbone(nn.Module):
             elif route is not None and index == routed.start:
                 stream = self._along_route(stream, condition, route)
             kept = stream if index + 1 == hidden else kept
-        patches = self.final_layer(stream, condition).view(
-            len(x), *config.grid, config.patch_size, config.patch_size, -1
-        )
-        out = patches.permute(0, 5, 1, 3, 2, 4).reshape(len(x), -1, *config.input_size)[:, : config.output_channels]
+        out = self._as_image(self.head(stream, condition, x, t))
         return out if hidden is None else (out, kept)
+
+    def head(self, stream: Tensor, condition: Tensor, x: Tensor, t: Tensor) -> Tensor:
+        """From the last block's (batch, tokens, width) stream to each token's output patch, as (batch, tokens, patch
+        area x channels). `condition` is the (batch, width) embedding of time and label, and x and t are the inputs."""
+        return self.final_layer(stream, condition)
+
+    def _as_image(self, patches: Tensor) -> Tensor:
+        config = self.config
+        patches = patches.view(len(patches), *config.grid, config.patch_size, config.patch_size, -1)
+        return patches.permute(0, 5, 1, 3, 2, 4).reshape(len(patches), -1, *config.input_size)[
+            :, : config.output_channels
+        ]
 
     def _along_route(self, stream: Tensor, condition: Tensor, route: Tensor) -> Tensor:
         grid, places = self.config.grid, route[..., None].expand(-1, -1, stream.shape[-1])
@@ -89,11 +89,6 @@ class Backbone(nn.Module):
         for index in self.config.routed_blocks:
             chosen = self._through(self.blocks[index], chosen, condition, (grid[0] // 2, grid[1] // 2), positions)
         return stream.scatter(1, places, chosen)
-
-    def _through(self, block: nn.Module, *inputs: Any) -> Tensor:
-        if self.activation_checkpointing and torch.is_grad_enabled():
-            return checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=False)
-        return block(*inputs)
 
     @torch.no_grad()
     def initialise(self, seed: int, keep: Collection[Tensor] = ()) -> None:
@@ -121,12 +116,23 @@ class Backbone(nn.Module):
             block.compile(dynamic=False)
 
 
+register_backbone(TRANSFORMER)(lambda site, _options: Backbone(site.config))
+
+
 def fresh_model(config: ModelConfig, seed: int) -> Backbone:
-    """A model ready to train. The caller's random state is left alone."""
+    """A model ready to train. The caller's random state is left alone.
+
+    Our transformer gets the original's initial weights, and another backbone keeps those of its constructor. Then each
+    module that has an `init_weights()` method may set its own.
+    """
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), watching_defaults() as set_by_hand:
         torch.default_generator.manual_seed(seed)
-        model = Backbone(config)
-    model.initialise(seed, keep=set_by_hand(model))
+        model = build_network(config)
+        if isinstance(model, Backbone):
+            model.initialise(seed, keep=set_by_hand(model))
+        with torch.no_grad():
+            for module in model.modules():
+                getattr(module, "init_weights", lambda: None)()
     return model
 
 
@@ -135,7 +141,7 @@ def empty_model(config: ModelConfig) -> Backbone:
     from accelerate import init_empty_weights
 
     with torch.random.fork_rng(devices=[]), init_empty_weights(include_buffers=False):
-        return Backbone(config)
+        return build_network(config)
 
 
 def create_model(
@@ -158,7 +164,7 @@ def create_model(
         num_classes: The number of classes. This label itself means no class.
         attention_options: The mixer's options.
         model_options: As `--model-options`, such as `{"depth": 6}`.
-        **overrides: Any other field of `ModelConfig`.
+        **overrides: Any other field of `ModelConfig`, such as `backbone` and `backbone_options`.
     """
     given = {"attention": attention, "input_size": input_size, "in_channels": in_channels, "num_classes": num_classes}
     config = ModelConfig.parse(
@@ -170,5 +176,5 @@ def create_model(
     )
     device = torch.get_default_device()
     if device.type == "meta":
-        return Backbone(config)
+        return build_network(config)
     return fresh_model(config, int(torch.randint(2**31, (), device="cpu"))).to(device)

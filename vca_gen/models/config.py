@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from vca_gen.attention.registry import mixer_names, options_by_mixer
+from vca_gen.models.network import BACKBONES, TRANSFORMER
 from vca_gen.ops.adaln import NORM_EPS
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.limits import MOST_TOKENS, ClassCount
@@ -71,6 +72,8 @@ class ModelConfig(BlockOptions):
     attention: str = "vca"
     """A mixer's name, or several with commas between, which repeat from block to block."""
     attention_options: dict[str, Any] = {}
+    backbone: str = TRANSFORMER
+    backbone_options: dict[str, Any] = {}
     learn_sigma: bool = True
     """Whether the head has a second set of channels. SiT keeps and ignores them, as the original does."""
     null_class: bool = True
@@ -86,6 +89,8 @@ class ModelConfig(BlockOptions):
         if not names:
             raise ValueError("attention is empty")
         options = options_by_mixer(names, values.get("attention_options") or {})
+        if (backbone := values.get("backbone", TRANSFORMER)) != TRANSFORMER or values.get("backbone_options"):
+            values = values | {"backbone_options": BACKBONES.options_of(backbone, values.get("backbone_options") or {})}
         return values | {"attention": ",".join(names), "attention_options": options}
 
     @field_validator("input_size")
@@ -138,6 +143,10 @@ class ModelConfig(BlockOptions):
     def options(self) -> dict[str, Any]:
         """As --model-options would give this shape."""
         return {name: getattr(self, "num_heads" if name == "heads" else name) for name in ModelOptions.model_fields}
+
+    def parts(self) -> list[str]:
+        """The registered parts that the model is built from, each as `kind name`."""
+        return [f"backbone {self.backbone}", *(f"attention {name}" for name in self.attention.split(","))]
 
     def mixer_of(self, block: int) -> str:
         names = self.attention.split(",")

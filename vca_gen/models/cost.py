@@ -7,6 +7,7 @@ from torch import nn
 
 from vca_gen.models.backbone import Backbone
 from vca_gen.models.config import ModelConfig
+from vca_gen.models.network import build_network
 from vca_gen.ops.counting import traced_multiply_adds
 
 
@@ -17,7 +18,7 @@ def parameter_count(module: nn.Module) -> int:
 def multiply_adds(config: ModelConfig) -> int:
     """Of the matrix products and convolutions in one image's forward pass. A mixer may state its own count."""
     with torch.device("meta"):
-        model = Backbone(config)
+        model = build_network(config)
         tokens = torch.empty(1, math.prod(config.grid), config.width)
         example = (
             torch.empty(1, config.in_channels, *config.input_size),
@@ -25,7 +26,7 @@ def multiply_adds(config: ModelConfig) -> int:
             torch.empty(1, dtype=torch.long),
         )
     total = traced_multiply_adds(model, *example)
-    for block in model.blocks:
+    for block in model.blocks if isinstance(model, Backbone) else ():
         mixer = block.get_submodule("attn")
         if callable(stated := getattr(mixer, "multiply_adds", None)):
             total += stated(config.grid) - traced_multiply_adds(mixer, tokens, config.grid)

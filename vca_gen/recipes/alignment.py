@@ -1,7 +1,7 @@
 """Representation alignment (REPA; Yu et al., arXiv 2410.06940), and iREPA's projector and normalisation."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from vca_gen.diffusion.base import Batch, Objective
 from vca_gen.ops.tokens import from_grid, to_grid
 from vca_gen.recipes.teacher import Teacher
-from vca_gen.recipes.wrapper import Wrapper, trained_call
+from vca_gen.recipes.wrapper import ModelCall, Wrapper
 from vca_gen.runtime.precision import Precision
 
 _PROJECTOR_WIDTH, _MEAN_REMOVED = 2048, 0.6
@@ -60,25 +60,13 @@ class Alignment(Wrapper):
             features = features / (features.std(1, keepdim=True) + 1e-6)
         return {"teacher": features}
 
-    def forward(self, model: Callable[..., Any], batch: Batch) -> dict[str, Tensor]:
+    def needs(self, batch: Batch) -> dict[str, Any]:
+        return {"hidden": self.block} if {"teacher", "teacher_images"} & batch.extras.keys() else {}
+
+    def losses(self, trained: Callable[[], ModelCall], batch: Batch) -> dict[str, tuple[float, Tensor]]:
+        if not self.needs(batch):
+            return {"align": (0, batch.data.new_zeros(len(batch.data)))}
         targets = self.look_at(batch.extras["teacher_images"]) if "teacher_images" in batch.extras else batch.extras
-        if "teacher" not in targets:
-            losses = self.inner(model, batch)
-            return losses | {"align": torch.zeros_like(losses["loss"])}
-        outputs, streams = [], []
-
-        def watched(*inputs: Tensor, **options: Any) -> Any:
-            # The objective may want a stream of its own.
-            own = options.pop("hidden", None)
-            output, stream = model(*inputs, hidden=self.block, **options)
-            outputs.append(output)
-            streams.append(stream)
-            if own is None:
-                return output
-            return output, stream if own == self.block else model(*inputs, hidden=own, **options)[1]
-
-        losses, grid = self.inner(watched, batch), self.teacher.grid
-        stream = streams[trained_call(outputs, losses["loss"], "--align-teacher")]
+        stream, grid = cast(Tensor, trained().stream), self.teacher.grid
         projected = from_grid(self.projector(to_grid(stream, grid))) if self.spatial else self.projector(stream)
-        align = -F.cosine_similarity(projected.float(), targets["teacher"], dim=-1).mean(1)
-        return losses | {"loss": losses["loss"] + self.weight * align, "align": align}
+        return {"align": (self.weight, -F.cosine_similarity(projected.float(), targets["teacher"], dim=-1).mean(1))}

@@ -8,7 +8,9 @@ from pydantic import BeforeValidator, NonNegativeFloat, PositiveFloat, PositiveI
 from vca_gen.diffusion.base import Objective
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.objective import PLAIN_NAMES, ObjectiveSite, create_objective, has_flow
+from vca_gen.models.backbone import empty_model
 from vca_gen.models.config import ModelConfig
+from vca_gen.models.network import TRANSFORMER
 from vca_gen.recipes.alignment import Alignment
 from vca_gen.recipes.cosine import Cosine
 from vca_gen.recipes.routing import Routing
@@ -76,6 +78,12 @@ class ObjectivePlan(Settings):
 
     def _check(self, model: ModelConfig) -> None:
         recipes = self.recipes
+        needs = {"route": recipes.route and "--route", "hidden": recipes.teacher_of(model) and "--align-teacher"}
+        for argument, flag in needs.items() if model.backbone != TRANSFORMER else ():
+            if flag and not empty_model(model).offers(argument):
+                raise UserError(
+                    f"{flag} needs a backbone whose forward takes `{argument}`, and {model.backbone}'s does not."
+                )
         if not has_flow(model.family) and (recipes.time_sampling != "uniform" or recipes.cosine_weight):
             raise UserError(f"--time-sampling and --cosine-weight are for SiT models, and the model is {model.name}.")
         if recipes.cosine_weight and self.flow.prediction not in ("velocity", "data"):

@@ -3,8 +3,6 @@
 Passing by is TREAD's (Krause et al., arXiv 2501.04765). The choice by cell is SPRINT's, and keeps a grid for VCA.
 """
 
-import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,5 +33,5 @@ class Routing(Wrapper):
             return drawn
         return drawn | {"route": random_route(self.grid, size, generator)}
 
-    def forward(self, model: Callable[..., Any], batch: Batch) -> dict[str, Tensor]:
-        return self.inner(functools.partial(model, route=batch.extras.get("route")), batch)
+    def needs(self, batch: Batch) -> dict[str, Any]:
+        return {"route": batch.extras["route"]} if "route" in batch.extras else {}

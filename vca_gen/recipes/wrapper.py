@@ -1,7 +1,7 @@
-"""The base of a recipe: an objective around another, which changes one thing and passes on the rest."""
+"""The base of a recipe. A recipe declares what it needs of the model's call, and adds a loss from that call."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,13 +11,52 @@ from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.precision import Precision
 
 
+class ModelCall(NamedTuple):
+    """What one call of the model gave."""
+
+    output: Tensor
+    """(batch, channels, height, width)."""
+    stream: Tensor | None
+    """The (batch, tokens, width) hidden state, where a recipe asked for one."""
+
+
 class Wrapper(Objective):
+    """A recipe laid over an objective, which may have other recipes over it already. A subclass overrides `needs` and
+    `losses`, or `draw` or `times`. Everything else is passed on to the objective."""
+
     def __init__(self, inner: Objective) -> None:
         super().__init__()
         self.inner = inner
 
+    def needs(self, batch: Batch) -> dict[str, Any]:
+        """Further arguments for each call of the model, such as `hidden` or `route`."""
+        return {}
+
+    def losses(self, trained: Callable[[], ModelCall], batch: Batch) -> dict[str, tuple[float, Tensor]]:
+        """Each loss to add, by name, with its weight. `trained()` gives the call that the objective trains."""
+        return {}
+
     def forward(self, model: Callable[..., Any], batch: Batch) -> dict[str, Tensor]:
-        return self.inner(model, batch)
+        """Runs the objective once under the needs of all of its recipes, and adds their losses, the innermost first."""
+        recipes, objective = [self], self.inner
+        while isinstance(objective, Wrapper) and type(objective).forward is Wrapper.forward:
+            recipes, objective = [objective, *recipes], objective.inner
+        needs, calls = {name: each for recipe in recipes for name, each in recipe.needs(batch).items()}, []
+
+        def call(*inputs: Tensor, **own: Any) -> Any:
+            result = model(*inputs, **own | needs)
+            calls.append(ModelCall(*result) if isinstance(result, tuple) else ModelCall(result, None))
+            if own.get("hidden") is None:
+                return calls[-1].output
+            # The objective wants a hidden state of its own, which takes a second pass unless it is the same one.
+            return result if needs.get("hidden", own["hidden"]) == own["hidden"] else model(*inputs, **needs | own)
+
+        losses = objective(call, batch)
+        plain = losses["loss"]
+        for recipe in recipes:
+            for name, (weight, loss) in recipe.losses(lambda: _trained_call(calls, plain), batch).items():
+                losses = losses | {"loss": losses["loss"] + weight * loss, name: loss}
+        return losses
 
     def draw(self, size: int, generator: torch.Generator | None, step: int) -> dict[str, Tensor]:
         return self.inner.draw(size, generator, step)
@@ -54,12 +93,19 @@ def _feeds(output: Tensor, loss: Tensor) -> bool:
     return False
 
 
-def trained_call(outputs: Sequence[Tensor], loss: Tensor, flag: str) -> int:
-    """Which of an objective's calls of the model a recipe acts on: the first whose output the loss is trained through.
-    An objective may also call the model for a target, under `no_grad` or detached."""
-    places = [place for place, output in enumerate(outputs) if len(output) == len(loss)]
-    if len(outputs) > 1 and loss.requires_grad:
-        places = [place for place in places if _feeds(outputs[place], loss)]
-    if not places:
-        raise UserError(f"{flag} needs an objective that trains on a call of the model with one row for each example.")
-    return places[0]
+def _trained_call(calls: Sequence[ModelCall], loss: Tensor) -> ModelCall:
+    """The first call whose output the loss is trained through. An objective may also call the model for a target,
+    under `no_grad` or detached."""
+    fitting = [call for call in calls if len(call.output) == len(loss)]
+    if len(calls) > 1 and loss.requires_grad:
+        fitting = [call for call in fitting if _feeds(call.output, loss)]
+    if not fitting:
+        raise UserError(
+            "These recipes need an objective that trains a call of the model with one row for each example."
+        )
+    return fitting[0]
+
+
+def base_of(objective: Objective) -> Objective:
+    """The objective under all of its recipes."""
+    return base_of(objective.inner) if isinstance(objective, Wrapper) else objective

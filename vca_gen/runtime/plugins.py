@@ -76,7 +76,7 @@ def _as_names(value: Any) -> Any:
 
 class PluginConfig(Settings):
     plugin: Annotated[list[str], BeforeValidator(_as_names)] = []
-    """A module or .py file that registers a mixer, an objective or an optimiser. May repeat."""
+    """A module or .py file that registers parts of your own, such as a mixer or a sampler. May repeat."""
 
     def load_plugins(self) -> list[str]:
         return list(dict.fromkeys(map(load_plugin, self.plugin)))

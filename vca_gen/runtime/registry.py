@@ -1,17 +1,22 @@
-"""Parts that are chosen by name, to which a plugin may add: mixers, objectives and optimisers."""
+"""Parts that are chosen by name, and to which a plugin may add: mixers, backbones, samplers and the rest."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 from vca_gen.runtime.errors import UserError, suggestion
-from vca_gen.runtime.plugins import plugin_being_loaded
+from vca_gen.runtime.plugins import loaded_plugins, plugin_being_loaded
 from vca_gen.runtime.settings import Settings
 
 Builder = TypeVar("Builder", bound=Callable[..., Any])
 
 
+REGISTRIES: dict[str, "Registry"] = {}
+"""Each kind of part's registry."""
+
+
 class NoOptions(Settings):
-    pass
+    """The options of a part that has none."""
 
 
 class Registry(dict[str, tuple[Callable[..., Any], type[Settings]]]):
@@ -19,7 +24,7 @@ class Registry(dict[str, tuple[Callable[..., Any], type[Settings]]]):
 
     def __init__(self, kind: str) -> None:
         super().__init__()
-        self.kind = kind
+        self.kind, REGISTRIES[kind] = kind, self
         self.plugins: dict[str, str] = {}
         """For each part that a --plugin registered, that plugin's name."""
 
@@ -27,7 +32,7 @@ class Registry(dict[str, tuple[Callable[..., Any], type[Settings]]]):
         def add(builder: Builder) -> Builder:
             # The same definition may run again, as a notebook's cell or an edited plugin does.
             if name in self and _origin(self[name][0]) != _origin(builder):
-                raise UserError(f"An {self.kind} named '{name}' is already registered.")
+                raise UserError(f"The {self.kind} '{name}' is already registered.")
             self[name] = builder, options
             if (plugin := plugin_being_loaded()) and not _origin(builder)[0].startswith("vca_gen."):
                 self.plugins[name] = plugin
@@ -35,11 +40,39 @@ class Registry(dict[str, tuple[Callable[..., Any], type[Settings]]]):
 
         return add
 
+    def options_of(self, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The part's options with every default spelt out, so that a later change of defaults cannot alter a run."""
+        return self[name][1].parse(given).model_dump(mode="json")
+
     def __missing__(self, name: str) -> Any:
         raise UserError(
             f"Unknown {self.kind} '{name}'.{suggestion(name, self)} Known: {', '.join(sorted(self))}. "
             "One of your own needs --plugin MODULE."
         )
+
+
+def plugins_behind(parts: Iterable[str]) -> dict[str, str]:
+    """For each part that a plugin registered, that plugin. A part is written as `kind name`, such as `sampler heun`."""
+    found = {part: REGISTRIES[kind].plugins.get(name) for part in parts for kind, _, name in [part.partition(" ")]}
+    return {part: plugin for part, plugin in found.items() if plugin in loaded_plugins() and plugin}
+
+
+def digests_behind(parts: Iterable[str]) -> list[str]:
+    """The digests of the source of the plugins that registered these parts."""
+    return [loaded_plugins()[plugin] for plugin in plugins_behind(parts).values()]
+
+
+def plugin_names(parts: Iterable[str]) -> dict[str, str]:
+    """As `plugins_behind`, but without the folders of their files, for a card that may be shared."""
+    return {part: Path(plugin).name for part, plugin in plugins_behind(parts).items()}
+
+
+def require_plugins(recorded: Mapping[str, str], *kinds: str) -> None:
+    """Raises if a part of these kinds, which a file records with its plugin, is not registered."""
+    for part, plugin in recorded.items():
+        kind, _, name = part.partition(" ")
+        if kind in kinds and name not in REGISTRIES[kind]:
+            raise UserError(f"This model's {kind}, '{name}', comes from a plugin. Pass --plugin {plugin}.")
 
 
 def _origin(builder: Any) -> tuple[str, str]:

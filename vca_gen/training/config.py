@@ -18,6 +18,7 @@ from vca_gen.data.opening import DataConfig
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.objective import has_flow
 from vca_gen.models.config import Family, ModelName
+from vca_gen.models.network import TRANSFORMER
 from vca_gen.recipes.config import RecipeConfig
 from vca_gen.runtime.limits import MOST_TRAINING_STEPS, TrainingSteps, Workers
 from vca_gen.runtime.plugins import PluginConfig
@@ -40,6 +41,10 @@ class RunConfig(PluginConfig, TrackerConfig, MonitorConfig, SpeedConfig, RecipeC
     """The mixer's options, such as pool=4,4 local=false."""
     model_options: dict[str, Any] = {}
     """Changes to the named model, such as depth=6 width=96 heads=3 norm=rms mlp=swiglu rope=true qk_norm=true."""
+    backbone: str = TRANSFORMER
+    """The network: our transformer, or one that a plugin registers. --model still names the family."""
+    backbone_options: dict[str, Any] = {}
+    """That backbone's options, as name=value."""
     objective: str | None = None
     """The training loss. By default diffusion for DiT and flow for SiT. A plugin may add others."""
     objective_options: dict[str, Any] = {}

@@ -58,7 +58,7 @@ class Averages(dict[str, MovingAverage]):
     def __init__(self, model: Backbone, decays: Mapping[str, Callable[[int], float]], compiled: bool) -> None:
         super().__init__({name: MovingAverage(model, compiled) for name in decays})
         self._decays = decays
-        self._shares = {name: model.pos_embed.new_zeros(()) for name in decays}
+        self._shares = {name: torch.zeros((), device=model.device) for name in decays}
 
     def prepare(self, step: int) -> None:
         """The part that changes from step to step, which stays outside a CUDA graph."""

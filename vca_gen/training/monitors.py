@@ -23,7 +23,7 @@ from vca_gen.evaluation.summary import summarise
 from vca_gen.generation.denoiser import Denoiser
 from vca_gen.generation.generator import ImageGenerator
 from vca_gen.generation.grid import draw_grid, save_picture
-from vca_gen.metrics.features import METRIC_NAMES, Extractor, FeatureConfig, load_extractor
+from vca_gen.metrics.features import Extractor, FeatureConfig, load_extractor, metric_name
 from vca_gen.metrics.frechet import frechet_distance
 from vca_gen.runtime.errors import UserError, first_line, side_job
 from vca_gen.runtime.limits import MOST_SAMPLES, SampleCount
@@ -127,7 +127,7 @@ class Monitors:
         if self.held_out is not None and (last or step % config.val_every == 0):
             keys.append("val_loss")
         if config.score_ref and (last or step % config.score_every == 0):
-            keys.append(f"{METRIC_NAMES[config.features]}_{config.score_samples}")
+            keys.append(f"{metric_name(config.features)}_{config.score_samples}")
         return keys
 
     def preview_at(self, step: int, last: bool, folder: Path) -> Path | None:
@@ -157,7 +157,9 @@ class Monitors:
 
     def _generator(self, trainer: TrainStep, scale: float, chunk: int) -> ImageGenerator:
         denoiser = Denoiser(trainer.ema.current(), trainer.speed.precision)
-        sampling = SamplerConfig(num_sampling_steps=self.config.preview_steps)
+        own = {name: value for name, value in self.card.sampling.items() if name in SamplerConfig.model_fields}
+        steps = min(self.config.preview_steps, own.get("num_sampling_steps", self.config.preview_steps))
+        sampling = SamplerConfig.parse(own | {"num_sampling_steps": steps})
         return ImageGenerator(denoiser, self.card, self.autoencoder, sampling, scale, 0, chunk)
 
     def preview(self, trainer: TrainStep, step: int, last: bool, chunk: int, folder: Path) -> Image | None:

@@ -9,12 +9,13 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
+from vca_gen.runtime.errors import UserError
 from vca_gen.training.optimizers import AdamW, Optimizer, register_optimizer
 from vca_gen.training.recipe import Recipe
 
 _MOMENTUM, _ROUNDS, _COEFFICIENTS = 0.95, 5, (3.4445, -4.7750, 2.0315)
 # By name, since a lambda's vectors are a 2-D tensor too, and adaLN's matrix is no hidden layer.
-_HIDDEN = re.compile(r"blocks\.\d+\.(attn|mlp)\..*\.weight")
+_HIDDEN = re.compile(r"(network\.)?blocks\.\d+\.(attn|mlp)\..*\.weight")
 # Layers that are several matrices packed in one. Each is orthogonalised alone.
 _PARTS = {"qkv": 3, "w12": 2, "features_and_values": 2}
 
@@ -74,6 +75,10 @@ class Muon(Optimizer):
     def __init__(self, parameters: Mapping[str, nn.Parameter], recipe: Recipe, lr: Tensor) -> None:
         super().__init__(parameters, recipe, lr)
         hidden = {name: each for name, each in parameters.items() if _HIDDEN.fullmatch(name) and each.ndim == 2}
+        if not hidden:
+            raise UserError(
+                "--optimizer muon finds no matrix named blocks.N.attn.* or blocks.N.mlp.* in this backbone."
+            )
         self._rest = AdamW({name: each for name, each in parameters.items() if name not in hidden}, recipe, lr)
         by_shape: dict[tuple[int, ...], list[str]] = defaultdict(list)
         for name, parameter in hidden.items():
@@ -101,7 +106,7 @@ class Muon(Optimizer):
 
     def divide_work(self, rank: int, count: int) -> Tensor | None:
         # A subclass with a step of its own may change the gradients first, and so must do all of the work there.
-        self._divided = bool(self._groups) and type(self).step is Muon.step
+        self._divided = type(self).step is Muon.step
         return self._lay_out(rank, count) if self._divided else None
 
     def state(self) -> dict[str, Tensor]:

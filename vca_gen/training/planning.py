@@ -23,6 +23,7 @@ from vca_gen.recipes.config import RecipeConfig
 from vca_gen.runtime.config_files import merge_options, not_overruled
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import user_path
+from vca_gen.runtime.registry import plugin_names
 from vca_gen.runtime.settings import as_items, differences
 from vca_gen.training.config import RunConfig, TrainConfig
 from vca_gen.training.identity import check_resume as check_resume
@@ -68,6 +69,7 @@ def inherit(config: Config, source: ModelCard) -> Config:
     """Fills what the user left out from the model that is being fine-tuned."""
     model = source.model
     inherited: dict[str, Any] = {"model": model.name, "attention": model.attention, "vae": source.vae}
+    inherited["backbone"] = model.backbone
     inherited |= {"image_size": source.image_size} | ({"channels": model.in_channels} if source.vae == PIXELS else {})
     if "attention" not in config.model_fields_set or config.attention == model.attention:
         config = config.replace(attention_options=merge_options(model.attention_options, config.attention_options))
@@ -104,6 +106,8 @@ def plan_shape(config: TrainConfig, parent: ModelCard | None) -> dict[str, Any]:
     shape |= {} if parent and config.model == parent.model.name else shape_of(config.model)
     shape |= model_changes(config.model_options)
     options = options_by_mixer(as_items(config.attention), config.attention_options)
+    own = shape.get("backbone_options", {}) if shape.get("backbone") == config.backbone else {}
+    shape |= {"backbone": config.backbone, "backbone_options": own | config.backbone_options}
     return shape | {"attention": config.attention, "attention_options": options}
 
 
@@ -134,6 +138,8 @@ def plan_card(config: TrainConfig, shape: dict[str, Any], examples: Dataset) -> 
     objective = config.objective or PLAIN_NAMES[model.family]
     described |= {"objective": objective, "objective_options": objective_options(objective, config.objective_options)}
     described["recipe"] = _recipe_in_effect(config, model)
+    parts = [*model.parts(), f"objective {objective}", f"optimizer {config.optimizer}", f"autoencoder {examples.vae}"]
+    described["plugins"] = plugin_names(parts)
     return ModelCard(model=model, flow=flow, trained_unconditional=config.label_dropout > 0, **described)
 
 

@@ -13,11 +13,14 @@ from vca_gen.data.latent_cache import is_cache
 from vca_gen.diffusion.objective import Objective
 from vca_gen.models.backbone import empty_model
 from vca_gen.models.cost import parameter_count
+from vca_gen.models.network import TRANSFORMER
 from vca_gen.recipes.alignment import Alignment
 from vca_gen.recipes.config import LEAST_ALIGNED_WIDTH, ObjectivePlan, RecipeConfig
+from vca_gen.recipes.wrapper import base_of
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import check_output
 from vca_gen.runtime.processes import Processes
+from vca_gen.runtime.registry import plugin_names, require_plugins
 from vca_gen.training import identity, planning
 from vca_gen.training.checkpoints import Saved
 from vca_gen.training.config import RunConfig, TrainConfig
@@ -58,8 +61,9 @@ class Plan:
 
     def headline(self) -> str:
         model = self.card.model
+        inside = f"{model.attention} attention" if model.backbone == TRANSFORMER else f"the backbone {model.backbone}"
         line = (
-            f"{model.name} with {model.attention} attention, {parameter_count(empty_model(model)):,} parameters, "
+            f"{model.name} with {inside}, {parameter_count(empty_model(model)):,} parameters, "
             f"on {len(self.examples):,} examples in {len(self.card.class_names):,} class(es)."
         )
         if teacher := self.config.teacher_of(model):
@@ -154,6 +158,7 @@ def _open_data(
 
 
 def plan_run(settings: Mapping[str, Any], saved: Saved | None, processes: Processes) -> Plan:
+    require_plugins(saved.card.plugins if saved else {}, "objective", "optimizer", "autoencoder")
     config = _parsed(settings, saved, processes)
     start = None if saved else planning.load_start(config)
     config = planning.inherit(config, start.card) if start else config
@@ -173,7 +178,9 @@ def plan_run(settings: Mapping[str, Any], saved: Saved | None, processes: Proces
     empty_model(card.model)  # A mixer that cannot take an option says so here.
     objective = objective_plan(config, card).build(card.model, config.global_seed)
     own = [name for name, _ in objective.named_parameters() if "projector." not in name]
-    card = card.replace(objective_has_parameters=bool(own))
+    sampling = base_of(objective).sampling()
+    plugins = card.plugins | plugin_names([f"sampler {sampling.get('sampler')}"])
+    card = card.replace(objective_has_parameters=bool(own), sampling=sampling, plugins=plugins)
     if objective.wants_images((saved and saved.card.step) or 0):
         examples.find_images(config.align_images)
     teacher = {identity.TEACHER: objective.teacher.fingerprint if isinstance(objective, Alignment) else None}

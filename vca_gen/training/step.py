@@ -1,8 +1,8 @@
 """One training step: the objective, its gradients, the optimiser and the averages. It can be one CUDA graph."""
 
 import functools
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from vca_gen.diffusion.base import Batch as Batch
 from vca_gen.diffusion.base import Objective
 from vca_gen.models.backbone import Backbone
+from vca_gen.models.network import TRANSFORMER
 from vca_gen.ops.backend import describe_backend, set_backend
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.graphs import Graphed
 from vca_gen.runtime.precision import DTYPES, computing_in, tf32
+from vca_gen.runtime.seeds import derive_seed
 from vca_gen.training import muon  # noqa: F401 (registers it)
 from vca_gen.training.distributed import Ranks, keeps_state
 from vca_gen.training.ema import Averages
@@ -65,7 +67,7 @@ class TrainStep:
         tiles: Mapping[str, str] | None = None,
         as_if_distributed: bool = False,
     ) -> None:
-        device = model.pos_embed.device
+        device = model.device
         self.model, self.objective, self.recipe, self.speed = model.train(), objective.to(device).train(), recipe, speed
         set_backend(model, speed.backend, tiles)
         self.backend = describe_backend(model, device, DTYPES[speed.precision])
@@ -113,8 +115,20 @@ class TrainStep:
         if self._extras != list(batch.extras):
             # Other inputs mean other work, as when a route or an alignment ends, and a graph holds only one kind.
             self._extras, self._run = list(batch.extras), self._new_runner()
-        self._run(*batch, *batch.extras.values())
+        with self._seeded(step):
+            self._run(*batch, *batch.extras.values())
         self._ranks.copy_from_first(self._buffers())
+
+    @contextmanager
+    def _seeded(self, step: int) -> Iterator[None]:
+        """A plugin's backbone may draw from torch's own generator, as dropout does. Seeding that by the step keeps a
+        resumed run exact. Our transformer draws nothing."""
+        if self.model.config.backbone == TRANSFORMER:
+            yield
+            return
+        with torch.random.fork_rng(devices=[self._lr.device] * self._lr.is_cuda):
+            torch.manual_seed(derive_seed(self.recipe.global_seed, "backbone", step, self._ranks.rank))
+            yield
 
     def _whole_step(self, *tensors: Tensor) -> None:
         self._accumulate(*tensors)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from vca_gen.attention.rotary import grid_positions
 from vca_gen.models.backbone import Backbone
+from vca_gen.models.network import TRANSFORMER, build_network
 from vca_gen.ops.backend import HasKernels, set_backend
 from vca_gen.recipes.routing import random_route
 from vca_gen.recipes.teacher import Teacher
@@ -28,8 +29,26 @@ class _NoMixer(nn.Module):
         return tokens
 
 
+class _WholeNetwork(nn.Module):
+    """Stands in for the blocks where a plugin's backbone is tried, whose parts are unknown."""
+
+    def __init__(self, model: Backbone) -> None:
+        super().__init__()
+        self.model = model
+
+    def compile(self, **_options: Any) -> None:  # type: ignore[override]
+        self.model.compile_blocks()
+
+    def forward(self, x: Tensor, condition: Tensor, *_place: Any) -> Tensor:
+        config = self.model.config
+        t = condition[:, 0].detach().sigmoid() * (999 if config.family == "DiT" else 1)
+        output = self.model(x, t, torch.arange(len(x), device=x.device) % config.num_classes)
+        return x + sum(output.split(config.in_channels, dim=1))
+
+
 class _Subject:
-    """It keeps PyTorch's default weights, because a fresh adaLN-Zero block multiplies every error by zero.
+    """The blocks that are tried, with their inputs. They keep PyTorch's default weights, because a fresh adaLN-Zero
+    block multiplies every error by zero.
 
     With `routed`, the blocks see what a route's middle blocks do: one token of each 2 x 2 cell, at its old position.
     """
@@ -38,16 +57,20 @@ class _Subject:
         self.job, self.device = job, device
         torch.manual_seed(0)
         model = job.model.replace(depth=min(job.model.depth, len(job.model.attention.split(","))))
-        self.blocks: Any = Backbone(model).blocks.to(device).train(job.training)
+        is_ours = model.backbone == TRANSFORMER
+        blocks: Any = Backbone(model).blocks if is_ours else nn.ModuleList([_WholeNetwork(build_network(job.model))])
+        # Dropout would make every pass another, so a plugin's backbone is tried in eval mode.
+        self.blocks = blocks.to(device).train(job.training and is_ours)
         for parameter in self.blocks.parameters():
-            if parameter.ndim == 1:  # A gain of exactly 1 would hide one that is left out.
+            if parameter.ndim == 1 or not parameter.any():  # A gain of 1 or a layer of zeros would hide an error.
                 parameter.data += 0.1 * torch.randn_like(parameter)
         self.grid, self.positions = model.grid, None
         if routed:
             route = random_route(model.grid, job.batch, None).to(device)
             self.grid = model.grid[0] // 2, model.grid[1] // 2
             self.positions = grid_positions(model.grid, device)[0][route] if model.rope else None
-        self.stream, self.upstream = torch.randn(2, job.batch, math.prod(self.grid), model.width, device=device)
+        shape = (math.prod(self.grid), model.width) if is_ours else (model.in_channels, *model.input_size)
+        self.stream, self.upstream = torch.randn(2, job.batch, *shape, device=device)
         self.condition = torch.randn(job.batch, model.width, device=device)
 
     def work(self, path: FastPath, precision: Precision, kernels_only: bool = False) -> Callable[[], dict[str, Any]]:
@@ -55,7 +78,8 @@ class _Subject:
         blocks, training = copy.deepcopy(self.blocks), self.job.training
         set_backend(blocks, path.backend, path.tiles)
         for block in blocks:
-            if kernels_only and not any(isinstance(each, HasKernels) and each.tiles for each in block.attn.modules()):
+            mixer = getattr(block, "attn", None) if kernels_only else None
+            if mixer and not any(isinstance(each, HasKernels) and each.tiles for each in mixer.modules()):
                 block.attn = _NoMixer()
             if path.compile:
                 block.compile(dynamic=False)
@@ -143,7 +167,9 @@ def _try_teacher(name: str, trial: Trial, device: torch.device) -> Finding:
 def try_blocks(trial: Trial, device: torch.device) -> Finding:
     """On each grid that the job's blocks will see. The times are those of the job's mean block."""
     job, recipes = trial.job, trial.job.objective.recipes
-    routed_share = len(job.model.routed_blocks) / job.model.depth if recipes.route else 0
+    routed_share = (
+        len(job.model.routed_blocks) / job.model.depth if recipes.route and job.model.backbone == TRANSFORMER else 0
+    )
     weighted = []
     for routed, share in ((False, 1 - routed_share), (True, routed_share)):
         if share:

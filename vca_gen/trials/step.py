@@ -11,6 +11,7 @@ from torch import Tensor
 from vca_gen.bench.contenders import synthetic_batch, synthetic_batch_for
 from vca_gen.generation.denoiser import Denoiser
 from vca_gen.models.backbone import Backbone
+from vca_gen.models.network import build_network
 from vca_gen.selfcheck.paths import FastPath, Finding, Job, Trial
 from vca_gen.training.recipe import Recipe
 from vca_gen.training.speed import SpeedConfig
@@ -78,7 +79,7 @@ def _outcome(job: Job, path: FastPath, device: torch.device) -> _Outcome:
     gc.collect()
     torch.manual_seed(0)
     with device:
-        model = Backbone(job.model)
+        model = build_network(job.model)
     results, work = (_train if job.training else _sample)(job, path, model.to(device), device)
     (milliseconds,) = interleaved_times([work], device)
     lacking = 0

@@ -1,8 +1,9 @@
 """What a weight file says about itself, so that no model flag is ever typed twice."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -17,6 +18,7 @@ from vca_gen.models.config import ModelConfig
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.limits import ImageSide
 from vca_gen.runtime.precision import usual_torch_state
+from vca_gen.runtime.registry import require_plugins
 from vca_gen.runtime.settings import Settings
 
 WeightsKind = Literal["ema", "raw"]
@@ -52,6 +54,13 @@ class ModelCard(Settings):
     flow's was not used in training."""
     latent_multiplier: float = 1.0
     """LightningDiT's factor on latents that were normalised by channel. `scaling` includes it."""
+    plugins: dict[str, str] = {}
+    """For each part that came from a plugin, written as `kind name`, that plugin's file or module."""
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        require_plugins(values.get("plugins", {}), "attention", "backbone")
+        return super().parse(values)
 
     @property
     def has_plain_objective(self) -> bool:

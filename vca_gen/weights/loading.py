@@ -18,6 +18,7 @@ from vca_gen.models.config import Family, ModelName, shape_of
 from vca_gen.runtime.errors import UserError, first_line
 from vca_gen.runtime.files import user_path
 from vca_gen.runtime.limits import ClassCount, ImageSide
+from vca_gen.runtime.plugins import PluginConfig
 from vca_gen.runtime.precision import usual_torch_state
 from vca_gen.runtime.settings import UserPath, as_items, flag
 from vca_gen.weights.card import LoadedWeights, WeightsKind
@@ -32,7 +33,7 @@ _TOLD = {"model", "num_classes", "image_size", "attention", "attention_options",
 _ONLY_FOR_OTHER_TOOLS = ["attention_options", "model_options", "source_config", "ignore_settings"]
 
 
-class LoadConfig(FlowConfig):
+class LoadConfig(PluginConfig, FlowConfig):
     """Our own files need none of this. A value that contradicts the file is an error."""
 
     weights: WeightsKind = "ema"
@@ -113,6 +114,7 @@ def _read(path: Path, config: LoadConfig) -> LoadedWeights:
 
 @usual_torch_state()
 def load_weights(source: str | os.PathLike[str], config: LoadConfig) -> LoadedWeights:
+    config.load_plugins()
     path = user_path(source)
     loaded = _read(path if path.exists() else _from_hub(str(source)), config)
     if config.image_size and "image_size" in loaded.guessed:

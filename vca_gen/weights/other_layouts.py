@@ -15,6 +15,7 @@ from vca_gen.diffusion.ddpm import TRAINING_STEPS
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.models.backbone import Backbone
 from vca_gen.models.config import BlockOptions
+from vca_gen.models.network import TRANSFORMER
 from vca_gen.ops.adaln import NORM_EPS
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import atomic_write, check_output, sibling_of
@@ -32,6 +33,7 @@ def _check(card: ModelCard, out: Path, layout: str, own_reasons: dict[str, bool]
     model = card.model
     reasons = {
         f"{model.attention} attention": model.attention != "softmax",
+        f"the backbone {model.backbone}": model.backbone != TRANSFORMER,
         "the depthwise term": bool(model.attention_options.get("softmax", {}).get("local")),
         "the block's options": bool(model.changed(BlockOptions)),
         "an input that is not square": model.input_size[0] != model.input_size[1],

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from vca_gen.models.backbone import CONFIG_KEY
+from vca_gen.models.network import CONFIG_KEY
 
 log = logging.getLogger(__name__)
 

@@ -1,7 +1,6 @@
 """Starts a model from another's weights, across a new class list, resolution or attention."""
 
 import re
-from collections import defaultdict
 
 import torch
 from torch import Tensor
@@ -31,7 +30,7 @@ def transfer(source: LoadedWeights, model: Backbone, class_names: list[str], nam
         )
     source.check_fit()
     target: dict[str, Tensor] = model.state_dict()
-    fates: dict[str, list[str]] = defaultdict(list)
+    fates: dict[str, list[str]] = {"kept": [], "reset": []}
     for name, tensor in target.items():
         found = source.tensors.get(name, source.tensors.get(name.replace(".inner", "")))
         if name == _LABELS:
@@ -45,6 +44,7 @@ def transfer(source: LoadedWeights, model: Backbone, class_names: list[str], nam
         else:
             fates["reset"].append(name)
     in_blocks = {name: tensor.numel() for name, tensor in target.items() if name.startswith("blocks.")}
+    in_blocks = in_blocks or {name: tensor.numel() for name, tensor in target.items()}
     share = sum(in_blocks.get(name, 0) for name in fates["kept"]) / sum(in_blocks.values())
     if share < _LEAST_KEPT:
         raise UserError(f"Only {share:.0%} of this model's blocks would come from {source.path}. Drop --init-from.")

@@ -1,0 +1,117 @@
+"""What every backbone is to the rest of the package, and the registry of backbones."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.registry import Builder, NoOptions, Registry
+from vca_gen.runtime.settings import Settings
+
+if TYPE_CHECKING:
+    from vca_gen.models.config import ModelConfig
+
+BACKBONES = Registry("backbone")
+TRANSFORMER = "transformer"
+CONFIG_KEY = "vca_gen"
+
+
+@dataclass(frozen=True)
+class BackboneSite:
+    """What a backbone must take and give."""
+
+    shape: tuple[int, int, int]
+    """The channels, height and width of one example."""
+    num_classes: int
+    """Labels run from 0 to this number, which itself means no class."""
+    output_channels: int
+    """As many as the input's for SiT, and twice as many for DiT."""
+    config: "ModelConfig"
+    """The named model. Its family gives the range of t, and a backbone may use its size and attention."""
+
+
+def register_backbone(name: str, options: type[Settings] = NoOptions) -> Callable[[Builder], Builder]:
+    """A decorator for a class or function that takes (site, options) and gives a module called as `(x, t, y)`.
+
+    Args:
+        name: What `--backbone` calls it.
+        options: The class of its `--backbone-options`.
+    """
+    return BACKBONES.register(name, options)
+
+
+def _note_config(model: "Network", _state: Any, _prefix: str, metadata: dict[str, Any]) -> None:
+    """Puts the model's config in a state_dict's metadata, so that a file made by `torch.save` describes itself."""
+    metadata[CONFIG_KEY] = model.config.model_dump_json()
+
+
+class Network(nn.Module):
+    """A backbone with its config. It is called as `model(x, t, y)`, with x as (batch, channels, height, width), and one
+    time and one label for each example. The label `num_classes` means no class. The trainer drops labels."""
+
+    card: Any = None
+    """The `ModelCard` of the file that the model was loaded from, if there was one."""
+
+    def __init__(self, config: "ModelConfig") -> None:
+        super().__init__()
+        self.config, self.activation_checkpointing = config, False
+        self.register_state_dict_post_hook(_note_config)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    def offers(self, argument: str) -> bool:
+        """Whether a call may also take this argument, such as `hidden` or `route`."""
+        return argument in inspect.signature(self.forward).parameters
+
+    def compile_blocks(self) -> None:
+        """Compiles the costly parts in place, so that parameter names stay as they are."""
+        raise NotImplementedError
+
+    def _through(self, part: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
+        """Calls a part of the model, to be computed again in the backward pass under activation checkpointing."""
+        if self.activation_checkpointing and torch.is_grad_enabled():
+            draws = self.config.backbone != TRANSFORMER  # Ours draws nothing, and a plugin's may have dropout.
+            return checkpoint(part, *inputs, use_reentrant=False, preserve_rng_state=draws, **named)
+        return part(*inputs, **named)
+
+
+class PluginNetwork(Network):
+    """Holds a plugin's module as `network`, and gives it the config that the rest of the package reads."""
+
+    def __init__(self, config: "ModelConfig", network: nn.Module) -> None:
+        super().__init__(config)
+        self.network = network
+
+    def forward(self, x: Tensor, t: Tensor, y: Tensor, **offered: Any) -> Any:
+        result = self._through(
+            self.network, x, t, y, **{name: each for name, each in offered.items() if each is not None}
+        )
+        shape, expected = (result[0] if isinstance(result, tuple) else result).shape, self.config.output_channels
+        if shape != (len(x), expected, *x.shape[2:]):
+            raise UserError(
+                f"The backbone '{self.config.backbone}' gave the shape {tuple(shape)} for {tuple(x.shape)}. It must "
+                f"keep the batch, height and width, and give site.output_channels, which is {expected}."
+            )
+        return result
+
+    def offers(self, argument: str) -> bool:
+        return argument in inspect.signature(self.network.forward).parameters
+
+    def compile_blocks(self) -> None:
+        self.network.compile(dynamic=False)
+
+
+def build_network(config: "ModelConfig") -> Any:
+    """The config's backbone, with the weights that its constructor gives it."""
+    builder, options = BACKBONES[config.backbone]
+    height, width = config.input_size
+    site = BackboneSite((config.in_channels, height, width), config.num_classes, config.output_channels, config)
+    built = builder(site, options.parse(config.backbone_options))
+    return built if isinstance(built, Network) else PluginNetwork(config, built)
