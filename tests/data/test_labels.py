@@ -343,3 +343,54 @@ def test_a_thin_image_is_cropped_before_it_is_enlarged(shape, monkeypatch):
     assert [call.args[1] for call in resized.call_args_list] == [(32, 32)]
     monkeypatch.setattr(image_files, "_MOST_RESIZED_ASPECT", 10**6)
     assert np.abs(lean - image_files.centre_crop(image, 32)).max() <= 2
+
+
+@pytest.mark.parametrize("header", ["id,image_file,label", ",img,label"])
+def test_an_index_is_not_taken_for_numbered_images_names(pictures, header):
+    pack("set", {f"{at}.png": content for at, (content, _) in enumerate(pictures)})
+    ending = ".png" * header.startswith("id")
+    rows = [f"{5 - at},{at}{ending},{name}" for at, (_, name) in enumerate(pictures)]
+    Path("labels.csv").write_text("\n".join([header, *rows]))
+    assert found("set", "labels.csv") == found("plain")
+
+
+@pytest.mark.parametrize("note", [",good; 'sharp'; ok", ""])
+def test_a_header_s_delimiter_holds_whatever_the_notes(flat, note):
+    values = [NAMES[label] + (note if at == 2 else ",x" * (at % 2)) for at, label in enumerate(LABELS)]
+    assert from_table("file,label,note", "{0}.png,{1}", values) == found("plain")[1]
+
+
+def test_one_note_among_a_class_s_pictures_drops_none(pictures):
+    files = {f"{name}/{name}.{at}.png": content for at, (content, name) in enumerate(pictures)}
+    assert found(pack("set", files | {f"{name}/{name}.txt": b"A note" for name in NAMES})) == found("plain")
+
+
+@pytest.mark.parametrize("splits", ["train dev test", "training_set test_set", "seg_train seg_test seg_pred"])
+def test_splits_by_any_usual_name_are_no_classes(pictures, splits):
+    for split in splits.split():
+        shutil.copytree("plain", f"set/{split}")
+    with pytest.raises(UserError, match="holds the splits"):
+        found("set")
+    assert found("set", split="test") == found("plain")
+
+
+def test_two_series_of_shards_are_not_merged(pictures):
+    for size in ("full", "160px"):
+        Path("hub", size).mkdir(parents=True)
+        write_parquet(f"hub/{size}/train-00000-of-00001.parquet", pictures, label=LABELS, width=[size] * 6)
+    with pytest.raises(UserError, match="several sets"):
+        found("hub")
+
+
+def test_a_reference_and_a_cache_are_of_the_asked_split(pictures, capsys):
+    write_parquet("set.parquet", pictures, label=LABELS, split=["train"] * 4 + ["test"] * 2)
+    assert len(open_images(Path("set.parquet"), ReadConfig(split="test"), by_class=False)) == 2
+    cli("encode", "set.parquet", "--split", "train", "--vae", "none", "--image-size", 8, "--out", "cache")
+    assert "encoded with split train, not test" in refusal(capsys, *train_arguments("cache", "run", "--split", "test"))
+    assert "--val-split" in refusal(capsys, *train_arguments("cache", "run", "--val-path", "set.parquet"))
+
+
+@pytest.mark.parametrize("values", [["0.37", "0.52", "0.81", "0.9", "unknown", "tbd"], ["[0]", "[1]"] * 3])
+def test_scores_among_words_and_lists_are_no_classes(flat, values):
+    with pytest.raises(UserError, match=r"img0\.png the label .* no class"):
+        from_table("file,label", "{0}.png,{1}", values)

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, PositiveInt
 
 from vca_gen import __version__
 from vca_gen.diffusion.flow import FlowConfig
-from vca_gen.diffusion.objective import PLAIN_NAMES, objective_options
+from vca_gen.diffusion.objective import PLAIN_NAMES, model_fields_of, objective_options
 from vca_gen.inspection.named_model import NamedModelConfig
 from vca_gen.models.config import ModelConfig, ModelName
 from vca_gen.recipes.config import ObjectivePlan, RecipeConfig
@@ -46,6 +46,7 @@ class DoctorConfig(NamedModelConfig, RunConfig):  # type: ignore[misc]
         needs_a_flow = self.changed(FlowConfig) or self.time_sampling != "uniform" or self.cosine_weight
         usual = f"{'SiT' if needs_a_flow else 'DiT'}-{'S' if device.type == 'cuda' else 'Nano'}/2"
         model = self.named_model(self.model or usual)
+        model = model.replace(early_head=self.early_head, **model_fields_of(self.objective))
         name = self.objective or PLAIN_NAMES[model.family]
         objective = ObjectivePlan(
             name=name, options=objective_options(name, self.objective_options),

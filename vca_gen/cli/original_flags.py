@@ -16,7 +16,7 @@ HINTS = {
 }
 DRAWING_GROUPS = {
     "The sampler": "sampler num_sampling_steps weights ema_width guide time_shift vae cfg_channels guidance_interval "
-    "guidance guidance_options sampler_options",
+    "internal_guidance guidance guidance_options sampler_options",
     "Single samplers' options": "eta clip_denoised atol rtol diffusion_form diffusion_norm last_step last_step_size "
     "sample_eps sampling_method",
     "Speed and memory": "batch_size precision vae_precision compile backend cuda_graph",

@@ -20,7 +20,7 @@ GROUPS = {
     "The loss": "objective objective_options label_dropout path_type prediction loss_weight train_eps sample_eps",
     "Recipes that reach a good FID sooner (--config fast sets several)": "time_sampling logit_mean logit_std "
     "time_shift cosine_weight muon_lr_ratio align_teacher align_weight align_block align_until align_spatial "
-    "align_images route route_until posthoc_ema",
+    "align_images early_head route route_until posthoc_ema",
     "Saving and resuming": "results_dir ckpt_every save_every_minutes max_skipped_steps allow_changed",
     "Watching the run": "log_every sample_every cfg_scale preview_steps val_path val_labels val_split "
     "val_share val_every val_samples score_ref "

@@ -42,6 +42,9 @@ log = logging.getLogger(__name__)
 
 def _score(run: Path, config: CompareConfig) -> dict[str, Any]:
     settings = config.part(SamplerConfig) | config.part(FeatureConfig) | config.part(ReadConfig)
+    if read_header(run_checkpoints(run)[-1])["card"].get("sampling"):  # Its own sampler and steps are the default.
+        unsaid = {"sampler", "num_sampling_steps"} - config.model_fields_set
+        settings = {name: value for name, value in settings.items() if name not in unsaid}
     settings |= {name: getattr(config, name) for name in ("num_fid_samples", "batch_size", "precision", "backend")}
     settings |= {"ckpt": str(run_checkpoints(run)[-1]), "ref": config.reference, "labels": "balanced"}
     scoring = EvaluateConfig.parse(settings | {"out": run / "result.json"})

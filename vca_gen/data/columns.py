@@ -18,10 +18,11 @@ LABEL_COLUMNS = (
     "labelname", "categoryid", "predictionstring",
 )  # fmt: skip
 SPLIT_COLUMNS = ("split", "set", "subset", "partition", "dataset")
+INDEX_COLUMNS = ("", "unnamed0", "index", "indexlevel0")
 _NEVER_CLASSES = {
-    *IMAGE_COLUMNS, *SPLIT_COLUMNS, "", "unnamed0", "index", "indexlevel0", "key", "url", "text", "caption", "prompt",
-    "description", "note", "notes", "width", "height",
-}  # fmt: skip
+    *IMAGE_COLUMNS, *SPLIT_COLUMNS, *INDEX_COLUMNS, "key", "url", "text", "caption", "prompt", "description", "note",
+    "notes", "width", "height", "license", "licence", "source", "date",
+} - {"name"}  # fmt: skip
 # With more rows than this, a column in which no value repeats holds captions or ids.
 _MOST_CLASSES_OF_ONE = 20
 
@@ -81,6 +82,10 @@ def label_column(fields: Fields, asked: str | None, marked: Sequence[str], where
         and not _MOST_CLASSES_OF_ONE < len(values) == len(set(map(str, values)))
     ]
     if len(candidates) == 1 and (marked or by_elimination):
+        if not marked and len(columns) > 1:
+            log.warning(
+                "No column of %s is named as the class. '%s' is the only one that could be.", where, candidates[0]
+            )
         return candidates[0]
     raise NoLabelColumn(
         f"{where} does not say which column holds the classes. It has {_listed(candidates or columns)}. Name one with "

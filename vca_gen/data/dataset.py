@@ -134,6 +134,7 @@ class ImageDataset(Dataset):
             "vae": self.autoencoder.fingerprint(),
             "exif_rotate": config.exif_rotate,
         }
+        self.identity |= config.model_dump(include={"split", "image_column"}, exclude_none=True)
 
     def __len__(self) -> int:
         return len(self.folder)
@@ -182,6 +183,10 @@ def as_first_recorded(attempt: Callable[[bool], T], is_as_recorded: Callable[[T]
         if is_as_recorded(literal := attempt(True)):
             log.info("The classes are the top folders, as they were when this work began.")
             return literal
+    log.warning(
+        "An earlier release began this work, and may have read these images or their labels differently. "
+        "--label-column, --image-column and --labels say how to read them."
+    )
     if refusal:
         raise refusal
     return found

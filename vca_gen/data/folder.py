@@ -53,7 +53,9 @@ class ImageFolder(ImageSource):
                 "in zip, tar or parquet files."
             )
         pictures = (
-            one_picture_each(self.files, others, config.image_column, root) if labels != TOP_FOLDERS else self.files
+            one_picture_each(self.files, set(others), config.image_column, root)
+            if labels != TOP_FOLDERS
+            else self.files
         )
         decision = decide_classes(catalogue_of(self._members, pictures, others, config), config, labels, by_class)
         self.files, self.origin, self.by_folders = (

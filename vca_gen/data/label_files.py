@@ -6,11 +6,19 @@ import json
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from vca_gen.data.columns import IMAGE_COLUMNS, asked_column, column_among, label_column, loosely
+from vca_gen.data.columns import (
+    IMAGE_COLUMNS,
+    INDEX_COLUMNS,
+    LABEL_COLUMNS,
+    asked_column,
+    column_among,
+    label_column,
+    loosely,
+)
 from vca_gen.data.images import has_picture_ending
 from vca_gen.data.label_values import Labelling, labelling_of
 from vca_gen.data.listing import composed
@@ -57,21 +65,26 @@ class ImageNames:
         return has_picture_ending(name) or bool(self.places_of(name))
 
 
+def _image_column(fields: dict[str, list[Any]], images: ImageNames, where: object) -> str:
+    """The column that names the most images. A file's whole name beats a bare one, which an index could match too."""
+    heads = {name: list(map(str, cells[:_LINES_SNIFFED])) for name, cells in fields.items()}
+    found = {name: sum(bool(images.places_of(cell)) for cell in set(cells)) for name, cells in heads.items()}
+    best = [name for name in heads if found[name] == max(found.values()) > 0]
+    whole_names = [name for name in best or heads if any(map(has_picture_ending, heads[name]))]
+    best = whole_names or [name for name in best if loosely(name) not in INDEX_COLUMNS] or best
+    if named := column_among(best or list(fields), IMAGE_COLUMNS):
+        return named
+    if len({str([images.places_of(cell) for cell in heads[name]]) for name in best}) == 1:
+        return best[0]
+    raise UserError(
+        f"{where} does not say which column names these images. It has {list(fields)}. Give --image-column."
+    )
+
+
 def _table_of(records: list[dict[str, Any]], asked: str | None, images: ImageNames, where: object) -> Table:
     columns = list(dict.fromkeys(column for record in records for column in record))
     fields = {column: [record.get(column) for record in records] for column in columns}
-    if asked:
-        chosen = asked_column(columns, asked, "--image-column", where)
-    else:
-        found = {
-            name: sum(str(cell) in images for cell in set(map(str, cells[:_LINES_SNIFFED])))
-            for name, cells in fields.items()
-        }
-        fitting = [name for name in columns if found[name]]
-        named = column_among(fitting, IMAGE_COLUMNS) or max(fitting, key=found.__getitem__, default=None)
-        if not (named := named or column_among(columns, IMAGE_COLUMNS)):
-            raise UserError(f"No column of {where} names these images. It has {columns}. Give --image-column.")
-        chosen = named
+    chosen = asked_column(columns, asked, "--image-column", where) if asked else _image_column(fields, images, where)
     return Table(list(map(str, fields.pop(chosen))), fields)
 
 
@@ -89,16 +102,24 @@ def _read_text(text: str, asked: str | None, images: ImageNames, where: object) 
     lines = [line for line in io.StringIO(text, newline=None) if line.strip(f' "\n{_DELIMITERS}')]
     headings = {*IMAGE_COLUMNS, loosely(asked or "file")}
 
-    def is_of_the_table(line: str) -> bool:
+    def has_cell(line: str, test: Callable[[str], bool]) -> bool:
         cells = [cell.strip(' "\n') for cell in re.split(f"[{_DELIMITERS}]", line)]
-        return len(cells) > 1 and any(loosely(cell) in headings or cell in images for cell in cells)
+        return len(cells) > 1 and any(map(test, cells))
+
+    def is_header(line: str) -> bool:
+        return has_cell(line, lambda cell: loosely(cell) in headings or loosely(cell) in LABEL_COLUMNS)
+
+    def is_of_the_table(line: str) -> bool:
+        return is_header(line) or has_cell(line, images.__contains__)
 
     # A title may stand above the table, and would mislead the sniffer.
     first = next((number for number, line in enumerate(lines[:_MOST_TITLE_LINES]) if is_of_the_table(line)), 0)
+    # A header has no notes and no ragged end, so it shows the delimiter best.
+    sample = lines[first : first + (1 if lines and is_header(lines[first]) else _LINES_SNIFFED)]
     sniffer = csv.Sniffer()
     sniffer.preferred = list(_DELIMITERS)
     try:
-        delimiter = sniffer.sniff("".join(lines[first : first + _LINES_SNIFFED]), _DELIMITERS).delimiter
+        delimiter = sniffer.sniff("".join(sample), _DELIMITERS).delimiter
     except csv.Error:
         rows = [line.strip().rsplit(None, 1) for line in lines]  # A list, with a space before each label.
     else:

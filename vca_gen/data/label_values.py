@@ -30,10 +30,12 @@ class Labelling(NamedTuple):
     """False where we made the names up, so that only their order means anything."""
 
 
-def _why_no_class(text: str, all_numbers: bool) -> str | None:
+def _why_no_class(text: str, all_numbers: bool, mostly_numbers: bool) -> str | None:
     if text.lower() in _MISSING or (all_numbers and text.lower() in _MISSING_AMONG_NUMBERS):
         return "Give every image a label"
-    if all_numbers and not _WHOLE.fullmatch(text):
+    if text.startswith("[") and text.endswith("]"):
+        return "Each image has one class, and this is a list"
+    if (all_numbers or mostly_numbers) and _NUMBER.fullmatch(text) and not _WHOLE.fullmatch(text):
         return "A class is a name or a whole number"
     if all_numbers and not 0 <= _as_index(text) < MOST_CLASSES:
         return f"Classes count from 0 up to {MOST_CLASSES:,}. Use a split that has labels, such as train or validation"
@@ -53,7 +55,7 @@ def labelling_of(values: Sequence[Any], images: Sequence[str], where: object) ->
     words = [text for text in distinct if not _NUMBER.fullmatch(text)]
     all_numbers = len(words) < len(distinct) and {word.lower() for word in words} <= _MISSING | _MISSING_AMONG_NUMBERS
     for text in distinct:
-        if mend := _why_no_class(text, all_numbers):
+        if mend := _why_no_class(text, all_numbers, 2 * len(words) < len(distinct)):
             at = texts.index(text)
             raise UserError(f"{where} gives {images[at]} the label {values[at]!r}, which is no class. {mend}.")
     if all_numbers:

@@ -9,10 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from vca_gen.data.classes import caption, imagenet_classes
-from vca_gen.data.columns import SPLIT_COLUMNS, Fields, NoLabelColumn, column_among, label_column
+from vca_gen.data.columns import SPLIT_COLUMNS, Fields, NoLabelColumn, label_column, loosely
 from vca_gen.data.label_files import Table, class_cells, read_table, rows_of_images
 from vca_gen.data.label_values import Labelling, labelling_of
-from vca_gen.data.layouts import SPLITS, Layout, layout_of, top_of
+from vca_gen.data.layouts import SPLITS, Layout, are_splits, layout_of, split_named_by, top_of
 from vca_gen.data.listing import composed
 from vca_gen.data.source import ReadConfig
 from vca_gen.runtime.errors import UserError
@@ -46,8 +46,10 @@ class Catalogue:
     """The paths of the files that are not images."""
     archives: bool = False
     """Whether each top folder stands for an archive of that name."""
-    stated: Callable[[bool], Stated | None] = field(default=lambda _has_class_folders: None)
-    """Reads the container's own fields, which may be costly."""
+    table: Callable[[], Stated | None] = field(default=lambda: None)
+    """Reads the container's own columns, or its standard label file."""
+    sidecars: Callable[[bool], Stated | None] = field(default=lambda _has_class_folders: None)
+    """Reads a file beside each image, which is costly."""
     possible_label_file: str | None = None
 
 
@@ -74,10 +76,12 @@ def describe_classes(count: int, class_names: Sequence[str], where: object, orig
 
 def _of_one_split(splits: Sequence[str], asked: str | None, where: object, example: str) -> list[int]:
     """The places of the asked split, where `splits` gives each image's."""
-    found = sorted(set(splits))
+    found = sorted(set(splits) - {""})
     if asked is None and len(found) > 1:
         raise UserError(f"{where} holds the splits {', '.join(found)}. Give one{example}.")
-    chosen = [index for index, split in enumerate(splits) if asked is None or split.lower() == asked.lower()]
+    wanted = [name for name in found if asked is None or name.lower() == asked.lower()]
+    wanted = wanted or [name for name in found if split_named_by(name) == str(asked).lower()]
+    chosen = [index for index, split in enumerate(splits) if split in wanted]
     if not chosen:
         raise UserError(f"{where} has no split '{asked}'. It has {', '.join(found)}.")
     return chosen
@@ -109,14 +113,12 @@ class _Decider:
         layout, asked = self._layout(self.paths, self.catalogue.archives), self.config.split
         tops = [top_of(path) for path in layout.paths]
         folders = set(tops) - {""}
-        if not ({top.lower() for top in folders} <= SPLITS and len(folders) > (asked is None)):
+        if not (are_splits(folders) and len(folders) > (asked is None)):
             return layout
         if asked is None and not self.by_class:
-            log.warning(
-                "%s holds the splits %s, and all are read. --split takes one.", self.root, ", ".join(sorted(folders))
-            )
+            self._warn_of_all_splits(folders)
             return layout
-        first = next((top for top in sorted(folders) if top.lower().startswith("train")), min(folders))
+        first = next((top for top in sorted(folders) if "train" in top.lower()), min(folders))
         example = f", such as {self.root / first}, or pass --split" if (self.root / first).is_dir() else " with --split"
         places = _of_one_split(tops, asked, self.root, example)
         self._keep(places)
@@ -127,11 +129,47 @@ class _Decider:
         if self.word:
             return None
         if self.file is None:
-            return self.catalogue.stated(has_class_folders and not self.config.label_column)
+            return self.catalogue.table() or self.catalogue.sidecars(has_class_folders and not self.config.label_column)
         if not self.file.is_file():
             raise UserError(f"The label file {self.file} does not exist.")
         content, ending = self.file.read_bytes(), self.file.suffix.lower()
         return Stated(self.file, read_table(content, ending, self.file, self.paths, self.config.image_column))
+
+    @staticmethod
+    def _split_columns(fields: Fields) -> list[str]:
+        return [name for name in fields if loosely(name) in SPLIT_COLUMNS]
+
+    def _of_the_split_column(self, columns: Fields, rows: list[int], where: object) -> list[int]:
+        """Keeps the images of the asked split, where a column names splits. `rows` holds each image's row."""
+        for cells in columns.values():
+            if SPLITS.isdisjoint(splits := [str(cells[row]).lower() for row in rows]):
+                continue
+            if not (self.by_class or self.config.split) and len(set(splits)) > 1:
+                self._warn_of_all_splits(set(splits))
+                return rows
+            places = _of_one_split(splits, self.config.split, where, " with --split")
+            self._keep(places)
+            self.used_split = True
+            return [rows[place] for place in places]
+        return rows
+
+    def _warn_of_all_splits(self, splits: set[str]) -> None:
+        log.warning(
+            "%s holds the splits %s, and all are read. --split takes one.", self.root, ", ".join(sorted(splits))
+        )
+
+    def _of_one_split_without_classes(self) -> None:
+        try:
+            stated = self.catalogue.table()
+        except UserError:
+            return  # A set whose classes do not matter may have a label file that cannot be read.
+        if stated and stated.content is not None:
+            content, rows = stated.content, self.chosen
+            fields = content.fields if isinstance(content, Table) else content
+            columns = {name: fields[name] for name in self._split_columns(fields)}
+            if columns and isinstance(content, Table):
+                rows = rows_of_images(content.names, next(iter(columns.values())), self.paths, stated.where)
+            self._of_the_split_column(columns, rows, stated.where)
 
     def from_fields(self, stated: Stated, has_class_folders: bool) -> tuple[Labelling, str]:
         where, content = stated.where, stated.content
@@ -144,11 +182,9 @@ class _Decider:
         cells, rows = class_cells(column, fields[column]), self.chosen
         if isinstance(content, Table):
             rows = rows_of_images(content.names, cells, self.paths, where)
-        split = column_among([name for name in fields if name != column], SPLIT_COLUMNS)
-        if split and not SPLITS.isdisjoint(splits := [str(fields[split][row]).lower() for row in rows]):
-            places = _of_one_split(splits, self.config.split, where, " with --split")
-            rows, self.used_split = [rows[place] for place in places], True
-            self._keep(places)
+        rows = self._of_the_split_column(
+            {name: fields[name] for name in self._split_columns(fields) if name != column}, rows, where
+        )
         self.used_column = True
         found = labelling_of([cells[row] for row in rows], self.paths, where)
         return _named(found, stated.class_lists.get(column), where), f"the column '{column}' of {where}"
@@ -174,6 +210,7 @@ class _Decider:
     def decide(self) -> Decision:
         layout, root = self.of_one_split(), self.root
         if not self.by_class:
+            self._of_one_split_without_classes()
             return Decision(
                 self.chosen, Labelling(np.zeros(len(self.chosen), int), [root.name], False), "nothing", True
             )

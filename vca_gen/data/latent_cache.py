@@ -103,8 +103,7 @@ def shard_index(path: Path) -> tuple[int, np.ndarray]:
 class LatentCache(Dataset):
     """A shard is checked when it is first used and a row whenever it is read, so that opening reads next to nothing."""
 
-    def __init__(self, folder: Path, image_column: str | None = None, split: str | None = None) -> None:
-        """The last two say how to read the images behind the cache, should alignment need them."""
+    def __init__(self, folder: Path) -> None:
         manifest = self.manifest = Manifest.read(folder / MANIFEST)
         self.class_names, self.image_size, self.vae = manifest.class_names, manifest.image_size, manifest.vae
         self.shape, self.identity, self.named_classes = manifest.shape, manifest.identity, manifest.named_classes
@@ -114,7 +113,7 @@ class LatentCache(Dataset):
         self._paths = [shard_path(folder, index) for index in range(len(manifest.shard_rows))]
         self._starts = list(itertools.accumulate(manifest.shard_rows, initial=0))
         self._shards: dict[int, Shard] = {}
-        self._folder, self._reading = folder, {"image_column": image_column, "split": split}
+        self._folder = folder
         self._crops: dict[Path, Crops] | None = None
         for path, size in zip(self._paths, manifest.shard_bytes, strict=True):
             if not path.is_file() or path.stat().st_size != size:
@@ -201,7 +200,9 @@ class LatentCache(Dataset):
         if not (folder.exists() or matching(folder)):
             raise UserError(f"This cache's images were in {folder}. Say where they are now with --align-images.")
         # Each image is found by its digest, so the container and its labels may have changed.
-        config = ReadConfig.parse(self._reading | {"exif_rotate": self.identity["exif_rotate"]})
+        config = ReadConfig.parse(
+            {name: each for name, each in self.identity.items() if name in ReadConfig.model_fields}
+        )
         self._images = open_images(folder, config, by_class=False)
         try:
             self._images.expect_any_order()

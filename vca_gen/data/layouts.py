@@ -1,17 +1,20 @@
 """What the paths inside a folder or an archive say: which folders only package the set, and which are its classes."""
 
+import logging
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from vca_gen.data.columns import asked_column
 from vca_gen.runtime.errors import UserError
 
+log = logging.getLogger(__name__)
 SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
+_MORE_SPLITS = {"dev", "eval", "pred", "extra", "holdout", "unlabeled", "unlabelled"}
 NUMBERED_SHARD = re.compile(r"(.*[-_.])?\d{3,}|.*-\d+")
-_PART = re.compile(r"(.*[^a-z])?(part|shard|chunk|batch|vol|volume|disc|disk)[-_. ]?\d+", re.I)
+_PART = re.compile(r"(.*[^a-z])?(part|shard|chunk|batch|vol|volume)[-_. ]?\d+", re.I)
 _SYNSET = re.compile(r"n\d{8}")
 SIDECAR_ENDINGS = (".cls", ".json", ".txt")
 
@@ -32,6 +35,17 @@ def top_of(path: str) -> str:
 
 def _tops(paths: Sequence[str]) -> set[str]:
     return set(map(top_of, paths)) - {""}
+
+
+def split_named_by(name: str) -> str | None:
+    """The word of a folder's or a shard's name that names a split, as `train` does in seg_train."""
+    return next((word for word in re.findall("[a-z]+", name.lower()) if word in SPLITS | _MORE_SPLITS), None)
+
+
+def are_splits(folders: Collection[str]) -> bool:
+    """A set of classes may well have one named train, so most of the folders must be named as splits."""
+    words = [word for word in map(split_named_by, folders) if word]
+    return 2 * len(words) > len(folders) and not SPLITS.isdisjoint(words) and len(set(words)) == len(words)
 
 
 def _below_top(paths: Sequence[str]) -> list[str]:
@@ -71,6 +85,9 @@ def layout_of(
     """
     paths = _unwrapped(images)
     first_paths = {top_of(path): path for path in reversed(paths)}
+    nested = _tops([path for path in paths if path.count("/") > 1])
+    if len(nested) == 1 < len(_tops(paths)) and len(_tops(_below_top(paths))) > 1 and not are_splits(_tops(paths)):
+        log.warning("%s is one class of %s. If the folders in it are the classes, give it instead.", min(nested), where)
     if "" in first_paths or len(first_paths) < 2:
         return Layout(paths)
     tops, archives = list(first_paths), archives and paths == list(images)
@@ -84,10 +101,16 @@ def layout_of(
     in_a_series = len({re.sub(r"[\d\W_]", "", top) for top in tops}) == 1 and not _SYNSET.fullmatch(tops[0])
     if inner or are_parts or (archives and in_a_series):
         return Layout(below)
-    if archives and not repeats_top and not {top.lower() for top in tops} <= SPLITS:
+    if archives and not repeats_top and not are_splits(tops):
         raise UserError(
             f"The classes of {where} could be its archives, such as {tops[0]}, or the folders in them, such as "
             f"{top_of(below[0])}. Pass --labels folders for the archives, or --labels subfolders."
+        )
+    inner_tops = Counter(folder for _, folder in {(top_of(path), top_of(path.partition("/")[2])) for path in paths})
+    if not are_splits(tops) and len(tops) < len(folders) and min(inner_tops.values()) == len(tops):
+        log.warning(
+            "The top folders of %s are its classes, but all hold the same folders. --labels subfolders takes those.",
+            where,
         )
     return Layout(paths)
 
@@ -102,6 +125,9 @@ def one_picture_each(images: Sequence[str], others: Collection[str], asked: str 
     """A sample that has a label or a caption beside it may have several pictures, such as a.jpg and a.mask.png.
     The example is the one whose ending the user asked for, or else the one whose ending is a single word."""
     keys = {name.rpartition(".")[0] for name in others if name.endswith(SIDECAR_ENDINGS)}
+    # A folder of samples has many. One note among a class's pictures, as ant.txt beside ant.1.jpg, makes no sample.
+    in_folder = Counter(map(os.path.dirname, keys))
+    keys = {key for key in keys if in_folder[os.path.dirname(key)] > 1 or f"{key}.cls" in others}
     samples: dict[str, dict[str, str]] = defaultdict(dict)
     for image in images if keys else ():
         if (key := sample_key(image)) in keys:
@@ -118,4 +144,6 @@ def one_picture_each(images: Sequence[str], others: Collection[str], asked: str 
                     f"The sample {key} of {where} has the pictures {', '.join(pictures)}. Name one with --image-column."
                 )
             passed_over |= set(pictures.values()) - {pictures[fitting[0]]}
+    if passed_over:
+        log.info("Passing over %d further picture(s) of the samples, such as %s", len(passed_over), min(passed_over))
     return [image for image in images if image not in passed_over]

@@ -30,7 +30,7 @@ class DataConfig(ImageConfig):
 def _open_cache(config: DataConfig) -> Dataset | None:
     path = config.data_path
     if is_cache(path):
-        return LatentCache(path, config.image_column, config.split)
+        return LatentCache(path)
     if (path / PLAN).is_file():
         raise UserError(f"{path} is an unfinished latent cache. Run the same vca-gen encode command to finish it.")
     if lightning_shards(path):
@@ -54,6 +54,7 @@ def _open_cache(config: DataConfig) -> Dataset | None:
 def _hold_to_settings(cache: Dataset, config: DataConfig) -> None:
     recorded = {name: value for name, value in cache.identity.items() if name in ("image_size", "exif_rotate")}
     recorded |= {"channels": cache.shape[0]} if cache.vae == PIXELS else {}
+    recorded |= {name: cache.identity.get(name) for name in ("split", "image_column") if getattr(config, name)}
     for name in config.model_fields_set & recorded.keys():
         if getattr(config, name) != recorded[name]:
             raise UserError(

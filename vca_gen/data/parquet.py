@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vca_gen.data.columns import asked_column, column_among
+from vca_gen.data.columns import LABEL_COLUMNS, SPLIT_COLUMNS, asked_column, column_among, loosely
 from vca_gen.data.images import open_image
 from vca_gen.data.labelling import Catalogue, Stated, decide_classes, is_label_file
 from vca_gen.data.source import ImageSource, ReadConfig
@@ -136,6 +136,9 @@ class ParquetImages(ImageSource):
                 sizes += [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
                 self._column = _image_column(path, file, None if is_label_file(labels) else config.image_column)
                 fields = [name for name in file.schema_arrow.names if name not in _picture_columns(file)]
+                # A label that is a picture, such as a mask, leaves no other column to be taken for the class.
+                if column_among(_picture_columns(file), LABEL_COLUMNS) and not config.label_column:
+                    fields = [name for name in fields if name in _class_lists(file) or loosely(name) in SPLIT_COLUMNS]
                 has_paths = "path:" in str(file.schema_arrow.field(self._column).type)
                 schemas.append((self._column, sorted(fields), _class_lists(file) if by_class else {}))
         if not rows or any(schema != schemas[0] for schema in schemas):
@@ -146,7 +149,7 @@ class ParquetImages(ImageSource):
         ):  # A label file finds its images by the names that they were packed under.
             names = [os.path.basename(str(name)) for name in columns[f"{self._column}.path"]]
         stated = Stated(root, columns, schemas[0][2])
-        decision = decide_classes(Catalogue(root, names, stated=lambda _: stated), config, labels, by_class)
+        decision = decide_classes(Catalogue(root, names, table=lambda: stated), config, labels, by_class)
         self._rows, self.origin = np.array(decision.chosen), decision.origin
         self.files = [rows[row] for row in decision.chosen]
         self.labels, self.class_names, self.named_classes = decision.labelling

@@ -12,7 +12,7 @@ from braceexpand import braceexpand
 from vca_gen.data.members import archive_stem
 from vca_gen.runtime.errors import UserError
 
-_SPLIT = re.compile(r"(?<![a-z])(train|validation|valid|val|test)(?![a-z])")
+_SPLIT = re.compile(r"(?<![a-z])(train|validation|valid|val|test|dev(?=-\d)|extra(?=-\d)|unlabell?ed)(?![a-z])")
 _COUNTED = re.compile(r"(.*?)(\d+)-of-(\d+)")
 _SERIAL = re.compile(r"(|.*[-_.])(\d{3,})")
 _COPY = re.compile(r"(.*?)( ?\(\d+\)|( -)? copy( \d+| \(\d+\))?)", re.I)
@@ -82,6 +82,8 @@ def refuse_gaps(shards: list[Path]) -> None:
         if match := _COUNTED.match(stem) or _SERIAL.fullmatch(stem):
             total = match[3] if match.re is _COUNTED else ""
             series[path.parent, match[1], total][int(match[2])] = match[2]
+    if len(whole_sets := sorted(f"{folder / prefix}*" for folder, prefix, total in series if total)) > 1:
+        raise UserError(f"These shards are of several sets, such as '{whole_sets[0]}' and '{whole_sets[1]}'. Give one.")
     for (folder, prefix, total), numbers in series.items():
         digits = numbers[first := min(numbers)]
         if total:

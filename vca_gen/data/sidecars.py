@@ -9,7 +9,7 @@ from typing import Any
 from vca_gen.data.label_files import read_table
 from vca_gen.data.label_values import Labelling
 from vca_gen.data.labelling import Catalogue, Stated, decide_classes
-from vca_gen.data.layouts import sample_key, shared_folder
+from vca_gen.data.layouts import sample_key, shared_folder, split_named_by
 from vca_gen.data.members import Members
 from vca_gen.data.source import ReadConfig
 from vca_gen.runtime.errors import UserError
@@ -50,10 +50,13 @@ def catalogue_of(members: Members, images: Sequence[str], others: Collection[str
     beside = [name for name in others if name[: name.rfind("/") + 1] in folders]
     known = set(others)
 
-    def stated(has_class_folders: bool) -> Stated | None:
+    def table() -> Stated | None:
         if name := next((name for each in _STANDARD_FILES for name in beside if os.path.basename(name) == each), None):
             where, ending = members.root / name, os.path.splitext(name)[1]
             return Stated(where, read_table(members.read(name), ending, where, images, config.image_column))
+        return None
+
+    def sidecars(has_class_folders: bool) -> Stated | None:
         has_json = any(sample_key(image) + ".json" in known for image in images)
         if any(name.endswith(".cls") for name in others) and not (
             has_json and config.label_column not in (None, "cls")
@@ -69,8 +72,9 @@ def catalogue_of(members: Members, images: Sequence[str], others: Collection[str
             return Stated(members.root / "*.json", fields, beats_folders=False)
         return None
 
-    possible = next((name for name in beside if _LABEL_FILE.fullmatch(os.path.basename(name))), None)
-    return Catalogue(members.root, images, known, members.tops_are_archives, stated, possible)
+    tables = [name for name in beside if _LABEL_FILE.fullmatch(os.path.basename(name)) and "submission" not in name]
+    possible = min(tables, key=lambda name: split_named_by(name) != (config.split or "train"), default=None)
+    return Catalogue(members.root, images, known, members.tops_are_archives, table, sidecars, possible)
 
 
 def stated_labels(

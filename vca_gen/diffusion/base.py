@@ -46,6 +46,9 @@ class Objective(nn.Module):
     clips_pixels: ClassVar[bool] = False
     """Whether its samplers clamp each estimate of a pixel model's data by default."""
 
+    model_fields: ClassVar[dict[str, Any]] = {}
+    """The fields of `ModelConfig` that it needs set, such as a flow map's second time."""
+
     def forward(self, model: Callable[..., Any], batch: Batch) -> dict[str, Tensor]:
         """Losses by name, each with one value an example. `loss` is what is trained, and the rest are only logged.
 

@@ -30,6 +30,8 @@ class ObjectiveSite:
     depth: int
     grid: tuple[int, int]
     """Of the tokens."""
+    num_classes: int = 0
+    """This label means no class."""
 
 
 def register_objective(name: str, options: type[Settings] = NoOptions) -> Callable[[Builder], Builder]:
@@ -50,6 +52,11 @@ def list_objectives() -> list[str]:
 def objective_options(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
     """Every option spelt out, so that a later change of defaults cannot alter a run."""
     return _OBJECTIVES.options_of(name, given)
+
+
+def model_fields_of(name: str | None) -> dict[str, Any]:
+    """The fields of `ModelConfig` that depend on the objective."""
+    return {"flow_map": False} | (getattr(_OBJECTIVES[name][0], "model_fields", {}) if name else {})
 
 
 def create_objective(name: str, family: str, site: ObjectiveSite, options: Mapping[str, Any]) -> Objective:

@@ -16,7 +16,8 @@ from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.limits import SamplingSteps
 from vca_gen.runtime.settings import as_items
 
-Network = Callable[[Tensor, Tensor, Tensor], Tensor]
+Network = Callable[..., Tensor]
+"""Called as (x, t, labels), and for a flow map also with the time that its step ends at."""
 Share = Annotated[float, Field(ge=0, le=1)]
 SAMPLERS = {family: objective.samplers for family, objective in FAMILIES.items()}
 """Our own, for each family. The first is the default."""
@@ -25,11 +26,12 @@ SAMPLERS = {family: objective.samplers for family, objective in FAMILIES.items()
 class SamplerConfig(SolverConfig):
     sampler: str | None = None
     """DiT: ddpm (default) or ddim. SiT: heun (default), euler, dopri5, sde or sde_heun. Both: dpmpp or unipc, in some
-    20 steps. A plugin may add others."""
+    20 steps. A flow map takes flow-map. A plugin may add others."""
     sampler_options: dict[str, Any] = {}
     """The options of a plugin's sampler, as name=value."""
     num_sampling_steps: SamplingSteps = 250
-    """The number of solver steps. Heun calls the network twice in each, and dopri5 picks its own number."""
+    """The number of solver steps. Heun calls the network twice in each, and dopri5 picks its own number. A flow map
+    has a default of its own."""
     cfg_channels: Annotated[Literal["all", "3"], AnyCase] = "all"
     """Guide every channel, or the first three as the original scripts do."""
     guidance: str = "cfg"
@@ -38,6 +40,8 @@ class SamplerConfig(SolverConfig):
     """That rule's options, as name=value."""
     guidance_interval: Annotated[tuple[Share, Share], BeforeValidator(as_items)] = (0.0, 1.0)
     """Guide only between these noise levels: 0 is clean and 1 is pure noise."""
+    internal_guidance: float = Field(1.0, ge=0)
+    """For a model with an early head: push away from its output by this factor, within the same call. 1 is none."""
     eta: Share = 0.0
     """DDIM: how much fresh noise each step adds."""
     clip_denoised: bool | None = None
@@ -110,7 +114,9 @@ def guided(
     low, high = config.guidance_interval
     rule, options = GUIDANCE[config.guidance][0], GUIDANCE[config.guidance][1].parse(config.guidance_options)
 
-    def field(x: Tensor, t: float) -> Tensor:
+    def field(x: Tensor, t: float, end: float | None = None) -> Tensor:
+        if end is not None:  # A flow map's step, which has its guidance inside.
+            return network(x, x.new_full((len(x),), t), labels, x.new_full((len(x),), end))
         noise_level = FAMILIES[family].noise_level(t)
         if scale == 1 or not low - 1e-9 <= noise_level <= high + 1e-9:
             return network(x, x.new_full((len(x),), t), labels)

@@ -107,13 +107,16 @@ class _Evaluation:
         gc.collect()  # A sweep's last model is in reference cycles, and would hold its GPU memory.
         options = config.pipeline_config(ema_width)
         pipeline = Pipeline(load_weights(checkpoint, options), options).to(processes.device)
-        pipeline.check(config, config.cfg_scale)
+        scales = config.cfg_scale
+        if pipeline.card.model.flow_map and "cfg_scale" not in config.model_fields_set:
+            scales = [pipeline.card.sampling.get("cfg_scale", 1)]
+        pipeline.check(config, scales)
         processes.on_main(lambda: self.prepare_reference(pipeline.card.image_size))
         digests = set(processes.gather(sha256_of(pipeline.source)))
         if len(digests) > 1:
             raise UserError(f"The processes found different weights in {checkpoint}. Name one checkpoint file.")
         points = []
-        for scale in config.cfg_scale:
+        for scale in scales:
             runs = []
             for seed in config.seed:
                 job = SamplingJob(pipeline, min(digests), self.extractors, config, scale, seed)

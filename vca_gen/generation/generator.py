@@ -52,7 +52,13 @@ def check_guide(card: ModelCard, guide: ModelCard) -> None:
 
 
 def check_guidance(card: ModelCard, scale: float, has_guide: bool = False) -> None:
-    if scale != 1 and not has_guide and not (card.model.null_class and card.trained_unconditional):
+    if card.model.flow_map:
+        if scale != (own := card.sampling.get("cfg_scale", 1)) or has_guide:
+            raise UserError(
+                f"This flow map was trained with its guidance of {own:g} folded in, and takes no other. Leave out "
+                "--cfg-scale and --guide, or train one with --objective-options cfg_scale=SCALE."
+            )
+    elif scale != 1 and not has_guide and not (card.model.null_class and card.trained_unconditional):
         raise UserError("This model was trained without label dropout, so it cannot be guided. Pass --cfg-scale 1.")
     if scale < 1:
         log.warning("Guidance %g pushes away from the class. It is 1, not 0, that turns guidance off.", scale)
@@ -97,12 +103,13 @@ class ImageGenerator:
         if self.start is not None:
             start[:count] = self.start[list(indices)]
 
-        def network(x: Tensor, t: Tensor, y: Tensor) -> Tensor:
+        def network(x: Tensor, t: Tensor, y: Tensor, *end: Tensor) -> Tensor:
             self.on_call()
-            return self.denoiser(x, t, y)
+            return self.denoiser(x, t, y, *end, internal_guidance=self.sampling.internal_guidance)
 
         classes = torch.tensor([*labels, *[0] * filler], device=device)
-        field = guided(network, model.family, classes, model.num_classes, self.cfg_scale, self.sampling, self.guide)
+        scale = 1 if model.flow_map else self.cfg_scale  # A flow map has its guidance inside.
+        field = guided(network, model.family, classes, model.num_classes, scale, self.sampling, self.guide)
         latents = integrate(field, start, draw, self.card.flow, self.sampling, model.family)[:count]
         if not latents.isfinite().all():
             raise Diverged(

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -54,9 +55,9 @@ class LiveModel(nn.Module):
     def device(self) -> torch.device:
         return self._held[1].device
 
-    def forward(self, x: Tensor, t: Tensor, labels: Tensor) -> Tensor:
+    def forward(self, x: Tensor, t: Tensor, labels: Tensor, **offered: Any) -> Any:
         with _evaluating(model := self._held[0]):
-            return model(x.to(next(model.parameters()).dtype), t, labels)
+            return model(x.to(next(model.parameters()).dtype), t, labels, **offered)
 
     @torch.no_grad()
     def agrees_with(self, other: Network) -> bool:

@@ -18,6 +18,7 @@ from vca_gen.data.classes import class_indices
 from vca_gen.data.kl_vae import ScalingChoice
 from vca_gen.data.vae_names import UNNAMED_VAE, is_stable_diffusion
 from vca_gen.diffusion.flow import FlowConfig
+from vca_gen.diffusion.flow_map import FLOW_MAP
 from vca_gen.diffusion.samplers import traits_of
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.generation.denoiser import Denoiser, repays_compiling
@@ -130,6 +131,8 @@ class Pipeline:
         config = PipelineConfig.parse(options | {"vae": vae or card.vae})
         flow = flow or card.flow.replace(**config.model_dump(include=options.keys() & FlowConfig.model_fields.keys()))
         names = {} if class_names is None else {"class_names": list(class_names), "named_classes": True}
+        if card.model.flow_map and not card.sampling:
+            card = card.replace(sampling={"sampler": FLOW_MAP, "num_sampling_steps": 2, "cfg_scale": 1})
         card = card.replace(flow=flow, step=None, **names)
         guessed = frozenset(() if live.card and vae is None else ("vae", "image_size"))
         own, tensors = live.state_dict(), empty_model(live.config).state_dict()
@@ -194,7 +197,8 @@ class Pipeline:
         own = {name: value for name, value in self.card.sampling.items() if name in SamplerConfig.model_fields}
         require_plugins({} if given.get("sampler") else self.card.plugins, "sampler")
         if given.get("sampler") not in (None, own.get("sampler")):
-            own = {name: value for name, value in own.items() if name not in ("atol", "rtol", "sampler_options")}
+            of_its_sampler = ("atol", "rtol", "sampler_options", *["num_sampling_steps"] * self.card.model.flow_map)
+            own = {name: value for name, value in own.items() if name not in of_its_sampler}
         return SamplerConfig.parse(own | {name: value for name, value in given.items() if value is not None})
 
     def plugin_digests(self, sampling: SamplerConfig) -> list[str]:
@@ -226,9 +230,15 @@ class Pipeline:
         sampler = sampling.resolved(self.card.model.family, self.autoencoder.source == PIXELS).sampler
         for name in sampling.idle_options(sampler):
             log.warning("%s has no effect on --sampler %s.", flag(name), sampler)
-        if set(cfg_scales) == {1}:
+        if self.card.model.flow_map:
+            asked.warn_of_idle(["guidance_interval", "guidance", "cfg_channels"], "on a flow map")
+        elif set(cfg_scales) == {1}:
             asked.warn_of_idle(["guidance_interval", "guidance"], "at --cfg-scale 1")
             self.config.warn_of_idle(["guide"], "at --cfg-scale 1")
+        if sampler == FLOW_MAP and not self.card.model.flow_map:
+            raise UserError(f"--sampler {FLOW_MAP} needs a model that was trained with --objective {FLOW_MAP}.")
+        if sampling.internal_guidance != 1 and not self.card.model.early_head:
+            raise UserError("--internal-guidance needs a model that was trained with --early-head.")
         traits_of(str(sampler)).check(self.card.flow, sampling.num_sampling_steps)
         for scale in cfg_scales:
             check_guidance(self.card, scale, has_guide=self.guide is not None)
@@ -251,7 +261,10 @@ class Pipeline:
         self, sampling: SamplerConfig, cfg_scale: float, seed: int, batch_size: int, count: int, gather: Gather = alone
     ) -> ImageGenerator:
         """For a job of `count` images, which decides whether the self-check pays. Ranks agree through `gather`."""
-        batch_size, halves = min(batch_size, count), 1 if cfg_scale == 1 or self.guide else 2
+        batch_size, halves = (
+            min(batch_size, count),
+            1 if cfg_scale == 1 or self.guide or self.card.model.flow_map else 2,
+        )
         sampling = self.with_own_defaults(sampling)
         steps = sampling.resolved(self.card.model.family, False).planned_calls() or sampling.num_sampling_steps
         size = batch_size * halves, count * steps * halves, gather

@@ -43,11 +43,26 @@ class Backbone(Network):
                 mixer.take_block_options(config.qk_norm)
             self.blocks.append(Block(width, mixer, config.mlp_norm_eps, config))
         self.final_layer = FinalLayer(width, config.patch_size**2 * config.head_channels, config)
+        if config.flow_map:
+            self.interval_embedder = TimeEmbedding(width, config.time_frequency_shift)
+        if config.early_head:  # Under the name that Internal Guidance's own files give it.
+            self.final_layer_xr = FinalLayer(width, config.patch_size**2 * config.head_channels, config)
 
-    def forward(self, x: Tensor, t: Tensor, y: Tensor, hidden: int | None = None, route: Tensor | None = None) -> Any:
+    def forward(
+        self,
+        x: Tensor,
+        t: Tensor,
+        y: Tensor,
+        hidden: int | None = None,
+        route: Tensor | None = None,
+        end: Tensor | None = None,
+        early: bool = False,
+    ) -> Any:
         """The prediction. With `hidden`, also the (batch, tokens, width) stream after that many blocks.
 
         `route` holds for each image the index of one token in each 2 x 2 cell. Only those go through the middle blocks.
+        `end` is the time that a flow map steps to, by default t. With `early`, the result is the prediction, that
+        stream, and the early head's prediction.
         """
         config = self.config
         if x.shape[1:] != (config.in_channels, *config.input_size):
@@ -58,8 +73,12 @@ class Backbone(Network):
             raise UserError(f"This model has {config.depth} blocks, so it has no stream after {hidden}.")
         if route is not None and hidden in config.routed_blocks[1:]:
             raise UserError(f"The stream after {hidden} blocks is inside the route, where most tokens are absent.")
-        stream = kept = self.x_embedder(x) + self.pos_embed
+        stream = kept = shallow = self.x_embedder(x) + self.pos_embed
         condition = self.t_embedder(t) + self.y_embedder(y)
+        if config.flow_map:
+            condition = condition + self.interval_embedder(torch.zeros_like(t) if end is None else end - t)
+        elif end is not None:
+            raise UserError("This model is no flow map, so it takes no end time. Train it with --objective flow-map.")
         routed = range(0) if route is None else config.routed_blocks
         for index, block in enumerate(self.blocks):
             if index not in routed:
@@ -67,7 +86,10 @@ class Backbone(Network):
             elif route is not None and index == routed.start:
                 stream = self._along_route(stream, condition, route)
             kept = stream if index + 1 == hidden else kept
+            shallow = stream if index + 1 == config.early_head else shallow
         out = self._as_image(self.head(stream, condition, x, t))
+        if early:
+            return out, kept, self._as_image(self.final_layer_xr(shallow, condition))
         return out if hidden is None else (out, kept)
 
     def head(self, stream: Tensor, condition: Tensor, x: Tensor, t: Tensor) -> Tensor:
@@ -101,7 +123,7 @@ class Backbone(Network):
             generator = generator_for(seed, "init", name.replace(".inner", ""))
             if id(layer.weight) in kept:
                 pass
-            elif "adaLN_modulation" in name or name.startswith("final_layer"):
+            elif "adaLN_modulation" in name or name.startswith(("final_layer", "interval_embedder.mlp.2")):
                 layer.weight.zero_()
             elif name.startswith(("t_embedder", "y_embedder")):
                 layer.weight.normal_(std=0.02, generator=generator)

@@ -74,6 +74,10 @@ class ModelConfig(BlockOptions):
     attention_options: dict[str, Any] = {}
     backbone: str = TRANSFORMER
     backbone_options: dict[str, Any] = {}
+    flow_map: bool = False
+    """Whether the model also takes the time that a step ends at, and gives the mean velocity up to then."""
+    early_head: PositiveInt | None = None
+    """A second output layer reads the stream after this many blocks, for internal guidance."""
     learn_sigma: bool = True
     """Whether the head has a second set of channels. SiT keeps and ignores them, as the original does."""
     null_class: bool = True
@@ -111,6 +115,8 @@ class ModelConfig(BlockOptions):
             raise ValueError(f"The width, {self.width}, must be a multiple of 4 and of the {self.num_heads} heads")
         if self.rope and self.width // self.num_heads % 4:
             raise ValueError(f"rope needs a head size that 4 divides, not {self.width // self.num_heads}")
+        if (self.early_head or 0) >= self.depth:
+            raise ValueError(f"--early-head must come before the last of the model's {self.depth} blocks")
         if (tokens := self.grid[0] * self.grid[1]) > MOST_TOKENS:
             raise ValueError(f"The model would have {tokens:,} tokens, and the limit is {MOST_TOKENS:,}")
         return self
@@ -136,9 +142,10 @@ class ModelConfig(BlockOptions):
 
     @property
     def routed_blocks(self) -> range:
-        """Those that a route shortens: all but two at each end, or one in a shallow model."""
-        ends = 2 if self.depth >= 8 else 1
-        return range(ends, self.depth - ends)
+        """Those that a route shortens: all but two at each end, or one in a shallow model. An early head needs
+        every token, so a route that would pass it starts after it."""
+        ends, head = 2 if self.depth >= 8 else 1, self.early_head or 0
+        return range(head if ends < head < self.depth - ends else ends, self.depth - ends)
 
     def options(self) -> dict[str, Any]:
         """As --model-options would give this shape."""

@@ -10,6 +10,7 @@ from torch import nn
 
 from vca_gen.ops import linear
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.forward_mode import in_forward_mode
 
 Backend = Literal["auto", "reference", "triton"]
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
@@ -60,6 +61,8 @@ class HasKernels(nn.Module):
 
     def why_plain(self, device: torch.device, dtype: torch.dtype) -> str | None:
         """Why this module takes the plain path, or None. An explicit `triton` that cannot run is an error."""
+        if in_forward_mode():
+            return "the kernels have no forward derivative"
         reason = why_no_kernels(self.backend, device, dtype) or self.shape_obstacle()
         if reason and self.backend == "triton":
             raise UserError(f"--backend triton cannot run {self.kernel_name}: {reason}. Use --backend auto.")

@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vca_gen.runtime.forward_mode import in_forward_mode
+
 KERNEL_NAME, ONEDNN = "linear", "oneDNN"
 # With fewer rows, starting a product costs more than it saves.
 FEWEST_ROWS = 256
@@ -60,7 +62,7 @@ class _Linear(torch.autograd.Function):
 class OneDnnLinear(nn.Linear):
     def forward(self, inputs: Tensor) -> Tensor:
         rows = inputs.reshape(-1, self.in_features)
-        if torch.is_autocast_enabled("cpu") or why_no_onednn(rows.device, rows.dtype, len(rows)):
+        if in_forward_mode() or torch.is_autocast_enabled("cpu") or why_no_onednn(rows.device, rows.dtype, len(rows)):
             return F.linear(inputs, self.weight, self.bias)
         return _Linear.apply(rows, self.weight, self.bias).view(*inputs.shape[:-1], self.out_features)
 

@@ -13,6 +13,7 @@ from vca_gen.models.config import ModelConfig
 from vca_gen.models.network import TRANSFORMER
 from vca_gen.recipes.alignment import Alignment
 from vca_gen.recipes.cosine import Cosine
+from vca_gen.recipes.early_head import EarlyHead
 from vca_gen.recipes.routing import Routing
 from vca_gen.recipes.teacher import Teacher
 from vca_gen.recipes.times import Times
@@ -78,7 +79,14 @@ class ObjectivePlan(Settings):
 
     def _check(self, model: ModelConfig) -> None:
         recipes = self.recipes
-        needs = {"route": recipes.route and "--route", "hidden": recipes.teacher_of(model) and "--align-teacher"}
+        needs: dict[str, Any] = {
+            "route": recipes.route and "--route",
+            "hidden": recipes.teacher_of(model) and "--align-teacher",
+        }
+        needs |= {"end": model.flow_map and "--objective flow-map", "early": model.early_head and "--early-head"}
+        rivals = {"--route": recipes.route, "--cosine-weight": recipes.cosine_weight, "--early-head": model.early_head}
+        if model.flow_map and (rival := next((flag for flag, given in rivals.items() if given), None)):
+            raise UserError(f"A flow map cannot be trained with {rival}. Leave it out, or pass --no-route after fast.")
         for argument, flag in needs.items() if model.backbone != TRANSFORMER else ():
             if flag and not empty_model(model).offers(argument):
                 raise UserError(
@@ -104,7 +112,9 @@ class ObjectivePlan(Settings):
         """Its own parameters start the same on every rank."""
         self._check(model)
         recipes, (height, width) = self.recipes, model.input_size
-        site = ObjectiveSite(self.flow, (model.in_channels, height, width), model.width, model.depth, model.grid)
+        site = ObjectiveSite(
+            self.flow, (model.in_channels, height, width), model.width, model.depth, model.grid, model.num_classes
+        )
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(derive_seed(seed, "objective"))
             objective = create_objective(self.name or PLAIN_NAMES[model.family], model.family, site, self.options)
@@ -113,6 +123,8 @@ class ObjectivePlan(Settings):
                 objective = Times(objective, mean, recipes.logit_std, self.flow.time_shift)
             if recipes.cosine_weight:
                 objective = Cosine(objective, self.flow, recipes.cosine_weight)
+            if model.early_head:
+                objective = EarlyHead(objective)
             if recipes.route:
                 objective = Routing(objective, model.grid, recipes.route_until)
             if teacher_name := recipes.teacher_of(model):

@@ -18,6 +18,8 @@ class ModelCall(NamedTuple):
     """(batch, channels, height, width)."""
     stream: Tensor | None
     """The (batch, tokens, width) hidden state, where a recipe asked for one."""
+    early: Tensor | None = None
+    """The early head's output, likewise."""
 
 
 class Wrapper(Objective):
@@ -49,7 +51,8 @@ class Wrapper(Objective):
             if own.get("hidden") is None:
                 return calls[-1].output
             # The objective wants a hidden state of its own, which takes a second pass unless it is the same one.
-            return result if needs.get("hidden", own["hidden"]) == own["hidden"] else model(*inputs, **needs | own)
+            same = needs.get("hidden", own["hidden"]) == own["hidden"]
+            return (result if same else model(*inputs, **needs | own))[:2]
 
         losses = objective(call, batch)
         plain = losses["loss"]

@@ -45,8 +45,11 @@ class RunConfig(PluginConfig, TrackerConfig, MonitorConfig, SpeedConfig, RecipeC
     """The network: our transformer, or one that a plugin registers. --model still names the family."""
     backbone_options: dict[str, Any] = {}
     """That backbone's options, as name=value."""
+    early_head: PositiveInt | None = None
+    """Train a second output layer after this many blocks, which sampling's --internal-guidance pushes away from."""
     objective: str | None = None
-    """The training loss. By default diffusion for DiT and flow for SiT. A plugin may add others."""
+    """The training loss. By default diffusion for DiT and flow for SiT. flow-map trains a SiT that draws in one or two
+    network calls. A plugin may add others."""
     objective_options: dict[str, Any] = {}
     """That objective's options, as name=value."""
     lr_by_width: PositiveFloat | None = None

@@ -41,8 +41,16 @@ _FIXED_SETTINGS = [
 
 def _described(card: ModelCard) -> dict[str, Any]:
     model = card.model
-    described = {"model": model.name, "attention": model.attention, "attention_options": model.attention_options}
-    described |= {"backbone": model.backbone, "backbone_options": model.backbone_options}
+    described: dict[str, Any] = {
+        "model": model.name,
+        "attention": model.attention,
+        "attention_options": model.attention_options,
+    }
+    described |= {
+        "backbone": model.backbone,
+        "backbone_options": model.backbone_options,
+        "early_head": model.early_head,
+    }
     objective = {"objective": card.objective_name, "objective_options": card.objective_options}
     return described | {"model_options": model.options()} | objective
 

@@ -15,6 +15,7 @@ import torch
 
 from vca_gen.data.dataset import Dataset
 from vca_gen.data.images import BrokenImage
+from vca_gen.recipes.early_head import EARLY_WEIGHT
 from vca_gen.runtime.errors import Diverged, UserError, side_job
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.progress import Progress, on_a_terminal, say
@@ -156,6 +157,7 @@ class Loop:
         if plots:
             with side_job("plot of the loss"):
                 added = {"loss_align": self.config.align_weight, "loss_cosine": self.config.cosine_weight}
+                added["loss_early"] = EARLY_WEIGHT
                 self._log.plot(added if self.card.has_plain_objective else None)
 
     def _losses(self) -> dict[str, Any]:

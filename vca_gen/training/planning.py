@@ -2,6 +2,7 @@
 
 import dataclasses
 import logging
+import re
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,7 +18,7 @@ from vca_gen.data.latent_cache import LatentCache, is_cache
 from vca_gen.data.opening import open_examples
 from vca_gen.data.parts import split
 from vca_gen.diffusion.flow import FlowConfig
-from vca_gen.diffusion.objective import PLAIN_NAMES, has_flow, objective_options
+from vca_gen.diffusion.objective import PLAIN_NAMES, has_flow, model_fields_of, objective_options
 from vca_gen.models.config import BlockOptions, ModelConfig, model_changes, shape_of
 from vca_gen.recipes.config import RecipeConfig
 from vca_gen.runtime.config_files import merge_options, not_overruled
@@ -108,6 +109,8 @@ def plan_shape(config: TrainConfig, parent: ModelCard | None) -> dict[str, Any]:
     options = options_by_mixer(as_items(config.attention), config.attention_options)
     own = shape.get("backbone_options", {}) if shape.get("backbone") == config.backbone else {}
     shape |= {"backbone": config.backbone, "backbone_options": own | config.backbone_options}
+    shape |= model_fields_of(config.objective)
+    shape["early_head"] = config.early_head or (None if shape["flow_map"] else shape.get("early_head"))
     return shape | {"attention": config.attention, "attention_options": options}
 
 
@@ -171,7 +174,10 @@ def open_held_out(config: RunConfig, examples: Dataset) -> Dataset | None:
         "split": config.val_split,
         "normalise_latents": False,
     }
-    held_out = open_examples(config.replace(**like_training), examples.autoencoder, examples.scaling)
+    try:
+        held_out = open_examples(config.replace(**like_training), examples.autoencoder, examples.scaling)
+    except UserError as error:
+        raise UserError(re.sub(r"--(split|labels)\b(?! \(or)", r"--val-\1", str(error))) from None
     if isinstance(held_out, LatentCache) and examples.scaling and examples.scaling != held_out.scaling:
         held_out.rescale(examples.scaling)
     if held_out.autoencoder:

@@ -179,6 +179,9 @@ def plan_run(settings: Mapping[str, Any], saved: Saved | None, processes: Proces
     objective = objective_plan(config, card).build(card.model, config.global_seed)
     own = [name for name, _ in objective.named_parameters() if "projector." not in name]
     sampling = base_of(objective).sampling()
+    knows_no_class = config.label_dropout > 0 and (start is None or start.card.trained_unconditional)
+    if card.model.flow_map and sampling.get("cfg_scale", 1) != 1 and not knows_no_class:
+        raise UserError("Folding guidance into a flow map needs a model that is trained with --label-dropout above 0.")
     plugins = card.plugins | plugin_names([f"sampler {sampling.get('sampler')}"])
     card = card.replace(objective_has_parameters=bool(own), sampling=sampling, plugins=plugins)
     if objective.wants_images((saved and saved.card.step) or 0):

@@ -1,5 +1,6 @@
 """Follows what LightningDiT's and REPA's own settings say of a model, or refuses the setting by its name."""
 
+import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,11 @@ _KNOWN_KEYS = {
     "sample": "mode sampling_method atol rtol num_sampling_steps cfg_scale cfg_interval_start timestep_shift "
     "per_proc_batch_size fid_num",
 }
+# The other sections also hold paths and training's own settings. These keys of theirs would bear on the pictures.
+_OF_LATENTS_OR_TIMES = re.compile(
+    r"(?!latent_norm$|latent_multiplier$|use_lognorm$).*(latent_|shift|norm|scal)(?!.*path).*"
+)
+_STABLE_DIFFUSION = r"sd([-_]?vae.*|v?1.*)?"
 _SAMPLERS = {("sde", "euler"): "sde", ("sde", "heun"): "sde_heun"}
 
 
@@ -30,10 +36,11 @@ def read_settings_file(path: Path) -> dict[str, Any]:
 
 def refuse_unknown(flags: Mapping[str, Any], path: Path, ignored: Collection[str]) -> None:
     """`flags` holds the config's sections, as well as their keys."""
-    for name, known in _KNOWN_KEYS.items():
+    for name in (*_KNOWN_KEYS, "data", "vae", "transport"):
         section = flags.get(name)
         for key, value in section.items() if isinstance(section, Mapping) else ():
-            if value and key not in (*known.split(), *ignored):
+            unknown = key not in _KNOWN_KEYS[name].split() if name in _KNOWN_KEYS else _OF_LATENTS_OR_TIMES.match(key)
+            if value and unknown and key not in ignored:
                 raise UserError(
                     f"{path} sets {name}.{key} to {value!r}, which vca-gen cannot follow. If it changes nothing that "
                     f"you need, pass --ignore-settings {key}."
@@ -41,8 +48,14 @@ def refuse_unknown(flags: Mapping[str, Any], path: Path, ignored: Collection[str
 
 
 def check_block(flags: Mapping[str, Any], model: ModelConfig, path: Path) -> None:
-    found = {"use_swiglu": model.mlp == "swiglu", "use_rmsnorm": model.norm == "rms", "use_rope": model.rope}
+    found: dict[str, Any] = {
+        "use_swiglu": model.mlp == "swiglu",
+        "use_rmsnorm": model.norm == "rms",
+        "use_rope": model.rope,
+    }
     found |= dict.fromkeys(("use_qknorm", "qk_norm"), bool(model.qk_norm))
+    if isinstance(flags.get("image_size"), int):
+        found["downsample_ratio"] = flags["image_size"] // model.input_size[0]
     for key, value in (found | {"in_chans": model.in_channels}).items():
         if flags.get(key, value) != value:
             raise UserError(f"The settings of {path} have {key}: {flags[key]}, and its tensors say otherwise.")
@@ -75,5 +88,5 @@ def latents_of(flags: Mapping[str, Any], channels: int, has_own_vae: bool) -> di
     if flags.get("latent_norm") is False or ("latent_multiplier" in flags and "latent_norm" not in flags):
         facts = {"scaling": Scaling([0.0] * channels, [multiplier] * channels)} if "latent_multiplier" in flags else {}
     named = str(vae.get("model_name", "")).lower() if isinstance(vae, Mapping) else ""
-    is_other = has_own_vae or bool(flags.get("vae_ckpt")) or bool(named and "sd" not in named)
+    is_other = has_own_vae or bool(flags.get("vae_ckpt")) or bool(named and not re.fullmatch(_STABLE_DIFFUSION, named))
     return facts | ({"vae": UNNAMED_VAE} if is_other else {})

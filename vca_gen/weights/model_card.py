@@ -28,7 +28,7 @@ def _text(card: ModelCard, kind: WeightsKind, parameters: int) -> str:
         "VAE": f"`{Path(card.vae).name if Path(card.vae).is_absolute() else card.vae}`",
         "Classes": f"{len(names):,}: {shown}",
     }
-    guidance = "" if card.model.null_class and card.trained_unconditional else ", cfg_scale=1"
+    guidance = "" if (card.model.null_class and card.trained_unconditional) or card.model.flow_map else ", cfg_scale=1"
     return (
         "---\nlibrary_name: vca-gen\ntags: [image-generation, class-conditional]\n---\n\n"
         f"# {card.model.name}\n\nA class-conditional image generator, exported by vca-gen.\n\n"

@@ -34,6 +34,8 @@ def _check(card: ModelCard, out: Path, layout: str, own_reasons: dict[str, bool]
     reasons = {
         f"{model.attention} attention": model.attention != "softmax",
         f"the backbone {model.backbone}": model.backbone != TRANSFORMER,
+        "a flow map's second time": model.flow_map,
+        "an early head": bool(model.early_head),
         "the depthwise term": bool(model.attention_options.get("softmax", {}).get("local")),
         "the block's options": bool(model.changed(BlockOptions)),
         "an input that is not square": model.input_size[0] != model.input_size[1],
@@ -53,7 +55,8 @@ def export_original(out: Path, card: ModelCard, model: Backbone) -> Path:
     )
     if out.suffix != ".pt":
         raise UserError(f"The original layout is one file whose name ends in .pt, which {out} does not.")
-    if changed := card.flow.changed(FlowConfig):
+    lost = ["scaling of the latents"] * bool(card.scaling) + ["way of sampling"] * bool(card.sampling)
+    if changed := card.flow.changed(FlowConfig) + lost:
         log.warning(
             "That file does not record the model's %s. Give it to the script that reads it.", ", ".join(changed)
         )

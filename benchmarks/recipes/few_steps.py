@@ -1,0 +1,99 @@
+"""Measures flow maps and internal guidance against the plain flow at equal training time, and prints the tables.
+
+Run it as `OMP_NUM_THREADS=1 python benchmarks/recipes/few_steps.py FOLDER [SEED...]`. It shares its data and its judge
+with measure.py, and the same command again continues it.
+"""
+
+import json
+import statistics
+import sys
+from pathlib import Path
+
+from runs import SAMPLES, Runs
+
+import vca_gen
+from vca_gen.bench.contenders import our_training_step
+from vca_gen.bench.timing import seconds_by_turns
+from vca_gen.evaluation.report import mean_and_spread
+from vca_gen.runtime.files import write_json
+from vca_gen.runtime.precision import default_device
+from vca_gen.runtime.processes import current_processes
+from vca_gen.runtime.tables import markdown_table
+from vca_gen.training.preparation import objective_plan, plan_run
+
+FLOW_STEPS, MAP_STEPS = 1600, 800
+# Every run is uncompiled, since the pass that takes a flow map's derivative cannot be compiled.
+BASE = {"model_options": {"depth": 4}, "lr": 3e-3, "betas": [0.9, 0.95], "max_grad_norm": 1, "compile": False}
+BASE |= {"backend": "reference", "time_sampling": "logit-normal", "ckpt_every": FLOW_STEPS}
+FLOW_MAP = {"objective": "flow-map", "lr": 1.5e-3, "warmup_steps": 100}
+VARIANTS = {
+    "flow": {},
+    "flow map": FLOW_MAP,
+    "guided flow map": FLOW_MAP | {"objective_options": {"cfg_scale": 1.5}},
+    "early head": {"early_head": 1},
+}
+GUIDANCE = (1, 1.2, 1.4, 1.7)
+
+
+def kept(path, compute):
+    if not path.exists():
+        write_json(path, compute())
+    return json.loads(path.read_text())
+
+
+def step_costs(runs):
+    """Each variant's median step over the plain flow's, timed by turns."""
+    steps, device = [], default_device()
+    for own in VARIANTS.values():
+        plan = plan_run(runs.settings(BASE | own) | {"max_steps": 1}, None, current_processes())
+        config, objective = plan.config, objective_plan(plan.config, plan.card)
+        steps.append(
+            our_training_step(plan.card.model, config.global_batch_size, config, device, None, objective, config)
+        )
+    seconds = seconds_by_turns(steps, 40, device)
+    return {name: each / seconds[0] for name, each in zip(VARIANTS, seconds, strict=True)}
+
+
+def trained(runs, name, seed, steps, **more):
+    run = runs.folder / "few-steps" / name / f"seed-{seed}"
+    return vca_gen.train(**runs.settings(BASE | VARIANTS[name]), **more, global_seed=seed, max_steps=steps, run_dir=run)
+
+
+def distance(runs, run, steps, scale=1, **sampling):
+    def compute():
+        labels = [index % 10 for index in range(SAMPLES)]
+        how = {"num_steps": steps, "batch_size": 50, "output_type": "latent"} | sampling
+        return runs.judge.distance(vca_gen.Pipeline.from_pretrained(run)(labels, scale, **how).images)
+
+    return kept(run / f"distance-{steps}-{scale}-{'-'.join(map(str, sampling.values()))}.json", compute)
+
+
+def of_one_seed(runs, seed, costs):
+    total = FLOW_STEPS + MAP_STEPS * costs["flow map"]
+    flow = trained(runs, "flow", seed, round(total))
+    flow_map = trained(
+        runs, "flow map", seed, MAP_STEPS, init_from=flow / "checkpoints" / f"{FLOW_STEPS:07d}.safetensors"
+    )
+    found = {f"The flow, {calls} Euler call(s)": distance(runs, flow, calls, sampler="euler") for calls in (25, 2, 1)}
+    found |= {f"The flow map, {calls} call(s)": distance(runs, flow_map, calls) for calls in (4, 2, 1)}
+    early = trained(runs, "early head", seed, round(total / costs["early head"]))
+    found["The flow, 8 dpmpp calls"] = distance(runs, flow, 8, sampler="dpmpp")
+    for factor in GUIDANCE:
+        found[f"Internal guidance of {factor}, 8 dpmpp calls"] = distance(
+            runs, early, 8, sampler="dpmpp", internal_guidance=factor
+        )
+    return found
+
+
+if __name__ == "__main__":
+    runs = Runs(Path(sys.argv[1]))
+    costs = kept(runs.folder / "few-steps" / "costs.json", lambda: step_costs(runs))
+    print(markdown_table(["A step of", "Time"], [(name, f"{cost:.2f}") for name, cost in costs.items()]), flush=True)
+    seeds = [of_one_seed(runs, int(seed), costs) for seed in sys.argv[2:] or "012"]
+    rows = []
+    for name in seeds[0]:
+        baseline = "The flow, 8 dpmpp calls" if "dpmpp" in name else "The flow, 25 Euler call(s)"
+        ratio = statistics.fmean(seed[name] / seed[baseline] for seed in seeds)
+        rows.append((name, mean_and_spread([seed[name] for seed in seeds]), f"{ratio:.2f}"))
+    print(markdown_table(["Model and sampler", "Distance", "Over the flow's"], rows))
+    print(f"Real held-out images score {runs.judge.distance_of_real_images:.1f}.")

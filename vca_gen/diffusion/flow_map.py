@@ -1,0 +1,107 @@
+"""Flow maps, which draw in one or two network calls (Geng et al.'s MeanFlow and improved MeanFlow).
+
+A flow map u(x, t, r) is the mean velocity from time t to r. It obeys u = v + (r - t) D, where v is the velocity and D
+is the derivative of u along the flow. Training regresses u on that right side, with guidance folded into v.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from vca_gen.diffusion.base import Batch
+from vca_gen.diffusion.flow import FlowObjective, shifted
+from vca_gen.diffusion.objective import ObjectiveSite, register_objective
+from vca_gen.diffusion.samplers import register_sampler
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.forward_mode import forward_mode
+from vca_gen.runtime.limits import SamplingSteps
+from vca_gen.runtime.settings import Settings
+
+FLOW_MAP = "flow-map"
+_LEAST_ERROR = 0.01
+
+
+class FlowMapOptions(Settings):
+    """The options of --objective flow-map."""
+
+    cfg_scale: float = Field(1.0, ge=1)
+    """The guidance that is folded into the model. It cannot be changed when sampling."""
+    guidance_from: float = Field(0.0, ge=0, le=1)
+    """Guide only from this time on, where 0 is pure noise."""
+    start_mean: float = -0.4
+    """The mean logit of an interval's start."""
+    end_mean: float = 1.2
+    """The mean logit of its end."""
+    weight_power: float = Field(1.0, ge=0, le=1)
+    """Each example's squared error is divided by this power of itself, which tames the large ones."""
+    steps: SamplingSteps = 2
+    """The network calls that sampling takes by default."""
+
+
+def _by_example(values: Tensor) -> Tensor:
+    return values.view(-1, 1, 1, 1)
+
+
+def derivative_along_flow(
+    flow_map: Callable[[Tensor, Tensor], Tensor], x: Tensor, t: Tensor, velocity: Tensor
+) -> Tensor:
+    """How fast `flow_map(x, t)` changes as x moves at `velocity` and t at 1. It is exact, and has no gradient."""
+    with torch.no_grad(), forward_mode():
+        return torch.func.jvp(flow_map, (x, t), (velocity, torch.ones_like(t)))[1].float()
+
+
+@register_objective(FLOW_MAP, FlowMapOptions)
+class FlowMapObjective(FlowObjective):
+    """Every other example of a step gets an interval, and the rest train the plain velocity, where r = t."""
+
+    model_fields = {"flow_map": True}
+
+    def __init__(self, site: ObjectiveSite, options: FlowMapOptions) -> None:
+        super().__init__(site.flow)
+        if (site.flow.path_type, site.flow.prediction) != ("linear", "velocity"):
+            raise UserError(f"--objective {FLOW_MAP} needs --path-type linear and --prediction velocity.")
+        self.options, self.no_class = options, site.num_classes
+
+    def sampling(self) -> dict[str, Any]:
+        return {"sampler": FLOW_MAP, "num_sampling_steps": self.options.steps, "cfg_scale": self.options.cfg_scale}
+
+    def draw(self, size: int, generator: torch.Generator | None, step: int) -> dict[str, Tensor]:
+        means = torch.tensor([self.options.start_mean, self.options.end_mean])
+        ends = shifted((means + torch.randn(size, 2, generator=generator)).sigmoid(), self.config.time_shift)
+        return {"interval": ends.sort().values, "has_interval": (torch.arange(size) + step) % 2 == 0}
+
+    def forward(self, model: Callable[..., Any], batch: Batch) -> dict[str, Tensor]:
+        options, labels, has_interval = self.options, batch.labels, batch.extras["has_interval"]
+        t, end = (torch.where(has_interval, each, batch.t) for each in batch.extras["interval"].unbind(1))
+        x = self.noised(batch.data, batch.noise, t)
+        # Any run of examples has at most this many intervals, and a fixed count keeps the step one graph.
+        rows = has_interval.int().argsort(descending=True, stable=True)[: (len(x) + 1) // 2]
+        with torch.no_grad():
+            own_velocity = model(x[rows], t[rows], labels[rows], end=t[rows]).float()
+            guides = options.cfg_scale != 1
+            unconditional = model(x, t, torch.full_like(labels, self.no_class), end=t).float() if guides else 0
+        # Along the model's own velocity, which is far less noisy than one example's.
+        derivative = derivative_along_flow(
+            lambda state, time: model(state, time, labels[rows], end=end[rows]), x[rows], t[rows], own_velocity
+        )
+        output = model(x, t, labels, end=end).float()
+        target = (batch.data - batch.noise).index_add(0, rows, _by_example(end - t)[rows] * derivative)
+        if guides:
+            conditional = output.detach().index_copy(0, rows, own_velocity)
+            strength = (1 - 1 / options.cfg_scale) * ((t >= options.guidance_from) & (labels != self.no_class))
+            target = target + _by_example(strength) * (conditional - unconditional)
+        error = (output - target).square().mean((1, 2, 3))
+        weight = (error.detach() + _LEAST_ERROR / output[0].numel()) ** -options.weight_power
+        return {"loss": weight * error, "error": error}
+
+
+@register_sampler(FLOW_MAP, calls=lambda config: config.num_sampling_steps)
+def jump(velocity: Any, x: Tensor, times: Sequence[float], _options: Settings) -> Tensor:
+    """Each step is one call of the flow map."""
+    for now, then in itertools.pairwise(times):
+        x = x + (then - now) * velocity.network(x, now, then)
+    return x
