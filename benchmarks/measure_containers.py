@@ -24,7 +24,7 @@ def write_photos(folder, count):
 
 
 def encoded(source, out):
-    from vca_gen.data.encoding import EncodeConfig, encode
+    from vca_gen.data.caches.encoding import EncodeConfig, encode
     from vca_gen.runtime.processes import current_processes
 
     current_processes()

@@ -11,7 +11,8 @@ import numpy as np
 from scipy.ndimage import gaussian_filter
 
 from vca_gen.cli.main import main
-from vca_gen.data.folder import ImageFolder, ReadConfig
+from vca_gen.data.sources.base import ReadConfig
+from vca_gen.data.sources.folder import ImageFolder
 from vca_gen.runtime.files import read_json
 
 COUNT = 500

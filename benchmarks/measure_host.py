@@ -21,8 +21,8 @@ from PIL import Image
 from sklearn.datasets import load_sample_images
 
 import vca_gen
-from vca_gen.data.encoding import EncodeConfig, encode
-from vca_gen.data.latent_cache import LatentCache
+from vca_gen.data.caches.encoding import EncodeConfig, encode
+from vca_gen.data.caches.latent_cache import LatentCache
 from vca_gen.runtime.tables import markdown_table
 from vca_gen.training import batches
 from vca_gen.training.step import TrainStep

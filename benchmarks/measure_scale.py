@@ -12,9 +12,9 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from vca_gen.data import npz
-from vca_gen.data.latent_cache import MANIFEST, Manifest, shard_path
-from vca_gen.data.shards import Shard, write_shard
+from vca_gen.data.caches.latent_cache import MANIFEST, Manifest
+from vca_gen.data.caches.shards import Shard, shard_path, write_shard
+from vca_gen.data.sources import npz
 from vca_gen.metrics.manifolds import precision_and_recall
 from vca_gen.training.train import train
 

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from sklearn.datasets import load_sample_images
 
-from vca_gen.data.autoencoder import VAE, vae_source
+from vca_gen.autoencoders.diffusers_vae import VAE
+from vca_gen.autoencoders.names import vae_source
 from vca_gen.runtime.precision import default_device
 from vca_gen.trials.measures import relative_error
 

@@ -15,7 +15,7 @@ import torch
 from helpers import ENDLESS, final_state, logged, same_bits, train_arguments, write_images
 
 from vca_gen.cli.main import main
-from vca_gen.training.checkpoints import Saved
+from vca_gen.training.checkpoints import Checkpoint
 from vca_gen.weights.native import checkpoints_in, step_of
 
 
@@ -57,7 +57,7 @@ def kill_once(arguments, run, number, chance):
     assert os.waitpid(child, 0)[1] == signal.SIGKILL
     assert newest_step(run) >= seen
     for path in checkpoints_in(folder):
-        Saved.read(path)
+        Checkpoint.read(path)
     return bool(set(folder.glob(".*")) - stale)
 
 

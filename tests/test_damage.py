@@ -10,14 +10,14 @@ import torch
 from helpers import ROOT, cli, everything, flip_a_bit, refusal, same_bits, train, train_arguments
 
 from vca_gen import UserError, load_model
-from vca_gen.data.folder import ReadConfig
-from vca_gen.data.latent_cache import LatentCache
+from vca_gen.data.caches.latent_cache import LatentCache
+from vca_gen.data.sources.base import ReadConfig
 from vca_gen.evaluation.image_sets import ImageSet
 from vca_gen.evaluation.reference import load_reference
 from vca_gen.evaluation.store import FeatureStore
 from vca_gen.metrics.features import Pixels
 from vca_gen.runtime.tensor_files import DamagedFile
-from vca_gen.training.checkpoints import Saved
+from vca_gen.training.checkpoints import Checkpoint
 
 FORMATS = ROOT / "tests" / "formats"
 PIXELS = Pixels(torch.device("cpu"))
@@ -54,7 +54,7 @@ def test_a_checkpoint_and_an_export(version):
 
     def state():
         try:
-            groups = Saved.read(checkpoint).groups
+            groups = Checkpoint.read(checkpoint).groups
         except UserError as error:
             assert isinstance(error, DamagedFile)  # Only that falls back to the checkpoint before.
             raise

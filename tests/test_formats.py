@@ -9,7 +9,7 @@ import pytest
 from helpers import cli, logged, refusal
 
 from vca_gen import Pipeline
-from vca_gen.data import latent_cache
+from vca_gen.data.caches import latent_cache
 from vca_gen.evaluation import reference
 from vca_gen.weights import native
 

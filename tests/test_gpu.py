@@ -8,13 +8,14 @@ from helpers import cli, final_state, free_port, logged, nano, relative_error, t
 from kernel_checks import assert_within, block_errors, mixer_errors
 
 from vca_gen import Pipeline
+from vca_gen.diffusion.base import Batch
 from vca_gen.diffusion.flow import FlowConfig, FlowObjective
 from vca_gen.models.config import ModelConfig, shape_of
 from vca_gen.selfcheck.decide import self_check
 from vca_gen.selfcheck.paths import FastPathConfig, Job
-from vca_gen.training.recipe import Recipe
+from vca_gen.training.optimization import OptimizationConfig
 from vca_gen.training.speed import SpeedConfig
-from vca_gen.training.step import Batch, TrainStep
+from vca_gen.training.step import TrainStep
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 FASTEST = ["--compile", "--backend", "triton", "--cuda-graph"]
@@ -89,7 +90,7 @@ def test_a_graph_changes_nothing_under_a_schedule_accumulation_and_resume(images
 
 
 def stepped(speed, distribute=None, poisoned=()):
-    recipe = Recipe(global_batch_size=4, lr=1e-3, warmup_steps=8)
+    recipe = OptimizationConfig(global_batch_size=4, lr=1e-3, warmup_steps=8)
     model, resolved = nano("SiT-Nano/2").cuda(), speed.on_device(torch.device("cuda"), 1)
     trainer = TrainStep(model, FlowObjective(FlowConfig()), recipe, resolved, distribute)
     torch.manual_seed(1)

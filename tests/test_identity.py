@@ -24,9 +24,10 @@ from helpers import (
 from PIL import Image
 
 from vca_gen.attention.registry import Site, create_attention
-from vca_gen.data.folder import ImageFolder, ReadConfig
-from vca_gen.data.latent_cache import LatentCache
+from vca_gen.data.caches.latent_cache import LatentCache
 from vca_gen.data.order import batch_indices
+from vca_gen.data.sources.base import ReadConfig
+from vca_gen.data.sources.folder import ImageFolder
 from vca_gen.runtime import content
 from vca_gen.runtime.plugins import PluginConfig
 from vca_gen.training import identity

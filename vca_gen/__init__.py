@@ -15,9 +15,8 @@ _MODULES = {
     "attention.registry": ("Site", "list_attentions", "register_attention"),
     "attention.swap": ("swap_attention",),
     "attention.vca": ("VisualContrastAttention",),
-    "data.autoencoder": ("AutoencoderSite", "register_autoencoder"),
-    "data.codec": ("Autoencoder",),
-    "diffusion.guidance": ("register_guidance",),
+    "autoencoders.registry": ("AutoencoderSite", "register_autoencoder"),
+    "autoencoders.base": ("Autoencoder",),
     "diffusion.samplers": ("register_sampler",),
     "metrics.features": ("register_features",),
     "models.network": ("BackboneSite", "register_backbone"),
@@ -26,7 +25,7 @@ _MODULES = {
     "diffusion.ddpm": ("DiffusionObjective",),
     "diffusion.flow": ("FlowConfig", "FlowObjective"),
     "diffusion.objective": ("ObjectiveSite", "list_objectives", "register_objective"),
-    "diffusion.sampling": ("solve",),
+    "diffusion.sampling": ("register_guidance", "solve"),
     "generation.pipeline": ("Pipeline",),
     "metrics.frechet": ("Gaussian", "frechet_distance"),
     "metrics.inception_score": ("inception_score",),
@@ -58,16 +57,15 @@ if TYPE_CHECKING:
     from vca_gen.attention.registry import Site, list_attentions, register_attention
     from vca_gen.attention.swap import swap_attention
     from vca_gen.attention.vca import VisualContrastAttention
-    from vca_gen.data.autoencoder import AutoencoderSite, register_autoencoder
-    from vca_gen.data.codec import Autoencoder
+    from vca_gen.autoencoders.base import Autoencoder
+    from vca_gen.autoencoders.registry import AutoencoderSite, register_autoencoder
     from vca_gen.data.dataset import Dataset
     from vca_gen.diffusion.base import Batch, Objective
     from vca_gen.diffusion.ddpm import DiffusionObjective
     from vca_gen.diffusion.flow import FlowConfig, FlowObjective
-    from vca_gen.diffusion.guidance import register_guidance
     from vca_gen.diffusion.objective import ObjectiveSite, list_objectives, register_objective
     from vca_gen.diffusion.samplers import register_sampler
-    from vca_gen.diffusion.sampling import solve
+    from vca_gen.diffusion.sampling import register_guidance, solve
     from vca_gen.generation.pipeline import Pipeline
     from vca_gen.metrics.features import register_features
     from vca_gen.metrics.frechet import Gaussian, frechet_distance

@@ -19,7 +19,7 @@ from vca_gen.runtime.files import write_json
 from vca_gen.runtime.precision import default_device
 from vca_gen.runtime.processes import current_processes
 from vca_gen.runtime.tables import markdown_table
-from vca_gen.training.preparation import objective_plan, plan_run
+from vca_gen.training.plan import objective_plan, plan_run
 
 FLOW_STEPS, MAP_STEPS = 1600, 800
 # Every run is uncompiled, since the pass that takes a flow map's derivative cannot be compiled.

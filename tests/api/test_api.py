@@ -130,10 +130,10 @@ def test_a_public_name_is_in_the_manual_and_describes_its_arguments(name):
 
 
 def test_the_first_release_s_names_still_work():
+    from vca_gen.data.examples import Examples
     from vca_gen.studies.compare import compare
 
-    from vca_gen.data.autoencoder import Autoencoder
-    from vca_gen.data.examples import Examples
+    from vca_gen.autoencoders.base import Autoencoder
     from vca_gen.diffusion.flow import path_at
     from vca_gen.ops.vca_reference import join_heads, split_heads
 

@@ -11,7 +11,7 @@ from helpers import cli, logged, refusal, relative_error, train, train_arguments
 from safetensors.torch import save_file
 
 import vca_gen
-from vca_gen.data.autoencoder import load_autoencoder
+from vca_gen.autoencoders.registry import load_autoencoder
 
 MEAN, STD = torch.tensor([0.1, -0.2, 0.3, 0, 1]).view(5, 1, 1), torch.tensor([0.5, 1, 2, 3, 4]).view(5, 1, 1)
 IMAGES = torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))

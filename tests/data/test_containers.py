@@ -13,10 +13,10 @@ from containers import WRITERS, as_class_tars, as_edm2_zip, as_parquet, as_tar, 
 from helpers import TINY, cli, final_state, logged, refusal, same_bits, train, train_arguments, write_images
 
 import vca_gen
-from vca_gen.data import members, parquet
-from vca_gen.data.containers import open_images
 from vca_gen.data.parts import split
-from vca_gen.data.source import ReadConfig
+from vca_gen.data.sources import members, parquet
+from vca_gen.data.sources.base import ReadConfig
+from vca_gen.data.sources.containers import open_images
 from vca_gen.runtime import content
 
 NAMES = ["cat", "dog", "red panda"]

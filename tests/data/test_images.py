@@ -11,9 +11,10 @@ from helpers import logged, refusal, train, train_arguments, write_images
 from PIL import Image
 
 from vca_gen import UserError
-from vca_gen.data.classes import class_index, imagenet_classes
-from vca_gen.data.folder import ImageFolder, ReadConfig
 from vca_gen.data.images import centre_crop, open_image
+from vca_gen.data.labels.classes import class_index, imagenet_classes
+from vca_gen.data.sources.base import ReadConfig
+from vca_gen.data.sources.folder import ImageFolder
 
 COLOUR = Image.fromarray(np.random.default_rng(0).integers(0, 256, (12, 20, 3), np.uint8))
 GREY, FEW_COLOURS = COLOUR.convert("L"), COLOUR.quantize(16)

@@ -20,8 +20,8 @@ from PIL import Image
 
 from vca_gen import UserError
 from vca_gen.data import images as image_files
-from vca_gen.data.containers import open_images
-from vca_gen.data.source import ReadConfig
+from vca_gen.data.sources.base import ReadConfig
+from vca_gen.data.sources.containers import open_images
 
 NAMES = ["ant", "bee", "cow"]
 LABELS = [0, 0, 1, 1, 1, 2]

@@ -11,8 +11,9 @@ from helpers import QUICK_INTERPRETER, cli, finish, logged, start
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from vca_gen.data.autoencoder import SD_VAES, load_autoencoder
-from vca_gen.data.latent_cache import LatentCache
+from vca_gen.autoencoders.names import SD_VAES
+from vca_gen.autoencoders.registry import load_autoencoder
+from vca_gen.data.caches.latent_cache import LatentCache
 
 SIDE = 64
 

@@ -48,7 +48,7 @@ def test_fid_and_inception_score_are_torch_fidelity_s(tmp_path, inception_weight
 
 
 def test_stored_statistics_win_and_stored_images_serve_precision_and_recall(tmp_path, inception_weights):
-    from vca_gen.data.folder import ReadConfig
+    from vca_gen.data.sources.base import ReadConfig
     from vca_gen.evaluation.reference import load_reference
     from vca_gen.metrics.features import Inception
 

@@ -92,18 +92,19 @@ def test_wrong_names_and_sizes_are_named():
 
 
 LAYERS = """
-    runtime | ops diffusion | attention data metrics | models | recipes | selfcheck weights | generation
+    runtime | ops diffusion autoencoders | attention data metrics | models | recipes | selfcheck weights | generation
     | evaluation | training | inspection | bench | comparison trials | api | cli
 """
 
 
 def test_imports_go_only_downward():
     height = {name: level for level, names in enumerate(LAYERS.split("|")) for name in names.split()}
-    for path in (ROOT / "vca_gen").glob("*/*.py"):
+    for path in (ROOT / "vca_gen").glob("*/**/*.py"):
+        package = path.relative_to(ROOT / "vca_gen").parts[0]
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.ImportFrom) and node.module.startswith("vca_gen."):
                 target = node.module.split(".")[1]
-                assert target == path.parent.name or height[target] < height[path.parent.name], (path, node.module)
+                assert target == package or height[target] < height[package], (path, node.module)
 
 
 def test_a_mixer_keeps_the_weights_that_it_sets_by_hand():

@@ -36,8 +36,8 @@ from vca_gen.recipes.config import ObjectivePlan, RecipeConfig
 from vca_gen.recipes.teacher import Teacher
 from vca_gen.runtime.processes import current_processes
 from vca_gen.training.muon import Muon, share_out
-from vca_gen.training.preparation import plan_run
-from vca_gen.training.recipe import Recipe
+from vca_gen.training.optimization import OptimizationConfig
+from vca_gen.training.plan import plan_run
 from vca_gen.training.speed import SpeedConfig
 from vca_gen.training.step import TrainStep
 from vca_gen.weights import posthoc
@@ -123,7 +123,7 @@ def test_muon_is_torch_s_on_each_of_q_k_and_v_and_adamw_on_the_rest():
         "blocks.0.mlp.w3.weight": 1,
     }
     parts = {name: list(theirs[name].data.chunk(count)) for name, count in packed.items()}
-    muon = Muon(ours, Recipe(weight_decay=0.1), torch.tensor(1e-3))
+    muon = Muon(ours, OptimizationConfig(weight_decay=0.1), torch.tensor(1e-3))
     references = [
         torch.optim.Muon([part for each in parts.values() for part in each], 1e-2, 0.1),
         torch.optim.AdamW([each for name, each in theirs.items() if name not in packed], 1e-3, weight_decay=0.1),
@@ -150,7 +150,7 @@ def test_muon_divided_among_ranks_makes_the_same_update(ranks):
         parameters = dict(nano(model_options=MODERN).blocks.named_parameters("blocks"))
         for parameter in parameters.values():
             parameter.grad = torch.randn_like(parameter)
-        return Muon(parameters, Recipe(), torch.tensor(1e-3))
+        return Muon(parameters, OptimizationConfig(), torch.tensor(1e-3))
 
     alone, arguments = muon(), (torch.tensor(True), torch.tensor(2.0))
     with torch.no_grad():
@@ -180,7 +180,10 @@ def test_the_teacher_runs_inside_the_step_in_its_number_format(teacher):
     objective = objective_of(model, align_teacher=str(teacher))
     objective.teacher.network.encoder.layer[0].mlp.register_forward_hook(lambda *seen: formats.append(seen[2].dtype))
     trainer = TrainStep(
-        model, objective, Recipe(global_batch_size=2), SpeedConfig(precision="bf16", compile=False, cuda_graph=False)
+        model,
+        objective,
+        OptimizationConfig(global_batch_size=2),
+        SpeedConfig(precision="bf16", compile=False, cuda_graph=False),
     )
     batch = synthetic_batch_for(objective, model.config, 2, torch.device("cpu"))()
     assert not formats
@@ -204,9 +207,9 @@ def test_a_route_is_the_middle_blocks_on_one_token_of_each_cell():
 
 
 def test_a_post_hoc_average_is_the_one_tracked_at_that_width(data, monkeypatch):
-    usual = Recipe.decays
+    usual = OptimizationConfig.decays
     tracked = {"direct": lambda step: (step / (step + 1)) ** 11.18}  # g = 10.18 has a width of 0.0756.
-    monkeypatch.setattr(Recipe, "decays", lambda recipe: usual(recipe) | tracked)
+    monkeypatch.setattr(OptimizationConfig, "decays", lambda recipe: usual(recipe) | tracked)
     run = train(
         data, Path("run"), "--posthoc-ema", "--max-steps", 120, "--model-options", "depth=1", "--attention", "softmax"
     )

@@ -12,7 +12,8 @@ from helpers import cli, refusal
 from vca_gen import UserError
 from vca_gen.api import download
 from vca_gen.evaluation import reference
-from vca_gen.runtime.download import RemoteFile, cache_folder
+from vca_gen.runtime.download import RemoteFile
+from vca_gen.runtime.files import cache_folder
 
 CONTENT = bytes(range(256)) * 1000
 

@@ -245,8 +245,10 @@ def test_rounding_does_not_bring_a_right_graph_near_rejection_and_a_frozen_rate_
     monkeypatch.setattr("vca_gen.trials.step.interleaved_times", lambda *_: [1.0])
     finding = try_step(trial, CPU)
     assert finding.problem is None and finding.error_share < 0.1 and len(made) == graphs
-    rate = step.Recipe.lr_at
-    monkeypatch.setattr(step.Recipe, "lr_at", lambda recipe, at: rate(recipe, min(at, 2) if made[graphs:] else at))
+    rate = step.OptimizationConfig.lr_at
+    monkeypatch.setattr(
+        step.OptimizationConfig, "lr_at", lambda recipe, at: rate(recipe, min(at, 2) if made[graphs:] else at)
+    )
     finding = try_step(trial, CPU)
     assert "the weights wrong" in finding.problem and finding.uncertain
 

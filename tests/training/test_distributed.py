@@ -22,7 +22,7 @@ from helpers import (
     write_images,
 )  # fmt: skip
 
-from vca_gen.data.latent_cache import LatentCache
+from vca_gen.data.caches.latent_cache import LatentCache
 
 FLAGS = ["--log-every", 2, "--ckpt-every", 5, "--max-steps", 10, "--global-batch-size", 7, "--micro-batch-size", 2]
 

@@ -27,8 +27,8 @@ from helpers import (
 )
 
 import vca_gen
-from vca_gen.data import parquet
-from vca_gen.data.latent_cache import LatentCache
+from vca_gen.data.caches.latent_cache import LatentCache
+from vca_gen.data.sources import parquet
 from vca_gen.runtime import descriptors, launchers
 from vca_gen.runtime.forked import ForkedReaders
 from vca_gen.runtime.prefetch import prefetch
@@ -61,7 +61,7 @@ def test_crops_are_added_to_a_cache_checked_and_mended(data, aligned, from_folde
     cli("encode", data, *ENCODE, "--out", "cache")
     latents = everything("cache")
     assert not list(Path("cache").glob("crops*"))
-    with mock.patch("vca_gen.data.codec.PlainPixels.moments", side_effect=AssertionError("encoded again")):
+    with mock.patch("vca_gen.autoencoders.base.PlainPixels.moments", side_effect=AssertionError("encoded again")):
         cli("encode", data, *ENCODE, "--crops", "--out", "cache")
     whole, path = everything("cache"), Path("cache/crops-00001.safetensors")
     assert latents.items() < whole.items()

@@ -23,7 +23,7 @@ from safetensors.torch import load_file
 import vca_gen
 from vca_gen.runtime.plugins import load_plugin
 from vca_gen.training.ema import MovingAverage
-from vca_gen.training.recipe import Recipe
+from vca_gen.training.optimization import OptimizationConfig
 from vca_gen.training.speed import SpeedConfig
 from vca_gen.training.step import TrainStep
 
@@ -127,7 +127,7 @@ class Momentum(vca_gen.Optimizer):
 
 def test_any_optimiser_is_clipped_and_guarded():
     ours, theirs, objective = nano("SiT-Nano/4"), nano("SiT-Nano/4"), vca_gen.FlowObjective()
-    recipe = Recipe(global_batch_size=2, lr=0.1, optimizer="momentum", max_grad_norm=0.5)
+    recipe = OptimizationConfig(global_batch_size=2, lr=0.1, optimizer="momentum", max_grad_norm=0.5)
     trainer = TrainStep(ours, objective, recipe, SpeedConfig().on_device(torch.device("cpu")))
     optimizer = torch.optim.SGD(theirs.parameters(), 0.1, 0.9)
     for step in range(4):

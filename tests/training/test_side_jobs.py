@@ -9,8 +9,8 @@ import torch
 from helpers import cli, final_state, finish, logged, same_bits, start, torchrun, train_arguments, warnings_of
 from matplotlib.figure import Figure
 
+from vca_gen.autoencoders.diffusers_vae import VAE
 from vca_gen.cli.main import main
-from vca_gen.data.autoencoder import VAE
 from vca_gen.generation.generator import ImageGenerator
 from vca_gen.training.monitors import Monitors
 

@@ -11,10 +11,11 @@ from PIL import Image
 
 from vca_gen.data.dataset import Dataset
 from vca_gen.data.order import batch_indices
+from vca_gen.diffusion.base import Batch
 from vca_gen.diffusion.flow import FlowConfig, FlowObjective
-from vca_gen.training.recipe import Recipe
+from vca_gen.training.optimization import OptimizationConfig
 from vca_gen.training.speed import SpeedConfig
-from vca_gen.training.step import Batch, TrainStep
+from vca_gen.training.step import TrainStep
 
 SHORT = ["--max-steps", 6, "--log-every", 1]
 
@@ -42,7 +43,9 @@ def test_the_original_s_command_line_makes_numbered_folders(data, tmp_path):
 
 
 def test_a_step_is_torch_s_adamw_with_clipping_and_an_average():
-    recipe = Recipe(global_batch_size=4, lr=1e-2, weight_decay=0.1, max_grad_norm=0.5, warmup_steps=2, ema_decay=0.2)
+    recipe = OptimizationConfig(
+        global_batch_size=4, lr=1e-2, weight_decay=0.1, max_grad_norm=0.5, warmup_steps=2, ema_decay=0.2
+    )
     ours, theirs, objective = nano("SiT-Nano/4"), nano("SiT-Nano/4"), FlowObjective(FlowConfig())
     trainer = TrainStep(ours, objective, recipe, SpeedConfig().on_device(torch.device("cpu"), 1))
     optimizer = torch.optim.AdamW(theirs.parameters(), weight_decay=0.1)
@@ -63,7 +66,7 @@ def test_a_step_is_torch_s_adamw_with_clipping_and_an_average():
 
 
 def test_the_cosine_is_torch_s():
-    recipe = Recipe(lr=1.0, lr_schedule="cosine", warmup_steps=4, decay_steps=24)
+    recipe = OptimizationConfig(lr=1.0, lr_schedule="cosine", warmup_steps=4, decay_steps=24)
     optimizer = torch.optim.SGD([torch.zeros(1)], 1.0)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20, 0.1)
     for step in range(4, 25):

@@ -10,7 +10,7 @@ import torch
 from helpers import TINY, cli, final_state, logged, nano, refusal, same_bits, train, write_images
 
 from vca_gen import Pipeline, UserError, load_model
-from vca_gen.data.classes import imagenet_classes, match_classes
+from vca_gen.data.labels.classes import imagenet_classes, match_classes
 
 TABLE = "y_embedder.embedding_table.weight"
 FLAGS = {"model": "SiT-Nano/2", "path_type": "GVP", "prediction": "noise", "num_classes": 5}

@@ -8,8 +8,9 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from vca_gen.api.settings import over_configs
-from vca_gen.data.autoencoder import PIXELS, load_autoencoder, vae_source
-from vca_gen.data.latent_cache import MANIFEST, Manifest, is_cache
+from vca_gen.autoencoders.names import PIXELS, vae_source
+from vca_gen.autoencoders.registry import load_autoencoder
+from vca_gen.data.caches.latent_cache import MANIFEST, Manifest, is_cache
 from vca_gen.evaluation.config import EvaluateConfig
 from vca_gen.evaluation.reference import locate
 from vca_gen.metrics.features import INCEPTION_WEIGHTS, ExtractorFiles, load_dinov2

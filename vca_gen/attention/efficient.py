@@ -3,8 +3,9 @@
 from torch import Tensor
 
 from vca_gen.attention.projected import Grid, ProjectedMixer
-from vca_gen.attention.registry import NoOptions, Site, register_attention
+from vca_gen.attention.registry import Site, register_attention
 from vca_gen.ops.tokens import join_heads
+from vca_gen.runtime.registry import NoOptions
 
 
 @register_attention("efficient")

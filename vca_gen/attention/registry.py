@@ -8,8 +8,7 @@ from pydantic import BeforeValidator
 from torch import nn
 
 from vca_gen.runtime.errors import UserError, suggestion
-from vca_gen.runtime.registry import Builder, Registry
-from vca_gen.runtime.registry import NoOptions as NoOptions
+from vca_gen.runtime.registry import Builder, NoOptions, Registry
 from vca_gen.runtime.settings import Settings, as_items
 
 

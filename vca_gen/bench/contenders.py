@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from vca_gen.attention.projected import ProjectedMixer
 from vca_gen.attention.registry import Site, create_attention
 from vca_gen.bench.timing import Work
+from vca_gen.diffusion.base import Batch, Objective
 from vca_gen.diffusion.flow import FlowConfig
-from vca_gen.diffusion.objective import Objective, objective_for
-from vca_gen.generation.denoiser import Denoiser
+from vca_gen.diffusion.objective import objective_for
+from vca_gen.generation.generator import Denoiser
 from vca_gen.models.config import ModelConfig
 from vca_gen.models.network import build_network
 from vca_gen.ops.backend import Backend, set_backend, why_no_kernels
@@ -24,9 +25,9 @@ from vca_gen.runtime.graphs import Graphed
 from vca_gen.runtime.precision import DTYPES, computing_in, resolve_precision, tf32
 from vca_gen.selfcheck.decide import log_fallbacks, self_check
 from vca_gen.selfcheck.paths import FastPath, FastPathConfig, Job
-from vca_gen.training.recipe import Recipe
+from vca_gen.training.optimization import OptimizationConfig
 from vca_gen.training.speed import SpeedConfig
-from vca_gen.training.step import Batch, TrainStep, example_losses
+from vca_gen.training.step import TrainStep, example_losses
 
 Contender = Literal["vca-auto", "vca-fused", "vca-plain", "softmax", "original", "diffusers"]
 OURS = ("vca-fused", "vca-plain", "softmax")
@@ -117,10 +118,10 @@ def synthetic_batch_for(
 
 def our_training_step(
     config: ModelConfig, size: int, speed: SpeedConfig, device: torch.device, tiles: dict[str, str] | None = None,
-    plan: ObjectivePlan | None = None, recipe: Recipe | None = None,
+    plan: ObjectivePlan | None = None, recipe: OptimizationConfig | None = None,
 ) -> Work:  # fmt: skip
     objective, steps = (plan or ObjectivePlan()).build(config, 0), itertools.count()
-    model, recipe = _model("softmax", config, device), recipe or Recipe(global_batch_size=size)
+    model, recipe = _model("softmax", config, device), recipe or OptimizationConfig(global_batch_size=size)
     trainer = TrainStep(model, objective, recipe, speed.on_device(device), tiles=tiles)
     batch = synthetic_batch_for(objective, config, size, device)
     return lambda: trainer(next(steps), batch())

@@ -21,7 +21,7 @@ from vca_gen.selfcheck.decide import Verdict, self_check
 from vca_gen.selfcheck.machine import describe_machine
 from vca_gen.selfcheck.paths import Job
 from vca_gen.training.config import RunConfig
-from vca_gen.training.preparation import job_parts, objective_plan, plan_run
+from vca_gen.training.plan import job_parts, objective_plan, plan_run
 
 
 class DoctorConfig(NamedModelConfig, RunConfig):  # type: ignore[misc]

@@ -2,6 +2,7 @@
 
 import gc
 import itertools
+import math
 import os
 import statistics
 import time
@@ -10,12 +11,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from vca_gen.runtime.graphs import CALLS_UNTIL_STEADY
 from vca_gen.runtime.progress import Progress
 
 Work = Callable[[], object]
 # Compiling, tuning and graph capture are over by then.
 _CALLS_BEFORE_MEMORY, _CALLS_BEFORE_TIME = 2, 2
 _REPEATS = 3
+_TRIAL_ROUNDS, _SECONDS_A_TURN = 5, 0.03
 
 
 class Timing(NamedTuple):
@@ -68,11 +71,24 @@ def measure(prepare: Callable[[], Work], device: torch.device, seconds: float) -
     return Timing(1000 * median, peak)
 
 
-def seconds_by_turns(works: Sequence[Work], rounds: int, device: torch.device) -> list[float]:
-    """The median time of each. A machine's speed drifts, and works that take turns all meet the same drift."""
-    turns = Progress(range(rounds), desc="timing", unit=" rounds")
-    times = [[_seconds_each(work, 1, device) for work in works] for _ in turns]
+def seconds_by_turns(
+    works: Sequence[Work], rounds: int, device: torch.device, calls: Sequence[int] = ()
+) -> list[float]:
+    """The median time of each. A machine's speed drifts, and works that take turns all meet the same drift.
+    `calls` says how often each is called in its turn, by default once."""
+    turns = list(zip(works, calls or [1] * len(works), strict=True))
+    times = [
+        [_seconds_each(*turn, device) for turn in turns] for _ in Progress(range(rounds), desc="timing", unit=" rounds")
+    ]
     return [statistics.median(own) for own in zip(*times, strict=True)]
+
+
+def interleaved_times(works: list[Work], device: torch.device) -> list[float]:
+    """The self-check's timing: the median milliseconds of each, once it is compiled and captured."""
+    for work in works:
+        _seconds_each(work, CALLS_UNTIL_STEADY, device)
+    calls = [math.ceil(_SECONDS_A_TURN / _seconds_each(work, 1, device)) for work in works]
+    return [1000 * seconds for seconds in seconds_by_turns(works, _TRIAL_ROUNDS, device, calls)]
 
 
 def matrix_rate(device: torch.device, dtype: torch.dtype, seconds: float) -> float:

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from vca_gen.cli.parsing import read_settings
-from vca_gen.data.encoding import EncodeConfig, encode
+from vca_gen.data.caches.encoding import EncodeConfig, encode
 
 
 def run(summary: str, arguments: Sequence[str]) -> None:

@@ -8,8 +8,8 @@ import torch
 from pydantic import BeforeValidator, Field
 
 from vca_gen.cli.parsing import read_settings
-from vca_gen.data.classes import class_index
 from vca_gen.data.images import open_image, to_array
+from vca_gen.data.labels.classes import class_index
 from vca_gen.diffusion.sampling import SamplerConfig, Share
 from vca_gen.generation.pipeline import Pipeline, PipelineConfig
 from vca_gen.inspection.contrast_maps import contrast_layers, draw_contrast_maps

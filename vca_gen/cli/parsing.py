@@ -8,7 +8,6 @@ from typing import Any, NoReturn
 
 from vca_gen.api.settings import over_configs
 from vca_gen.runtime.config_files import merge, parse_yaml
-from vca_gen.runtime.config_files import settings_from_file as settings_from_file
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.settings import Settings, alternatives, flag
 

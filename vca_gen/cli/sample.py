@@ -10,8 +10,8 @@ from pydantic import BeforeValidator, Field, PositiveInt
 
 from vca_gen.cli.original_flags import ALIASES, DRAWING_GROUPS, HINTS, OriginalFlags, with_sampler
 from vca_gen.cli.parsing import read_settings
-from vca_gen.data.classes import caption, class_index, imagenet_classes
-from vca_gen.data.latent_cache import is_cache
+from vca_gen.data.caches.latent_cache import is_cache
+from vca_gen.data.labels.classes import caption, class_index, imagenet_classes
 from vca_gen.data.own_folders import is_run_folder
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.generation.grid import check_grid, draw_grid

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from vca_gen.cli.parsing import read_settings
-from vca_gen.data.source import ReadConfig
+from vca_gen.data.sources.base import ReadConfig
 from vca_gen.evaluation.image_sets import ImageSet
 from vca_gen.evaluation.reference import holds_our_statistics, summarise_images, write_statistics
 from vca_gen.metrics.features import FeatureConfig, load_extractor

@@ -8,20 +8,21 @@ import torch
 from vca_gen.comparison.config import CompareConfig
 from vca_gen.comparison.entries import Entry
 from vca_gen.comparison.report import REPORT_FILES
+from vca_gen.data.caches.latent_cache import is_cache
 from vca_gen.data.dataset import CONTENT, Dataset
-from vca_gen.data.latent_cache import is_cache
-from vca_gen.data.npz import holds_our_samples, writing_images
+from vca_gen.data.sources.npz import holds_our_samples, writing_images
 from vca_gen.evaluation.reference import load_reference
 from vca_gen.metrics.features import load_extractor
 from vca_gen.models.config import shape_of
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import read_json_object, sealed, write_json
+from vca_gen.runtime.files import read_json_object, with_checksum, write_json
 from vca_gen.runtime.outputs import is_json_with, keep_out_of, require_own
 from vca_gen.runtime.processes import current_processes
 from vca_gen.runtime.progress import Progress
 from vca_gen.runtime.settings import differences
-from vca_gen.training import planning
 from vca_gen.training.config import RunConfig
+from vca_gen.training.datasets import open_data
+from vca_gen.training.fine_tuning import inherit, load_start
 from vca_gen.training.identity import PLUGINS, describe_start
 
 
@@ -60,10 +61,10 @@ def hold_to_conditions(config: CompareConfig, entries: list[Entry]) -> None:
         raise UserError(
             "The held-out data is a cache, so the distance needs --ref: the held-out images or their statistics."
         )
-    start = planning.load_start(config)
-    config = planning.inherit(config, start.card) if start else config
+    start = load_start(config)
+    config = inherit(config, start.card) if start else config
     config.resolved(start.card.model.family if start else shape_of(config.model)["family"], in_pixels=False)
-    (examples, held_out), ref = planning.open_data(config), config.reference
+    (examples, held_out), ref = open_data(config), config.reference
     assert held_out is not None
     if config.val_share and not config.ref and not (config.out / "conditions.json").exists():
         require_own(Path(ref), "The comparison's", "set of images", holds_our_samples)
@@ -93,9 +94,9 @@ def hold_to_conditions(config: CompareConfig, entries: list[Entry]) -> None:
     require_own(path, "The comparison's", "list of conditions", is_json_with("data_path", "val_path", "max_steps"))
     recorded = read_json_object(path) if path.exists() and path.stat().st_size else {}
     before = now | recorded
-    if "checksum" in recorded and sealed(recorded) != recorded:
+    if "checksum" in recorded and with_checksum(recorded) != recorded:
         raise UserError(f"{path} is damaged. Delete it if the data, reference and plugins are as they were.")
     # A longer comparison trains every run on, and measures it again.
     if changed := differences(before | {"max_steps": max(before["max_steps"], now["max_steps"])}, now):
         raise UserError(f"Cannot continue {config.out}: {'; '.join(changed)}. Choose another --out.")
-    write_json(path, sealed(before | now))
+    write_json(path, with_checksum(before | now))

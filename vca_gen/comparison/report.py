@@ -11,13 +11,13 @@ from PIL import Image
 from vca_gen.comparison.plots import plot_figures, plot_losses, plot_race, plot_rates
 from vca_gen.comparison.race import share_of_time
 from vca_gen.comparison.variants import Variant, at_best_rates, by_seed
-from vca_gen.data.classes import caption
+from vca_gen.data.labels.classes import caption
 from vca_gen.evaluation.report import mean_and_spread
-from vca_gen.generation.grid import draw_grid, save_picture
+from vca_gen.generation.grid import draw_grid
 from vca_gen.generation.pipeline import Pipeline
 from vca_gen.runtime.errors import side_job
 from vca_gen.runtime.files import write_json, write_text
-from vca_gen.runtime.pictures import is_picture_of
+from vca_gen.runtime.pictures import is_picture_of, save_picture
 from vca_gen.runtime.tables import markdown_table
 
 _MOST_CLASSES = 10

@@ -16,7 +16,7 @@ from vca_gen.comparison.divergence import train_unless_diverged
 from vca_gen.comparison.entries import Entry, entries_of
 from vca_gen.comparison.race import distance_over_time
 from vca_gen.comparison.report import write_report
-from vca_gen.data.source import ReadConfig
+from vca_gen.data.sources.base import ReadConfig
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.evaluation.config import EvaluateConfig
 from vca_gen.evaluation.evaluate import evaluate
@@ -24,13 +24,13 @@ from vca_gen.metrics.features import FeatureConfig
 from vca_gen.models.backbone import empty_model
 from vca_gen.models.cost import multiply_adds, parameter_count
 from vca_gen.runtime.errors import Diverged, UserError
-from vca_gen.runtime.files import read_json_object, sealed, sha256_of, write_json
+from vca_gen.runtime.files import read_json_object, sha256_of, with_checksum, write_json
 from vca_gen.runtime.outputs import is_json_with
 from vca_gen.runtime.precision import device_name
 from vca_gen.runtime.processes import current_processes
 from vca_gen.selfcheck.paths import FastPath
 from vca_gen.training.config import RunConfig
-from vca_gen.training.preparation import objective_plan
+from vca_gen.training.plan import objective_plan
 from vca_gen.training.run_folder import read_starts
 from vca_gen.training.tracking import read_metrics
 from vca_gen.weights.card import ModelCard
@@ -53,7 +53,7 @@ def _score(run: Path, config: CompareConfig) -> dict[str, Any]:
     asked |= on_main(lambda: {"weights_sha256": sha256_of(Path(scoring.ckpt[0]))})
     result = on_main(lambda: _earlier_score(scoring.out))
     if result.get("settings") != asked:
-        result = sealed(evaluate(scoring) | {"settings": asked})
+        result = with_checksum(evaluate(scoring) | {"settings": asked})
         on_main(lambda: write_json(scoring.out, result))
     return result
 
@@ -66,7 +66,7 @@ def _earlier_score(path: Path) -> dict[str, Any]:
         log.warning("Keeping the damaged file as %s", path.rename(path.with_name(f"{path.name}.damaged")))
         return {}
     result = read_json_object(path)
-    return result if sealed(result) == result else {}
+    return result if with_checksum(result) == result else {}
 
 
 def _train_and_score(folder: Path, settings: dict[str, Any], seed: int, config: CompareConfig) -> dict[str, Any]:

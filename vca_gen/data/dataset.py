@@ -11,12 +11,12 @@ import torch
 from pydantic import BeforeValidator
 from torch import Tensor
 
-from vca_gen.data.autoencoder import Autoencoder, load_autoencoder
-from vca_gen.data.codec import Scaling
-from vca_gen.data.containers import open_images
-from vca_gen.data.kl_vae import ScalingChoice
-from vca_gen.data.labelling import describe_classes
-from vca_gen.data.source import ReadConfig
+from vca_gen.autoencoders.base import Autoencoder, Scaling
+from vca_gen.autoencoders.diffusers_vae import ScalingChoice
+from vca_gen.autoencoders.registry import load_autoencoder
+from vca_gen.data.labels.decision import describe_classes
+from vca_gen.data.sources.base import ReadConfig
+from vca_gen.data.sources.containers import open_images
 from vca_gen.runtime.content import digest_array
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.limits import ImageSide

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import IO
 
 import numpy as np
-import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
@@ -126,8 +125,3 @@ def to_array(image: Image.Image, size: int, channels: int) -> np.ndarray:
 def to_pil(pixels: Tensor) -> Image.Image:
     """From uint8 (channels, height, width)."""
     return Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).cpu().numpy())
-
-
-def to_bytes(images: Tensor) -> Tensor:
-    """From [-1, 1], rounding half up as the original samplers do."""
-    return (127.5 * images + 128).clamp(0, 255).to(torch.uint8)

@@ -3,14 +3,15 @@
 import logging
 from typing import Literal
 
-from vca_gen.data.autoencoder import PIXELS, Autoencoder, load_autoencoder, vae_source
+from vca_gen.autoencoders.base import Autoencoder
+from vca_gen.autoencoders.diffusers_vae import ScalingChoice
+from vca_gen.autoencoders.names import PIXELS, is_stable_diffusion, vae_source
+from vca_gen.autoencoders.registry import load_autoencoder
+from vca_gen.data.caches.latent_cache import PLAN, LatentCache, is_cache
+from vca_gen.data.caches.lightning_cache import LightningCache, lightning_shards
+from vca_gen.data.caches.npy_caches import FastDiTCache, RepaCache, fast_dit_features, repa_folder
 from vca_gen.data.dataset import Dataset, ImageConfig, ImageDataset
-from vca_gen.data.foreign_caches import FastDiTCache, RepaCache, fast_dit_features, repa_folder
-from vca_gen.data.kl_vae import ScalingChoice
-from vca_gen.data.labelling import describe_classes
-from vca_gen.data.latent_cache import PLAN, LatentCache, is_cache
-from vca_gen.data.lightning_cache import LightningCache, lightning_shards
-from vca_gen.data.vae_names import is_stable_diffusion
+from vca_gen.data.labels.decision import describe_classes
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.limits import ClassCount
 from vca_gen.runtime.settings import flag

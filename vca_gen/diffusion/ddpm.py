@@ -6,12 +6,14 @@ Step 0 is nearly data and step 999 nearly noise.
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from vca_gen.diffusion.base import Objective
+from vca_gen.diffusion.samplers import SolverConfig, once_a_step, register_sampler
 from vca_gen.runtime.errors import UserError
 
 TRAINING_STEPS = 1000
@@ -151,3 +153,13 @@ def sample_chain(
             x = math.sqrt(before) * data + math.sqrt(1 - before - fresh**2) * noise
             x = x + fresh * draw() if fresh else x
     return data
+
+
+@register_sampler("ddpm", SolverConfig, families=("DiT",), calls=once_a_step, reads=("clip_denoised",))
+def _ddpm(field: Any, x: Tensor, times: Sequence[float], options: Any) -> Tensor:
+    return sample_chain(field.network, x, field.noise, len(times) - 1, None, bool(options.clip_denoised))
+
+
+@register_sampler("ddim", SolverConfig, families=("DiT",), calls=once_a_step, reads=("clip_denoised", "eta"))
+def _ddim(field: Any, x: Tensor, times: Sequence[float], options: Any) -> Tensor:
+    return sample_chain(field.network, x, field.noise, len(times) - 1, options.eta, bool(options.clip_denoised))

@@ -15,7 +15,7 @@ from torch import Tensor
 from vca_gen.diffusion.base import Batch
 from vca_gen.diffusion.flow import FlowObjective, shifted
 from vca_gen.diffusion.objective import ObjectiveSite, register_objective
-from vca_gen.diffusion.samplers import register_sampler
+from vca_gen.diffusion.samplers import once_a_step, register_sampler
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.forward_mode import forward_mode
 from vca_gen.runtime.limits import SamplingSteps
@@ -99,7 +99,7 @@ class FlowMapObjective(FlowObjective):
         return {"loss": weight * error, "error": error}
 
 
-@register_sampler(FLOW_MAP, calls=lambda config: config.num_sampling_steps)
+@register_sampler(FLOW_MAP, calls=once_a_step)
 def jump(velocity: Any, x: Tensor, times: Sequence[float], _options: Settings) -> Tensor:
     """Each step is one call of the flow map."""
     for now, then in itertools.pairwise(times):

@@ -3,44 +3,27 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from typing import Annotated, Literal
+from typing import Any
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveFloat
 from torch import Tensor
 
 from vca_gen.diffusion.flow import (
     LEAST_NOISE_LEVEL,
-    AnyCase,
     FlowConfig,
     PathPoint,
     path_at,
     shifted,
     unknown_prediction,
 )
+from vca_gen.diffusion.samplers import SolverConfig, once_a_step, register_sampler
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.precision import widest_float
-from vca_gen.runtime.settings import Settings
 
 # A function of the state and the time: a network's output, a velocity or an SDE's drift.
 TimedFunction = Callable[[Tensor, float], Tensor]
-DiffusionForm = Literal["constant", "sbdm", "sigma", "linear", "decreasing", "increasing-decreasing"]
 _SINGULAR_MARGIN = 1e-3
-
-
-class SolverConfig(Settings):
-    atol: PositiveFloat = 1e-6
-    """dopri5: absolute tolerance."""
-    rtol: PositiveFloat = 1e-3
-    """dopri5: relative tolerance."""
-    diffusion_form: Annotated[DiffusionForm, AnyCase] = "sigma"
-    """SDE: the form of the diffusion coefficient."""
-    diffusion_norm: NonNegativeFloat = 1.0
-    """SDE: its size."""
-    last_step: Annotated[Literal["mean", "euler", "tweedie", "none"], AnyCase] = "mean"
-    """SDE: the noiseless last step."""
-    last_step_size: Annotated[float, Field(ge=0, lt=0.9)] = 0.04
-    """SDE: that step's length."""
+_SDE_OPTIONS = ("diffusion_form", "diffusion_norm", "last_step", "last_step_size")
 
 
 class FlowField:
@@ -82,6 +65,21 @@ class FlowField:
         }[solver.diffusion_form]
 
 
+class Velocity(FlowField):
+    """What a sampler is given. `velocity(x, t)` is the guided velocity of a batch at one time, a float.
+
+    A sampler that needs more has `velocity_and_score(x, t)`, `noise()` for a fresh draw in the batch's shape from each
+    image's own stream, and `network(x, t)` for the guided output itself, which is all that applies to a DiT.
+    """
+
+    def __init__(self, network: TimedFunction, config: FlowConfig, noise: Callable[[], Tensor], family: str) -> None:
+        super().__init__(network, config)
+        self.noise, self.family = noise, family
+
+    def __call__(self, x: Tensor, t: float) -> Tensor:
+        return self.velocity(x, t)
+
+
 def _times_between(start: float, end: float, count: int, shift: float) -> list[float]:
     if shift == 1:
         return torch.linspace(start, end, count + 1, dtype=torch.float64).tolist()
@@ -105,6 +103,21 @@ def take_steps(field: FlowField, x: Tensor, times: Sequence[float], heun: bool) 
     for now, then in itertools.pairwise(times):
         x = _advance(field.velocity, x, now, then, heun)
     return x
+
+
+@register_sampler("euler", SolverConfig, calls=once_a_step)
+def _euler(velocity: Velocity, x: Tensor, times: Sequence[float], _options: SolverConfig) -> Tensor:
+    return take_steps(velocity, x, times, heun=False)
+
+
+@register_sampler("heun", SolverConfig, calls=lambda config: 2 * config.num_sampling_steps)
+def _heun(velocity: Velocity, x: Tensor, times: Sequence[float], _options: SolverConfig) -> Tensor:
+    return take_steps(velocity, x, times, heun=True)
+
+
+@register_sampler("dopri5", SolverConfig, reads=("atol", "rtol"))
+def _dopri5(velocity: Velocity, x: Tensor, times: Sequence[float], options: SolverConfig) -> Tensor:
+    return solve_ode(velocity, x, "dopri5", len(times) - 1, options)
 
 
 def solve_ode(field: FlowField, x: Tensor, method: str, steps: int, solver: SolverConfig) -> Tensor:
@@ -155,3 +168,17 @@ def solve_sde(
         point = field.point(end)
         return (x + float(point.noise_weight) ** 2 * field.velocity_and_score(x, end)[1]) / float(point.data_weight)
     return _advance(drift if solver.last_step == "mean" else field.velocity, x, end, 1.0, heun=False)
+
+
+def _sde_heun_calls(config: Any) -> int:
+    return 2 * config.num_sampling_steps - (config.last_step != "none" and config.last_step_size > 0)
+
+
+@register_sampler("sde", SolverConfig, calls=once_a_step, reads=_SDE_OPTIONS)
+def _sde(velocity: Velocity, x: Tensor, times: Sequence[float], options: SolverConfig) -> Tensor:
+    return solve_sde(velocity, x, velocity.noise, False, len(times) - 1, options)
+
+
+@register_sampler("sde_heun", SolverConfig, calls=_sde_heun_calls, reads=_SDE_OPTIONS)
+def _sde_heun(velocity: Velocity, x: Tensor, times: Sequence[float], options: SolverConfig) -> Tensor:
+    return solve_sde(velocity, x, velocity.noise, True, len(times) - 1, options)

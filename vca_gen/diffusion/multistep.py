@@ -3,14 +3,16 @@
 Both are given the estimate of the data, so that one code serves DiT and a SiT of any prediction.
 """
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 
 from vca_gen.diffusion.ddpm import TRAINING_STEPS, Schedule
 from vca_gen.diffusion.flow import FlowConfig
-from vca_gen.diffusion.flow_solvers import FlowField, TimedFunction
+from vca_gen.diffusion.flow_solvers import FlowField, TimedFunction, Velocity
+from vca_gen.diffusion.samplers import SolverConfig, once_a_step, register_sampler
 from vca_gen.runtime.errors import UserError
 
 MULTISTEP = ("dpmpp", "unipc")
@@ -66,3 +68,15 @@ def solve_diffusion(network: TimedFunction, x: Tensor, sampler: str, steps: int,
         return data.clamp(-1, 1) if clip else data
 
     return _run(scheduler, estimate, x)
+
+
+def _sample(name: str, field: Velocity, x: Tensor, times: Sequence[float], options: Any) -> Tensor:
+    if field.family == "SiT":
+        return solve_flow(field.network, x, name, len(times) - 1, field.config)
+    return solve_diffusion(field.network, x, name, len(times) - 1, bool(options.clip_denoised))
+
+
+for _name in MULTISTEP:
+    register_sampler(
+        _name, SolverConfig, families=("DiT", "SiT"), calls=once_a_step, reads=("clip_denoised",), check=check_multistep
+    )(functools.partial(_sample, _name))

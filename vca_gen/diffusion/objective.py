@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vca_gen.diffusion.base import Objective as Objective
+from vca_gen.diffusion.base import Objective
 from vca_gen.diffusion.ddpm import DiffusionObjective
 from vca_gen.diffusion.flow import FlowConfig, FlowObjective
 from vca_gen.runtime.errors import UserError

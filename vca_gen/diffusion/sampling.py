@@ -8,19 +8,41 @@ from pydantic import BeforeValidator, Field, field_validator
 from torch import Tensor
 
 from vca_gen.diffusion.flow import AnyCase, FlowConfig
-from vca_gen.diffusion.flow_solvers import SolverConfig, TimedFunction, sampling_times
-from vca_gen.diffusion.guidance import GUIDANCE
+from vca_gen.diffusion.flow_solvers import TimedFunction, Velocity, sampling_times
 from vca_gen.diffusion.objective import FAMILIES
-from vca_gen.diffusion.samplers import REGISTRY, Velocity, traits_of
+from vca_gen.diffusion.samplers import REGISTRY, SolverConfig, traits_of
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.limits import SamplingSteps
-from vca_gen.runtime.settings import as_items
+from vca_gen.runtime.registry import Builder, NoOptions, Registry
+from vca_gen.runtime.settings import Settings, as_items
 
 Network = Callable[..., Tensor]
 """Called as (x, t, labels), and for a flow map also with the time that its step ends at."""
 Share = Annotated[float, Field(ge=0, le=1)]
 SAMPLERS = {family: objective.samplers for family, objective in FAMILIES.items()}
 """Our own, for each family. The first is the default."""
+
+
+GUIDANCE = Registry("guidance")
+
+
+def register_guidance(name: str, options: type[Settings] = NoOptions) -> Callable[[Builder], Builder]:
+    """A decorator for a function of (conditional, unconditional, scale, noise_level, options) that returns the guided
+    prediction. The two predictions are (batch, channels, height, width). `scale` is `--cfg-scale`, and `noise_level`
+    runs from 1, pure noise, to 0. It is not called at a scale of 1 or outside `--guidance-interval`.
+
+    Args:
+        name: What `--guidance` calls it.
+        options: The class of its `--guidance-options`.
+    """
+    return GUIDANCE.register(name, options)
+
+
+@register_guidance("cfg")
+def classifier_free(
+    conditional: Tensor, unconditional: Tensor, scale: float, _level: float, _options: Settings
+) -> Tensor:
+    return unconditional + scale * (conditional - unconditional)
 
 
 class SamplerConfig(SolverConfig):

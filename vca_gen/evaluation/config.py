@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from vca_gen.data.source import ReadConfig
+from vca_gen.data.sources.base import ReadConfig
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.generation.pipeline import PipelineConfig
 from vca_gen.metrics.features import FEATURES, ExtractorFiles

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from vca_gen.data.npz import holds_our_samples
+from vca_gen.data.sources.npz import holds_our_samples
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.evaluation.config import EvaluateConfig
 from vca_gen.evaluation.image_sets import ImageSet

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vca_gen.data import npz
-from vca_gen.data.containers import holds_images, open_images
 from vca_gen.data.images import to_array, to_pil
-from vca_gen.data.source import ReadConfig
+from vca_gen.data.sources import npz
+from vca_gen.data.sources.base import ReadConfig
+from vca_gen.data.sources.containers import holds_images, open_images
 from vca_gen.metrics.features import Extractor
 from vca_gen.runtime.content import digest_array
 from vca_gen.runtime.errors import UserError

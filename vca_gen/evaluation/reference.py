@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from vca_gen.data import npz
-from vca_gen.data.containers import holds_images
-from vca_gen.data.shard_sets import matching
-from vca_gen.data.source import ReadConfig
+from vca_gen.data.sources import npz
+from vca_gen.data.sources.base import ReadConfig
+from vca_gen.data.sources.containers import holds_images
+from vca_gen.data.sources.shard_sets import matching
 from vca_gen.evaluation.image_sets import ImageSet
 from vca_gen.evaluation.summary import Summary, summarise
 from vca_gen.metrics.features import Extractor, Inception

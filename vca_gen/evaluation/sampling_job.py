@@ -2,14 +2,14 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from vca_gen.data.images import to_pil
-from vca_gen.data.npz import writing_images
-from vca_gen.data.own_folders import SAMPLES_MARK as SAMPLES_MARK
+from vca_gen.data.sources.npz import writing_images
 from vca_gen.diffusion.objective import has_flow
 from vca_gen.evaluation.config import STANDARD_COUNT, EvaluateConfig
 from vca_gen.evaluation.store import FeatureStore
@@ -103,9 +103,10 @@ class SamplingJob:
 
     def _fill(self, spans: list[range], show: bool) -> None:
         denoiser = self.generator.denoiser
-        with Progress(
-            total=sum(map(len, spans)), desc="sampling", unit=" images", disable=not show, smoothing=0
-        ) as bar:
+        bar = Progress(total=sum(map(len, spans)), desc="sampling", unit=" images", disable=not show, smoothing=0)
+        # With few network calls a batch is quick, so it goes to the disk while the next one is drawn.
+        with bar, ThreadPoolExecutor(1) as writer:
+            written: Future[Any] = writer.submit(int)
             for span in spans:
                 before = denoiser.calls
                 images = self.generator.images(span, self.labels[span.start : span.stop].tolist())
@@ -113,8 +114,10 @@ class SamplingJob:
                 extras |= {"images": images} if self.config.keeps_images else {}
                 for extractor in self.extractors:
                     extras |= {f"{extractor.metric}.{name}": rows for name, rows in extractor(images).items()}
-                self.store.put(span, extras)
+                written.result()
+                written = writer.submit(self.store.put, span, {name: rows.cpu() for name, rows in extras.items()})
                 bar.update(len(span))
+            written.result()
 
     def _stored(self, purpose: str) -> Iterable[dict[str, Tensor]]:
         return Progress(self.store, desc=purpose, unit=" batches", delay=2, leave=False)

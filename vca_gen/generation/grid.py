@@ -10,9 +10,7 @@ from typing import Any
 from PIL import Image, ImageDraw, ImageFont
 
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.pictures import LONGEST_SIDE
-from vca_gen.runtime.pictures import picture_format as picture_format
-from vca_gen.runtime.pictures import save_picture as save_picture
+from vca_gen.runtime.pictures import LONGEST_SIDE, picture_format
 
 _SMALLEST_CELL, _GAP, _FONT_SIZE, _LINE = 84, 4, 12, 15
 _MOST_PIXELS = 4 * 10**9

@@ -13,16 +13,16 @@ from typing import Any, Self, cast
 
 import torch
 
-from vca_gen.data.autoencoder import PIXELS, Autoencoder, load_autoencoder
-from vca_gen.data.classes import class_indices
-from vca_gen.data.kl_vae import ScalingChoice
-from vca_gen.data.vae_names import UNNAMED_VAE, is_stable_diffusion
+from vca_gen.autoencoders.base import Autoencoder
+from vca_gen.autoencoders.diffusers_vae import ScalingChoice
+from vca_gen.autoencoders.names import PIXELS, UNNAMED_VAE, is_stable_diffusion
+from vca_gen.autoencoders.registry import load_autoencoder
+from vca_gen.data.labels.classes import class_indices
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.flow_map import FLOW_MAP
 from vca_gen.diffusion.samplers import traits_of
 from vca_gen.diffusion.sampling import SamplerConfig
-from vca_gen.generation.denoiser import Denoiser, repays_compiling
-from vca_gen.generation.generator import ImageGenerator, check_guidance, check_guide
+from vca_gen.generation.generator import Denoiser, ImageGenerator, check_guidance, check_guide, repays_compiling
 from vca_gen.generation.live_model import LiveModel, is_plain, unwrapped
 from vca_gen.generation.outputs import OutputType, as_output, starting_noise
 from vca_gen.models.backbone import Backbone, empty_model

@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import PositiveInt
 
 from vca_gen.attention.registry import MixerPattern
-from vca_gen.data.autoencoder import latent_shape
+from vca_gen.autoencoders.registry import latent_shape
 from vca_gen.models.config import ModelConfig, ModelName, model_changes, shape_of
 from vca_gen.models.network import TRANSFORMER
 from vca_gen.runtime.limits import ClassCount, ImageSide

@@ -6,10 +6,6 @@ from torch import Tensor
 
 from vca_gen.ops.norms import at_least_fp32, rms_norm
 
-# The first release kept these here, and mixers written for it import them from here.
-from vca_gen.ops.norms import NORM_EPS  # noqa: F401 # isort: skip
-from vca_gen.ops.tokens import average_pool, from_grid, join_heads, split_heads, to_grid  # noqa: F401 # isort: skip
-
 
 def _norm_heads(heads: Tensor, gain: Tensor) -> Tensor:
     """Token by token, as attention lays its output out. Across that layout the compiler writes far slower loops."""

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 
 from vca_gen.diffusion.base import Batch, Objective
 from vca_gen.ops.tokens import from_grid, to_grid
+from vca_gen.recipes.base import ModelCall, Recipe
 from vca_gen.recipes.teacher import Teacher
-from vca_gen.recipes.wrapper import ModelCall, Wrapper
 from vca_gen.runtime.precision import Precision
 
 _PROJECTOR_WIDTH, _MEAN_REMOVED = 2048, 0.6
 
 
-class Alignment(Wrapper):
+class Alignment(Recipe):
     """Pulls a projection of the stream after `block` blocks towards the teacher's features, until step `until`."""
 
     def __init__(

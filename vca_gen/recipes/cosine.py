@@ -7,10 +7,10 @@ from torch import Tensor
 
 from vca_gen.diffusion.base import Batch, Objective
 from vca_gen.diffusion.flow import FlowConfig, FlowObjective
-from vca_gen.recipes.wrapper import ModelCall, Wrapper
+from vca_gen.recipes.base import ModelCall, Recipe
 
 
-class Cosine(Wrapper):
+class Cosine(Recipe):
     def __init__(self, inner: Objective, flow: FlowConfig, weight: float) -> None:
         super().__init__(inner)
         self.plain, self.weight = FlowObjective(flow), weight

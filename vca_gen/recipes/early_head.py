@@ -6,12 +6,12 @@ from typing import Any, cast
 from torch import Tensor
 
 from vca_gen.diffusion.base import Batch
-from vca_gen.recipes.wrapper import ModelCall, Wrapper, base_of
+from vca_gen.recipes.base import ModelCall, Recipe, base_of
 
 EARLY_WEIGHT = 0.5
 
 
-class EarlyHead(Wrapper):
+class EarlyHead(Recipe):
     """Trains the model's early head on the same target as its last layer."""
 
     def needs(self, batch: Batch) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vca_gen.diffusion.base import Batch, Objective
-from vca_gen.recipes.wrapper import Wrapper
+from vca_gen.recipes.base import Recipe
 
 
 def random_route(grid: tuple[int, int], size: int, generator: torch.Generator | None) -> Tensor:
@@ -20,7 +20,7 @@ def random_route(grid: tuple[int, int], size: int, generator: torch.Generator | 
     return (rows * width + columns).flatten(1)
 
 
-class Routing(Wrapper):
+class Routing(Recipe):
     """From step `until` on the model is dense, as it is in sampling."""
 
     def __init__(self, inner: Objective, grid: tuple[int, int], until: int | None) -> None:

@@ -5,10 +5,10 @@ from torch import Tensor
 
 from vca_gen.diffusion.base import Objective
 from vca_gen.diffusion.flow import shifted
-from vca_gen.recipes.wrapper import Wrapper
+from vca_gen.recipes.base import Recipe
 
 
-class Times(Wrapper):
+class Times(Recipe):
     """`logit_mean` is None for uniform times."""
 
     def __init__(self, inner: Objective, logit_mean: float | None, logit_std: float, shift: float) -> None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vca_gen.runtime.errors import UserError, first_line
-from vca_gen.runtime.files import cache_folder as cache_folder
+from vca_gen.runtime.files import cache_folder
 from vca_gen.runtime.progress import on_a_terminal
 
 

@@ -111,7 +111,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return content
 
 
-def sealed(content: dict[str, Any]) -> dict[str, Any]:
+def with_checksum(content: dict[str, Any]) -> dict[str, Any]:
     """With a checksum of all its names and values."""
     rest = json.loads(json.dumps({key: value for key, value in content.items() if key != "checksum"}))
     return rest | {"checksum": digest_of(rest)[:16]}

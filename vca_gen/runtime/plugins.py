@@ -1,7 +1,6 @@
 """Users' own modules, which register parts by name. Each is known by the content of its source."""
 
 import importlib
-import importlib.util
 import runpy
 import sys
 import sysconfig
@@ -35,8 +34,6 @@ def _run(name: str) -> list[Path]:
     for stale, module in list(sys.modules.items()) if name in _LOADED else []:
         if (file := getattr(module, "__dict__", {}).get("__file__")) and Path(file) in _SOURCES[name]:
             del sys.modules[stale]  # Otherwise the old code of an edited helper would run under the new digest.
-            # Python judges its cached bytecode by the file's size and its time in whole seconds.
-            Path(importlib.util.cache_from_source(file)).unlink(missing_ok=True)
     before = set(sys.modules)
     if name.endswith(".py"):
         runpy.run_path(name, run_name=f"<plugin {name}>")  # The name tells two files' definitions apart.
@@ -59,6 +56,8 @@ def load_plugin(name: str) -> str:
     """Loads a module or a .py file, unless it is loaded and unchanged. Returns a name that holds from any folder."""
     name = str(user_path(name).resolve()) if name.endswith(".py") else name
     _LOADING.append(name)
+    # Python would trust cached bytecode after an edit that keeps a file's size, within the same second.
+    wrote_no_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     try:
         if name not in _LOADED or _LOADED[name] != _digest(name):
             _SOURCES[name] = _run(name)
@@ -67,6 +66,7 @@ def load_plugin(name: str) -> str:
         raise UserError(f"--plugin {name} could not be imported: {error}.") from None
     finally:
         _LOADING.pop()
+        sys.dont_write_bytecode = wrote_no_bytecode
     return name
 
 

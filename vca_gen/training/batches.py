@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vca_gen.data.caches.latent_cache import LatentCache
 from vca_gen.data.dataset import Dataset
-from vca_gen.data.latent_cache import LatentCache
 from vca_gen.data.order import batch_indices
-from vca_gen.diffusion.objective import Objective
+from vca_gen.diffusion.base import Batch, Objective
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.forked import ForkedReaders, Reader
 from vca_gen.runtime.launchers import cores_of_this_rank
@@ -19,8 +19,7 @@ from vca_gen.runtime.prefetch import prefetch
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.seeds import generator_for
 from vca_gen.training.data_wait import DataWait
-from vca_gen.training.recipe import Recipe
-from vca_gen.training.step import Batch
+from vca_gen.training.optimization import OptimizationConfig
 
 # Fewer images are decoded in less time than it takes to start the processes.
 _IMAGES_THAT_REPAY_FORKING = 2000
@@ -44,8 +43,8 @@ def advice_on_waiting(examples: Dataset, with_images: bool) -> str:
 
 
 def training_batches(
-    examples: Dataset, objective: Objective, recipe: Recipe, processes: Processes, steps: range, workers: int,
-    decode_workers: int = 0, wait: DataWait | None = None,
+    examples: Dataset, objective: Objective, recipe: OptimizationConfig, processes: Processes, steps: range,
+    workers: int, decode_workers: int = 0, wait: DataWait | None = None,
 ) -> Generator[Batch, None, None]:  # fmt: skip
     """This rank's batch for each step, on its device.
 
@@ -110,7 +109,12 @@ def _with_plain_labels(examples: Dataset) -> Reader:
 
 
 def _on_device(
-    loaded: dict[str, Tensor], examples: Dataset, objective: Objective, recipe: Recipe, processes: Processes, step: int
+    loaded: dict[str, Tensor],
+    examples: Dataset,
+    objective: Objective,
+    recipe: OptimizationConfig,
+    processes: Processes,
+    step: int,
 ) -> Batch:
     """Moves what the host loaded, and does the rest there: the noise, the VAE and the draw from the posterior."""
     size, device = recipe.global_batch_size, processes.device

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from vca_gen.runtime.errors import Diverged, UserError
 from vca_gen.runtime.files import remove_partial_files
+from vca_gen.runtime.renamed import renamed_argument
 from vca_gen.weights.card import ModelCard
 from vca_gen.weights.native import checkpoints_in, newest_whole, read_group, read_header, step_of, write_weights
 
@@ -18,14 +19,14 @@ _NEWEST_KEPT = 2
 
 
 @dataclass(frozen=True)
-class Saved:
+class Checkpoint:
     path: Path
     card: ModelCard
     training: dict[str, Any]
     groups: dict[str, dict[str, Tensor]]
 
     @classmethod
-    def read(cls, path: Path) -> "Saved":
+    def read(cls, path: Path) -> "Checkpoint":
         header = read_header(path)
         groups = {group: read_group(path, header, group) for group in header["crc32"]}
         if not header["training"]:
@@ -45,23 +46,26 @@ class Checkpoints:
     def __init__(self, run_folder: Path) -> None:
         self.folder = run_folder / "checkpoints"
 
-    def newest(self) -> Saved | None:
+    def newest(self) -> Checkpoint | None:
         if checkpoints_in(self.folder, "pt"):
             raise UserError(f"{self.folder.parent} is a run of the original scripts. Start from it with --init-from.")
         found = checkpoints_in(self.folder)
-        return newest_whole(found, Saved.read) if found else None
+        return newest_whole(found, Checkpoint.read) if found else None
 
-    def tidy(self, resumed: Saved | None) -> None:
+    def tidy(self, resumed: Checkpoint | None) -> None:
         """Clears half-written files, and moves the damaged checkpoints that were passed over out of the way."""
         remove_partial_files(self.folder)
         found = checkpoints_in(self.folder)
         for path in found[found.index(resumed.path) + 1 :] if resumed else []:
             log.warning("Keeping the damaged file as %s", path.rename(path.with_name(f"{path.name}.damaged")))
 
-    def save(self, card: ModelCard, state: dict[str, dict[str, Tensor]], training: dict[str, Any], stays: bool) -> Path:
+    @renamed_argument(stays="permanent")
+    def save(
+        self, card: ModelCard, state: dict[str, dict[str, Tensor]], training: dict[str, Any], permanent: bool
+    ) -> Path:
         if not all(tensor.isfinite().all() for tensor in state["raw"].values()):
             raise Diverged(f"The weights at step {card.step} are not finite, so they were not saved. Lower --lr.")
-        path = self.folder / f"{card.step:07d}{'' if stays else '.rolling'}.safetensors"
+        path = self.folder / f"{card.step:07d}{'' if permanent else '.rolling'}.safetensors"
         write_weights(path, card, state, training)
         found = checkpoints_in(self.folder)
         for old in found:

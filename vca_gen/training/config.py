@@ -24,13 +24,15 @@ from vca_gen.runtime.limits import MOST_TRAINING_STEPS, TrainingSteps, Workers
 from vca_gen.runtime.plugins import PluginConfig
 from vca_gen.runtime.settings import Count, Settings, UserPath, as_items
 from vca_gen.training.monitors import MonitorConfig
-from vca_gen.training.recipe import Recipe
+from vca_gen.training.optimization import OptimizationConfig
 from vca_gen.training.speed import SpeedConfig
 from vca_gen.training.tracking import TrackerConfig
 from vca_gen.weights.loading import LoadConfig
 
 
-class RunConfig(PluginConfig, TrackerConfig, MonitorConfig, SpeedConfig, RecipeConfig, FlowConfig, Recipe, DataConfig):
+class RunConfig(
+    PluginConfig, TrackerConfig, MonitorConfig, SpeedConfig, RecipeConfig, FlowConfig, OptimizationConfig, DataConfig
+):
     """The settings that a checkpoint keeps: all but where the run is and how this one start should go."""
 
     model: ModelName = "DiT-XL/2"
@@ -131,7 +133,7 @@ class RunConfig(PluginConfig, TrackerConfig, MonitorConfig, SpeedConfig, RecipeC
         return self.max_steps or math.ceil(self.epochs * examples / self.global_batch_size)
 
 
-class Place(Settings):
+class StartConfig(Settings):
     results_dir: UserPath = Path("results")
     """A new numbered run folder is made in here."""
     run_dir: UserPath | None = None
@@ -142,7 +144,7 @@ class Place(Settings):
     """Resume although the content of the data, or of a plugin, has changed: data, plugin or both."""
 
 
-class TrainConfig(Place, RunConfig):
+class TrainConfig(StartConfig, RunConfig):
     @model_validator(mode="after")
     def _apart_from_the_data(self) -> Self:
         if self.run_dir and self.run_dir.resolve() == self.data_path.resolve():

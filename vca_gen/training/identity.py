@@ -14,9 +14,9 @@ from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import user_path
 from vca_gen.runtime.settings import differences
 from vca_gen.runtime.tensor_files import checksum_of
-from vca_gen.training.checkpoints import Saved
+from vca_gen.training.checkpoints import Checkpoint
 from vca_gen.training.config import RunConfig
-from vca_gen.training.recipe import Recipe
+from vca_gen.training.optimization import OptimizationConfig
 from vca_gen.weights.card import LoadedWeights, ModelCard
 from vca_gen.weights.loading import load_weights, run_checkpoints
 
@@ -29,7 +29,7 @@ _CONTENTS = {"data": CONTENT, "plugin": PLUGINS}
 _FIXED_SETTINGS = [
     name
     for name in (
-        *Recipe.model_fields,
+        *OptimizationConfig.model_fields,
         *FlowConfig.model_fields,
         *RecipeConfig.model_fields,
         "val_share",
@@ -66,7 +66,7 @@ def identity(config: RunConfig, card: ModelCard, examples: Dataset) -> dict[str,
     )
 
 
-def seen_so_far(examples: Dataset, recipe: Recipe, step: int) -> str | None:
+def seen_so_far(examples: Dataset, recipe: OptimizationConfig, step: int) -> str | None:
     """A digest of the files that the first `step` steps have read, while some have not been read."""
     count = step * recipe.global_batch_size
     if examples.digests is None or not 0 < count < len(examples):
@@ -74,7 +74,7 @@ def seen_so_far(examples: Dataset, recipe: Recipe, step: int) -> str | None:
     return digest_array(examples.digests[batch_indices(len(examples), count, recipe.global_seed, 0).numpy()])
 
 
-def check_resume(saved: Saved, now: dict[str, Any], allowed: Collection[str] = ()) -> None:
+def check_resume(saved: Checkpoint, now: dict[str, Any], allowed: Collection[str] = ()) -> None:
     recorded, folder = saved.training["identity"], saved.path.parents[1]
     # A run that predates a setting or an option was trained under its default.
     defaults = RunConfig.model_construct().model_dump(mode="json", include=set(_FIXED_SETTINGS))
@@ -104,7 +104,7 @@ def describe_start(start: LoadedWeights) -> dict[str, str]:
     return {"file": start.path.name, "weights": f"{checksum_of(weights):08x}"}
 
 
-def check_start(saved: Saved, asked: str, config: RunConfig) -> None:
+def check_start(saved: Checkpoint, asked: str, config: RunConfig) -> None:
     """Holds a resuming command's --init-from to the weights that the run began with, as far as they can be seen."""
     recorded, path = saved.training.get("start"), user_path(asked)
     if recorded and path.exists():

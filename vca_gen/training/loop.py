@@ -15,6 +15,7 @@ import torch
 
 from vca_gen.data.dataset import Dataset
 from vca_gen.data.images import BrokenImage
+from vca_gen.diffusion.base import Batch
 from vca_gen.recipes.early_head import EARLY_WEIGHT
 from vca_gen.runtime.errors import Diverged, UserError, side_job
 from vca_gen.runtime.processes import Processes
@@ -26,9 +27,9 @@ from vca_gen.training.config import TrainConfig
 from vca_gen.training.data_wait import DataWait
 from vca_gen.training.identity import seen_so_far
 from vca_gen.training.monitors import Monitors
-from vca_gen.training.run_folder import AWAITS_AN_IMAGE, owed_at
+from vca_gen.training.run_folder import AWAITS_AN_IMAGE, unfinished_side_jobs
 from vca_gen.training.signals import Interrupted, stop_requests
-from vca_gen.training.step import Batch, TrainStep
+from vca_gen.training.step import TrainStep
 from vca_gen.training.tracking import RunLog
 from vca_gen.weights.card import ModelCard
 from vca_gen.weights.posthoc import write_snapshot
@@ -70,9 +71,11 @@ class Loop:
         try:
             with stop_requests() as signals, closing(batches), bar:
                 if start and (
-                    owed := processes.on_main(lambda: owed_at(self.folder, start, start == end, self.monitors))
+                    owed := processes.on_main(
+                        lambda: unfinished_side_jobs(self.folder, start, start == end, self.monitors)
+                    )
                 ):
-                    self._look(start == end, **owed)
+                    self._run_side_jobs(start == end, **owed)
                 while self.step < end:
                     problem = None
                     try:
@@ -84,7 +87,7 @@ class Loop:
                     if stop:
                         self._stop(problem, signals)
                     if save:
-                        self._save(stays=False)
+                        self._save(permanent=False)
                     self.trainer(self.step, batch)
                     self.step += 1
                     self._after_step(bar, last=self.step == end)
@@ -109,8 +112,8 @@ class Loop:
     def _open_log(self, end: int) -> None:
         start = self.step
         # The line at the end of a shorter run would not be there had the run been this long from the start.
-        stays = start == end or self._logs_at(start)
-        self._log = RunLog(self.folder, self.config, start, lambda step: step < start or (step == start and stays))
+        keeps_last = start == end or self._logs_at(start)
+        self._log = RunLog(self.folder, self.config, start, lambda step: step < start or (step == start and keeps_last))
 
     def _after_step(self, bar: Any, last: bool) -> None:
         config, processes, step = self.config, self.processes, self.step
@@ -135,13 +138,13 @@ class Loop:
         kinds = {*self.monitors.figures_at(step, last)} - {"val_loss"}
         kinds |= {"preview"} if self.monitors.preview_at(step, last, self.folder) else set()
         if milestone or kinds - self._survived:
-            self._save(stays=milestone)
+            self._save(permanent=milestone)
         self._survived |= kinds
-        self._look(last, plots=milestone)
+        self._run_side_jobs(last, plots=milestone)
         if logs:
             self._rate_from = step, time.monotonic()
 
-    def _look(self, last: bool, plots: bool, logged: Collection[str] = (), previews: bool = True) -> None:
+    def _run_side_jobs(self, last: bool, plots: bool, logged: Collection[str] = (), previews: bool = True) -> None:
         """The step's side jobs, none of which can stop the run."""
         step = self.step
         figures = self.monitors.measure(self.trainer, step, last, self._chunk, logged)
@@ -190,7 +193,7 @@ class Loop:
         streak = int(self.trainer.guard.streak)
         if streak >= self.config.max_skipped_steps:
             self.trainer.guard.streak.zero_()
-            self._save(stays=False)
+            self._save(permanent=False)
             raise Diverged(
                 f"Stopping at step {self.step}: the last {streak} steps had a loss or gradient that was not finite. "
                 "None touched the weights. Look for NaN in the data, or try a lower --lr, --max-grad-norm or bf16."
@@ -199,7 +202,7 @@ class Loop:
             log.warning("Skipped step %d: its loss or gradient was not finite.", self.step)
 
     def _stop(self, problem: UserError | None, signals: list[int]) -> None:
-        self._save(stays=False)
+        self._save(permanent=False)
         outcomes = self.processes.gather((problem, signals))
         if self.step and any(isinstance(problem, BrokenImage) for problem, _ in outcomes):
             self.processes.on_main((self.folder / AWAITS_AN_IMAGE).touch)
@@ -211,13 +214,13 @@ class Loop:
             raise UserError(f"{problems[0]} {hint}" if self.step else str(problems[0]))
         raise Interrupted(hint, next((numbers[0] for _, numbers in outcomes if numbers), signal.SIGTERM))
 
-    def _save(self, stays: bool) -> None:
+    def _save(self, permanent: bool) -> None:
         if self.step > self._saved_step:
             share = 0.0 if self.config.init_from else self.config.ema_initial_share(self.step)
             card = self.card.replace(step=self.step, ema_initial_share=share)
             record = self.record | {"windows": self.processes.gather(self.trainer.loss_totals.tolist())}
             record["seen"] = seen_so_far(self.examples, self.config, self.step)
-            self.processes.on_main(lambda: Checkpoints(self.folder).save(card, self.trainer.state(), record, stays))
+            self.processes.on_main(lambda: Checkpoints(self.folder).save(card, self.trainer.state(), record, permanent))
             self._saved_step = self.step
             self.processes.on_main(lambda: (self.folder / AWAITS_AN_IMAGE).unlink(missing_ok=True))
         self._saved_time = time.monotonic()

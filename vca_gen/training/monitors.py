@@ -10,27 +10,29 @@ import torch
 from PIL.Image import Image
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from vca_gen.data.autoencoder import Autoencoder, load_autoencoder
-from vca_gen.data.classes import caption, match_classes
+from vca_gen.autoencoders.base import Autoencoder
+from vca_gen.autoencoders.registry import load_autoencoder
 from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.data.images import to_pil
-from vca_gen.data.source import ReadConfig
+from vca_gen.data.labels.classes import caption, match_classes
+from vca_gen.data.sources.base import ReadConfig
+from vca_gen.diffusion.base import Batch
 from vca_gen.diffusion.objective import objective_for
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.evaluation.reference import load_reference
 from vca_gen.evaluation.sampling_job import sample_labels
 from vca_gen.evaluation.summary import summarise
-from vca_gen.generation.denoiser import Denoiser
-from vca_gen.generation.generator import ImageGenerator
-from vca_gen.generation.grid import draw_grid, save_picture
+from vca_gen.generation.generator import Denoiser, ImageGenerator
+from vca_gen.generation.grid import draw_grid
 from vca_gen.metrics.features import Extractor, FeatureConfig, load_extractor, metric_name
 from vca_gen.metrics.frechet import frechet_distance
 from vca_gen.runtime.errors import UserError, first_line, side_job
 from vca_gen.runtime.limits import MOST_SAMPLES, SampleCount
+from vca_gen.runtime.pictures import save_picture
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.seeds import generator_for
 from vca_gen.runtime.settings import UserPath
-from vca_gen.training.step import Batch, TrainStep, example_losses
+from vca_gen.training.step import TrainStep, example_losses
 from vca_gen.weights.card import ModelCard
 
 log = logging.getLogger(__name__)

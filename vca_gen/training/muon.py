@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from vca_gen.runtime.errors import UserError
+from vca_gen.training.optimization import OptimizationConfig
 from vca_gen.training.optimizers import AdamW, Optimizer, register_optimizer
-from vca_gen.training.recipe import Recipe
 
 _MOMENTUM, _ROUNDS, _COEFFICIENTS = 0.95, 5, (3.4445, -4.7750, 2.0315)
 # By name, since a lambda's vectors are a 2-D tensor too, and adaLN's matrix is no hidden layer.
@@ -72,7 +72,7 @@ class _Group:
 class Muon(Optimizer):
     """Every rank keeps all of the momentum, so a checkpoint does not depend on the number of ranks."""
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter], recipe: Recipe, lr: Tensor) -> None:
+    def __init__(self, parameters: Mapping[str, nn.Parameter], recipe: OptimizationConfig, lr: Tensor) -> None:
         super().__init__(parameters, recipe, lr)
         hidden = {name: each for name, each in parameters.items() if _HIDDEN.fullmatch(name) and each.ndim == 2}
         if not hidden:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from vca_gen.runtime.registry import Builder, NoOptions, Registry
-from vca_gen.training.recipe import Recipe
+from vca_gen.training.optimization import OptimizationConfig
 
 OPTIMIZERS = Registry("optimizer")
 
@@ -20,7 +20,7 @@ class Optimizer:
         lr: The learning rate. It is a tensor that the trainer refills before each step, so never read it on the host.
     """
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter], recipe: Recipe, lr: Tensor) -> None:
+    def __init__(self, parameters: Mapping[str, nn.Parameter], recipe: OptimizationConfig, lr: Tensor) -> None:
         self.parameters, self.recipe, self.lr = dict(parameters), recipe, lr
 
     def update(self) -> None:
@@ -62,7 +62,7 @@ def register_optimizer(name: str) -> Callable[[Builder], Builder]:
 
 @register_optimizer("adamw")
 class AdamW(Optimizer):
-    def __init__(self, parameters: Mapping[str, nn.Parameter], recipe: Recipe, lr: Tensor) -> None:
+    def __init__(self, parameters: Mapping[str, nn.Parameter], recipe: OptimizationConfig, lr: Tensor) -> None:
         super().__init__(parameters, recipe, lr)
         self._fused = torch.optim.AdamW(
             parameters.values(), lr, recipe.betas, weight_decay=recipe.weight_decay, fused=True, capturable=lr.is_cuda

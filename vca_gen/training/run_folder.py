@@ -9,11 +9,11 @@ from typing import Any
 
 import yaml
 
-from vca_gen.data.latent_cache import is_cache
+from vca_gen.data.caches.latent_cache import is_cache
 from vca_gen.data.own_folders import RUN_CONFIG, RUN_HEADING, is_run_folder
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import remove_partial_files, write_text
-from vca_gen.training.checkpoints import Checkpoints, Saved
+from vca_gen.training.checkpoints import Checkpoint, Checkpoints
 from vca_gen.training.monitors import Monitors
 from vca_gen.training.tracking import EARLIER_METRICS, METRICS, PLOT, read_json_lines, read_metrics
 from vca_gen.weights.native import checkpoints_in, step_of
@@ -50,7 +50,7 @@ def check_existing_folder(folder: Path) -> None:
             raise UserError(f"{folder} is not a run, and a run would overwrite its {name}. Choose another --run-dir.")
 
 
-def tidy_folder(folder: Path, saved: Saved | None) -> None:
+def tidy_folder(folder: Path, saved: Checkpoint | None) -> None:
     for place in (folder, folder / "samples", folder / SNAPSHOTS):
         remove_partial_files(place)
     Checkpoints(folder).tidy(saved)
@@ -59,7 +59,7 @@ def tidy_folder(folder: Path, saved: Saved | None) -> None:
             snapshot.unlink()
 
 
-def prepare_folder(folder: Path, settings: dict[str, Any], saved: Saved | None) -> None:
+def prepare_folder(folder: Path, settings: dict[str, Any], saved: Checkpoint | None) -> None:
     tidy_folder(folder, saved)
     write_text(folder / RUN_CONFIG, RUN_HEADING + yaml.safe_dump(settings, allow_unicode=True))
     (folder / "samples").mkdir(exist_ok=True)
@@ -78,7 +78,7 @@ def read_starts(folder: Path) -> list[dict[str, Any]]:
     return read_json_lines(folder / STARTS)
 
 
-def owed_at(folder: Path, step: int, last: bool, monitors: Monitors) -> dict[str, Any]:
+def unfinished_side_jobs(folder: Path, step: int, last: bool, monitors: Monitors) -> dict[str, Any]:
     """What a kill just after this step's save left undone, as arguments for the loop's side jobs, or nothing."""
     lines = [line for line in read_metrics(folder) if line["step"] == step]
     preview, plot = monitors.preview_at(step, last, folder / "samples"), folder / PLOT

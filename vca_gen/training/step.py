@@ -7,8 +7,7 @@ from contextlib import contextmanager, nullcontext
 import torch
 from torch import Tensor, nn
 
-from vca_gen.diffusion.base import Batch as Batch
-from vca_gen.diffusion.base import Objective
+from vca_gen.diffusion.base import Batch, Objective
 from vca_gen.models.backbone import Backbone
 from vca_gen.models.network import TRANSFORMER
 from vca_gen.ops.backend import describe_backend, set_backend
@@ -20,8 +19,8 @@ from vca_gen.training import muon  # noqa: F401 (registers it)
 from vca_gen.training.distributed import Ranks, keeps_state
 from vca_gen.training.ema import Averages
 from vca_gen.training.guard import Guard
+from vca_gen.training.optimization import OptimizationConfig
 from vca_gen.training.optimizers import OPTIMIZERS
-from vca_gen.training.recipe import Recipe
 from vca_gen.training.speed import SpeedConfig
 
 _MOST_LOSSES = 16
@@ -61,7 +60,7 @@ class TrainStep:
         self,
         model: Backbone,
         objective: Objective,
-        recipe: Recipe,
+        recipe: OptimizationConfig,
         speed: SpeedConfig,
         distribute: Callable[[nn.Module], nn.Module] | None = None,
         tiles: Mapping[str, str] | None = None,

@@ -15,19 +15,19 @@ from vca_gen.runtime.precision import device_name, usual_torch_state
 from vca_gen.runtime.processes import Processes, current_processes
 from vca_gen.selfcheck.decide import Verdict
 from vca_gen.selfcheck.paths import FastPath
-from vca_gen.training.checkpoints import Checkpoints, Saved
-from vca_gen.training.config import Place
+from vca_gen.training.checkpoints import Checkpoint, Checkpoints
+from vca_gen.training.config import StartConfig
 from vca_gen.training.distributed import distribute
 from vca_gen.training.loop import Loop, restore_loss_totals
 from vca_gen.training.monitors import Monitors
-from vca_gen.training.preparation import Plan, job_parts, objective_plan, plan_run
+from vca_gen.training.plan import Plan, job_parts, objective_plan, plan_run
 from vca_gen.training.run_folder import (
     check_existing_folder,
     numbered_folder,
-    owed_at,
     prepare_folder,
     record_start,
     tidy_folder,
+    unfinished_side_jobs,
 )
 from vca_gen.training.speed import choose_path, kept_path, path_record
 from vca_gen.training.step import TrainStep
@@ -36,7 +36,7 @@ from vca_gen.weights.transfer import transfer
 log = logging.getLogger(__name__)
 
 
-def _claim(folder: Path, processes: Processes, stack: ExitStack | None) -> Saved | None:
+def _claim(folder: Path, processes: Processes, stack: ExitStack | None) -> Checkpoint | None:
     """Takes the folder's lock and then finds its checkpoint, which therefore stays the newest. A dry run only looks."""
     processes.on_main(lambda: check_existing_folder(folder) if folder.exists() else None)
     if stack:
@@ -47,16 +47,18 @@ def _claim(folder: Path, processes: Processes, stack: ExitStack | None) -> Saved
     return saved
 
 
-def _is_finished(saved: Saved, end: int, monitors: Monitors, processes: Processes) -> bool:
+def _is_finished(saved: Checkpoint, end: int, monitors: Monitors, processes: Processes) -> bool:
     """Whether nothing is left to do, of the training or of its last step's side jobs."""
     folder, step, before = saved.path.parents[1], saved.card.step or 0, saved.training.get("monitors", {})
     for name in (name for name, now in monitors.inputs.items() if before.get(name, now) != now):
         log.warning("%s has changed, so its figures after step %d do not compare with the earlier ones.", name, step)
     processes.on_main(lambda: tidy_folder(folder, saved))
-    return step > end or (step == end and not processes.on_main(lambda: owed_at(folder, step, True, monitors)))
+    return step > end or (
+        step == end and not processes.on_main(lambda: unfinished_side_jobs(folder, step, True, monitors))
+    )
 
 
-def _path_of(plan: Plan, saved: Saved | None, processes: Processes) -> Verdict:
+def _path_of(plan: Plan, saved: Checkpoint | None, processes: Processes) -> Verdict:
     config, card = plan.config, plan.card
     if saved and (kept := kept_path(saved.training.get("path"), config, processes)):
         return kept
@@ -64,7 +66,7 @@ def _path_of(plan: Plan, saved: Saved | None, processes: Processes) -> Verdict:
     return choose_path(config, card.model, config.global_batch_size, steps, processes, **parts)
 
 
-def _trainer(plan: Plan, saved: Saved | None, path: FastPath, processes: Processes) -> TrainStep:
+def _trainer(plan: Plan, saved: Checkpoint | None, path: FastPath, processes: Processes) -> TrainStep:
     config, card = plan.config, plan.card
     model = fresh_model(card.model, config.global_seed)
     if plan.start:
@@ -84,7 +86,7 @@ def train(settings: Mapping[str, Any]) -> Path:
     """Takes the fields of `TrainConfig` that the user chose, trains to the end, and returns the run folder."""
     processes = current_processes()
     PluginConfig.parse({"plugin": settings.get("plugin")}).load_plugins()
-    place = Place.parse({name: settings[name] for name in Place.model_fields if name in settings})
+    place = StartConfig.parse({name: settings[name] for name in StartConfig.model_fields if name in settings})
     run_dir = place.run_dir
     # A new folder is made only once the settings and the data have passed, so that a mistake leaves nothing behind.
     exists = processes.on_main(lambda: run_dir is not None and run_dir.exists())

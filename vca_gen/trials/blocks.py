@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from vca_gen.attention.rotary import grid_positions
+from vca_gen.bench.timing import interleaved_times
 from vca_gen.models.backbone import Backbone
 from vca_gen.models.network import TRANSFORMER, build_network
 from vca_gen.ops.backend import HasKernels, set_backend
@@ -18,7 +19,7 @@ from vca_gen.recipes.teacher import Teacher
 from vca_gen.runtime.graphs import Graphed
 from vca_gen.runtime.precision import Precision, computing_in, tf32
 from vca_gen.selfcheck.paths import FastPath, Finding, Job, Trial
-from vca_gen.trials.measures import ROUNDING, interleaved_times, relative_error
+from vca_gen.trials.measures import ROUNDING, relative_error
 
 _PLAIN = FastPath(backend="reference")
 Results = dict[str, Tensor]

@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from vca_gen.bench.contenders import synthetic_batch, synthetic_batch_for
-from vca_gen.generation.denoiser import Denoiser
+from vca_gen.bench.timing import Work, interleaved_times
+from vca_gen.generation.generator import Denoiser
 from vca_gen.models.backbone import Backbone
 from vca_gen.models.network import build_network
 from vca_gen.selfcheck.paths import FastPath, Finding, Job, Trial
-from vca_gen.training.recipe import Recipe
+from vca_gen.training.optimization import OptimizationConfig
 from vca_gen.training.speed import SpeedConfig
 from vca_gen.training.step import TrainStep
-from vca_gen.trials.measures import ROUNDING, Work, interleaved_times, relative_error
+from vca_gen.trials.measures import ROUNDING, relative_error
 
 _STEPS, _POISONED_STEP = 8, 5
 # Rounding alone gives about 0.01. A learning rate frozen at capture would give 0.4.
@@ -46,7 +47,9 @@ def _train(job: Job, path: FastPath, model: Backbone, device: torch.device) -> t
         precision=job.precision, micro_batch_size=job.batch, activation_checkpointing=job.activation_checkpointing
     )
     objective = job.objective.build(job.model, 0)
-    recipe = Recipe(global_batch_size=size, warmup_steps=_STEPS, optimizer=job.optimizer, posthoc_ema=job.posthoc_ema)
+    recipe = OptimizationConfig(
+        global_batch_size=size, warmup_steps=_STEPS, optimizer=job.optimizer, posthoc_ema=job.posthoc_ema
+    )
     recipe = recipe.replace(max_grad_norm=1 if job.clips_gradients else None, weight_decay=0.01 * job.decays_weights)
     trainer = TrainStep(model, objective, recipe, speed.on_path(path), None, path.tiles, job.shares_gradients)
     trainer.guard.loss_scale.clamp_(max=64)  # fp16 would spend these few steps on finding its scale.

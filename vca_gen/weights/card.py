@@ -8,9 +8,8 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
-from vca_gen.data.autoencoder import PIXELS, Autoencoder
-from vca_gen.data.codec import Scaling
-from vca_gen.data.vae_names import UNNAMED_VAE, is_stable_diffusion
+from vca_gen.autoencoders.base import Autoencoder, Scaling
+from vca_gen.autoencoders.names import PIXELS, UNNAMED_VAE, is_stable_diffusion
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.objective import PLAIN_NAMES
 from vca_gen.models.backbone import Backbone, empty_model

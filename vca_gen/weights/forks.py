@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vca_gen.data.codec import Scaling
+from vca_gen.autoencoders.base import Scaling
 from vca_gen.models.embeddings import TIME_FEATURES
 from vca_gen.runtime.errors import UserError
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, PositiveInt
 
 from vca_gen.attention.registry import MixerPattern
-from vca_gen.data.codec import read_scaling
+from vca_gen.autoencoders.base import read_scaling
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.objective import has_flow
 from vca_gen.models.backbone import Backbone

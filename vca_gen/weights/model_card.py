@@ -3,7 +3,7 @@
 import logging
 from pathlib import Path
 
-from vca_gen.data.classes import caption
+from vca_gen.data.labels.classes import caption
 from vca_gen.runtime.files import digest_of, write_text
 from vca_gen.runtime.tables import markdown_table
 from vca_gen.weights.card import ModelCard, WeightsKind

@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import Tensor
 
-from vca_gen.data.classes import default_class_names
-from vca_gen.data.vae_names import usual_vae
+from vca_gen.autoencoders.names import usual_vae
+from vca_gen.data.labels.classes import default_class_names
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.models.config import MODEL_NAMES, SIZES, Family, ModelConfig, model_changes, shape_of
 from vca_gen.models.embeddings import position_table

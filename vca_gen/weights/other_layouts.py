@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vca_gen.data.classes import caption
-from vca_gen.data.codec import Autoencoder
-from vca_gen.data.kl_vae import VAE
+from vca_gen.autoencoders.base import Autoencoder
+from vca_gen.autoencoders.diffusers_vae import VAE
+from vca_gen.data.labels.classes import caption
 from vca_gen.diffusion.ddpm import TRAINING_STEPS
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.models.backbone import Backbone

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from vca_gen.data.classes import default_class_names
-from vca_gen.data.listing import composed
+from vca_gen.data.labels.classes import default_class_names
+from vca_gen.data.sources.listing import composed
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.limits import MOST_CLASSES
 

@@ -22,7 +22,7 @@ class ModelCall(NamedTuple):
     """The early head's output, likewise."""
 
 
-class Wrapper(Objective):
+class Recipe(Objective):
     """A recipe laid over an objective, which may have other recipes over it already. A subclass overrides `needs` and
     `losses`, or `draw` or `times`. Everything else is passed on to the objective."""
 
@@ -41,7 +41,7 @@ class Wrapper(Objective):
     def forward(self, model: Callable[..., Any], batch: Batch) -> dict[str, Tensor]:
         """Runs the objective once under the needs of all of its recipes, and adds their losses, the innermost first."""
         recipes, objective = [self], self.inner
-        while isinstance(objective, Wrapper) and type(objective).forward is Wrapper.forward:
+        while isinstance(objective, Recipe) and type(objective).forward is Recipe.forward:
             recipes, objective = [objective, *recipes], objective.inner
         needs, calls = {name: each for recipe in recipes for name, each in recipe.needs(batch).items()}, []
 
@@ -77,7 +77,7 @@ class Wrapper(Objective):
         return self.inner.look_at(images)
 
     def extras_from_images(self, images: Tensor, step: int) -> dict[str, Tensor]:
-        if type(self).look_at is not Wrapper.look_at:  # A subclass that looks for itself.
+        if type(self).look_at is not Recipe.look_at:  # A subclass that looks for itself.
             return self.look_at(images)
         return self.inner.extras_from_images(images, step)
 
@@ -111,4 +111,4 @@ def _trained_call(calls: Sequence[ModelCall], loss: Tensor) -> ModelCall:
 
 def base_of(objective: Objective) -> Objective:
     """The objective under all of its recipes."""
-    return base_of(objective.inner) if isinstance(objective, Wrapper) else objective
+    return base_of(objective.inner) if isinstance(objective, Recipe) else objective

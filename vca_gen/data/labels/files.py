@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
-from vca_gen.data.columns import (
+from vca_gen.data.images import has_picture_ending
+from vca_gen.data.labels.columns import (
     IMAGE_COLUMNS,
     INDEX_COLUMNS,
     LABEL_COLUMNS,
@@ -19,9 +20,8 @@ from vca_gen.data.columns import (
     label_column,
     loosely,
 )
-from vca_gen.data.images import has_picture_ending
-from vca_gen.data.label_values import Labelling, labelling_of
-from vca_gen.data.listing import composed
+from vca_gen.data.labels.values import Labelling, labelling_of
+from vca_gen.data.sources.listing import composed
 from vca_gen.runtime.errors import UserError
 
 log = logging.getLogger(__name__)

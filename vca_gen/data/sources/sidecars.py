@@ -6,12 +6,12 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from vca_gen.data.label_files import read_table
-from vca_gen.data.label_values import Labelling
-from vca_gen.data.labelling import Catalogue, Stated, decide_classes
-from vca_gen.data.layouts import sample_key, shared_folder, split_named_by
-from vca_gen.data.members import Members
-from vca_gen.data.source import ReadConfig
+from vca_gen.data.labels.decision import Catalogue, Stated, decide_classes
+from vca_gen.data.labels.files import read_table
+from vca_gen.data.labels.layouts import sample_key, shared_folder, split_named_by
+from vca_gen.data.labels.values import Labelling
+from vca_gen.data.sources.base import ReadConfig
+from vca_gen.data.sources.members import Members
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.progress import Progress
 

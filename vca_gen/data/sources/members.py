@@ -16,7 +16,7 @@ from typing import IO, Any
 import numpy as np
 
 from vca_gen.data.images import has_picture_ending, looks_like_image
-from vca_gen.data.listing import composed, is_visible, walk
+from vca_gen.data.sources.listing import composed, is_visible, walk
 from vca_gen.runtime.content import digest_bytes, file_digests, remembered
 from vca_gen.runtime.errors import UserError, first_line
 from vca_gen.runtime.progress import Progress

@@ -3,32 +3,109 @@
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import yaml
 
+from vca_gen.attention.registry import options_by_mixer
+from vca_gen.autoencoders.names import vae_source
+from vca_gen.data.caches.latent_cache import is_cache
 from vca_gen.data.dataset import Dataset, as_first_recorded
-from vca_gen.data.labelling import TOP_FOLDERS
-from vca_gen.data.latent_cache import is_cache
-from vca_gen.diffusion.objective import Objective
+from vca_gen.data.labels.decision import TOP_FOLDERS, is_label_file
+from vca_gen.diffusion.base import Objective
+from vca_gen.diffusion.flow import FlowConfig
+from vca_gen.diffusion.objective import PLAIN_NAMES, model_fields_of, objective_options
 from vca_gen.models.backbone import empty_model
+from vca_gen.models.config import ModelConfig, model_changes, shape_of
 from vca_gen.models.cost import parameter_count
 from vca_gen.models.network import TRANSFORMER
 from vca_gen.recipes.alignment import Alignment
+from vca_gen.recipes.base import base_of
 from vca_gen.recipes.config import LEAST_ALIGNED_WIDTH, ObjectivePlan, RecipeConfig
-from vca_gen.recipes.wrapper import base_of
+from vca_gen.runtime.config_files import not_overruled
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import check_output
+from vca_gen.runtime.files import check_output, user_path
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.registry import plugin_names, require_plugins
-from vca_gen.training import identity, planning
-from vca_gen.training.checkpoints import Saved
+from vca_gen.runtime.settings import as_items
+from vca_gen.training.checkpoints import Checkpoint
 from vca_gen.training.config import RunConfig, TrainConfig
+from vca_gen.training.datasets import encoder_of, open_data
+from vca_gen.training.fine_tuning import (
+    inherit,
+    inherited_scaling,
+    load_start,
+    warn_of_other_meaning,
+)
+from vca_gen.training.identity import TEACHER, check_resume, check_start, describe_start, identity, seen_so_far
 from vca_gen.training.optimizers import OPTIMIZERS
 from vca_gen.training.run_folder import AWAITS_AN_IMAGE
 from vca_gen.weights.card import LoadedWeights, ModelCard
 
 log = logging.getLogger(__name__)
+
+
+_PATHS_OR_NAMES = ("init_from", "score_ref", "dinov2_model", "align_teacher", "labels", "val_labels")
+
+
+def given_settings(config: TrainConfig) -> dict[str, Any]:
+    """What the user chose, with paths that hold from any working directory. A checkpoint holds these, so they leave
+    out the plugins: it must never import code by itself."""
+    given = config.model_dump(mode="json", exclude_unset=True, include=RunConfig.model_fields.keys() - {"plugin"})
+    paths = {name: str(value.resolve()) for name in given if isinstance(value := getattr(config, name), Path)}
+    words = [name for name in ("labels", "val_labels") if not is_label_file(given.get(name))]
+    maybe_paths = {name: user_path(given[name]) for name in _PATHS_OR_NAMES if given.get(name) and name not in words}
+    paths |= {name: str(path.resolve()) for name, path in maybe_paths.items() if path.exists()}
+    return given | paths | ({"vae": vae_source(config.vae)} if "vae" in given else {})
+
+
+def continue_settings(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
+    """A resumed run keeps each setting that the new command leaves out."""
+    merged = not_overruled(earlier, now) | now
+    if earlier and now.get("init_from"):
+        merged["init_from"] = earlier.get("init_from")
+    return merged
+
+
+def plan_shape(config: TrainConfig, parent: ModelCard | None) -> dict[str, Any]:
+    """All of the model that the data does not decide. `parent` is the model being resumed or fine-tuned."""
+    from_data = {"input_size", "in_channels", "num_classes", "null_class"}
+    shape = parent.model.model_dump(exclude=from_data) if parent else {}
+    shape |= {} if parent and config.model == parent.model.name else shape_of(config.model)
+    shape |= model_changes(config.model_options)
+    options = options_by_mixer(as_items(config.attention), config.attention_options)
+    own = shape.get("backbone_options", {}) if shape.get("backbone") == config.backbone else {}
+    shape |= {"backbone": config.backbone, "backbone_options": own | config.backbone_options}
+    shape |= model_fields_of(config.objective)
+    shape["early_head"] = config.early_head or (None if shape["flow_map"] else shape.get("early_head"))
+    return shape | {"attention": config.attention, "attention_options": options}
+
+
+def _recipe_in_effect(config: RunConfig, model: ModelConfig) -> dict[str, Any]:
+    names = {*config.changed(RecipeConfig), *({"optimizer"} & set(config.changed(RunConfig)))}
+    recipe = config.model_dump(mode="json", include=names)
+    if teacher := config.teacher_of(model):
+        return recipe | {"align_teacher": teacher}
+    return {name: value for name, value in recipe.items() if not name.startswith("align_")}
+
+
+def plan_card(config: TrainConfig, shape: dict[str, Any], examples: Dataset) -> ModelCard:
+    model = ModelConfig.parse(
+        shape
+        | {"input_size": examples.shape[1:], "in_channels": examples.shape[0], "num_classes": len(examples.class_names)}
+    )
+    described = {
+        name: getattr(examples, name) for name in ("vae", "image_size", "class_names", "named_classes", "scaling")
+    }
+    flow = FlowConfig.parse(config.part(FlowConfig))
+    described["vae_encoder"] = encoder_of(examples)
+    objective = config.objective or PLAIN_NAMES[model.family]
+    described |= {"objective": objective, "objective_options": objective_options(objective, config.objective_options)}
+    described["recipe"] = _recipe_in_effect(config, model)
+    parts = [*model.parts(), f"objective {objective}", f"optimizer {config.optimizer}", f"autoencoder {examples.vae}"]
+    described["plugins"] = plugin_names(parts)
+    return ModelCard(model=model, flow=flow, trained_unconditional=config.label_dropout > 0, **described)
 
 
 @dataclass
@@ -108,24 +185,24 @@ def _derived_steps(config: RunConfig, end: int) -> dict[str, int]:
     return derived | ({"route_until": max(1, end * 4 // 5)} if config.route else {})
 
 
-def _with_derived_steps(config: TrainConfig, saved: Saved | None, end: int) -> TrainConfig:
+def _with_derived_steps(config: TrainConfig, saved: Checkpoint | None, end: int) -> TrainConfig:
     """These follow the length that the run was first given, so that training for longer changes no step taken."""
     derived = _derived_steps(config, end)
     first = saved.training["identity"] if saved else derived
     return config.replace(**{name: first.get(name) for name in derived if getattr(config, name) is None})
 
 
-def _check_resume(saved: Saved, now: dict[str, Any], config: TrainConfig, examples: Dataset) -> None:
+def _check_resume(saved: Checkpoint, now: dict[str, Any], config: TrainConfig, examples: Dataset) -> None:
     allowed, seen = set(config.allow_changed), saved.training.get("seen")
     # Where every file that the run has read is as it was, it is the run that the mended data would have given.
     mendable = seen and (saved.path.parents[1] / AWAITS_AN_IMAGE).exists()
-    if mendable and seen == identity.seen_so_far(examples, config, saved.card.step or 0):
+    if mendable and seen == seen_so_far(examples, config, saved.card.step or 0):
         allowed.add("data")
-    identity.check_resume(saved, now, allowed)
+    check_resume(saved, now, allowed)
 
 
-def _parsed(settings: Mapping[str, Any], saved: Saved | None, processes: Processes) -> TrainConfig:
-    config = TrainConfig.parse(planning.continue_settings(saved.training["settings"] if saved else {}, dict(settings)))
+def _parsed(settings: Mapping[str, Any], saved: Checkpoint | None, processes: Processes) -> TrainConfig:
+    config = TrainConfig.parse(continue_settings(saved.training["settings"] if saved else {}, dict(settings)))
     check_output(config.run_dir or config.results_dir, "--run-dir" if config.run_dir else "--results-dir", folder=True)
     config.require_trackers()
     config.warn_of_idle_settings()
@@ -137,17 +214,17 @@ def _parsed(settings: Mapping[str, Any], saved: Saved | None, processes: Process
 
 
 def _open_data(
-    config: TrainConfig, saved: Saved | None, start: LoadedWeights | None
+    config: TrainConfig, saved: Checkpoint | None, start: LoadedWeights | None
 ) -> tuple[TrainConfig, Dataset, Dataset | None]:
     """And the settings that it was opened under, which a run of an earlier release may need `labels` added to."""
     if saved is None:
-        return config, *planning.open_data(config, planning.inherited_scaling(config, start))
+        return config, *open_data(config, inherited_scaling(config, start))
 
     def attempt(by_top_folders: bool) -> tuple[TrainConfig, Dataset, Dataset | None]:
         sets = {"labels": config.data_path, "val_labels": config.val_path} if by_top_folders else {}
         unsaid = [name for name, path in sets.items() if path and not is_cache(path) and not getattr(config, name)]
         tried = config.replace(**dict.fromkeys(unsaid, TOP_FOLDERS))
-        return tried, *planning.open_data(tried, saved.card.scaling)
+        return tried, *open_data(tried, saved.card.scaling)
 
     if "path" in saved.training:  # It was saved by a release that takes the packaging off a set.
         return attempt(False)
@@ -157,23 +234,23 @@ def _open_data(
     )
 
 
-def plan_run(settings: Mapping[str, Any], saved: Saved | None, processes: Processes) -> Plan:
+def plan_run(settings: Mapping[str, Any], saved: Checkpoint | None, processes: Processes) -> Plan:
     require_plugins(saved.card.plugins if saved else {}, "objective", "optimizer", "autoencoder")
     config = _parsed(settings, saved, processes)
-    start = None if saved else planning.load_start(config)
-    config = planning.inherit(config, start.card) if start else config
-    shape = planning.plan_shape(config, saved.card if saved else start.card if start else None)
+    start = None if saved else load_start(config)
+    config = inherit(config, start.card) if start else config
+    shape = plan_shape(config, saved.card if saved else start.card if start else None)
     config, examples, held_out = _open_data(config, saved, start)
-    end, given = config.total_steps(len(examples)), planning.given_settings(config)
+    end, given = config.total_steps(len(examples)), given_settings(config)
     config = _with_derived_steps(config, saved, end)
-    card = planning.plan_card(config, shape, examples)
+    card = plan_card(config, shape, examples)
     if config.route and (config.route_until or 0) >= end > ((saved and saved.card.step) or 0):
         log.warning(
             "This run ends at step %d and is routed until step %d, so it takes no dense step, and sampling is dense. "
             "Train past that step, or fine-tune with --init-from and --no-route.", end, config.route_until,
         )  # fmt: skip
     if start:
-        planning.warn_of_other_meaning(start, card)
+        warn_of_other_meaning(start, card)
     config = config.replace(lr=config.lr_by_width / card.model.width) if config.lr_by_width else config
     empty_model(card.model)  # A mixer that cannot take an option says so here.
     objective = objective_plan(config, card).build(card.model, config.global_seed)
@@ -186,11 +263,11 @@ def plan_run(settings: Mapping[str, Any], saved: Saved | None, processes: Proces
     card = card.replace(objective_has_parameters=bool(own), sampling=sampling, plugins=plugins)
     if objective.wants_images((saved and saved.card.step) or 0):
         examples.find_images(config.align_images)
-    teacher = {identity.TEACHER: objective.teacher.fingerprint if isinstance(objective, Alignment) else None}
-    record: dict[str, Any] = {"identity": identity.identity(config, card, examples) | teacher, "settings": given}
-    record["start"] = saved.training.get("start") if saved else start and identity.describe_start(start)
+    teacher = {TEACHER: objective.teacher.fingerprint if isinstance(objective, Alignment) else None}
+    record: dict[str, Any] = {"identity": identity(config, card, examples) | teacher, "settings": given}
+    record["start"] = saved.training.get("start") if saved else start and describe_start(start)
     if saved:
         if init_from := settings.get("init_from"):
-            processes.on_main(lambda: identity.check_start(saved, str(init_from), config))
+            processes.on_main(lambda: check_start(saved, str(init_from), config))
         _check_resume(saved, record["identity"], config, examples)
     return Plan(config, card, examples, held_out, objective, start, (saved and saved.card.step) or 0, end, record)

@@ -13,10 +13,10 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
+from vca_gen.data.caches.latent_cache import MANIFEST, PLAN, Manifest, has_crops
+from vca_gen.data.caches.shards import Crops, Shard, crops_path, shard_path, write_crops, write_shard
 from vca_gen.data.dataset import CONTENT, ImageConfig, ImageDataset, as_first_recorded
-from vca_gen.data.labelling import TOP_FOLDERS
-from vca_gen.data.latent_cache import MANIFEST, PLAN, Manifest, has_crops
-from vca_gen.data.shards import Crops, Shard, crops_path, shard_path, write_crops, write_shard
+from vca_gen.data.labels.decision import TOP_FOLDERS
 from vca_gen.runtime.content import digest_array
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import check_output, remove_partial_files, sole_writer

@@ -14,7 +14,7 @@ from vca_gen.weights.posthoc import TRACKED_WIDTHS, decay_at, exponent_of
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
-class Recipe(Settings):
+class OptimizationConfig(Settings):
     global_batch_size: BatchSize = 256
     """Images in a step, over all processes."""
     global_seed: Seed = 0

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vca_gen.data.classes import caption, imagenet_classes
-from vca_gen.data.columns import SPLIT_COLUMNS, Fields, NoLabelColumn, label_column, loosely
-from vca_gen.data.label_files import Table, class_cells, read_table, rows_of_images
-from vca_gen.data.label_values import Labelling, labelling_of
-from vca_gen.data.layouts import SPLITS, Layout, are_splits, layout_of, split_named_by, top_of
-from vca_gen.data.listing import composed
-from vca_gen.data.source import ReadConfig
+from vca_gen.data.labels.classes import caption, imagenet_classes
+from vca_gen.data.labels.columns import SPLIT_COLUMNS, Fields, NoLabelColumn, label_column, loosely
+from vca_gen.data.labels.files import Table, class_cells, read_table, rows_of_images
+from vca_gen.data.labels.layouts import SPLITS, Layout, are_splits, layout_of, split_named_by, top_of
+from vca_gen.data.labels.values import Labelling, labelling_of
+from vca_gen.data.sources.base import ReadConfig
+from vca_gen.data.sources.listing import composed
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import user_path
 

@@ -10,17 +10,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vca_gen.data.codec import Scaling
-from vca_gen.data.containers import open_images
+from vca_gen.autoencoders.base import Scaling
+from vca_gen.autoencoders.names import PIXELS
+from vca_gen.data.caches.shards import Crops, Shard, damaged, shard_path
 from vca_gen.data.dataset import CONTENT, Dataset
-from vca_gen.data.shard_sets import matching
-from vca_gen.data.shards import Crops, Shard, damaged
-from vca_gen.data.shards import shard_path as shard_path
-from vca_gen.data.source import ReadConfig
-from vca_gen.data.vae_names import PIXELS
+from vca_gen.data.sources.base import ReadConfig
+from vca_gen.data.sources.containers import open_images
+from vca_gen.data.sources.shard_sets import matching
 from vca_gen.runtime.content import digest_array
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import read_json_object, require_known_version, sealed, write_json
+from vca_gen.runtime.files import read_json_object, require_known_version, with_checksum, write_json
 from vca_gen.runtime.limits import ImageSide
 from vca_gen.runtime.settings import Settings
 from vca_gen.runtime.tensor_files import DamagedFile
@@ -67,7 +66,7 @@ class Manifest(Settings):
         except UserError as error:
             raise DamagedFile(f"{error} {mend}") from None
         is_first_version = content.get("format_version") == 1 and "shard_crc32" not in content
-        if not is_first_version and sealed(content) != content:
+        if not is_first_version and with_checksum(content) != content:
             raise DamagedFile(f"{path} is damaged: it fails its checksum. {mend}")
         require_known_version(content["format_version"], FORMAT_VERSION, path)
         try:
@@ -79,7 +78,7 @@ class Manifest(Settings):
         content = self.model_dump(mode="json")
         first_fields = itertools.takewhile(lambda name: name != "shard_crc32", content)
         write_json(
-            path, {name: content[name] for name in first_fields} if self.format_version == 1 else sealed(content)
+            path, {name: content[name] for name in first_fields} if self.format_version == 1 else with_checksum(content)
         )
 
 

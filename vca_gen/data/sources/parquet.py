@@ -15,10 +15,10 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vca_gen.data.columns import LABEL_COLUMNS, SPLIT_COLUMNS, asked_column, column_among, loosely
 from vca_gen.data.images import open_image
-from vca_gen.data.labelling import Catalogue, Stated, decide_classes, is_label_file
-from vca_gen.data.source import ImageSource, ReadConfig
+from vca_gen.data.labels.columns import LABEL_COLUMNS, SPLIT_COLUMNS, asked_column, column_among, loosely
+from vca_gen.data.labels.decision import Catalogue, Stated, decide_classes, is_label_file
+from vca_gen.data.sources.base import ImageSource, ReadConfig
 from vca_gen.runtime.content import digest_array, digest_bytes, remembered
 from vca_gen.runtime.errors import UserError, first_line
 from vca_gen.runtime.progress import Progress

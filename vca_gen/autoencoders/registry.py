@@ -3,14 +3,12 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from vca_gen.data.codec import Autoencoder, PlainPixels, Scaling
-from vca_gen.data.kl_vae import VAE, ScalingChoice
-from vca_gen.data.vae_names import (
+from vca_gen.autoencoders.base import Autoencoder, PlainPixels, Scaling
+from vca_gen.autoencoders.diffusers_vae import VAE, ScalingChoice
+from vca_gen.autoencoders.names import (
     PIXELS,
     SD_CHANNELS,
-    SD_SCALE,
     SD_STRIDE,
-    SD_VAES,
     UNNAMED_VAE,
     is_stable_diffusion,
     vae_source,
@@ -18,12 +16,6 @@ from vca_gen.data.vae_names import (
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.precision import Precision
 from vca_gen.runtime.registry import Builder, NoOptions, Registry
-
-__all__ = [
-    "PIXELS", "SD_CHANNELS", "SD_SCALE", "SD_STRIDE", "SD_VAES", "VAE", "Autoencoder", "latent_shape",
-    "load_autoencoder", "vae_source",
-]  # fmt: skip
-
 
 AUTOENCODERS = Registry("autoencoder")
 _BY_PATH_OR_HUB_ID = "diffusers"

@@ -8,16 +8,13 @@ import numpy as np
 from PIL import Image
 
 from vca_gen.data.images import is_unreadable_picture, open_image
-from vca_gen.data.labelling import TOP_FOLDERS, decide_classes
-from vca_gen.data.layouts import one_picture_each, shared_folder, top_of
-from vca_gen.data.listing import composed
-from vca_gen.data.members import FolderMembers, Members
-from vca_gen.data.own_folders import RUN_CONFIG as RUN_CONFIG
-from vca_gen.data.own_folders import RUN_HEADING as RUN_HEADING
+from vca_gen.data.labels.decision import TOP_FOLDERS, decide_classes
+from vca_gen.data.labels.layouts import one_picture_each, shared_folder, top_of
 from vca_gen.data.own_folders import is_run_folder
-from vca_gen.data.sidecars import catalogue_of
-from vca_gen.data.source import ImageSource
-from vca_gen.data.source import ReadConfig as ReadConfig
+from vca_gen.data.sources.base import ImageSource, ReadConfig
+from vca_gen.data.sources.listing import composed
+from vca_gen.data.sources.members import FolderMembers, Members
+from vca_gen.data.sources.sidecars import catalogue_of
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import digest_of
 from vca_gen.runtime.pictures import is_picture_of

@@ -5,11 +5,11 @@ from pathlib import Path
 
 import numpy as np
 
-from vca_gen.data.autoencoder import SD_CHANNELS, SD_SCALE, SD_STRIDE, SD_VAES
-from vca_gen.data.classes import default_class_names
+from vca_gen.autoencoders.names import SD_CHANNELS, SD_SCALE, SD_STRIDE, SD_VAES
 from vca_gen.data.dataset import CONTENT, Dataset
-from vca_gen.data.label_files import rows_of
-from vca_gen.data.members import ArchiveMembers, FolderMembers, Members
+from vca_gen.data.labels.classes import default_class_names
+from vca_gen.data.labels.files import rows_of
+from vca_gen.data.sources.members import ArchiveMembers, FolderMembers, Members
 from vca_gen.runtime.content import digest_array, file_digests
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import digest_of

@@ -7,8 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from vca_gen.data.codec import Autoencoder, Scaling
-from vca_gen.data.images import to_bytes
+from vca_gen.autoencoders.base import Autoencoder, Scaling, to_bytes
 from vca_gen.runtime.errors import UserError, first_line
 from vca_gen.runtime.precision import Precision, computing_in
 from vca_gen.runtime.tensor_files import fingerprint_of

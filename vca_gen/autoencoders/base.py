@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from vca_gen.data.images import to_bytes
-from vca_gen.data.vae_names import PIXELS
+from vca_gen.autoencoders.names import PIXELS
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import digest_of
 from vca_gen.runtime.registry import digests_behind
@@ -106,3 +105,8 @@ class PlainPixels(Autoencoder):
 
     def decode(self, latents: Tensor) -> Tensor:
         return to_bytes(latents)
+
+
+def to_bytes(images: Tensor) -> Tensor:
+    """From [-1, 1], rounding half up as the original samplers do."""
+    return (127.5 * images + 128).clamp(0, 255).to(torch.uint8)

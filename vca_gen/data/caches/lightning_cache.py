@@ -6,9 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
-from vca_gen.data.classes import default_class_names
-from vca_gen.data.codec import Autoencoder, read_scaling
+from vca_gen.autoencoders.base import Autoencoder, read_scaling
 from vca_gen.data.dataset import CONTENT, Dataset
+from vca_gen.data.labels.classes import default_class_names
 from vca_gen.runtime.content import digest_array, file_digests, remembered
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.progress import Progress

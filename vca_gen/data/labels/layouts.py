@@ -7,7 +7,7 @@ from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from vca_gen.data.columns import asked_column
+from vca_gen.data.labels.columns import asked_column
 from vca_gen.runtime.errors import UserError
 
 log = logging.getLogger(__name__)

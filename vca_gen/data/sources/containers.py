@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from vca_gen.data.folder import ImageFolder
-from vca_gen.data.members import COMPRESSED_TAR, ArchiveMembers, FolderMembers
 from vca_gen.data.own_folders import is_run_folder
-from vca_gen.data.parquet import ParquetImages, holds_paths
-from vca_gen.data.shard_sets import matching, of_one_split, refuse_copies, refuse_gaps
-from vca_gen.data.source import ImageSource, ReadConfig
+from vca_gen.data.sources.base import ImageSource, ReadConfig
+from vca_gen.data.sources.folder import ImageFolder
+from vca_gen.data.sources.members import COMPRESSED_TAR, ArchiveMembers, FolderMembers
+from vca_gen.data.sources.parquet import ParquetImages, holds_paths
+from vca_gen.data.sources.shard_sets import matching, of_one_split, refuse_copies, refuse_gaps
 from vca_gen.runtime.errors import UserError
 
 

@@ -1,0 +1,1 @@
+"""Autoencoders, which turn pixels into the latents that a model sees, and back."""

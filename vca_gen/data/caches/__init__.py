@@ -1,0 +1,1 @@
+"""Latent caches: ours, which vca-gen encode writes, and other tools'."""

@@ -1,0 +1,1 @@
+"""From any container's paths and fields to class labels."""

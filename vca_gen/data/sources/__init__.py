@@ -1,0 +1,1 @@
+"""Containers of images: folders, archives and parquet. Each yields encoded images and their fields."""

@@ -1,0 +1,76 @@
+"""What a run takes over from the model that --init-from names."""
+
+import dataclasses
+import logging
+from typing import Any, TypeVar
+
+import numpy as np
+
+from vca_gen.autoencoders.base import Scaling
+from vca_gen.autoencoders.diffusers_vae import ScalingChoice
+from vca_gen.autoencoders.names import PIXELS, vae_source
+from vca_gen.autoencoders.registry import latent_shape
+from vca_gen.data.caches.latent_cache import is_cache
+from vca_gen.diffusion.objective import has_flow
+from vca_gen.models.config import BlockOptions
+from vca_gen.runtime.config_files import merge_options
+from vca_gen.runtime.settings import differences
+from vca_gen.training.config import RunConfig
+from vca_gen.weights.card import LoadedWeights, ModelCard
+from vca_gen.weights.loading import load_weights
+
+log = logging.getLogger(__name__)
+
+
+Config = TypeVar("Config", bound=RunConfig)
+
+
+def load_start(config: RunConfig) -> LoadedWeights | None:
+    if config.init_from is None:
+        return None
+    start = load_weights(config.init_from, config.load_config())
+    if "image_size" in start.guessed and "vae" in config.model_fields_set and not is_cache(config.data_path):
+        size = start.card.model.input_size[0] * latent_shape(config.vae)[1]
+        start = dataclasses.replace(start, card=start.card.replace(image_size=size))
+    return start
+
+
+def inherit(config: Config, source: ModelCard) -> Config:
+    """Fills what the user left out from the model that is being fine-tuned."""
+    model = source.model
+    inherited: dict[str, Any] = {"model": model.name, "attention": model.attention, "vae": source.vae}
+    inherited["backbone"] = model.backbone
+    inherited |= {"image_size": source.image_size} | ({"channels": model.in_channels} if source.vae == PIXELS else {})
+    if "attention" not in config.model_fields_set or config.attention == model.attention:
+        config = config.replace(attention_options=merge_options(model.attention_options, config.attention_options))
+    if ("model" not in config.model_fields_set or has_flow(config.model)) and has_flow(model.family):
+        inherited |= source.flow.model_dump(exclude=set(source.sampling))  # A shift may be for sampling alone.
+    if is_cache(config.data_path):  # A cache knows its own.
+        inherited = {name: value for name, value in inherited.items() if name not in ("vae", "image_size", "channels")}
+    return config.replace(**{name: value for name, value in inherited.items() if name not in config.model_fields_set})
+
+
+def _scale_alike(first: Scaling, second: Scaling) -> bool:
+    return len(first.scale) == len(second.scale) and np.allclose(first, second, rtol=1e-3, atol=1e-4)
+
+
+def warn_of_other_meaning(start: LoadedWeights, card: ModelCard) -> None:
+    """Names each change under which the weights still fit, but no longer compute what they were trained to."""
+
+    def meaning(each: ModelCard) -> dict[str, Any]:
+        flow = each.flow.model_dump(include={"path_type", "prediction"}) if has_flow(each.model.family) else {}
+        return each.model.model_dump(include={"family", *BlockOptions.model_fields}) | flow
+
+    before, now = meaning(start.card), meaning(card)
+    changes = differences(before, {name: now[name] for name in before if name in now})
+    if start.card.scaling and not (card.scaling and _scale_alike(start.card.scaling, card.scaling)):
+        changes.append("the latents are scaled otherwise")
+    if changes:
+        log.warning("Against %s, %s. The model must first unlearn what it did there.", start.path, "; ".join(changes))
+
+
+def inherited_scaling(config: RunConfig, start: LoadedWeights | None) -> ScalingChoice:
+    """A model that is fine-tuned on its own VAE keeps the scaling that it learned."""
+    if start is None or "vae" in start.guessed:
+        return (start and start.card.scaling) or "config"
+    return start.card.scaling if vae_source(config.vae) == start.card.vae else "config"
