@@ -17,12 +17,14 @@ _COARSE_SIDE = 7
 
 
 class AgentOptions(Settings):
+    """The options of agent attention."""
+
     side: int = Field(8, gt=0, le=math.isqrt(MOST_POOL_CELLS))
     """The agents form a grid of this side."""
 
 
 class PositionBias(nn.Module):
-    """For each head and agent: a coarse map, resized, plus a term for the row and one for the column."""
+    """A learned position bias for each head and agent: a resized coarse map, plus a row term and a column term."""
 
     def __init__(self, heads: int, agents: int, grid: Grid) -> None:
         super().__init__()
@@ -31,12 +33,14 @@ class PositionBias(nn.Module):
         self.coarse, self.rows, self.columns = map(nn.Parameter, tables)
 
     def forward(self, grid: Grid) -> Tensor:
-        """(1, heads, agents, tokens)."""
+        """The bias, as (1, heads, agents, tokens)."""
         return (F.interpolate(self.coarse, grid, mode="bilinear") + self.rows + self.columns).flatten(2)[None]
 
 
 @register_attention("agent", AgentOptions)
 class AgentAttention(ProjectedMixer):
+    """Agent tokens, pooled from q, attend to all tokens, and then each token attends to the agents."""
+
     def __init__(self, site: Site, options: AgentOptions) -> None:
         super().__init__(site.dim, site.num_heads)
         self.pool = (options.side, options.side)

@@ -18,6 +18,8 @@ from vca_gen.runtime.settings import Settings
 
 
 class ColaOptions(Settings):
+    """The options of COLA attention."""
+
     window: int = Field(8, gt=0, le=math.isqrt(MOST_POOL_CELLS))
     """A window's side, at most the grid's."""
     global_tokens: int = Field(16, ge=0, le=MOST_MIXER_SIZE)
@@ -26,6 +28,8 @@ class ColaOptions(Settings):
 
 @register_attention("cola", ColaOptions)
 class ColaAttention(ProjectedMixer):
+    """Softmax attention within windows, where each window also attends to a few tokens condensed from the image."""
+
     def __init__(self, site: Site, options: ColaOptions) -> None:
         super().__init__(site.dim, site.num_heads)
         self.window = options.window

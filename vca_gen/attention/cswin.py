@@ -14,6 +14,8 @@ from vca_gen.runtime.settings import Settings
 
 
 class CSwinOptions(Settings):
+    """The options of CSWin's stripe attention."""
+
     stripe: int = Field(2, gt=0, le=MOST_MIXER_SIZE)
     """A stripe's width, in tokens."""
     inner: Literal["vca", "softmax"] = "vca"
@@ -38,7 +40,10 @@ class StripeAttention(ProjectedMixer):
             self.halves.append(inner)
 
     def _within_rows(self, inner: Any, image: Tensor) -> Tensor:
-        """A last, narrower stripe goes by itself, so that no padding is attended to."""
+        """Attention within each band of rows: (batch, height, width, 3 x dim) to (batch, height, width, dim).
+
+        A narrower last stripe is run separately, so that no padding is attended to.
+        """
         batch, height, width, _ = image.shape
         left_over, mixed = height % self.stripe, []
         for part, rows in zip(image.split([height - left_over, left_over], 1), (self.stripe, left_over), strict=True):

@@ -13,12 +13,16 @@ from vca_gen.runtime.settings import Settings
 
 
 class DifferentialOptions(Settings):
+    """The options of differential attention."""
+
     halve_heads: bool = True
     """Use half as many heads of twice the size, as its authors do. The VCA paper's recap keeps them all."""
 
 
 @register_attention("differential", DifferentialOptions)
 class DifferentialAttention(ProjectedMixer):
+    """Splits each head's q and k in two, and subtracts lambda times the second softmax map from the first."""
+
     def __init__(self, site: Site, options: DifferentialOptions) -> None:
         if options.halve_heads and site.num_heads % 2:
             raise UserError(f"{site.num_heads} heads cannot be halved. Set the option halve_heads to false.")

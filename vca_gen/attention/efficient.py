@@ -10,6 +10,8 @@ from vca_gen.runtime.registry import NoOptions
 
 @register_attention("efficient")
 class EfficientAttention(ProjectedMixer):
+    """Linear attention that computes softmax(q) @ (softmax(k)^T @ v)."""
+
     def __init__(self, site: Site, options: NoOptions) -> None:
         super().__init__(site.dim, site.num_heads)
 

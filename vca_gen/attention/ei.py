@@ -18,6 +18,8 @@ from vca_gen.runtime.settings import Settings
 
 
 class EIOptions(Settings):
+    """The options of EI-ViT's enhanced interaction."""
+
     inner: str = "softmax"
     """The mixer that follows."""
     inner_options: dict[str, Any] = {}
@@ -43,7 +45,7 @@ def _zeroed(conv: nn.Module) -> nn.Module:
 
 
 class ConvolutionalPooling(nn.Module):
-    """It starts as the identity."""
+    """Adds a pyramid of max-pooled, convolved copies of the token grid to the tokens. It starts as the identity."""
 
     def __init__(self, dim: int, levels: int) -> None:
         super().__init__()
@@ -62,7 +64,7 @@ class ConvolutionalPooling(nn.Module):
 
 
 class ConceptTransformation(nn.Module):
-    """It starts as the identity."""
+    """Softly pools the tokens into concept tokens, transforms those and adds them back. It starts as the identity."""
 
     def __init__(self, dim: int, concepts: int) -> None:
         super().__init__()
@@ -80,6 +82,8 @@ class ConceptTransformation(nn.Module):
 
 @register_attention("ei", EIOptions)
 class EnhancedInteraction(nn.Module):
+    """Convolutional pooling and a concept transformation, followed by an inner mixer."""
+
     def __init__(self, site: Site, options: EIOptions) -> None:
         super().__init__()
         most = min(site.grid).bit_length() - 1

@@ -15,12 +15,16 @@ from vca_gen.runtime.settings import Settings
 
 
 class FocusedLinearOptions(Settings):
+    """The options of focused linear attention."""
+
     power: PositiveFloat = 3
     """How sharply the feature map focuses."""
 
 
 @register_attention("focused_linear", FocusedLinearOptions)
 class FocusedLinearAttention(ProjectedMixer):
+    """Linear attention whose ReLU features are sharpened by a power, plus a depthwise convolution of V."""
+
     def __init__(self, site: Site, options: FocusedLinearOptions) -> None:
         super().__init__(site.dim, site.num_heads)
         self.power = options.power

@@ -20,16 +20,20 @@ _VARIANCE_FLOOR = 1e-2
 
 
 class GMMOptions(Settings):
+    """The options of Gaussian-mixture attention."""
+
     side: int = Field(4, gt=0, le=math.isqrt(MOST_POOL_CELLS))
     """The clusters start from a pooled grid of this side."""
     iterations: int = Field(2, ge=0, le=MOST_MIXER_SIZE)
     """Rounds of EM."""
     temperature: PositiveFloat = 1.0
-    """1 is true EM. An attention-sized one merges all the clusters."""
+    """Divides the responsibilities' logits. 1 is true EM. One as large as attention's merges all the clusters."""
 
 
 @register_attention("gmm", GMMOptions)
 class MixtureAttention(nn.Module):
+    """Fits a diagonal Gaussian mixture to each head's tokens by EM, and gives each token its clusters' mean values."""
+
     def __init__(self, site: Site, options: GMMOptions) -> None:
         super().__init__()
         self.num_heads, self.pool = site.num_heads, (options.side, options.side)

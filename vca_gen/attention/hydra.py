@@ -11,6 +11,8 @@ from vca_gen.runtime.registry import NoOptions
 
 @register_attention("hydra")
 class HydraAttention(ProjectedMixer):
+    """Linear attention with a head per channel: the normalised q gates the sum over tokens of normalised k times v."""
+
     def __init__(self, site: Site, options: NoOptions) -> None:
         super().__init__(site.dim, site.num_heads)
 

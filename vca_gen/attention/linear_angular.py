@@ -14,12 +14,16 @@ _TAPS, _SPARSE_THRESHOLD = 9, 0.02
 
 
 class LinearAngularOptions(Settings):
+    """The options of linear-angular attention."""
+
     sparse: bool = False
     """Add the entries of the full softmax map that pass 0.02. The cost is then quadratic."""
 
 
 @register_attention("linear_angular", LinearAngularOptions)
 class LinearAngularAttention(ProjectedMixer):
+    """Attention by the linear terms of the angular kernel, plus a depthwise convolution of V."""
+
     def __init__(self, site: Site, options: LinearAngularOptions) -> None:
         super().__init__(site.dim, site.num_heads)
         self.sparse, heads = options.sparse, site.num_heads

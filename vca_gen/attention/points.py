@@ -20,7 +20,10 @@ def real_points(tokens: Tensor, coordinates: Tensor, mask: Tensor | None) -> Ten
 
 
 def _lowest(coordinates: Tensor, among: Tensor) -> Tensor:
-    """By the first axis, then the next. A tie that went by index would make the result depend on the points' order."""
+    """The lexicographically smallest of the points that `among` marks in each set, as (batch, 1, axes).
+
+    Breaking a tie by index would make the result depend on the points' order.
+    """
     lowest = []
     for axis in coordinates.unbind(-1):
         lowest.append(axis.where(among, torch.inf).amin(1, keepdim=True))
@@ -30,7 +33,10 @@ def _lowest(coordinates: Tensor, among: Tensor) -> Tensor:
 
 @torch.no_grad()
 def cells_of(coordinates: Tensor, real: Tensor, count: int) -> Tensor:
-    """Each point's nearest of `count` centres, which farthest-point sampling picks. Padding gets -1."""
+    """Each point's cell, as (batch, points): the index of its nearest centre, or -1 for padding.
+
+    Farthest-point sampling picks the `count` centres.
+    """
     coordinates = coordinates.to(torch.promote_types(coordinates.dtype, torch.float32))
     cells = torch.full_like(real, -1, dtype=torch.long)
     nearest = torch.where(real, torch.inf, -torch.inf).to(coordinates.dtype)
@@ -43,6 +49,9 @@ def cells_of(coordinates: Tensor, real: Tensor, count: int) -> Tensor:
 
 
 def cell_means(tokens: Tensor, cells: Tensor, count: int) -> Tensor:
-    """A set with fewer places than cells leaves some empty, and those are zero."""
+    """The mean token of each cell, as (batch, count, width).
+
+    A set with fewer distinct points than cells leaves some cells empty, and their means are zero.
+    """
     members = cells[:, None] == torch.arange(count, device=cells.device)[:, None]
     return (members / members.sum(-1, keepdim=True).clamp(min=1)).to(tokens.dtype) @ tokens

@@ -33,7 +33,7 @@ class ProjectedMixer(nn.Module):
         return self.proj(self.mix(self.qkv(tokens), tuple(grid)))
 
     def mix(self, qkv: Tensor, grid: Grid) -> Tensor:
-        """From packed (batch, tokens, 3 x width) to the input of `proj`."""
+        """Mixes the tokens: packed qkv (batch, tokens, 3 x width) to the input of `proj`, (batch, tokens, width)."""
         raise NotImplementedError
 
     def heads(self, qkv: Tensor) -> list[Tensor]:

@@ -14,7 +14,7 @@ from vca_gen.runtime.settings import Settings, as_items
 
 @dataclass(frozen=True, init=False)
 class Site:
-    """Where a mixer will stand.
+    """The size and position of the block that a mixer is built for.
 
     Args:
         dim: The width of a token.
@@ -58,7 +58,7 @@ def list_attentions() -> list[str]:
 
 
 def mixer_names(pattern: Any) -> Any:
-    """A pattern such as `VCA, softmax` as the registry spells it."""
+    """Respells a pattern of mixers, such as `VCA, softmax`, with the registry's names: `vca,softmax`."""
     if not isinstance(pattern, str | list | tuple):
         return pattern
     known = {name.casefold().replace("-", "_"): name for name in _MIXERS}

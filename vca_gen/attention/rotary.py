@@ -1,4 +1,4 @@
-"""What the block may ask of a mixer's queries and keys: an RMS norm over each head, and 2-D rotary positions."""
+"""The block's options for a mixer's queries and keys: an RMS norm over each head, and 2-D rotary positions."""
 
 import torch
 from torch import Tensor, nn
@@ -9,6 +9,8 @@ BLOCK_NORM_EPS = 1e-6
 
 
 class RMSNorm(nn.Module):
+    """An RMS norm over the last axis with a learned gain, computed in at least fp32."""
+
     def __init__(self, size: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.ones(size))
@@ -23,7 +25,10 @@ def grid_positions(grid: tuple[int, ...], device: torch.device) -> Tensor:
 
 
 def rotated(tokens: Tensor, positions: Tensor, heads: int) -> Tensor:
-    """Turns adjacent pairs of channels: in the first half of each head by the row, and in the second by the column."""
+    """Applies 2-D rotary positions to (batch, tokens, width), given `positions` as (batch or 1, tokens, 2).
+
+    Adjacent pairs of channels are rotated: in the first half of each head by the row, and in the second by the column.
+    """
     pairs = at_least_fp32(tokens).unflatten(-1, (heads, 2, -1, 2))
     count = pairs.shape[-2]
     frequencies = 10000.0 ** -(torch.arange(count, device=tokens.device, dtype=pairs.dtype) / count)

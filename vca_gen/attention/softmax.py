@@ -10,12 +10,16 @@ from vca_gen.runtime.settings import Settings
 
 
 class SoftmaxOptions(Settings):
+    """The options of softmax attention."""
+
     local: bool = False
     """Add a 3x3 depthwise convolution of V."""
 
 
 @register_attention("softmax", SoftmaxOptions)
 class SoftmaxAttention(PositionalMixer):
+    """Standard multi-head softmax attention, optionally plus a depthwise convolution of V."""
+
     def __init__(self, site: Site, options: SoftmaxOptions) -> None:
         super().__init__(site.dim, site.num_heads)
         self.local = depthwise_conv(site.dim) if options.local else None

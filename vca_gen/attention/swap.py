@@ -16,7 +16,7 @@ Model = TypeVar("Model", bound=nn.Module)
 
 
 class DropIn(nn.Module):
-    """Takes the host's arguments. The host tells it the token grid before each forward pass."""
+    """VCA behind the call signature of the host model's attention. A hook sets `grid` before each forward pass."""
 
     def __init__(self, vca: VisualContrastAttention, grid: Grid, dropout: nn.Module) -> None:
         super().__init__()
@@ -29,7 +29,7 @@ class DropIn(nn.Module):
 
 
 class _GridFollower:
-    """A hook on the patch convolution, whose output has the grid's shape at any image size."""
+    """A forward hook on the patch convolution that tells each `DropIn` the token grid, at any image size."""
 
     def __init__(self, layers: list[DropIn]) -> None:
         self.layers = layers
@@ -40,12 +40,12 @@ class _GridFollower:
 
 
 def _is(model: nn.Module, module: str, name: str) -> bool:
-    """Without importing a library that the model cannot have come from."""
+    """`isinstance` against `module.name`, without importing it: a model cannot come from an unimported library."""
     return module in sys.modules and isinstance(model, getattr(sys.modules[module], name))
 
 
 def _has_stages(model: nn.Module, module: str, name: str) -> bool:
-    """Also where features_only=True has taken the stages out of their model."""
+    """Whether the model has timm stages of that architecture, even if `features_only=True` has unpacked them."""
     return any(_is(each, module, f"{name}Stage") for each in stages_of(model))
 
 

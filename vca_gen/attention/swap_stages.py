@@ -21,6 +21,8 @@ Converter = Callable[[Any, Grid, int, dict[str, Any]], nn.Module]
 
 
 class GridAttention(nn.Module):
+    """VCA and then dropout, called as (tokens, grid), in place of a Swin or PVTv2 block's attention."""
+
     def __init__(self, vca: VisualContrastAttention, dropout: nn.Module) -> None:
         super().__init__()
         self.vca, self.dropout = vca, dropout
@@ -30,7 +32,7 @@ class GridAttention(nn.Module):
 
 
 class UnwindowedBlock(nn.Module):
-    """A Swin block without its windows. The parts that it keeps keep their names."""
+    """A Swin block that attends over the whole grid instead of windows. Reused submodules keep their names."""
 
     def __init__(self, old: Any, attention: GridAttention) -> None:
         super().__init__()
@@ -72,7 +74,7 @@ def _cost(block: Any, grid: Grid, convert: Converter) -> int:
 
 
 def _affordable_pool(block: Any, grid: Grid, convert: Converter, options: dict[str, Any]) -> Grid:
-    """The largest, up to the usual default, at which the block's multiply-adds grow by no more than 5%."""
+    """The largest pool, up to the default one, at which VCA adds at most 5% to the block's multiply-adds."""
     original, largest = _cost(block, grid, convert), default_pool(grid)
     for side in range(max(largest), 0, -1):
         pool = tuple(min(side, most) for most in largest)
@@ -95,7 +97,7 @@ def _swap(stages: Sequence[Any], grids: Sequence[Grid], convert: Converter, opti
 
 
 def stages_of(model: nn.Module) -> list[Any]:
-    """A model holds them in one container. With `features_only=True` they are its own children."""
+    """A timm model's stages, which are in one container, or are its direct children under `features_only=True`."""
     near = [each for child in model.children() for each in (child, *child.children())]
     return [each for each in near if type(each).__name__.endswith("Stage")]
 

@@ -26,6 +26,8 @@ Stream = Literal["pool+embedding", "pool", "embedding"]
 
 
 class VCAOptions(Settings):
+    """The options of Visual-Contrast Attention, including its ablations."""
+
     pool: Sides | None = None
     """The grid of contrast tokens. By default half the token grid's side, rounded up, and at most 8."""
     joint: bool = True
@@ -67,7 +69,9 @@ def default_pool(grid: Grid) -> Grid:
 
 
 class VisualContrastAttention(PositionalMixer, HasKernels):
-    """Call it as `layer(tokens, grid)`. Tokens beyond the grid's count are a prefix, such as a class token.
+    """Visual-Contrast Attention, from (batch, tokens, width) to the same shape.
+
+    Call it as `layer(tokens, grid)`. Tokens beyond the grid's count are a prefix, such as a class token.
 
     A point set goes in as `layer(tokens, coordinates=, mask=)`, where the mask is false at padding.
 
@@ -147,7 +151,10 @@ class VisualContrastAttention(PositionalMixer, HasKernels):
         return from_grid(average_pool(image, self.pool))
 
     def _contrast_tokens(self, pooled: Tensor, grid: Grid = (), positions: Tensor | None = None) -> Tensor:
-        """t+ and then t-, by head. Pooling turned queries would mix their phases, so the pooled ones are turned."""
+        """The contrast tokens, t+ and then t-, as (batch, heads, 2 x cells, head size).
+
+        Rotary positions are applied after pooling, since pooling rotated queries would mix their phases.
+        """
         streams, row = [], 0
         for stream in self.streams:
             tokens = pooled if "pool" in stream else torch.zeros_like(pooled)
@@ -201,7 +208,10 @@ class VisualContrastAttention(PositionalMixer, HasKernels):
         return positive, negative, positive - self.stage1()[0] * negative
 
     def multiply_adds(self, grid: Grid) -> int:
-        """By the definition, which subtracts Stage II's maps before their one product with the summary."""
+        """The multiply-adds for one image, by VCA's definition.
+
+        That subtracts Stage II's maps before their one product with the summary.
+        """
         tokens = math.prod(grid)
         logits = 1 if self.differential else 2
         products = (2 if self.stage1 is None else logits + 2) + (2 if self.stage2 is None else logits + 1)

@@ -1,4 +1,4 @@
-"""What is asked of any autoencoder, and the one that leaves pixels as they are."""
+"""The autoencoder interface, and the identity autoencoder for models that work in pixels."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,6 +14,8 @@ from vca_gen.runtime.tensor_files import read_foreign_file
 
 
 class Scaling(NamedTuple):
+    """The per-channel normalisation of latents: a model sees (latent - shift) * scale."""
+
     shift: list[float]
     scale: list[float]
 
@@ -31,7 +33,7 @@ class Scaling(NamedTuple):
 
 
 def read_scaling(path: Path, channels: int) -> Scaling:
-    """From LightningDiT's latents_stats.pt, or from the file of the same purpose that comes with REPA-E's VAEs."""
+    """Reads the latents' scaling from LightningDiT's latents_stats.pt, or from its counterpart for REPA-E's VAEs."""
     content = read_foreign_file(path)
     content = content if isinstance(content, dict) else {}
     if {"latents_bias", "latents_scale"} <= content.keys():
@@ -47,7 +49,7 @@ class Autoencoder:
     """
 
     source: str
-    """What `load_autoencoder` takes to give it again."""
+    """The name that `load_autoencoder` takes to load it again."""
     stride: int
     channels: int
     image_channels: int = 3
@@ -55,27 +57,30 @@ class Autoencoder:
     scale: list[float]
     """For each channel: a model sees (latent - shift) * scale."""
     scaling: Scaling | None = None
-    """Those two, where they are not simply the VAE's `shift_factor` and `scaling_factor`."""
+    """`shift` and `scale` together, or None where they are just the VAE's `shift_factor` and `scaling_factor`."""
 
     def __new__(cls, *_: Any, **__: Any) -> "Autoencoder":
         # In the first release, `Autoencoder(channels)` was the one for plain pixels.
         return super().__new__(PlainPixels if cls is Autoencoder else cls)
 
     def fingerprint(self) -> str:
-        """Equal for two autoencoders whose latents are the same. By default it is of the plugin's source."""
+        """A string shared by autoencoders that give the same latents. By default it hashes the plugin's source."""
         return f"encoder {digest_of([self.source, digests_behind([f'autoencoder {self.source}'])])[:12]}"
 
     def has_encoder(self, fingerprint: str | None) -> bool:
-        """Whether latents of that fingerprint came from this encoder, however they are scaled now. None may have."""
+        """Whether latents with that fingerprint came from this encoder, however they are scaled now. True for None."""
         return fingerprint in (None, self.fingerprint())
 
     def describe(self) -> dict[str, str]:
-        """All that its decoded images depend on."""
+        """Everything that the decoded images depend on, for an evaluation's protocol."""
         return {"source": self.source}
 
     def moments(self, images: Tensor) -> Tensor:
-        """From uint8 (batch, channels, height, width) to the posterior's mean and then its standard deviation, joined
-        along the channels. An autoencoder that draws nothing gives a deviation of zero."""
+        """Encodes uint8 (batch, channels, height, width) images to their latents' posterior.
+
+        It is (batch, 2 x latent channels, height / stride, width / stride): the mean and then the standard deviation,
+        which is zero for a deterministic encoder.
+        """
         raise NotImplementedError
 
     def decode(self, latents: Tensor) -> Tensor:

@@ -14,12 +14,12 @@ from vca_gen.runtime.tensor_files import fingerprint_of
 
 _PIXELS_PER_CHUNK = 32 * 256 * 256
 _CLASSES = ("AutoencoderKL", "AutoencoderDC")
-# None is the config's scalar factors alone, which is all that the first release read. `config` is all that it states.
+# None uses only the config's scalar factors, as the first release did. "config" also uses its per-channel statistics.
 ScalingChoice = Scaling | Literal["config"] | None
 
 
 class VAE(Autoencoder):
-    """It follows its input to any device."""
+    """A frozen diffusers AutoencoderKL or AutoencoderDC, which moves itself to its input's device."""
 
     def __init__(self, source: str, precision: Precision = "auto", scaling: ScalingChoice = "config") -> None:
         self.source, self.network = source, _load_network(source)
@@ -46,7 +46,7 @@ class VAE(Autoencoder):
         return f"encoder {fingerprint_of([*encoder, torch.tensor(scaling or self._factors)])[:12]}"
 
     def fingerprint(self) -> str:
-        """Of the encoding alone, so that a copy, or the same VAE with a retrained decoder, counts as the same."""
+        """A hash of the encoder and the scaling, so that a copy, or one with a retrained decoder, matches."""
         return self._fingerprint_under(self.scaling)
 
     def has_encoder(self, fingerprint: str | None) -> bool:
@@ -62,7 +62,7 @@ class VAE(Autoencoder):
         }
 
     def _in_chunks(self, work: Callable[[Tensor], Tensor], batch: Tensor, pixels_each: int) -> Tensor:
-        """A chunk that does not fit in the GPU's memory is halved, and stays so."""
+        """Applies `work` to the batch in chunks. Running out of GPU memory halves the chunk size for good."""
         if self.network.device != batch.device:
             self.network.to(batch.device)
             self._on_device = self._on_device.to(batch.device)
@@ -103,7 +103,7 @@ class VAE(Autoencoder):
 
 
 def _place_of(source: str) -> dict[str, Any]:
-    """A hub id may go on to a subfolder, as in black-forest-labs/FLUX.1-dev/vae."""
+    """The `from_pretrained` arguments for a source. A hub id may name a subfolder: black-forest-labs/FLUX.1-dev/vae."""
     parts = source.split("/", 2)
     in_subfolder = len(parts) == 3 and bool(parts[0]) and parts[0] not in (".", "..")
     name = "/".join(parts[:2]) if in_subfolder else source

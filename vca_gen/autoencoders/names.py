@@ -3,14 +3,14 @@
 from vca_gen.runtime.files import user_path
 
 PIXELS = "none"
-# Stands in a card for a VAE that the model needs, and that only the user can name.
+# A model card's placeholder for a VAE that the model needs, and that only the user can name.
 UNNAMED_VAE = "not named"
 SD_VAES = {"ema": "stabilityai/sd-vae-ft-ema", "mse": "stabilityai/sd-vae-ft-mse"}
 SD_SCALE, SD_STRIDE, SD_CHANNELS = 0.18215, 8, 4
 
 
 def vae_source(name: str) -> str:
-    """`none`, a hub id, or an absolute folder, which still opens from another working directory."""
+    """Resolves --vae to `none`, a hub id, or a folder, made absolute so that it opens from any working directory."""
     if name.lower() == PIXELS:
         return PIXELS
     folder = user_path(name)
@@ -18,10 +18,10 @@ def vae_source(name: str) -> str:
 
 
 def is_stable_diffusion(*sources: str) -> bool:
-    """Its two VAEs share one encoder, and so one latent space."""
+    """Whether every source is one of Stable Diffusion's two VAEs, which share an encoder and so a latent space."""
     return set(sources) <= set(SD_VAES.values())
 
 
 def usual_vae(channels: int) -> tuple[str, int]:
-    """The source and stride that are assumed of a file which names no VAE."""
+    """The VAE source and stride to assume for a weight file that names no VAE."""
     return (PIXELS, 1) if channels in (1, 3) else (SD_VAES["ema"], SD_STRIDE)

@@ -23,7 +23,7 @@ _BY_PATH_OR_HUB_ID = "diffusers"
 
 @dataclass(frozen=True)
 class AutoencoderSite:
-    """What the job asks of an autoencoder."""
+    """The arguments that an autoencoder's builder is given."""
 
     source: str
     """What --vae named."""

@@ -1,4 +1,4 @@
-"""What training asks of its data, and the answer for a source of images."""
+"""The dataset interface that training uses, and its implementation for images."""
 
 import logging
 from collections.abc import Callable
@@ -25,11 +25,13 @@ from vca_gen.runtime.settings import UserPath
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
-# The key of an identity under which the examples themselves are fingerprinted.
+# The key in `Dataset.identity` that holds the fingerprint of the examples themselves.
 CONTENT = "the data's content"
 
 
 class ImageConfig(ReadConfig):
+    """The settings that say where the images are, and how to crop and encode them."""
+
     data_path: UserPath
     """Your images, as class folders, or as zip, tar or parquet files. Training also takes a latent cache."""
     labels: str | None = None
@@ -55,16 +57,16 @@ class Dataset(torch.utils.data.Dataset):
     image_size: int
     vae: str
     shape: tuple[int, int, int]
-    """Of one example, as the model sees it."""
+    """One example's (channels, height, width), as the model sees it."""
     identity: dict[str, Any]
-    """What must stay the same for a run to continue, by the name of the setting behind it."""
+    """The values that must not change when a run resumes, keyed by the setting behind each."""
     autoencoder: Autoencoder | None = None
     scaling: Scaling | None = None
-    """Of the latents, where it is not the VAE's scalar factors."""
+    """The latents' per-channel scaling, or None where it is the VAE's scalar factors."""
     named_classes: bool = True
-    """False where we made the names up, so that only their order means anything."""
+    """False where the class names are placeholders, so that only their order means anything."""
     digests: np.ndarray | None = None
-    """Of each example's file, where single files can be mended."""
+    """The digest of each example's file, for data in which single files can be replaced."""
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -74,7 +76,7 @@ class Dataset(torch.utils.data.Dataset):
         return self.latents(rows, torch.randn(1, *self.shape))[0], int(labels)
 
     def read(self, index: int, flip: bool) -> tuple[np.ndarray, int]:
-        """Pixels for the autoencoder, or without one a posterior's mean and deviation, and the label."""
+        """One example and its label: uint8 pixels, or a posterior's mean and deviation if `autoencoder` is None."""
         raise NotImplementedError
 
     def read_first(self, among: Any, start: int, flip: bool) -> tuple[np.ndarray, int]:
@@ -93,7 +95,7 @@ class Dataset(torch.utils.data.Dataset):
         return torch.from_numpy(np.stack(rows)), torch.tensor(labels)
 
     def find_images(self, folder: Path | None) -> None:
-        """Makes `images_of` possible, or says why it is not. `folder` is where a cache's images are now."""
+        """Prepares for `images_of`, or raises if there are no images. `folder` is where a cache's images are now."""
         raise UserError(
             "Alignment needs the images, and this cache does not record them. Make one with vca-gen encode."
         )
@@ -103,12 +105,14 @@ class Dataset(torch.utils.data.Dataset):
         raise NotImplementedError
 
     def latents(self, rows: Tensor, noise: Tensor) -> Tensor:
-        """A draw from the posterior of rows that `read_batch` gave."""
+        """Samples latents, in the shape of `noise`, from the posteriors of rows that `read_batch` gave."""
         mean, spread = (rows if self.autoencoder is None else self.autoencoder.moments(rows)).chunk(2, dim=1)
         return torch.addcmul(mean, spread, noise)
 
 
 class ImageDataset(Dataset):
+    """A dataset of images, which are decoded and cropped when read, and encoded by `latents`."""
+
     autoencoder: Autoencoder
     digests: np.ndarray
 
@@ -158,7 +162,7 @@ class ImageDataset(Dataset):
         self.folder.expect_any_order()
 
     def read_first(self, among: Any, start: int, flip: bool) -> tuple[np.ndarray, int]:
-        """A skipped image gives its turn to the next good one, so that no other example moves."""
+        """Reads `among[start]`. A skipped image is replaced by the next good one, so that no other example moves."""
         for offset in range(len(among)):
             candidate = int(among[(start + offset) % len(among)])
             if (pixels := self.pixels(candidate)) is not None:
@@ -167,7 +171,9 @@ class ImageDataset(Dataset):
 
 
 def as_first_recorded(attempt: Callable[[bool], T], is_as_recorded: Callable[[T], bool]) -> T:
-    """For work that an earlier release began. Those took each top folder for a class, whatever lay beside or in it.
+    """Opens images the way a run or cache recorded them, retrying with the top folders as the classes.
+
+    Earlier releases took each top folder for a class, whatever lay beside or in it.
 
     Args:
         attempt: Opens the images, under `--labels folders` if its argument is true.

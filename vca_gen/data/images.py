@@ -1,4 +1,4 @@
-"""Image files as people have them, to clean pixels."""
+"""Decodes image files of any common format to 8-bit RGB, and crops them."""
 
 import functools
 import logging
@@ -26,7 +26,7 @@ _UNREADABLE_ENDINGS = {
 
 
 class BrokenImage(UserError):
-    pass
+    """An image that cannot be decoded, or is too large. --skip-broken passes over these."""
 
 
 def is_unreadable_picture(name: str) -> bool:
@@ -38,7 +38,7 @@ def has_picture_ending(name: str) -> bool:
 
 
 def looks_like_image(path: str) -> bool:
-    """By its ending, or else by its first bytes."""
+    """Whether a file is a readable image, judged by its extension, or else by its first bytes."""
     if has_picture_ending(path):
         return True
     if is_unreadable_picture(path):
@@ -80,7 +80,7 @@ def _warn_of_depth(folder: Path) -> None:
 def open_image(
     path: Path | str, exif_rotate: bool = True, opener: Callable[[], IO[bytes]] | None = None
 ) -> Image.Image:
-    """8-bit RGB, with transparent parts laid over white. With `opener`, `path` only names the image."""
+    """Opens an image as 8-bit RGB, with transparency laid over white. With `opener`, `path` is only for messages."""
     try:
         # Given a path, Pillow maps an uncompressed TIFF into memory, and there it mixes up a turned image's sides.
         with opener() if opener else open(path, "rb") as file, Image.open(file, formats=_FORMATS) as image:
@@ -117,11 +117,11 @@ def centre_crop(image: Image.Image, size: int) -> Image.Image:
 
 
 def to_array(image: Image.Image, size: int, channels: int) -> np.ndarray:
-    """uint8 (channels, size, size)."""
+    """The image's centre crop, as uint8 (channels, size, size)."""
     image = centre_crop(image, size)
     return np.atleast_3d(np.array(image.convert("L") if channels == 1 else image)).transpose(2, 0, 1)
 
 
 def to_pil(pixels: Tensor) -> Image.Image:
-    """From uint8 (channels, height, width)."""
+    """A PIL image from uint8 (channels, height, width)."""
     return Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).cpu().numpy())

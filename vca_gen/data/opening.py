@@ -1,4 +1,4 @@
-"""Opens whatever --data-path points at, and holds a cache to the settings that the user gave."""
+"""Opens whatever --data-path points at, and checks a cache against the user's settings."""
 
 import logging
 from typing import Literal
@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 
 class DataConfig(ImageConfig):
+    """The settings of the training data, which is images or a latent cache."""
+
     num_classes: ClassCount | None = None
     """Only other tools' caches use it. Elsewhere the classes come from the data."""
     normalise_latents: bool = False
@@ -63,7 +65,7 @@ def _hold_to_settings(cache: Dataset, config: DataConfig) -> None:
                 f"Encode it again, or make {flag(name)} agree."
             )
     if "vae" in config.model_fields_set and (asked := vae_source(config.vae)) != cache.vae:
-        # The two SD VAEs share an encoder, and another cache's maker may be kept anywhere.
+        # The two SD VAEs share an encoder, and the VAE behind another tool's cache may be stored anywhere.
         trusted = is_stable_diffusion(asked, cache.vae) or not isinstance(cache, LatentCache)
         if PIXELS in (asked, cache.vae) or not (trusted or load_autoencoder(asked).has_encoder(cache.identity["vae"])):
             raise UserError(f"{config.data_path} was encoded with the VAE '{cache.vae}', and this run uses '{asked}'.")
@@ -71,7 +73,7 @@ def _hold_to_settings(cache: Dataset, config: DataConfig) -> None:
 
 
 def open_examples(config: DataConfig, loaded: Autoencoder | None = None, scaling: ScalingChoice = "config") -> Dataset:
-    """`loaded` spares an image folder a second copy of the VAE, and `scaling` is that of its latents."""
+    """Opens --data-path as a dataset. For images, `loaded` is a VAE to reuse, and `scaling` is its latents' scaling."""
     examples = _open_cache(config)
     if examples is None:
         examples = ImageDataset(config, loaded, scaling)

@@ -14,7 +14,10 @@ def _shuffled(count: int, seed: int, epoch: int) -> Tensor:
 
 
 def batch_indices(count: int, batch_size: int, seed: int, step: int) -> Tensor:
-    """For step 0 onward. A batch runs on into the next epoch, so a small set repeats within it."""
+    """The indices of a step's examples, for steps counted from 0.
+
+    A batch runs on into the next epoch, so a small set repeats within it.
+    """
     start, stop = step * batch_size, (step + 1) * batch_size
     epochs = range(start // count, (stop - 1) // count + 1)
     return torch.cat(

@@ -1,4 +1,4 @@
-"""The marks on folders of our own making, whose previews, plots and samples must never be taken for data."""
+"""Recognises folders that vca-gen wrote, whose previews, plots and samples must never be taken for data."""
 
 from pathlib import Path
 

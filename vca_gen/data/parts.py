@@ -12,6 +12,8 @@ from vca_gen.runtime.seeds import generator_for
 
 
 class Part(Dataset):
+    """A subset of another dataset, chosen by index."""
+
     def __init__(self, whole: Dataset, indices: np.ndarray) -> None:
         self.whole, self._indices = whole, indices
         for name in (
@@ -34,7 +36,7 @@ class Part(Dataset):
         return self.whole.read_first(self._indices, index, flip)
 
     def read_batch(self, indices: list[int], flips: list[bool]) -> tuple[Tensor, Tensor]:
-        if self.whole.decodes_files(with_images=False):  # A broken file gives its turn to the next one of this part.
+        if self.whole.decodes_files(with_images=False):  # A broken file is replaced by the next one of this part.
             return super().read_batch(indices, flips)
         return self.whole.read_batch(self._indices[indices].tolist(), flips)
 

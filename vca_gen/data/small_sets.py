@@ -24,7 +24,7 @@ def _holds(path: Path, image: np.ndarray) -> bool:
 
 
 def write_class_folders(folder: Path, images: np.ndarray, labels: np.ndarray, names: Sequence[str]) -> None:
-    """Finishes a folder that holds some of these images, and refuses one that holds anything else."""
+    """Writes the images as PNGs in class folders. It completes a partial folder, and refuses one with other files."""
     missing = {folder / names[label] / f"{index:05d}.png": images[index] for index, label in enumerate(labels)}
     for path in Progress(list(folder.rglob("[!.]*")), desc=f"checking {folder}", unit=" files", delay=1, leave=False):
         if path.is_file() and path.stat().st_size and not (path in missing and _holds(path, missing.pop(path))):

@@ -1,4 +1,4 @@
-"""What every training objective is."""
+"""The base class of training objectives, and the batch that they take."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -12,7 +12,10 @@ from vca_gen.runtime.precision import Precision
 
 @dataclass(frozen=True)
 class Batch:
-    """Examples with their randomness. Every tensor has one row an example, and it unpacks into the first four."""
+    """A training batch with its noise and times. Every tensor has one row per example.
+
+    It unpacks as (data, noise, t, labels).
+    """
 
     data: Tensor
     noise: Tensor
@@ -42,7 +45,7 @@ class Objective(nn.Module):
 
     family: ClassVar[str]
     samplers: ClassVar[tuple[str, ...]]
-    """The first is the default."""
+    """The names of the family's samplers. The first is the default."""
     clips_pixels: ClassVar[bool] = False
     """Whether its samplers clamp each estimate of a pixel model's data by default."""
 
@@ -80,8 +83,10 @@ class Objective(nn.Module):
         return False
 
     def look_at(self, images: Tensor) -> dict[str, Tensor]:
-        """More for `batch.extras`, from the examples' own uint8 pixels, with the same crop and flip. It runs on the
-        device, outside any CUDA graph, so it suits a frozen network."""
+        """Extra tensors for `batch.extras`, computed from the examples' uint8 pixels, with the same crop and flip.
+
+        It runs on the device, outside any CUDA graph, so it suits a frozen network.
+        """
         return {}
 
     def extras_from_images(self, images: Tensor, step: int) -> dict[str, Tensor]:
@@ -108,7 +113,7 @@ class Objective(nn.Module):
         return Batch(data, noise.to(data), t.to(data.device), labels, extras)
 
     def spread(self, uniform: Tensor) -> Tensor:
-        """Moves the uniform draws before `batch` turns them into times. A flow applies its time shift here."""
+        """Warps the uniform draws before `batch` turns them into times. A flow applies its time shift here."""
         return uniform
 
     def times(self, uniform: Tensor) -> Tensor:
@@ -116,7 +121,7 @@ class Objective(nn.Module):
         raise NotImplementedError
 
     def noised(self, data: Tensor, noise: Tensor, t: Tensor) -> Tensor:
-        """The model's input."""
+        """The model's input: `data` noised to the times `t`, in the shape of `data`."""
         raise NotImplementedError
 
     def loss(self, output: Tensor, data: Tensor, noise: Tensor, t: Tensor) -> Tensor:
@@ -125,7 +130,7 @@ class Objective(nn.Module):
 
     @staticmethod
     def noise_level(t: float) -> float:
-        """From 0, clean, to 1, pure noise."""
+        """The noise level at time t, from 0 (clean) to 1 (pure noise)."""
         raise NotImplementedError
 
     @staticmethod

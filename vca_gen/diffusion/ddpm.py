@@ -28,7 +28,7 @@ def respace(count: int) -> list[int]:
 
 
 class Schedule:
-    """The float64 tables of the chain that visits only `steps`."""
+    """The float64 coefficient tables of the diffusion chain that visits only `steps`."""
 
     def __init__(self, steps: Sequence[int] = range(TRAINING_STEPS)) -> None:
         training_betas = torch.linspace(1e-4, 0.02, TRAINING_STEPS, dtype=torch.float64)
@@ -39,7 +39,7 @@ class Schedule:
         self.data_weight = beta * self.alpha_bar_before.sqrt() / (1 - self.alpha_bar)
         self.noisy_weight = (1 - self.alpha_bar_before) * (1 - beta).sqrt() / (1 - self.alpha_bar)
         variance = beta * (1 - self.alpha_bar_before) / (1 - self.alpha_bar)
-        # It is zero at the first step, where the second's stands in.
+        # The variance is zero at the first step, so the second step's is used for its log.
         self.least_log_variance = torch.cat([variance[1:2], variance[1:]]).log()
         self.most_log_variance = beta.log()
 
@@ -49,7 +49,10 @@ def learned_log_variance(output: Tensor, least: Tensor | float, most: Tensor | f
 
 
 def _discretised_log_likelihood(data: Tensor, mean: Tensor, log_variance: Tensor) -> Tensor:
-    """Of 256 bins on [-1, 1] with open tails, under the tanh form of the normal CDF that the original uses."""
+    """The log-likelihood of `data` under a Gaussian discretised to 256 bins on [-1, 1], with open tails.
+
+    It uses the tanh approximation of the normal CDF, as the original does.
+    """
 
     def cdf(edge: float) -> Tensor:
         z = (data - mean + edge) * torch.exp(-0.5 * log_variance)

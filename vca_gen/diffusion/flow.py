@@ -64,7 +64,7 @@ class PathPoint(NamedTuple):
         return self.data_rate / self.data_weight * self.noise_weight**2 - self.noise_weight * self.noise_rate
 
     def __getattr__(self, name: str) -> Tensor:
-        """The first release's letters."""
+        """Accepts the first release's short names for the fields: a, s, da, ds and g."""
         letters = {"a": "data_weight", "s": "noise_weight", "da": "data_rate", "ds": "noise_rate", "g": "score_weight"}
         return object.__getattribute__(self, letters.get(name, name))
 
@@ -84,7 +84,7 @@ def path_at(path_type: str, t: Tensor) -> PathPoint:
 
 
 def shifted(t: Tensor, shift: float) -> Tensor:
-    """Multiplies the odds of the noise level, 1 - t, by `shift`."""
+    """The shifted time, at which the odds of the noise level, 1 - t, are multiplied by `shift`."""
     return t if shift == 1 else t / (t + shift * (1 - t))
 
 
@@ -125,7 +125,7 @@ class FlowObjective(Objective):
         return point.data_weight * data + point.noise_weight * noise
 
     def velocities(self, output: Tensor, data: Tensor, noise: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
-        """The predicted and the true one, where the output is the velocity or the data."""
+        """The predicted and the true velocity, for a model that outputs the velocity or the data."""
         point = path_at(self.config.path_type, t.view(-1, 1, 1, 1))
         if self.config.prediction == "velocity":
             return output, point.data_rate * data + point.noise_rate * noise

@@ -49,14 +49,14 @@ def _by_example(values: Tensor) -> Tensor:
 def derivative_along_flow(
     flow_map: Callable[[Tensor, Tensor], Tensor], x: Tensor, t: Tensor, velocity: Tensor
 ) -> Tensor:
-    """How fast `flow_map(x, t)` changes as x moves at `velocity` and t at 1. It is exact, and has no gradient."""
+    """The total derivative of `flow_map(x, t)` in t as x moves at `velocity`. It is exact, and carries no gradient."""
     with torch.no_grad(), forward_mode():
         return torch.func.jvp(flow_map, (x, t), (velocity, torch.ones_like(t)))[1].float()
 
 
 @register_objective(FLOW_MAP, FlowMapOptions)
 class FlowMapObjective(FlowObjective):
-    """Every other example of a step gets an interval, and the rest train the plain velocity, where r = t."""
+    """The MeanFlow objective. Every other example trains on an interval, and the rest on the plain velocity (r = t)."""
 
     model_fields = {"flow_map": True}
 
@@ -78,7 +78,7 @@ class FlowMapObjective(FlowObjective):
         options, labels, has_interval = self.options, batch.labels, batch.extras["has_interval"]
         t, end = (torch.where(has_interval, each, batch.t) for each in batch.extras["interval"].unbind(1))
         x = self.noised(batch.data, batch.noise, t)
-        # Any run of examples has at most this many intervals, and a fixed count keeps the step one graph.
+        # Any contiguous slice of a batch has at most this many intervals, and a fixed count keeps the step one graph.
         rows = has_interval.int().argsort(descending=True, stable=True)[: (len(x) + 1) // 2]
         with torch.no_grad():
             own_velocity = model(x[rows], t[rows], labels[rows], end=t[rows]).float()
@@ -101,7 +101,7 @@ class FlowMapObjective(FlowObjective):
 
 @register_sampler(FLOW_MAP, calls=once_a_step)
 def jump(velocity: Any, x: Tensor, times: Sequence[float], _options: Settings) -> Tensor:
-    """Each step is one call of the flow map."""
+    """Samples a flow map, with one network call for each step."""
     for now, then in itertools.pairwise(times):
         x = x + (then - now) * velocity.network(x, now, then)
     return x

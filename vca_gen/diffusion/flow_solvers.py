@@ -53,7 +53,7 @@ class FlowField:
         return data_rate / data_weight * x + float(point.score_weight) * score, score
 
     def diffusion(self, t: float, solver: SolverConfig) -> float:
-        """w, where the SDE is dx = (velocity + w score) dt + sqrt(2 w) dW. The paper's w is twice this."""
+        """The diffusion coefficient w in dx = (velocity + w score) dt + sqrt(2 w) dW. The paper's w is twice this."""
         point, norm = self.point(t), solver.diffusion_norm
         return {
             "constant": norm,
@@ -87,7 +87,7 @@ def _times_between(start: float, end: float, count: int, shift: float) -> list[f
 
 
 def sampling_times(flow: FlowConfig, steps: int) -> list[float]:
-    """The ends of that many steps from noise to data, under the flow's time shift and clear of its singular ends."""
+    """The `steps` + 1 times from noise to data, under the flow's time shift and clear of its singular ends."""
     return _times_between(*flow.time_range(flow.sample_eps, vp_default=_SINGULAR_MARGIN), steps, flow.time_shift)
 
 
@@ -142,7 +142,7 @@ def solve_ode(field: FlowField, x: Tensor, method: str, steps: int, solver: Solv
 def solve_sde(
     field: FlowField, x: Tensor, draw: Callable[[], Tensor], heun: bool, steps: int, solver: SolverConfig
 ) -> Tensor:
-    """`steps` counts the noiseless last step."""
+    """Integrates the SDE from noise to data, by Euler-Maruyama or Heun. `steps` includes the noiseless last step."""
     flow = field.config
     start, end = flow.time_range(flow.sample_eps, vp_default=_SINGULAR_MARGIN)
     has_last_step = solver.last_step != "none" and solver.last_step_size > 0
@@ -153,7 +153,7 @@ def solve_sde(
     if has_last_step:
         end = 1 - solver.last_step_size
     elif heun and end == 1:
-        end -= flow.sample_eps or _SINGULAR_MARGIN  # Heun looks at the end, where a velocity gives no score.
+        end -= flow.sample_eps or _SINGULAR_MARGIN  # Heun evaluates at t = 1, where a velocity gives no score.
 
     def drift(state: Tensor, t: float) -> Tensor:
         velocity, score = field.velocity_and_score(state, t)

@@ -24,7 +24,7 @@ def _scheduler(sampler: str, steps: int, **options: Any) -> Any:
     kind = DPMSolverMultistepScheduler if sampler == "dpmpp" else UniPCMultistepScheduler
     scheduler = kind(TRAINING_STEPS, prediction_type="sample", solver_order=2, **options)
     scheduler.set_timesteps(steps)
-    scheduler.set_begin_index(0)  # It would find its place by the timestep, and those are cut to integers.
+    scheduler.set_begin_index(0)  # Otherwise it finds its step by the timestep, which is truncated to an integer.
     return scheduler
 
 

@@ -25,13 +25,13 @@ class ObjectiveSite:
     flow: FlowConfig
     """The run's path and prediction, which a `FlowObjective` takes."""
     shape: tuple[int, int, int]
-    """Of one example."""
+    """One example's (channels, height, width)."""
     width: int
     depth: int
     grid: tuple[int, int]
-    """Of the tokens."""
+    """The height and width of the token grid."""
     num_classes: int = 0
-    """This label means no class."""
+    """The number of classes. As a label, this value means no class."""
 
 
 def register_objective(name: str, options: type[Settings] = NoOptions) -> Callable[[Builder], Builder]:
@@ -50,7 +50,7 @@ def list_objectives() -> list[str]:
 
 
 def objective_options(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Every option spelt out, so that a later change of defaults cannot alter a run."""
+    """The options with every default filled in, so that a later change of defaults cannot alter a run."""
     return _OBJECTIVES.options_of(name, given)
 
 

@@ -22,7 +22,7 @@ class SamplerTraits:
     calls: Callable[[Any], int | None] = lambda _config: None
     """Its network calls for one batch under a `SamplerConfig`, where they are known beforehand."""
     reads: tuple[str, ...] = ()
-    """The fields of `SamplerConfig` that it reads, of those that only some samplers do."""
+    """The sampler-specific fields of `SamplerConfig` that it reads."""
     check: Callable[[FlowConfig, int], None] = lambda _flow, _steps: None
     """Raises where it cannot sample that flow in that many steps."""
 
@@ -56,8 +56,10 @@ def traits_of(name: str) -> SamplerTraits:
 
 
 class SolverConfig(Settings):
-    """The options of our own samplers. They have flags of their own, so such a sampler is given the whole
-    `SamplerConfig`, which has these fields."""
+    """The options of the built-in samplers.
+
+    Each is a flag of its own, so these samplers are given the whole `SamplerConfig`, which inherits these fields.
+    """
 
     atol: PositiveFloat = 1e-6
     """dopri5: absolute tolerance."""
@@ -66,7 +68,7 @@ class SolverConfig(Settings):
     diffusion_form: Annotated[DiffusionForm, AnyCase] = "sigma"
     """SDE: the form of the diffusion coefficient."""
     diffusion_norm: NonNegativeFloat = 1.0
-    """SDE: its size."""
+    """SDE: the scale of the diffusion coefficient."""
     last_step: Annotated[Literal["mean", "euler", "tweedie", "none"], AnyCase] = "mean"
     """SDE: the noiseless last step."""
     last_step_size: Annotated[float, Field(ge=0, lt=0.9)] = 0.04

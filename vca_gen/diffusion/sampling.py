@@ -20,7 +20,7 @@ Network = Callable[..., Tensor]
 """Called as (x, t, labels), and for a flow map also with the time that its step ends at."""
 Share = Annotated[float, Field(ge=0, le=1)]
 SAMPLERS = {family: objective.samplers for family, objective in FAMILIES.items()}
-"""Our own, for each family. The first is the default."""
+"""The built-in samplers of each family. The first is the default."""
 
 
 GUIDANCE = Registry("guidance")
@@ -46,6 +46,8 @@ def classifier_free(
 
 
 class SamplerConfig(SolverConfig):
+    """The settings of sampling: the sampler, its steps and the guidance."""
+
     sampler: str | None = None
     """DiT: ddpm (default) or ddim. SiT: heun (default), euler, dopri5, sde or sde_heun. Both: dpmpp or unipc, in some
     20 steps. A flow map takes flow-map. A plugin may add others."""
@@ -93,7 +95,7 @@ class SamplerConfig(SolverConfig):
         return interval
 
     def resolved(self, family: str, in_pixels: bool) -> "SamplerConfig":
-        """These settings alone, checked against the model and with its defaults filled in."""
+        """A plain `SamplerConfig` of these settings, checked against the model's family and with defaults filled in."""
         sampler = self.sampler or SAMPLERS[family][0]
         if family not in traits_of(sampler).families:
             raise UserError(f"--sampler {sampler} is not for a {family} model. Use {', '.join(SAMPLERS[family])}.")
@@ -112,7 +114,7 @@ class SamplerConfig(SolverConfig):
         return traits_of(self.sampler).calls(self) if self.sampler else self.num_sampling_steps
 
     def idle_options(self, sampler: str | None) -> list[str]:
-        """Those that were changed from their defaults, and that `sampler` does not read."""
+        """The names of the options that differ from their defaults, but that `sampler` does not read."""
         of_some = {name for each in REGISTRY for name in traits_of(each).reads}
         return [name for name in self.changed(SamplerConfig) if name in of_some - set(traits_of(str(sampler)).reads)]
 
@@ -130,8 +132,11 @@ def guided(
     config: SamplerConfig,
     weak: Network | None = None,
 ) -> TimedFunction:
-    """The network as a function of x and t. It is pushed away from its own output for no class, or from a `weak`
-    model's for the same class. Where guidance is off, that other output is never computed."""
+    """The network with guidance applied, as a function of x and t.
+
+    Its output is pushed away from the unconditional one, or from a `weak` model's for the same class. Where guidance is
+    off, that second output is never computed.
+    """
     both_labels = torch.cat([labels, torch.full_like(labels, null_label)])
     low, high = config.guidance_interval
     rule, options = GUIDANCE[config.guidance][0], GUIDANCE[config.guidance][1].parse(config.guidance_options)

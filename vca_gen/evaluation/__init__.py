@@ -1,1 +1,1 @@
-"""From weights or pictures to scores."""
+"""Evaluates a model, or existing images, against a reference."""

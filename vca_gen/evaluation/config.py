@@ -28,6 +28,8 @@ def _as_one_or_several(value: Any) -> Any:
 
 
 class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
+    """The settings of vca-gen evaluate."""
+
     ckpt: Annotated[list[str], BeforeValidator(as_list)] = []
     """The model to sample from. Several make a sweep."""
     all_checkpoints: bool = False
@@ -53,7 +55,7 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     image_size: ImageSide | None = None
     """The crop for --samples. By default the size that they share, or else 256."""
     inception_score_order: Literal["shuffled", "file"] = "shuffled"
-    """file is ADM's: runs of 5,000 in order."""
+    """How the Inception Score splits the samples. file is ADM's way: runs of 5,000 in order."""
     sample_dir: UserPath | None = None
     """Also write the samples as PNG files, in a folder of their own."""
     save_npz: UserPath | None = None
@@ -94,7 +96,7 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
 
     @property
     def plot(self) -> Path:
-        """Of a sweep."""
+        """The path of a sweep's plot."""
         return self.out.with_name(f"{self.out.stem}-sweep.png")
 
     @property

@@ -1,4 +1,4 @@
-"""From a model, or from images, to a result that carries its protocol."""
+"""Scores a model's samples, or existing images, and records the protocol with the result."""
 
 import functools
 import gc
@@ -56,6 +56,8 @@ def _claim_outputs(config: EvaluateConfig, outputs: Outputs) -> None:
 
 
 class _Evaluation:
+    """One call of `evaluate`, with the extractors and references that all points of a sweep share."""
+
     def __init__(self, config: EvaluateConfig) -> None:
         self.config, self.processes = config, current_processes()
         self.stores: list[FeatureStore] = []
@@ -66,13 +68,13 @@ class _Evaluation:
         return load_extractors(self.config.feature_sets, self.config, self.processes.device)
 
     def prepare_reference(self, image_size: int) -> None:
-        """Before any sampling, so that a wrong reference costs seconds and not hours."""
+        """Loads the references for this size, before sampling, so that a wrong one costs seconds and not hours."""
         if image_size not in self.references:
             pairs = zip(self.config.references, self.extractors, strict=True)
             self.references[image_size] = [load_reference(*pair, self.config, image_size) for pair in pairs]
 
     def result(self, samples: list[Summary], protocol: dict[str, Any]) -> Result:
-        """The protocol's `extractor` and `reference` are those of the first feature set."""
+        """The metrics with their protocol, whose `extractor` and `reference` are those of the first feature set."""
         order, references = self.config.inception_score_order, self.references[protocol["image_size"]]
         metrics: dict[str, float] = {}
         skipped: dict[str, str] = {}
@@ -102,7 +104,7 @@ class _Evaluation:
         return self.result(samples, job.protocol)
 
     def of_checkpoint(self, checkpoint: str, ema_width: float | None) -> list[Result]:
-        """One point for each guidance scale."""
+        """Samples and scores one checkpoint, giving a result for each guidance scale."""
         config, processes = self.config, self.processes
         gc.collect()  # A sweep's last model is in reference cycles, and would hold its GPU memory.
         options = config.pipeline_config(ema_width)

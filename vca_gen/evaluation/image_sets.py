@@ -27,7 +27,10 @@ _MOST_PIXELS_A_BATCH = 64 * 1024 * 1024
 
 
 class ImageSet:
-    """Images get ADM's centre crop at `size`, and a subset is the same seeded one, in a folder or in an .npz."""
+    """Existing images, in a container or an .npz, with ADM's centre crop at `size`.
+
+    `most` limits them to a seeded random subset, which is the same for a folder as for an .npz.
+    """
 
     def __init__(self, path: Path, config: ReadConfig, size: int | None = None, most: int | None = None) -> None:
         self.path = path

@@ -58,7 +58,7 @@ def write_statistics(path: Path, summary: Summary) -> None:
         arrays |= {key: tensor.numpy() for key, tensor in zip(_KEYS[name], gaussian, strict=True)}
     if summary.points is not None:
         arrays["points"] = summary.points.numpy()
-    # It comes first, and lists the rest, so that a damaged directory cannot lose a member unnoticed.
+    # Provenance comes first and lists the other arrays, so that a damaged zip directory cannot lose one unnoticed.
     arrays = {
         "provenance": json.dumps(summary.origin | {"format_version": FORMAT_VERSION, "arrays": list(arrays)})
     } | arrays
@@ -109,7 +109,10 @@ def _stored(path: Path, arrays: dict[str, np.ndarray], extractor: Extractor, con
 
 
 def load_reference(name: str, extractor: Extractor, config: ReadConfig, image_size: int) -> Summary:
-    """Stored statistics win: ADM's cover all of ImageNet, and its images serve precision and recall alone."""
+    """The reference's summary, from its stored statistics if it has any, or else from its images.
+
+    ADM's statistics cover all of ImageNet, and the images in its files serve only for precision and recall.
+    """
     if name in NAMED and not isinstance(extractor, Inception):
         raise UserError(f"{name} holds Inception statistics. For other features, run vca-gen stats on the images.")
     path = locate(name)

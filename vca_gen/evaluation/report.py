@@ -16,7 +16,7 @@ def distance_key(metrics: dict[str, float]) -> str:
 
 
 def metric_title(key: str, protocol: dict[str, Any]) -> str:
-    """With the sample count, so that nothing reads FID-50K unless it is."""
+    """A metric's display name. Distances carry the sample count, so that only 50,000 samples read as FID-50K."""
     count = protocol["num_samples"]
     extractor = protocol.get("feature_sets", {}).get(key, protocol)["extractor"]
     size = f"{count // 1000}K" if count % 1000 == 0 else str(count)
@@ -34,7 +34,7 @@ def mean_and_spread(values: list[float]) -> str:
 
 
 def over_seeds(runs: list[Result]) -> Result:
-    """The mean, with the sample standard deviation as `spread`."""
+    """Merges several seeds' results into their mean, with the sample standard deviation as `spread`."""
     if len(runs) == 1:
         return runs[0]
     values = {key: [run["metrics"][key] for run in runs] for key in runs[0]["metrics"]}
@@ -47,7 +47,7 @@ def over_seeds(runs: list[Result]) -> Result:
 
 
 def over_sweep(points: list[Result]) -> Result:
-    """The point of least distance, with all of them as `sweep`."""
+    """The sweep's result with the lowest distance, with all of the results as `sweep`."""
     best = min(points, key=lambda point: point["metrics"][distance_key(point["metrics"])])
     return best | {"sweep": points} if len(points) > 1 else best
 
@@ -90,7 +90,10 @@ def describe(result: Result) -> str:
 
 
 def plot_sweep(points: list[Result], path: Path) -> None:
-    """Against the first of guidance, EMA width and step that varies, with a line for each of the rest."""
+    """Plots each point's distance against the first of guidance, EMA width and step that varies.
+
+    Each combination of the rest gets a line.
+    """
     key, protocols = distance_key(points[0]["metrics"]), [point["protocol"] for point in points]
     labels = {"cfg_scale": "guidance scale", "ema_width": "EMA width", "step": "step", "checkpoint": "checkpoint"}
     steps = [protocol["step"] for protocol in protocols]

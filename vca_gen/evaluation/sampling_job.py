@@ -34,6 +34,8 @@ def sample_labels(kind: str, count: int, classes: int, seed: int) -> Tensor:
 
 
 class SamplingJob:
+    """Generates one evaluation's images for a checkpoint, guidance scale and seed, and stores their features."""
+
     @renamed_argument(extractor="extractors")
     def __init__(
         self,
@@ -95,7 +97,10 @@ class SamplingJob:
         }
 
     def generate(self, processes: Processes) -> None:
-        """Ranks meet only before and after, on the CPU, and their shares differ by one batch at most."""
+        """Generates the images that the store lacks, shared over the ranks.
+
+        Ranks synchronise only before and after, on the CPU, and their shares differ by one batch at most.
+        """
         gaps = processes.on_main(lambda: self.store.gaps(self.generator.batch_size))
         if done := self.store.count - sum(map(len, gaps)):
             log.info("Continuing: %d of %d images are already done.", done, self.store.count)
@@ -143,10 +148,10 @@ class SamplingJob:
         self.protocol["network_calls"] = calls / self.store.count
 
     def summaries(self) -> list[Summary]:
-        """One for each extractor. Images that were asked for are written first, so that no failure here costs them."""
+        """A summary for each extractor. Requested images are written first, so that no failure here loses them."""
         self._write_images()
         return [summarise(self._features(extractor), self.store.count) for extractor in self.extractors]
 
     def summary(self) -> Summary:
-        """That of the first extractor."""
+        """The summary for the first extractor."""
         return self.summaries()[0]

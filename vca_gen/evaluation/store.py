@@ -17,7 +17,10 @@ log = logging.getLogger(__name__)
 
 
 class FeatureStore:
-    """Its folder is named by all that the images and features depend on, so other settings' work never mixes in."""
+    """The features of an evaluation's finished batches, on disk.
+
+    The folder is named by a hash of all that the images and features depend on, so other settings' work never mixes in.
+    """
 
     def __init__(self, root: Path, settings: dict[str, Any], count: int) -> None:
         self.folder, self._settings, self.count = root / digest_of(settings)[:20], settings, count

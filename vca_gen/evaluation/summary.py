@@ -1,4 +1,4 @@
-"""What is kept of a set of images, and the metrics between two such sets."""
+"""Summarises a set of images by its features, and computes the metrics between two summaries."""
 
 import logging
 from collections import defaultdict
@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class Summary:
+    """What the metrics need of a set of images: Gaussians fitted to its features, and some per-image features."""
+
     count: int | None
     gaussians: dict[str, Gaussian]
     points: Tensor | None = None
@@ -29,7 +31,10 @@ class Summary:
 
 
 def summarise(batches: Iterable[dict[str, Tensor]], expected: int, most_points: int | None = None) -> Summary:
-    """With `most_points`, as for a reference, it keeps only that many points, spread evenly, and no logits."""
+    """Reduces batches of features to a `Summary`.
+
+    With `most_points`, as for a reference, it keeps only that many images' features, evenly spaced, and no logits.
+    """
     moments: dict[str, RunningMoments] = defaultdict(RunningMoments)
     wanted = torch.zeros(expected, dtype=torch.bool)
     wanted[

@@ -1,1 +1,1 @@
-"""From weights to pictures."""
+"""Generates images from trained weights."""

@@ -31,6 +31,8 @@ def repays_compiling(model: Backbone, image_calls: int, batch_size: int = 32) ->
 
 
 class Denoiser:
+    """Calls a model for sampling, in the chosen precision and backend, optionally compiled or as a CUDA graph."""
+
     def __init__(
         self,
         model: Backbone,
@@ -80,7 +82,7 @@ class Denoiser:
 
 
 class NoiseStreams:
-    """One generator an image, on the CPU, so that every device and batch size sees the same noise."""
+    """Draws batches of noise from one CPU generator per image, so that all devices and batch sizes get the same."""
 
     def __init__(self, seed: int, indices: Sequence[int], shape: tuple[int, ...], device: torch.device) -> None:
         # Counting up from one hash keeps 50,000 seeds distinct in the 32 bits that the generator reads.
@@ -128,6 +130,8 @@ def check_guidance(card: ModelCard, scale: float, has_guide: bool = False) -> No
 
 @dataclass
 class ImageGenerator:
+    """Samples and decodes numbered images from a denoiser, under fixed sampler settings, guidance and seed."""
+
     denoiser: Denoiser
     card: ModelCard
     autoencoder: Autoencoder
@@ -151,12 +155,12 @@ class ImageGenerator:
 
     def latents(self, indices: Sequence[int], labels: Sequence[int]) -> Tensor:
         model, device, count = self.card.model, self.denoiser.device, len(indices)
-        # Filling a short batch is far cheaper than compiling for its size.
+        # Padding a short batch is far cheaper than compiling for its size.
         filler = self.batch_size - count if self.denoiser.compiled and self.sampling.sampler != "dopri5" else 0
         draw = NoiseStreams(self.seed, [*indices, *[0] * filler], (model.in_channels, *model.input_size), device)
         if self.generators:
             draw.generators[:count] = [self.generators[index] for index in indices]
-        # Under the seed, the first draw is made even where it is replaced, so that the later ones stay the same.
+        # With seeded streams, draw even if `start` replaces the result, so that the later draws stay the same.
         start = (
             draw()
             if self.start is None or not self.generators
@@ -184,7 +188,7 @@ class ImageGenerator:
         return self.autoencoder.decode(self.latents(indices, labels))
 
     def batches(self, labels: Sequence[int]) -> Iterator[Tensor]:
-        """Images 0 to len(labels) - 1."""
+        """Yields images 0 to len(labels) - 1, in uint8 batches."""
         for start in range(0, len(labels), self.batch_size):
             chosen = labels[start : start + self.batch_size]
             yield self.images(range(start, start + len(chosen)), chosen)

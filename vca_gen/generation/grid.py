@@ -53,7 +53,7 @@ def _layout(size: tuple[int, int], captions: Sequence[str], columns: int | None)
 
 
 def check_grid(size: tuple[int, int], captions: Sequence[str], columns: int | None, path: Path) -> None:
-    """Raises before the sampling what saving a grid of images of this size would raise after it."""
+    """Raises if the grid would be too large to save, so that this is known before any sampling."""
     (width, height), longest = _layout(size, captions, columns)[0], LONGEST_SIDE[picture_format(path)]
     if width * height > _MOST_PIXELS:
         raise UserError(
@@ -68,7 +68,7 @@ def check_grid(size: tuple[int, int], captions: Sequence[str], columns: int | No
 
 
 def draw_grid(images: Sequence[Image.Image], captions: Sequence[str], columns: int | None = None) -> Image.Image:
-    """Small pictures are enlarged by a whole factor, so that their pixels stay sharp."""
+    """A captioned grid of the images. Small ones are enlarged by a whole factor, so that their pixels stay sharp."""
     sheet_size, (width, height), rows, tops, wrapped = _layout(images[0].size, captions, columns)
     sheet = Image.new("RGB", sheet_size, "white")
     pen = ImageDraw.Draw(sheet)

@@ -1,4 +1,4 @@
-"""Samples a model in memory that is more than one of ours: a subclass, a wrapper, or ours with hooks."""
+"""Samples from a customised model in memory: a subclass, a wrapper, or a built-in model with hooks."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +15,7 @@ from vca_gen.runtime.seeds import generator_for
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """Without DDP's and torch.compile's wrappers, which change no output."""
+    """The model without DDP's and torch.compile's wrappers, which change no output."""
     while isinstance(model, DistributedDataParallel | DataParallel | torch._dynamo.OptimizedModule):
         model = model._orig_mod if isinstance(model, torch._dynamo.OptimizedModule) else model.module
     return model
@@ -45,7 +45,10 @@ def _evaluating(model: nn.Module) -> Iterator[None]:
 
 
 class LiveModel(nn.Module):
-    """Calls the user's model where it is. It is no submodule, so moving or casting this leaves it alone."""
+    """Calls the user's own model in eval mode, on its own device.
+
+    The model is not a submodule, so moving or casting this wrapper leaves it alone.
+    """
 
     def __init__(self, model: nn.Module, backbone: Network) -> None:
         super().__init__()

@@ -15,7 +15,7 @@ OutputType = Literal["pil", "np", "pt", "latent"]
 def starting_noise(
     shape: tuple[int, ...], latents: Tensor | None, generator: torch.Generator | Sequence[torch.Generator] | None
 ) -> tuple[Tensor | None, list[torch.Generator]]:
-    """Every image's first noise and its generator for the rest, as far as they are not left to the seed."""
+    """The starting noise and each image's generator, from the user's arguments. None and [] leave them to the seed."""
     if latents is not None and tuple(latents.shape) != shape:
         raise UserError(f"latents must have the shape {shape}, not {tuple(latents.shape)}.")
     if not isinstance(generator, torch.Generator):
@@ -30,7 +30,7 @@ def starting_noise(
 
 
 def as_output(batches: Iterable[Tensor], output_type: OutputType) -> Any:
-    """From batches of uint8 images, or of latents."""
+    """Converts batches of uint8 images, or of latents, to `output_type`."""
     if output_type == "pil":
         return [to_pil(image) for batch in batches for image in batch.cpu()]
     joined = torch.cat(list(batches))

@@ -46,6 +46,8 @@ USUAL_CFG_SCALE = 4.0
 
 
 class PipelineConfig(FastPathConfig, LoadConfig):
+    """The settings for loading a model to sample from: its weights, decoder, guide, precision and fast path."""
+
     vae: str | None = None
     """Another decoder: ema, mse, a hub id or a folder. By default the one the model was trained with."""
     guide: str | None = None
@@ -58,6 +60,8 @@ class PipelineConfig(FastPathConfig, LoadConfig):
 
 @dataclass(frozen=True)
 class PipelineOutput:
+    """What calling a `Pipeline` returns: the images, their class indices and the number of network calls."""
+
     images: Any
     """A list of PIL images, or as `output_type` asked."""
     labels: list[int]
@@ -150,7 +154,7 @@ class Pipeline:
             self._denoisers.clear()  # A compiled one holds a copy of the weights.
 
     def exported_card(self) -> ModelCard:
-        """With the decoder that was asked for, which is opened to show that it can decode this model."""
+        """The model card to export. If another VAE was asked for, it is loaded to check that it fits, and recorded."""
         source = self.autoencoder.source if self.config.vae else self.card.vae
         return self.card.replace(vae=source)
 
@@ -202,7 +206,7 @@ class Pipeline:
         return SamplerConfig.parse(own | {name: value for name, value in given.items() if value is not None})
 
     def plugin_digests(self, sampling: SamplerConfig) -> list[str]:
-        """Of the plugins whose parts draw this pipeline's pictures under those settings."""
+        """The digests of the plugins whose parts generate this pipeline's images under those settings."""
         parts = [*self.card.model.parts(), *(self.guide.card.model.parts() if self.guide else ())]
         return digests_behind([*parts, *sampling.parts(), f"autoencoder {self.autoencoder.source}"])
 
@@ -212,7 +216,7 @@ class Pipeline:
         if self._autoencoder is None:
             channels = self.card.model.in_channels
             require_plugins({} if self.config.vae else self.card.plugins, "autoencoder")
-            # A file that names no VAE takes all that the VAE's own config states.
+            # If the weight file names no VAE, the VAE's own config gives the whole scaling.
             scaling: ScalingChoice = self.card.scaling or ("config" if self._names_no_vae else None)
             found = load_autoencoder(self.config.vae or self.card.vae, channels, self.config.vae_precision, scaling)
             if self.card.scaling is None and self.card.latent_multiplier != 1 and found.scaling:
@@ -260,7 +264,10 @@ class Pipeline:
     def generator(
         self, sampling: SamplerConfig, cfg_scale: float, seed: int, batch_size: int, count: int, gather: Gather = alone
     ) -> ImageGenerator:
-        """For a job of `count` images, which decides whether the self-check pays. Ranks agree through `gather`."""
+        """An `ImageGenerator` for a job of `count` images.
+
+        The count decides whether the self-check is worth its time. Ranks agree on that through `gather`.
+        """
         batch_size, halves = (
             min(batch_size, count),
             1 if cfg_scale == 1 or self.guide or self.card.model.flow_map else 2,
@@ -269,7 +276,7 @@ class Pipeline:
         steps = sampling.resolved(self.card.model.family, False).planned_calls() or sampling.num_sampling_steps
         size = batch_size * halves, count * steps * halves, gather
         guide = self.guide._denoiser(*size) if self.guide and cfg_scale != 1 else None
-        autoencoder = self.autoencoder  # Opening it settles the card.
+        autoencoder = self.autoencoder  # Loading it updates `self.card`, so it comes first.
         return ImageGenerator(
             self._denoiser(*size), self.card, autoencoder, sampling, cfg_scale, seed, batch_size, guide=guide
         )

@@ -1,4 +1,7 @@
-"""A folder of generated images. Each says which verb drew it, so that a later set replaces exactly the earlier one."""
+"""A folder of generated images.
+
+Each is tagged with the command that drew it, so that a later set replaces exactly the earlier one.
+"""
 
 import logging
 import re
@@ -20,6 +23,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class SampleFolder:
+    """The --sample-dir of one command (`verb`), which replaces its own earlier images and no other files."""
+
     path: Path
     verb: str
 
@@ -30,7 +35,7 @@ class SampleFolder:
         return marked or not path.stat().st_size or is_picture_of(f"{self.verb} image")(path)
 
     def _untagged_set(self) -> list[Path]:
-        """What the first release's sample drew here: plain PNG files, numbered from 0 with no gap."""
+        """The images from the first release's sample command: untagged PNG files, numbered from 0 with no gap."""
         named = [path for path in self.path.glob("*.png") if re.fullmatch(r"\d{6}-.*\.png", path.name, re.DOTALL)]
         numbers = {int(path.name[:6]) for path in named}
         is_set = self.verb == "sample" and numbers == set(range(len(numbers)))
@@ -49,7 +54,7 @@ class SampleFolder:
     def write(self, names: Sequence[str], images: Iterable[Image.Image]) -> None:
         self.path.mkdir(parents=True, exist_ok=True)
         if untagged := self._untagged_set():
-            # Only their names say that they are ours, so they are kept.
+            # Only their names suggest that vca-gen wrote them, so they are moved aside and not deleted.
             aside = Path(tempfile.mkdtemp(prefix=".earlier-", dir=self.path))
             log.info("Moving the %d earlier samples in %s to %s.", len(untagged), self.path, aside)
             for path in untagged:

@@ -21,7 +21,7 @@ _TITLES = ("A+", "A-", "contrast")
 
 
 def contrast_layers(model: Backbone, blocks: Sequence[int] | None) -> dict[int, VisualContrastAttention]:
-    """By default those of the first, the middle and the last block that has one."""
+    """The VCA layers with Stage I maps, by block index. By default those of the first, middle and last such block."""
     layers = {
         index: layer
         for index, block in enumerate(getattr(model, "blocks", ()))
@@ -42,7 +42,10 @@ def contrast_layers(model: Backbone, blocks: Sequence[int] | None) -> dict[int, 
 def contrast_maps(
     model: Backbone, layers: dict[int, VisualContrastAttention], x: Tensor, t: Tensor, label: Tensor
 ) -> dict[int, tuple[int, Tensor]]:
-    """For each block, the head of the strongest contrast and its A+, A- and A+ - lambda A-, as (3, *grid) row means."""
+    """For each block, the index of the head with the strongest contrast, and that head's maps as (3, *grid).
+
+    The maps are A+, A- and A+ - lambda A-, each averaged over the contrast tokens.
+    """
     set_backend(model, "reference")  # The maps are taken in fp32, which the kernels do not cover.
     inputs: dict[Any, tuple[Any, ...]] = {}
     hooks = [layer.register_forward_pre_hook(inputs.__setitem__) for layer in layers.values()]
@@ -68,7 +71,10 @@ def draw_contrast_maps(
     seed: int,
     path: Path,
 ) -> None:
-    """`image` is uint8 (channels, height, width). A row is a block, and each noise level takes four columns."""
+    """Saves a figure of the maps over `image`, which is uint8 (channels, height, width).
+
+    Each block takes a row, and each noise level four columns.
+    """
     card, device = pipeline.card, pipeline.device
     layers = contrast_layers(pipeline.model, blocks)
     objective = objective_for(card.model.family, card.flow, device)

@@ -13,6 +13,8 @@ from vca_gen.runtime.settings import Settings
 
 
 class NamedModelConfig(Settings):
+    """The settings that specify an untrained model by name, with the shape that data would otherwise give."""
+
     model: ModelName | None = None
     """A name such as DiT-S/2."""
     attention: MixerPattern | None = None

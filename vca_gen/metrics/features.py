@@ -54,6 +54,8 @@ def is_distance(key: str) -> bool:
 
 
 class ExtractorFiles(Settings):
+    """The settings that feature extractors are built from: where their weights are, and a plugin's options."""
+
     inception_weights: UserPath | None = None
     """A local copy of torch-fidelity's or pytorch-fid's Inception weights."""
     dinov2_model: str = "facebook/dinov2-large"
@@ -63,18 +65,23 @@ class ExtractorFiles(Settings):
 
 
 class FeatureConfig(ExtractorFiles):
+    """The choice of one feature extractor, with its settings."""
+
     features: Annotated[str, AfterValidator(lambda name: FEATURES[name.lower()] and name.lower())] = "inception"
     """inception gives FID and the rest of ADM's suite. pixels needs no download and is not FID."""
 
 
 class Extractor:
-    """Gives `main`, the features of the Fréchet distance, and for Inception also `spatial` and `logits`."""
+    """Maps uint8 images (batch, channels, height, width) to a dict of (batch, features) tensors.
+
+    `main` holds the features of the Fréchet distance. Inception also gives `spatial` and `logits`.
+    """
 
     metric: str
     size: int | None
     """The number of features, where it is known beforehand."""
     identity: dict[str, Any]
-    """Statistics are comparable only where its `name` and `weights` agree."""
+    """Describes the extractor. Statistics are comparable only where `name` and `weights` agree."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -96,6 +103,8 @@ class Extractor:
 
 
 class Pixels(Extractor):
+    """Uses the image itself, averaged down to 8 x 8, as its features."""
+
     metric, size = METRIC_NAMES["pixels"], 3 * 8 * 8
 
     def __init__(self, device: torch.device) -> None:
@@ -107,6 +116,8 @@ class Pixels(Extractor):
 
 
 class Inception(Extractor):
+    """The Inception-v3 of FID, which gives 2,048 pooled features, sFID's spatial features and the logits."""
+
     metric, size = METRIC_NAMES["inception"], 2048
 
     def __init__(self, device: torch.device, weights: Path | None) -> None:
@@ -158,12 +169,17 @@ def load_dinov2(model: str, flag: str) -> Any:
 
 
 def imagenet_normalised(rgb: Tensor) -> Tensor:
-    """From [0, 1]. The constants are Python's, so that none is copied to a GPU, which would make the host wait."""
+    """Normalises (batch, 3, height, width) in [0, 1] by ImageNet's mean and standard deviation.
+
+    The constants are Python floats, since copying a tensor to the GPU would make the host wait.
+    """
     channels = zip(rgb.unbind(1), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), strict=True)
     return torch.stack([(channel - mean) / deviation for channel, mean, deviation in channels], dim=1)
 
 
 class Dinov2(Extractor):
+    """Uses DINOv2's pooled output at 224 px as the features."""
+
     metric = METRIC_NAMES["dinov2"]
 
     def __init__(self, device: torch.device, model: str) -> None:
@@ -179,7 +195,7 @@ class Dinov2(Extractor):
 
 
 class _PluginFeatures(Extractor):
-    """A plugin's callable. It is known by the plugin's source, its options and its weights."""
+    """An extractor around a plugin's callable, identified by the plugin's source, its options and its weights."""
 
     size = None
 
@@ -205,7 +221,7 @@ register_features("pixels", ExtractorFiles)(lambda _files: Pixels(_CPU))
 
 
 def load_extractors(names: Sequence[str], files: ExtractorFiles, device: torch.device) -> list[Extractor]:
-    """Our own extractors take their options as flags, and a plugin's from `features_options`."""
+    """Builds the named extractors. Built-in ones take their options as flags, and plugins from `features_options`."""
     of_plugins = [name for name in names if FEATURES[name][1] is not ExtractorFiles]
     read = (*names, *["features_options"] * bool(of_plugins))
     idle = [name for name in ExtractorFiles.model_fields if not name.startswith(read)]

@@ -14,20 +14,22 @@ class Gaussian(NamedTuple):
 
     @classmethod
     def fit(cls, features: Tensor) -> "Gaussian":
-        """To features of shape (examples, size)."""
+        """Fits a Gaussian to features of shape (examples, size)."""
         moments = RunningMoments()
         moments.add(features)
         return moments.gaussian()
 
 
 class RunningMoments:
+    """Accumulates the mean and covariance of features in float64, a batch at a time."""
+
     def __init__(self) -> None:
         self.count = 0
 
     def add(self, features: Tensor) -> None:
         features = features.double()
         if self.count == 0:
-            # Sums about a point near the mean do not cancel.
+            # Summing around a point near the mean avoids catastrophic cancellation.
             self._origin = features.mean(0)
             self._sum = torch.zeros_like(self._origin)
             self._products = torch.outer(self._sum, self._sum)
@@ -43,13 +45,13 @@ class RunningMoments:
 
 
 def _root(eigenvalues: Tensor) -> Tensor:
-    """Rounding noise in the null space would add up under the root, so it counts as the zero it is."""
+    """The square roots of eigenvalues. Those at rounding level count as zero, since their roots would add up."""
     floor = eigenvalues.max() * torch.finfo(torch.float64).eps * 8
     return torch.where(eigenvalues > floor, eigenvalues, 0).sqrt()
 
 
 def frechet_distance(first: Gaussian, second: Gaussian) -> float:
-    """The squared distance, as FID has it. Symmetric eigenvalues keep it real however few the samples.
+    """The squared Fréchet distance, as in FID. It uses symmetric eigenvalues, so it is real however few the samples.
 
     Args:
         first: Of one set, as `Gaussian.fit` gives it.

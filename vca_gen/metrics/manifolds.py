@@ -13,7 +13,7 @@ _ROWS = 1024
 
 
 def _squared_distances(rows: Tensor, columns: Tensor, label: str) -> Iterator[Tensor]:
-    """A strip of rows at a time: the whole table for 50,000 samples would take 10 GB."""
+    """Yields the squared distances a strip of rows at a time, since the whole table for 50,000 samples takes 10 GB."""
     lengths = torch.linalg.vector_norm(columns, dim=1).square()
     for strip in Progress(rows.split(_ROWS), desc=label, delay=2, leave=False):
         yield torch.addmm(lengths, strip, columns.T, alpha=-2).add_(strip.square().sum(1, keepdim=True)).clamp_(min=0)

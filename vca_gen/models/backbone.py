@@ -114,8 +114,10 @@ class Backbone(Network):
 
     @torch.no_grad()
     def initialise(self, seed: int, keep: Collection[Tensor] = ()) -> None:
-        """The original's scheme, for all but the parameters in `keep`. Each layer draws by its name, so models that
-        differ in a mixer share all the rest."""
+        """Initialises the weights as the original DiT does, except the parameters in `keep`.
+
+        Each layer is seeded by its name, so models that differ only in a mixer share all their other weights.
+        """
         kept = set(map(id, keep))
         for name, layer in self.named_modules():
             if not (isinstance(layer, nn.Linear | nn.Embedding) or layer is self.x_embedder.proj):
@@ -133,7 +135,7 @@ class Backbone(Network):
                 bias.zero_()
 
     def compile_blocks(self) -> None:
-        """In place, so that parameter names stay as they are and equal blocks share one compilation."""
+        """Compiles each block in place, so that parameter names stay and equal blocks share one compilation."""
         for block in (*self.blocks, self.final_layer):
             block.compile(dynamic=False)
 

@@ -17,7 +17,7 @@ _PLAIN = BlockOptions()
 
 
 def gelu(x: Tensor) -> Tensor:
-    """The tanh form. Compiled, it is written with the equal sigmoid, which costs a fraction of a tanh."""
+    """GELU's tanh approximation. When compiled it uses the equivalent sigmoid, which costs a fraction of a tanh."""
     if not torch.compiler.is_compiling():
         return F.gelu(x, approximate="tanh")
     wide = at_least_fp32(x)
@@ -25,6 +25,8 @@ def gelu(x: Tensor) -> Tensor:
 
 
 class MLP(nn.Module):
+    """The block's feed-forward network: two linear layers around a GELU, with a hidden size of 4 x width."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.fc1 = nn.Linear(width, 4 * width)
@@ -35,7 +37,7 @@ class MLP(nn.Module):
 
 
 class SwiGLU(nn.Module):
-    """With LightningDiT's names and size."""
+    """The SwiGLU feed-forward network, with LightningDiT's parameter names and hidden size."""
 
     def __init__(self, width: int) -> None:
         super().__init__()
@@ -48,7 +50,7 @@ class SwiGLU(nn.Module):
 
 
 def _norm(width: int, options: BlockOptions) -> RMSNorm | None:
-    """The layer norm has no parameters, and so needs no module."""
+    """An `RMSNorm`, or None for the layer norm, which has no parameters and so needs no module."""
     return RMSNorm(width) if options.norm == "rms" else None
 
 
@@ -59,6 +61,8 @@ def _modulated(stream: Tensor, norm: RMSNorm | None, shift: Tensor, scale: Tenso
 
 
 class Block(HasKernels):
+    """An adaLN-Zero transformer block: a token mixer and an MLP, each modulated and gated by the condition."""
+
     kernel_name, tile_choices = "adaLN", tuple(ADALN_TILES)
 
     def __init__(
@@ -77,7 +81,7 @@ class Block(HasKernels):
         return f"the kernel needs a width that {WIDTH_MULTIPLE} divides" if self.width % WIDTH_MULTIPLE else None
 
     def _with_gains(self, modulation: Tensor) -> Tensor:
-        """The kernel has no gain, so the RMS norms' gains go into the two scales."""
+        """The modulation with the RMS norms' gains folded into its two scales, since the kernel has no gain."""
         if self.norm1 is None or self.norm2 is None:
             return modulation
         parts = list(modulation.chunk(6, dim=1))
@@ -88,7 +92,10 @@ class Block(HasKernels):
     def forward(
         self, stream: Tensor, condition: Tensor, grid: tuple[int, int], positions: Tensor | None = None
     ) -> Tensor:
-        """`positions` are the tokens' rows and columns, where a route has taken them from a larger grid."""
+        """Updates the (batch, tokens, width) stream under a (batch, width) condition.
+
+        `positions` holds the tokens' rows and columns, where a route has taken them from a larger grid.
+        """
         modulation = self.adaLN_modulation(condition)
         place = (
             (grid, grid_positions(grid, stream.device) if positions is None else positions) if self.rope else (grid,)
@@ -106,6 +113,8 @@ class Block(HasKernels):
 
 
 class FinalLayer(nn.Module):
+    """The output layer: an adaLN-modulated norm, and a linear map from each token to its patch's values."""
+
     def __init__(self, width: int, outputs: int, options: BlockOptions = _PLAIN) -> None:
         super().__init__()
         self.linear = nn.Linear(width, outputs)

@@ -34,6 +34,8 @@ def shape_of(name: str) -> dict[str, Any]:
 
 
 class BlockOptions(Settings):
+    """The choices within a transformer block: its norm, its MLP, rotary positions and the query-key norm."""
+
     norm: Literal["layer", "rms"] = "layer"
     """rms has a learned gain."""
     mlp: Literal["gelu", "swiglu"] = "gelu"
@@ -60,6 +62,8 @@ def model_changes(options: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class ModelConfig(BlockOptions):
+    """Everything that fixes a model's architecture and the shapes of its input and output."""
+
     family: Family
     depth: int = Field(gt=0, le=1024)
     width: int = Field(gt=0, le=16_384)
@@ -137,18 +141,20 @@ class ModelConfig(BlockOptions):
 
     @property
     def output_channels(self) -> int:
-        """SiT has the second set of channels only for the sake of the original's files, and drops it."""
+        """The channels that the model returns. SiT drops the second set, kept only to match the original's files."""
         return self.head_channels if self.family == "DiT" else self.in_channels
 
     @property
     def routed_blocks(self) -> range:
-        """Those that a route shortens: all but two at each end, or one in a shallow model. An early head needs
-        every token, so a route that would pass it starts after it."""
+        """The indices of the blocks that see only a route's tokens: all but two at each end, or one in a shallow model.
+
+        An early head needs every token, so a route that would pass it starts after it.
+        """
         ends, head = 2 if self.depth >= 8 else 1, self.early_head or 0
         return range(head if ends < head < self.depth - ends else ends, self.depth - ends)
 
     def options(self) -> dict[str, Any]:
-        """As --model-options would give this shape."""
+        """This model's shape, as the values of --model-options."""
         return {name: getattr(self, "num_heads" if name == "heads" else name) for name in ModelOptions.model_fields}
 
     def parts(self) -> list[str]:

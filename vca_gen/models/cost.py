@@ -16,7 +16,7 @@ def parameter_count(module: nn.Module) -> int:
 
 
 def multiply_adds(config: ModelConfig) -> int:
-    """Of the matrix products and convolutions in one image's forward pass. A mixer may state its own count."""
+    """The multiply-adds of matrix products and convolutions in one image's forward pass. A mixer may state its own."""
     with torch.device("meta"):
         model = build_network(config)
         tokens = torch.empty(1, math.prod(config.grid), config.width)

@@ -1,4 +1,4 @@
-"""Tells the weights that a mixer set by hand from those that PyTorch gave it, so that initialisation spares them."""
+"""Tells weights that a mixer set itself from PyTorch's defaults, so that initialisation leaves the former alone."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,9 +15,9 @@ def _signature(parameter: Tensor) -> tuple[float, float]:
 
 @contextmanager
 def watching_defaults() -> Iterator[Callable[[nn.Module], list[Tensor]]]:
-    """Yields a function that lists the parameters of a model built in here which no longer hold their first values.
+    """Yields a function that lists the parameters changed since PyTorch initialised them, for a model built inside.
 
-    Only the values can tell: a write through `.data`, the usual way to set a bias, leaves no other trace.
+    It compares values, since a write through `.data`, the usual way to set a bias, leaves no other trace.
     """
     first_values: set[tuple[float, float]] = set()
     originals = [kind.reset_parameters for kind in _WATCHED]

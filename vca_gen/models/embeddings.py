@@ -10,7 +10,7 @@ TIME_FEATURES = 256
 
 
 def position_table(grid: tuple[int, int], width: int) -> Tensor:
-    """(1, tokens, width), in four quarters: sin(column), cos(column), sin(row), cos(row)."""
+    """The fixed position embedding, (1, tokens, width), in quarters: sin(column), cos(column), sin(row), cos(row)."""
     frequencies = 10000.0 ** -(torch.arange(width // 4, dtype=torch.float64) / (width // 4))
     rows, columns = torch.meshgrid(torch.arange(grid[0]), torch.arange(grid[1]), indexing="ij")
     angles = [position.reshape(-1, 1) * frequencies for position in (columns, rows)]
@@ -18,6 +18,8 @@ def position_table(grid: tuple[int, int], width: int) -> Tensor:
 
 
 class PatchEmbedding(nn.Module):
+    """Projects the patches of (batch, channels, height, width) images to (batch, tokens, width)."""
+
     def __init__(self, channels: int, width: int, patch_size: int) -> None:
         super().__init__()
         self.patch_size = patch_size
@@ -30,6 +32,8 @@ class PatchEmbedding(nn.Module):
 
 
 class TimeEmbedding(nn.Module):
+    """Embeds (batch,) times as (batch, width), by sinusoidal features and an MLP."""
+
     def __init__(self, width: int, frequency_shift: int) -> None:
         super().__init__()
         self.frequency_shift = frequency_shift
@@ -43,6 +47,8 @@ class TimeEmbedding(nn.Module):
 
 
 class LabelEmbedding(nn.Module):
+    """Embeds (batch,) class labels as (batch, width)."""
+
     def __init__(self, rows: int, width: int) -> None:
         super().__init__()
         self.embedding_table = nn.Embedding(rows, width)

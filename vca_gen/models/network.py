@@ -1,4 +1,4 @@
-"""What every backbone is to the rest of the package, and the registry of backbones."""
+"""The interface of a backbone, and the registry of backbones."""
 
 import inspect
 from collections.abc import Callable
@@ -23,7 +23,7 @@ CONFIG_KEY = "vca_gen"
 
 @dataclass(frozen=True)
 class BackboneSite:
-    """What a backbone must take and give."""
+    """The input and output shapes that a backbone is built for."""
 
     shape: tuple[int, int, int]
     """The channels, height and width of one example."""
@@ -77,7 +77,7 @@ class Network(nn.Module):
     def _through(self, part: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
         """Calls a part of the model, to be computed again in the backward pass under activation checkpointing."""
         if self.activation_checkpointing and torch.is_grad_enabled():
-            draws = self.config.backbone != TRANSFORMER  # Ours draws nothing, and a plugin's may have dropout.
+            draws = self.config.backbone != TRANSFORMER  # Ours uses no randomness, and a plugin's may have dropout.
             return checkpoint(part, *inputs, use_reentrant=False, preserve_rng_state=draws, **named)
         return part(*inputs, **named)
 

@@ -37,7 +37,7 @@ def _sizes(stream: Tensor, gate: Tensor | None, scale: Tensor | None, tiles: str
 
 
 def _like(stream: Tensor, source: Tensor | None, dtype: torch.dtype | None = None) -> Tensor:
-    """A custom op cannot return None, so the output of an absent half is empty."""
+    """An output buffer in the stream's shape. It is empty if `source` is None, as a custom op cannot return None."""
     return stream.new_empty(0) if source is None else stream.new_empty(stream.shape, dtype=dtype or source.dtype)
 
 
@@ -92,7 +92,10 @@ adaln_backward.register_fake(_backward_outputs)
 
 
 class _FusedAdaLN(torch.autograd.Function):
-    """A Function, as a custom op may not hand its input back, and the stream's two gradients are summed in-kernel."""
+    """Autograd for the fused adaLN kernels.
+
+    It is a Function because a custom op may not return its input, and the kernel sums the stream's two gradients.
+    """
 
     @staticmethod
     def forward(
@@ -122,6 +125,10 @@ def fused_adaln(
     stream: Tensor, update: Tensor | None, gate: Tensor | None, shift: Tensor | None, scale: Tensor | None,
     tiles: str | None = None, centred: bool = True,
 ) -> tuple[Tensor, Tensor]:  # fmt: skip
-    """Gate, shift and scale must be slices of one tensor, as a block's modulation layer gives them."""
+    """Adds gate * update to the (batch, tokens, width) stream, and returns it with its normed, modulated copy.
+
+    Gate, shift and scale are (batch, width), and must be slices of one tensor, as a block's modulation layer gives
+    them.
+    """
     update = None if update is None else update.contiguous()
     return _FusedAdaLN.apply(stream.contiguous(), update, gate, shift, scale, tiles or _DEFAULT_TILES, centred)

@@ -43,7 +43,7 @@ class HasKernels(nn.Module):
     tile_choices: tuple[str, ...] = ("default",)
     """The ways to launch the kernel, for the self-check to time."""
     tiles: str | None = None
-    """The one that the self-check chose. Until it has, `auto` takes the plain path and `triton` the first."""
+    """The self-check's choice of tiles. While None, `auto` takes the plain path and `triton` the first choice."""
 
     def why_not_covered(self) -> str | None:
         """Why the kernels do not cover this module's options, or None."""

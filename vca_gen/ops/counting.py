@@ -5,7 +5,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 
 def traced_multiply_adds(module: nn.Module, *inputs: object) -> int:
-    """Of its matrix products and convolutions."""
+    """The multiply-adds of the matrix products and convolutions in one call of the module."""
     with FlopCounterMode(display=False) as counter:
         module(*inputs)
     return counter.get_total_flops() // 2

@@ -13,13 +13,13 @@ from vca_gen.ops.norms import at_least_fp32
 
 
 def _shifted(image: Tensor) -> list[Tensor]:
-    """What lies under each tap, of (batch, height, width, channels)."""
+    """The nine shifted views of a zero-padded (batch, height, width, channels) image, one for each tap."""
     padded, (height, width) = F.pad(at_least_fp32(image), (0, 0, 1, 1, 1, 1)), image.shape[1:3]
     return [padded[:, y : y + height, x : x + width] for y in range(3) for x in range(3)]
 
 
 class _ShiftedSums(torch.autograd.Function):
-    """The backward pass is written out because autograd's would pad nine gradients and add them up."""
+    """The depthwise convolution, with an explicit backward pass, since autograd's would pad and add nine gradients."""
 
     @staticmethod
     def forward(ctx: Any, image: Tensor, taps: Tensor, bias: Tensor) -> Tensor:

@@ -40,6 +40,8 @@ def _(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 class _Linear(torch.autograd.Function):
+    """A linear layer's forward and backward pass through oneDNN, on (count, inputs) rows."""
+
     @staticmethod
     def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(rows, weight)
@@ -60,6 +62,8 @@ class _Linear(torch.autograd.Function):
 
 
 class OneDnnLinear(nn.Linear):
+    """An `nn.Linear` that runs through oneDNN where it can, and otherwise through `F.linear`."""
+
     def forward(self, inputs: Tensor) -> Tensor:
         rows = inputs.reshape(-1, self.in_features)
         if in_forward_mode() or torch.is_autocast_enabled("cpu") or why_no_onednn(rows.device, rows.dtype, len(rows)):

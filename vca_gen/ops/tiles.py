@@ -8,9 +8,13 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class VCATiles:
+    """One launch configuration of the VCA kernels."""
+
     joined: bool
-    """Run as many phases in one launch as may be. That moves the least memory, but a light phase then keeps only as
-    many programs on a multiprocessor as the heaviest one does."""
+    """Run as many phases as possible in one launch.
+
+    That moves the least memory, but limits a light phase to the occupancy of the heaviest one.
+    """
     cell_block: int = 32
     """Tokens at a time in the backward phases that have cells as rows."""
     tap_block: int = 8
@@ -19,6 +23,8 @@ class VCATiles:
 
 @dataclass(frozen=True)
 class AdaLNTiles:
+    """One launch configuration of the adaLN kernels."""
+
     block: int
     """Tokens at a time."""
     warps: int

@@ -77,9 +77,11 @@ def fused_vca(
     qkv: Tensor, embedding: Tensor, lams: Tensor, gains: Tensor, local: tuple[Tensor, Tensor] | None,
     heads: int, grid: tuple[int, ...], pool: tuple[int, ...], scale: float, joint: bool, tiles: str | None = None,
 ) -> Tensor:  # fmt: skip
-    """`lams` (2,) and `gains` (2, head size) hold both stages'; `local` is the convolution's weight and bias.
+    """VCA by the Triton kernels, from packed qkv (batch, tokens, 3 x width) to (batch, tokens, width).
 
-    An `embedding` with a batch axis is the contrast tokens themselves, and the kernels then pool nothing.
+    `lams` (2,) and `gains` (2, head size) hold the two stages' values, and `local` is the convolution's weight and
+    bias. `embedding` is (2, cells, width). With a batch axis it is the contrast tokens themselves, and the kernels pool
+    nothing.
     """
     taps = None if local is None else torch.cat([local[0].flatten(1).T, local[1][None]]).float().contiguous()
     parameters = (tensor.float().contiguous() for tensor in (embedding, lams, gains))

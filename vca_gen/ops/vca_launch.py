@@ -24,6 +24,8 @@ def _widest_window(source: int, target: int) -> int:
 
 @dataclass(frozen=True)
 class Problem:
+    """One VCA call's input and sizes, from which the kernels' buffers and launch grids follow."""
+
     qkv: Tensor
     heads: int
     grid: list[int]
@@ -102,7 +104,7 @@ def _sum_chunks(shares: Tensor) -> Tensor:
 def backward(
     problem: Problem, saved: list[Tensor], dout: Tensor, lams: Tensor, gains: Tensor, taps: Tensor | None, pooled: bool
 ) -> list[Tensor]:
-    """The gradient of qkv, and then each image's share of the embedding's, each stage's and the taps'."""
+    """The gradient of qkv, then each image's share of the gradients of the embedding, the two stages and the taps."""
     heads, cells, width, chunks, tiles = problem.heads, problem.cells, problem.width, problem.chunks, problem.tiles
     dqkv = torch.empty_like(problem.qkv)
     dcontrast, dsummary = problem.new(chunks, 2, cells, width), problem.new(chunks, cells, width)
@@ -116,7 +118,7 @@ def backward(
         )
     )
     span_y, span_x = map(_widest_window, problem.pool, problem.grid)
-    # A head with a tail leaves no registers for a wider block.
+    # A head size that is not a power of two leaves no registers for a wider block.
     cell_block = tiles.cell_block if (width // heads).bit_count() == 1 else min(32, tiles.cell_block)
     sizes = {"SPAN_Y": span_y, "SPAN_X": span_x, "CELL_BLOCK": cell_block, "TAP_BLOCK": tiles.tap_block}
 

@@ -1,4 +1,4 @@
-"""What a weight file says about itself, so that no model flag is ever typed twice."""
+"""The description that is stored with a model's weights, so that no model flag is ever typed twice."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -24,17 +24,19 @@ WeightsKind = Literal["ema", "raw"]
 
 
 class ModelCard(Settings):
+    """The description saved with a model's weights: its architecture, VAE, classes, training and sampling defaults."""
+
     model: ModelConfig
     flow: FlowConfig = FlowConfig()
     vae: str
     vae_encoder: str | None = None
     """The fingerprint of the encoder whose latents the model learned."""
     scaling: Scaling | None = None
-    """Of the latents, where it is not the VAE's scalar factors."""
+    """The latents' per-channel scaling, or None where it is the VAE's scalar factors."""
     image_size: ImageSide
     class_names: list[str]
     named_classes: bool = True
-    """False where we made the names up, so that only their order means anything."""
+    """False where the class names are placeholders, so that only their order means anything."""
     step: int | None = None
     ema_initial_share: float = 0.0
     """How much of the EMA is still the random initial weights."""
@@ -72,6 +74,8 @@ class ModelCard(Settings):
 
 @dataclass(frozen=True)
 class LoadedWeights:
+    """A weight file's tensors and model card, from which `build` makes the model."""
+
     card: ModelCard
     tensors: dict[str, Tensor]
     path: Path

@@ -18,7 +18,7 @@ from vca_gen.weights.native import EXPORT_FILE, read_header, write_weights
 
 
 def _vae_files(folder: Path) -> list[Path]:
-    """Where there are safetensors, the pickled twins are never loaded."""
+    """A VAE folder's config and weight files. Pickles beside safetensors are left out, as they are never loaded."""
     weights = list(folder.glob("diffusion_pytorch_model*.safetensors*")) or folder.glob("diffusion_pytorch_model*")
     return [*folder.glob("config.json"), *weights]
 
@@ -40,7 +40,10 @@ def _copy_vae(source: Path, target: Path, replaces_own: bool) -> None:
 
 
 def export_weights(out: Path, card: ModelCard, tensors: Mapping[str, Tensor], kind: WeightsKind) -> Path:
-    """To a .safetensors file, or else to a folder, which also takes along a VAE that came from a local folder."""
+    """Writes an export and returns its weight file's path.
+
+    `out` is a .safetensors file or a folder. A folder also gets a copy of a VAE that came from a local folder.
+    """
     path = out if out.suffix == ".safetensors" else out / EXPORT_FILE
     check_output(path, "--out")
     header = None

@@ -1,4 +1,4 @@
-"""Follows what LightningDiT's and REPA's own settings say of a model, or refuses the setting by its name."""
+"""Translates LightningDiT's and REPA's settings to vca-gen's, and refuses by name any that it cannot follow."""
 
 import re
 from collections.abc import Collection, Mapping
@@ -35,7 +35,7 @@ def read_settings_file(path: Path) -> dict[str, Any]:
 
 
 def refuse_unknown(flags: Mapping[str, Any], path: Path, ignored: Collection[str]) -> None:
-    """`flags` holds the config's sections, as well as their keys."""
+    """Raises for a setting that may change the images and is not supported. `flags` has the sections and their keys."""
     for name in (*_KNOWN_KEYS, "data", "vae", "transport"):
         section = flags.get(name)
         for key, value in section.items() if isinstance(section, Mapping) else ():
@@ -62,7 +62,7 @@ def check_block(flags: Mapping[str, Any], model: ModelConfig, path: Path) -> Non
 
 
 def sampling_of(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """LightningDiT's way of sampling, under our names."""
+    """LightningDiT's sampling settings, translated to vca-gen's names."""
     theirs = flags["sample"] if isinstance(flags.get("sample"), Mapping) else {}
     ours: dict[str, Any] = {name: float(theirs[name]) for name in ("atol", "rtol", "cfg_scale") if theirs.get(name)}
     is_sde, method = str(theirs.get("mode")).lower() == "sde", str(theirs.get("sampling_method") or "").lower()
@@ -73,7 +73,7 @@ def sampling_of(flags: Mapping[str, Any]) -> dict[str, Any]:
     if points := theirs.get("num_sampling_steps"):
         ours["num_sampling_steps"] = int(points) if is_sde else max(1, int(points) - 1)  # Its ODE counts both ends.
     if "cfg_scale" in ours:
-        ours["cfg_channels"] = "3"  # Its scales are tuned for guiding only these.
+        ours["cfg_channels"] = "3"  # LightningDiT's scales are tuned for guiding only the first three channels.
     if start := theirs.get("cfg_interval_start"):
         ours["guidance_interval"] = [0.0, 1 - float(start)]
     if shift := theirs.get("timestep_shift"):

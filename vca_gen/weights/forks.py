@@ -31,7 +31,7 @@ def is_lightning(tensors: Mapping[str, Tensor], flags: Mapping[str, Any]) -> boo
 
 
 def repa_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """In our words. Its cosine path, run our way, is SiT's GVP."""
+    """REPA's training flags, translated to vca-gen's. Its cosine path, with time reversed, is SiT's GVP."""
     if flags.get("prediction", "v") not in ("v", "velocity"):
         raise UserError(f"REPA's prediction '{flags['prediction']}' is not supported. Only v is.")
     path = str(flags.get("path_type", "linear")).lower()
@@ -40,8 +40,11 @@ def repa_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def from_repa(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """REPA's time runs from the data to the noise, so our velocity is -f(x, 1 - t). Both changes fold into the weights:
-    the sine and cosine of w (1 - t) are a fixed mix of those of w t."""
+    """Converts REPA's tensors to SiT's names and direction of time.
+
+    REPA's time runs from data to noise, so our velocity is -f(x, 1 - t). Both changes fold into the weights: the sine
+    and cosine of w (1 - t) are a fixed mix of those of w t.
+    """
     early = block_count(tensors)
     ours = {}
     for name, tensor in tensors.items():
@@ -65,7 +68,7 @@ def from_repa(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
 
 
 def block_options(tensors: dict[str, Tensor]) -> dict[str, Any]:
-    """LightningDiT's, by their traces. Its rotary tables are constants, and are taken out of `tensors`."""
+    """LightningDiT's block options, inferred from tensor names. Removes the constant rotary tables from `tensors`."""
     tables = [tensors.pop(name) for name in list(tensors) if name.startswith("feat_rope.")]
     return {
         "norm": "rms" if "blocks.0.norm1.weight" in tensors else "layer",
@@ -76,7 +79,7 @@ def block_options(tensors: dict[str, Tensor]) -> dict[str, Any]:
 
 
 def add_zero_shifts(tensors: dict[str, Tensor]) -> None:
-    """Under LightningDiT's wo_shift a block has only scales and gates. With shifts of zero it is our block."""
+    """Inserts zero shifts, in place, into LightningDiT's wo_shift blocks, which have only scales and gates."""
     for name in [name for name in tensors if re.fullmatch(r"blocks\.\d+\.adaLN_modulation\.1\.weight", name)]:
         if tensors[name].ndim == 2 and len(tensors[name]) == 4 * tensors[name].shape[1]:
             for each in {name, name.replace("weight", "bias")} & tensors.keys():
@@ -86,7 +89,7 @@ def add_zero_shifts(tensors: dict[str, Tensor]) -> None:
 
 
 def take_batch_norm(tensors: dict[str, Tensor], path: Path) -> Scaling | None:
-    """REPA-E normalises its latents by a batch norm, whose running statistics are taken out of `tensors`."""
+    """The latents' scaling from REPA-E's batch norm, whose running statistics it removes from `tensors`, or None."""
     if not {"bn.running_mean", "bn.running_var"} <= tensors.keys():
         return None
     mean, variance = tensors.pop("bn.running_mean"), tensors.pop("bn.running_var")

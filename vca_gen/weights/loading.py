@@ -34,14 +34,14 @@ _ONLY_FOR_OTHER_TOOLS = ["attention_options", "model_options", "source_config", 
 
 
 class LoadConfig(PluginConfig, FlowConfig):
-    """Our own files need none of this. A value that contradicts the file is an error."""
+    """The settings for loading weights. Our own files need none, and a value that contradicts the file is an error."""
 
     weights: WeightsKind = "ema"
     """The averaged weights, or those of the last step."""
     ema_width: EmaWidth | None = None
     """For a run with --posthoc-ema: make an average of this width, as a share of the run, such as 0.07."""
     family: Family | None = None
-    """For an original file that cannot tell."""
+    """DiT or SiT, for an original file that does not say which."""
     num_heads: PositiveInt | None = None
     """For an original file of an unusual width."""
     attention: MixerPattern | None = None
@@ -82,7 +82,7 @@ def _from_hub(name: str) -> Path:
 
 
 def run_checkpoints(folder: Path) -> list[Path]:
-    """Of our run folder or the original's, or of the checkpoints folder inside either."""
+    """The checkpoints, oldest first, of our run folder or the original's, or of the checkpoints folder in either."""
     places = [(at, ending) for at in (folder / "checkpoints", folder) for ending in ("safetensors", "pt")]
     return next(filter(None, (checkpoints_in(*place) for place in places)), [])
 

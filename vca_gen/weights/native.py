@@ -30,7 +30,10 @@ def write_weights(
     training: dict[str, Any] | None = None,
     companions: Mapping[str, str] | None = None,
 ) -> None:
-    """`companions` holds the SHA-256 of files that belong with this one, by their paths from its folder."""
+    """Writes groups of tensors and the model card to one safetensors file, with checksums.
+
+    `companions` holds the SHA-256 of files that belong with this one, by their paths from its folder.
+    """
     copies = {
         group: {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
         for group, tensors in groups.items()
@@ -55,9 +58,12 @@ def is_native(path: Path) -> bool:
 
 
 def _first_version_is_whole(layout: dict[str, tuple[str, list[int]]], header: dict[str, Any]) -> bool:
-    """Its checksums leave out the tensors' names and shapes. In a checkpoint, each group's can be held to the rest."""
+    """Whether the tensors' names and shapes agree across the groups of a version 1 checkpoint.
+
+    That version's checksums leave out names and shapes.
+    """
     if not header["training"]:
-        return True  # Building the model checks an export's.
+        return True  # An export has one group, which is checked when the model is built.
     raw = {name.removeprefix("raw."): entry for name, entry in layout.items() if name.startswith("raw.")}
     expected = {f"{group}.{name}": entry for name, entry in raw.items() for group in ("raw", "ema")}
     for name in (name for name in raw if any(f"optimizer.{name}.{part}" in layout for part in ("step", "exp_avg"))):
@@ -79,7 +85,7 @@ def read_header(path: Path) -> dict[str, Any]:
     if header["format_version"] == 1:
         if not _first_version_is_whole(layout, header):
             raise DamagedFile(f"{path} is damaged: the names or shapes of its tensors do not agree.")
-        # Folders sorted as text never give 9 and then 10, so such names were made up.
+        # Folder names sorted as text never put 10 after 9, so such names are placeholders.
         names = header["card"]["class_names"]
         header["card"]["named_classes"] = len(names) <= 10 or names != [str(index) for index in range(len(names))]
     return header
@@ -97,7 +103,7 @@ def read_group(path: Path, header: dict[str, Any], group: str) -> dict[str, Tens
 def read_native(path: Path, kind: WeightsKind) -> LoadedWeights:
     header = read_header(path)
     if kind not in header["crc32"]:
-        # An export holds one set, which is the default whichever it is.
+        # An export holds one set of weights, so the default, ema, falls back to raw.
         if kind == "raw":
             raise UserError(f"{path} holds only the EMA weights. Use a training checkpoint for --weights raw.")
         kind = "raw"
@@ -115,7 +121,7 @@ def step_of(checkpoint: Path) -> int:
 
 
 def checkpoints_in(folder: Path, ending: str = "safetensors") -> list[Path]:
-    """Oldest first."""
+    """The folder's checkpoint files, oldest first."""
     found = [path for path in folder.glob(f"*.{ending}") if re.fullmatch(rf"\d+(\.rolling)?\.{ending}", path.name)]
     return sorted(found, key=step_of)
 

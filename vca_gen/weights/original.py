@@ -40,7 +40,10 @@ _DEEPEST_NESTING = 4
 
 
 def foreign_card(model: ModelConfig, **known: Any) -> ModelCard:
-    """Fills in what such files leave out: one or three channels are pixels, and any other count the SD VAE's."""
+    """A model card for another tool's file, with what `known` leaves out filled in.
+
+    One or three channels are taken for pixels, and any other count for the SD VAE's latents.
+    """
     vae, stride = usual_vae(model.in_channels)
     assumed = {
         "vae": vae,
@@ -52,7 +55,7 @@ def foreign_card(model: ModelConfig, **known: Any) -> ModelCard:
 
 
 def guesses_beside(known: Mapping[str, Any]) -> frozenset[str]:
-    """What `foreign_card` had to assume."""
+    """The fields that `foreign_card` had to assume, given `known`."""
     return frozenset({"vae", "image_size"} - known.keys())
 
 
@@ -65,7 +68,7 @@ def _flattened(content: Any, path: tuple[str, ...] = (), depth: int = 0) -> Iter
 
 
 def _chosen_weights(content: Any, kind: WeightsKind, path: Path) -> tuple[dict[str, Tensor], WeightsKind]:
-    """Finds each model in the file by its tensors, whatever it is kept under, and takes the one of that kind."""
+    """The file's EMA or raw state_dict, and which kind it is. Models are found by tensor names, under any key."""
     tensors = dict(_flattened(content))
     places = [name.removesuffix(_PATCHES) for name in tensors if f".{name}".endswith(f".{_PATCHES}")]
     if not places:
@@ -118,7 +121,7 @@ def _family(path: Path, flags: dict[str, Any], asked: Family | None, learn_sigma
 
 
 def _attention(tensors: dict[str, Tensor], path: Path, known: dict[str, Any]) -> dict[str, Any]:
-    """The names of the tensors tell only softmax attention from VCA, so the user's word comes first."""
+    """The mixer and its options. Tensor names tell only softmax attention from VCA, so the user's --attention wins."""
     told = known.get("told_attention")
     found = (
         {"attention": told, "attention_options": {}}
@@ -169,7 +172,10 @@ def _shape(tensors: dict[str, Tensor], path: Path, known: dict[str, Any]) -> dic
 def read_original(
     path: Path, kind: WeightsKind, family: Family | None, num_heads: int | None, told: Mapping[str, Any] | None = None
 ) -> LoadedWeights:
-    """`told` holds what else the user said of the file: `model`, `num_classes`, `image_size` or the attention."""
+    """Loads a file of the original scripts or a fork.
+
+    `told` holds what else the user said of the file: `model`, `num_classes`, `image_size` or the attention.
+    """
     content = read_foreign_file(path)
     content = content if isinstance(content, Mapping) else {}
     tensors, kind = _chosen_weights(content, kind, path)
@@ -204,7 +210,7 @@ def read_original(
     shape = recorded_config(content) or _shape(tensors, path, known)
     shape["rope"] = shape.get("rope") or bool(
         flags.get("use_rope")
-    )  # Its tables are constants, which need not be saved.
+    )  # The rotary tables are constants, so a file may lack them.
     try:
         family_found = shape.get("family") or (
             "SiT" if lightning else _family(path, flags, family, shape["learn_sigma"])
@@ -225,6 +231,6 @@ def read_original(
     except UserError as error:
         raise UserError(f"{path} describes no model that can be opened: {error}") from None
     check_block(flags, model, path)
-    # It is a constant, which some forks do not save.
+    # The position table is a constant, which some forks do not save.
     tensors.setdefault("pos_embed", position_table(model.grid, model.width))
     return LoadedWeights(card, tensors, path, kind, guesses_beside(facts))

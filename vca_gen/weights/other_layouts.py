@@ -48,7 +48,7 @@ def _check(card: ModelCard, out: Path, layout: str, own_reasons: dict[str, bool]
 
 
 def export_original(out: Path, card: ModelCard, model: Backbone) -> Path:
-    """A bare state_dict, which is what the original samplers take as --ckpt."""
+    """Writes a bare state_dict, which is what the original samplers take as --ckpt."""
     imported = card.model.time_frequency_shift != 0 or card.model.mlp_norm_eps != NORM_EPS
     _check(
         card, out, "original", {"diffusers' time features": imported, "data prediction": card.flow.prediction == "data"}

@@ -25,8 +25,11 @@ def recorded_config(content: Any, depth: int = 0) -> dict[str, Any] | None:
 
 
 def attention_by_names(tensors: Mapping[str, Tensor], path: Path, from_training: bool = False) -> dict[str, Any]:
-    """Softmax attention or VCA, with the options that leave a trace in the tensors. Several rivals have softmax
-    attention's tensors, so it is certain only in a file `from_training` with the original scripts."""
+    """Infers softmax attention or VCA from the tensors, with the options that the tensors reveal.
+
+    Several other mixers have the same tensors as softmax attention, so that answer is certain only for a file from the
+    original training scripts (`from_training`).
+    """
     local = "blocks.0.attn.local.weight" in tensors
     if (embedding := tensors.get("blocks.0.attn.embedding")) is None or embedding.ndim != 3:
         if not from_training:

@@ -15,7 +15,7 @@ from vca_gen.weights.card import ModelCard
 from vca_gen.weights.native import checkpoints_in, read_group, read_header, step_of, write_weights
 
 SNAPSHOTS = "ema-snapshots"
-# The groups that a checkpoint and a snapshot hold them under.
+# The two tracked averages' widths, by the name of their tensor group in checkpoints and snapshots.
 TRACKED_WIDTHS = {"ema_narrow": 0.05, "ema_wide": 0.10}
 
 
@@ -25,7 +25,7 @@ def exponent_of(width: float) -> float:
 
 
 def decay_at(exponent: float, step: int) -> float:
-    """For step 0 onward."""
+    """The EMA decay of the power-function average with that exponent, at a step counted from 0."""
     return (1 - 1 / (step + 1)) ** (exponent + 1)
 
 
@@ -36,14 +36,14 @@ def _overlap(first: tuple[int, float], second: tuple[int, float]) -> float:
 
 
 def mixture(profiles: list[tuple[int, float]], wanted: tuple[int, float]) -> np.ndarray:
-    """The shares of the profiles that come nearest to the wanted one."""
+    """The weights, summing to 1, of the mix of `profiles` that best approximates the wanted one."""
     products = np.array([[_overlap(row, column) for column in profiles] for row in profiles])
     shares = np.linalg.solve(products, np.array([_overlap(row, wanted) for row in profiles]))
     return shares / shares.sum()
 
 
 def write_snapshot(run: Path, card: ModelCard, state: dict[str, dict[str, Tensor]]) -> None:
-    """In fp16, since a run keeps some sixty of them."""
+    """Saves the two tracked averages, in fp16, since a run keeps some sixty snapshots."""
     halved = {
         group: {name: each.half() if each.is_floating_point() else each for name, each in state[group].items()}
         for group in TRACKED_WIDTHS
@@ -52,7 +52,7 @@ def write_snapshot(run: Path, card: ModelCard, state: dict[str, dict[str, Tensor
 
 
 def averaged_at(checkpoint: Path, width: float) -> dict[str, Tensor]:
-    """From a checkpoint's two tracked averages, and the snapshots that its run took before it."""
+    """The EMA weights of that width, mixed from a checkpoint's two tracked averages and its run's earlier snapshots."""
     header = read_header(checkpoint)
     if not header["training"] or not TRACKED_WIDTHS.keys() <= header["crc32"].keys():
         raise UserError(f"--ema-width needs a checkpoint of a run with --posthoc-ema, and {checkpoint} is not one.")

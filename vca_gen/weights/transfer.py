@@ -15,7 +15,7 @@ _LEAST_KEPT = 0.1
 
 
 def _label_rows(source: ModelCard, class_names: list[str], named: bool) -> dict[int, int]:
-    """For each new row that has one, the old row of the same class. The row for no class is the last."""
+    """Maps rows of the new label table to the old rows of the same class. The last row is for no class."""
     rows = match_classes(class_names, named, source.class_names, source.named_classes)
     return rows | ({len(class_names): len(source.class_names)} if source.model.null_class else {})
 

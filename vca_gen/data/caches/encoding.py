@@ -1,4 +1,7 @@
-"""Writes a latent cache. A shard is a fixed range of images, so any process count makes, or finishes, the same one."""
+"""Writes a latent cache.
+
+Each shard is a fixed range of images, so any number of processes writes, or resumes, the same cache.
+"""
 
 import logging
 import os
@@ -35,12 +38,14 @@ _SAME_LATENT = 0.05
 
 
 class EncodeConfig(ImageConfig):
+    """The settings of vca-gen encode."""
+
     out: UserPath
     """The cache's folder. The same command again finishes an interrupted one, and mends a damaged one."""
     batch_size: BatchSize = 32
     """Images through the VAE at a time."""
     shard_size: int = Field(2048, gt=0, le=MOST_BATCH)
-    """Images in one file, which is also the most that an interruption costs a process."""
+    """Images in one file. An interruption loses at most this many in each process."""
     num_workers: Workers = 4
     """Threads that decode images, for each process."""
     crops: bool | Literal["auto"] = "auto"
@@ -56,7 +61,7 @@ def _whole_manifest(folder: Path) -> Manifest | None:
 
 
 def _recorded_plan(folder: Path) -> Manifest | None:
-    """None for a new folder, and for a cache whose manifest is damaged or lost."""
+    """The manifest or plan stored in the folder. None for a new folder, or if it is damaged or lost."""
     if recorded := _whole_manifest(folder):
         return recorded
     shards = set(folder.glob("shard-[0-9]*.safetensors"))
@@ -75,7 +80,7 @@ def _is_our_shard(path: Path) -> bool:
 
 
 def _hold_to(recorded: Manifest, plan: Manifest, folder: Path) -> Manifest:
-    """Refuses other settings than the folder's, and keeps its format version."""
+    """Returns `plan` in the folder's format version, or raises if the folder was encoded with other settings."""
     before, now = (each.identity | {"shard_size": each.shard_size} for each in (recorded, plan))
     if changed := differences(before, now):
         raise UserError(f"{folder} was encoded with other settings: {'; '.join(changed)}. Choose another --out.")
@@ -86,6 +91,8 @@ def _hold_to(recorded: Manifest, plan: Manifest, folder: Path) -> Manifest:
 
 @dataclass
 class _Encoder:
+    """Checks a cache's existing shards against the images, and encodes and writes the missing ones."""
+
     examples: ImageDataset
     config: EncodeConfig
     device: torch.device
@@ -103,7 +110,7 @@ class _Encoder:
         return UserError(f"{self.config.out} was encoded from other images: {image} has changed. Choose another --out.")
 
     def _check_by_encoding(self, shard: Shard, sources: Sequence[int]) -> None:
-        """For a shard that records no digests, or whose settings are lost."""
+        """Encodes a few rows again and raises if they differ. For a shard with no digests or lost settings."""
         for row in range(0, len(shard), len(shard) // _ROWS_ENCODED_AGAIN + 1):
             stored, loaded = shard.read(row, False), self._load([sources[row]])
             fresh = self._moments(loaded)[0, 0].numpy() if loaded else np.empty(0)
@@ -133,7 +140,7 @@ class _Encoder:
         return not self._load(sorted(set(span) - set(sources)))
 
     def lacks_crops(self, number: int) -> bool:
-        """For a shard that is whole."""
+        """Whether the crops file of an intact shard is missing or damaged."""
         try:
             Crops.open_beside(Shard.open(shard_path(self.config.out, number)), self._crop_shape).check_rows()
         except DamagedFile:

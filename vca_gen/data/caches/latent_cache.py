@@ -27,12 +27,14 @@ from vca_gen.runtime.tensor_files import DamagedFile
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
-# Written first, so that an unfinished cache is known for one and continues only under the same settings.
+# Written first, to mark an unfinished cache and to let it resume only under the same settings.
 PLAN = "encoding.json"
 _ROWS_THAT_STAND_IN = 32
 
 
 class Manifest(Settings):
+    """A latent cache's manifest.json: how the cache was encoded, and its shards' sizes and checksums."""
+
     format_version: int = FORMAT_VERSION
     vae: str
     crop: str = "adm-centre"
@@ -48,15 +50,15 @@ class Manifest(Settings):
     shard_crc32: list[int] = []
     named_classes: bool = True
     source: str | None = None
-    """Where the images were. A row's `sources` entry counts in their listing."""
+    """The path of the encoded images. A row's `sources` entry is an index into their listing."""
     latent_shift: list[float] | None = None
     latent_scale: list[float] | None = None
     """For each channel: a row holds (the VAE's latent - shift) * scale."""
     scaled_by_channel: bool = False
-    """Whether those two are other than the VAE's scalar factors."""
+    """Whether `latent_shift` and `latent_scale` differ from the VAE's scalar factors."""
     channel_mean: list[float] | None = None
     channel_std: list[float] | None = None
-    """For each channel, of a draw from the rows as they are stored."""
+    """For each channel, the statistics of latents sampled from the stored posteriors."""
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
@@ -83,7 +85,7 @@ class Manifest(Settings):
 
 
 def is_cache(folder: Path) -> bool:
-    """An image folder may have a manifest.json of its own."""
+    """Whether the folder is a latent cache. A manifest.json is not proof, since an image folder may have its own."""
     if not (folder / MANIFEST).is_file():
         return False
     return shard_path(folder, 0).exists() or b'"shard_rows"' in (folder / MANIFEST).read_bytes()
@@ -100,7 +102,10 @@ def shard_index(path: Path) -> tuple[int, np.ndarray]:
 
 
 class LatentCache(Dataset):
-    """A shard is checked when it is first used and a row whenever it is read, so that opening reads next to nothing."""
+    """The dataset of a cache that vca-gen encode wrote.
+
+    A shard is checked on first use and a row on every read, so that opening the cache reads almost nothing.
+    """
 
     def __init__(self, folder: Path) -> None:
         manifest = self.manifest = Manifest.read(folder / MANIFEST)
@@ -118,7 +123,7 @@ class LatentCache(Dataset):
             if not path.is_file() or path.stat().st_size != size:
                 raise damaged(path, "it is missing or cut short")
         if manifest.format_version == 1:
-            # It does not record its images' content, so rows spread over it stand in.
+            # Version 1 has no digests of its images, so evenly spaced rows are hashed instead.
             rows = [self.read(index, False)[0] for index in range(0, len(self), len(self) // _ROWS_THAT_STAND_IN + 1)]
             self.identity = self.identity | {CONTENT: f"{len(self)} rows, {digest_array(np.stack(rows))}"}
 
@@ -146,12 +151,12 @@ class LatentCache(Dataset):
         return rows[0].numpy(), int(labels)
 
     def empty_batch(self, size: int, pinned: bool = False) -> Tensor:
-        """(size, 2 x channels, height, width). Rows read into pinned memory reach a GPU with no further copy."""
+        """An empty (size, 2 x channels, height, width) buffer. A pinned one reaches a GPU with no extra copy."""
         shape = size, 2 * self.shape[0], *self.shape[1:]
         return torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=pinned)
 
     def read_batch(self, indices: list[int], flips: list[bool], out: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """`out`, from `empty_batch`, is filled in place of a new tensor."""
+        """Posteriors, (batch, 2 x channels, height, width), and labels. Fills `out`, from `empty_batch`, if given."""
         out, labels = self.empty_batch(len(indices)) if out is None else out, []
         rows = out.numpy()
         for values, index, flip in zip(rows, indices, flips, strict=True):
@@ -164,7 +169,7 @@ class LatentCache(Dataset):
         return out, torch.tensor(labels)
 
     def measured_scaling(self) -> Scaling:
-        """The one that gives each channel of these latents a mean of 0 and a deviation of 1."""
+        """The scaling that gives each channel of these latents a mean of 0 and a standard deviation of 1."""
         manifest, (shift, scale) = self.manifest, map(np.array, self._stored_scaling)
         if manifest.channel_mean is None or self.vae == PIXELS:
             raise UserError("--normalise-latents needs a cache of a VAE's latents, of format version 2 or later.")

@@ -22,7 +22,7 @@ def lightning_shards(folder: Path) -> list[Path]:
 
 
 class LightningCache(Dataset):
-    """It is scaled by its own statistics where it has them, and else by the VAE's."""
+    """The dataset of LightningDiT's shards, scaled by their latents_stats.pt if present, or else as the VAE says."""
 
     def __init__(self, folder: Path, autoencoder: Autoencoder, num_classes: int | None) -> None:
         self._paths, labels, shapes, digests = lightning_shards(folder), [], set(), []

@@ -32,14 +32,14 @@ def _load(path: Path, archive: Members | None = None) -> np.ndarray:
 
 
 class _ArrayFiles(Dataset):
-    """One .npy file an example, in a folder or an archive."""
+    """A dataset with one .npy file for each example, in a folder or an archive."""
 
     _archive: Members | None = None
 
     def __init__(
         self, folder: Path, names: list[str], leading: tuple[int, ...], classes: int, labels: np.ndarray
     ) -> None:
-        """`labels` is the labels, or digests of them."""
+        """`labels` holds the labels or their files' digests, and only goes into the dataset's identity."""
         if not 0 < classes <= MOST_CLASSES:
             raise UserError(f"The labels of {folder} ask for {classes:,} classes. The limit is {MOST_CLASSES:,}.")
         self._folder, self._names, self.named_classes = folder, names, False
@@ -59,7 +59,7 @@ class _ArrayFiles(Dataset):
         return len(self._names)
 
     def _array(self, index: int) -> np.ndarray:
-        """These files have no checksum, so only what cannot be a latent shows their damage."""
+        """Loads one example as float32. The files have no checksum, so damage shows only as an impossible latent."""
         array = _load(path := self._folder / self._names[index], self._archive)
         if (
             array.shape != self._stored_shape
@@ -77,7 +77,7 @@ class _ArrayFiles(Dataset):
 
 
 class FastDiTCache(_ArrayFiles):
-    """One frozen draw from each posterior, already scaled."""
+    """fast-DiT's cache, which holds one fixed, already scaled sample of each image's posterior."""
 
     def __init__(self, folder: Path, num_classes: int | None) -> None:
         features = fast_dit_features(folder) or folder / FAST_DIT_FEATURES
@@ -111,7 +111,7 @@ def repa_folder(path: Path) -> Path | None:
 
 
 class RepaCache(_ArrayFiles):
-    """Means and standard deviations, unscaled."""
+    """REPA's cache, which holds each posterior's unscaled mean and standard deviation."""
 
     def __init__(self, folder: Path, num_classes: int | None) -> None:
         self._archive = ArchiveMembers(folder, [folder]) if folder.is_file() else None

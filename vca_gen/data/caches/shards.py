@@ -67,8 +67,10 @@ def damaged(path: Path, how: str) -> DamagedFile:
 
 @dataclass(frozen=True)
 class _RowFile:
-    """A file's small columns, and the place of its rows. The rows are read straight from the file, since a memory map
-    would count each page touched against the process."""
+    """A safetensors file of fixed-size rows, with its small columns held in memory.
+
+    Rows are read straight from the file, since a memory map would count each page touched as the process's memory.
+    """
 
     rows_name: ClassVar[str]
     dtype: ClassVar[str]
@@ -80,7 +82,7 @@ class _RowFile:
     row_shape: tuple[int, ...]
     columns: dict[str, np.ndarray]
     checksum: int | None
-    """Of the columns, and so through `row_crc32` of everything. Format version 1 has none."""
+    """The CRC-32 of the columns, which covers the rows too through `row_crc32`. None in format version 1."""
     _file: KeptOpen = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:

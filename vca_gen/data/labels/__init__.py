@@ -1,1 +1,1 @@
-"""From any container's paths and fields to class labels."""
+"""Derives class labels from a container's paths and fields."""

@@ -18,15 +18,16 @@ def imagenet_classes() -> dict[str, list[str]]:
 
 
 def default_class_names(count: int) -> list[str]:
-    """For files that hold no names: a thousand classes are taken for ImageNet's."""
+    """Class names for files that hold none: ImageNet's synsets for 1,000 classes, and otherwise the indices."""
     return list(imagenet_classes()) if count == 1000 else [str(index) for index in range(count)]
 
 
 def match_classes(names: Sequence[str], named: bool, others: Sequence[str], others_named: bool) -> dict[int, int]:
-    """For each of `names` that has one, the index of the same class among `others`.
+    """Maps each index in `names` to the index of the same class in `others`, where there is one.
 
-    A name that we made up is never compared. The originals number their classes by sorting folder names as text, as we
-    do, so two lists of one length then match by position. ImageNet's synsets are taken for real wherever they stand.
+    Placeholder names (`named` or `others_named` is false) are not compared. Two lists of one length then match by
+    position, since the original scripts also number classes by sorting folder names as text. ImageNet's synsets always
+    count as real names.
     """
     if (named or names[0] in imagenet_classes()) and (others_named or others[0] in imagenet_classes()):
         indices = {name: index for index, name in enumerate(others)}
@@ -45,7 +46,7 @@ def _loosely(text: str) -> str:
 
 
 def class_index(label: Any, names: Sequence[str]) -> int:
-    """Text is tried as a name, exactly and then loosely, and then as an index. A number is an index."""
+    """A class's index. A number is an index. Text is tried as a name, exactly and loosely, and then as an index."""
     label = label.item() if hasattr(label, "item") else label
     if not isinstance(label, numbers.Integral):
         text = unicodedata.normalize("NFC", str(label))
@@ -72,7 +73,7 @@ def class_index(label: Any, names: Sequence[str]) -> int:
 
 
 def class_indices(labels: Any, names: Sequence[str]) -> list[int]:
-    """From one label or several: names, ints, or a tensor or array of shape (count,) or (count, 1)."""
+    """The indices of one label or several: names, ints, or a tensor or array of shape (count,) or (count, 1)."""
     labels = labels.tolist() if hasattr(labels, "tolist") else labels
     labels = [labels] if isinstance(labels, int | str) else labels
     index_of, indices = functools.cache(lambda label: class_index(label, names)), []

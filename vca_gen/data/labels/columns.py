@@ -11,7 +11,7 @@ log = logging.getLogger(__name__)
 Fields = Mapping[str, Sequence[Any]]
 """For each column, one value for each image."""
 
-# Each list is in order of preference, and in the spelling of `loosely`.
+# Each list is in order of preference, and spelt as `loosely` normalises names.
 IMAGE_COLUMNS = ("filename", "file", "image", "imageid", "imagename", "imagepath", "filepath", "path", "id", "name")
 LABEL_COLUMNS = (
     "label", "labels", "finelabel", "class", "classname", "cls", "category", "synset", "target", "classid", "labelid",
@@ -28,7 +28,7 @@ _MOST_CLASSES_OF_ONE = 20
 
 
 class NoLabelColumn(UserError):
-    """A table in which no column is named or marked as the class, and no single one is left."""
+    """Raised when no column of a table is named or marked as the class, and elimination does not leave just one."""
 
 
 def loosely(column: str) -> str:
@@ -58,7 +58,7 @@ def _group_alike(first: Sequence[Any], second: Sequence[Any]) -> bool:
 
 
 def label_column(fields: Fields, asked: str | None, marked: Sequence[str], where: object, by_elimination: bool) -> str:
-    """The column that the user asked for; else one that is named as the class; else the one that is marked so.
+    """The column of classes: the one the user asked for, else one with a name such as `label`, else the marked one.
 
     Args:
         marked: The columns that the container itself marks as classes, such as parquet's ClassLabel columns.

@@ -24,7 +24,7 @@ NO_LABELS, TOP_FOLDERS, SUBFOLDERS = "none", "folders", "subfolders"
 
 
 class Stated(NamedTuple):
-    """Fields that a container holds for its images, or a table that names them."""
+    """The label data that a container provides: its own columns, or a table that names its images."""
 
     where: object
     content: Fields | Table | None
@@ -43,7 +43,7 @@ class Catalogue:
     paths: Sequence[str]
     """Each image's path in the container. One that has none is named by its place, without a slash."""
     others: Collection[str] = ()
-    """The paths of the files that are not images."""
+    """The images' paths in the container. An image with no path is named by its position, without a slash."""
     archives: bool = False
     """Whether each top folder stands for an archive of that name."""
     table: Callable[[], Stated | None] = field(default=lambda: None)
@@ -54,10 +54,10 @@ class Catalogue:
 
 
 class Decision(NamedTuple):
-    """A set's examples."""
+    """The images chosen from a catalogue, with their classes."""
 
     chosen: list[int]
-    """Their places in the catalogue, in the order that they will have."""
+    """Their indices in the catalogue, in the dataset's order."""
     labelling: Labelling
     origin: str
     """Where the classes came from, as words that follow "from"."""
@@ -75,7 +75,7 @@ def describe_classes(count: int, class_names: Sequence[str], where: object, orig
 
 
 def _of_one_split(splits: Sequence[str], asked: str | None, where: object, example: str) -> list[int]:
-    """The places of the asked split, where `splits` gives each image's."""
+    """The indices of the images in the asked split. `splits` gives each image's split."""
     found = sorted(set(splits) - {""})
     if asked is None and len(found) > 1:
         raise UserError(f"{where} holds the splits {', '.join(found)}. Give one{example}.")
@@ -88,6 +88,8 @@ def _of_one_split(splits: Sequence[str], asked: str | None, where: object, examp
 
 
 class _Decider:
+    """The working state of `decide_classes`: it narrows a catalogue to one split, and then labels those images."""
+
     def __init__(self, catalogue: Catalogue, config: ReadConfig, labels: str | None, by_class: bool) -> None:
         self.catalogue, self.config, self.by_class = catalogue, config, by_class
         self.root, self.chosen = catalogue.root, list(range(len(catalogue.paths)))
@@ -190,7 +192,7 @@ class _Decider:
         return _named(found, stated.class_lists.get(column), where), f"the column '{column}' of {where}"
 
     def from_folders(self, layout: Layout) -> Decision:
-        """A flat set is one class, which is merely called after it."""
+        """Takes each image's top folder as its class. A set with no folders is one class, named after the set."""
         root, tops = self.root, [top_of(path) for path in layout.paths]
         if not any(tops):
             name = composed(root.resolve().name if root.is_dir() else root.stem)
@@ -250,10 +252,10 @@ def _named(found: Labelling, names: list[str] | None, where: object) -> Labellin
 
 
 def decide_classes(catalogue: Catalogue, config: ReadConfig, labels: str | None, by_class: bool = True) -> Decision:
-    """The examples and their classes, or one plain error.
+    """Chooses a catalogue's examples and their classes, or raises a `UserError`.
 
-    The classes come from the label file that the user gave; else from the container's own fields; else from its
-    folders, once those that only package the set are taken off.
+    The classes come from the user's label file, else from the container's own fields, else from its folders, ignoring
+    those that only package the set.
 
     Args:
         labels: A label file, or one of the words none, folders and subfolders.

@@ -40,13 +40,16 @@ class Table(NamedTuple):
     has_header: bool = True
 
     def likely_classes(self) -> dict[str, list[Any]]:
-        """With no header to go by, one column of names among columns of numbers, such as a box's, is the class."""
+        """The columns that may hold the class.
+
+        With no header, a single column of names among columns of numbers, such as a box's, is the class.
+        """
         worded = {name: cells for name, cells in self.fields.items() if re.search(r"[^-\d.]", "".join(map(str, cells)))}
         return worded if not self.has_header and len(worded) == 1 else self.fields
 
 
 class ImageNames:
-    """Finds images by what a row calls them: a path, a file name, or that without its ending."""
+    """An index of images by the names that a label file may use: a path or file name, with or without its extension."""
 
     def __init__(self, images: Sequence[str]) -> None:
         self._places: dict[str, list[int]] = defaultdict(list)
@@ -56,7 +59,7 @@ class ImageNames:
                 self._places[key].append(index)
 
     def places_of(self, name: str) -> list[int]:
-        """Folders that the row has above the set's own are passed over."""
+        """The indices of the images that match `name`. Leading folders from outside the set are ignored."""
         parts = PurePosixPath(composed(name).replace("\\", "/")).parts
         tails = ("/".join(parts[start:]) for start in range(len(parts)))
         return next(filter(None, map(self._places.get, tails)), [])
@@ -66,7 +69,7 @@ class ImageNames:
 
 
 def _image_column(fields: dict[str, list[Any]], images: ImageNames, where: object) -> str:
-    """The column that names the most images. A file's whole name beats a bare one, which an index could match too."""
+    """The column that names the most images. Names with an extension win, since a row index could match bare ones."""
     heads = {name: list(map(str, cells[:_LINES_SNIFFED])) for name, cells in fields.items()}
     found = {name: sum(bool(images.places_of(cell)) for cell in set(cells)) for name, cells in heads.items()}
     best = [name for name in heads if found[name] == max(found.values()) > 0]
@@ -89,7 +92,7 @@ def _table_of(records: list[dict[str, Any]], asked: str | None, images: ImageNam
 
 
 def _first_row_of_data(rows: list[list[str]], headings: set[str], images: ImageNames, where: object) -> int:
-    """The row after one that has a heading for images, or else the first that names an image."""
+    """The index of the first data row: the one after a header with an image column, or the first with an image."""
     for number, row in enumerate(rows):
         if len(row) > 1 and any(cell in images for cell in row):
             return number
@@ -138,7 +141,7 @@ def _read_text(text: str, asked: str | None, images: ImageNames, where: object) 
 def read_table(
     content: bytes, ending: str, where: object, images: Sequence[str] = (), image_column: str | None = None
 ) -> Table | None:
-    """None for a dataset.json that says that there are no labels."""
+    """Parses a label file by its extension. Returns None for a dataset.json whose labels are null."""
     names = ImageNames(images)
     try:
         if ending == ".parquet":
@@ -181,7 +184,10 @@ def rows_of_images(names: Sequence[str], labels: Sequence[Any], images: Sequence
 
 
 def class_cells(column: str, cells: Sequence[Any]) -> Sequence[Any]:
-    """Kaggle's ImageNet lists a synset and a box for each object, and the first is the image's class."""
+    """A column's class values.
+
+    Kaggle's ImageNet lists a synset and a box for each object, and the first synset is the image's class.
+    """
     return [str(cell).partition(" ")[0] for cell in cells] if loosely(column) == "predictionstring" else cells
 
 

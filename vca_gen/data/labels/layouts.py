@@ -23,13 +23,13 @@ class Layout(NamedTuple):
     """The images' paths without their packaging."""
 
     paths: list[str]
-    """Where there are class folders, each path starts with its own."""
+    """Where there are class folders, each path starts with its class's folder."""
     in_shards: bool = False
     """Whether the images lay flat in numbered shards, which say nothing of classes."""
 
 
 def top_of(path: str) -> str:
-    """The first folder of a path, or nothing."""
+    """The first folder of a path, or an empty string."""
     return path.partition("/")[0] if "/" in path else ""
 
 
@@ -43,7 +43,7 @@ def split_named_by(name: str) -> str | None:
 
 
 def are_splits(folders: Collection[str]) -> bool:
-    """A set of classes may well have one named train, so most of the folders must be named as splits."""
+    """Whether the folders are splits. Most must be named as splits, since a set may well have a class named train."""
     words = [word for word in map(split_named_by, folders) if word]
     return 2 * len(words) > len(folders) and not SPLITS.isdisjoint(words) and len(set(words)) == len(words)
 
@@ -53,7 +53,7 @@ def _below_top(paths: Sequence[str]) -> list[str]:
 
 
 def _unwrapped(paths: Sequence[str]) -> list[str]:
-    """Without any lone folder that holds the whole set in further folders. A few loose pictures may lie in or by it."""
+    """The paths without any folder that only wraps the set's folders. A few loose images may lie in or beside it."""
     inner = list(paths)
     while len(_tops(inner)) == 1 and 2 * sum(path.count("/") > 1 for path in inner) > len(inner):
         inner = [path.partition("/")[2] or path for path in inner]
@@ -61,13 +61,13 @@ def _unwrapped(paths: Sequence[str]) -> list[str]:
 
 
 def shared_folder(paths: Sequence[str]) -> str:
-    """The deepest folder that holds all of the paths, with its slash, or nothing."""
+    """The deepest folder that holds all of the paths, with a trailing slash, or an empty string."""
     folder = os.path.commonpath([os.path.dirname(path) for path in (min(paths), max(paths))])
     return folder and f"{folder}/"
 
 
 def _is_chunk(top: str, path: str, others: Collection[str]) -> bool:
-    """img2dataset and EDM2 number their folders, as some sets number their classes. Their files tell them apart."""
+    """Whether a numbered folder is a chunk from img2dataset or EDM2 rather than a class, judged by its files."""
     stem = os.path.basename(path).partition(".")[0]
     of_img2dataset = f"{top}_stats.json" in others or (stem.isdecimal() and stem.startswith(top) and len(stem) >= 9)
     return top.isdecimal() and len(top) >= 5 and (of_img2dataset or bool(re.fullmatch(rf"img{top}\d{{3}}", stem)))
@@ -76,7 +76,7 @@ def _is_chunk(top: str, path: str, others: Collection[str]) -> bool:
 def layout_of(
     images: Sequence[str], others: Collection[str], archives: bool, where: object, inner: bool = False
 ) -> Layout:
-    """Takes the packaging off the images' paths.
+    """Strips from the images' paths the folders that only package the set, such as wrappers and shards.
 
     Args:
         others: The files that are not images.
@@ -122,10 +122,13 @@ def sample_key(path: str) -> str:
 
 
 def one_picture_each(images: Sequence[str], others: Collection[str], asked: str | None, where: object) -> list[str]:
-    """A sample that has a label or a caption beside it may have several pictures, such as a.jpg and a.mask.png.
-    The example is the one whose ending the user asked for, or else the one whose ending is a single word."""
+    """The images, keeping one for each WebDataset sample that has several, such as a.jpg and a.mask.png.
+
+    A sample is recognised by a label or caption beside it. The picture kept is the one with the ending that the user
+    asked for, or else the one whose ending is a single word.
+    """
     keys = {name.rpartition(".")[0] for name in others if name.endswith(SIDECAR_ENDINGS)}
-    # A folder of samples has many. One note among a class's pictures, as ant.txt beside ant.1.jpg, makes no sample.
+    # Real samples have many sidecars in a folder. A lone note, such as ant.txt beside ant.1.jpg, is not one.
     in_folder = Counter(map(os.path.dirname, keys))
     keys = {key for key in keys if in_folder[os.path.dirname(key)] > 1 or f"{key}.cls" in others}
     samples: dict[str, dict[str, str]] = defaultdict(dict)

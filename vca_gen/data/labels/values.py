@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 _WHOLE = re.compile(r"[-+]?\d+([.,]0*)?")
 _NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?%?|inf)", re.I)
 _MISSING = {"", "nan", "n/a", "#n/a", "<na>", "#value!", "#ref!", "#div/0!"}
-# Among names, each of these could be a class's own.
+# These mean a missing value only among numbers. Among names, each could be a real class.
 _MISSING_AMONG_NUMBERS = {"na", "null", "none", "nil", "missing", "?", "-", "."}
 
 
@@ -27,7 +27,7 @@ class Labelling(NamedTuple):
     """An index into `class_names` for each image."""
     class_names: list[str]
     named: bool
-    """False where we made the names up, so that only their order means anything."""
+    """False where the class names are placeholders, so that only their order means anything."""
 
 
 def _why_no_class(text: str, all_numbers: bool, mostly_numbers: bool) -> str | None:
@@ -47,7 +47,7 @@ def _as_index(text: str) -> int:
 
 
 def labelling_of(values: Sequence[Any], images: Sequence[str], where: object) -> Labelling:
-    """Whole numbers are class indices. Anything else is a class's name, and names are numbered as folders are."""
+    """Labels from a column's values. Whole numbers are class indices. Others are names, numbered in sorted order."""
     texts = [
         composed("" if value is None or isinstance(value, list | dict) else str(value)).strip() for value in values
     ]

@@ -1,4 +1,4 @@
-"""What is asked of any container of images. A new kind is a subclass, and an entry in `containers.open_images`."""
+"""The interface of a container of images. A new kind is a subclass, and an entry in `containers.open_images`."""
 
 import logging
 from pathlib import Path
@@ -13,6 +13,8 @@ log = logging.getLogger(__name__)
 
 
 class ReadConfig(Settings):
+    """The settings for reading images and their labels from any container."""
+
     exif_rotate: bool = True
     """Turn photos upright as their EXIF says. The original scripts do not."""
     skip_broken: bool = False
@@ -26,14 +28,14 @@ class ReadConfig(Settings):
 
 
 class ImageSource:
-    """Images and their labels, by index, for several threads at once."""
+    """A container of labelled images, which several threads can read by index at once."""
 
     files: list[str]
     """Each image's name inside the container."""
     labels: np.ndarray
     class_names: list[str]
     named_classes: bool
-    """False where we made the names up."""
+    """False where the class names are placeholders."""
     origin = "its own labels"
     """Where the classes came from, as words that follow "from"."""
     reads_at_random = True
@@ -52,11 +54,11 @@ class ImageSource:
 
     @property
     def digests(self) -> np.ndarray:
-        """An int64 for each image, of its encoded bytes."""
+        """An int64 digest of each image's encoded bytes."""
         raise NotImplementedError
 
     def fingerprint(self) -> str:
-        """Of all that fixes the images' order and classes."""
+        """A hash of everything that fixes the images' order and classes."""
         raise NotImplementedError
 
     def expect_any_order(self) -> None:
@@ -75,7 +77,7 @@ class ImageSource:
             return None
 
     def common_size(self) -> int | None:
-        """The short side that images spread over the set share, if they do share one."""
+        """The length of the short side, if an evenly spaced sample of the images all share it, or else None."""
         sides = set()
         for index in range(0, len(self), len(self) // 32 + 1):
             try:

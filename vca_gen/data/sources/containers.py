@@ -18,7 +18,7 @@ def _kind_of(name: str) -> str | None:
 
 
 def holds_images(path: Path) -> bool:
-    """Whether `open_images` is the way to read it, rather than as an .npz."""
+    """Whether the path is for `open_images` to read, rather than an .npz file."""
     return not path.is_file() or bool(_kind_of(path.name))
 
 
@@ -39,11 +39,14 @@ def _from_shards(root: Path, files: list[Path], config: ReadConfig, by_class: bo
 
 
 def open_images(path: Path, config: ReadConfig, by_class: bool = True, labels: str | None = None) -> ImageSource:
-    """`by_class` says that the labels matter, which they do not for a reference. `labels` is as `--labels`."""
+    """Opens a folder, an archive, parquet or a pattern of shards.
+
+    `by_class` is false where the labels do not matter, as for a reference. `labels` is the value of `--labels`.
+    """
     if files := [path] if path.is_file() else matching(path):
         return _from_shards(path, files, config, by_class, labels)
     if not path.is_dir() or is_run_folder(path):
-        return ImageFolder(path, config, by_class)  # It says what is wrong.
+        return ImageFolder(path, config, by_class)  # Its constructor raises the fitting error.
     members = FolderMembers(path)
     shards = [name for name in members.names if _kind_of(name) and name.rpartition("/")[2] != "metadata.parquet"]
     # Beside shards, a dataset's page may have a picture or two. Beside class folders, an archive is only a leftover.

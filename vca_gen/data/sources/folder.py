@@ -65,7 +65,7 @@ class ImageFolder(ImageSource):
             log.info("Passing over %d file(s) in %s that are not images, such as %s", len(others), root, others[0])
 
     def _pass_over_grids(self) -> None:
-        """A grid may lie beside the numbered samples that it shows. Only a few files are opened to find out."""
+        """Drops preview grids that vca-gen wrote beside its numbered samples. Only a few files are opened to check."""
         unnumbered = [name for name in self.files if "/" not in name and not name[:6].isdecimal()]
         if len(unnumbered) <= _MOST_GRIDS:
             grids = {name for name in unnumbered if is_picture_of("grid")(self.root / name)}
@@ -76,7 +76,7 @@ class ImageFolder(ImageSource):
             return
         wrapper = len(shared_folder([*self.files, *names]))
         kept = {top_of(name[wrapper:]) for name in self.files}
-        # Beside images that can be read they may be a camera's raw twins. A whole folder of them would vanish.
+        # Beside readable images these may be a camera's raw copies. A folder with only these would silently be lost.
         lost = [name for name in names if top_of(name[wrapper:]) not in kept and ("/" in name[wrapper:] or not kept)]
         if lost and not self.config.skip_broken:
             raise UserError(
@@ -89,11 +89,11 @@ class ImageFolder(ImageSource):
 
     @functools.cached_property
     def digests(self) -> np.ndarray:
-        """Of each file's content."""
+        """The digest of each file's content."""
         return self._members.digests(self.files)
 
     def fingerprint(self) -> str:
-        """Of the files' names, and of their classes where those are not simply their folders."""
+        """A hash of the files' names, and of their classes where those are not simply their folders."""
         names = [composed(name) for name in self.files]
         classes = [self.class_names[label] for label in self.labels]
         in_folders = self.by_folders or all(

@@ -9,7 +9,10 @@ from vca_gen.data.own_folders import is_run_folder
 
 
 def composed(name: str) -> str:
-    """macOS stores accents apart from their letters, and old archives hold names that are not UTF-8."""
+    """A file name as valid NFC text.
+
+    macOS stores accents apart from their letters, and old archives hold names that are not UTF-8.
+    """
     return unicodedata.normalize("NFC", os.fsencode(name).decode(errors="backslashreplace"))
 
 

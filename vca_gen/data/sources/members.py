@@ -28,6 +28,8 @@ Entry = tuple[str, int, int, int, bytes]
 
 
 class Members:
+    """The interface to a tree of files that are listed and read by name."""
+
     root: Path
     names: list[str]
     """Relative, with slashes, in the order of `listing.walk`."""
@@ -49,6 +51,8 @@ class Members:
 
 
 class FolderMembers(Members):
+    """The visible files under a folder on disk."""
+
     def __init__(self, root: Path) -> None:
         self.root = root
         self.names = list(Progress(walk(str(root)), desc=f"listing {root.name}", unit=" files", delay=2, leave=False))
@@ -70,7 +74,7 @@ def _checked_size(name: str, size: int) -> int:
 
 
 def _tar_entries(file: IO[bytes], start: int, end: int, prefix: str = "") -> Iterator[Entry]:
-    """Each file's name, offset, length, 0 for stored, and content. An archive inside stands for a folder."""
+    """Yields each file's name, offset, length, compression method (0) and content. A nested tar acts as a folder."""
     file.seek(start)
     with tarfile.open(fileobj=file, mode="r:") as archive:
         while member := archive.next():
@@ -93,7 +97,10 @@ def _tar_entries(file: IO[bytes], start: int, end: int, prefix: str = "") -> Ite
 
 
 def _open_zip(file: IO[bytes]) -> zipfile.ZipFile:
-    """macOS and Linux write UTF-8 names without the flag that says so. Names that are no UTF-8 are the format's own."""
+    """Opens a zip, reading its names as UTF-8 if they are valid, or else in the format's default encoding.
+
+    macOS and Linux write UTF-8 names without the flag that says so.
+    """
     try:
         return zipfile.ZipFile(file, metadata_encoding="utf-8")
     except UnicodeDecodeError:
@@ -113,7 +120,7 @@ def _zip_entries(file: IO[bytes]) -> Iterator[Entry]:
 
 
 def _index(path: Path, content: Path | None = None) -> dict[str, np.ndarray]:
-    """One pass finds where each file lies, and its digest. `content` is the decompressed copy of a compressed tar."""
+    """Indexes each file's position and digest in one pass. `content` is the decompressed copy of a compressed tar."""
     names, rows, plain = [], [], content or path
     try:
         with plain.open("rb") as file:
@@ -137,7 +144,7 @@ def archive_stem(path: Path) -> str:
 
 
 def _decompressed(path: Path) -> IO[bytes]:
-    """A nameless temporary file, which the system frees however this process ends."""
+    """Decompresses a tar to a nameless temporary file, which the system frees however this process ends."""
     plain = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as its archive is read)
     try:
         with (
@@ -159,7 +166,10 @@ def _decompressed(path: Path) -> IO[bytes]:
 
 
 class ArchiveMembers(Members):
-    """Each of several archives stands for a folder of its name. A lone one's single top folder is left out."""
+    """The files in zip or tar archives, read without unpacking.
+
+    With several archives, each acts as a folder of its name. A top folder that holds everything is left out.
+    """
 
     def __init__(self, root: Path, archives: Sequence[Path]) -> None:
         self.root, self._archives, self._copies = root, list(archives), []
@@ -184,7 +194,7 @@ class ArchiveMembers(Members):
         self.names = sorted(names, key=lambda name: composed(name).replace("/", "\0"))
 
     def open(self, name: str) -> IO[bytes]:
-        """Each read has a descriptor of its own, so that threads and forked workers share no position."""
+        """Reads a file into memory through a new descriptor, so that threads and forked workers share no position."""
         archive, offset, length, method, _ = self._rows[self._places[name]].tolist()
         with self._archives[archive].open("rb") as file:
             file.seek(offset)

@@ -36,7 +36,7 @@ def reading_npz(path: Path) -> Iterator[zipfile.ZipFile]:
 
 
 def read_arrays(path: Path, names: tuple[str, ...]) -> dict[str, np.ndarray]:
-    """Those of `names` that the file has."""
+    """Loads the arrays among `names` that the .npz file has."""
     arrays = {}
     with reading_npz(path) as archive:
         for name in (name for name in names if f"{name}.npy" in archive.namelist()):

@@ -90,7 +90,7 @@ def _digests(path: Path, column: str) -> dict[str, np.ndarray]:
 
 
 def _class_lists(file: Any) -> dict[str, list[str]]:
-    """The names of each column that the shard's metadata marks as a ClassLabel."""
+    """The class names of each column that the shard's metadata marks as a ClassLabel."""
     recorded = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
     features = recorded.get("info", {}).get("features", {})
     return {name: each["names"] for name, each in features.items() if isinstance(each, dict) and "names" in each}

@@ -1,4 +1,4 @@
-"""Finds the shards that a pattern names, and holds them to being one whole split of one set."""
+"""Finds the shards that a pattern names, and checks that they are one complete split of one set."""
 
 import filecmp
 import glob
@@ -33,7 +33,7 @@ def matching(path: Path) -> list[Path]:
 
 
 def of_one_split(root: Path, shards: list[Path], asked: str | None) -> tuple[list[Path], bool]:
-    """The shards of the asked split or of the only one, and whether their names tell of splits at all."""
+    """The shards of the asked split, or of the only one, and whether `asked` was used to choose them."""
     # Only what lies below the root can name a split.
     names = [
         str(path.relative_to(root)) if path.is_relative_to(root) and path != root else path.name for path in shards
@@ -64,7 +64,7 @@ def _ends_of(path: Path) -> tuple[int, bytes]:
 
 
 def refuse_copies(shards: list[Path]) -> None:
-    """A shard that was downloaded twice would count twice."""
+    """Raises if one shard is a copy of another, since a shard that was downloaded twice would count twice."""
     by_name, by_content = {(path.parent, archive_stem(path)): path for path in shards}, dict[object, Path]()
     for path in sorted(shards, key=lambda each: len(each.name)):
         copied = _COPY.fullmatch(archive_stem(path))
@@ -75,7 +75,7 @@ def refuse_copies(shards: list[Path]) -> None:
 
 
 def refuse_gaps(shards: list[Path]) -> None:
-    """Shards that are numbered from 0, or that say how many they are, must all be there."""
+    """Raises if a shard is missing from a series whose numbers start with 0, or whose names give the total."""
     series: dict[tuple[Path, str, str], dict[int, str]] = defaultdict(dict)
     for path in shards:
         stem = archive_stem(path)

@@ -42,7 +42,7 @@ def _json_fields(contents: list[bytes], images: Sequence[str], members: Members)
 
 
 def catalogue_of(members: Members, images: Sequence[str], others: Collection[str], config: ReadConfig) -> Catalogue:
-    """`images` and `others` are the names of the members that are images, and of those that are not."""
+    """The `Catalogue` of a folder or archive. `images` and `others` name its image files and its other files."""
     # A label file lies in the folder that holds all of the images, or above it.
     shared = shared_folder(images).split("/")[:-1]
     folders = ["".join(f"{part}/" for part in shared[:depth]) for depth in range(len(shared) + 1)]
