@@ -43,7 +43,7 @@ MOVED_MODULES = {
     "training.preparation": "training.plan",
     "training.recipe": "training.optimization",
 }
-# For each of today's modules, the names that it or an old module of its place once had, and where each is now.
+# For each current module: the names that it, or an old module that maps to it, once had, and where each is now.
 MOVED_NAMES: dict[str, dict[str, str]] = {
     "attention.registry": {"NoOptions": "runtime.registry"},
     "autoencoders.registry": {
@@ -120,6 +120,8 @@ def _today(name: str) -> ModuleType:
 
 
 class _WithOldNames(ModuleType):
+    """A module that resolves the names listed for it in `MOVED_NAMES` from where they are now."""
+
     def __getattr__(self, name: str) -> Any:
         own = self.__name__.removeprefix("vca_gen.")
         if name not in MOVED_NAMES[own]:
@@ -129,12 +131,14 @@ class _WithOldNames(ModuleType):
 
 
 class _OldNamesLoader(SourceFileLoader):
+    """Loads a module as a `_WithOldNames`, so that the names that moved out of it still import."""
+
     def create_module(self, spec: ModuleSpec) -> ModuleType:
         return _WithOldNames(spec.name)
 
 
 class _Finder:
-    """Gives today's module for an old one's name, and lets a module answer to the names that have left it."""
+    """An import hook that resolves an old module's name to the current module, and a moved name to its new place."""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         own = name.removeprefix("vca_gen.") if name.startswith("vca_gen.") else None
@@ -149,7 +153,8 @@ class _Finder:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        """An old package stays an empty one, so that its modules' old names never shadow today's."""
+        """Replaces the placeholder with the current module. An old package stays empty, so that its modules' old names
+        never shadow current ones."""
         if new := MOVED_MODULES[module.__name__.removeprefix("vca_gen.")]:
             sys.modules[module.__name__] = _today(new)
 

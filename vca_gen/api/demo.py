@@ -25,6 +25,8 @@ _SHADES = " .:*#@"
 
 
 class DemoConfig(Settings):
+    """The settings of `vca-gen demo`."""
+
     out: UserPath = Path("results/demo")
     """The folder for the digits, the run and the results. The same command again resumes it."""
     max_steps: Count | None = None
@@ -38,7 +40,7 @@ def _as_text(images: np.ndarray) -> str:
 
 
 def _draw(run: Path, grid: Path, **sampling: Any) -> tuple[np.ndarray, float]:
-    """Writes a grid. Returns the samples, and the share that a classifier of real digits gives the asked class."""
+    """Writes a grid. Returns the samples, and the share that a classifier of real digits labels as requested."""
     from sklearn.svm import SVC
 
     labels, shown = list(range(10)) * _PER_DIGIT, 10 * _GRID_ROWS

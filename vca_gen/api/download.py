@@ -55,8 +55,9 @@ class DownloadConfig(ExtractorFiles):
 
 
 def download_settings(given: Mapping[str, Any]) -> DownloadConfig:
-    """From flags and the configs that they name, which may hold any of train's and evaluate's settings. Each config
-    adds its own VAE and reference, since one may be for training and the next for evaluation."""
+    """Builds the download's settings from flags and the configs that they name, which may hold any of train's and
+    evaluate's settings. Each config adds its own VAE and reference, since one may be for training and the next for
+    evaluation."""
     others = {*TrainConfig.model_fields, *EvaluateConfig.model_fields} - DownloadConfig.model_fields.keys()
     others |= {f"no_{name}" for name in others}
     own = {name: value for name, value in over_configs(given, DownloadConfig).items() if name not in others}
@@ -67,7 +68,7 @@ def download_settings(given: Mapping[str, Any]) -> DownloadConfig:
 
 
 def _needs(config: DownloadConfig) -> Iterator[tuple[str, Callable[[], object]]]:
-    """Each thing's name, and a call that loads it as the job will. Weights come first, since they name their VAE."""
+    """Yields each download's name and a call that loads it as the job will. Weights come first: they name their VAE."""
     vaes, models = list(config.vae), []
 
     def load(source: str) -> None:
@@ -97,7 +98,7 @@ def _needs(config: DownloadConfig) -> Iterator[tuple[str, Callable[[], object]]]
 
 
 def download(config: DownloadConfig) -> str:
-    """Fetches all that it can before it raises for what it could not. Returns a report."""
+    """Fetches all that the settings need, and returns a report. Failures are raised only after the rest is fetched."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     fetched, failures = [], []

@@ -13,13 +13,15 @@ log = logging.getLogger(__name__)
 
 
 def _options_that_apply(file: dict[str, Any], attention: str) -> dict[str, Any]:
-    """A file's plain options were written for the file's mixers, and leave with them."""
+    """The file's attention options that still apply when a flag sets `attention`. Plain options were written for the
+    file's mixers, so they are dropped unless all of those remain. Options under a mixer's name stay."""
     stays = set(as_items(mixer_names(file.get("attention", "vca")))) <= set(as_items(attention))
     return {key: value for key, value in file["attention_options"].items() if stays or key in list_attentions()}
 
 
 def over_configs(given: Mapping[str, Any], settings: type[Settings]) -> dict[str, Any]:
-    """`given` may hold `config` and `plugin`. The plugins are loaded here, since the other settings may need them."""
+    """Merges `given` over the config files that its `config` names. It also loads the plugins that either names, since
+    the other settings may need them."""
     given = spelt_out(given, settings)
     values: dict[str, Any] = {}
     for name in as_list(given.pop("config", None) or []):

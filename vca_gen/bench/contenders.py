@@ -38,7 +38,7 @@ def why_no_kernels_here(device: torch.device) -> str | None:
 
 
 def _backend(contender: Contender, device: torch.device) -> Backend:
-    """Our softmax model gets the fused adaLN too, so that VCA is held to the best we have."""
+    """The backend for a contender. Our softmax model gets the fused adaLN too, so that VCA meets our best baseline."""
     return "reference" if contender == "vca-plain" or why_no_kernels_here(device) else "triton"
 
 
@@ -48,7 +48,8 @@ def attention_of(contender: Contender) -> dict[str, Any]:
 
 
 def mixer_pass(contender: Contender, shape: tuple[int, ...], backward: bool, device: torch.device) -> Work:
-    """From packed qkv to the input of `proj`."""
+    """The work of one mixer pass, from the packed (batch, tokens, 3 * width) qkv to the input of `proj`. `shape` is
+    (batch, tokens, width, heads)."""
     batch, tokens, width, heads = shape
     grid, precision, chosen = (math.isqrt(tokens),) * 2, resolve_precision("auto", device), attention_of(contender)
     mixer = create_attention(chosen["attention"], Site(width, heads, grid), chosen.get("attention_options")).to(device)
@@ -68,6 +69,8 @@ def mixer_pass(contender: Contender, shape: tuple[int, ...], backward: bool, dev
 
 
 class _DiffusersDiT(nn.Module):
+    """diffusers' DiT at the size of one of our models, called as ours is."""
+
     def __init__(self, config: ModelConfig, compiled: bool) -> None:
         from diffusers import DiTTransformer2DModel
 
@@ -105,7 +108,7 @@ def synthetic_batch(config: ModelConfig, size: int, device: torch.device) -> tup
 def synthetic_batch_for(
     objective: Objective, config: ModelConfig, size: int, device: torch.device
 ) -> Callable[[], Batch]:
-    """Gives the same batch each time, with any work on its images done anew."""
+    """A function that returns the same random batch each time, with the extras from its images computed anew."""
     data, _, _, labels = synthetic_batch(config, size, device)[1]
     batch, images = (
         objective.batch(data, labels),

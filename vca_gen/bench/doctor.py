@@ -25,7 +25,7 @@ from vca_gen.training.plan import job_parts, objective_plan, plan_run
 
 
 class DoctorConfig(NamedModelConfig, RunConfig):  # type: ignore[misc]
-    """It takes every setting of a run, so that it can try the very job that train would."""
+    """The settings of `vca-gen doctor`. They include all of a run's, so that it can try the same job as train."""
 
     model: ModelName | None = None  # type: ignore[assignment]
     """The model to try. By default S/2 on a GPU and Nano/2 on a CPU."""
@@ -56,7 +56,7 @@ class DoctorConfig(NamedModelConfig, RunConfig):  # type: ignore[misc]
         return self, model, objective
 
     def training_jobs(self, device: torch.device) -> list[Job]:
-        """One for each size of batch that the run's processes will have."""
+        """The training jobs to check: one for each batch size that the run's processes will have."""
         run, model, objective = self._planned(device)
         sizes = [self.batch_size]
         if "batch_size" not in self.model_fields_set and (

@@ -47,6 +47,8 @@ _BASELINES = {
 
 
 class BenchConfig(Settings):
+    """The settings of `vca-gen bench`."""
+
     parts: Annotated[list[Literal["mixer", "train", "sample"]], BeforeValidator(as_items)] = [
         "mixer",
         "train",

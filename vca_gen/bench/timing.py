@@ -22,9 +22,11 @@ _TRIAL_ROUNDS, _SECONDS_A_TURN = 5, 0.03
 
 
 class Timing(NamedTuple):
+    """The median time of one call, and the peak memory."""
+
     milliseconds: float
     peak_bytes: int
-    """Of tensors alone."""
+    """The peak memory of tensors alone."""
 
 
 def _seconds_each(work: Work, calls: int, device: torch.device) -> float:
@@ -49,7 +51,8 @@ def _prepare_on_gpu(prepare: Callable[[], Work], device: torch.device) -> tuple[
 
 
 def _prepare_on_cpu(prepare: Callable[[], Work], device: torch.device) -> tuple[Work, int]:
-    """The CPU's allocator keeps no count, but reports each allocation and release to the profiler."""
+    """Returns the prepared work and its peak memory in bytes. The CPU's allocator keeps no count, so the peak is summed
+    from the allocations and releases that it reports to the profiler."""
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # It would print at every start and stop.
     gc.collect()
     profiler: Any = torch.autograd.profiler.profile(profile_memory=True)
@@ -62,7 +65,8 @@ def _prepare_on_cpu(prepare: Callable[[], Work], device: torch.device) -> tuple[
 
 
 def measure(prepare: Callable[[], Work], device: torch.device, seconds: float) -> Timing:
-    """The median of three stretches of about `seconds` each. The memory includes all that `prepare` allocates."""
+    """Times the work that `prepare` returns, as the median of three stretches of about `seconds` each. The peak memory
+    includes all that `prepare` allocates."""
     # Dynamo allows each function only a few variants, and every contender is another.
     torch.compiler.reset()
     work, peak = (_prepare_on_gpu if device.type == "cuda" else _prepare_on_cpu)(prepare, device)
@@ -74,7 +78,7 @@ def measure(prepare: Callable[[], Work], device: torch.device, seconds: float) -
 def seconds_by_turns(
     works: Sequence[Work], rounds: int, device: torch.device, calls: Sequence[int] = ()
 ) -> list[float]:
-    """The median time of each. A machine's speed drifts, and works that take turns all meet the same drift.
+    """The median seconds a call of each work. They take turns, so that drift in the machine's speed affects all alike.
     `calls` says how often each is called in its turn, by default once."""
     turns = list(zip(works, calls or [1] * len(works), strict=True))
     times = [

@@ -10,6 +10,8 @@ from vca_gen.runtime.settings import Settings
 
 
 class ConfigsConfig(Settings):
+    """The settings of `vca-gen configs`."""
+
     name: str | None = None
     """Show this config, with all that it extends."""
 

@@ -1,4 +1,4 @@
-"""vca-gen convert. Every kind of file opens the same way, so it is export by the name that importers look for."""
+"""vca-gen convert: an alias of export, which opens every kind of file, for users who are importing weights."""
 
 from collections.abc import Sequence
 

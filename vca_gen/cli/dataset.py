@@ -10,6 +10,8 @@ from vca_gen.runtime.settings import Settings, UserPath
 
 
 class DatasetConfig(Settings):
+    """The settings of `vca-gen dataset`."""
+
     name: Literal["digits", "fashion-mnist"]
     """Fashion-MNIST is written as train/ and test/."""
     out: UserPath | None = None

@@ -18,7 +18,7 @@ _GROUPS = {
 
 
 class _Flags(EvaluateConfig, OriginalFlags):
-    pass
+    """The flags of `vca-gen evaluate`: its settings, and the original SiT sampler's --sampling-method."""
 
 
 def run(summary: str, arguments: Sequence[str]) -> None:

@@ -12,6 +12,8 @@ from vca_gen.weights.other_layouts import export_diffusers, export_original
 
 
 class ExportConfig(LoadConfig):
+    """The settings of `vca-gen export` and `vca-gen convert`."""
+
     ckpt: str
     """A run folder, checkpoint, original .pt file or diffusers folder."""
     out: UserPath

@@ -27,6 +27,8 @@ from vca_gen.weights.loading import load_weights
 
 
 class InspectConfig(SamplerConfig, NamedModelConfig, PipelineConfig):
+    """The settings of `vca-gen inspect`."""
+
     ckpt: str | None = None
     """A trained model. Without it, --model is counted."""
     maps: bool | None = None
@@ -44,11 +46,11 @@ class InspectConfig(SamplerConfig, NamedModelConfig, PipelineConfig):
     cfg_scale: float = 4.0
     """The guidance of the generated image."""
     seed: int = 0
-    """Of the generated image and of the noise."""
+    """The seed of the generated image and of the noise."""
 
 
 def without_training_only(values: dict[str, Any], settings: type[Settings]) -> dict[str, Any]:
-    """A training config describes a model too, so what only training reads is let through."""
+    """Drops the training settings that `settings` lacks, so that a training config can be given to describe a model."""
     passed_over = TrainConfig.model_fields.keys() - settings.model_fields.keys()
     return {name: value for name, value in values.items() if name not in passed_over}
 

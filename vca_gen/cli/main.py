@@ -40,8 +40,11 @@ class _Messages(logging.Handler):
 
 
 def _import_verb(verb: str) -> ModuleType:
-    """Torch's modules last as long as the process, and each full collection would walk them all again: while they load,
-    between training steps and at exit. So they are set aside, unless a caller with tensors of its own loaded them."""
+    """Imports a verb's module, and freezes what that loads out of garbage collection.
+
+    Torch's modules last as long as the process, and each full collection would walk them all again: while they load,
+    between training steps and at exit. Nothing is frozen if the caller has imported torch, and so may hold tensors.
+    """
     if "torch" in sys.modules or not gc.isenabled():
         return importlib.import_module(f"vca_gen.cli.{verb}")
     gc.disable()

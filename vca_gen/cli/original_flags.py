@@ -1,4 +1,4 @@
-"""What sample and evaluate share: the original samplers' words that are spelt differently here, and help headings."""
+"""What sample and evaluate share: aliases and hints for the original scripts' flags, and the help's headings."""
 
 from typing import Any
 
@@ -27,6 +27,8 @@ DRAWING_GROUPS = {
 
 
 class OriginalFlags(Settings):
+    """The original SiT sampler's --sampling-method flag, which `with_sampler` turns into --sampler."""
+
     sampling_method: str | None = None
     """SiT's name for the solver: dopri5, euler or heun for the ODE, and Euler or Heun for the SDE."""
 

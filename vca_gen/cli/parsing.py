@@ -18,6 +18,8 @@ _EVERY_VERB_S = {
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that raises a UserError on a bad argument instead of exiting."""
+
     def error(self, message: str) -> NoReturn:
         raise UserError(f"{message}. See {self.prog} --help.")
 
@@ -38,7 +40,7 @@ def _add_flag(group: Any, name: str, field: Any, aliases: Sequence[str]) -> None
 
 
 def _mapping(items: list[str], name: str) -> dict[str, Any]:
-    """From items such as `pool=4,4`, `vca.local=false` or a whole YAML mapping."""
+    """Parses items such as `pool=4,4`, `vca.local=false` or a whole YAML mapping into one nested dict."""
     mapping: dict[str, Any] = {}
     for item in items:
         if keyed := re.fullmatch(r"([\w.-]+)=(.*)", item):
@@ -78,8 +80,8 @@ def read_flags(
     hints: Mapping[str, str] = types.MappingProxyType({}),
     groups: Mapping[str, str] = types.MappingProxyType({}),
 ) -> dict[str, Any]:
-    """The flags that the user typed, by their settings' names. `hints` explain words that the originals took, and
-    `groups` list under each heading of the help its settings' names."""
+    """The flags that the user typed, by their settings' names. `hints` maps an argument of the original scripts to
+    advice, and `groups` maps each heading of the help to its settings' names, separated by spaces."""
     parser = _Parser(
         prog=f"vca-gen {verb}", usage=f"%(prog)s {f'[{positional.upper()}] ' if positional else ''}[flags]",
         description=f"{summary} An on|off flag also has a --no- form.",

@@ -37,6 +37,8 @@ _GROUPS = {
 
 
 class SampleConfig(OriginalFlags, SamplerConfig, PipelineConfig):
+    """The settings of `vca-gen sample`."""
+
     ckpt: str | None = None
     """A run folder, checkpoint, export, hub id, original .pt file or diffusers folder. Without it, the released DiT."""
     class_labels: Annotated[list[str], BeforeValidator(as_list)] = []
@@ -46,7 +48,7 @@ class SampleConfig(OriginalFlags, SamplerConfig, PipelineConfig):
     cfg_scale: float = 4.0
     """Classifier-free guidance. 1 is none. A model whose file gives a scale of its own defaults to that."""
     seed: int = 0
-    """Image i depends on this and on i."""
+    """The seed. Image i depends on it and on i."""
     batch_size: BatchSize = 32
     """Images at a time."""
     columns: PositiveInt | None = None
@@ -58,7 +60,7 @@ class SampleConfig(OriginalFlags, SamplerConfig, PipelineConfig):
 
 
 def _released_model(config: SampleConfig) -> Path:
-    """The original sample.py downloads it when it is given no file."""
+    """Downloads the released DiT-XL/2 and returns its path, as the original sample.py does when it is given no file."""
     size = config.image_size or 256
     if config.model not in (None, "DiT-XL/2") or config.family == "SiT" or size not in (256, 512):
         raise UserError("--ckpt is required: only DiT-XL/2 at 256 and 512 px can be downloaded.")
@@ -72,7 +74,7 @@ def _file_name(index: int, name: str) -> str:
 
 
 def _class_indices(words: Sequence[str], names: list[str]) -> list[int]:
-    """A word that is no class may be several, with commas between."""
+    """The index of each class, given by name or number. A word that is not a class may be a comma-separated list."""
     indices = []
     for word in words:
         try:

@@ -15,6 +15,8 @@ from vca_gen.runtime.settings import UserPath
 
 
 class StatsConfig(ReadConfig, FeatureConfig):
+    """The settings of `vca-gen stats`."""
+
     data_path: UserPath
     """An image folder, or an .npz of images."""
     image_size: ImageSide | None = None

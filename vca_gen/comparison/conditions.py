@@ -43,7 +43,7 @@ def _way_of_scoring(run: RunConfig) -> dict[str, Any]:
 
 
 def _periodic_score(entries: list[Entry]) -> dict[str, Any]:
-    """How the runs are scored as they train. The race sets these scores side by side."""
+    """The settings of the periodic score. Raises if variants differ in them, since their curves are compared."""
     runs = [RunConfig.parse(entry.settings) for entry in entries]
     ways = [_way_of_scoring(run) for run in runs if run.score_ref]
     if changed := [phrase for way in ways for phrase in differences(ways[0], way)]:
@@ -52,7 +52,8 @@ def _periodic_score(entries: list[Entry]) -> dict[str, Any]:
 
 
 def hold_to_conditions(config: CompareConfig, entries: list[Entry]) -> None:
-    """Tries now what scoring will need, and refuses to set new runs beside ones that were measured otherwise."""
+    """Checks that scoring will work before any training, and records the conditions in conditions.json. Raises if
+    earlier runs in the folder were measured under other conditions."""
     if config.attention != "vca" or config.global_seed:
         raise UserError("compare takes its mixers from --variants and its seeds from --seeds.")
     if not (config.val_path or config.val_share):
@@ -96,7 +97,7 @@ def hold_to_conditions(config: CompareConfig, entries: list[Entry]) -> None:
     before = now | recorded
     if "checksum" in recorded and with_checksum(recorded) != recorded:
         raise UserError(f"{path} is damaged. Delete it if the data, reference and plugins are as they were.")
-    # A longer comparison trains every run on, and measures it again.
+    # A larger max_steps is allowed, since every run then trains further and is measured again.
     if changed := differences(before | {"max_steps": max(before["max_steps"], now["max_steps"])}, now):
         raise UserError(f"Cannot continue {config.out}: {'; '.join(changed)}. Choose another --out.")
     write_json(path, with_checksum(before | now))

@@ -14,6 +14,8 @@ _HELD_OUT_IMAGES = "held-out.npz"
 
 
 class CompareConfig(SamplerConfig, RunConfig):
+    """The settings of `vca-gen compare`: the variants, seeds and scoring, and the training settings that they share."""
+
     variants: Annotated[list[str], BeforeValidator(as_list), Field(min_length=1)] = ["softmax", "vca"]
     """Mixers' names, shipped configs such as vca-no-local or fast, or config files. The first is the baseline."""
     seeds: Annotated[list[Seed], BeforeValidator(as_items), Field(min_length=1)] = [0, 1, 2]

@@ -16,7 +16,8 @@ _VERDICT = "diverged.json"
 
 
 def _ends_on_a_skipped_step(run: Path) -> bool:
-    """An overflow that a smaller fp16 scale would mend is routine, and does not count."""
+    """Whether the run's last step had a non-finite gradient. A routine overflow, which a smaller fp16 loss scale would
+    fix, does not count."""
     lines, last = read_metrics(run), run_checkpoints(run)[-1]
     if not lines or lines[-1]["grad_norm"] is not None:
         return False
@@ -24,7 +25,8 @@ def _ends_on_a_skipped_step(run: Path) -> bool:
 
 
 def train_unless_diverged(settings: dict[str, Any], run: Path) -> None:
-    """A run that stopped on skipped steps can be resumed, and would then skip its way to the end with a finite EMA."""
+    """Trains the run, or raises Diverged if it diverges now or did so earlier under the same settings. The verdict is
+    saved, since a resumed run would otherwise skip its way to the end with a finite EMA."""
     on_main, path = current_processes().on_main, run / _VERDICT
     asked = digest_of(RunConfig.parse(settings).model_dump(mode="json", exclude_unset=True))
     earlier = on_main(lambda: read_json_object(path) if path.exists() else {})

@@ -34,7 +34,7 @@ def _variant(name: str) -> tuple[str, dict[str, Any]]:
 
 
 def _warn_of_overruled(name: str, variant: RunConfig, shared: dict[str, Any], swept: bool) -> None:
-    """Elsewhere a flag wins over a file, so its user would not expect this."""
+    """Warns where a variant's own setting overrides a shared one, since elsewhere a flag wins over a file."""
     own = variant.model_dump()
     wanted = merge(own, shared)
     lost = {key for key in shared if key not in variant.model_fields_set or own[key] != wanted[key]}
@@ -43,7 +43,7 @@ def _warn_of_overruled(name: str, variant: RunConfig, shared: dict[str, Any], sw
 
 
 def _variant_settings(config: CompareConfig) -> dict[str, dict[str, Any]]:
-    """All are checked before the first one trains."""
+    """Each variant's training settings, by name. All are checked here, before the first one trains."""
     shared = config.model_dump(
         exclude_unset=True, include=RunConfig.model_fields.keys() - {"attention", "attention_options"}
     )

@@ -8,7 +8,7 @@ from vca_gen.runtime.plots import figure, log_scale, log_scale_if_wide
 
 
 def _style(number: int) -> dict[str, Any]:
-    """There are ten colours."""
+    """The line style of the n-th curve. There are ten colours, so later curves are dashed."""
     return {"color": f"C{number}", "linestyle": "-" if number < 10 else "--", "marker": "."}
 
 

@@ -13,13 +13,16 @@ from vca_gen.training.tracking import read_metrics
 from vca_gen.weights.loading import run_checkpoints
 from vca_gen.weights.native import read_header
 
-# Seconds of training, each with the distance that was scored then.
+# (seconds of training, distance) at each periodic score.
 Curve = Sequence[tuple[float, float]]
 
 
 def seconds_at_each(lines: Sequence[dict[str, Any]], batch_size: int, warm_ups: Collection[int]) -> list[float]:
-    """The time of the steps up to each line of a log. Only the first run to need some code pays for compiling it, so
-    a stretch that holds the steps just after one of `warm_ups` is counted at the next one's rate, if that is higher."""
+    """The cumulative seconds of training at each line of a log.
+
+    Only the first run to need some code pays for compiling it. So an interval that holds the steps just after one of
+    `warm_ups` is counted at the next interval's rate, if that is higher.
+    """
     stretches = list(itertools.pairwise([0, *(line["step"] for line in lines)]))
     rates = [max(line["images_per_second"], 0.05) for line in lines]
     for number, (start, end) in reversed(list(enumerate(stretches[:-1]))):
@@ -41,7 +44,8 @@ def distance_over_time(run: Path) -> Curve:
 
 
 def time_to_reach(curve: Curve, target: float) -> float | None:
-    """A straight line between two scores lies above a curve that flattens out, so it errs on the late side."""
+    """The seconds until the curve first falls to `target`, or None if it never does. It interpolates linearly, which
+    errs on the late side for a curve that flattens out."""
     if curve[0][1] <= target:
         return curve[0][0]
     for (start, above), (end, below) in itertools.pairwise(curve):
@@ -51,7 +55,8 @@ def time_to_reach(curve: Curve, target: float) -> float | None:
 
 
 def share_of_time(pairs: Sequence[tuple[Curve, Curve]]) -> str:
-    """For each seed a curve and its baseline's. Says what share of the baseline's time to its last score was needed."""
+    """A table cell: the time to reach the baseline's last score, as a share of the baseline's own time. `pairs` has
+    (curve, baseline's curve) for each seed."""
     if any(baseline[0][1] <= baseline[-1][1] for _, baseline in pairs):
         return "unknown: the baseline was there by its first score"
     shares = []

@@ -25,7 +25,8 @@ REPORT_FILES = ("table.md", "comparison.json", "comparison.png", "curves.png", "
 
 
 def _paired(variant: Variant, baseline: Variant, key: str) -> str:
-    """The difference within each seed, in which what the pair shares cancels."""
+    """A table cell: the mean and spread of the differences from the baseline, paired by seed so that what the two runs
+    share cancels."""
     if variant is baseline:
         return "-"
     base = by_seed(baseline, key)

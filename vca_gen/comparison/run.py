@@ -59,7 +59,7 @@ def _score(run: Path, config: CompareConfig) -> dict[str, Any]:
 
 
 def _earlier_score(path: Path) -> dict[str, Any]:
-    """Nothing where the file is missing or fails its checksum. One that cannot be read at all is moved aside."""
+    """The saved score, or {} if the file is missing or fails its checksum. An unreadable file is moved aside."""
     if not path.exists():
         return {}
     if not is_json_with("metrics", "protocol")(path):
@@ -90,7 +90,8 @@ def _train_and_score(folder: Path, settings: dict[str, Any], seed: int, config: 
 
 
 def _costs(run: Path, settings: RunConfig) -> dict[str, Any]:
-    """Speed is taken afresh for all variants together, since their runs may have met different loads."""
+    """A variant's parameters, multiply-adds, training speed and peak memory. The speed is measured afresh, for all
+    variants together, since their runs may have met different loads."""
     card = ModelCard.parse(read_header(run_checkpoints(run)[-1])["card"])
     model, processes = card.model, current_processes()
     size, device = settings.global_batch_size // processes.count, processes.device

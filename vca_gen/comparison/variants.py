@@ -12,7 +12,7 @@ RATE_MARK = "@"
 
 
 def by_seed(variant: Variant, key: str) -> dict[int, Any]:
-    """`key` is one of a run's, or `distance`."""
+    """Each seed's value of `key`, which is a key of a run's record, or `distance` for its Fréchet distance."""
     return {
         run["seed"]: run["metrics"][distance_key(run["metrics"])] if key == "distance" else run[key]
         for run in variant["runs"]
@@ -24,7 +24,7 @@ def mean_distance(variant: Variant) -> float:
 
 
 def sweeps(variants: list[Variant]) -> dict[str, list[Variant]]:
-    """By recipe, from its lowest rate to its highest. Without --lrs each variant is alone in its list."""
+    """The variants grouped by recipe, each group in order of learning rate. Without --lrs each group has one."""
     found: dict[str, list[Variant]] = defaultdict(list)
     for variant in variants:
         found[variant.get("recipe") or variant["name"]].append(variant)
@@ -32,5 +32,5 @@ def sweeps(variants: list[Variant]) -> dict[str, list[Variant]]:
 
 
 def at_best_rates(variants: list[Variant]) -> list[Variant]:
-    """One for each recipe. The first is the baseline."""
+    """Each recipe's variant at the learning rate with the lowest mean distance. The first is the baseline."""
     return [min(rates, key=mean_distance) for rates in sweeps(variants).values()]

@@ -17,7 +17,8 @@ _PROJECTOR_WIDTH, _MEAN_REMOVED = 2048, 0.6
 
 
 class Alignment(Recipe):
-    """Pulls a projection of the stream after `block` blocks towards the teacher's features, until step `until`."""
+    """Adds REPA's loss until step `until`: the negative cosine similarity between the teacher's features and a
+    projection of the hidden state after `block` blocks."""
 
     def __init__(
         self,
@@ -49,7 +50,7 @@ class Alignment(Recipe):
         self.inner.prepare_frozen(device, precision, compiled)
 
     def extras_from_images(self, images: Tensor, step: int) -> dict[str, Tensor]:
-        """The pixels themselves, so that the teacher runs inside the step and its graph."""
+        """Passes the images on as an extra, so that the teacher runs inside the step and its CUDA graph."""
         extras = self.inner.extras_from_images(images, step) if self.inner.wants_images(step) else {}
         return extras | ({"teacher_images": images} if self._aligns_at(step) else {})
 

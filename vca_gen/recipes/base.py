@@ -19,12 +19,12 @@ class ModelCall(NamedTuple):
     stream: Tensor | None
     """The (batch, tokens, width) hidden state, where a recipe asked for one."""
     early: Tensor | None = None
-    """The early head's output, likewise."""
+    """The early head's output, where a recipe asked for it."""
 
 
 class Recipe(Objective):
-    """A recipe laid over an objective, which may have other recipes over it already. A subclass overrides `needs` and
-    `losses`, or `draw` or `times`. Everything else is passed on to the objective."""
+    """A wrapper around an objective, or around another recipe. A subclass overrides `needs` and `losses`, or `draw` or
+    `times`. Everything else is delegated to `inner`."""
 
     def __init__(self, inner: Objective) -> None:
         super().__init__()
@@ -35,11 +35,13 @@ class Recipe(Objective):
         return {}
 
     def losses(self, trained: Callable[[], ModelCall], batch: Batch) -> dict[str, tuple[float, Tensor]]:
-        """Each loss to add, by name, with its weight. `trained()` gives the call that the objective trains."""
+        """The losses to add, as {name: (weight, (batch,) loss)}. `trained()` returns the model call that the
+        objective's own loss backpropagates through."""
         return {}
 
     def forward(self, model: Callable[..., Any], batch: Batch) -> dict[str, Tensor]:
-        """Runs the objective once under the needs of all of its recipes, and adds their losses, the innermost first."""
+        """Runs the objective once, with every recipe's `needs` added to its model calls, and adds the recipes' losses,
+        the innermost first."""
         recipes, objective = [self], self.inner
         while isinstance(objective, Recipe) and type(objective).forward is Recipe.forward:
             recipes, objective = [objective, *recipes], objective.inner
@@ -77,7 +79,7 @@ class Recipe(Objective):
         return self.inner.look_at(images)
 
     def extras_from_images(self, images: Tensor, step: int) -> dict[str, Tensor]:
-        if type(self).look_at is not Recipe.look_at:  # A subclass that looks for itself.
+        if type(self).look_at is not Recipe.look_at:  # A subclass that overrides `look_at` computes its own extras.
             return self.look_at(images)
         return self.inner.extras_from_images(images, step)
 

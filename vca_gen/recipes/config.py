@@ -23,11 +23,13 @@ from vca_gen.runtime.seeds import derive_seed
 from vca_gen.runtime.settings import Settings
 
 _TEACHERS = {"none": None, "auto": "auto", "dinov2": "facebook/dinov2-base"}
-# That teacher's own width. A step of size S has fewer multiply-adds than its pass, and REPA was not run on S.
+# The width of dinov2-base. A size S step has fewer multiply-adds than the teacher's pass, and REPA was not run on S.
 LEAST_ALIGNED_WIDTH = 768
 
 
 class RecipeConfig(Settings):
+    """The settings of the training recipes: time sampling, the cosine loss, alignment and token routing."""
+
     time_sampling: Literal["uniform", "logit-normal"] = "uniform"
     """SiT: logit-normal trains more on the middle of the path."""
     logit_mean: float = 0.0
@@ -109,7 +111,7 @@ class ObjectivePlan(Settings):
             )
 
     def build(self, model: ModelConfig, seed: int) -> Objective:
-        """Its own parameters start the same on every rank."""
+        """Builds the objective, wrapped in its recipes. `seed` gives its parameters the same start on every rank."""
         self._check(model)
         recipes, (height, width) = self.recipes, model.input_size
         site = ObjectiveSite(

@@ -1,6 +1,6 @@
-"""Token routing: in training the middle blocks see one random token of each 2 x 2 cell, and the rest pass them by.
+"""Token routing: in training the middle blocks see one random token of each 2 x 2 cell, and the rest skip them.
 
-Passing by is TREAD's (Krause et al., arXiv 2501.04765). The choice by cell is SPRINT's, and keeps a grid for VCA.
+The skip is from TREAD (Krause et al., arXiv 2501.04765). The choice by cell is from SPRINT, and keeps a grid for VCA.
 """
 
 from typing import Any
@@ -21,7 +21,7 @@ def random_route(grid: tuple[int, int], size: int, generator: torch.Generator | 
 
 
 class Routing(Recipe):
-    """From step `until` on the model is dense, as it is in sampling."""
+    """Draws a random route for each example until step `until`. After that the model is dense, as it is in sampling."""
 
     def __init__(self, inner: Objective, grid: tuple[int, int], until: int | None) -> None:
         super().__init__(inner)

@@ -12,7 +12,8 @@ _CHUNK = 64
 
 
 class Teacher:
-    """Not a module, so that it is neither trained, saved nor shared between ranks. It follows its input's device."""
+    """A frozen DINOv2 that gives alignment's targets. It is not an `nn.Module`, so that it is neither trained, saved
+    nor synchronised between ranks. It moves to its input's device."""
 
     def __init__(self, name: str, grid: tuple[int, int]) -> None:
         self.network, self.grid = load_dinov2(name, "--align-teacher").requires_grad_(False), grid
@@ -29,7 +30,8 @@ class Teacher:
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
-        """From uint8 images to (batch, tokens, width). They are resized so that its patches are the model's tokens."""
+        """Maps (batch, channels, height, width) uint8 images to (batch, tokens, teacher width) features. The images are
+        resized so that the teacher's patches match the model's token grid."""
         device = images.device
         if self.network.device != device:
             self.network.to(device)

@@ -9,14 +9,14 @@ from vca_gen.recipes.base import Recipe
 
 
 class Times(Recipe):
-    """`logit_mean` is None for uniform times."""
+    """Draws training times from a logit-normal, or uniformly if `logit_mean` is None, and applies the time shift."""
 
     def __init__(self, inner: Objective, logit_mean: float | None, logit_std: float, shift: float) -> None:
         super().__init__(inner)
         self.logit_mean, self.logit_std, self.shift = logit_mean, logit_std, shift
 
     def spread(self, uniform: Tensor) -> Tensor:
-        return uniform  # `times` shifts them here.
+        return uniform  # No shift here, since `times` applies it.
 
     def times(self, uniform: Tensor) -> Tensor:
         if self.logit_mean is not None:

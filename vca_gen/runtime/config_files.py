@@ -15,7 +15,7 @@ _PACKAGE = Path(__file__).parents[1]
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
-# A later value for one of a pair also drops the other.
+# Pairs of alternative settings: a later value for one drops an earlier value for the other.
 RIVALS = (("max_steps", "epochs"), ("lr", "lr_by_width"), ("run_dir", "results_dir"), ("ckpt", "samples"))
 
 
@@ -70,14 +70,15 @@ def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
 
 
 def merge_options(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """A key under a mixer's name beats a plain one, so a later plain key must also clear it there."""
+    """Merges attention options. A key under a mixer's name overrides a plain key, so a plain key in `changes` also
+    removes that key from under each mixer in `base`."""
     scopes = [name for name, value in base.items() if isinstance(value, dict) and not name.endswith("_options")]
     cleared = {name: {key: value for key, value in base[name].items() if key not in changes} for name in scopes}
     return merge(base | cleared, changes)
 
 
 def not_overruled(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
-    """The earlier settings, without those that the later ones give in other words."""
+    """The earlier settings, less those that a later one overrides under another name: its rival, or its `no_` form."""
     said = {key for key, value in later.items() if value is not None}
     overruled = {other for pair in RIVALS for one, other in (pair, pair[::-1]) if one in said}
     overruled |= {key.removeprefix("no_") if key.startswith("no_") else f"no_{key}" for key in later}
@@ -85,7 +86,7 @@ def not_overruled(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, A
 
 
 def lay_over(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
-    """One file or set of flags over another."""
+    """Merges two config files or sets of flags. The later one wins."""
     return merge(not_overruled(earlier, later), later)
 
 
@@ -103,11 +104,13 @@ def read_config(name: str, children: tuple[Path, ...] = ()) -> dict[str, Any]:
 
 
 class _Switch(Settings):
+    """Parses one boolean by the same rules as a setting."""
+
     on: bool
 
 
 def spelt_out(given: Mapping[str, Any], settings: type[Settings]) -> dict[str, Any]:
-    """With `no_flip: true` as `flip: false`, and without empty values, which mean the default."""
+    """The settings with `no_flip: true` turned into `flip: false`, and without empty values, which mean the default."""
     values = {}
     for key, value in given.items():
         if key.startswith("no_") and key[3:] in settings.model_fields:

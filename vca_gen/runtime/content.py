@@ -1,4 +1,4 @@
-"""Knows files by their content, and reads each file of a large set only once to do so.
+"""Content digests of files, cached so that each file of a large set is read only once.
 
 A digest is remembered beside the file's size and times, as git's index does. A copy on another disk is read again, and
 gives the same digests.
@@ -56,7 +56,8 @@ def _content(path: str) -> int:
 
 
 def _remembered(memo: Path) -> np.ndarray:
-    """Sorted stamps, and under each its digest. A damaged memo only costs reading the files again."""
+    """The cached (2, files) array: sorted stamps in row 0 and their digests in row 1. A damaged memo counts as empty,
+    which only costs reading the files again."""
     with suppress(Exception), zipfile.ZipFile(memo) as archive:
         return np.load(io.BytesIO(archive.read("pairs.npy")))
     return np.zeros((2, 1), np.int64)
@@ -86,7 +87,7 @@ def _memo_of(real: str) -> Path:
 
 
 def _taking_turns(memo: Path) -> ExitStack:
-    """So that the first rank reads the files for all. With no cache folder each reads them itself."""
+    """Locks the memo, so that the first rank reads the files for all. With no cache folder each rank reads them."""
     stack = ExitStack()
     with suppress(OSError):
         memo.parent.mkdir(parents=True, exist_ok=True)
@@ -118,8 +119,8 @@ def file_digests(root: Path, names: Sequence[str]) -> np.ndarray:
 
 
 def remembered(path: Path, compute: Callable[[Path], dict[str, np.ndarray]], kind: str = "") -> dict[str, np.ndarray]:
-    """What `compute` finds by reading all of a large file, kept until the file changes. `kind` keeps apart what
-    different computations find in one file."""
+    """Returns `compute(path)`, cached for a large file until it changes. `kind` separates the cache entries of
+    different computations on one file."""
     real = os.path.realpath(path)
     if os.path.getsize(real) < SMALLEST_REMEMBERED or (stamp := _stamp(real)) == _UNKNOWN:
         return compute(path)

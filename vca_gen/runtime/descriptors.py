@@ -12,8 +12,8 @@ _OPENING = threading.Lock()
 
 
 def _has_room() -> bool:
-    """Half of the process's descriptors are left for everything else. The usual soft limit of 1,024 is too low for
-    ImageNet's shards, so it is raised as far as the hard limit allows."""
+    """Whether another file may stay open, with half of the process's descriptors left for everything else. The usual
+    soft limit of 1,024 is too low for ImageNet's shards, so it is raised as needed, up to the hard limit."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if len(_OPEN) >= soft // 2 and soft < hard:
         soft = min(2 * soft, hard)

@@ -10,13 +10,15 @@ from vca_gen.runtime.progress import on_a_terminal
 
 @dataclass(frozen=True)
 class RemoteFile:
+    """A file to download on first use, with its SHA-256 where that is known."""
+
     url: str
     local_flag: str
     """The flag that takes a local copy instead."""
     sha256: str | None = None
 
     def fetch(self) -> Path:
-        """pooch writes the file whole or not at all, and fetches it again where it fails a known hash."""
+        """Returns the cached file, downloading it if it is missing or fails its hash. pooch writes it atomically."""
         import pooch
 
         name = self.url.rpartition("/")[2]

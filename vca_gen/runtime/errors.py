@@ -8,7 +8,7 @@ from importlib import import_module
 from types import ModuleType
 
 log = logging.getLogger(__name__)
-# Ours for each, of which the first that the command knows is suggested.
+# Maps other tools' names for a setting to ours. The first of ours that the command has is suggested.
 _OTHER_TOOLS_NAMES = {
     name: ours.split()
     for names, ours in {
@@ -63,7 +63,7 @@ def first_line(error: BaseException) -> str:
 
 @contextmanager
 def side_job(missing: str) -> Iterator[None]:
-    """For a preview, a plot or a score, whose failure must never cost the main work. It becomes a warning."""
+    """Turns an error in a preview, plot or score into the warning "No <missing>: ...", so the main work goes on."""
     try:
         yield
     except Exception as error:

@@ -19,7 +19,7 @@ _PARTIAL = ".partial"
 
 
 def user_path(path: str | os.PathLike[str]) -> Path:
-    """With `~` spelt out. As in a shell, that of an unknown user stays as it is."""
+    """The path with `~` expanded. As in a shell, `~name` of an unknown user stays as it is."""
     return Path(os.path.expanduser(path))
 
 
@@ -62,21 +62,21 @@ def atomic_write(path: Path) -> Iterator[Path]:
 
 
 def remove_partial_files(folder: Path, of: Path | None = None) -> None:
-    """Clears what killed writers left, ours and safetensors'. The caller must hold the lock of the folder, or of
-    the one file that `of` names."""
+    """Deletes the scratch files that killed writers left, ours and safetensors'. The caller must hold the folder's lock
+    or, to clear only those of the file `of`, that file's lock."""
     for pattern in [sibling_of(of, f"*{_PARTIAL}").name] if of else (f".*{_PARTIAL}", ".tmp??????"):
         for leftover in folder.glob(pattern):
             leftover.unlink()
 
 
 def require_utf8(path: Path) -> None:
-    """safetensors and the plotting library take no other paths."""
+    """Raises if the path is not UTF-8, which safetensors and the plotting library require."""
     if any("\ud800" <= character <= "\udfff" for character in str(path)):
         raise UserError(f"The name {str(path)!a} is not UTF-8. Rename it, or choose another.")
 
 
 def check_output(path: Path | None, flag: str, inputs: Iterable[Path | str | None] = (), folder: bool = False) -> None:
-    """Raises before the long work what writing its result would raise, or destroy, after it."""
+    """Raises if `path` cannot be written or would overwrite one of `inputs`, so that a job fails before its work."""
     if path is None:
         return
     require_utf8(path.resolve())
@@ -112,7 +112,7 @@ def read_json_object(path: Path) -> dict[str, Any]:
 
 
 def with_checksum(content: dict[str, Any]) -> dict[str, Any]:
-    """With a checksum of all its names and values."""
+    """A copy of `content` with a `checksum` key that covers all its other keys and values."""
     rest = json.loads(json.dumps({key: value for key, value in content.items() if key != "checksum"}))
     return rest | {"checksum": digest_of(rest)[:16]}
 
@@ -154,7 +154,7 @@ def locked(path: Path, wait: bool = False, vanishes: bool = False) -> Iterator[N
 
 @contextmanager
 def sole_writer(folder: Path) -> Iterator[None]:
-    """Holds the folder against other processes."""
+    """Creates the folder and holds its lock. Raises a UserError if another process holds it."""
     folder.mkdir(parents=True, exist_ok=True)
     with ExitStack() as stack:
         try:

@@ -10,7 +10,7 @@ _active = False
 
 
 def in_forward_mode() -> bool:
-    """Each fused op asks this, and then takes its plain path."""
+    """Whether `forward_mode` is active, in which case each fused op takes its plain path."""
     return _active
 
 

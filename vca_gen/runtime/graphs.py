@@ -8,12 +8,12 @@ import torch
 
 T = TypeVar("T")
 _WARM_UP_CALLS = 2
-# Compiling, tuning, the capture and a first replay are over by then.
+# The calls after which compilation, tuning, the capture and a first replay are all over.
 CALLS_UNTIL_STEADY = _WARM_UP_CALLS + 2
 
 
 class Graphed(Generic[T]):
-    """Wraps a function of tensors whose shapes never change. Its result is overwritten by the next call.
+    """Runs a function of fixed-shape tensors as a CUDA graph. Its result is overwritten by the next call.
 
     Each call does the function's work exactly once: the warm-up calls are real ones, and capture runs nothing.
     """

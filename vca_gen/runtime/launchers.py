@@ -1,4 +1,4 @@
-"""What a launcher asks for through the environment: followed where we can, and otherwise refused or named."""
+"""Reads the environment that accelerate, torchrun or srun sets. What is not supported raises or warns."""
 
 import ipaddress
 import logging
@@ -17,7 +17,7 @@ _SHARDING = {
     "ACCELERATE_USE_PARALLELISM_CONFIG": "tensor, context or sharded parallelism",
     "ACCELERATE_USE_SAGEMAKER": "SageMaker",
 }
-# For each, the values that ask for nothing, and the flag of ours that does its job.
+# For each variable: the values that mean it is off, accelerate's name for it, and our flag that does its job.
 _OURS_TO_SET = {
     "ACCELERATE_GRADIENT_ACCUMULATION_STEPS": (("1", "auto"), "gradient_accumulation_steps", "--micro-batch-size"),
     "ACCELERATE_DYNAMO_BACKEND": (("no",), "dynamo_backend", "--compile"),
@@ -37,7 +37,7 @@ def check_accelerate_config() -> None:
 
 
 def _first_node(nodes: str) -> str:
-    """Of one of Slurm's compressed lists, such as gpu[03-04,07]."""
+    """The first host in one of Slurm's compressed node lists, such as gpu[03-04,07]."""
     try:
         listed = subprocess.run(["scontrol", "show", "hostnames", nodes], capture_output=True, text=True, check=True)
     except (OSError, subprocess.CalledProcessError) as error:
@@ -80,7 +80,8 @@ def _is_under_torchrun() -> bool:
 
 
 def check_ranks_have_gpus(visible: int) -> None:
-    """torchrun shows all of a node's GPUs to each rank. A scheduler may show each only its own."""
+    """Raises if the node has more ranks than GPUs. One visible GPU is allowed outside torchrun, which shows each rank
+    all of them: a scheduler may show each rank only its own."""
     ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if ranks > visible and (visible > 1 or _is_under_torchrun()):
         raise UserError(f"This node has {ranks} processes and {visible} GPU(s). Start one process for each GPU.")
@@ -95,7 +96,7 @@ def cores_of_this_rank() -> int:
 
 
 def launcher_precision() -> str | None:
-    """accelerate's --mixed_precision. It also says `no` when it was told nothing, so that is no wish."""
+    """accelerate's --mixed_precision, or None for `no`, which accelerate also reports when it was not set."""
     asked = os.environ.get("ACCELERATE_MIXED_PRECISION", "no").lower()
     if asked not in ("no", "bf16", "fp16"):
         raise UserError(f"accelerate's mixed_precision {asked} is not supported. Use bf16, fp16 or no.")
@@ -103,7 +104,7 @@ def launcher_precision() -> str | None:
 
 
 def _is_loopback(host: str) -> bool:
-    """A name that does not resolve counts too, since gloo then falls back to loopback."""
+    """Whether the host resolves to loopback, or does not resolve, in which case gloo falls back to loopback."""
     try:
         return ipaddress.ip_address(socket.gethostbyname(host)).is_loopback
     except OSError:
@@ -124,14 +125,15 @@ def _interface_towards(master: str) -> str | None:
         with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
             probe.connect((master, 1))
             return addresses.get(probe.getsockname()[0])
-    # This is the master, whose own name tells nothing of the way that the others reach it.
+    # This node is the master, and its own name does not show which interface the others reach it by.
     outward = [name for name in addresses.values() if not name.startswith(("lo", "docker", "virbr", "br-"))]
     preferred = tuple(os.environ.get("NCCL_SOCKET_IFNAME", "").lstrip("=").split(","))
     return next((name for name in outward if name.startswith(preferred)), next(iter(outward), None))
 
 
 def choose_gloo_interface() -> None:
-    """gloo listens where the host's name points. Debian and Ubuntu point it at loopback, out of other nodes' reach."""
+    """Sets GLOO_SOCKET_IFNAME for a job on several nodes, if the host's name resolves to loopback, as on Debian and
+    Ubuntu. gloo would otherwise listen there, out of the other nodes' reach."""
     environment, master = os.environ, os.environ.get("MASTER_ADDR", "localhost")
     spans_nodes = environment.get("LOCAL_WORLD_SIZE") != environment.get("WORLD_SIZE")
     if not spans_nodes or "GLOO_SOCKET_IFNAME" in environment or master == "localhost" or master.startswith("127."):

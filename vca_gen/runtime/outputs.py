@@ -12,7 +12,7 @@ from vca_gen.runtime.files import check_output, locked, remove_partial_files, si
 
 
 def is_json_with(*keys: str) -> Callable[[Path], bool]:
-    """A test for one sort of our JSON files."""
+    """A predicate for whether a file holds a JSON object with all these keys, which marks one sort of our outputs."""
 
     def test(path: Path) -> bool:
         with path.open("rb") as file, suppress(ValueError):
@@ -23,7 +23,7 @@ def is_json_with(*keys: str) -> Callable[[Path], bool]:
 
 
 def require_own(path: Path, flag: str, sort: str, is_own: Callable[[Path], bool]) -> None:
-    """An empty file, as mktemp makes, has nothing to lose."""
+    """Raises if `path` is a file that `is_own` does not recognise as ours. An empty one, as mktemp makes, passes."""
     if path.is_file() and path.stat().st_size and not is_own(path):
         raise UserError(
             f"{flag} {path} exists and is not marked as an earlier {sort}, so it is left alone. Choose another "
@@ -32,7 +32,7 @@ def require_own(path: Path, flag: str, sort: str, is_own: Callable[[Path], bool]
 
 
 def keep_out_of(path: Path, flag: str, images: Iterable[Path | str | None]) -> None:
-    """A picture written into a folder of images would be read as one of them next time."""
+    """Raises if `path` is inside one of the image folders, where a picture would later be read as data."""
     for folder in (user_path(each).resolve() for each in images if each):
         inside = path.resolve().relative_to(folder).parts if path.resolve().is_relative_to(folder) else None
         if folder.is_dir() and inside is not None and not any(part.startswith(".") for part in inside):
@@ -40,6 +40,8 @@ def keep_out_of(path: Path, flag: str, images: Iterable[Path | str | None]) -> N
 
 
 class Outputs(ExitStack):
+    """Checks a command's output files and folders before its work starts, and holds their locks until it exits."""
+
     def __init__(self, inputs: Iterable[Path | str | None] = ()) -> None:
         super().__init__()
         self._inputs = [user_path(each) for each in inputs if each]

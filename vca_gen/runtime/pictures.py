@@ -34,7 +34,7 @@ def save_picture(image: Image.Image, path: Path, sort: str = "grid") -> None:
 
 
 def untagged_picture(path: Path) -> Image.Image | None:
-    """The picture, if it has no more metadata than the first release's had. A camera's or an editor's has more."""
+    """The picture, or None if it has metadata that the first release did not write, as a camera's or editor's does."""
     with suppress(Exception), Image.open(path, formats=list(LONGEST_SIDE)) as image:  # Pillow's errors are many.
         if not image.getexif() and not {"icc_profile", "xmp", "comment"} & image.info.keys():
             return image.copy()
@@ -42,7 +42,8 @@ def untagged_picture(path: Path) -> Image.Image | None:
 
 
 def _is_untagged_grid(image: Image.Image) -> bool:
-    """The first release's grids have a white frame of four pixels, and a line of captions above its lower side."""
+    """Whether the picture looks like a grid of the first release: a white frame of four pixels, with a line of captions
+    above its lower side."""
     if image.mode != "RGB" or min(image.size) < _SMALLEST_CELL + 2 * _FRAME:
         return False
     darkness, inset = 255 - np.asarray(image.convert("L"), float), _FRAME
@@ -54,7 +55,7 @@ def _is_untagged_grid(image: Image.Image) -> bool:
 
 
 def is_own_picture(sort: str) -> Callable[[Path], bool]:
-    """A test for a picture of that sort which may be replaced: a tagged one, or one as the first release wrote it."""
+    """A predicate for our own pictures of that sort, which may be replaced: tagged ones, or the first release's."""
 
     def test(path: Path) -> bool:
         if is_picture_of(sort)(path):

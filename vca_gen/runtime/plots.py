@@ -41,6 +41,7 @@ def log_scale(axes: Any, axis: str) -> None:
 
 
 def log_scale_if_wide(axes: Any, axis: str, values: Sequence[float]) -> None:
-    """Over a narrow range a logarithmic axis has too few numbers to read, and it has no place for 0 or less."""
+    """Makes the axis logarithmic if the values are all positive and span more than a factor of 5. Over a narrower range
+    it would have too few labels to read."""
     if max(values) > 5 * min(values) > 0:
         log_scale(axes, axis)

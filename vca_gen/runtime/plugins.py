@@ -1,4 +1,4 @@
-"""Users' own modules, which register parts by name. Each is known by the content of its source."""
+"""Loads plugins: users' own modules, which register parts by name. Each is identified by a digest of its source."""
 
 import importlib
 import runpy
@@ -25,7 +25,7 @@ def loaded_plugins() -> dict[str, str]:
 
 
 def plugin_being_loaded() -> str | None:
-    """So that a registry can note which plugin each part came from."""
+    """The name of the plugin now loading, if any, so that a registry can note where each part came from."""
     return _LOADING[-1] if _LOADING else None
 
 
@@ -75,6 +75,8 @@ def _as_names(value: Any) -> Any:
 
 
 class PluginConfig(Settings):
+    """The --plugin setting, with methods that load the plugins and digest their source."""
+
     plugin: Annotated[list[str], BeforeValidator(_as_names)] = []
     """A module or .py file that registers parts of your own, such as a mixer or a sampler. May repeat."""
 

@@ -61,21 +61,22 @@ def resolve_precision(precision: Precision, device: torch.device) -> Precision:
 
 
 def cast_linear_layers(model: torch.nn.Module, precision: Precision) -> None:
-    """For a frozen model. Autocast would make these same casts again in every call."""
+    """Casts a frozen model's linear layers once, which autocast would otherwise do in every call."""
     for layer in model.modules():
         if isinstance(layer, torch.nn.Linear):
             layer.to(DTYPES[precision])
 
 
 def _fp32_switches() -> list[Any]:
-    """Those of CUDA's products and cuDNN, and then oneDNN's, through which a CPU may compute fp32 in bf16."""
+    """PyTorch's fp32 precision switches: CUDA's matmul, cuDNN's two, and then oneDNN's two, through which a CPU may
+    compute fp32 in bf16."""
     backends: Any = torch.backends
     of_cpu = [backends.mkldnn.matmul, backends.mkldnn.conv]
     return [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, *of_cpu]
 
 
 def _set_fp32_precisions(of_products: str, precisions: list[str]) -> None:
-    """Through both of PyTorch's interfaces, since reading the older one raises while the two disagree."""
+    """Sets the fp32 precisions through both of PyTorch's interfaces: reading the older raises while they disagree."""
     torch.set_float32_matmul_precision(of_products)
     torch.backends.cudnn.allow_tf32 = precisions[1] == "tf32"
     for switch, precision in zip(_fp32_switches(), precisions, strict=True):
@@ -103,8 +104,8 @@ def tf32(allowed: bool) -> Iterator[None]:
 
 @contextmanager
 def usual_torch_state() -> Iterator[None]:
-    """For a whole job, which must not depend on its caller's `no_grad`, default dtype or precision of products.
-    It serves as a decorator too."""
+    """Resets grad mode, the default dtype, CPU autocast and TF32, so that a job does not depend on what its caller has
+    set. It also works as a decorator."""
     dtype = torch.get_default_dtype()
     torch.set_default_dtype(torch.float32)
     try:

@@ -15,8 +15,8 @@ _thread_pools = functools.cache(ThreadpoolController)
 
 
 def _compute_on_one_core() -> None:
-    """Each thread that runs a large torch operation would start OpenMP threads of its own. Once there are more of
-    those than cores, OpenMP puts idle ones to sleep at once, which slows a CPU's training step by a third."""
+    """Limits this loader thread to one OpenMP thread. Each would otherwise start its own team, and with more threads
+    than cores OpenMP puts idle ones to sleep at once, which slows a CPU's training step by a third."""
     torch.get_num_threads()  # A thread's first call to torch sets its limit, which must not come after ours.
     _thread_pools().limit(limits=1, user_api="openmp")
 

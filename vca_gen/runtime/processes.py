@@ -26,7 +26,8 @@ T = TypeVar("T")
 
 
 class Processes:
-    """Ranks agree over a CPU channel, so that waiting on a slow disk neither stalls a GPU nor meets NCCL's timeout."""
+    """This process's rank and device, and collectives over Python values. Those use a gloo group on the CPU, so that
+    waiting on a slow disk neither stalls a GPU nor hits NCCL's timeout."""
 
     def __init__(self) -> None:
         from accelerate import Accelerator
@@ -60,12 +61,13 @@ class Processes:
             raise UserError(f"{self.count} processes share {len(set(cards))} GPU(s). Start one process for each GPU.")
 
     def close_at_exit(self) -> None:
-        """NCCL's shutdown can wait for every rank. A rank that failed alone must skip it, or the job would hang."""
+        """Destroys the process group at exit. NCCL's shutdown can wait for every rank, so on a GPU call this only after
+        success: a rank that failed alone would hang the job."""
         atexit.register(self._close)
 
     def _close(self) -> None:
-        """gloo's threads end only with the last reference to their group. One that outlived the interpreter, and then
-        let go of a tensor, would abort a job that had succeeded."""
+        """Drops our gloo group and destroys the rest. gloo's threads end only with the last reference to their group,
+        and one that freed a tensor after the interpreter had gone would abort a job that had succeeded."""
         self._channel = None
         gc.collect()
         self.accelerator.state.destroy_process_group()

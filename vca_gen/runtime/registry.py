@@ -20,7 +20,7 @@ class NoOptions(Settings):
 
 
 class Registry(dict[str, tuple[Callable[..., Any], type[Settings]]]):
-    """For each name, what builds the part and the class of its options."""
+    """Maps the name of each part of one kind to its builder and the class of its options."""
 
     def __init__(self, kind: str) -> None:
         super().__init__()

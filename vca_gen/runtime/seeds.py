@@ -6,7 +6,7 @@ import torch
 
 
 def derive_seed(*parts: int | str) -> int:
-    """Hashes, because the CPU generator ignores all but the low 32 bits of its seed."""
+    """A 62-bit seed hashed from the parts. They are hashed since the CPU generator uses only a seed's low 32 bits."""
     digest = hashlib.blake2b("/".join(map(str, parts)).encode(), digest_size=8).digest()
     return int.from_bytes(digest) >> 2
 

@@ -34,7 +34,7 @@ def as_items(value: Any) -> Any:
 
 
 def as_list(value: Any) -> Any:
-    """Lets one item stand for a list of texts, which may themselves hold spaces and commas."""
+    """Wraps a single item in a list, and turns paths into strings. Unlike `as_items`, it splits nothing."""
     items = value if isinstance(value, list | tuple) else [value]
     return [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
 
@@ -71,7 +71,7 @@ def _as_typed(value: Any, annotation: Any) -> Any:
 
 
 def _not_empty(value: Any) -> Any:
-    """An unset shell variable would otherwise mean the working directory."""
+    """Refuses an empty path, as from an unset shell variable, which would otherwise mean the working directory."""
     if value == "":
         raise ValueError("the path is empty")
     return value
@@ -98,7 +98,7 @@ class Settings(BaseModel):
         try:
             return cls.model_validate(dict(values))
         except ValidationError as error:
-            # A misspelt key also leaves its twin missing, which would only distract.
+            # A misspelt key also makes the intended one missing, and reporting that too would only distract.
             unknown = [problem for problem in error.errors() if problem["type"] == "extra_forbidden"]
             raise UserError(" ".join(cls._describe(problem) for problem in unknown or error.errors())) from None
 
@@ -129,7 +129,7 @@ class Settings(BaseModel):
         return [name for name, value in self.part(group).items() if value != group.model_fields[name].default]
 
     def warn_of_idle(self, names: Iterable[str], circumstance: str) -> None:
-        """Names each of these settings that was changed from its default although nothing will read it."""
+        """Warns of each of these settings that was changed from its default, but has no effect in `circumstance`."""
         changed = self.changed(type(self))
         for name in names:
             if name in changed:

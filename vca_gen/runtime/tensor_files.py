@@ -19,7 +19,7 @@ from vca_gen.runtime.files import atomic_write, require_utf8
 
 
 class DamagedFile(UserError):
-    pass
+    """A file of tensors that is truncated, corrupt or not in the expected format."""
 
 
 def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: dict[str, str] | None = None) -> None:
@@ -38,7 +38,8 @@ def opened(path: Path) -> Iterator[Any]:
 
 
 def checksum_of(tensors: Mapping[str, torch.Tensor], with_layout: bool = True) -> int:
-    """A CRC-32 of the values and, but for format version 1, of each tensor's name, type and shape."""
+    """A CRC-32 of the values and, with `with_layout`, each tensor's name, dtype and shape. Format version 1 has none of
+    the layout."""
     checksum = 0
     for name, tensor in sorted(tensors.items()):
         if with_layout:
@@ -65,7 +66,7 @@ def read_foreign_file(path: Path) -> Any:
     if path.suffix == ".safetensors":
         return read_tensors(path)
     try:
-        # The original trainers store their flags as a Namespace, and their forks in these. All hold values and no code.
+        # The original trainers store their flags as a Namespace, and their forks use the other two. None holds code.
         with torch.serialization.safe_globals([argparse.Namespace, types.SimpleNamespace, PosixPath]):
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
@@ -77,7 +78,7 @@ def read_foreign_file(path: Path) -> Any:
 
 
 def fingerprint_of(tensors: Iterable[torch.Tensor]) -> str:
-    """Of the values alone, whatever file or device they came from."""
+    """A SHA-256 of the tensors' values as fp32, whatever file or device they came from."""
     digest = hashlib.sha256()
     for tensor in tensors:
         digest.update(tensor.detach().float().cpu().numpy().tobytes())

@@ -30,11 +30,13 @@ def alone(value: Any) -> list[Any]:
 
 @dataclass
 class Verdict:
+    """The self-check's result: the fast path to take, why other parts were left out, and each trial's finding."""
+
     path: FastPath
     left_out: dict[str, str] = field(default_factory=dict)
-    """Why, for each part that `auto` did not take."""
+    """The reason for each part that `auto` did not take."""
     findings: dict[str, Finding] = field(default_factory=dict)
-    """Of each trial, by its name."""
+    """Each trial's finding, by the trial's name."""
 
     def record(self) -> dict[str, Any]:
         return self.path.model_dump() | {"left_out": self.left_out}
@@ -42,6 +44,8 @@ class Verdict:
 
 @dataclass
 class _Check:
+    """One self-check in progress, which runs trials and builds up `verdict`."""
+
     job: Job
     device: torch.device
     worker: Worker
@@ -51,7 +55,8 @@ class _Check:
     card_is_exclusive: bool = False
 
     def find(self, name: str, scope: Any, base: FastPath, candidate: FastPath) -> Finding:
-        """One rank runs the trial for all that have the same card and shape, and the worst finding holds for all."""
+        """Runs a trial or reads it from the cache, and returns the worst finding of all ranks. One rank does so for all
+        that have the same card and shape."""
         trial = Trial(scope=scope, job=self.job, base=base, candidate=candidate)
         cached = CachedFinding(trial, self.device)
         me = cached.key, uuid.uuid4().hex
@@ -75,7 +80,7 @@ class _Check:
                 return finding
             log.info("This GPU takes one process at a time, so the trials run in the job's own.")
             self.card_is_exclusive = True
-        # Should the trial crash or hang this process, its next start finds that and goes without the part.
+        # Cache a failure first: if the trial crashes or hangs this process, the next start goes without the part.
         cached.write(Finding(problem="an earlier start did not survive its trial", uncertain=True))
         finding = run_in_this_process(trial, self.device)
         return finding if finding.lasting else finding.replace(lasting=True, uncertain=True)
@@ -124,10 +129,10 @@ class _Check:
 
     def run(self, config: FastPathConfig, all_reduce_ms: float) -> None:
         verdict = self.verdict
-        whole = verdict.path  # The last path that was asked for, or that has been through a whole step.
+        whole = verdict.path  # The fallback: the last path that the flags asked for, or that passed a whole step.
         if config.compile == "auto":
             self.keep_best("compilation", "blocks", {"compilation": verdict.path.replace(compile=True)})
-        # The graph comes before the kernels, since it decides whether their cost of launching counts against them.
+        # Try the graph before the kernels, since it removes the launch overhead that would count against them.
         if config.cuda_graph == "auto" and self.device.type != "cuda":
             verdict.left_out["the CUDA graph"] = "it needs a GPU"
         elif config.cuda_graph == "auto":

@@ -1,4 +1,4 @@
-"""What a finding depends on besides the trial itself, and the cache of findings."""
+"""The description of the machine that a trial's finding depends on, and the cache of findings."""
 
 import functools
 import importlib.metadata
@@ -30,7 +30,7 @@ def _source_digest() -> str:
 
 
 def _processor() -> str:
-    """Nodes of several kinds may share one cache folder, and their fastest paths differ."""
+    """The CPU's model name. Nodes of several kinds may share one cache folder, and their fastest paths differ."""
     named = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return named[1] if named else platform.machine()
 
@@ -61,13 +61,15 @@ def findings_folder() -> Path:
 
 
 class CachedFinding:
+    """The cache file for one trial's finding, keyed by the trial and the machine."""
+
     def __init__(self, trial: Trial, device: torch.device) -> None:
         self._subject = {"machine": describe_machine(device), "trial": trial.model_dump(mode="json")}
         self.key = digest_of(self._subject)[:20]
         self._path = findings_folder() / f"{self.key}.json"
 
     def read(self) -> Finding | None:
-        """A file that is missing or damaged only costs the trial again."""
+        """The cached finding, or None if the file is missing, damaged or expired, which only costs a new trial."""
         with suppress(OSError, ValueError, KeyError, TypeError):
             stored = json.loads(self._path.read_bytes())
             for_a_day = stored["finding"]["timed_out"] or stored["finding"]["uncertain"]

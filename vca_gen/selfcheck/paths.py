@@ -1,4 +1,4 @@
-"""What the self-check speaks of: a job, the ways to compute it, and a trial of one way against another."""
+"""The self-check's types: a job, the ways to compute it, and a trial of one way against another."""
 
 import math
 from typing import Literal, NamedTuple
@@ -18,16 +18,16 @@ class _Costs(NamedTuple):
     """Rough figures for one kind of device, which decide only whether a job is long enough to check."""
 
     flops: float
-    """The plain path's rate. For a CPU it is that of one thread."""
+    """The plain path's floating-point operations a second. For a CPU, those of one thread."""
     block_seconds: float
     """The least that one block's forward pass takes, which is the cost of launching it."""
     check_seconds: float
-    """Checking and compiling a training job. A sampling job has no backward pass, and takes about half."""
+    """The time to check and compile a training job. A sampling job has no backward pass, and takes about half."""
     saving: float
     """The share of the time that the fast path saves."""
 
 
-# A GPU's are estimates. A CPU's were measured on two cores.
+# The GPU figures are estimates. The CPU figures were measured on two cores.
 _COSTS = {"cuda": _Costs(1e14, 1.5e-3, 480, 0.6), "cpu": _Costs(4e10, 1e-3, 120, 0.3)}
 # A trial takes about twenty steps, which must fit its time limit on a slow device too.
 _SECONDS_A_TRIAL_STEP = 3
@@ -40,7 +40,7 @@ class FastPath(Settings):
     cuda_graph: bool = False
     backend: Backend = "auto"
     tiles: dict[str, str] = {}
-    """For each kernel that `auto` takes, the way to launch it."""
+    """The launch configuration of each kernel that `auto` takes, by the kernel's name."""
 
     def describe(self) -> str:
         kernels = ", ".join(f"{name} kernel ({tiles})" for name, tiles in self.tiles.items())
@@ -49,6 +49,8 @@ class FastPath(Settings):
 
 
 class FastPathConfig(Settings):
+    """The flags for the fused kernels, compilation and the CUDA graph. `auto` leaves each to the self-check."""
+
     backend: Backend = "auto"
     """Plain PyTorch or the fused kernels. auto takes each kernel that the self-check finds right and faster."""
     compile: bool | Literal["auto"] = "auto"
@@ -57,7 +59,7 @@ class FastPathConfig(Settings):
     """Replay the work as a CUDA graph. auto leaves it to the self-check."""
 
     def asked_path(self, device: torch.device) -> FastPath:
-        """What the flags switch on, which skips the self-check. All that is left to `auto` is off."""
+        """The path that the flags force, without the self-check. Each part left to `auto` is off."""
         if self.cuda_graph is True and device.type != "cuda":
             raise UserError("--cuda-graph needs a GPU.")
         return FastPath(compile=self.compile is True, cuda_graph=self.cuda_graph is True, backend=self.backend)
@@ -67,7 +69,7 @@ class FastPathConfig(Settings):
 
 
 class Job(Settings):
-    """All of a job that its fast path depends on."""
+    """The properties of a training or sampling job that decide its fast path."""
 
     model: ModelConfig
     training: bool
@@ -86,7 +88,7 @@ class Job(Settings):
     @field_validator("objective")
     @classmethod
     def _without_step_counts(cls, plan: ObjectivePlan) -> ObjectivePlan:
-        """When a route or an alignment ends changes no trial, and so must not make a run repeat them."""
+        """Clears the steps at which routing and alignment end. They affect no trial, so must not cause a cache miss."""
         return plan.replace(recipes=plan.recipes.replace(route_until=None, align_until=None))
 
     def plain_seconds(self, device: torch.device) -> float:
@@ -97,7 +99,7 @@ class Job(Settings):
         return (3 if self.training else 1) * model.depth * max(flops / rate, costs.block_seconds)
 
     def repays_checking(self, images: int, device: torch.device) -> bool:
-        """Whether the fast path would save more time than the check takes, when one process computes that many."""
+        """Whether the fast path would save more time than the check takes, on `images` images in one process."""
         if device.type not in _COSTS:
             return False
         costs = _COSTS[device.type]
@@ -105,7 +107,7 @@ class Job(Settings):
         return saved > costs.check_seconds * (1 if self.training else 0.5)
 
     def as_tried(self, device: torch.device) -> "Job":
-        """The job itself, but on a CPU at a batch small enough for a trial."""
+        """The job to run trials on: this one, but on a CPU with a batch small enough for a trial's time limit."""
         if device.type != "cpu":
             return self
         fitting = int(self.batch * _SECONDS_A_TRIAL_STEP / self.plain_seconds(device))
@@ -113,6 +115,8 @@ class Job(Settings):
 
 
 class Trial(Settings):
+    """A test of a candidate path against a base path on one job, for correctness and speed."""
+
     scope: Literal["blocks", "step"]
     """One block for each mixer, or the whole step."""
     job: Job
@@ -121,12 +125,14 @@ class Trial(Settings):
 
 
 class Finding(Settings):
+    """A trial's result: the candidate's problem, or else its error and both paths' times in milliseconds."""
+
     problem: str | None = None
     """Why the candidate may not be used, whatever its speed."""
     lasting: bool = True
     """Whether another try would find the same, so that it may be cached."""
     timed_out: bool = False
-    """A busy machine can cause that too, so it is cached for a day only."""
+    """Whether the trial ran out of time. A busy machine can cause that, so it is cached for a day only."""
     uncertain: bool = False
     """Whether chance may have caused the problem, as rounding can over several steps. It too is cached for a day."""
     base_ms: float = 0

@@ -22,8 +22,8 @@ SECONDS_A_TRIAL = 300
 
 
 def run_in_this_process(trial: Trial, device: torch.device) -> Finding:
-    """For a card that admits no second process. The trials are built on the training step, so they are named here
-    as they are for the other process, and not imported."""
+    """Runs a trial without a worker, for a GPU in exclusive-process mode. The trials depend on the training step, which
+    depends on this package, so their module is loaded by name, as the worker's is."""
     try:
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             return importlib.import_module("vca_gen.trials.__main__").run_trial(trial, device)
@@ -34,7 +34,7 @@ def run_in_this_process(trial: Trial, device: torch.device) -> Finding:
 
 
 class Worker(ExitStack):
-    """The process starts at the first trial, and starts afresh after any that went wrong."""
+    """The subprocess that runs trials. It starts at the first trial, and restarts after any that finds a problem."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()

@@ -23,7 +23,7 @@ from vca_gen.training.optimization import OptimizationConfig
 
 # Fewer images are decoded in less time than it takes to start the processes.
 _IMAGES_THAT_REPAY_FORKING = 2000
-# Each holds two batches of pixels in memory, and this many decode more than any one GPU takes.
+# Each decoder holds two batches of pixels in memory, and this many already decode faster than one GPU trains.
 _MOST_DEFAULT_DECODERS = 32
 
 
@@ -34,7 +34,7 @@ def default_decode_workers(images: int) -> int:
 
 
 def advice_on_waiting(examples: Dataset, with_images: bool) -> str:
-    """What to change when the device waits for these examples."""
+    """Advice for the user on what to change if loading these examples keeps the device waiting."""
     if examples.decodes_files(with_images=False):
         return "Train from a latent cache, which vca-gen encode makes, or give each process more cores."
     if examples.decodes_files(with_images):
@@ -99,7 +99,8 @@ def training_batches(
 
 
 def _with_plain_labels(examples: Dataset) -> Reader:
-    """torch would send a tensor of labels between processes through a shared-memory file of its own."""
+    """A reader that returns its labels as a list. torch would pass a tensor of labels between processes through a
+    shared-memory file of its own."""
 
     def read(indices: list[int], flips: list[bool]) -> tuple[Tensor, list[int]]:
         rows, labels = examples.read_batch(indices, flips)
@@ -116,7 +117,8 @@ def _on_device(
     processes: Processes,
     step: int,
 ) -> Batch:
-    """Moves what the host loaded, and does the rest there: the noise, the VAE and the draw from the posterior."""
+    """Builds a step's `Batch` on the device: moves the loaded tensors there, draws the noise, runs the VAE where
+    needed, and samples the latents from its posterior."""
     size, device = recipe.global_batch_size, processes.device
     extras = {name: tensor.to(device, non_blocking=True) for name, tensor in loaded.items()}
     rows, t, labels = (extras.pop(name) for name in ("rows", "t", "labels"))

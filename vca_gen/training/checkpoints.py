@@ -14,12 +14,14 @@ from vca_gen.weights.card import ModelCard
 from vca_gen.weights.native import checkpoints_in, newest_whole, read_group, read_header, step_of, write_weights
 
 log = logging.getLogger(__name__)
-# The second is what a damaged newest one falls back to.
+# Two, so that a run can fall back on the older one if the newest is damaged.
 _NEWEST_KEPT = 2
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A training checkpoint read into CPU memory: the model card, the run's record, and the tensors by group."""
+
     path: Path
     card: ModelCard
     training: dict[str, Any]
@@ -34,15 +36,18 @@ class Checkpoint:
         return cls(path, ModelCard.parse(header["card"]), header["training"], groups)
 
     def restore(self, state: dict[str, dict[str, Tensor]]) -> None:
-        """From the CPU into tensors that already exist, so that resuming needs no more GPU memory than starting."""
+        """Copies the saved tensors into those of `state`, then frees them. Copying in place from the CPU means that
+        resuming needs no more GPU memory than starting."""
         for group, tensors in state.items():
-            # A run that turns to fp16 has no loss scale to restore.
+            # A run that switches to fp16 on resuming has no saved loss scale.
             for name in tensors.keys() & self.groups[group].keys() if group == "guard" else tensors:
                 tensors[name].copy_(self.groups[group][name])
         self.groups.clear()
 
 
 class Checkpoints:
+    """A run's `checkpoints` folder: finds the newest intact checkpoint, saves new ones and prunes rolling ones."""
+
     def __init__(self, run_folder: Path) -> None:
         self.folder = run_folder / "checkpoints"
 

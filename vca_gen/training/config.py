@@ -33,7 +33,7 @@ from vca_gen.weights.loading import LoadConfig
 class RunConfig(
     PluginConfig, TrackerConfig, MonitorConfig, SpeedConfig, RecipeConfig, FlowConfig, OptimizationConfig, DataConfig
 ):
-    """The settings that a checkpoint keeps: all but where the run is and how this one start should go."""
+    """The training settings that a checkpoint stores: everything but those of `StartConfig`."""
 
     model: ModelName = "DiT-XL/2"
     """{DiT,SiT}-{Nano,S,B,L,XL}/{1,2,4,8,16}. DiT is diffusion and SiT is flow."""
@@ -61,9 +61,9 @@ class RunConfig(
     init_from: str | None = None
     """Weights to fine-tune. They also give the model, attention, VAE and image size that you leave out."""
     family: Family | None = None
-    """For an --init-from file that cannot tell."""
+    """DiT or SiT, for an --init-from file that does not record which."""
     num_heads: PositiveInt | None = None
-    """For an --init-from file of an unusual width."""
+    """The number of attention heads, for an --init-from file of an unusual width."""
     latent_stats: UserPath | None = None
     """For an --init-from file of LightningDiT's: its latents_stats.pt."""
     max_steps: TrainingSteps | None = None
@@ -126,7 +126,7 @@ class RunConfig(
             self.warn_of_idle(names if holds else [], circumstance)
 
     def load_config(self) -> LoadConfig:
-        """How `init_from` is opened."""
+        """The settings for loading the `init_from` weights."""
         return LoadConfig.parse({name: getattr(self, name) for name in ("family", "num_heads", "latent_stats")})
 
     def total_steps(self, examples: int) -> int:
@@ -134,6 +134,8 @@ class RunConfig(
 
 
 class StartConfig(Settings):
+    """The settings of one invocation of train, such as the run's folder. Checkpoints do not store them."""
+
     results_dir: UserPath = Path("results")
     """A new numbered run folder is made in here."""
     run_dir: UserPath | None = None
@@ -145,6 +147,8 @@ class StartConfig(Settings):
 
 
 class TrainConfig(StartConfig, RunConfig):
+    """All the settings of `vca-gen train`."""
+
     @model_validator(mode="after")
     def _apart_from_the_data(self) -> Self:
         if self.run_dir and self.run_dir.resolve() == self.data_path.resolve():

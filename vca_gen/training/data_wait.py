@@ -16,8 +16,10 @@ _TOLERATED_SHARE, _SECONDS_BEFORE_ADVICE = 0.1, 20
 
 
 class DataWait:
-    """A host runs ahead of its GPU, so its own waiting says nothing of the GPU's. There the wait is the time between
-    two events on the GPU's stream, which is zero while earlier steps are still queued.
+    """Times how long the device waits for batches, and warns if that is a large share of the run.
+
+    The host runs ahead of a GPU, so its own wait says nothing of the GPU's. On a GPU the wait is therefore the time
+    between two CUDA events, which is zero while earlier steps are still queued.
 
     Args:
         device: Where the step runs.
@@ -62,7 +64,8 @@ class DataWait:
         return waited
 
     def advise(self, waited: float, elapsed: float) -> None:
-        """Adds a stretch of the run, and warns once if the share over the last twenty seconds or more is too high."""
+        """Records that `waited` of `elapsed` seconds went on waiting. Warns, once, if that share is too high over a
+        window of twenty seconds or more."""
         self._totals = [self._totals[0] + waited, self._totals[1] + elapsed]
         if self._totals[1] < _SECONDS_BEFORE_ADVICE:
             return

@@ -20,7 +20,7 @@ def encoder_of(examples: Dataset) -> str | None:
 
 
 def open_data(config: RunConfig, scaling: ScalingChoice = "config") -> tuple[Dataset, Dataset | None]:
-    """What is trained on, and what is held out."""
+    """Returns the training set and the held-out set, which is None if the run has none."""
     examples = open_examples(config, scaling=scaling)
     return split(examples, config.val_share) if config.val_share else (examples, open_held_out(config, examples))
 

@@ -37,7 +37,8 @@ class Ranks:
 
 
 def keeps_state(model: nn.Module) -> bool:
-    """Our own buffers are constants. Those that a user's part saves with its weights may change in training."""
+    """Whether the model has buffers in its state dict, which may change in training. Only a user's parts have those:
+    our own buffers are constants."""
     return not model.state_dict().keys().isdisjoint(name for name, _ in model.named_buffers())
 
 
@@ -50,7 +51,7 @@ def _mean_in_rank_order(_state: None, bucket: dist.GradBucket) -> torch.futures.
 
 
 def distribute(model: nn.Module, processes: Processes) -> nn.Module:
-    """Always in DDP itself: what Accelerate would wrap a model in depends on the user's config, and may be nothing."""
+    """Wraps the model in DDP directly. Accelerate's choice of wrapper depends on the user's config, and may be none."""
     # A depthwise weight's gradient differs only in the stride of a side of 1, which moves no data.
     warnings.filterwarnings("ignore", r"(?s)Grad strides do not match.*sizes\(\) = \[\d+, 1, ")
     # Blocks compile one by one, so the all-reduce overlaps already. Cutting them at DDP's buckets only loses fusion.
@@ -66,7 +67,7 @@ def distribute(model: nn.Module, processes: Processes) -> nn.Module:
 
 
 def all_reduce_milliseconds(floats: int, processes: Processes) -> float:
-    """How long these ranks take to share that many gradients. It is the same number on all of them."""
+    """The estimated time to all-reduce that many fp32 gradients. Every rank gets the same number."""
     if processes.count == 1:
         return 0.0
     buffer, times = torch.zeros(min(floats, _MOST_TIMED_FLOATS), device=processes.device), []

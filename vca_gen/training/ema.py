@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from vca_gen.models.backbone import Backbone
 
-# In floats. It keeps every parameter as well aligned as one of its own would be.
+# In floats. Each parameter in the flat buffer is then as well aligned as a separate allocation would be.
 _ALIGNMENT = 128
 
 
 def _flatten(parameters: list[nn.Parameter]) -> Tensor:
-    """The one buffer that holds the parameters, so that an average is a single kernel. They are moved into it only
-    where they are not there yet, since a second move would leave an earlier average following a dead copy."""
+    """Moves the parameters into one flat buffer and returns it, so that an EMA update is a single kernel. Parameters
+    that are already in such a buffer stay there, since a second move would leave an earlier average tracking a stale
+    copy."""
     sizes = [-(-parameter.numel() // _ALIGNMENT) * _ALIGNMENT for parameter in parameters]
     storage = parameters[0].untyped_storage()
     if storage.nbytes() == 4 * sum(sizes) and all(
@@ -32,6 +33,8 @@ def _blend(average: Tensor, weights: Tensor, share: Tensor) -> None:
 
 
 class MovingAverage:
+    """An exponential moving average (EMA) of a model's trainable weights, held in a frozen copy of the model."""
+
     def __init__(self, model: Backbone, compiled: bool) -> None:
         self.model = copy.deepcopy(model).eval()
         self._source = model
@@ -53,7 +56,8 @@ class MovingAverage:
 
 
 class Averages(dict[str, MovingAverage]):
-    """One average for each of `decays`, which give the decay at a step. Each is saved under its name."""
+    """A run's moving averages, by the names that checkpoints save them under. `decays` gives each one's decay as a
+    function of the step."""
 
     def __init__(self, model: Backbone, decays: Mapping[str, Callable[[int], float]], compiled: bool) -> None:
         super().__init__({name: MovingAverage(model, compiled) for name in decays})
@@ -61,7 +65,7 @@ class Averages(dict[str, MovingAverage]):
         self._shares = {name: torch.zeros((), device=model.device) for name in decays}
 
     def prepare(self, step: int) -> None:
-        """The part that changes from step to step, which stays outside a CUDA graph."""
+        """Sets each average's blend weight for this step. It changes every step, so this runs outside a CUDA graph."""
         for name, decay in self._decays.items():
             self._shares[name].fill_(1 - decay(step))
 

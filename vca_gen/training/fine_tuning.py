@@ -45,7 +45,7 @@ def inherit(config: Config, source: ModelCard) -> Config:
         config = config.replace(attention_options=merge_options(model.attention_options, config.attention_options))
     if ("model" not in config.model_fields_set or has_flow(config.model)) and has_flow(model.family):
         inherited |= source.flow.model_dump(exclude=set(source.sampling))  # A shift may be for sampling alone.
-    if is_cache(config.data_path):  # A cache knows its own.
+    if is_cache(config.data_path):  # A latent cache records these itself.
         inherited = {name: value for name, value in inherited.items() if name not in ("vae", "image_size", "channels")}
     return config.replace(**{name: value for name, value in inherited.items() if name not in config.model_fields_set})
 
@@ -55,7 +55,8 @@ def _scale_alike(first: Scaling, second: Scaling) -> bool:
 
 
 def warn_of_other_meaning(start: LoadedWeights, card: ModelCard) -> None:
-    """Names each change under which the weights still fit, but no longer compute what they were trained to."""
+    """Warns of each change from the `init_from` model under which its weights still load, but no longer compute what
+    they were trained to."""
 
     def meaning(each: ModelCard) -> dict[str, Any]:
         flow = each.flow.model_dump(include={"path_type", "prediction"}) if has_flow(each.model.family) else {}
@@ -70,7 +71,7 @@ def warn_of_other_meaning(start: LoadedWeights, card: ModelCard) -> None:
 
 
 def inherited_scaling(config: RunConfig, start: LoadedWeights | None) -> ScalingChoice:
-    """A model that is fine-tuned on its own VAE keeps the scaling that it learned."""
+    """The latent scaling to train with. A model that is fine-tuned with its own VAE keeps the one it was trained on."""
     if start is None or "vae" in start.guessed:
         return (start and start.card.scaling) or "config"
     return start.card.scaling if vae_source(config.vae) == start.card.vae else "config"

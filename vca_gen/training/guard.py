@@ -7,6 +7,8 @@ _FIRST_SCALE, _GROWTH_INTERVAL = 65536.0, 2000
 
 
 class Guard:
+    """Counts the steps skipped for a non-finite gradient, and adjusts fp16's dynamic loss scale."""
+
     def __init__(self, device: torch.device, scales_loss: bool) -> None:
         self.scales_loss = scales_loss
         self.loss_scale = torch.tensor(_FIRST_SCALE if scales_loss else 1.0, device=device)
@@ -14,7 +16,7 @@ class Guard:
 
     def record(self, finite: Tensor) -> None:
         self.skipped += ~finite
-        # An overflow that a smaller scale can still mend is routine, and does not count towards stopping.
+        # An overflow that a smaller loss scale can still fix is routine, so it does not count towards stopping.
         self.streak.copy_(torch.where(finite, 0, self.streak + (self.loss_scale <= 1)))
         if self.scales_loss:
             self._clean_steps.copy_(torch.where(finite, self._clean_steps + 1, 0))

@@ -56,7 +56,7 @@ def _described(card: ModelCard) -> dict[str, Any]:
 
 
 def identity(config: RunConfig, card: ModelCard, examples: Dataset) -> dict[str, Any]:
-    """Everything whose change would make the rest of the run another run."""
+    """The settings and digests that define the run, and so must be unchanged when it resumes."""
     fixed = config.model_dump(mode="json", include=set(_FIXED_SETTINGS))
     return (
         _described(card)
@@ -67,7 +67,8 @@ def identity(config: RunConfig, card: ModelCard, examples: Dataset) -> dict[str,
 
 
 def seen_so_far(examples: Dataset, recipe: OptimizationConfig, step: int) -> str | None:
-    """A digest of the files that the first `step` steps have read, while some have not been read."""
+    """A digest of the files that the first `step` steps have read. None at step 0, once every file has been read, or if
+    the data has no per-file digests."""
     count = step * recipe.global_batch_size
     if examples.digests is None or not 0 < count < len(examples):
         return None
@@ -105,10 +106,11 @@ def describe_start(start: LoadedWeights) -> dict[str, str]:
 
 
 def check_start(saved: Checkpoint, asked: str, config: RunConfig) -> None:
-    """Holds a resuming command's --init-from to the weights that the run began with, as far as they can be seen."""
+    """Raises if a resuming command's --init-from is not what the run began with. It compares checksums of the weights
+    where it can, and otherwise file names."""
     recorded, path = saved.training.get("start"), user_path(asked)
     if recorded and path.exists():
-        # A run that has trained on since still holds the checkpoint that this one began with.
+        # If --init-from is a run that has trained further since, use its checkpoint that this run began with.
         source = next((file for file in run_checkpoints(path) if file.name == recorded["file"]), path)
         start = load_weights(source, config.load_config())
         same = describe_start(start)["weights"] == recorded["weights"]

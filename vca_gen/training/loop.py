@@ -42,6 +42,8 @@ _LINE = "step {n_fmt}/{total_fmt}: {desc}{remaining} left"
 
 @dataclass
 class Loop:
+    """Takes training steps until the run's end, logging, monitoring and saving on schedule and stopping on a signal."""
+
     config: TrainConfig
     card: ModelCard
     examples: Dataset
@@ -57,7 +59,7 @@ class Loop:
     def run(self, end: int) -> None:
         config, processes, start = self.config, self.processes, self.step
         self._saved_step = start
-        # As many as training itself puts through the model at a time.
+        # Monitors put as many images through the model at a time as training does.
         self._chunk = config.micro_batch_size or config.global_batch_size // processes.count
         self._survived: set[str] = set()
         processes.on_main(lambda: self._open_log(end))
@@ -111,7 +113,7 @@ class Loop:
 
     def _open_log(self, end: int) -> None:
         start = self.step
-        # The line at the end of a shorter run would not be there had the run been this long from the start.
+        # Drop the line that a shorter run logged only because it ended here: an uninterrupted run would not have it.
         keeps_last = start == end or self._logs_at(start)
         self._log = RunLog(self.folder, self.config, start, lambda step: step < start or (step == start and keeps_last))
 
@@ -134,7 +136,7 @@ class Loop:
                 processes.on_main(
                     lambda: write_snapshot(self.folder, self.card.replace(step=step), self.trainer.state())
                 )
-        # A side job can kill the process outright, so the run is saved ahead of each kind until that has once ended.
+        # A side job can kill the process outright, so save before each kind of job until that kind has completed once.
         kinds = {*self.monitors.figures_at(step, last)} - {"val_loss"}
         kinds |= {"preview"} if self.monitors.preview_at(step, last, self.folder) else set()
         if milestone or kinds - self._survived:
@@ -145,7 +147,7 @@ class Loop:
             self._rate_from = step, time.monotonic()
 
     def _run_side_jobs(self, last: bool, plots: bool, logged: Collection[str] = (), previews: bool = True) -> None:
-        """The step's side jobs, none of which can stop the run."""
+        """Runs the step's held-out loss, score, preview and plot, where due. An error in one is only a warning."""
         step = self.step
         figures = self.monitors.measure(self.trainer, step, last, self._chunk, logged)
         if not self.processes.is_main:
@@ -164,7 +166,7 @@ class Loop:
                 self._log.plot(added if self.card.has_plain_objective else None)
 
     def _losses(self) -> dict[str, Any]:
-        """Each loss is the mean since the last multiple of --log-every."""
+        """This step's line of metrics.jsonl. Each loss is the mean since the last multiple of --log-every."""
         own = self.trainer.loss_totals.tolist()  # This waits for the device, so its timings are complete after it.
         all_totals, waits = zip(*self.processes.gather((own, self._wait.take_seconds())), strict=True)
         totals = [statistics.fmean(each) for each in zip(*all_totals, strict=True)]
@@ -209,7 +211,7 @@ class Loop:
         kept = f"Step {self.step} is saved. " if self.step else ""
         hint = f"{kept}Continue with the same command and --run-dir {self.folder}"
         problems = [problem for problem, _ in outcomes if problem]
-        # A scheduler's signal also ends the decoding processes, which is then no problem of the user's.
+        # A scheduler's signal also kills the decoding processes, so the error that follows is not the user's.
         if problems and not any(numbers for _, numbers in outcomes):
             raise UserError(f"{problems[0]} {hint}" if self.step else str(problems[0]))
         raise Interrupted(hint, next((numbers[0] for _, numbers in outcomes if numbers), signal.SIGTERM))
@@ -228,7 +230,7 @@ class Loop:
 
 @renamed_argument(windows="totals")
 def restore_loss_totals(trainer: TrainStep, totals: list[list[float]], processes: Processes) -> None:
-    """Each rank takes back its own running loss, or with another process count their mean."""
+    """Restores each rank's running loss totals. If the number of processes has changed, every rank takes their mean."""
     saved = torch.tensor(totals, dtype=torch.float64)
     trainer.loss_totals[: saved.shape[1]].copy_(
         saved[processes.rank] if len(saved) == processes.count else saved.mean(0)

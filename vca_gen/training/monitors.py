@@ -1,4 +1,4 @@
-"""Looks at the EMA during a run: preview grids, a held-out loss and a small score. None of it affects training."""
+"""Monitors of the EMA model: preview grids, a held-out loss and a small score. None of them affects training."""
 
 import functools
 import logging
@@ -41,6 +41,8 @@ _PREVIEWS, _VALIDATION_BATCH = 16, 64
 
 
 class MonitorConfig(ReadConfig, FeatureConfig):
+    """The settings of the previews, the held-out loss and the periodic Fréchet distance."""
+
     sample_every: NonNegativeInt = 10_000
     """Steps between preview grids. The last step gets one too. 0 turns them off."""
     cfg_scale: float = 4.0
@@ -86,6 +88,8 @@ def _training_labels(held_out: Dataset, card: ModelCard) -> torch.Tensor:
 
 
 class Monitors:
+    """Computes previews, the held-out loss and the periodic Fréchet distance from the EMA model, when each is due."""
+
     def __init__(
         self,
         config: MonitorConfig,
@@ -97,7 +101,7 @@ class Monitors:
         self.config, self.card, self.held_out, self.processes = config, card, held_out, processes
         self._loaded = examples.autoencoder
         self.inputs: dict[str, Any] = {}
-        """The content of what the logged figures are measured against."""
+        """Digests and settings of the held-out data and the reference, so that a resumed run notices a change."""
         if held_out is not None:
             self._held_out_labels = _training_labels(held_out, card)
             self.inputs["--val-path"] = [held_out.identity.get(CONTENT), config.val_samples]
@@ -124,7 +128,7 @@ class Monitors:
         return validates or (bool(config.score_ref) and step % config.score_every == 0)
 
     def figures_at(self, step: int, last: bool) -> list[str]:
-        """The keys that this step's line of the log should have."""
+        """The names of the metrics due at this step, as keys of its line in the log."""
         config, keys = self.config, []
         if self.held_out is not None and (last or step % config.val_every == 0):
             keys.append("val_loss")
@@ -139,7 +143,7 @@ class Monitors:
     def measure(
         self, trainer: TrainStep, step: int, last: bool, chunk: int, known: Collection[str] = ()
     ) -> dict[str, float]:
-        """Each figure that is due and not yet `known`, unless it fails."""
+        """Computes the metrics that are due and not in `known`. One that fails is left out, with a warning."""
         found = {}
         for key in (key for key in self.figures_at(step, last) if key not in known):
             with side_job(f"{key} at step {step}"):
@@ -147,7 +151,8 @@ class Monitors:
         return found
 
     def _on_each(self, job: Callable[[], T]) -> list[T]:
-        """Whatever one rank fails of, all must learn of it, or the others would wait for that rank for ever."""
+        """Runs `job` on every rank and gathers the results. Any error on one rank is raised on all, or the others would
+        wait for that rank for ever."""
 
         def told() -> T:
             try:

@@ -14,7 +14,7 @@ from vca_gen.training.optimization import OptimizationConfig
 from vca_gen.training.optimizers import AdamW, Optimizer, register_optimizer
 
 _MOMENTUM, _ROUNDS, _COEFFICIENTS = 0.95, 5, (3.4445, -4.7750, 2.0315)
-# By name, since a lambda's vectors are a 2-D tensor too, and adaLN's matrix is no hidden layer.
+# Matched by name, not by shape: a lambda's vectors form a 2-D tensor too, and adaLN's matrix is not a hidden layer.
 _HIDDEN = re.compile(r"(network\.)?blocks\.\d+\.(attn|mlp)\..*\.weight")
 # Layers that are several matrices packed in one. Each is orthogonalised alone.
 _PARTS = {"qkv": 3, "w12": 2, "features_and_values": 2}
@@ -26,7 +26,7 @@ def _rounds_dtype(device: torch.device) -> torch.dtype:
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
-    """Each of a (count, rows, columns) stack, with its singular values brought near 1 by Newton-Schulz rounds."""
+    """Orthogonalises a (count, rows, columns) stack: Newton-Schulz iterations bring the singular values near 1."""
     if matrices.shape[-2] > matrices.shape[-1]:
         return orthogonalised(matrices.mT).mT
     x = (matrices / matrices.norm(dim=(-2, -1), keepdim=True).clamp(min=1e-7)).to(_rounds_dtype(matrices.device))
@@ -52,7 +52,7 @@ def share_out(stacks: Sequence[Sequence[int]], ranks: int) -> list[list[int]]:
 
 @dataclass
 class _Group:
-    """Weights of one shape, whose matrices go through the rounds together."""
+    """Weights of one shape, which are orthogonalised as one batch."""
 
     names: list[str]
     momentum: Tensor
@@ -70,7 +70,8 @@ class _Group:
 
 @register_optimizer("muon")
 class Muon(Optimizer):
-    """Every rank keeps all of the momentum, so a checkpoint does not depend on the number of ranks."""
+    """Muon for the blocks' hidden matrices and AdamW for the rest. Ranks divide the orthogonalisation, but each keeps
+    all of the momentum, so a checkpoint does not depend on the number of ranks."""
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], recipe: OptimizationConfig, lr: Tensor) -> None:
         super().__init__(parameters, recipe, lr)
@@ -105,7 +106,7 @@ class Muon(Optimizer):
         return buffer
 
     def divide_work(self, rank: int, count: int) -> Tensor | None:
-        # A subclass with a step of its own may change the gradients first, and so must do all of the work there.
+        # A subclass that overrides `step` may change the gradients first, so the work cannot be done ahead of it.
         self._divided = type(self).step is Muon.step
         return self._lay_out(rank, count) if self._divided else None
 

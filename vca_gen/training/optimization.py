@@ -1,4 +1,4 @@
-"""The optimiser's settings, and what they give at each step. The defaults are the papers', bar the EMA's warm-up."""
+"""The optimiser's settings and schedules. The defaults are the papers', except for the EMA's warm-up."""
 
 import math
 from collections.abc import Callable
@@ -15,6 +15,8 @@ Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
 class OptimizationConfig(Settings):
+    """The settings of the batch, the optimiser, the learning-rate schedule, the EMA, label dropout and flips."""
+
     global_batch_size: BatchSize = 256
     """Images in a step, over all processes."""
     global_seed: Seed = 0
@@ -51,7 +53,7 @@ class OptimizationConfig(Settings):
     """Mirror half of the images."""
 
     def lr_at(self, step: int) -> float:
-        """For step 0 onward."""
+        """The learning rate at a step, counted from 0."""
         if step < self.warmup_steps:
             return self.lr * (step + 1) / self.warmup_steps
         if self.lr_schedule == "constant" or self.decay_steps is None:

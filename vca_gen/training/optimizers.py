@@ -12,7 +12,8 @@ OPTIMIZERS = Registry("optimizer")
 
 
 class Optimizer:
-    """A subclass writes `update` and `state`. `step` keeps a non-finite gradient from leaving any trace in either.
+    """The base class of optimisers. A subclass implements `update` and `state`, and `step` undoes the changes to the
+    parameters and the state when the gradient is not finite.
 
     Args:
         parameters: What is trained, by name.
@@ -32,15 +33,18 @@ class Optimizer:
         return {}
 
     def divide_work(self, rank: int, count: int) -> Tensor | None:
-        """An optimiser whose update is costly may do one share of it on each rank. It then returns a (count, size)
-        buffer. The trainer calls `compute_share`, which fills row `rank`, fetches the other rows, and calls `step`."""
+        """Splits a costly update among `count` ranks, and returns a (count, size) buffer, or None for no split.
+
+        In each step the trainer then calls `compute_share`, which fills row `rank`, gathers the other rows, and calls
+        `step`.
+        """
         return None
 
     def compute_share(self, finite: Tensor, divisor: Tensor | None) -> None:
         """This rank's part of the work that `divide_work` divided. The arguments are those of `step`."""
 
     def step(self, finite: Tensor, divisor: Tensor | None) -> None:
-        """Updates by the gradients over `divisor`, and where `finite` is false puts everything back."""
+        """Divides the gradients by `divisor` and updates. If `finite` is false, restores the parameters and state."""
         gradients = [each.grad for each in self.parameters.values() if each.grad is not None]
         if divisor is not None:
             torch._foreach_div_(gradients, divisor)
@@ -62,6 +66,8 @@ def register_optimizer(name: str) -> Callable[[Builder], Builder]:
 
 @register_optimizer("adamw")
 class AdamW(Optimizer):
+    """PyTorch's fused AdamW, with its state allocated up front so that a checkpoint can be restored in place."""
+
     def __init__(self, parameters: Mapping[str, nn.Parameter], recipe: OptimizationConfig, lr: Tensor) -> None:
         super().__init__(parameters, recipe, lr)
         self._fused = torch.optim.AdamW(

@@ -50,8 +50,8 @@ _PATHS_OR_NAMES = ("init_from", "score_ref", "dinov2_model", "align_teacher", "l
 
 
 def given_settings(config: TrainConfig) -> dict[str, Any]:
-    """What the user chose, with paths that hold from any working directory. A checkpoint holds these, so they leave
-    out the plugins: it must never import code by itself."""
+    """The settings that the user gave, with paths made absolute, for a checkpoint to store. Plugins are left out, since
+    opening a checkpoint must never import code."""
     given = config.model_dump(mode="json", exclude_unset=True, include=RunConfig.model_fields.keys() - {"plugin"})
     paths = {name: str(value.resolve()) for name in given if isinstance(value := getattr(config, name), Path)}
     words = [name for name in ("labels", "val_labels") if not is_label_file(given.get(name))]
@@ -61,7 +61,7 @@ def given_settings(config: TrainConfig) -> dict[str, Any]:
 
 
 def continue_settings(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
-    """A resumed run keeps each setting that the new command leaves out."""
+    """Merges a resumed run's saved settings with the new command's. It keeps each one that the command leaves out."""
     merged = not_overruled(earlier, now) | now
     if earlier and now.get("init_from"):
         merged["init_from"] = earlier.get("init_from")
@@ -69,7 +69,7 @@ def continue_settings(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str,
 
 
 def plan_shape(config: TrainConfig, parent: ModelCard | None) -> dict[str, Any]:
-    """All of the model that the data does not decide. `parent` is the model being resumed or fine-tuned."""
+    """The `ModelConfig` fields that do not depend on the data. `parent` is the model being resumed or fine-tuned."""
     from_data = {"input_size", "in_channels", "num_classes", "null_class"}
     shape = parent.model.model_dump(exclude=from_data) if parent else {}
     shape |= {} if parent and config.model == parent.model.name else shape_of(config.model)
@@ -110,6 +110,8 @@ def plan_card(config: TrainConfig, shape: dict[str, Any], examples: Dataset) -> 
 
 @dataclass
 class Plan:
+    """A checked run that is ready to start: its settings, model card, data, objective and range of steps."""
+
     config: TrainConfig
     card: ModelCard
     examples: Dataset
@@ -123,10 +125,10 @@ class Plan:
     """What each checkpoint says about the run, besides its progress."""
 
     def all_settings(self) -> dict[str, Any]:
-        """As config.yaml has them."""
+        """Every setting of the run, as written to its config.yaml."""
         card, settings = self.card, self.config.model_dump(mode="json", include=set(RunConfig.model_fields))
-        # What this length would give anyway is left for a run of another length to derive anew. What an earlier
-        # length gave is written out, or the file would not repeat this run.
+        # A step count derived from this run's length is left empty, so that a run of another length derives its own.
+        # One derived from an earlier length is written out, or the file would not reproduce this run.
         derived = _derived_steps(self.config, self.end)
         settings |= dict.fromkeys(derived) | self.record["settings"] | {"vae": card.vae, "image_size": card.image_size}
         settings |= {
@@ -170,7 +172,7 @@ def objective_plan(config: RunConfig, card: ModelCard) -> ObjectivePlan:
 
 
 def job_parts(config: RunConfig, objective: ObjectivePlan) -> dict[str, Any]:
-    """The fields of the self-check's `Job` that a run's objective and optimiser fix. doctor takes the same."""
+    """The fields of the self-check's `Job` that come from a run's objective and optimiser. doctor uses them too."""
     return {
         "objective": objective,
         "optimizer": config.optimizer,
@@ -186,7 +188,8 @@ def _derived_steps(config: RunConfig, end: int) -> dict[str, int]:
 
 
 def _with_derived_steps(config: TrainConfig, saved: Checkpoint | None, end: int) -> TrainConfig:
-    """These follow the length that the run was first given, so that training for longer changes no step taken."""
+    """Fills in `decay_steps` and `route_until` where unset. They follow the length that the run was first given, so
+    that extending it does not change the schedule of steps already taken."""
     derived = _derived_steps(config, end)
     first = saved.training["identity"] if saved else derived
     return config.replace(**{name: first.get(name) for name in derived if getattr(config, name) is None})
@@ -194,7 +197,8 @@ def _with_derived_steps(config: TrainConfig, saved: Checkpoint | None, end: int)
 
 def _check_resume(saved: Checkpoint, now: dict[str, Any], config: TrainConfig, examples: Dataset) -> None:
     allowed, seen = set(config.allow_changed), saved.training.get("seen")
-    # Where every file that the run has read is as it was, it is the run that the mended data would have given.
+    # After a stop at a broken image, allow changed data if every file read so far is unchanged: the run is then the
+    # same as if it had started on the repaired data.
     mendable = seen and (saved.path.parents[1] / AWAITS_AN_IMAGE).exists()
     if mendable and seen == seen_so_far(examples, config, saved.card.step or 0):
         allowed.add("data")
@@ -216,7 +220,8 @@ def _parsed(settings: Mapping[str, Any], saved: Checkpoint | None, processes: Pr
 def _open_data(
     config: TrainConfig, saved: Checkpoint | None, start: LoadedWeights | None
 ) -> tuple[TrainConfig, Dataset, Dataset | None]:
-    """And the settings that it was opened under, which a run of an earlier release may need `labels` added to."""
+    """Returns the settings, the training set and the held-out set. Resuming a run of an earlier release may add
+    `labels` or `val_labels` to the settings, so that the data has the classes that the run recorded."""
     if saved is None:
         return config, *open_data(config, inherited_scaling(config, start))
 
@@ -226,7 +231,7 @@ def _open_data(
         tried = config.replace(**dict.fromkeys(unsaid, TOP_FOLDERS))
         return tried, *open_data(tried, saved.card.scaling)
 
-    if "path" in saved.training:  # It was saved by a release that takes the packaging off a set.
+    if "path" in saved.training:  # Only releases that look through a data set's wrapper folders save this key.
         return attempt(False)
     recorded = saved.training["identity"].get("data_path"), len(saved.card.class_names)
     return as_first_recorded(

@@ -69,7 +69,7 @@ def prepare_folder(folder: Path, settings: dict[str, Any], saved: Checkpoint | N
 
 
 def record_start(folder: Path, facts: dict[str, Any]) -> None:
-    """A line for each start, since a run may resume on another card and so on another path."""
+    """Appends a line to starts.jsonl. Each start has its own, since a run may resume on another GPU and fast path."""
     earlier = (folder / STARTS).read_text(errors="replace") if (folder / STARTS).exists() else ""
     write_text(folder / STARTS, earlier + json.dumps(facts) + "\n")
 
@@ -79,7 +79,8 @@ def read_starts(folder: Path) -> list[dict[str, Any]]:
 
 
 def unfinished_side_jobs(folder: Path, step: int, last: bool, monitors: Monitors) -> dict[str, Any]:
-    """What a kill just after this step's save left undone, as arguments for the loop's side jobs, or nothing."""
+    """The side jobs left undone by a kill just after this step's save, as keyword arguments for `Loop._run_side_jobs`.
+    Empty if there are none."""
     lines = [line for line in read_metrics(folder) if line["step"] == step]
     preview, plot = monitors.preview_at(step, last, folder / "samples"), folder / PLOT
     lacks_figures = bool(lines) and not set(monitors.figures_at(step, last)) <= lines[0].keys()

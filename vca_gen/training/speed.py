@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 
 class SpeedConfig(FastPathConfig):
+    """The settings of a step's precision, micro-batches, activation checkpointing and fast path."""
+
     precision: Precision = "auto"
     """auto is bf16 on a GPU and fp32 on a CPU, or accelerate's --mixed_precision. fp16 scales the loss."""
     micro_batch_size: PositiveInt | None = None
@@ -31,11 +33,11 @@ class SpeedConfig(FastPathConfig):
         return SpeedConfig.parse(self.part(SpeedConfig) | path.model_dump(exclude={"tiles"}))
 
     def on_device(self, device: torch.device, processes: int = 1) -> "SpeedConfig":
-        """These settings with no self-check, and so with all that is left to `auto` off."""
+        """These settings resolved for the device without the self-check: each fast-path part left to `auto` is off."""
         return self.on_path(self.asked_path(device)).replace(precision=resolve_precision(self.precision, device))
 
     def job(self, model: ModelConfig, images: int, device: torch.device, processes: int = 1) -> Job:
-        """For a process that takes `images` in each step."""
+        """The self-check's `Job` for a process that trains on `images` images a step."""
         batch = min(self.micro_batch_size or images, images)
         return Job(
             model=model, training=True, precision=resolve_precision(self.precision, device), batch=batch,
@@ -47,7 +49,8 @@ class SpeedConfig(FastPathConfig):
 def choose_path(
     config: SpeedConfig, model: ModelConfig, global_batch: int, steps: int, processes: Processes, **parts: Any
 ) -> Verdict:
-    """The way that every rank will compute a run of this length. `parts` are further fields of its `Job`."""
+    """Chooses the fast path for all ranks, by the self-check if the run is long enough to repay it. `parts` are further
+    fields of its `Job`."""
     device, share = processes.device, processes.share_of(global_batch)
     job = config.job(model, share.stop - share.start, device, processes.count).replace(**parts)
     is_long = processes.any(job.repays_checking(steps * (share.stop - share.start), device))[0]
@@ -65,15 +68,16 @@ def choose_path(
 
 
 def path_record(path: FastPath, device: torch.device) -> dict[str, Any]:
-    """What a checkpoint says of the way that its steps were computed."""
+    """The device type and fast path, as a checkpoint records them."""
     return {"device": device.type, "path": path.model_dump()}
 
 
 def kept_path(record: dict[str, Any] | None, config: SpeedConfig, processes: Processes) -> Verdict | None:
-    """The path of a run that resumes on a CPU, where another path would round differently and so end with other bits.
+    """The saved fast path, for a run that resumes from a CPU on a CPU, where another path would round differently.
+    Flags that are not `auto` still apply.
 
-    Flags that are not `auto` still hold. A GPU gets None: it promises no bits, and may be another card, so it goes
-    through the self-check again, whose cached findings give the same card the same path.
+    Returns None if either device is a GPU. There resuming is not bit-exact and the card may differ, so the self-check
+    runs again. Its cached findings give the same card the same path.
 
     Args:
         record: The checkpoint's `path_record`. One from before there were any took the plain path on a CPU.

@@ -52,9 +52,12 @@ class _Forward(nn.Module):
 
 
 class TrainStep:
-    """`distribute` wraps a module in DDP, and is given when there are several processes. `speed` must be resolved,
-    and `tiles` names the kernels that the self-check chose. With `as_if_distributed`, one process takes the step in the
-    stages that several would, which is how the self-check tries them."""
+    """One training step: the losses and gradients, the optimiser's update and the moving averages.
+
+    `distribute` wraps a module in DDP, and is given when there are several processes. `speed` must be resolved, and
+    `tiles` names the kernels that the self-check chose. With `as_if_distributed`, one process takes the step in the
+    stages that several would, so that the self-check can try them.
+    """
 
     def __init__(
         self,
@@ -79,7 +82,7 @@ class TrainStep:
         self._losses = torch.zeros(_MOST_LOSSES, device=device)
         self.loss_names = ["loss"]
         self.loss_totals = torch.zeros(_MOST_LOSSES + 1, dtype=torch.float64, device=device)
-        """This process's sum of `loss`, count of steps and sums of the other losses, since the loop cleared it."""
+        """This process's totals since the loop last cleared them: [`loss`, count of finite steps, other losses...]."""
 
         named = [*model.named_parameters(), *objective.named_parameters("objective")]
         self._trained = {name: parameter for name, parameter in named if parameter.requires_grad}
@@ -112,7 +115,7 @@ class TrainStep:
         self._lr.fill_(self.recipe.lr_at(step))
         self.averages.prepare(step)
         if self._extras != list(batch.extras):
-            # Other inputs mean other work, as when a route or an alignment ends, and a graph holds only one kind.
+            # Different extras, as when routing or alignment ends, mean different work, which needs a new CUDA graph.
             self._extras, self._run = list(batch.extras), self._new_runner()
         with self._seeded(step):
             self._run(*batch, *batch.extras.values())
@@ -120,8 +123,8 @@ class TrainStep:
 
     @contextmanager
     def _seeded(self, step: int) -> Iterator[None]:
-        """A plugin's backbone may draw from torch's own generator, as dropout does. Seeding that by the step keeps a
-        resumed run exact. Our transformer draws nothing."""
+        """Seeds torch's global generator by the step and rank, so that a resumed run is exact even if a plugin's
+        backbone draws from it, as dropout does. Our transformer draws nothing, and skips this."""
         if self.model.config.backbone == TRANSFORMER:
             yield
             return
@@ -137,7 +140,7 @@ class TrainStep:
         self._finish_update()
 
     def _graphs_around_collectives(self) -> Callable[..., None]:
-        """The collectives stay outside the graphs, so that those hold nothing which one GPU cannot test."""
+        """Builds a step of CUDA graphs with the collectives left between them, so one GPU can test all they hold."""
         device, optimizer_shares = self._lr.device, self._optimizer_shares
 
         def update() -> None:
@@ -172,7 +175,7 @@ class TrainStep:
         self._losses.zero_()
         batch = Batch(data, noise, t, labels, dict(zip(self._extras or [], extras, strict=True)))
         pieces = batch.split(self.speed.micro_batch_size or len(data))
-        # Ranks are averaged afterwards, and their slices need not be equal.
+        # Scale by the global batch, since the ranks' gradients are averaged afterwards and their slices may be unequal.
         share = self._ranks.count / self.recipe.global_batch_size
         for piece in pieces:
             with nullcontext() if piece is pieces[-1] else getattr(self._forward, "no_sync", nullcontext)():
@@ -186,7 +189,8 @@ class TrainStep:
 
     @torch.no_grad()
     def _begin_update(self) -> None:
-        """Every rank holds the same gradient by now, so all skip a bad step together."""
+        """Computes the gradient's norm, its finiteness and the divisor that unscales and clips it. Every rank holds the
+        same gradient by now, so all skip a bad step together."""
         scale, limit = self.guard.loss_scale, self.recipe.max_grad_norm
         gradients = [parameter.grad for parameter in self._trained.values() if parameter.grad is not None]
         norm = self.grad_norm.copy_(torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))) / scale)
@@ -208,7 +212,7 @@ class TrainStep:
         self.guard.record(finite)
 
     def state(self) -> dict[str, dict[str, Tensor]]:
-        """Live tensors, by group: save them, or copy into them."""
+        """The live tensors of the training state, by group, for a checkpoint to save or to restore in place."""
         averages = {name: average.current().state_dict() for name, average in self.averages.items()}
         groups = {"raw": self.model.state_dict(), **averages, "optimizer": self.optimizer.state()}
         own = self.objective.state_dict()

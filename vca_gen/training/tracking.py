@@ -21,20 +21,23 @@ EARLIER_METRICS = f"{METRICS}.earlier"
 
 
 class TrackerConfig(Settings):
+    """The settings that switch on TensorBoard and Weights & Biases."""
+
     tensorboard: bool = False
     """Also log to TensorBoard, in the run folder."""
     wandb: bool = False
     """Also log to Weights & Biases. Its own WANDB_ variables apply."""
 
     def require_trackers(self) -> None:
-        """Accelerate would drop a missing one in silence."""
+        """Raises if a requested tracker is not installed, since Accelerate would silently drop it."""
         for name in TrackerConfig.model_fields:
             if getattr(self, name):
                 import_extra(name, f"--{name}")
 
 
 def _lines(path: Path) -> list[tuple[bytes, dict[str, Any] | None]]:
-    """Each line, and what it says unless a kill, a full disk or other damage has torn it."""
+    """Each line of a JSON-lines log as (bytes, parsed). The second is None for a line torn by a kill, a full disk or
+    other damage."""
     lines = []
     for text in path.read_bytes().splitlines() if path.exists() else []:
         line = None
@@ -57,6 +60,8 @@ def _write_metrics(folder: Path, lines: list[dict[str, Any]]) -> None:
 
 
 class RunLog:
+    """Writes a run's metrics.jsonl and loss plot, and passes its metrics and previews to the trackers."""
+
     def __init__(self, folder: Path, config: TrackerConfig, start: int, keeps: Callable[[int], bool]) -> None:
         """Moves aside the lines of steps that will be taken again, so that each step is logged once."""
         from accelerate.tracking import TensorBoardTracker, WandBTracker
@@ -92,7 +97,7 @@ class RunLog:
         self._track({key: value for key, value in line.items() if key != "step" and value is not None}, line["step"])
 
     def amend(self, step: int, more: dict[str, float]) -> None:
-        """Adds to the step's line what was measured after it was saved."""
+        """Adds metrics to the step's line, which was written before they were measured."""
         _write_metrics(
             self._folder, [line | more if line["step"] == step else line for line in read_metrics(self._folder)]
         )
@@ -112,7 +117,8 @@ class RunLog:
                 tracker.log(values, step)
 
     def plot(self, added: Mapping[str, float] | None = MappingProxyType({})) -> None:
-        """The plain loss in training and on held-out data. A total that is something else gets a panel of its own.
+        """Draws loss.png: the plain loss in training and on held-out data, and a panel for the total loss and its parts
+        where that differs.
 
         Args:
             added: The weight of each logged loss that a recipe adds to the plain one. None for a plugin's objective,

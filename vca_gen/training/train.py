@@ -37,7 +37,8 @@ log = logging.getLogger(__name__)
 
 
 def _claim(folder: Path, processes: Processes, stack: ExitStack | None) -> Checkpoint | None:
-    """Takes the folder's lock and then finds its checkpoint, which therefore stays the newest. A dry run only looks."""
+    """Locks the run folder, then returns its newest checkpoint, which the lock keeps the newest. A dry run passes no
+    `stack`, and takes no lock."""
     processes.on_main(lambda: check_existing_folder(folder) if folder.exists() else None)
     if stack:
         processes.on_main(lambda: stack.enter_context(sole_writer(folder)))
@@ -71,7 +72,7 @@ def _trainer(plan: Plan, saved: Checkpoint | None, path: FastPath, processes: Pr
     model = fresh_model(card.model, config.global_seed)
     if plan.start:
         log.info(transfer(plan.start, model, card.class_names, card.named_classes))
-        plan.start = None  # It is as large as the model.
+        plan.start = None  # Frees the loaded weights, which are as large as the model.
     wrap = functools.partial(distribute, processes=processes) if processes.count > 1 else None
     speed = config.on_device(processes.device).on_path(path)
     trainer = TrainStep(model.to(processes.device), plan.objective, config, speed, wrap, path.tiles)

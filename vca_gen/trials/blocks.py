@@ -26,12 +26,14 @@ Results = dict[str, Tensor]
 
 
 class _NoMixer(nn.Module):
+    """An identity in place of a mixer with no fused kernel, so that the repeatability test covers only kernels."""
+
     def forward(self, tokens: Tensor, *_place: Any) -> Tensor:
         return tokens
 
 
 class _WholeNetwork(nn.Module):
-    """Stands in for the blocks where a plugin's backbone is tried, whose parts are unknown."""
+    """Wraps a plugin's whole backbone as if it were one block, since its parts are unknown."""
 
     def __init__(self, model: Backbone) -> None:
         super().__init__()
@@ -60,7 +62,7 @@ class _Subject:
         model = job.model.replace(depth=min(job.model.depth, len(job.model.attention.split(","))))
         is_ours = model.backbone == TRANSFORMER
         blocks: Any = Backbone(model).blocks if is_ours else nn.ModuleList([_WholeNetwork(build_network(job.model))])
-        # Dropout would make every pass another, so a plugin's backbone is tried in eval mode.
+        # Dropout would make the passes differ, so a plugin's backbone is tried in eval mode.
         self.blocks = blocks.to(device).train(job.training and is_ours)
         for parameter in self.blocks.parameters():
             if parameter.ndim == 1 or not parameter.any():  # A gain of 1 or a layer of zeros would hide an error.
@@ -75,7 +77,7 @@ class _Subject:
         self.condition = torch.randn(job.batch, model.width, device=device)
 
     def work(self, path: FastPath, precision: Precision, kernels_only: bool = False) -> Callable[[], dict[str, Any]]:
-        """The pass, which gives the output and in training each gradient."""
+        """A function that runs a copy of the blocks on `path`, and returns the output and any gradients."""
         blocks, training = copy.deepcopy(self.blocks), self.job.training
         set_backend(blocks, path.backend, path.tiles)
         for block in blocks:
@@ -101,8 +103,9 @@ class _Subject:
         return run
 
     def results(self, work: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
-        """Without what the residual stream merely passes on, and with a layer's gradients as one vector: alone,
-        a scalar's error is one random draw, and would often be twice another's."""
+        """Runs `work`, and returns the tensors to compare, less what the residual connection merely passes through. A
+        layer's gradients are joined into one vector: the error of a lone scalar is a single random draw, and would
+        often be twice as large on one path as on another."""
         found = work()
         results = {"the output": found.pop("output") - self.stream}
         layers = defaultdict(list)
@@ -113,7 +116,7 @@ class _Subject:
 
 
 def _repeats(subject: _Subject, path: FastPath) -> bool:
-    """Whether the kernels give the same bits twice over NaN-filled memory, as a race or a stray read would not."""
+    """Whether two runs of the kernels over NaN-filled memory give the same bits. A race or a stray read would not."""
     work = subject.work(path.replace(compile=False), subject.job.precision, kernels_only=True)
     torch.use_deterministic_algorithms(True, warn_only=True)  # It also fills every new tensor with NaN.
     try:
@@ -124,7 +127,7 @@ def _repeats(subject: _Subject, path: FastPath) -> bool:
 
 
 def _judge(found: Results, plain: Results, exact: Results, precision: Precision) -> Finding:
-    """Each result may be twice as far from fp32's as the plain path's is, plus rounding."""
+    """Compares `found` with the fp32 results, `exact`. Each may have twice the plain path's error, plus rounding."""
     errors = {
         name: (relative_error(found[name], exact[name]), relative_error(plain[name], exact[name])) for name in exact
     }
@@ -153,7 +156,7 @@ def _try_subject(trial: Trial, subject: _Subject) -> Finding:
 
 
 def _try_teacher(name: str, trial: Trial, device: torch.device) -> Finding:
-    """Alignment's teacher is compiled whenever the model is."""
+    """Checks the alignment teacher's features under compilation, since it is compiled whenever the model is."""
     job, teacher = trial.job, Teacher(name, trial.job.model.grid)
     images = torch.randint(256, (job.batch, 3, 64, 64), dtype=torch.uint8, device=device)
 
@@ -166,7 +169,8 @@ def _try_teacher(name: str, trial: Trial, device: torch.device) -> Finding:
 
 
 def try_blocks(trial: Trial, device: torch.device) -> Finding:
-    """On each grid that the job's blocks will see. The times are those of the job's mean block."""
+    """Runs a block trial on each token grid that the job uses, dense and routed. The times are averaged by the share of
+    blocks on each grid."""
     job, recipes = trial.job, trial.job.objective.recipes
     routed_share = (
         len(job.model.routed_blocks) / job.model.depth if recipes.route and job.model.backbone == TRANSFORMER else 0

@@ -22,11 +22,13 @@ from vca_gen.trials.measures import ROUNDING, relative_error
 _STEPS, _POISONED_STEP = 8, 5
 # Rounding alone gives about 0.01. A learning rate frozen at capture would give 0.4.
 _ALLOWED_DRIFT = 0.15
-# What decoding 32 previews at 256 px takes. A graph's memory is its own, and nothing else can borrow it.
+# The memory to decode 32 previews at 256 px. It must be left free, since nothing can borrow a CUDA graph's memory.
 _SPARE_BYTES = 6 * 2**30
 
 
 class _Outcome(NamedTuple):
+    """One path's results after a few steps, its time a step, and the bytes by which spare GPU memory falls short."""
+
     results: dict[str, Tensor]
     milliseconds: float
     lacking_bytes: int
@@ -37,7 +39,8 @@ def _some_of(tensors: Iterable[Tensor]) -> Tensor:
 
 
 def _some_matrices(model: Backbone) -> Tensor:
-    """Vectors are left out. The gradient of a key's bias is pure rounding, which Adam turns into steps of full size."""
+    """A flat subsample of the model's weight matrices. Vectors are left out: the gradient of a key's bias is pure
+    rounding error, which Adam turns into steps of full size."""
     return _some_of(each for each in model.parameters() if each.ndim > 1)
 
 
@@ -78,7 +81,8 @@ def _sample(job: Job, path: FastPath, model: Backbone, device: torch.device) -> 
 
 
 def _outcome(job: Job, path: FastPath, device: torch.device) -> _Outcome:
-    """The two paths take turns at the card, since it need not hold two copies of the job."""
+    """Runs and times the job on one path, with a fresh model. Paths run one after the other, since two copies of the
+    job may not fit on the GPU."""
     gc.collect()
     torch.manual_seed(0)
     with device:
