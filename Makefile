@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test lint gpu-check
+.PHONY: install demo test test-quick lint gpu-check
 
 install: .venv/.installed
 
@@ -26,6 +26,9 @@ lint: .venv/.installed-dev
 # These tests hold the CPU's promises, such as resuming to the bit, so they are shown no GPU.
 test: lint
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not gpu'
+
+test-quick: .venv/.installed-dev
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not gpu and not slow'
 
 gpu-check: .venv/.installed-dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("This needs an NVIDIA GPU.")'

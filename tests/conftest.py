@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import train, write_images
+from helpers import ROOT, train, write_images
 
 import vca_gen.api.jobs  # noqa: F401 (it makes every registry)
 from vca_gen.runtime import plugins
@@ -13,6 +13,14 @@ from vca_gen.runtime.registry import REGISTRIES
 # One thread each, since the suite runs a worker a core, and subprocesses must round as this one does.
 torch.set_num_threads(1)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    slow = set((ROOT / "tests" / "slow_tests.txt").read_text().split())
+    for item in items:
+        if item.nodeid.partition("[")[0] in slow:
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -15,7 +15,10 @@ from vca_gen.training.config import RunConfig
 
 log = logging.getLogger(__name__)
 # A variant's file may be a whole recipe, but a comparison means nothing unless these are the same for all.
-_ALWAYS_SHARED = ("data_path", "labels", "val_path", "val_labels", "val_share", "val_samples", "max_steps", "epochs")
+_ALWAYS_SHARED = (
+    *("data_path", "labels", "split", "label_column", "image_column", "max_steps", "epochs"),
+    *("val_path", "val_labels", "val_split", "val_share", "val_samples"),
+)
 
 
 def _variant(name: str) -> tuple[str, dict[str, Any]]:

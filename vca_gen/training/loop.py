@@ -123,7 +123,10 @@ class Loop:
         logs, milestone = last or self._logs_at(step), last or step % config.ckpt_every == 0
         if logs:
             line = self._losses()
-            news = f"loss {line['loss'] or math.nan:.4f}, {line['images_per_second']:,.0f} images/s"
+            # A self-weighted loss stays near 1 throughout, so its plain error is what shows progress.
+            shown = "loss_error" if "loss_error" in line else "loss"
+            value = math.nan if line[shown] is None else line[shown]
+            news = f"{shown} {value:.4f}, {line['images_per_second']:,.0f} images/s"
             bar.set_postfix_str(news, refresh=False)
             bar.set_description_str("training" if on_a_terminal() else f"{news}, ", refresh=False)
             bar.write_plain_line()
