@@ -232,6 +232,7 @@ def test_a_setting_that_nothing_reads_is_named(data, capsys):
 
 
 def test_a_folder_name_that_is_not_utf8_is_read_from_and_refused_as_an_output(data, tmp_path, capsys):
+    sys.stderr.reconfigure(errors="backslashreplace")  # As Python's own stderr always is, and pytest's is not.
     folder, quick = shutil.copytree(data, tmp_path / os.fsdecode(b"caf\xe9")), ["--features", "pixels"]
     encode = ["encode", "--vae", "none", "--image-size", 8, "--out"]
     cli(*encode, "cache", folder)

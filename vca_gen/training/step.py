@@ -147,8 +147,10 @@ class TrainStep:
             self._begin_update()
             self._finish_update()
 
-        stages: list[Callable[[], None]] = [Graphed(update, device)]
-        if optimizer_shares is not None:
+        stages: list[Callable[[], None]]
+        if optimizer_shares is None:
+            stages = [Graphed(update, device)]
+        else:
             gather = functools.partial(self._ranks.gather_rows, optimizer_shares)
             stages = [Graphed(self._begin_update, device), gather, Graphed(self._finish_update, device)]
         compute_gradients = Graphed(self._pack_gradients)
