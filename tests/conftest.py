@@ -39,7 +39,8 @@ def scratch_directory(tmp_path, monkeypatch):
 @pytest.fixture(autouse=True)
 def own_registries():
     """What a test's plugin registers leaves with the test."""
-    tables = [*REGISTRIES.values(), *(each.plugins for each in REGISTRIES.values()), plugins._LOADED]
+    tables = [*REGISTRIES.values(), plugins._LOADED]
+    tables += [table for each in REGISTRIES.values() for table in (each.plugins, each.definitions)]
     before = [dict(table) for table in tables]
     yield
     for table, entries in zip(tables, before, strict=True):

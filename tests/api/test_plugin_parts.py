@@ -56,6 +56,7 @@ def test_a_backbone_resumes_exports_fine_tunes_and_is_scored(data, capsys, plugi
     cli("train", *plugin, "--run-dir", "run", "--max-steps", 4, "--sample-every", 4, "--preview-steps", 2)
     assert same_bits(final_state(Path("run")), final_state(whole)) and list(Path("run/samples").iterdir())
     cli("export", "run", *plugin, "--out", "exported")
+    assert f"plugin=['{plugin[1].name}']" in Path("exported/README.md").read_text()
     cli("sample", "exported", *plugin, "--num-sampling-steps", 2)
     cli("inspect", "exported", *plugin)
     results = [scored("--ckpt", each, *plugin, "--ref", data, "--features", "pixels") for each in ("run", "exported")]
@@ -172,3 +173,35 @@ def test_a_plugin_s_autoencoder_goes_from_encode_to_pictures(data):
     )
     assert same_bits(final_state(cached), final_state(online))
     assert Pipeline.from_pretrained(cached)([0], num_steps=2).images[0].size == (8, 8)
+
+
+def test_a_part_that_is_defined_again_in_python_is_not_taken_for_the_old_one(data, capsys):
+    @vca_gen.register_features("mine")
+    def mine(_options):
+        return lambda images: images.float().mean((2, 3))
+
+    cli("stats", data, "--features", "mine")
+    command = ["evaluate", "--samples", data, "--ref", "stats.npz", "--features", "mine"]
+    cli(*command)
+
+    @vca_gen.register_features("mine")
+    def mine(_options):  # noqa: F811
+        return lambda images: images.float().amax((2, 3))
+
+    assert "other mine weights" in refusal(capsys, *command)
+    both = [*command, "means", *MEANS, "--ref", data, "--features-options", "cels=4"]
+    assert "Did you mean 'cells'" in refusal(capsys, *both)
+
+
+@pytest.mark.parametrize(("sampling", "cause"), [({"sampler": "eulr"}, "eulr"), ({"num_steps": 2}, "num_steps")])
+def test_a_mistake_in_a_method_s_sampling_is_found_before_training(data, capsys, sampling, cause):
+    @vca_gen.register_objective("mistaken")
+    class Method(vca_gen.FlowObjective):
+        def __init__(self, site, _options):
+            super().__init__(site.flow)
+
+        def sampling(self):
+            return sampling
+
+    said = refusal(capsys, *train_arguments(data, "run", "--objective", "mistaken", "--max-steps", 1))
+    assert "sampling()" in said and cause in said.replace("-", "_")

@@ -22,11 +22,12 @@ from helpers import (
     torchrun,
     train,
     train_arguments,
+    warnings_of,
 )
 
 import vca_gen
 from vca_gen import Batch, FlowConfig, ObjectiveSite, Pipeline
-from vca_gen.diffusion.flow_map import FlowMapObjective, FlowMapOptions, derivative_along_flow
+from vca_gen.diffusion.flow_map import FlowMapObjective, FlowMapOptions, derivative_along_flow, require_repeatable
 from vca_gen.ops.linear import use_onednn
 
 MEAN, SPREAD = 0.7, 0.5
@@ -199,3 +200,44 @@ def test_an_early_head_learns_under_routing_and_resumes(data, sit_run, capsys, m
     assert vca_gen.load_model(run).config.routed_blocks == range(2, 3)
     cli("sample", run, "--internal-guidance", 1.4, "--num-sampling-steps", 2)
     assert "--early-head" in refusal(capsys, "sample", sit_run, "--internal-guidance", 1.4)
+
+
+def test_a_flow_map_stays_one_when_it_is_fine_tuned_or_saved_bare(data, sit_run, capsys):
+    convert = ["--config", "one-step", "--init-from", sit_run, "--max-steps", 1]
+    assert "cfg_scale=3" in warnings_of(capsys, *train_arguments(data, "map", *convert, "--cfg-scale", 3))
+    tuned = train(data, "tuned", "--init-from", "map", "--max-steps", 1)
+    cli("train", "--run-dir", tuned, "--max-steps", 2)
+    assert Pipeline.from_pretrained(tuned).card.sampling == {
+        "sampler": "flow-map",
+        "num_sampling_steps": 2,
+        "cfg_scale": 1.5,
+    }
+    plain = train_arguments(data, "plain", "--init-from", "map", "--objective", "flow", "--max-steps", 1)
+    assert "guidance of 1.5" in warnings_of(capsys, *plain)
+    torch.save(vca_gen.load_model("map").state_dict(), "bare.pt")
+    bare, whole = (Pipeline.from_pretrained(each)([0], output_type="latent") for each in ("bare.pt", "map"))
+    assert torch.equal(bare.images, whole.images) and bare.network_calls == 2
+
+
+def test_scores_that_were_sampled_otherwise_say_so(data, capsys):
+    flags = ["--data-path", data, "--val-path", data, "--vae", "none", "--image-size", 8, "--model", "SiT-Nano/8"]
+    flags += ["--max-steps", 1, "--global-batch-size", 2, "--sample-every", 0, "--seeds", 0, "--no-compile"]
+    scoring = ["--features", "pixels", "--num-fid-samples", 3, "--num-sampling-steps", 2]
+    command = ["compare", *flags, *scoring, "--variants", "vca", "one-step"]
+    assert "needs --early-head" in refusal(capsys, *command, "--internal-guidance", 1.4)
+    cli(*command)
+    ways = ["heun with 4 network calls, guidance 1", "flow-map with 2 network calls, guidance 1.5"]
+    assert all(way in Path("results/compare/table.md").read_text() for way in ways)
+    assert Path("results/compare/grids.png").exists()
+    early = train(data, "early", "--early-head", 1, "--max-steps", 1)
+    capsys.readouterr()
+    cli("evaluate", "--ckpt", "results/compare/vca/seed-0", "results/compare/one-step/seed-0", "--ref", data, *scoring)
+    cli("evaluate", "--ckpt", early, "--internal-guidance", 1.4, "--ref", data, *scoring)
+    said = capsys.readouterr().out
+    assert all(way in said for way in [*ways, "internal guidance 1.4"])
+
+
+@pytest.mark.parametrize("layer", [torch.nn.BatchNorm2d(3), torch.nn.Dropout(0.1)])
+def test_layers_that_differ_from_pass_to_pass_are_refused(layer):
+    with pytest.raises(vca_gen.UserError, match=type(layer).__name__):
+        require_repeatable(torch.nn.Sequential(torch.nn.Dropout(0), layer))

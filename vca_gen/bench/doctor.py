@@ -79,7 +79,7 @@ def _section(job: Job, verdict: Verdict) -> str:
     parts += ["on several processes"] * job.shares_gradients
     details = ", ".join([job.precision, *parts * job.training])
     lines = [
-        f"## {'Training' if job.training else 'Sampling'} {model.name} with {model.attention} attention: "
+        f"## {'Training' if job.training else 'Sampling'} {model.description}: "
         f"{model.grid[0]} x {model.grid[1]} tokens, batch {job.batch}, {details}\n",
         markdown_table(["trial", "ms without", "ms with", "share of the allowed error", "finding"], rows) + "\n",
         *(f"Going without {part}: {reason}." for part, reason in verdict.left_out.items()),

@@ -35,4 +35,4 @@ def run(summary: str, arguments: Sequence[str], verb: str = "export") -> None:
         path = export_diffusers(config.out, card, pipeline.model, pipeline.autoencoder)
     else:
         path = export_weights(config.out, card, loaded.build().state_dict(), loaded.kind)
-    print(f"Wrote {path}: {card.model.name} with {card.model.attention} attention, {loaded.kind} weights")
+    print(f"Wrote {path}: {card.model.description}, {loaded.kind} weights")

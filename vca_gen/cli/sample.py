@@ -33,6 +33,7 @@ _LONGEST_NAME_BYTES = 200
 _GROUPS = {
     "Most grids need only these": "ckpt class_labels per_class cfg_scale seed out",
     "The pictures": "columns sample_dir",
+    "Editing a picture": "image strength mask",
 } | DRAWING_GROUPS
 
 
@@ -57,6 +58,12 @@ class SampleConfig(OriginalFlags, SamplerConfig, PipelineConfig):
     """The grid."""
     sample_dir: UserPath | None = None
     """Also write each image here as a file of its own, in place of an earlier set."""
+    image: UserPath | None = None
+    """A picture to edit towards each label. It is scaled and cropped to the model's size."""
+    strength: float | None = Field(None, ge=0, le=1)
+    """The noise level that --image is raised to: 0 keeps it and 1 replaces it. By default 0.6, or 1 with --mask."""
+    mask: UserPath | None = None
+    """A black and white picture of the size of --image. White is redrawn, and black is kept."""
 
 
 def _released_model(config: SampleConfig) -> Path:
@@ -113,6 +120,7 @@ def _draw(config: SampleConfig, folder: SampleFolder | None) -> None:
     if labels:
         check_grid((width, height), captions, columns, config.out)
     given = config.model_dump(include=config.model_fields_set & {"cfg_scale", *SamplerConfig.model_fields})
+    given |= {"image": config.image, "strength": config.strength, "mask_image": config.mask}
     result = pipeline(labels, seed=config.seed, batch_size=config.batch_size, **given)
     if folder:
         folder.write([_file_name(index, name) for index, name in enumerate(captions)], result.images)
@@ -126,9 +134,14 @@ def run(summary: str, arguments: Sequence[str]) -> None:
     config = SampleConfig.parse(with_sampler(values))
     picture_format(config.out)
     folder = SampleFolder(config.sample_dir, "sample") if config.sample_dir else None
-    with Outputs([config.ckpt]) as outputs:
+    with Outputs([config.ckpt, config.image, config.mask]) as outputs:
         outputs.file(config.out, "--out", "grid", is_own_picture("grid"))
         if folder:
+            for picture in filter(None, (config.image, config.mask)):
+                if picture.resolve().parent == folder.path.resolve():
+                    raise UserError(
+                        f"{picture} is in --sample-dir, whose pictures are replaced. Choose another folder."
+                    )
             folder.claim(outputs)
         _draw(config, folder)
     print(f"Wrote {config.out}")

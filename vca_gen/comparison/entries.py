@@ -67,6 +67,8 @@ def _variant_settings(config: CompareConfig) -> dict[str, dict[str, Any]]:
         variants[name] = lay_over(shared | {"attention": "vca", "attention_options": options}, own)
         parsed = RunConfig.parse(variants[name])
         options_by_mixer(mixers, parsed.attention_options)
+        if config.internal_guidance != 1 and not parsed.early_head and not parsed.init_from:
+            raise UserError(f"--internal-guidance needs --early-head in every variant, and {name} has none.")
         _warn_of_overruled(name, parsed, shared, swept=bool(config.lrs))
     if unused := config.attention_options.keys() - used - set(list_attentions()):
         raise UserError(f"No variant has the option '{min(unused)}'.")

@@ -12,7 +12,7 @@ from vca_gen.comparison.plots import plot_figures, plot_losses, plot_race, plot_
 from vca_gen.comparison.race import share_of_time
 from vca_gen.comparison.variants import Variant, at_best_rates, by_seed
 from vca_gen.data.labels.classes import caption
-from vca_gen.evaluation.report import mean_and_spread
+from vca_gen.evaluation.report import describe_sampling, mean_and_spread
 from vca_gen.generation.grid import draw_grid
 from vca_gen.generation.pipeline import Pipeline
 from vca_gen.runtime.errors import side_job
@@ -71,6 +71,13 @@ def _notes_on_the_sweep(variants: list[Variant], diverged: list[dict[str, Any]])
     return notes
 
 
+def _notes_on_sampling(variants: list[Variant]) -> list[str]:
+    ways = {each["name"]: describe_sampling(each["runs"][0]["protocol"]) for each in variants}
+    solvers = {(each["runs"][0]["protocol"]["sampler"], each["runs"][0]["protocol"]["cfg_scale"]) for each in variants}
+    listed = "; ".join(f"{name} by {way}" for name, way in ways.items())
+    return [f"The variants were not sampled alike: {listed}."] if len(solvers) > 1 else []
+
+
 def _grids(variants: list[Variant], cfg_scale: float, sampling: dict[str, Any], path: Path) -> None:
     """A row for each variant, from its first seed, all from the same noise."""
     images: list[Image.Image] = []
@@ -79,7 +86,8 @@ def _grids(variants: list[Variant], cfg_scale: float, sampling: dict[str, Any], 
         pipeline = Pipeline.from_pretrained(variant["runs"][0]["run"])
         names = pipeline.class_names
         labels = [index * len(names) // _MOST_CLASSES for index in range(_MOST_CLASSES)]
-        images += pipeline(labels, cfg_scale, **sampling).images
+        scored = {name: variant["runs"][0]["protocol"][name] for name in ("sampler", "num_sampling_steps")}
+        images += pipeline(labels, pipeline.card.sampling.get("cfg_scale", cfg_scale), **sampling | scored).images
         captions += [
             f"{variant['name']}: {caption(names[labels[0]])}",
             *(caption(names[label]) for label in labels[1:]),
@@ -95,7 +103,7 @@ def write_report(summary: dict[str, Any], folder: Path, cfg_scale: float, sampli
         f"{summary['device']}. ± is the standard deviation over seeds.\n\n{_table(variants, protocol['name'])}\n"
     )
     diverged = summary.get("diverged", [])
-    table += "".join(f"\n{note}\n" for note in _notes_on_the_sweep(variants, diverged))
+    table += "".join(f"\n{note}\n" for note in _notes_on_the_sweep(variants, diverged) + _notes_on_sampling(variants))
     write_json(folder / "comparison.json", summary)
     write_text(folder / "table.md", table)
     # A sweep's other rates would bury the lines that matter.

@@ -68,6 +68,14 @@ def _eight_bit_rgb(image: Image.Image, file_format: str | None) -> Image.Image:
     return image.convert("RGB")
 
 
+def upright_rgb(image: Image.Image) -> Image.Image:
+    """An image in memory, converted as `open_image` converts a file."""
+    try:
+        return _eight_bit_rgb(_upright(image), image.format)
+    except ValueError as error:
+        raise BrokenImage(f"The picture cannot be read ({first_line(error)}). Convert it to 8 bits") from None
+
+
 @functools.cache
 def _warn_of_depth(folder: Path) -> None:
     log.warning(

@@ -14,9 +14,12 @@ from torch import Tensor
 
 from vca_gen.diffusion.base import Objective
 from vca_gen.diffusion.samplers import SolverConfig, once_a_step, register_sampler
+from vca_gen.diffusion.trajectory import PLAIN, Trajectory
 from vca_gen.runtime.errors import UserError
 
 TRAINING_STEPS = 1000
+CLEAN = -1
+"""The time that stands for clean data, one past the last step."""
 
 
 def respace(count: int) -> list[int]:
@@ -131,12 +134,14 @@ def sample_chain(
     count: int,
     ddim_eta: float | None = None,
     clip: bool = False,
+    trajectory: Trajectory = PLAIN,
 ) -> Tensor:
     """DDPM, or DDIM (Song et al., arXiv 2010.02502, eq. 12) when `ddim_eta` is given."""
-    steps = respace(count)
+    x, times = trajectory.begin(x, [*reversed(respace(count)), CLEAN])
+    steps = [int(t) for t in reversed(times[:-1])]
     schedule = Schedule(steps)
     channels = x.shape[1]
-    for index in reversed(range(count)):
+    for index in reversed(range(len(steps))):
         output = network(x, steps[index])
         alpha_bar, before = schedule.alpha_bar[index].item(), schedule.alpha_bar_before[index].item()
         data = (x - math.sqrt(1 - alpha_bar) * output[:, :channels]) / math.sqrt(alpha_bar)
@@ -155,14 +160,21 @@ def sample_chain(
             noise = (x - math.sqrt(alpha_bar) * data) / math.sqrt(1 - alpha_bar)
             x = math.sqrt(before) * data + math.sqrt(1 - before - fresh**2) * noise
             x = x + fresh * draw() if fresh else x
-    return data
+        x = trajectory.after_step(x, steps[index - 1])
+    return trajectory.after_step(data, CLEAN)
 
 
-@register_sampler("ddpm", SolverConfig, families=("DiT",), calls=once_a_step, reads=("clip_denoised",))
+@register_sampler("ddpm", SolverConfig, stepwise=True, families=("DiT",), calls=once_a_step, reads=("clip_denoised",))
 def _ddpm(field: Any, x: Tensor, times: Sequence[float], options: Any) -> Tensor:
-    return sample_chain(field.network, x, field.noise, len(times) - 1, None, bool(options.clip_denoised))
+    return sample_chain(
+        field.network, x, field.noise, len(times) - 1, None, bool(options.clip_denoised), field.trajectory
+    )
 
 
-@register_sampler("ddim", SolverConfig, families=("DiT",), calls=once_a_step, reads=("clip_denoised", "eta"))
+@register_sampler(
+    "ddim", SolverConfig, stepwise=True, families=("DiT",), calls=once_a_step, reads=("clip_denoised", "eta")
+)
 def _ddim(field: Any, x: Tensor, times: Sequence[float], options: Any) -> Tensor:
-    return sample_chain(field.network, x, field.noise, len(times) - 1, options.eta, bool(options.clip_denoised))
+    return sample_chain(
+        field.network, x, field.noise, len(times) - 1, options.eta, bool(options.clip_denoised), field.trajectory
+    )

@@ -22,6 +22,8 @@ from vca_gen.runtime.limits import SamplingSteps
 from vca_gen.runtime.settings import Settings
 
 FLOW_MAP = "flow-map"
+BARE_FLOW_MAP = {"objective": FLOW_MAP, "sampling": {"sampler": FLOW_MAP, "num_sampling_steps": 2, "cfg_scale": 1}}
+"""The card's fields for a flow map whose weights come without one."""
 _LEAST_ERROR = 0.01
 
 
@@ -40,6 +42,14 @@ class FlowMapOptions(Settings):
     """Each example's squared error is divided by this power of itself, which tames the large ones."""
     steps: SamplingSteps = 2
     """The network calls that sampling takes by default."""
+
+
+def require_repeatable(model: torch.nn.Module) -> None:
+    """Raises for layers under which the derivative's pass would not see the function that is being trained."""
+    for name, layer in model.named_modules():
+        drops = isinstance(layer, torch.nn.modules.dropout._DropoutNd) and layer.p > 0
+        if drops or isinstance(layer, torch.nn.modules.batchnorm._BatchNorm):
+            raise UserError(f"--objective {FLOW_MAP} cannot train a model with {type(layer).__name__}, as in {name}.")
 
 
 def _by_example(values: Tensor) -> Tensor:
@@ -99,9 +109,10 @@ class FlowMapObjective(FlowObjective):
         return {"loss": weight * error, "error": error}
 
 
-@register_sampler(FLOW_MAP, calls=once_a_step)
+@register_sampler(FLOW_MAP, stepwise=True, calls=once_a_step)
 def jump(velocity: Any, x: Tensor, times: Sequence[float], _options: Settings) -> Tensor:
     """Samples a flow map, with one network call for each step."""
+    x, times = velocity.trajectory.begin(x, times)
     for now, then in itertools.pairwise(times):
-        x = x + (then - now) * velocity.network(x, now, then)
+        x = velocity.trajectory.after_step(x + (then - now) * velocity.network(x, now, then), then)
     return x

@@ -17,6 +17,7 @@ from vca_gen.diffusion.flow import (
     unknown_prediction,
 )
 from vca_gen.diffusion.samplers import SolverConfig, once_a_step, register_sampler
+from vca_gen.diffusion.trajectory import PLAIN, Trajectory
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.precision import widest_float
 
@@ -29,8 +30,8 @@ _SDE_OPTIONS = ("diffusion_form", "diffusion_norm", "last_step", "last_step_size
 class FlowField:
     """Velocity and score, from a network that predicts either or the noise."""
 
-    def __init__(self, network: TimedFunction, config: FlowConfig) -> None:
-        self.network, self.config = network, config
+    def __init__(self, network: TimedFunction, config: FlowConfig, trajectory: Trajectory = PLAIN) -> None:
+        self.network, self.config, self.trajectory = network, config, trajectory
 
     def point(self, t: float) -> PathPoint:
         return path_at(self.config.path_type, torch.tensor(t, dtype=torch.float64))
@@ -72,8 +73,15 @@ class Velocity(FlowField):
     image's own stream, and `network(x, t)` for the guided output itself, which is all that applies to a DiT.
     """
 
-    def __init__(self, network: TimedFunction, config: FlowConfig, noise: Callable[[], Tensor], family: str) -> None:
-        super().__init__(network, config)
+    def __init__(
+        self,
+        network: TimedFunction,
+        config: FlowConfig,
+        noise: Callable[[], Tensor],
+        family: str,
+        trajectory: Trajectory = PLAIN,
+    ) -> None:
+        super().__init__(network, config, trajectory)
         self.noise, self.family = noise, family
 
     def __call__(self, x: Tensor, t: float) -> Tensor:
@@ -100,17 +108,18 @@ def _advance(drift: TimedFunction, x: Tensor, now: float, then: float, heun: boo
 
 def take_steps(field: FlowField, x: Tensor, times: Sequence[float], heun: bool) -> Tensor:
     """Euler's method or Heun's, through those times."""
+    x, times = field.trajectory.begin(x, times)
     for now, then in itertools.pairwise(times):
-        x = _advance(field.velocity, x, now, then, heun)
+        x = field.trajectory.after_step(_advance(field.velocity, x, now, then, heun), then)
     return x
 
 
-@register_sampler("euler", SolverConfig, calls=once_a_step)
+@register_sampler("euler", SolverConfig, stepwise=True, calls=once_a_step)
 def _euler(velocity: Velocity, x: Tensor, times: Sequence[float], _options: SolverConfig) -> Tensor:
     return take_steps(velocity, x, times, heun=False)
 
 
-@register_sampler("heun", SolverConfig, calls=lambda config: 2 * config.num_sampling_steps)
+@register_sampler("heun", SolverConfig, stepwise=True, calls=lambda config: 2 * config.num_sampling_steps)
 def _heun(velocity: Velocity, x: Tensor, times: Sequence[float], _options: SolverConfig) -> Tensor:
     return take_steps(velocity, x, times, heun=True)
 
@@ -159,26 +168,31 @@ def solve_sde(
         velocity, score = field.velocity_and_score(state, t)
         return velocity + field.diffusion(t, solver) * score
 
-    for now, then in itertools.pairwise(_times_between(start, end, steps - has_last_step, flow.time_shift)):
+    x, times = field.trajectory.begin(x, _times_between(start, end, steps - has_last_step, flow.time_shift))
+    for now, then in itertools.pairwise(times):
         kick = math.sqrt(2 * field.diffusion(now, solver) * (then - now)) * draw()
         x = _advance(drift, x + kick, now, then, heun=True) if heun else _advance(drift, x, now, then, False) + kick
+        x = field.trajectory.after_step(x, then)
     if not has_last_step:
         return x
+    end = max(end, times[0])  # A very weak edit starts within the last step.
     if solver.last_step == "tweedie":
         point = field.point(end)
-        return (x + float(point.noise_weight) ** 2 * field.velocity_and_score(x, end)[1]) / float(point.data_weight)
-    return _advance(drift if solver.last_step == "mean" else field.velocity, x, end, 1.0, heun=False)
+        x = (x + float(point.noise_weight) ** 2 * field.velocity_and_score(x, end)[1]) / float(point.data_weight)
+    else:
+        x = _advance(drift if solver.last_step == "mean" else field.velocity, x, end, 1.0, heun=False)
+    return field.trajectory.after_step(x, 1.0)
 
 
 def _sde_heun_calls(config: Any) -> int:
     return 2 * config.num_sampling_steps - (config.last_step != "none" and config.last_step_size > 0)
 
 
-@register_sampler("sde", SolverConfig, calls=once_a_step, reads=_SDE_OPTIONS)
+@register_sampler("sde", SolverConfig, stepwise=True, calls=once_a_step, reads=_SDE_OPTIONS)
 def _sde(velocity: Velocity, x: Tensor, times: Sequence[float], options: SolverConfig) -> Tensor:
     return solve_sde(velocity, x, velocity.noise, False, len(times) - 1, options)
 
 
-@register_sampler("sde_heun", SolverConfig, calls=_sde_heun_calls, reads=_SDE_OPTIONS)
+@register_sampler("sde_heun", SolverConfig, stepwise=True, calls=_sde_heun_calls, reads=_SDE_OPTIONS)
 def _sde_heun(velocity: Velocity, x: Tensor, times: Sequence[float], options: SolverConfig) -> Tensor:
     return solve_sde(velocity, x, velocity.noise, True, len(times) - 1, options)

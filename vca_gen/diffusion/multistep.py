@@ -9,10 +9,11 @@ from typing import Any
 
 from torch import Tensor
 
-from vca_gen.diffusion.ddpm import TRAINING_STEPS, Schedule
+from vca_gen.diffusion.ddpm import CLEAN, TRAINING_STEPS, Schedule
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.flow_solvers import FlowField, TimedFunction, Velocity
 from vca_gen.diffusion.samplers import SolverConfig, once_a_step, register_sampler
+from vca_gen.diffusion.trajectory import PLAIN, Trajectory
 from vca_gen.runtime.errors import UserError
 
 MULTISTEP = ("dpmpp", "unipc")
@@ -24,13 +25,19 @@ def _scheduler(sampler: str, steps: int, **options: Any) -> Any:
     kind = DPMSolverMultistepScheduler if sampler == "dpmpp" else UniPCMultistepScheduler
     scheduler = kind(TRAINING_STEPS, prediction_type="sample", solver_order=2, **options)
     scheduler.set_timesteps(steps)
-    scheduler.set_begin_index(0)  # Otherwise it finds its step by the timestep, which is truncated to an integer.
     return scheduler
 
 
-def _run(scheduler: Any, estimate: Callable[[Tensor, int], Tensor], x: Tensor) -> Tensor:
-    for index, timestep in enumerate(scheduler.timesteps):
-        x = scheduler.step(estimate(x, index), timestep, x).prev_sample
+def _run(
+    scheduler: Any, estimate: Callable[[Tensor, int], Tensor], x: Tensor, grid: list[float], trajectory: Trajectory
+) -> Tensor:
+    """Takes the scheduler's steps. `grid` holds their times as the model counts them, and the time of clean data."""
+    x, times = trajectory.begin(x, grid, on_grid=True)
+    first = len(grid) - len(times)
+    scheduler.set_begin_index(first)  # Otherwise it finds its step by the timestep, which is truncated to an integer.
+    for index in range(first, len(grid) - 1):
+        x = scheduler.step(estimate(x, index), scheduler.timesteps[index], x).prev_sample
+        x = trajectory.after_step(x, grid[index + 1])
     return x
 
 
@@ -41,7 +48,9 @@ def check_multistep(flow: FlowConfig, steps: int) -> None:
         raise UserError(f"dpmpp and unipc take fewer than {TRAINING_STEPS} steps. About 20 are usual.")
 
 
-def solve_flow(network: TimedFunction, x: Tensor, sampler: str, steps: int, flow: FlowConfig) -> Tensor:
+def solve_flow(
+    network: TimedFunction, x: Tensor, sampler: str, steps: int, flow: FlowConfig, trajectory: Trajectory = PLAIN
+) -> Tensor:
     check_multistep(flow, steps)
     scheduler, field = (
         _scheduler(sampler, steps, use_flow_sigmas=True, flow_shift=flow.time_shift),
@@ -54,10 +63,12 @@ def solve_flow(network: TimedFunction, x: Tensor, sampler: str, steps: int, flow
             network(state, 1 - level) if flow.prediction == "data" else state + level * field.velocity(state, 1 - level)
         )
 
-    return _run(scheduler, estimate, x)
+    return _run(scheduler, estimate, x, [1 - level for level in scheduler.sigmas.tolist()], trajectory)
 
 
-def solve_diffusion(network: TimedFunction, x: Tensor, sampler: str, steps: int, clip: bool) -> Tensor:
+def solve_diffusion(
+    network: TimedFunction, x: Tensor, sampler: str, steps: int, clip: bool, trajectory: Trajectory = PLAIN
+) -> Tensor:
     check_multistep(FlowConfig(), steps)
     scheduler = _scheduler(sampler, steps, beta_start=1e-4, beta_end=0.02, beta_schedule="linear")
     alpha_bars = Schedule().alpha_bar.tolist()
@@ -67,16 +78,22 @@ def solve_diffusion(network: TimedFunction, x: Tensor, sampler: str, steps: int,
         data = (state - (1 - alpha_bars[t]) ** 0.5 * network(state, t)[:, : state.shape[1]]) / alpha_bars[t] ** 0.5
         return data.clamp(-1, 1) if clip else data
 
-    return _run(scheduler, estimate, x)
+    return _run(scheduler, estimate, x, [*scheduler.timesteps.tolist(), CLEAN], trajectory)
 
 
 def _sample(name: str, field: Velocity, x: Tensor, times: Sequence[float], options: Any) -> Tensor:
     if field.family == "SiT":
-        return solve_flow(field.network, x, name, len(times) - 1, field.config)
-    return solve_diffusion(field.network, x, name, len(times) - 1, bool(options.clip_denoised))
+        return solve_flow(field.network, x, name, len(times) - 1, field.config, field.trajectory)
+    return solve_diffusion(field.network, x, name, len(times) - 1, bool(options.clip_denoised), field.trajectory)
 
 
 for _name in MULTISTEP:
     register_sampler(
-        _name, SolverConfig, families=("DiT", "SiT"), calls=once_a_step, reads=("clip_denoised",), check=check_multistep
+        _name,
+        SolverConfig,
+        stepwise=True,
+        families=("DiT", "SiT"),
+        calls=once_a_step,
+        reads=("clip_denoised",),
+        check=check_multistep,
     )(functools.partial(_sample, _name))

@@ -23,6 +23,8 @@ class SamplerTraits:
     """Its network calls for one batch under a `SamplerConfig`, where they are known beforehand."""
     reads: tuple[str, ...] = ()
     """The sampler-specific fields of `SamplerConfig` that it reads."""
+    stepwise: bool = False
+    """Whether it follows `velocity.trajectory`, which editing and step callbacks need."""
     check: Callable[[FlowConfig, int], None] = lambda _flow, _steps: None
     """Raises where it cannot sample that flow in that many steps."""
 

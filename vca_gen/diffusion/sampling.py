@@ -11,6 +11,7 @@ from vca_gen.diffusion.flow import AnyCase, FlowConfig
 from vca_gen.diffusion.flow_solvers import TimedFunction, Velocity, sampling_times
 from vca_gen.diffusion.objective import FAMILIES
 from vca_gen.diffusion.samplers import REGISTRY, SolverConfig, traits_of
+from vca_gen.diffusion.trajectory import PLAIN, Trajectory
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.limits import SamplingSteps
 from vca_gen.runtime.registry import Builder, NoOptions, Registry
@@ -165,12 +166,14 @@ def integrate(
     flow: FlowConfig,
     config: SamplerConfig,
     family: str = "SiT",
+    trajectory: Trajectory = PLAIN,
 ) -> Tensor:
     """Carries noise to data with the sampler that `config` names. `family` matters where both have that sampler."""
     assert config.sampler is not None
     sampler, options = REGISTRY[config.sampler]
     own = config if options is SolverConfig else options.parse(config.sampler_options)
-    return sampler(Velocity(field, flow, draw, family), noise, sampling_times(flow, config.num_sampling_steps), own)
+    velocity = Velocity(field, flow, draw, family, trajectory)
+    return sampler(velocity, noise, sampling_times(flow, config.num_sampling_steps), own)
 
 
 @torch.no_grad()

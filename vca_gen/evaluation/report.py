@@ -61,6 +61,14 @@ def _weights_name(point: Result) -> str:
     return point["protocol"]["checkpoint"] + (f", EMA width {width:g}" if width else "")
 
 
+def describe_sampling(protocol: Result) -> str:
+    """How the samples were drawn, such as `heun with 500 network calls, guidance 1.5`."""
+    way = "{sampler} with {network_calls:g} network calls, guidance {cfg_scale:g}".format(**protocol)
+    way += f" by the rule {protocol['guidance']}" if protocol.get("guidance", "cfg") != "cfg" else ""
+    factor = protocol.get("internal_guidance", 1)
+    return way + (f", internal guidance {factor:g}" if factor != 1 else "")
+
+
 def describe(result: Result) -> str:
     protocol = result["protocol"]
     titles = [metric_title(key, protocol) for key in result["metrics"]]
@@ -69,11 +77,11 @@ def describe(result: Result) -> str:
         lines = [markdown_table(["checkpoint", "guidance", *titles], rows)]
     else:
         lines = [markdown_table(["metric", "value"], list(zip(titles, _cells(result), strict=True)))]
-    if "sampler" in protocol:
-        lines.append(
-            "{model} at step {step}, {weights} weights, {sampler} with {network_calls:g} network calls, guidance "
-            "{cfg_scale:g}, {labels} labels, seed {seed}, {precision}".format(**protocol)
-        )
+    protocols = [point["protocol"] for point in result.get("sweep", [])]
+    differ = len({(each["sampler"], each["num_sampling_steps"]) for each in protocols}) > 1
+    for each in protocols if differ else [protocol] * ("sampler" in protocol):
+        line = "{model} at step {step}, {weights} weights, {way}, {labels} labels, seed {seed}, {precision}"
+        lines.append(f"{each['checkpoint']}: " * differ + line.format(**each, way=describe_sampling(each)))
     if width := protocol.get("ema_width"):
         lines.append(f"The EMA has width {width:g}.")
     if guide := protocol.get("guide"):

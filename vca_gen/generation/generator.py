@@ -12,7 +12,12 @@ from torch import Tensor
 
 from vca_gen.autoencoders.base import Autoencoder
 from vca_gen.autoencoders.names import PIXELS
+from vca_gen.diffusion.editing import Edit, StepCallback, invert
+from vca_gen.diffusion.flow_solvers import TimedFunction
 from vca_gen.diffusion.sampling import SamplerConfig, guided, integrate
+from vca_gen.diffusion.trajectory import PLAIN, Trajectory
+from vca_gen.generation.mixtures import Label, mixed_field
+from vca_gen.generation.originals import Originals
 from vca_gen.models.backbone import Backbone
 from vca_gen.ops.backend import Backend, describe_backend, set_backend
 from vca_gen.runtime.errors import Diverged, UserError
@@ -128,6 +133,12 @@ def check_guidance(card: ModelCard, scale: float, has_guide: bool = False) -> No
         log.warning("Guidance %g pushes away from the class. It is 1, not 0, that turns guidance off.", scale)
 
 
+def _finite(latents: Tensor) -> Tensor:
+    if not latents.isfinite().all():
+        raise Diverged("Sampling gave values that are not finite. Try --precision fp32, more steps or less guidance.")
+    return latents
+
+
 @dataclass
 class ImageGenerator:
     """Samples and decodes numbered images from a denoiser, under fixed sampler settings, guidance and seed."""
@@ -146,6 +157,9 @@ class ImageGenerator:
     """Each image's first noise, in place of the seed's."""
     generators: Sequence[torch.Generator] = ()
     """Each image's source of noise, in place of the seed's."""
+    originals: Originals | None = None
+    """The pictures to edit."""
+    on_step: StepCallback | None = None
 
     def __post_init__(self) -> None:
         self.sampling = self.sampling.resolved(self.card.model.family, self.card.vae == PIXELS)
@@ -153,10 +167,45 @@ class ImageGenerator:
     def planned_calls(self) -> int | None:
         return self.sampling.planned_calls()
 
-    def latents(self, indices: Sequence[int], labels: Sequence[int]) -> Tensor:
+    def _filler(self, count: int) -> int:
+        """The rows that pad a short batch, which is far cheaper than compiling for its size."""
+        return self.batch_size - count if self.denoiser.compiled and self.sampling.sampler != "dopri5" else 0
+
+    def _field(self, labels: Sequence[Label]) -> TimedFunction:
+        """The guided prediction for a batch of those labels and its filler."""
+        model = self.card.model
+        scale = 1 if model.flow_map else self.cfg_scale  # A flow map has its guidance inside.
+
+        def network(x: Tensor, t: Tensor, y: Tensor, *end: Tensor) -> Tensor:
+            self.on_call()
+            return self.denoiser(x, t, y, *end, internal_guidance=self.sampling.internal_guidance)
+
+        def field_of(classes: Tensor) -> TimedFunction:
+            return guided(network, model.family, classes, model.num_classes, scale, self.sampling, self.guide)
+
+        padded = [*labels, *[0] * self._filler(len(labels))]
+        return mixed_field(field_of, padded, model.num_classes, self.denoiser.device)
+
+    def _known_latents(self, indices: Sequence[int]) -> Tensor:
+        assert self.originals is not None
+        padded = [*indices, *[0] * self._filler(len(indices))]
+        return self.originals.latents(padded, self.autoencoder, self.denoiser.device)
+
+    def _edit(self, indices: Sequence[int]) -> Edit:
+        edit, count, on_step = Edit(self.card.model.family, self.card.flow), len(indices), self.on_step
+        if on_step:
+            edit.callback = lambda step, level, x: torch.cat([on_step(step, level, x[:count]), x[count:]])
+        if self.originals:
+            padded = [*indices, *[0] * self._filler(count)]
+            edit.known, edit.strength = self._known_latents(indices), self.originals.strength
+            edit.redrawn = self.originals.redrawn_latents(padded, self.autoencoder.stride, self.denoiser.device)
+        return edit
+
+    def latents(self, indices: Sequence[int], labels: Sequence[Label]) -> Tensor:
         model, device, count = self.card.model, self.denoiser.device, len(indices)
-        # Padding a short batch is far cheaper than compiling for its size.
-        filler = self.batch_size - count if self.denoiser.compiled and self.sampling.sampler != "dopri5" else 0
+        if self.originals and self.originals.strength == 0:
+            return self._known_latents(indices)[:count]
+        filler = self._filler(count)
         draw = NoiseStreams(self.seed, [*indices, *[0] * filler], (model.in_channels, *model.input_size), device)
         if self.generators:
             draw.generators[:count] = [self.generators[index] for index in indices]
@@ -168,24 +217,20 @@ class ImageGenerator:
         )
         if self.start is not None:
             start[:count] = self.start[list(indices)]
+        trajectory: Trajectory = self._edit(indices) if self.originals or self.on_step else PLAIN
+        field = self._field(labels)
+        return _finite(integrate(field, start, draw, self.card.flow, self.sampling, model.family, trajectory)[:count])
 
-        def network(x: Tensor, t: Tensor, y: Tensor, *end: Tensor) -> Tensor:
-            self.on_call()
-            return self.denoiser(x, t, y, *end, internal_guidance=self.sampling.internal_guidance)
+    def inverted(self, indices: Sequence[int], labels: Sequence[Label]) -> Tensor:
+        """The noise that leads to those originals under those labels."""
+        family, steps = self.card.model.family, self.sampling.num_sampling_steps
+        noise = invert(self._field(labels), self._known_latents(indices), family, self.card.flow, steps)
+        return _finite(noise[: len(indices)])
 
-        classes = torch.tensor([*labels, *[0] * filler], device=device)
-        scale = 1 if model.flow_map else self.cfg_scale  # A flow map has its guidance inside.
-        field = guided(network, model.family, classes, model.num_classes, scale, self.sampling, self.guide)
-        latents = integrate(field, start, draw, self.card.flow, self.sampling, model.family)[:count]
-        if not latents.isfinite().all():
-            raise Diverged(
-                "Sampling gave values that are not finite. Try --precision fp32, more steps or less guidance."
-            )
-        return latents
-
-    def images(self, indices: Sequence[int], labels: Sequence[int]) -> Tensor:
+    def images(self, indices: Sequence[int], labels: Sequence[Label]) -> Tensor:
         """One batch, as uint8 (batch, channels, height, width) on the model's device."""
-        return self.autoencoder.decode(self.latents(indices, labels))
+        images = self.autoencoder.decode(self.latents(indices, labels))
+        return self.originals.pasted_over(images, indices) if self.originals else images
 
     def batches(self, labels: Sequence[int]) -> Iterator[Tensor]:
         """Yields images 0 to len(labels) - 1, in uint8 batches."""

@@ -1,12 +1,13 @@
-"""The pipeline's `latents`, `generator` and `output_type`, which mean what they do in diffusers."""
+"""The pipeline's `latents`, `generator`, `output_type` and step callback, which follow diffusers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from vca_gen.data.images import to_pil
+from vca_gen.diffusion.editing import StepCallback
 from vca_gen.runtime.errors import UserError
 
 OutputType = Literal["pil", "np", "pt", "latent"]
@@ -27,6 +28,19 @@ def starting_noise(
     # A stream for each image keeps it independent of the batch size.
     seeds = torch.randint(2**32, shape[:1], generator=generator, device=generator.device).tolist()
     return latents, [torch.Generator().manual_seed(seed) for seed in seeds]
+
+
+def step_callback(pipeline: object, callback: Callable[..., Any]) -> StepCallback:
+    """Calls a user's `callback_on_step_end`, and takes over the latents that it returns, if any."""
+
+    def on_step(step: int, noise_level: float, latents: Tensor) -> Tensor:
+        returned = callback(pipeline, step, noise_level, {"latents": latents})
+        changed = (returned or {}).get("latents", latents) if isinstance(returned, dict | None) else None
+        if not isinstance(changed, Tensor) or changed.shape != latents.shape:
+            raise UserError(f"The callback must return None, or a dict with 'latents' of shape {tuple(latents.shape)}.")
+        return changed.to(latents)
+
+    return on_step
 
 
 def as_output(batches: Iterable[Tensor], output_type: OutputType) -> Any:

@@ -1,12 +1,12 @@
 """Class labels to pictures, in diffusers' manner."""
 
 import dataclasses
+import inspect
 import logging
-import math
 import numbers
 import os
 import typing
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, cast
@@ -17,14 +17,15 @@ from vca_gen.autoencoders.base import Autoencoder
 from vca_gen.autoencoders.diffusers_vae import ScalingChoice
 from vca_gen.autoencoders.names import PIXELS, UNNAMED_VAE, is_stable_diffusion
 from vca_gen.autoencoders.registry import load_autoencoder
-from vca_gen.data.labels.classes import class_indices
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.flow_map import FLOW_MAP
 from vca_gen.diffusion.samplers import traits_of
-from vca_gen.diffusion.sampling import SamplerConfig
+from vca_gen.diffusion.sampling import SAMPLERS, SamplerConfig
 from vca_gen.generation.generator import Denoiser, ImageGenerator, check_guidance, check_guide, repays_compiling
 from vca_gen.generation.live_model import LiveModel, is_plain, unwrapped
-from vca_gen.generation.outputs import OutputType, as_output, starting_noise
+from vca_gen.generation.mixtures import Label, most_parts, read_labels
+from vca_gen.generation.originals import Originals, Pictures
+from vca_gen.generation.outputs import OutputType, as_output, starting_noise, step_callback
 from vca_gen.models.backbone import Backbone, empty_model
 from vca_gen.models.network import Network
 from vca_gen.runtime.errors import UserError, suggestion
@@ -43,6 +44,7 @@ from vca_gen.weights.original import foreign_card
 
 log = logging.getLogger(__name__)
 USUAL_CFG_SCALE = 4.0
+GivenLabel = int | str | None | Mapping[Any, float]
 
 
 class PipelineConfig(FastPathConfig, LoadConfig):
@@ -64,7 +66,8 @@ class PipelineOutput:
 
     images: Any
     """A list of PIL images, or as `output_type` asked."""
-    labels: list[int]
+    labels: list[Any]
+    """Each image's class index. It is None for no class, and a dict of weights for a mixture."""
     network_calls: int
 
 
@@ -135,8 +138,6 @@ class Pipeline:
         config = PipelineConfig.parse(options | {"vae": vae or card.vae})
         flow = flow or card.flow.replace(**config.model_dump(include=options.keys() & FlowConfig.model_fields.keys()))
         names = {} if class_names is None else {"class_names": list(class_names), "named_classes": True}
-        if card.model.flow_map and not card.sampling:
-            card = card.replace(sampling={"sampler": FLOW_MAP, "num_sampling_steps": 2, "cfg_scale": 1})
         card = card.replace(flow=flow, step=None, **names)
         guessed = frozenset(() if live.card and vae is None else ("vae", "image_size"))
         own, tensors = live.state_dict(), empty_model(live.config).state_dict()
@@ -281,10 +282,29 @@ class Pipeline:
             self._denoiser(*size), self.card, autoencoder, sampling, cfg_scale, seed, batch_size, guide=guide
         )
 
+    def _labels(self, class_labels: object, batch_size: int) -> list[Label]:
+        labels = read_labels(class_labels, self.card, self.guide.card if self.guide else None)
+        if not labels or not 1 <= batch_size <= MOST_BATCH:
+            raise UserError(f"Give at least one class label, and a batch size from 1 to {MOST_BATCH:,}.")
+        return labels
+
+    def _originals(self, image: Pictures, mask: Pictures | None, strength: float | None, count: int) -> Originals:
+        height, width = (side * self.autoencoder.stride for side in self.card.model.input_size)
+        if height != width:
+            raise UserError(f"Editing needs a model that draws squares, and this one draws {width} x {height}.")
+        return Originals.read(image, mask, strength, count, height, self.autoencoder.image_channels)
+
+    def _require_stepwise(self, sampling: SamplerConfig) -> None:
+        family = self.card.model.family
+        sampler = str(self.with_own_defaults(sampling).resolved(family, False).sampler)
+        if not traits_of(sampler).stepwise:
+            usual = SAMPLERS[family][0]
+            raise UserError(f"--sampler {sampler} cannot edit a picture or report its steps. Use {usual}, for example.")
+
     @usual_torch_state()
     def __call__(
         self,
-        class_labels: Iterable[int | str] | int | str,
+        class_labels: Iterable[GivenLabel] | GivenLabel,
         cfg_scale: float | None = None,
         seed: int = 0,
         num_steps: int | None = None,
@@ -293,12 +313,18 @@ class Pipeline:
         latents: torch.Tensor | None = None,
         generator: torch.Generator | Sequence[torch.Generator] | None = None,
         output_type: OutputType = "pil",
+        *,
+        image: Pictures | None = None,
+        strength: float | None = None,
+        mask_image: Pictures | None = None,
+        callback_on_step_end: Callable[..., Any] | None = None,
         **options: Any,
     ) -> PipelineOutput:
         """One image for each label.
 
         Args:
-            class_labels: Names or indices. An int is always an index.
+            class_labels: Names or indices. An int is always an index. None is no class, and a dict of weights,
+                such as `{"cat": 0.5, "dog": 0.5}`, is a mixture.
             cfg_scale: The strength of guidance. 1 is none. By default the model's own, or else 4.
             seed: Image i depends on this, on i and on its label.
             num_steps: The number of solver steps. By default the model's own, or else 250.
@@ -307,37 +333,81 @@ class Pipeline:
             latents: The noise to start from, as (images, channels, height, width), in place of the seed's.
             generator: One for all images or one for each, in place of `seed`.
             output_type: `pil`; `np` or `pt` for floats in [0, 1], with channels last or first; or `latent`.
+            image: A picture to edit, or one for each label, as PIL images or paths.
+            strength: The noise level that `image` is raised to, from 0 to 1. By default 0.6, or 1 with a mask.
+            mask_image: A mask of the picture's size, or one for each label. White is redrawn, and black is kept.
+            callback_on_step_end: Called after each step of each batch as (pipeline, step, noise_level, tensors),
+                where `tensors["latents"]` is the state. It may return such a dict to replace the state.
             **options: The other fields of `SamplerConfig`, such as `guidance_interval`.
         """
         if output_type not in typing.get_args(OutputType):
             raise UserError(f"output_type cannot be {output_type!r}. Use {', '.join(typing.get_args(OutputType))}.")
         self._follow_the_live_model()
         for name in options.keys() - SamplerConfig.model_fields.keys():
-            known = ["class_labels", "cfg_scale", "seed", "num_steps", "batch_size", *SamplerConfig.model_fields]
+            known = [*inspect.signature(self.__call__).parameters, *SamplerConfig.model_fields]
             raise UserError(f"Unknown argument '{name}'.{suggestion(name, known)}")
         steps = {} if num_steps is None else {"num_sampling_steps": num_steps}
         sampling = SamplerConfig.parse({"sampler": sampler} | steps | options)
         cfg_scale = self.card.sampling.get("cfg_scale", USUAL_CFG_SCALE) if cfg_scale is None else cfg_scale
-        labels = class_indices(class_labels, self.class_names)
-        if not labels or not 1 <= batch_size <= MOST_BATCH:
-            raise UserError(f"Give at least one class label, and a batch size from 1 to {MOST_BATCH:,}.")
+        labels = self._labels(class_labels, batch_size)
         if not isinstance(cfg_scale, numbers.Real):
             raise UserError(f"cfg_scale takes one number, not {cfg_scale!r}.")
         scale = float(cfg_scale)
         self.check(sampling, [scale])
         shape = len(labels), self.card.model.in_channels, *self.card.model.input_size
         start, generators = starting_noise(shape, latents, generator)
+        if image is None and (strength is not None or mask_image is not None):
+            raise UserError("A strength or a mask needs a picture to edit. Pass --image.")
+        if image is not None or callback_on_step_end:
+            self._require_stepwise(sampling)
+        originals = None if image is None else self._originals(image, mask_image, strength, len(labels))
         drawing = self.generator(sampling, scale, seed, batch_size, len(labels))
-        drawing.start, drawing.generators = start, generators
-        denoiser, planned, size = drawing.denoiser, drawing.planned_calls(), drawing.batch_size
+        drawing.start, drawing.generators, drawing.originals = start, generators, originals
+        drawing.on_step = step_callback(self, callback_on_step_end) if callback_on_step_end else None
+        denoiser = drawing.denoiser
         log.info(
             "%s, %s weights, %s, %s. Backend: %s",
             self.card.model.name, self.kind, drawing.sampling.sampler, denoiser.precision, denoiser.backend,
         )  # fmt: skip
         before, draw = denoiser.calls, drawing.latents if output_type == "latent" else drawing.images
-        total = planned and planned * math.ceil(len(labels) / size)
-        with Progress(total=total, desc="sampling", unit=" calls", delay=1, leave=False) as bar:
-            drawing.on_call = bar.update
-            spans = (range(len(labels))[first : first + size] for first in range(0, len(labels), size))
-            images = as_output((draw(span, labels[span.start : span.stop]) for span in spans), output_type)
+        planned = None if originals and originals.strength < 1 else drawing.planned_calls()
+        images = as_output(_by_batches(drawing, draw, labels, planned), output_type)
         return PipelineOutput(images, labels, denoiser.calls - before)
+
+    @usual_torch_state()
+    def invert(
+        self,
+        image: Pictures,
+        class_labels: Iterable[GivenLabel] | GivenLabel,
+        num_steps: int = 50,
+        batch_size: int = 32,
+    ) -> torch.Tensor:
+        """The noise that leads to each picture without guidance, to be passed as `latents` under another label.
+
+        Args:
+            image: A picture, or one for each label, as PIL images or paths.
+            class_labels: What each picture shows now.
+            num_steps: The number of solver steps, each of two network calls.
+            batch_size: Images at a time.
+        """
+        self._follow_the_live_model()
+        labels = self._labels(class_labels, batch_size)
+        originals = self._originals(image, None, 0, len(labels))
+        sampler = "ddim" if self.card.model.family == "DiT" else "heun"
+        sampling = SamplerConfig.parse({"sampler": sampler, "num_sampling_steps": num_steps, "internal_guidance": 1})
+        drawing = self.generator(sampling, 1, 0, batch_size, len(labels))
+        drawing.originals = originals
+        return torch.cat(list(_by_batches(drawing, drawing.inverted, labels, 2 * num_steps)))
+
+
+def _by_batches(
+    drawing: ImageGenerator, draw: Callable[..., torch.Tensor], labels: list[Label], calls: int | None
+) -> Iterator[torch.Tensor]:
+    """Yields what `draw` gives for each batch, under a progress bar. `calls` is a plain batch's network calls."""
+    size = drawing.batch_size
+    batches = [(first, labels[first : first + size]) for first in range(0, len(labels), size)]
+    total = calls and calls * sum(most_parts(chosen) for _, chosen in batches)
+    with Progress(total=total, desc="sampling", unit=" calls", delay=1, leave=False) as bar:
+        drawing.on_call = bar.update
+        for first, chosen in batches:
+            yield draw(range(first, first + len(chosen)), chosen)

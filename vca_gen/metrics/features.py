@@ -12,7 +12,7 @@ from pydantic import AfterValidator
 from torch import Tensor
 
 from vca_gen.runtime.download import RemoteFile
-from vca_gen.runtime.errors import UserError, first_line, import_extra
+from vca_gen.runtime.errors import UserError, first_line, import_extra, suggestion
 from vca_gen.runtime.files import digest_of, sha256_of
 from vca_gen.runtime.precision import computing_in
 from vca_gen.runtime.registry import Builder, NoOptions, Registry, digests_behind
@@ -41,6 +41,8 @@ def register_features(name: str, options: type[Settings] = NoOptions) -> Callabl
         name: What `--features` calls it, in lower case. Its distance is `fd_NAME`.
         options: The class of its `--features-options`.
     """
+    if name != name.lower():
+        raise UserError(f"A feature extractor's name must be in lower case, such as '{name.lower()}'.")
     return FEATURES.register(name, options)
 
 
@@ -226,6 +228,9 @@ def load_extractors(names: Sequence[str], files: ExtractorFiles, device: torch.d
     read = (*names, *["features_options"] * bool(of_plugins))
     idle = [name for name in ExtractorFiles.model_fields if not name.startswith(read)]
     files.warn_of_idle(idle, f"with --features {' '.join(names)}")
+    known = {key for name in of_plugins for key in FEATURES[name][1].model_fields}
+    if len(of_plugins) > 1 and (unknown := sorted(files.features_options.keys() - known)):
+        raise UserError(f"None of the features has the option '{unknown[0]}'.{suggestion(unknown[0], known)}")
     extractors = []
     for name in names:
         builder, options = FEATURES[name]

@@ -132,6 +132,13 @@ class ModelConfig(BlockOptions):
         return f"{self.family}-{size}/{self.patch_size}"
 
     @property
+    def description(self) -> str:
+        """The model in a few words, such as `SiT-S/2 with vca attention`."""
+        if self.backbone == TRANSFORMER:
+            return f"{self.name} with {self.attention} attention"
+        return f"{self.name} with the backbone {self.backbone}"
+
+    @property
     def grid(self) -> tuple[int, int]:
         return self.input_size[0] // self.patch_size, self.input_size[1] // self.patch_size
 

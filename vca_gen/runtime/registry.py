@@ -1,10 +1,13 @@
 """Parts that are chosen by name, and to which a plugin may add: mixers, backbones, samplers and the rest."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from vca_gen.runtime.errors import UserError, suggestion
+from vca_gen.runtime.files import digest_of
 from vca_gen.runtime.plugins import loaded_plugins, plugin_being_loaded
 from vca_gen.runtime.settings import Settings
 
@@ -27,6 +30,8 @@ class Registry(dict[str, tuple[Callable[..., Any], type[Settings]]]):
         self.kind, REGISTRIES[kind] = kind, self
         self.plugins: dict[str, str] = {}
         """For each part that a --plugin registered, that plugin's name."""
+        self.definitions: dict[str, str] = {}
+        """For each part that a user's own program registered, the digest of its definition."""
 
     def register(self, name: str, options: type[Settings]) -> Callable[[Builder], Builder]:
         def add(builder: Builder) -> Builder:
@@ -34,8 +39,12 @@ class Registry(dict[str, tuple[Callable[..., Any], type[Settings]]]):
             if name in self and _origin(self[name][0]) != _origin(builder):
                 raise UserError(f"The {self.kind} '{name}' is already registered.")
             self[name] = builder, options
-            if (plugin := plugin_being_loaded()) and not _origin(builder)[0].startswith("vca_gen."):
+            if _origin(builder)[0].startswith("vca_gen."):
+                return builder
+            if plugin := plugin_being_loaded():
                 self.plugins[name] = plugin
+            else:
+                self.definitions[name] = _digest_of_definition(builder)
             return builder
 
         return add
@@ -58,8 +67,12 @@ def plugins_behind(parts: Iterable[str]) -> dict[str, str]:
 
 
 def digests_behind(parts: Iterable[str]) -> list[str]:
-    """The digests of the source of the plugins that registered these parts."""
-    return [loaded_plugins()[plugin] for plugin in plugins_behind(parts).values()]
+    """The digests of the source of users' parts among these: a plugin's whole file, or else the part's definition."""
+    parts = list(parts)
+    plugins = plugins_behind(parts)
+    others = [part.partition(" ") for part in parts if part not in plugins]
+    defined = [REGISTRIES[kind].definitions.get(name) for kind, _, name in others]
+    return [*(loaded_plugins()[plugin] for plugin in plugins.values()), *filter(None, defined)]
 
 
 def plugin_names(parts: Iterable[str]) -> dict[str, str]:
@@ -73,6 +86,15 @@ def require_plugins(recorded: Mapping[str, str], *kinds: str) -> None:
         kind, _, name = part.partition(" ")
         if kind in kinds and name not in REGISTRIES[kind]:
             raise UserError(f"This model's {kind}, '{name}', comes from a plugin. Pass --plugin {plugin}.")
+
+
+def _digest_of_definition(builder: Any) -> str:
+    """A class is read method by method, since in a notebook Python keeps the source of functions alone."""
+    sources = []
+    for function in filter(inspect.isfunction, vars(builder).values() if isinstance(builder, type) else [builder]):
+        with suppress(OSError):
+            sources.append(inspect.getsource(function))
+    return digest_of(sources) if sources else ""
 
 
 def _origin(builder: Any) -> tuple[str, str]:

@@ -45,6 +45,9 @@ def inherit(config: Config, source: ModelCard) -> Config:
         config = config.replace(attention_options=merge_options(model.attention_options, config.attention_options))
     if ("model" not in config.model_fields_set or has_flow(config.model)) and has_flow(model.family):
         inherited |= source.flow.model_dump(exclude=set(source.sampling))  # A shift may be for sampling alone.
+    if model.flow_map and config.objective in (None, source.objective):
+        options = source.objective_options | config.objective_options
+        config = config.replace(objective=source.objective, objective_options=options)
     if is_cache(config.data_path):  # A latent cache records these itself.
         inherited = {name: value for name, value in inherited.items() if name not in ("vae", "image_size", "channels")}
     return config.replace(**{name: value for name, value in inherited.items() if name not in config.model_fields_set})
@@ -64,6 +67,9 @@ def warn_of_other_meaning(start: LoadedWeights, card: ModelCard) -> None:
 
     before, now = meaning(start.card), meaning(card)
     changes = differences(before, {name: now[name] for name in before if name in now})
+    learned = start.card.sampling.get("cfg_scale", 1) if start.card.model.flow_map else 1
+    if learned not in (1, card.objective_options.get("cfg_scale", 1)):
+        changes.append(f"the guidance of {learned:g} that it learned is no longer trained")
     if start.card.scaling and not (card.scaling and _scale_alike(start.card.scaling, card.scaling)):
         changes.append("the latents are scaled otherwise")
     if changes:

@@ -176,7 +176,13 @@ class Monitors:
         labels = [index * len(names) // _PREVIEWS for index in range(_PREVIEWS)]
         with side_job(f"preview at step {step}"):
             # Guidance doubles a batch, and the doubled one must fit where training's does.
-            scale = self.config.cfg_scale if self.card.trained_unconditional else 1
+            asked = self.config.cfg_scale
+            scale = (
+                asked
+                if "cfg_scale" in self.config.changed(MonitorConfig)
+                else self.card.sampling.get("cfg_scale", asked)
+            )
+            scale = scale if self.card.trained_unconditional else 1
             batches = self._generator(trainer, scale, max(1, chunk // 2)).batches(labels)
             images = [to_pil(image) for batch in batches for image in batch]
             grid = draw_grid(images, [caption(names[label]) for label in labels])

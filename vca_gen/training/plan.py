@@ -15,11 +15,12 @@ from vca_gen.data.dataset import Dataset, as_first_recorded
 from vca_gen.data.labels.decision import TOP_FOLDERS, is_label_file
 from vca_gen.diffusion.base import Objective
 from vca_gen.diffusion.flow import FlowConfig
+from vca_gen.diffusion.flow_map import require_repeatable
 from vca_gen.diffusion.objective import PLAIN_NAMES, model_fields_of, objective_options
+from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.models.backbone import empty_model
 from vca_gen.models.config import ModelConfig, model_changes, shape_of
 from vca_gen.models.cost import parameter_count
-from vca_gen.models.network import TRANSFORMER
 from vca_gen.recipes.alignment import Alignment
 from vca_gen.recipes.base import base_of
 from vca_gen.recipes.config import LEAST_ALIGNED_WIDTH, ObjectivePlan, RecipeConfig
@@ -140,9 +141,8 @@ class Plan:
 
     def headline(self) -> str:
         model = self.card.model
-        inside = f"{model.attention} attention" if model.backbone == TRANSFORMER else f"the backbone {model.backbone}"
         line = (
-            f"{model.name} with {inside}, {parameter_count(empty_model(model)):,} parameters, "
+            f"{model.description}, {parameter_count(empty_model(model)):,} parameters, "
             f"on {len(self.examples):,} examples in {len(self.card.class_names):,} class(es)."
         )
         if teacher := self.config.teacher_of(model):
@@ -239,6 +239,25 @@ def _open_data(
     )
 
 
+def _check_learned_guidance(config: TrainConfig, learned: float, start: LoadedWeights | None) -> None:
+    if learned != 1 and not (config.label_dropout > 0 and (start is None or start.card.trained_unconditional)):
+        raise UserError("Folding guidance into a flow map needs a model that is trained with --label-dropout above 0.")
+    if "cfg_scale" in config.changed(RunConfig) and config.cfg_scale != learned:
+        log.warning(
+            "--cfg-scale has no effect on a flow map, which learns a guidance of %g. To change that, pass "
+            "--objective-options cfg_scale=%g.", learned, config.cfg_scale,
+        )  # fmt: skip
+
+
+def _checked_sampling(sampling: Mapping[str, Any], card: ModelCard) -> SamplerConfig:
+    """What an objective's `sampling()` gave, checked now so that a mistake does not wait until training has ended."""
+    try:
+        own = SamplerConfig.parse({name: value for name, value in sampling.items() if name != "cfg_scale"})
+        return own.resolved(card.model.family, False) if sampling else own
+    except UserError as error:
+        raise UserError(f"The sampling() of the objective {card.objective_name} is wrong: {error}") from None
+
+
 def plan_run(settings: Mapping[str, Any], saved: Checkpoint | None, processes: Processes) -> Plan:
     require_plugins(saved.card.plugins if saved else {}, "objective", "optimizer", "autoencoder")
     config = _parsed(settings, saved, processes)
@@ -257,14 +276,15 @@ def plan_run(settings: Mapping[str, Any], saved: Checkpoint | None, processes: P
     if start:
         warn_of_other_meaning(start, card)
     config = config.replace(lr=config.lr_by_width / card.model.width) if config.lr_by_width else config
-    empty_model(card.model)  # A mixer that cannot take an option says so here.
+    model = empty_model(card.model)  # A mixer that cannot take an option says so here.
+    if card.model.flow_map:
+        require_repeatable(model)
     objective = objective_plan(config, card).build(card.model, config.global_seed)
     own = [name for name, _ in objective.named_parameters() if "projector." not in name]
     sampling = base_of(objective).sampling()
-    knows_no_class = config.label_dropout > 0 and (start is None or start.card.trained_unconditional)
-    if card.model.flow_map and sampling.get("cfg_scale", 1) != 1 and not knows_no_class:
-        raise UserError("Folding guidance into a flow map needs a model that is trained with --label-dropout above 0.")
-    plugins = card.plugins | plugin_names([f"sampler {sampling.get('sampler')}"])
+    if card.model.flow_map:
+        _check_learned_guidance(config, sampling.get("cfg_scale", 1), start)
+    plugins = card.plugins | plugin_names(_checked_sampling(sampling, card).parts())
     card = card.replace(objective_has_parameters=bool(own), sampling=sampling, plugins=plugins)
     if objective.wants_images((saved and saved.card.step) or 0):
         examples.find_images(config.align_images)

@@ -4,6 +4,7 @@ import logging
 from pathlib import Path
 
 from vca_gen.data.labels.classes import caption
+from vca_gen.models.network import TRANSFORMER
 from vca_gen.runtime.files import digest_of, write_text
 from vca_gen.runtime.tables import markdown_table
 from vca_gen.weights.card import ModelCard, WeightsKind
@@ -19,9 +20,12 @@ def _signed(text: str) -> str:
 def _text(card: ModelCard, kind: WeightsKind, parameters: int) -> str:
     names = [" ".join(caption(name).split()).replace("`", "'") for name in card.class_names]
     shown = ", ".join(f"`{name}`" for name in names[:_MOST_CLASSES]) + ", ..." * (len(names) > _MOST_CLASSES)
+    model = card.model
+    needed = [plugin for part, plugin in card.plugins.items() if not part.startswith(("objective ", "optimizer "))]
+    plugins = f", plugin={sorted(set(needed))!r}" if needed else ""
     facts = {
         "Model": f"{card.model.name}, {parameters:,} parameters",
-        "Attention": card.model.attention,
+        **({"Attention": model.attention} if model.backbone == TRANSFORMER else {"Backbone": model.backbone}),
         "Objective": card.objective_name,
         "Weights": f"{'averaged (EMA)' if kind == 'ema' else 'raw'}{f', at step {card.step:,}' if card.step else ''}",
         "Images": f"{card.image_size} px",
@@ -33,7 +37,8 @@ def _text(card: ModelCard, kind: WeightsKind, parameters: int) -> str:
         "---\nlibrary_name: vca-gen\ntags: [image-generation, class-conditional]\n---\n\n"
         f"# {card.model.name}\n\nA class-conditional image generator, exported by vca-gen.\n\n"
         f"{markdown_table(['Fact', 'Value'], list(facts.items()))}\n\n"
-        '```python\nimport vca_gen\n\npipeline = vca_gen.Pipeline.from_pretrained("this folder, or its hub id")\n'
+        "```python\nimport vca_gen\n\n"
+        f'pipeline = vca_gen.Pipeline.from_pretrained("this folder, or its hub id"{plugins})\n'
         f"images = pipeline([0]{guidance}).images\n```\n\n"
         "Before you share it, add its training data, its scores and its licence. Weights that began as another\n"
         "model's keep that model's licence.\n\n"

@@ -12,6 +12,7 @@ from torch import Tensor
 from vca_gen.autoencoders.names import usual_vae
 from vca_gen.data.labels.classes import default_class_names
 from vca_gen.diffusion.flow import FlowConfig
+from vca_gen.diffusion.flow_map import BARE_FLOW_MAP
 from vca_gen.models.config import MODEL_NAMES, SIZES, Family, ModelConfig, model_changes, shape_of
 from vca_gen.models.embeddings import position_table
 from vca_gen.runtime.config_files import merge_options
@@ -51,7 +52,7 @@ def foreign_card(model: ModelConfig, **known: Any) -> ModelCard:
         "class_names": default_class_names(model.num_classes),
         "named_classes": "class_names" in known,
     }
-    return ModelCard.parse({"model": model} | assumed | known)
+    return ModelCard.parse({"model": model} | assumed | known | (BARE_FLOW_MAP if model.flow_map else {}))
 
 
 def guesses_beside(known: Mapping[str, Any]) -> frozenset[str]:
