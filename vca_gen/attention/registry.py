@@ -22,16 +22,25 @@ class Site:
         grid: The sides of the token grid.
         block_index: The block's place in the model, from 0.
         depth: The first release's name for `block_index`.
+        stretched_from: The grid that the model was first trained on, if it was carried to this one.
     """
 
     dim: int
     num_heads: int
     grid: tuple[int, ...]
     block_index: int
+    stretched_from: tuple[int, ...] | None
 
     def __init__(
-        self, dim: int, num_heads: int, grid: tuple[int, ...], block_index: int = 0, depth: int | None = None
+        self,
+        dim: int,
+        num_heads: int,
+        grid: tuple[int, ...],
+        block_index: int = 0,
+        depth: int | None = None,
+        stretched_from: tuple[int, ...] | None = None,
     ) -> None:
+        vars(self).update(stretched_from=stretched_from)
         vars(self).update(dim=dim, num_heads=num_heads, grid=grid, block_index=block_index if depth is None else depth)
 
     @property

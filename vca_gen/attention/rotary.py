@@ -19,9 +19,17 @@ class RMSNorm(nn.Module):
         return rms_norm(values, self.weight, BLOCK_NORM_EPS).to(values.dtype)
 
 
-def grid_positions(grid: tuple[int, ...], device: torch.device) -> Tensor:
-    """(1, tokens, 2): each token's row and column."""
-    return torch.cartesian_prod(*(torch.arange(side, device=device, dtype=torch.float32) for side in grid))[None]
+def grid_positions(
+    grid: tuple[int, ...],
+    device: torch.device,
+    stretched_from: tuple[int, ...] | None = None,
+    dtype: torch.dtype = torch.float32,
+) -> Tensor:
+    """(1, tokens, 2): each token's row and column. With `stretched_from`, where its centre lies on that other grid."""
+    axes = [torch.arange(side, device=device, dtype=dtype) for side in grid]
+    if stretched_from:
+        axes = [(axis + 0.5) * (first / len(axis)) - 0.5 for axis, first in zip(axes, stretched_from, strict=True)]
+    return torch.cartesian_prod(*axes)[None]
 
 
 def rotated(tokens: Tensor, positions: Tensor, heads: int) -> Tensor:

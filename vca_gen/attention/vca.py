@@ -222,7 +222,7 @@ class VisualContrastAttention(PositionalMixer, HasKernels):
 
 @register_attention("vca", VCAOptions)
 def _build(site: Site, options: VCAOptions) -> VisualContrastAttention:
-    pool = options.pool or default_pool(site.grid)
+    pool = options.pool or default_pool(site.stretched_from or site.grid)
     if len(pool) != len(site.grid):
         raise UserError(f"The pool {pool} needs as many sides as the token grid {site.grid}.")
     return VisualContrastAttention(

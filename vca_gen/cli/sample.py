@@ -32,7 +32,7 @@ _MOST_DEFAULT_CLASSES = 16
 _LONGEST_NAME_BYTES = 200
 _GROUPS = {
     "Most grids need only these": "ckpt class_labels per_class cfg_scale seed out",
-    "The pictures": "columns sample_dir",
+    "The pictures": "columns sample_dir image_size",
     "Editing a picture": "image strength mask",
 } | DRAWING_GROUPS
 

@@ -12,7 +12,7 @@ GROUPS = {
     "Most runs need only these": "data_path run_dir config model max_steps epochs global_batch_size "
     "image_size vae dry_run",
     "The model": "attention attention_options model_options backbone backbone_options "
-    "init_from family num_heads latent_stats",
+    "init_from resize family num_heads latent_stats",
     "Reading the data": "labels label_column image_column split channels flip exif_rotate skip_broken num_workers "
     "decode_workers vae_precision num_classes cache_source normalise_latents",
     "The optimiser": "lr lr_by_width optimizer lr_schedule warmup_steps decay_steps min_lr_ratio betas weight_decay "

@@ -53,7 +53,7 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     batch_size: BatchSize = 128
     """Images at a time, for each process."""
     image_size: ImageSide | None = None
-    """The crop for --samples. By default the size that they share, or else 256."""
+    """The crop for --samples, by default the size that they share or else 256. With --ckpt, the size to draw."""
     inception_score_order: Literal["shuffled", "file"] = "shuffled"
     """How the Inception Score splits the samples. file is ADM's way: runs of 5,000 in order."""
     sample_dir: UserPath | None = None

@@ -9,7 +9,7 @@ import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, ClassVar, Self, cast
 
 import torch
 
@@ -30,7 +30,7 @@ from vca_gen.models.backbone import Backbone, empty_model
 from vca_gen.models.network import Network
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.files import user_path
-from vca_gen.runtime.limits import MOST_BATCH
+from vca_gen.runtime.limits import MOST_BATCH, ImageSide
 from vca_gen.runtime.precision import Precision, default_device, resolve_precision, usual_torch_state
 from vca_gen.runtime.progress import Progress
 from vca_gen.runtime.registry import digests_behind, require_plugins
@@ -50,6 +50,10 @@ GivenLabel = int | str | None | Mapping[Any, float]
 class PipelineConfig(FastPathConfig, LoadConfig):
     """The settings for loading a model to sample from: its weights, decoder, guide, precision and fast path."""
 
+    can_resize: ClassVar[bool] = True
+
+    image_size: ImageSide | None = None
+    """The size to draw. By default the one that the model was trained at, where its pictures are best."""
     vae: str | None = None
     """Another decoder: ema, mse, a hub id or a folder. By default the one the model was trained with."""
     guide: str | None = None
@@ -84,7 +88,7 @@ class Pipeline:
         self._autoencoder: Autoencoder | None = None
         self.guide: Pipeline | None = None
         if config.guide:
-            shared = config.model_dump(include={"precision", *FastPathConfig.model_fields})
+            shared = config.model_dump(include={"precision", "image_size", *FastPathConfig.model_fields})
             self.guide = Pipeline.from_pretrained(config.guide, **shared)
             check_guide(self.card, self.guide.card)
             ours, theirs = self.model.state_dict(), self.guide.model.state_dict()

@@ -28,14 +28,14 @@ class Backbone(Network):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         width = config.width
-        self.pos_embed = nn.Parameter(position_table(config.grid, width), requires_grad=False)
+        self.pos_embed = nn.Parameter(position_table(config.grid, width, config.stretched_from), requires_grad=False)
         self.x_embedder = PatchEmbedding(config.in_channels, width, config.patch_size)
         self.t_embedder = TimeEmbedding(width, config.time_frequency_shift)
         self.y_embedder = LabelEmbedding(config.num_classes + config.null_class, width)
         self.blocks = nn.ModuleList()
         for depth in range(config.depth):
             name = config.mixer_of(depth)
-            site = Site(width, config.num_heads, config.grid, depth)
+            site = Site(width, config.num_heads, config.grid, depth, stretched_from=config.stretched_from)
             mixer = create_attention(name, site, config.attention_options[name])
             if config.rope or config.qk_norm:
                 if not isinstance(mixer, PositionalMixer):
@@ -80,9 +80,10 @@ class Backbone(Network):
         elif end is not None:
             raise UserError("This model is no flow map, so it takes no end time. Train it with --objective flow-map.")
         routed = range(0) if route is None else config.routed_blocks
+        stretched = [self._positions(x.device)] if config.rope and config.stretched_from else []
         for index, block in enumerate(self.blocks):
             if index not in routed:
-                stream = self._through(block, stream, condition, config.grid)
+                stream = self._through(block, stream, condition, config.grid, *stretched)
             elif route is not None and index == routed.start:
                 stream = self._along_route(stream, condition, route)
             kept = stream if index + 1 == hidden else kept
@@ -104,9 +105,12 @@ class Backbone(Network):
             :, : config.output_channels
         ]
 
+    def _positions(self, device: torch.device) -> Tensor:
+        return grid_positions(self.config.grid, device, self.config.stretched_from)
+
     def _along_route(self, stream: Tensor, condition: Tensor, route: Tensor) -> Tensor:
         grid, places = self.config.grid, route[..., None].expand(-1, -1, stream.shape[-1])
-        positions = grid_positions(grid, stream.device)[0][route] if self.config.rope else None
+        positions = self._positions(stream.device)[0][route] if self.config.rope else None
         chosen = stream.gather(1, places)
         for index in self.config.routed_blocks:
             chosen = self._through(self.blocks[index], chosen, condition, (grid[0] // 2, grid[1] // 2), positions)

@@ -94,7 +94,7 @@ class Block(HasKernels):
     ) -> Tensor:
         """Updates the (batch, tokens, width) stream under a (batch, width) condition.
 
-        `positions` holds the tokens' rows and columns, where a route has taken them from a larger grid.
+        `positions` holds the tokens' rows and columns, where they are stretched or a route has chosen them.
         """
         modulation = self.adaLN_modulation(condition)
         place = (

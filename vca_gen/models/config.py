@@ -71,6 +71,8 @@ class ModelConfig(BlockOptions):
     patch_size: int = Field(gt=0, le=256)
     input_size: Sides = (32, 32)
     """Height and width of the latents or pixels that the model sees."""
+    stretched_from: tuple[PositiveInt, PositiveInt] | None = None
+    """For a model that was carried to another size: the token grid whose positions are stretched over its own."""
     in_channels: int = Field(4, gt=0, le=4096)
     num_classes: ClassCount = 1000
     attention: str = "vca"

@@ -6,13 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from vca_gen.attention.rotary import grid_positions
+
 TIME_FEATURES = 256
 
 
-def position_table(grid: tuple[int, int], width: int) -> Tensor:
+def position_table(grid: tuple[int, int], width: int, stretched_from: tuple[int, int] | None = None) -> Tensor:
     """The fixed position embedding, (1, tokens, width), in quarters: sin(column), cos(column), sin(row), cos(row)."""
     frequencies = 10000.0 ** -(torch.arange(width // 4, dtype=torch.float64) / (width // 4))
-    rows, columns = torch.meshgrid(torch.arange(grid[0]), torch.arange(grid[1]), indexing="ij")
+    rows, columns = grid_positions(grid, frequencies.device, stretched_from, torch.float64)[0].T
     angles = [position.reshape(-1, 1) * frequencies for position in (columns, rows)]
     return torch.cat([wave(angle) for angle in angles for wave in (torch.sin, torch.cos)], dim=1).float()[None]
 

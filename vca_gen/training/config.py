@@ -58,6 +58,9 @@ class RunConfig(
     """In place of --lr: the learning rate is this divided by the model's width, so one value suits every size."""
     align_images: UserPath | None = None
     """Where the images of a latent cache are now, for alignment. By default where they were when it was encoded."""
+    resize: Literal["stretch", "extend"] = "stretch"
+    """With --init-from at another size: stretch the trained positions, keep VCA's pool and shift a SiT's times, or
+    only extend the position table."""
     init_from: str | None = None
     """Weights to fine-tune. They also give the model, attention, VAE and image size that you leave out."""
     family: Family | None = None
@@ -118,7 +121,7 @@ class RunConfig(
                 ["val_every", "val_samples", "val_labels", "val_split"],
             ),
             "without --score-ref": (not self.score_ref, ["score_every", "score_samples"]),
-            "without --init-from": (not self.init_from, ["family", "num_heads", "latent_stats"]),
+            "without --init-from": (not self.init_from, ["family", "num_heads", "latent_stats", "resize"]),
             "beside --lr-by-width": (bool(self.lr_by_width), ["lr"]),
             "beside --max-steps": (bool(self.max_steps), ["epochs"]),
         }

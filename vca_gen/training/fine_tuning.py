@@ -18,6 +18,7 @@ from vca_gen.runtime.settings import differences
 from vca_gen.training.config import RunConfig
 from vca_gen.weights.card import LoadedWeights, ModelCard
 from vca_gen.weights.loading import load_weights
+from vca_gen.weights.resizing import shift_factor, stretched_from
 
 log = logging.getLogger(__name__)
 
@@ -51,6 +52,20 @@ def inherit(config: Config, source: ModelCard) -> Config:
     if is_cache(config.data_path):  # A latent cache records these itself.
         inherited = {name: value for name, value in inherited.items() if name not in ("vae", "image_size", "channels")}
     return config.replace(**{name: value for name, value in inherited.items() if name not in config.model_fields_set})
+
+
+def at_new_size(
+    config: Config, shape: dict[str, Any], source: ModelCard, input_size: tuple[int, ...], shifts_time: bool
+) -> tuple[Config, dict[str, Any]]:
+    """The settings and the model's shape, once the data has shown that the model's input will be `input_size`."""
+    grid = input_size[0] // shape["patch_size"], input_size[1] // shape["patch_size"]
+    if config.resize == "extend":
+        return config, shape | {"stretched_from": source.model.stretched_from if grid == source.model.grid else None}
+    factor = shift_factor(source.model, input_size)
+    if shifts_time and factor != 1 and has_flow(shape["family"]) and has_flow(source.model.family):
+        config = config.replace(time_shift=config.time_shift * factor)
+        log.info("At this size the time shift becomes %.3g. --time-shift sets another.", config.time_shift)
+    return config, shape | {"stretched_from": stretched_from(source.model, grid)}
 
 
 def _scale_alike(first: Scaling, second: Scaling) -> bool:

@@ -34,6 +34,7 @@ from vca_gen.training.checkpoints import Checkpoint
 from vca_gen.training.config import RunConfig, TrainConfig
 from vca_gen.training.datasets import encoder_of, open_data
 from vca_gen.training.fine_tuning import (
+    at_new_size,
     inherit,
     inherited_scaling,
     load_start,
@@ -262,9 +263,12 @@ def plan_run(settings: Mapping[str, Any], saved: Checkpoint | None, processes: P
     require_plugins(saved.card.plugins if saved else {}, "objective", "optimizer", "autoencoder")
     config = _parsed(settings, saved, processes)
     start = None if saved else load_start(config)
+    shifts_time = "time_shift" not in config.model_fields_set
     config = inherit(config, start.card) if start else config
     shape = plan_shape(config, saved.card if saved else start.card if start else None)
     config, examples, held_out = _open_data(config, saved, start)
+    if start:
+        config, shape = at_new_size(config, shape, start.card, examples.shape[1:], shifts_time)
     end, given = config.total_steps(len(examples)), given_settings(config)
     config = _with_derived_steps(config, saved, end)
     card = plan_card(config, shape, examples)

@@ -5,7 +5,7 @@ import os
 import re
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
@@ -26,6 +26,7 @@ from vca_gen.weights.from_diffusers import read_diffusers, transformer_folder
 from vca_gen.weights.native import EXPORT_FILE, checkpoints_in, is_native, newest_whole, read_native
 from vca_gen.weights.original import read_original
 from vca_gen.weights.posthoc import averaged_at
+from vca_gen.weights.resizing import at_image_size
 
 log = logging.getLogger(__name__)
 EmaWidth = Annotated[float, Field(ge=0.005, le=0.28)]
@@ -35,6 +36,9 @@ _ONLY_FOR_OTHER_TOOLS = ["attention_options", "model_options", "source_config", 
 
 class LoadConfig(PluginConfig, FlowConfig):
     """The settings for loading weights. Our own files need none, and a value that contradicts the file is an error."""
+
+    can_resize: ClassVar[bool] = False
+    """Whether an `image_size` other than the file's asks for a model of that size, or is a mistake."""
 
     weights: WeightsKind = "ema"
     """The averaged weights, or those of the last step."""
@@ -137,21 +141,24 @@ def load_weights(source: str | os.PathLike[str], config: LoadConfig) -> LoadedWe
         config.warn_of_idle(_ONLY_FOR_OTHER_TOOLS, f"on {loaded.path}, which describes itself")
     if not has_flow(model.family):
         config.warn_of_idle(FlowConfig.model_fields.keys() - facts.keys(), "on a DiT model")
-    for name in config.model_fields_set & facts.keys():
+    for name in (config.model_fields_set & facts.keys()) - ({"image_size"} if config.can_resize else set()):
         if getattr(config, name) not in (None, facts[name]):
             raise UserError(f"{loaded.path} has {name} {facts[name]}, not {getattr(config, name)}. Drop {flag(name)}.")
     if config.sample_eps is not None:
         card = card.replace(flow=card.flow.replace(sample_eps=config.sample_eps))
     if config.latent_stats:
         card = card.replace(scaling=read_scaling(config.latent_stats, model.in_channels).times(card.latent_multiplier))
+    loaded = replace(loaded, card=card)
+    if config.ema_width is not None:
+        if config.weights == "raw" or loaded.path.suffix != ".safetensors" or not is_native(loaded.path):
+            raise UserError("--ema-width needs a run with --posthoc-ema, and cannot go with --weights raw.")
+        card = card.replace(ema_width=config.ema_width, ema_initial_share=0.0)
+        loaded = replace(loaded, card=card, tensors=averaged_at(loaded.path, config.ema_width))
+    if config.image_size and config.image_size != card.image_size:
+        loaded = at_image_size(loaded, config.image_size)
     if "time_shift" in config.model_fields_set and has_flow(model.family):
-        card = card.replace(flow=card.flow.replace(time_shift=config.time_shift))
-    if config.ema_width is None:
-        return replace(loaded, card=card)
-    if config.weights == "raw" or loaded.path.suffix != ".safetensors" or not is_native(loaded.path):
-        raise UserError("--ema-width needs a run with --posthoc-ema, and cannot go with --weights raw.")
-    card = card.replace(ema_width=config.ema_width, ema_initial_share=0.0)
-    return replace(loaded, card=card, tensors=averaged_at(loaded.path, config.ema_width))
+        loaded = replace(loaded, card=loaded.card.replace(flow=card.flow.replace(time_shift=config.time_shift)))
+    return loaded
 
 
 def load_model(

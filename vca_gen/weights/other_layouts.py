@@ -35,6 +35,7 @@ def _check(card: ModelCard, out: Path, layout: str, own_reasons: dict[str, bool]
         f"{model.attention} attention": model.attention != "softmax",
         f"the backbone {model.backbone}": model.backbone != TRANSFORMER,
         "a flow map's second time": model.flow_map,
+        "stretched positions": bool(model.stretched_from),
         "an early head": bool(model.early_head),
         "the depthwise term": bool(model.attention_options.get("softmax", {}).get("local")),
         "the block's options": bool(model.changed(BlockOptions)),

@@ -38,7 +38,9 @@ def transfer(source: LoadedWeights, model: Backbone, class_names: list[str], nam
             tensor[list(rows)] = source.tensors[name][list(rows.values())].float()
             fates["kept"].append(f"{len(rows)} of {len(tensor)} rows of {name}")
             fates["reset"] += [f"the other {len(tensor) - len(rows)} rows of {name}"] * (len(rows) < len(tensor))
-        elif found is not None and found.shape == tensor.shape and (name != "pos_embed" or old.grid == new.grid):
+        elif name == "pos_embed" and old.grid != new.grid:
+            fates["kept" if new.stretched_from or old.stretched_from == new.grid else "reset"].append(name)
+        elif found is not None and found.shape == tensor.shape:
             tensor.copy_(found)
             fates["kept"].append(name)
         else:
@@ -53,6 +55,8 @@ def transfer(source: LoadedWeights, model: Backbone, class_names: list[str], nam
     lines = [f"Starting from {source.path}"]
     if not (named_classes and source.card.named_classes):
         lines.append("  One side has no class names of its own. Equal counts match by position, and synsets by name.")
+    if old.grid != new.grid and "pos_embed" in fates["kept"]:
+        lines.append("  Its positions are stretched from {} x {} tokens to {} x {}.".format(*old.grid, *new.grid))
     for fate, names in fates.items():
         groups = dict.fromkeys(
             re.sub(r"\.(weight|bias)$", "", re.sub(r"blocks\.\d+", "blocks.*", name)) for name in names
