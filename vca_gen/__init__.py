@@ -20,6 +20,7 @@ _MODULES = {
     "diffusion.samplers": ("register_sampler",),
     "metrics.features": ("register_features",),
     "models.network": ("BackboneSite", "register_backbone"),
+    "conditions.base": ("Condition", "register_condition"),
     "data.dataset": ("Dataset",),
     "diffusion.base": ("Batch", "Objective"),
     "diffusion.ddpm": ("DiffusionObjective",),
@@ -59,6 +60,7 @@ if TYPE_CHECKING:
     from vca_gen.attention.vca import VisualContrastAttention
     from vca_gen.autoencoders.base import Autoencoder
     from vca_gen.autoencoders.registry import AutoencoderSite, register_autoencoder
+    from vca_gen.conditions.base import Condition, register_condition
     from vca_gen.data.dataset import Dataset
     from vca_gen.diffusion.base import Batch, Objective
     from vca_gen.diffusion.ddpm import DiffusionObjective

@@ -4,22 +4,15 @@ Run it as `OMP_NUM_THREADS=1 python benchmarks/recipes/few_steps.py FOLDER [SEED
 with measure.py, and the same command again continues it.
 """
 
-import json
 import statistics
 import sys
 from pathlib import Path
 
-from runs import SAMPLES, Runs
+from runs import SAMPLES, Runs, kept, step_costs
 
 import vca_gen
-from vca_gen.bench.contenders import our_training_step
-from vca_gen.bench.timing import seconds_by_turns
 from vca_gen.evaluation.report import mean_and_spread
-from vca_gen.runtime.files import write_json
-from vca_gen.runtime.precision import default_device
-from vca_gen.runtime.processes import current_processes
 from vca_gen.runtime.tables import markdown_table
-from vca_gen.training.plan import objective_plan, plan_run
 
 FLOW_STEPS, MAP_STEPS = 1600, 800
 # Every run is uncompiled, since the pass that takes a flow map's derivative cannot be compiled.
@@ -33,25 +26,6 @@ VARIANTS = {
     "early head": {"early_head": 1},
 }
 GUIDANCE = (1, 1.2, 1.4, 1.7)
-
-
-def kept(path, compute):
-    if not path.exists():
-        write_json(path, compute())
-    return json.loads(path.read_text())
-
-
-def step_costs(runs):
-    """Each variant's median step over the plain flow's, timed by turns."""
-    steps, device = [], default_device()
-    for own in VARIANTS.values():
-        plan = plan_run(runs.settings(BASE | own) | {"max_steps": 1}, None, current_processes())
-        config, objective = plan.config, objective_plan(plan.config, plan.card)
-        steps.append(
-            our_training_step(plan.card.model, config.global_batch_size, config, device, None, objective, config)
-        )
-    seconds = seconds_by_turns(steps, 40, device)
-    return {name: each / seconds[0] for name, each in zip(VARIANTS, seconds, strict=True)}
 
 
 def trained(runs, name, seed, steps, **more):
@@ -87,7 +61,8 @@ def of_one_seed(runs, seed, costs):
 
 if __name__ == "__main__":
     runs = Runs(Path(sys.argv[1]))
-    costs = kept(runs.folder / "few-steps" / "costs.json", lambda: step_costs(runs))
+    variants = {name: runs.settings(BASE | own) for name, own in VARIANTS.items()}
+    costs = kept(runs.folder / "few-steps" / "costs.json", lambda: step_costs(variants))
     print(markdown_table(["A step of", "Time"], [(name, f"{cost:.2f}") for name, cost in costs.items()]), flush=True)
     seeds = [of_one_seed(runs, int(seed), costs) for seed in sys.argv[2:] or "012"]
     rows = []

@@ -33,10 +33,12 @@ class Judge(nn.Module):
         examples, held_out = open_dataset(folder / "train"), open_dataset(folder / "test")
         generator, path = torch.Generator().manual_seed(0), folder / "judge.safetensors"
         rows, labels = _rows(examples)
+        channels, side, _ = examples.shape
         torch.manual_seed(0)
         self.features = nn.Sequential(
-            nn.Conv2d(4, 32, 3, padding=1), nn.GELU(), nn.Conv2d(32, 64, 3, stride=2, padding=1), nn.GELU(),
-            nn.Conv2d(64, 64, 3, padding=1), nn.GELU(), nn.Flatten(), nn.Linear(64 * 4 * 4, 64),
+            nn.Conv2d(channels, 32, 3, stride=side // 16 + 1, padding=1), nn.GELU(),
+            nn.Conv2d(32, 64, 3, stride=2, padding=1), nn.GELU(), nn.Conv2d(64, 64, 3, padding=1), nn.GELU(),
+            nn.Sequential(nn.AdaptiveAvgPool2d(4), nn.Flatten()), nn.Linear(64 * 4 * 4, 64),
         )  # fmt: skip
         self.head = nn.Sequential(nn.GELU(), nn.Linear(64, 10))
         if not path.exists():

@@ -5,7 +5,7 @@ import json
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
@@ -15,10 +15,14 @@ from judge import Judge
 from stored_teacher import stored_teacher
 
 import vca_gen
+from vca_gen.bench.contenders import our_training_step
+from vca_gen.bench.timing import seconds_by_turns
 from vca_gen.data.small_sets import FASHION_CLASSES, write_fashion_mnist
 from vca_gen.recipes.teacher import Teacher
 from vca_gen.runtime.files import write_json
 from vca_gen.runtime.precision import default_device
+from vca_gen.runtime.processes import current_processes
+from vca_gen.training.plan import objective_plan, plan_run
 from vca_gen.training.tracking import read_metrics
 
 IMAGES_A_CLASS = {"train": 400, "test": 50}
@@ -36,28 +40,51 @@ SHARED = {
 }
 
 
+def choose_images(folder: Path) -> None:
+    """Writes the first images of each Fashion-MNIST class to `folder`, unless it exists."""
+    if folder.exists():
+        return
+    everything = folder.with_name("all-images")
+    write_fashion_mnist(everything)
+    for part, count in IMAGES_A_CLASS.items():
+        for name in FASHION_CLASSES:
+            for path in sorted((everything / part / name).iterdir())[count:]:
+                path.unlink()
+    shutil.move(everything, folder)
+
+
+def kept(path: Path, compute: Callable[[], Any]) -> Any:
+    """What `compute` gives, which is stored in `path` and computed only once."""
+    if not path.exists():
+        write_json(path, compute())
+    return json.loads(path.read_text())
+
+
+def step_costs(variants: dict[str, dict[str, Any]]) -> dict[str, float]:
+    """The median step under each variant's settings over that of the first, timed by turns."""
+    steps, device = [], default_device()
+    for settings in variants.values():
+        plan = plan_run(settings | {"max_steps": 1}, None, current_processes())
+        config, objective = plan.config, objective_plan(plan.config, plan.card)
+        steps.append(
+            our_training_step(plan.card.model, config.global_batch_size, config, device, None, objective, config)
+        )
+    seconds = seconds_by_turns(steps, 40, device)
+    return {name: each / seconds[0] for name, each in zip(variants, seconds, strict=True)}
+
+
 class Runs:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         # Every variant compiles the same few functions again.
         torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1000
-        if not (folder / "images").exists():
-            self._choose_images()
+        choose_images(folder / "images")
         if not (folder / "latents" / "judge.safetensors").exists():
             for part in IMAGES_A_CLASS:
                 places = [folder / "images" / part, "--out", folder / "latents" / part]
                 how = ["--image-size", "64", "--vae-precision", "bf16"]
                 subprocess.run([sys.executable, "-m", "vca_gen", "encode", *places, *how], check=True)
         self.judge = Judge(folder / "latents")
-
-    def _choose_images(self) -> None:
-        everything = self.folder / "all-images"
-        write_fashion_mnist(everything)
-        for part, count in IMAGES_A_CLASS.items():
-            for name in FASHION_CLASSES:
-                for path in sorted((everything / part / name).iterdir())[count:]:
-                    path.unlink()
-        shutil.move(everything, self.folder / "images")
 
     @functools.cached_property
     def stored_teacher(self) -> AbstractContextManager[Any]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from vca_gen.autoencoders.names import PIXELS
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import digest_of
+from vca_gen.runtime.image_size import ImageSize, sides_of
 from vca_gen.runtime.registry import digests_behind
 from vca_gen.runtime.tensor_files import read_foreign_file
 
@@ -91,6 +92,11 @@ class Autoencoder:
         if image_size % self.stride:
             raise UserError(f"--image-size {image_size} must be a multiple of the VAE's stride, {self.stride}.")
         return image_size // self.stride
+
+    def latent_shape(self, image_size: ImageSize) -> tuple[int, int, int]:
+        """The channels, height and width of an image's latents."""
+        height, width = map(self.latent_side, sides_of(image_size))
+        return self.channels, height, width
 
 
 class PlainPixels(Autoencoder):

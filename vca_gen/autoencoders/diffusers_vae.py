@@ -8,11 +8,14 @@ import torch
 from torch import Tensor
 
 from vca_gen.autoencoders.base import Autoencoder, Scaling, to_bytes
+from vca_gen.autoencoders.tiles import in_tiles
 from vca_gen.runtime.errors import UserError, first_line
 from vca_gen.runtime.precision import Precision, computing_in
 from vca_gen.runtime.tensor_files import fingerprint_of
 
 _PIXELS_PER_CHUNK = 32 * 256 * 256
+# Stable Diffusion's decoder takes about 4 GB for this many pixels. A larger image goes through in tiles.
+MOST_UNTILED_PIXELS, TILE_PIXELS, OVERLAP_PIXELS = 1024 * 1024, 768, 128
 _CLASSES = ("AutoencoderKL", "AutoencoderDC")
 # None uses only the config's scalar factors, as the first release did. "config" also uses its per-channel statistics.
 ScalingChoice = Scaling | Literal["config"] | None
@@ -71,7 +74,7 @@ class VAE(Autoencoder):
             chunk = batch[: max(1, self._pixels_per_chunk // pixels_each)]
             try:
                 with torch.no_grad(), computing_in(self.precision, batch.device):
-                    results.append(work(chunk.contiguous(memory_format=torch.channels_last)))
+                    results.append(work(chunk))
             except torch.OutOfMemoryError:
                 if len(chunk) == 1:
                     raise
@@ -80,7 +83,22 @@ class VAE(Autoencoder):
                 batch = batch[len(chunk) :]
         return torch.cat(results)
 
+    def _whole_or_in_tiles(self, work: Callable[[Tensor], Tensor], batch: Tensor, strides: tuple[int, int]) -> Tensor:
+        def on(part: Tensor) -> Tensor:
+            return work(part.contiguous(memory_format=torch.channels_last))
+
+        if batch[0, 0].numel() * strides[1] ** 2 <= MOST_UNTILED_PIXELS:
+            return on(batch)
+        return in_tiles(on, batch, *strides, TILE_PIXELS // self.stride, OVERLAP_PIXELS // self.stride)
+
     def _encode_chunk(self, images: Tensor) -> Tensor:
+        return self._whole_or_in_tiles(self._posterior, images, (self.stride, 1))
+
+    def _pixels(self, latents: Tensor) -> Tensor:
+        shift, scale = self._on_device
+        return self.network.decode(latents / scale + shift).sample.float()
+
+    def _posterior(self, images: Tensor) -> Tensor:
         shift, scale = self._on_device
         encoded = self.network.encode(images / 127.5 - 1)
         posterior = getattr(encoded, "latent_dist", None)  # DC-AE has none, and gives the latent itself.
@@ -89,8 +107,7 @@ class VAE(Autoencoder):
         return torch.cat([(mean.float() - shift) * scale, spread.float() * scale], 1)
 
     def _decode_chunk(self, latents: Tensor) -> Tensor:
-        shift, scale = self._on_device
-        images = self.network.decode(latents / scale + shift).sample.float()
+        images = self._whole_or_in_tiles(self._pixels, latents, (1, self.stride))
         if not images.isfinite().all():
             raise UserError(f"The VAE overflowed in {self.precision}. Try --vae-precision fp32.")
         return to_bytes(images)

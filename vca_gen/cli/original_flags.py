@@ -16,13 +16,13 @@ HINTS = {
 }
 DRAWING_GROUPS = {
     "The sampler": "sampler num_sampling_steps weights ema_width guide time_shift vae cfg_channels guidance_interval "
-    "internal_guidance guidance guidance_options sampler_options",
+    "internal_guidance condition_scale guidance guidance_options sampler_options",
     "Single samplers' options": "eta clip_denoised atol rtol diffusion_form diffusion_norm last_step last_step_size "
     "sample_eps sampling_method",
     "Speed and memory": "batch_size precision vae_precision compile backend cuda_graph",
     "For a file that cannot describe itself": "family model num_heads num_classes image_size attention "
     "attention_options model_options latent_stats source_config ignore_settings "
-    "path_type prediction loss_weight train_eps",
+    "path_type prediction loss_weight noise_scale train_eps",
 }
 
 

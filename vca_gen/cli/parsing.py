@@ -17,6 +17,9 @@ _EVERY_VERB_S = {
 }
 
 
+_REPEATABLE = ("class_labels", "condition", "condition_columns", "conditions")
+
+
 class _Parser(argparse.ArgumentParser):
     """An argument parser that raises a UserError on a bad argument instead of exiting."""
 
@@ -34,7 +37,7 @@ def _add_flag(group: Any, name: str, field: Any, aliases: Sequence[str]) -> None
         group.add_argument(flag(f"no_{name}"), dest=name, action="store_const", const="false", help=argparse.SUPPRESS)
         return
     if {list, tuple, dict} & set(kinds):
-        options |= {"nargs": "+", "action": "extend" if dict in kinds or name == "class_labels" else "store"}
+        options |= {"nargs": "+", "action": "extend" if dict in kinds or name in _REPEATABLE else "store"}
     choices = [kind for kind in kinds if isinstance(kind, str)]
     group.add_argument(flag(name), *aliases, metavar="|".join(choices) or name.rpartition("_")[2].upper(), **options)
 

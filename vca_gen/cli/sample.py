@@ -4,7 +4,7 @@ import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, PositiveInt
 
@@ -33,8 +33,17 @@ _LONGEST_NAME_BYTES = 200
 _GROUPS = {
     "Most grids need only these": "ckpt class_labels per_class cfg_scale seed out",
     "The pictures": "columns sample_dir image_size",
+    "Conditions": "condition_image condition",
     "Editing a picture": "image strength mask",
 } | DRAWING_GROUPS
+
+
+def _as_assignments(value: Any) -> Any:
+    items = [f"{name}={each}" for name, each in value.items()] if isinstance(value, dict) else as_list(value)
+    names = [str(item).partition("=")[0].strip() for item in items]
+    if not all("=" in str(item) for item in items) or len(set(names)) < len(names):
+        raise ValueError("give each condition once, as NAME=VALUE, such as age=0.3")
+    return items
 
 
 class SampleConfig(OriginalFlags, SamplerConfig, PipelineConfig):
@@ -58,6 +67,10 @@ class SampleConfig(OriginalFlags, SamplerConfig, PipelineConfig):
     """The grid."""
     sample_dir: UserPath | None = None
     """Also write each image here as a file of its own, in place of an earlier set."""
+    condition_image: UserPath | None = None
+    """For a model trained with --condition-images: the picture to follow. It is scaled and cropped to the size."""
+    condition: Annotated[list[str], BeforeValidator(_as_assignments)] = []
+    """For a model trained with other conditions: their values, such as age=0.3. Any may be left out."""
     image: UserPath | None = None
     """A picture to edit towards each label. It is scaled and cropped to the model's size."""
     strength: float | None = Field(None, ge=0, le=1)
@@ -121,6 +134,8 @@ def _draw(config: SampleConfig, folder: SampleFolder | None) -> None:
         check_grid((width, height), captions, columns, config.out)
     given = config.model_dump(include=config.model_fields_set & {"cfg_scale", *SamplerConfig.model_fields})
     given |= {"image": config.image, "strength": config.strength, "mask_image": config.mask}
+    given["condition_image"] = config.condition_image
+    given["condition"] = {name.strip(): value for name, _, value in (each.partition("=") for each in config.condition)}
     result = pipeline(labels, seed=config.seed, batch_size=config.batch_size, **given)
     if folder:
         folder.write([_file_name(index, name) for index, name in enumerate(captions)], result.images)
@@ -134,10 +149,10 @@ def run(summary: str, arguments: Sequence[str]) -> None:
     config = SampleConfig.parse(with_sampler(values))
     picture_format(config.out)
     folder = SampleFolder(config.sample_dir, "sample") if config.sample_dir else None
-    with Outputs([config.ckpt, config.image, config.mask]) as outputs:
+    with Outputs([config.ckpt, config.image, config.mask, config.condition_image]) as outputs:
         outputs.file(config.out, "--out", "grid", is_own_picture("grid"))
         if folder:
-            for picture in filter(None, (config.image, config.mask)):
+            for picture in filter(None, (config.image, config.mask, config.condition_image)):
                 if picture.resolve().parent == folder.path.resolve():
                     raise UserError(
                         f"{picture} is in --sample-dir, whose pictures are replaced. Choose another folder."

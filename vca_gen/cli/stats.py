@@ -8,7 +8,7 @@ from vca_gen.data.sources.base import ReadConfig
 from vca_gen.evaluation.image_sets import ImageSet
 from vca_gen.evaluation.reference import holds_our_statistics, summarise_images, write_statistics
 from vca_gen.metrics.features import FeatureConfig, load_extractor
-from vca_gen.runtime.limits import ImageSide
+from vca_gen.runtime.image_size import ImageSize
 from vca_gen.runtime.outputs import Outputs
 from vca_gen.runtime.precision import default_device
 from vca_gen.runtime.settings import UserPath
@@ -19,8 +19,8 @@ class StatsConfig(ReadConfig, FeatureConfig):
 
     data_path: UserPath
     """An image folder, or an .npz of images."""
-    image_size: ImageSide | None = None
-    """The side of the centre crop: use your model's. By default the size that the images share, or else 256."""
+    image_size: ImageSize | None = None
+    """The size of the centre crop: use your model's. By default the size that the images share, or else 256."""
     out: UserPath = Path("stats.npz")
     """The file to give evaluate as --ref."""
 

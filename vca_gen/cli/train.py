@@ -15,9 +15,12 @@ GROUPS = {
     "init_from resize family num_heads latent_stats",
     "Reading the data": "labels label_column image_column split channels flip exif_rotate skip_broken num_workers "
     "decode_workers vae_precision num_classes cache_source normalise_latents",
+    "Shapes and conditions": "buckets condition_images condition_columns conditions condition_options "
+    "condition_dropout val_condition_images",
     "The optimiser": "lr lr_by_width optimizer lr_schedule warmup_steps decay_steps min_lr_ratio betas weight_decay "
     "max_grad_norm ema_decay ema_warmup global_seed",
-    "The loss": "objective objective_options label_dropout path_type prediction loss_weight train_eps sample_eps",
+    "The loss": "objective objective_options label_dropout path_type prediction loss_weight noise_scale train_eps "
+    "sample_eps",
     "Recipes that reach a good FID sooner (--config fast sets several)": "time_sampling logit_mean logit_std "
     "time_shift cosine_weight muon_lr_ratio align_teacher align_weight align_block align_until align_spatial "
     "align_images early_head route route_until posthoc_ema",

@@ -16,6 +16,7 @@ from vca_gen.metrics.features import load_extractor
 from vca_gen.models.config import shape_of
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import read_json_object, with_checksum, write_json
+from vca_gen.runtime.image_size import sides_of
 from vca_gen.runtime.outputs import is_json_with, keep_out_of, require_own
 from vca_gen.runtime.processes import current_processes
 from vca_gen.runtime.progress import Progress
@@ -29,11 +30,13 @@ from vca_gen.training.identity import PLUGINS, describe_start
 def _write_held_out(held_out: Dataset, path: Path) -> None:
     """A held-out share has no folder of its own, so its images are written out to serve as the reference."""
     size, labels = held_out.image_size, torch.zeros(len(held_out), dtype=torch.long)
+    if len(held_out.buckets) > 1:
+        raise UserError("The held-out images have several shapes, so the distance needs --ref.")
     if held_out.autoencoder is None:
         raise UserError("The held-out data is a cache, so the distance needs --ref.")
-    with writing_images(path, labels, size, size) as append:
+    with writing_images(path, labels, *sides_of(size)) as append:
         for index in Progress(range(len(held_out)), desc="writing the held-out images", delay=2, leave=False):
-            append(held_out.read_batch([index], [False])[0])
+            append(held_out.buckets[0].read_batch([index], [False])[0])
 
 
 def _way_of_scoring(run: RunConfig) -> dict[str, Any]:

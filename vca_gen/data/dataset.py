@@ -1,10 +1,11 @@
 """The dataset interface that training uses, and its implementation for images."""
 
+import copy
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import numpy as np
 import torch
@@ -14,12 +15,14 @@ from torch import Tensor
 from vca_gen.autoencoders.base import Autoencoder, Scaling
 from vca_gen.autoencoders.diffusers_vae import ScalingChoice
 from vca_gen.autoencoders.registry import load_autoencoder
+from vca_gen.conditions.base import ConditionInput, meanings
+from vca_gen.data.conditions import ConditionConfig, ConditionValues
 from vca_gen.data.labels.decision import describe_classes
-from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.containers import open_images
+from vca_gen.data.sources.subset import Subset
 from vca_gen.runtime.content import digest_array
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.limits import ImageSide
+from vca_gen.runtime.image_size import ImageSize
 from vca_gen.runtime.precision import Precision
 from vca_gen.runtime.settings import UserPath
 
@@ -29,7 +32,7 @@ T = TypeVar("T")
 CONTENT = "the data's content"
 
 
-class ImageConfig(ReadConfig):
+class ImageConfig(ConditionConfig):
     """The settings that say where the images are, and how to crop and encode them."""
 
     data_path: UserPath
@@ -37,8 +40,10 @@ class ImageConfig(ReadConfig):
     labels: str | None = None
     """A CSV, text or JSON-lines file that gives each image's class. none ignores the set's own label files and columns.
     folders takes each top folder or archive for a class, and subfolders the folders inside those."""
-    image_size: ImageSide = 256
-    """The side of the centre crop. A latent cache knows its own."""
+    image_size: ImageSize = 256
+    """The side of the centre crop, or its height and width, as in 256x384. A latent cache knows its own."""
+    buckets: bool = False
+    """Crop each image to the nearest of five aspect ratios, each with at most the area of --image-size."""
     vae: str = "ema"
     """ema, mse, a hub id, a folder, or none for pixels. A latent cache knows its own."""
     channels: Annotated[Literal[1, 3], BeforeValidator(lambda value: {"1": 1, "3": 3}.get(str(value), value))] = 3
@@ -54,7 +59,7 @@ class Dataset(torch.utils.data.Dataset):
     """
 
     class_names: list[str]
-    image_size: int
+    image_size: ImageSize
     vae: str
     shape: tuple[int, int, int]
     """One example's (channels, height, width), as the model sees it."""
@@ -67,6 +72,19 @@ class Dataset(torch.utils.data.Dataset):
     """False where the class names are placeholders, so that only their order means anything."""
     digests: np.ndarray | None = None
     """The digest of each example's file, for data in which single files can be replaced."""
+    conditions: dict[str, ConditionInput] = {}
+    """What each example is conditioned on, besides its class."""
+
+    def describe_as(self, other: "Dataset") -> None:
+        """Takes over the description of a dataset that this one is made from."""
+        self.class_names, self.named_classes, self.identity = other.class_names, other.named_classes, other.identity
+        self.image_size, self.shape, self.conditions = other.image_size, other.shape, other.conditions
+        self.vae, self.autoencoder, self.scaling = other.vae, other.autoencoder, other.scaling
+
+    @property
+    def buckets(self) -> list["Dataset"]:
+        """The examples in datasets of one shape each. Batches are read from those."""
+        return [self]
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -94,6 +112,10 @@ class Dataset(torch.utils.data.Dataset):
         rows, labels = zip(*map(self.read, indices, flips), strict=True)
         return torch.from_numpy(np.stack(rows)), torch.tensor(labels)
 
+    def read_conditions(self, indices: list[int], flips: list[bool]) -> dict[str, Tensor]:
+        """A batch of each condition, which `conditions.encoded` turns into the model's input."""
+        return {}
+
     def find_images(self, folder: Path | None) -> None:
         """Prepares for `images_of`, or raises if there are no images. `folder` is where a cache's images are now."""
         raise UserError(
@@ -108,6 +130,11 @@ class Dataset(torch.utils.data.Dataset):
         """Samples latents, in the shape of `noise`, from the posteriors of rows that `read_batch` gave."""
         mean, spread = (rows if self.autoencoder is None else self.autoencoder.moments(rows)).chunk(2, dim=1)
         return torch.addcmul(mean, spread, noise)
+
+
+def content_of(digests: np.ndarray, of_conditions: Sequence[np.ndarray]) -> str:
+    """The fingerprint of a set's images and conditions, from the digests of each."""
+    return digest_array(np.concatenate([digests, *of_conditions]))
 
 
 class ImageDataset(Dataset):
@@ -128,17 +155,35 @@ class ImageDataset(Dataset):
             config.image_size,
             self.autoencoder.source,
         )
-        side = self.autoencoder.latent_side(config.image_size)
-        self.shape = self.autoencoder.channels, side, side
+        self.shape = self.autoencoder.latent_shape(config.image_size)
+        self.condition_values = {
+            name: ConditionValues.find(name, options, self.folder, self.shape[0])
+            for name, options in config.asked_conditions().items()
+        }
+        self.conditions = {name: each.input for name, each in self.condition_values.items()}
         self.named_classes, self.digests = self.folder.named_classes, self.folder.digests
         self.identity = {
             "data_path": self.folder.fingerprint(),
-            CONTENT: digest_array(self.digests),
+            CONTENT: content_of(self.digests, [each.digests for each in self.condition_values.values()]),
             "image_size": config.image_size,
             "vae": self.autoencoder.fingerprint(),
             "exif_rotate": config.exif_rotate,
         }
         self.identity |= config.model_dump(include={"split", "image_column"}, exclude_none=True)
+        self.identity |= {"conditions": meanings(self.conditions)} if self.conditions else {}
+
+    def subset(self, indices: np.ndarray, image_size: ImageSize) -> Self:
+        """Those examples alone, cropped to another size."""
+        part = copy.copy(self)
+        part.folder, part.digests = Subset(self.folder, indices), self.digests[indices]
+        part.image_size, part.shape = image_size, self.autoencoder.latent_shape(image_size)
+        part.condition_values = {name: each.subset(indices) for name, each in self.condition_values.items()}
+        part.identity = self.identity | {"data_path": part.folder.fingerprint(), "image_size": image_size}
+        return part
+
+    def read_conditions(self, indices: list[int], flips: list[bool]) -> dict[str, Tensor]:
+        size = self.image_size, self.autoencoder.image_channels
+        return {name: each.read(indices, flips, *size) for name, each in self.condition_values.items()}
 
     def __len__(self) -> int:
         return len(self.folder)
@@ -159,6 +204,8 @@ class ImageDataset(Dataset):
         return self.read_first(range(len(self)), index, flip)
 
     def expect_any_order(self) -> None:
+        if self.conditions and self.folder.config.skip_broken:
+            raise UserError("With conditions, only vca-gen encode takes --skip-broken. Train from its cache.")
         self.folder.expect_any_order()
 
     def read_first(self, among: Any, start: int, flip: bool) -> tuple[np.ndarray, int]:

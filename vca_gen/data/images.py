@@ -4,19 +4,22 @@ import functools
 import logging
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import IO
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from vca_gen.runtime.errors import UserError, first_line
+from vca_gen.runtime.image_size import ImageSize, sides_of
 
 log = logging.getLogger(__name__)
 # Just under the count at which Pillow starts to warn of a decompression bomb.
 MOST_PIXELS = 80_000_000
 _MOST_RESIZED_ASPECT = 64
+_QUARTER_TURNS = (5, 6, 7, 8)
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 _ENDINGS = {f".{ending}" for ending in "jpg jpeg jfif png webp bmp gif tif tiff ppm pgm pbm avif".split()}  # noqa: SIM905
 _UNREADABLE_ENDINGS = {
@@ -109,23 +112,38 @@ def open_image(
     return rgb
 
 
-def centre_crop(image: Image.Image, size: int) -> Image.Image:
-    """ADM's rule: halve by BOX while that leaves enough, resize the short side by BICUBIC, and cut out the centre."""
-    while min(image.size) >= 2 * size:
+def upright_sides(opener: Callable[[], IO[bytes]], exif_rotate: bool = True) -> tuple[int, int] | None:
+    """The height and width that `open_image` would give, from the file's header. None if it cannot be read."""
+    with suppress(Exception), opener() as file, Image.open(file, formats=_FORMATS) as image:
+        height, width = image.height, image.width
+        # Pillow turns a TIFF by itself. A PNG's own getexif would decode all of its pixels.
+        if exif_rotate and image.format != "TIFF":
+            with suppress(Exception):
+                if Image.Image.getexif(image).get(ExifTags.Base.Orientation) in _QUARTER_TURNS:
+                    return width, height
+        return height, width
+    return None
+
+
+def centre_crop(image: Image.Image, size: ImageSize) -> Image.Image:
+    """ADM's rule: halve by BOX while that leaves enough, resize by BICUBIC to just cover `size`, and cut the centre."""
+    rows, columns = sides_of(size)
+    while image.height >= 2 * rows and image.width >= 2 * columns:
         image = image.resize((image.width // 2, image.height // 2), Image.Resampling.BOX)
-    factor = size / min(image.size)
+    factor = max(rows / image.height, columns / image.width)
     width, height = round(image.width * factor), round(image.height * factor)
-    left, top = (width - size) // 2, (height - size) // 2
-    if max(width, height) <= _MOST_RESIZED_ASPECT * size:
-        return image.resize((width, height), Image.Resampling.BICUBIC).crop((left, top, left + size, top + size))
+    left, top = (width - columns) // 2, (height - rows) // 2
+    right, bottom = left + columns, top + rows
+    if width * height <= _MOST_RESIZED_ASPECT * rows * columns:
+        return image.resize((width, height), Image.Resampling.BICUBIC).crop((left, top, right, bottom))
     # Resizing only the centre of a thin image gives the same pixels up to rounding, and spares gigabytes.
     across, down = image.width / width, image.height / height
-    box = left * across, top * down, min(image.width, (left + size) * across), min(image.height, (top + size) * down)
-    return image.resize((size, size), Image.Resampling.BICUBIC, box)
+    box = left * across, top * down, min(image.width, right * across), min(image.height, bottom * down)
+    return image.resize((columns, rows), Image.Resampling.BICUBIC, box)
 
 
-def to_array(image: Image.Image, size: int, channels: int) -> np.ndarray:
-    """The image's centre crop, as uint8 (channels, size, size)."""
+def to_array(image: Image.Image, size: ImageSize, channels: int) -> np.ndarray:
+    """The image's centre crop, as uint8 (channels, height, width)."""
     image = centre_crop(image, size)
     return np.atleast_3d(np.array(image.convert("L") if channels == 1 else image)).transpose(2, 0, 1)
 

@@ -3,11 +3,14 @@
 import logging
 from typing import Literal
 
-from vca_gen.autoencoders.base import Autoencoder
+from vca_gen.autoencoders.base import Autoencoder, Scaling
 from vca_gen.autoencoders.diffusers_vae import ScalingChoice
 from vca_gen.autoencoders.names import PIXELS, is_stable_diffusion, vae_source
 from vca_gen.autoencoders.registry import load_autoencoder
-from vca_gen.data.caches.latent_cache import PLAN, LatentCache, is_cache
+from vca_gen.conditions.base import COLUMNS, IMAGE
+from vca_gen.data.buckets import USUAL_PATCH, Buckets, sorted_into_buckets
+from vca_gen.data.caches.bucket_cache import open_bucket_cache
+from vca_gen.data.caches.latent_cache import PLAN, LatentCache, is_bucket_cache, is_cache
 from vca_gen.data.caches.lightning_cache import LightningCache, lightning_shards
 from vca_gen.data.caches.npy_caches import FastDiTCache, RepaCache, fast_dit_features, repa_folder
 from vca_gen.data.dataset import Dataset, ImageConfig, ImageDataset
@@ -32,6 +35,8 @@ class DataConfig(ImageConfig):
 
 def _open_cache(config: DataConfig) -> Dataset | None:
     path = config.data_path
+    if is_bucket_cache(path):
+        return open_bucket_cache(path)
     if is_cache(path):
         return LatentCache(path)
     if (path / PLAN).is_file():
@@ -54,8 +59,33 @@ def _open_cache(config: DataConfig) -> Dataset | None:
     return RepaCache(folder, config.num_classes)
 
 
+def own_caches(examples: Dataset) -> list[LatentCache]:
+    """The caches that vca-gen encode wrote, of which the dataset consists. There is one for each bucket, or none."""
+    return [each for each in examples.buckets if isinstance(each, LatentCache)]
+
+
+def rescale(examples: Dataset, scaling: Scaling) -> None:
+    """Makes a dataset of our own caches read as if it had been stored under this scaling."""
+    for cache in own_caches(examples):
+        cache.rescale(scaling)
+    examples.scaling = scaling
+
+
+def _hold_to_conditions(cache: Dataset, config: DataConfig) -> None:
+    for name, options in config.asked_conditions().items():
+        if name not in cache.conditions:
+            raise UserError(f"{config.data_path} was encoded without the condition '{name}'. Give it to encode too.")
+        stored = cache.conditions[name]
+        if name == IMAGE:
+            config.warn_of_idle(["condition_images"], "on a latent cache, which holds its own")
+        elif options != (recorded := {"columns": stored.names} if name == COLUMNS else stored.options):
+            raise UserError(f"{config.data_path} was encoded with {recorded}, not {options}. Encode it again.")
+
+
 def _hold_to_settings(cache: Dataset, config: DataConfig) -> None:
+    _hold_to_conditions(cache, config)
     recorded = {name: value for name, value in cache.identity.items() if name in ("image_size", "exif_rotate")}
+    recorded["buckets"] = isinstance(cache, Buckets)
     recorded |= {"channels": cache.shape[0]} if cache.vae == PIXELS else {}
     recorded |= {name: cache.identity.get(name) for name in ("split", "image_column") if getattr(config, name)}
     for name in config.model_fields_set & recorded.keys():
@@ -66,17 +96,27 @@ def _hold_to_settings(cache: Dataset, config: DataConfig) -> None:
             )
     if "vae" in config.model_fields_set and (asked := vae_source(config.vae)) != cache.vae:
         # The two SD VAEs share an encoder, and the VAE behind another tool's cache may be stored anywhere.
-        trusted = is_stable_diffusion(asked, cache.vae) or not isinstance(cache, LatentCache)
+        trusted = is_stable_diffusion(asked, cache.vae) or not own_caches(cache)
         if PIXELS in (asked, cache.vae) or not (trusted or load_autoencoder(asked).has_encoder(cache.identity["vae"])):
             raise UserError(f"{config.data_path} was encoded with the VAE '{cache.vae}', and this run uses '{asked}'.")
         cache.vae = asked
 
 
-def open_examples(config: DataConfig, loaded: Autoencoder | None = None, scaling: ScalingChoice = "config") -> Dataset:
-    """Opens --data-path as a dataset. For images, `loaded` is a VAE to reuse, and `scaling` is its latents' scaling."""
+def open_examples(
+    config: DataConfig,
+    loaded: Autoencoder | None = None,
+    scaling: ScalingChoice = "config",
+    patch_size: int = USUAL_PATCH,
+) -> Dataset:
+    """Opens --data-path as a dataset.
+
+    For images, `loaded` is a VAE to reuse, `scaling` is its latents' scaling, and `patch_size` is what must divide the
+    sides of each bucket's latents.
+    """
     examples = _open_cache(config)
     if examples is None:
-        examples = ImageDataset(config, loaded, scaling)
+        images = ImageDataset(config, loaded, scaling)
+        examples = Buckets(sorted_into_buckets(images, patch_size), config.image_size) if config.buckets else images
     else:
         _hold_to_settings(examples, config)
         config.warn_of_idle(["labels", "label_column"], "on a latent cache")
@@ -86,9 +126,9 @@ def open_examples(config: DataConfig, loaded: Autoencoder | None = None, scaling
     if examples.vae != PIXELS and config.channels != examples.shape[0]:
         config.warn_of_idle(["channels"], "with a VAE")
     if config.normalise_latents:
-        if not isinstance(examples, LatentCache):
+        if not (caches := own_caches(examples)):
             raise UserError("--normalise-latents takes the statistics that vca-gen encode measures. Encode first.")
-        examples.rescale(examples.measured_scaling())
+        rescale(examples, caches[0].measured_scaling(caches[1:]))
     examples.expect_any_order()
     found = len(examples.class_names)
     if config.num_classes and config.num_classes < found:

@@ -9,6 +9,9 @@ from torch import Tensor, nn
 
 from vca_gen.runtime.precision import Precision
 
+CONDITION = "condition."
+"""The start of each key of `Batch.extras` that holds a condition."""
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -26,6 +29,12 @@ class Batch:
 
     def __iter__(self) -> Iterator[Tensor]:
         return iter((self.data, self.noise, self.t, self.labels))
+
+    @property
+    def conditions(self) -> dict[str, Tensor]:
+        """The examples' conditions. The trainer passes them to each call of the model, unless that call gives its own
+        as `conditions=`, as one on other rows must."""
+        return {key.removeprefix(CONDITION): each for key, each in self.extras.items() if key.startswith(CONDITION)}
 
     def split(self, size: int) -> list["Batch"]:
         pieces = zip(*(tensor.split(size) for tensor in (*self, *self.extras.values())), strict=True)
@@ -51,6 +60,11 @@ class Objective(nn.Module):
 
     model_fields: ClassVar[dict[str, Any]] = {}
     """The fields of `ModelConfig` that it needs set, such as a flow map's second time."""
+
+    @property
+    def noise_scale(self) -> float:
+        """The standard deviation of `batch.noise`."""
+        return 1.0
 
     def forward(self, model: Callable[..., Any], batch: Batch) -> dict[str, Tensor]:
         """Losses by name, each with one value an example. `loss` is what is trained, and the rest are only logged.
@@ -107,7 +121,7 @@ class Objective(nn.Module):
             generator: A CPU generator. By default torch's global one.
             step: Passed on to `draw`.
         """
-        noise = torch.randn(data.shape, generator=generator)
+        noise = self.noise_scale * torch.randn(data.shape, generator=generator)
         t = self.times(self.spread(torch.rand(len(data), generator=generator)))
         extras = {name: each.to(data.device) for name, each in self.draw(len(data), generator, step).items()}
         return Batch(data, noise.to(data), t.to(data.device), labels, extras)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from vca_gen.diffusion.ddpm import CLEAN, Schedule, respace
 from vca_gen.diffusion.flow import FlowConfig, path_at
-from vca_gen.diffusion.flow_solvers import FlowField, TimedFunction, sampling_times, take_steps
+from vca_gen.diffusion.flow_solvers import FlowField, TimedFunction, at_unit_noise, sampling_times, take_steps
 from vca_gen.diffusion.objective import FAMILIES
 from vca_gen.diffusion.trajectory import Trajectory
 
@@ -46,7 +46,7 @@ class Edit(Trajectory):
             alpha_bar = 1.0 if t == CLEAN else self._alpha_bars[int(t)]
             return math.sqrt(alpha_bar) * self.known + math.sqrt(1 - alpha_bar) * self._noise
         point = path_at(self.flow.path_type, torch.tensor(t, dtype=torch.float64))
-        return float(point.data_weight) * self.known + float(point.noise_weight) * self._noise
+        return float(point.data_weight) / self.flow.noise_scale * self.known + float(point.noise_weight) * self._noise
 
     def begin(self, noise: Tensor, times: Sequence[float], on_grid: bool = False) -> tuple[Tensor, list[float]]:
         self._noise = noise
@@ -63,7 +63,7 @@ class Edit(Trajectory):
         if self.redrawn is not None:
             x = torch.where(self.redrawn, x, self._noised(t))
         if self.callback:
-            x = self.callback(self._steps_taken, self._level(t), x)
+            x = self.callback(self._steps_taken, self._level(t), self.flow.noise_scale * x) / self.flow.noise_scale
         self._steps_taken += 1
         return x
 
@@ -85,4 +85,5 @@ def invert(network: TimedFunction, data: Tensor, family: str, flow: FlowConfig, 
     """The noise from which a deterministic sampler draws `data`. It calls the network twice in each step."""
     if family == "DiT":
         return _invert_chain(network, data, steps)
-    return take_steps(FlowField(network, flow), data, sampling_times(flow, steps)[::-1], heun=True)
+    field = FlowField(at_unit_noise(network, flow.noise_scale), flow)
+    return take_steps(field, data / flow.noise_scale, sampling_times(flow, steps)[::-1], heun=True)

@@ -37,11 +37,15 @@ class FlowConfig(Settings):
 
     time_shift: Annotated[float, Field(ge=0.01, le=100)] = 1.0
     """SiT: above 1, training times and sampling steps crowd towards the noise."""
+    noise_scale: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    """SiT: the noise's standard deviation, in training and sampling. JiT has the image's side over 256."""
 
     @model_validator(mode="after")
     def _data_needs_a_linear_path(self) -> Self:
         if self.prediction == "data" and self.path_type != "linear":
             raise ValueError("--prediction data needs --path-type linear")
+        if self.noise_scale != 1 and self.prediction == "score":
+            raise ValueError("--noise-scale cannot go with --prediction score")
         return self
 
     def time_range(self, eps: float | None, vp_default: float) -> tuple[float, float]:
@@ -104,6 +108,10 @@ class FlowObjective(Objective):
     def __init__(self, config: FlowConfig | None = None) -> None:
         super().__init__()
         self.config = config or FlowConfig()
+
+    @property
+    def noise_scale(self) -> float:
+        return self.config.noise_scale
 
     @staticmethod
     def noise_level(t: float) -> float:

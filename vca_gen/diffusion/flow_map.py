@@ -4,6 +4,7 @@ A flow map u(x, t, r) is the mean velocity from time t to r. It obeys u = v + (r
 is the derivative of u along the flow. Training regresses u on that right side, with guidance folded into v.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -90,13 +91,15 @@ class FlowMapObjective(FlowObjective):
         x = self.noised(batch.data, batch.noise, t)
         # Any contiguous slice of a batch has at most this many intervals, and a fixed count keeps the step one graph.
         rows = has_interval.int().argsort(descending=True, stable=True)[: (len(x) + 1) // 2]
+        conditions = {name: each[rows] for name, each in batch.conditions.items()}
+        on_rows = functools.partial(model, conditions=conditions) if conditions else model
         with torch.no_grad():
-            own_velocity = model(x[rows], t[rows], labels[rows], end=t[rows]).float()
+            own_velocity = on_rows(x[rows], t[rows], labels[rows], end=t[rows]).float()
             guides = options.cfg_scale != 1
             unconditional = model(x, t, torch.full_like(labels, self.no_class), end=t).float() if guides else 0
         # Along the model's own velocity, which is far less noisy than one example's.
         derivative = derivative_along_flow(
-            lambda state, time: model(state, time, labels[rows], end=end[rows]), x[rows], t[rows], own_velocity
+            lambda state, time: on_rows(state, time, labels[rows], end=end[rows]), x[rows], t[rows], own_velocity
         )
         output = model(x, t, labels, end=end).float()
         target = (batch.data - batch.noise).index_add(0, rows, _by_example(end - t)[rows] * derivative)

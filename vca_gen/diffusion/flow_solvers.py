@@ -94,6 +94,13 @@ def _times_between(start: float, end: float, count: int, shift: float) -> list[f
     return (start + (end - start) * shifted(torch.linspace(0, 1, count + 1, dtype=torch.float64), shift)).tolist()
 
 
+def at_unit_noise(network: TimedFunction, noise_scale: float) -> TimedFunction:
+    """The network in units of the noise's deviation, in which every solver works. Its output scales as x does."""
+    if noise_scale == 1:
+        return network
+    return lambda x, *times: network(noise_scale * x, *times) / noise_scale
+
+
 def sampling_times(flow: FlowConfig, steps: int) -> list[float]:
     """The `steps` + 1 times from noise to data, under the flow's time shift and clear of its singular ends."""
     return _times_between(*flow.time_range(flow.sample_eps, vp_default=_SINGULAR_MARGIN), steps, flow.time_shift)

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, Field, field_validator
 from torch import Tensor
 
 from vca_gen.diffusion.flow import AnyCase, FlowConfig
-from vca_gen.diffusion.flow_solvers import TimedFunction, Velocity, sampling_times
+from vca_gen.diffusion.flow_solvers import TimedFunction, Velocity, at_unit_noise, sampling_times
 from vca_gen.diffusion.objective import FAMILIES
 from vca_gen.diffusion.samplers import REGISTRY, SolverConfig, traits_of
 from vca_gen.diffusion.trajectory import PLAIN, Trajectory
@@ -67,6 +67,8 @@ class SamplerConfig(SolverConfig):
     """Guide only between these noise levels: 0 is clean and 1 is pure noise."""
     internal_guidance: float = Field(1.0, ge=0)
     """For a model with an early head: push away from its output by this factor, within the same call. 1 is none."""
+    condition_scale: float = Field(1.0, ge=0)
+    """For a model with conditions: push away from its output without them by this factor. 1 is none."""
     eta: Share = 0.0
     """DDIM: how much fresh noise each step adds."""
     clip_denoised: bool | None = None
@@ -132,11 +134,13 @@ def guided(
     scale: float,
     config: SamplerConfig,
     weak: Network | None = None,
+    without_conditions: Network | None = None,
 ) -> TimedFunction:
     """The network with guidance applied, as a function of x and t.
 
     Its output is pushed away from the unconditional one, or from a `weak` model's for the same class. Where guidance is
-    off, that second output is never computed.
+    off, that second output is never computed. `without_conditions` is the network with its conditions dropped, from
+    which `condition_scale` pushes away, as in InstructPix2Pix.
     """
     both_labels = torch.cat([labels, torch.full_like(labels, null_label)])
     low, high = config.guidance_interval
@@ -145,15 +149,27 @@ def guided(
     def field(x: Tensor, t: float, end: float | None = None) -> Tensor:
         if end is not None:  # A flow map's step, which has its guidance inside.
             return network(x, x.new_full((len(x),), t), labels, x.new_full((len(x),), end))
-        noise_level = FAMILIES[family].noise_level(t)
-        if scale == 1 or not low - 1e-9 <= noise_level <= high + 1e-9:
-            return network(x, x.new_full((len(x),), t), labels)
-        if weak:
-            conditional, unconditional = (each(x, x.new_full((len(x),), t), labels) for each in (network, weak))
-        else:
-            conditional, unconditional = network(torch.cat([x, x]), x.new_full((2 * len(x),), t), both_labels).chunk(2)
+        noise_level, times = FAMILIES[family].noise_level(t), x.new_full((len(x),), t)
+        inside = low - 1e-9 <= noise_level <= high + 1e-9
         count = x.shape[1] if config.cfg_channels == "all" else min(3, x.shape[1])
-        pushed = rule(conditional[:, :count], unconditional[:, :count], scale, noise_level, options)
+        classless = None
+        if scale == 1 or not inside:
+            conditional = network(x, times, labels)
+            pushed = conditional[:, :count]
+        else:
+            if weak:
+                conditional, unconditional = (each(x, times, labels) for each in (network, weak))
+            else:
+                conditional, classless = network(torch.cat([x, x]), times.repeat(2), both_labels).chunk(2)
+                unconditional = classless
+            pushed = rule(conditional[:, :count], unconditional[:, :count], scale, noise_level, options)
+        if inside and without_conditions and config.condition_scale != 1:
+            no_class = both_labels[len(x) :]
+            classless = network(x, times, no_class) if classless is None else classless
+            gain = (classless - without_conditions(x, times, no_class))[:, :count]
+            pushed = pushed + (config.condition_scale - 1) * gain
+        elif scale == 1 or not inside:
+            return conditional
         return torch.cat([pushed, conditional[:, count:]], dim=1)
 
     return field
@@ -172,8 +188,10 @@ def integrate(
     assert config.sampler is not None
     sampler, options = REGISTRY[config.sampler]
     own = config if options is SolverConfig else options.parse(config.sampler_options)
-    velocity = Velocity(field, flow, draw, family, trajectory)
-    return sampler(velocity, noise, sampling_times(flow, config.num_sampling_steps), own)
+    scale = flow.noise_scale
+    velocity = Velocity(at_unit_noise(field, scale), flow, draw, family, trajectory)
+    data = sampler(velocity, noise, sampling_times(flow, config.num_sampling_steps), own)
+    return data if scale == 1 else scale * data
 
 
 @torch.no_grad()

@@ -9,7 +9,8 @@ from vca_gen.data.sources.base import ReadConfig
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.generation.pipeline import PipelineConfig
 from vca_gen.metrics.features import FEATURES, ExtractorFiles
-from vca_gen.runtime.limits import BatchSize, ImageSide, SampleCount
+from vca_gen.runtime.image_size import ImageSize
+from vca_gen.runtime.limits import BatchSize, SampleCount
 from vca_gen.runtime.settings import UserPath, as_items, as_list
 from vca_gen.weights.loading import EmaWidth
 
@@ -52,7 +53,7 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     """Uniformly random classes, as the papers have them, or each class in turn."""
     batch_size: BatchSize = 128
     """Images at a time, for each process."""
-    image_size: ImageSide | None = None
+    image_size: ImageSize | None = None
     """The crop for --samples, by default the size that they share or else 256. With --ckpt, the size to draw."""
     inception_score_order: Literal["shuffled", "file"] = "shuffled"
     """How the Inception Score splits the samples. file is ADM's way: runs of 5,000 in order."""

@@ -22,6 +22,7 @@ from vca_gen.generation.sample_folder import SampleFolder
 from vca_gen.metrics.features import Extractor, load_extractors
 from vca_gen.runtime.errors import UserError, side_job
 from vca_gen.runtime.files import sha256_of, user_path, write_json
+from vca_gen.runtime.image_size import ImageSize
 from vca_gen.runtime.outputs import Outputs, is_json_with, keep_out_of
 from vca_gen.runtime.pictures import is_own_picture
 from vca_gen.runtime.precision import usual_torch_state
@@ -61,13 +62,13 @@ class _Evaluation:
     def __init__(self, config: EvaluateConfig) -> None:
         self.config, self.processes = config, current_processes()
         self.stores: list[FeatureStore] = []
-        self.references: dict[int, list[Summary]] = {}
+        self.references: dict[ImageSize, list[Summary]] = {}
 
     @functools.cached_property
     def extractors(self) -> list[Extractor]:
         return load_extractors(self.config.feature_sets, self.config, self.processes.device)
 
-    def prepare_reference(self, image_size: int) -> None:
+    def prepare_reference(self, image_size: ImageSize) -> None:
         """Loads the references for this size, before sampling, so that a wrong one costs seconds and not hours."""
         if image_size not in self.references:
             pairs = zip(self.config.references, self.extractors, strict=True)

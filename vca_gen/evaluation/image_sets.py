@@ -16,6 +16,7 @@ from vca_gen.data.sources.containers import holds_images, open_images
 from vca_gen.metrics.features import Extractor
 from vca_gen.runtime.content import digest_array
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.image_size import ImageSize, sides_of
 from vca_gen.runtime.prefetch import prefetch
 from vca_gen.runtime.progress import Progress
 from vca_gen.runtime.seeds import generator_for
@@ -32,7 +33,7 @@ class ImageSet:
     `most` limits them to a seeded random subset, which is the same for a folder as for an .npz.
     """
 
-    def __init__(self, path: Path, config: ReadConfig, size: int | None = None, most: int | None = None) -> None:
+    def __init__(self, path: Path, config: ReadConfig, size: ImageSize | None = None, most: int | None = None) -> None:
         self.path = path
         self._folder = open_images(path, config, by_class=False) if holds_images(path) else None
         if self._folder is not None:
@@ -44,7 +45,7 @@ class ImageSet:
             raise UserError(f"{path} holds no images: it has no {npz.IMAGES}.")
         self.count = min(most or self.total, self.total)
         log.info(
-            "%s has %s images. %s are read at %d px, without their classes.",
+            "%s has %s images. %s are read at %s px, without their classes.",
             path,
             f"{self.total:,}",
             f"{self.count:,}",
@@ -59,7 +60,7 @@ class ImageSet:
         return source | {"crop": "adm-centre", "listing": folder.fingerprint(), "content": digest_array(folder.digests)}
 
     def _cropped(self, batch: Tensor) -> Tensor:
-        if batch.shape[2:] == (self.size, self.size):
+        if batch.shape[2:] == sides_of(self.size):
             return batch
         return torch.from_numpy(np.stack([to_array(to_pil(image).convert("RGB"), self.size, 3) for image in batch]))
 

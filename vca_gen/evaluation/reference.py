@@ -20,6 +20,7 @@ from vca_gen.metrics.frechet import Gaussian
 from vca_gen.runtime.download import RemoteFile
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.files import atomic_write, require_known_version, sha256_of, user_path
+from vca_gen.runtime.image_size import ImageSize
 
 log = logging.getLogger(__name__)
 
@@ -108,7 +109,7 @@ def _stored(path: Path, arrays: dict[str, np.ndarray], extractor: Extractor, con
     return Summary(origin.get("count"), gaussians, points, origin=origin | {"statistics": "stored"})
 
 
-def load_reference(name: str, extractor: Extractor, config: ReadConfig, image_size: int) -> Summary:
+def load_reference(name: str, extractor: Extractor, config: ReadConfig, image_size: ImageSize) -> Summary:
     """The reference's summary, from its stored statistics if it has any, or else from its images.
 
     ADM's statistics cover all of ImageNet, and the images in its files serve only for precision and recall.
@@ -132,6 +133,6 @@ def load_reference(name: str, extractor: Extractor, config: ReadConfig, image_si
     }
     if summary.origin.get("image_size", image_size) != image_size:
         log.warning(
-            "The reference is of %d px images and the samples of %d px.", summary.origin["image_size"], image_size
+            "The reference is of %s px images and the samples of %s px.", summary.origin["image_size"], image_size
         )
     return summary

@@ -5,17 +5,20 @@ import functools
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from vca_gen.autoencoders.base import Autoencoder
 from vca_gen.autoencoders.names import PIXELS
+from vca_gen.conditions.base import meanings
+from vca_gen.data.conditions import encoded
 from vca_gen.diffusion.editing import Edit, StepCallback, invert
 from vca_gen.diffusion.flow_solvers import TimedFunction
-from vca_gen.diffusion.sampling import SamplerConfig, guided, integrate
+from vca_gen.diffusion.sampling import Network, SamplerConfig, guided, integrate
 from vca_gen.diffusion.trajectory import PLAIN, Trajectory
+from vca_gen.generation.conditions import ConditionRows
 from vca_gen.generation.mixtures import Label, mixed_field
 from vca_gen.generation.originals import Originals
 from vca_gen.models.backbone import Backbone
@@ -50,7 +53,7 @@ class Denoiser:
         self.device = model.device
         self.precision = resolve_precision(precision, self.device)
         self.compiled, self.graphed, self.calls = compiled, graphed, 0
-        self._graphs: dict[tuple[float, ...], Callable[..., Tensor]] = {}
+        self._graphs: dict[tuple[Any, ...], Callable[..., Tensor]] = {}
         dtype = DTYPES[self.precision]
         if compiled or tiles:
             model = copy.deepcopy(model)
@@ -65,25 +68,34 @@ class Denoiser:
     def on_path(cls, model: Backbone, precision: Precision, path: FastPath) -> Self:
         return cls(model, precision, path.backend, path.compile, path.cuda_graph, path.tiles)
 
-    def _forward(self, internal_guidance: float, x: Tensor, t: Tensor, labels: Tensor, *end: Tensor) -> Tensor:
+    def _forward(
+        self, internal_guidance: float, names: Sequence[str], x: Tensor, t: Tensor, labels: Tensor, *rest: Tensor
+    ) -> Tensor:
+        """`rest` holds the conditions of those names, and then a flow map's second time."""
+        offered: dict[str, Any] = {"conditions": dict(zip(names, rest, strict=False))} if names else {}
+        offered |= {"end": rest[-1]} if len(rest) > len(names) else {}
         with torch.no_grad(), computing_in(self.precision, self.device):
             if internal_guidance == 1:
-                return (self.model(x, t, labels, end=end[0]) if end else self.model(x, t, labels)).float()
-            final, _, early = self.model(x, t, labels, early=True)
+                return self.model(x, t, labels, **offered).float()
+            final, _, early = self.model(x, t, labels, early=True, **offered)
         # A DiT's further channels are its variance, which is not guided.
         final, channels = final.float(), x.shape[1]
         pushed = early[:, :channels].float().lerp(final[:, :channels], internal_guidance)
         return torch.cat([pushed, final[:, channels:]], dim=1)
 
-    def __call__(self, x: Tensor, t: Tensor, labels: Tensor, *end: Tensor, internal_guidance: float = 1) -> Tensor:
+    def __call__(
+        self, x: Tensor, t: Tensor, labels: Tensor, *end: Tensor, internal_guidance: float = 1,
+        conditions: Mapping[str, Tensor] | None = None,
+    ) -> Tensor:  # fmt: skip
         """The model's fp32 output for x, as (batch, channels, height, width). `end` is a flow map's second time."""
         self.calls += 1
+        names, inputs = tuple(conditions or ()), (x, t, labels, *(conditions or {}).values(), *end)
         if not self.graphed:
-            return self._forward(internal_guidance, x, t, labels, *end)
-        if (key := (len(x), len(end), internal_guidance)) not in self._graphs:
-            self._graphs[key] = Graphed(functools.partial(self._forward, internal_guidance))
+            return self._forward(internal_guidance, names, *inputs)
+        if (key := (x.shape, len(end), internal_guidance, names)) not in self._graphs:
+            self._graphs[key] = Graphed(functools.partial(self._forward, internal_guidance, names))
         # Heun and dopri5 keep earlier outputs, which the next replay would overwrite.
-        return self._graphs[key](x, t, labels, *end).clone()
+        return self._graphs[key](*inputs).clone()
 
 
 class NoiseStreams:
@@ -108,7 +120,8 @@ class NoiseStreams:
 def check_guide(card: ModelCard, guide: ModelCard) -> None:
     def facts(each: ModelCard) -> dict[str, object]:
         shape = each.model.model_dump(include={"family", "input_size", "in_channels", "num_classes"})
-        return shape | each.flow.model_dump(include={"path_type", "prediction"})
+        shape["conditions"] = meanings(each.model.conditions)
+        return shape | each.flow.model_dump(include={"path_type", "prediction", "noise_scale"})
 
     ours, theirs = facts(card), facts(guide)
     differing = [name for name in ours if ours[name] != theirs[name]]
@@ -160,6 +173,7 @@ class ImageGenerator:
     originals: Originals | None = None
     """The pictures to edit."""
     on_step: StepCallback | None = None
+    conditions: ConditionRows | None = None
 
     def __post_init__(self) -> None:
         self.sampling = self.sampling.resolved(self.card.model.family, self.card.vae == PIXELS)
@@ -171,17 +185,36 @@ class ImageGenerator:
         """The rows that pad a short batch, which is far cheaper than compiling for its size."""
         return self.batch_size - count if self.denoiser.compiled and self.sampling.sampler != "dopri5" else 0
 
-    def _field(self, labels: Sequence[Label]) -> TimedFunction:
-        """The guided prediction for a batch of those labels and its filler."""
-        model = self.card.model
+    def _conditions(self, indices: Sequence[int]) -> dict[str, Tensor]:
+        padded, device = [*indices, *[0] * self._filler(len(indices))], self.denoiser.device
+        with torch.no_grad():
+            read = self.conditions(padded) if self.conditions else {}
+            found = {name: encoded(rows.to(device), self.autoencoder) for name, rows in read.items()}
+        return {name: rows.expand(len(padded), *rows.shape[1:]) for name, rows in found.items()}
+
+    def _field(self, indices: Sequence[int], labels: Sequence[Label]) -> TimedFunction:
+        """The guided prediction for a batch of those images and its filler."""
+        model, conditions = self.card.model, self._conditions(indices)
         scale = 1 if model.flow_map else self.cfg_scale  # A flow map has its guidance inside.
 
-        def network(x: Tensor, t: Tensor, y: Tensor, *end: Tensor) -> Tensor:
-            self.on_call()
-            return self.denoiser(x, t, y, *end, internal_guidance=self.sampling.internal_guidance)
+        def called(denoiser: Denoiser, given: dict[str, Tensor]) -> Network:
+            own = denoiser is self.denoiser
+
+            def network(x: Tensor, t: Tensor, y: Tensor, *end: Tensor) -> Tensor:
+                if own:
+                    self.on_call()
+                # Guidance doubles the batch, and both halves keep their conditions.
+                repeated = {name: torch.cat([rows] * (len(x) // len(rows))) for name, rows in given.items()}
+                factor = self.sampling.internal_guidance if own else 1
+                return denoiser(x, t, y, *end, internal_guidance=factor, conditions=repeated)
+
+            return network
+
+        network, weak = called(self.denoiser, conditions), self.guide and called(self.guide, conditions)
+        bare = called(self.denoiser, {}) if conditions else None
 
         def field_of(classes: Tensor) -> TimedFunction:
-            return guided(network, model.family, classes, model.num_classes, scale, self.sampling, self.guide)
+            return guided(network, model.family, classes, model.num_classes, scale, self.sampling, weak, bare)
 
         padded = [*labels, *[0] * self._filler(len(labels))]
         return mixed_field(field_of, padded, model.num_classes, self.denoiser.device)
@@ -218,13 +251,13 @@ class ImageGenerator:
         if self.start is not None:
             start[:count] = self.start[list(indices)]
         trajectory: Trajectory = self._edit(indices) if self.originals or self.on_step else PLAIN
-        field = self._field(labels)
+        field = self._field(indices, labels)
         return _finite(integrate(field, start, draw, self.card.flow, self.sampling, model.family, trajectory)[:count])
 
     def inverted(self, indices: Sequence[int], labels: Sequence[Label]) -> Tensor:
         """The noise that leads to those originals under those labels."""
         family, steps = self.card.model.family, self.sampling.num_sampling_steps
-        noise = invert(self._field(labels), self._known_latents(indices), family, self.card.flow, steps)
+        noise = invert(self._field(indices, labels), self._known_latents(indices), family, self.card.flow, steps)
         return _finite(noise[: len(indices)])
 
     def images(self, indices: Sequence[int], labels: Sequence[Label]) -> Tensor:

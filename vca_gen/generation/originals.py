@@ -16,6 +16,7 @@ from vca_gen.autoencoders.base import Autoencoder
 from vca_gen.data.images import open_image, to_array, upright_rgb
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import user_path
+from vca_gen.runtime.image_size import ImageSize, sides_of
 
 log = logging.getLogger(__name__)
 Picture = Image.Image | str | os.PathLike[str]
@@ -23,7 +24,7 @@ Pictures = Picture | Sequence[Picture]
 USUAL_STRENGTH = 0.6
 
 
-def _opened(picture: Picture) -> Image.Image:
+def opened(picture: Picture) -> Image.Image:
     return upright_rgb(picture) if isinstance(picture, Image.Image) else open_image(user_path(picture))
 
 
@@ -34,7 +35,7 @@ def _is_opaque(picture: Picture) -> bool:
         return _is_opaque(image)
 
 
-def _one_or_each(pictures: Pictures, count: int, what: str) -> list[Picture]:
+def one_or_each(pictures: Pictures, count: int, what: str) -> list[Picture]:
     listed: list[Any] = list(pictures) if isinstance(pictures, list | tuple) else [pictures]
     for picture in listed:
         if not isinstance(picture, Image.Image | str | os.PathLike):
@@ -44,16 +45,16 @@ def _one_or_each(pictures: Pictures, count: int, what: str) -> list[Picture]:
     return listed
 
 
-def _redrawn_pixels(mask: Picture, sizes: set[tuple[int, int]], side: int) -> np.ndarray:
-    """True where the mask's centre crop is nearer white than black, as (1, side, side)."""
-    name, image = "The mask" if isinstance(mask, Image.Image) else f"The mask {mask}", _opened(mask)
+def _redrawn_pixels(mask: Picture, sizes: set[tuple[int, int]], size: ImageSize) -> np.ndarray:
+    """True where the mask's centre crop is nearer white than black, as (1, height, width)."""
+    name, image = "The mask" if isinstance(mask, Image.Image) else f"The mask {mask}", opened(mask)
     if not _is_opaque(mask):
         raise UserError(f"{name} has transparent pixels, which could mean either. Save it in black and white.")
     for width, height in sizes - {image.size}:
         raise UserError(f"{name} is {image.width} x {image.height}, and its picture is {width} x {height}.")
-    redrawn = to_array(image, side, 1) > 127
+    redrawn = to_array(image, size, 1) > 127
     if not redrawn.any():
-        raise UserError(f"{name} has no white in its centre square. White marks what is to be redrawn.")
+        raise UserError(f"{name} has no white in its centre crop. White marks what is to be redrawn.")
     return redrawn
 
 
@@ -69,25 +70,31 @@ class Originals:
 
     @classmethod
     def read(
-        cls, pictures: Pictures, masks: Pictures | None, strength: float | None, count: int, side: int, channels: int
+        cls,
+        pictures: Pictures,
+        masks: Pictures | None,
+        strength: float | None,
+        count: int,
+        size: ImageSize,
+        channels: int,
     ) -> Self:
-        """Reads the originals of `count` images, and crops them to `side` pixels as training does."""
+        """Reads the originals of `count` images, and crops them to `size` as training does."""
         if strength is None:
             strength = USUAL_STRENGTH if masks is None else 1.0
         if not 0 <= strength <= 1:
             raise UserError(f"The strength runs from 0 to 1, and cannot be {strength}.")
-        images = [_opened(picture) for picture in _one_or_each(pictures, count, "picture")]
+        images = [opened(picture) for picture in one_or_each(pictures, count, "picture")]
         sizes = [image.size for image in images]
-        if set(sizes) != {(side, side)}:
-            log.info("The model draws %d x %d pixels, so the picture is scaled and cropped to that.", side, side)
-        pixels = torch.from_numpy(np.stack([to_array(image, side, channels) for image in images]))
+        if set(sizes) != {sides_of(size)[::-1]}:
+            log.info("The model draws %s px, so the picture is scaled and cropped to that.", size)
+        pixels = torch.from_numpy(np.stack([to_array(image, size, channels) for image in images]))
         if masks is None:
             if strength == 1:
                 log.warning("At a strength of 1 and with no mask, the picture has no effect.")
             return cls(pixels, None, strength)
-        listed = _one_or_each(masks, count, "mask")
+        listed = one_or_each(masks, count, "mask")
         redrawn = [
-            _redrawn_pixels(mask, {sizes[index]} if len(listed) == len(sizes) else set(sizes), side)
+            _redrawn_pixels(mask, {sizes[index]} if len(listed) == len(sizes) else set(sizes), size)
             for index, mask in enumerate(listed)
         ]
         return cls(pixels, torch.from_numpy(np.stack(redrawn)), strength)

@@ -1,5 +1,6 @@
 """Class labels to pictures, in diffusers' manner."""
 
+import copy
 import dataclasses
 import inspect
 import logging
@@ -21,6 +22,7 @@ from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.flow_map import FLOW_MAP
 from vca_gen.diffusion.samplers import traits_of
 from vca_gen.diffusion.sampling import SAMPLERS, SamplerConfig
+from vca_gen.generation.conditions import given_conditions
 from vca_gen.generation.generator import Denoiser, ImageGenerator, check_guidance, check_guide, repays_compiling
 from vca_gen.generation.live_model import LiveModel, is_plain, unwrapped
 from vca_gen.generation.mixtures import Label, most_parts, read_labels
@@ -30,7 +32,8 @@ from vca_gen.models.backbone import Backbone, empty_model
 from vca_gen.models.network import Network
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.files import user_path
-from vca_gen.runtime.limits import MOST_BATCH, ImageSide
+from vca_gen.runtime.image_size import ImageSize, sides_of
+from vca_gen.runtime.limits import MOST_BATCH
 from vca_gen.runtime.precision import Precision, default_device, resolve_precision, usual_torch_state
 from vca_gen.runtime.progress import Progress
 from vca_gen.runtime.registry import digests_behind, require_plugins
@@ -41,6 +44,7 @@ from vca_gen.weights.card import LoadedWeights, ModelCard
 from vca_gen.weights.export import export_weights
 from vca_gen.weights.loading import LoadConfig, load_weights
 from vca_gen.weights.original import foreign_card
+from vca_gen.weights.resizing import at_image_size
 
 log = logging.getLogger(__name__)
 USUAL_CFG_SCALE = 4.0
@@ -52,8 +56,8 @@ class PipelineConfig(FastPathConfig, LoadConfig):
 
     can_resize: ClassVar[bool] = True
 
-    image_size: ImageSide | None = None
-    """The size to draw. By default the one that the model was trained at, where its pictures are best."""
+    image_size: ImageSize | None = None
+    """The size to draw, such as 512 or 256x384. By default the one that the model was trained at."""
     vae: str | None = None
     """Another decoder: ema, mse, a hub id or a folder. By default the one the model was trained with."""
     guide: str | None = None
@@ -186,6 +190,7 @@ class Pipeline:
         if self.guide:
             self.guide.to(device)
         self._denoisers: dict[str, Denoiser] = {}
+        self._resized: Self | None = None
         return self
 
     @property
@@ -241,13 +246,22 @@ class Pipeline:
             log.warning("%s has no effect on --sampler %s.", flag(name), sampler)
         if self.card.model.flow_map:
             asked.warn_of_idle(["guidance_interval", "guidance", "cfg_channels"], "on a flow map")
-        elif set(cfg_scales) == {1}:
+        elif set(cfg_scales) == {1} and sampling.condition_scale == 1:
             asked.warn_of_idle(["guidance_interval", "guidance"], "at --cfg-scale 1")
             self.config.warn_of_idle(["guide"], "at --cfg-scale 1")
         if sampler == FLOW_MAP and not self.card.model.flow_map:
             raise UserError(f"--sampler {FLOW_MAP} needs a model that was trained with --objective {FLOW_MAP}.")
         if sampling.internal_guidance != 1 and not self.card.model.early_head:
             raise UserError("--internal-guidance needs a model that was trained with --early-head.")
+        if sampling.condition_scale != 1:
+            card = self.card
+            if card.model.flow_map or not (
+                card.model.conditions and card.trained_without_conditions and card.trained_unconditional
+            ):
+                raise UserError(
+                    "--condition-scale needs a model with conditions that is no flow map, and was trained with "
+                    "--condition-dropout and --label-dropout above 0."
+                )
         traits_of(str(sampler)).check(self.card.flow, sampling.num_sampling_steps)
         for scale in cfg_scales:
             check_guidance(self.card, scale, has_guide=self.guide is not None)
@@ -293,10 +307,27 @@ class Pipeline:
         return labels
 
     def _originals(self, image: Pictures, mask: Pictures | None, strength: float | None, count: int) -> Originals:
-        height, width = (side * self.autoencoder.stride for side in self.card.model.input_size)
-        if height != width:
-            raise UserError(f"Editing needs a model that draws squares, and this one draws {width} x {height}.")
-        return Originals.read(image, mask, strength, count, height, self.autoencoder.image_channels)
+        channels = self.autoencoder.image_channels  # Loading the VAE settles the card's image size.
+        return Originals.read(image, mask, strength, count, self.card.image_size, channels)
+
+    def _at_size(self, height: int | None, width: int | None) -> Self:
+        """This pipeline, or a copy that draws another size. A side that is left out stays as it is."""
+        autoencoder, usual = self.autoencoder, sides_of(self.card.image_size)
+        sides = [own if asked is None else asked for asked, own in zip((height, width), usual, strict=True)]
+        size = PipelineConfig.parse({"image_size": sides}).image_size
+        if size is None or size == self.card.image_size:
+            return self
+        if self._custom:
+            raise UserError(f"A model of your own is called as it is, so it draws only {self.card.image_size} px.")
+        if self._resized is None or self._resized.card.image_size != size or self._live:
+            self._resized = None  # Frees the last one's weights first.
+            loaded = dataclasses.replace(self._loaded, card=self.card, tensors=self.model.state_dict())
+            loaded, resized = at_image_size(loaded, size), copy.copy(self)
+            resized.card, resized.model, resized._live = loaded.card, loaded.build().to(self.device), None
+            resized.guide = self.guide and self.guide._at_size(height, width)
+            resized._autoencoder, resized._denoisers = autoencoder, {}
+            self._resized = resized
+        return self._resized
 
     def _require_stepwise(self, sampling: SamplerConfig) -> None:
         family = self.card.model.family
@@ -318,6 +349,10 @@ class Pipeline:
         generator: torch.Generator | Sequence[torch.Generator] | None = None,
         output_type: OutputType = "pil",
         *,
+        height: int | None = None,
+        width: int | None = None,
+        condition_image: Pictures | None = None,
+        condition: Mapping[str, Any] | None = None,
         image: Pictures | None = None,
         strength: float | None = None,
         mask_image: Pictures | None = None,
@@ -337,6 +372,10 @@ class Pipeline:
             latents: The noise to start from, as (images, channels, height, width), in place of the seed's.
             generator: One for all images or one for each, in place of `seed`.
             output_type: `pil`; `np` or `pt` for floats in [0, 1], with channels last or first; or `latent`.
+            height: The pictures' height in pixels. By default the model's own.
+            width: Their width.
+            condition_image: For a model trained with `--condition-images`: one picture, or one for each label.
+            condition: Its other conditions, such as `{"age": 0.3}`. Each is one value, or a list with one a label.
             image: A picture to edit, or one for each label, as PIL images or paths.
             strength: The noise level that `image` is raised to, from 0 to 1. By default 0.6, or 1 with a mask.
             mask_image: A mask of the picture's size, or one for each label. White is redrawn, and black is kept.
@@ -358,14 +397,19 @@ class Pipeline:
             raise UserError(f"cfg_scale takes one number, not {cfg_scale!r}.")
         scale = float(cfg_scale)
         self.check(sampling, [scale])
-        shape = len(labels), self.card.model.in_channels, *self.card.model.input_size
+        sized = self._at_size(height, width)
+        conditions = given_conditions(sized.card, self.autoencoder, condition_image, condition, len(labels))
+        if conditions is None:
+            sampling.warn_of_idle(["condition_scale"], "where no condition is given")
+        shape = len(labels), self.card.model.in_channels, *sized.card.model.input_size
         start, generators = starting_noise(shape, latents, generator)
         if image is None and (strength is not None or mask_image is not None):
             raise UserError("A strength or a mask needs a picture to edit. Pass --image.")
         if image is not None or callback_on_step_end:
             self._require_stepwise(sampling)
-        originals = None if image is None else self._originals(image, mask_image, strength, len(labels))
-        drawing = self.generator(sampling, scale, seed, batch_size, len(labels))
+        originals = None if image is None else sized._originals(image, mask_image, strength, len(labels))
+        drawing = sized.generator(sampling, scale, seed, batch_size, len(labels))
+        drawing.conditions = conditions
         drawing.start, drawing.generators, drawing.originals = start, generators, originals
         drawing.on_step = step_callback(self, callback_on_step_end) if callback_on_step_end else None
         denoiser = drawing.denoiser
@@ -374,7 +418,8 @@ class Pipeline:
             self.card.model.name, self.kind, drawing.sampling.sampler, denoiser.precision, denoiser.backend,
         )  # fmt: skip
         before, draw = denoiser.calls, drawing.latents if output_type == "latent" else drawing.images
-        planned = None if originals and originals.strength < 1 else drawing.planned_calls()
+        is_usual = sampling.condition_scale == 1 and not (originals and originals.strength < 1)
+        planned = drawing.planned_calls() if is_usual else None
         images = as_output(_by_batches(drawing, draw, labels, planned), output_type)
         return PipelineOutput(images, labels, denoiser.calls - before)
 

@@ -8,7 +8,8 @@ from vca_gen.attention.registry import MixerPattern
 from vca_gen.autoencoders.registry import latent_shape
 from vca_gen.models.config import ModelConfig, ModelName, model_changes, shape_of
 from vca_gen.models.network import TRANSFORMER
-from vca_gen.runtime.limits import ClassCount, ImageSide
+from vca_gen.runtime.image_size import ImageSize, sides_of
+from vca_gen.runtime.limits import ClassCount
 from vca_gen.runtime.settings import Settings
 
 
@@ -27,8 +28,8 @@ class NamedModelConfig(Settings):
     """With --model: a plugin's backbone."""
     backbone_options: dict[str, Any] = {}
     """With --model: its options."""
-    image_size: ImageSide | None = None
-    """With --model: the images' side, by default 256."""
+    image_size: ImageSize | None = None
+    """With --model: the images' size, by default 256."""
     vae: str | None = None
     """With --model: ema (the default), mse, a hub id, a folder, or none for pixels."""
     channels: PositiveInt = 3
@@ -38,8 +39,8 @@ class NamedModelConfig(Settings):
 
     def named_model(self, name: str) -> ModelConfig:
         channels, stride = latent_shape(self.vae or "ema", self.channels)
-        side = (self.image_size or 256) // stride
+        sides = [side // stride for side in sides_of(self.image_size or 256)]
         given: dict[str, Any] = {"attention": self.attention or "vca", "attention_options": self.attention_options}
-        given |= {"input_size": side, "in_channels": channels, "num_classes": self.num_classes or 1000}
+        given |= {"input_size": sides, "in_channels": channels, "num_classes": self.num_classes or 1000}
         given |= {"backbone": self.backbone or TRANSFORMER, "backbone_options": self.backbone_options}
         return ModelConfig.parse(shape_of(name) | model_changes(self.model_options) | given)

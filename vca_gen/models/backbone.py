@@ -4,12 +4,14 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vca_gen.attention.projected import PositionalMixer
 from vca_gen.attention.registry import Site, create_attention
 from vca_gen.attention.rotary import grid_positions
 from vca_gen.models.block import Block, FinalLayer
+from vca_gen.models.conditions import condition_embedding
 from vca_gen.models.config import ModelConfig, model_changes, shape_of
 from vca_gen.models.defaults import watching_defaults
 from vca_gen.models.embeddings import LabelEmbedding, PatchEmbedding, TimeEmbedding, position_table
@@ -29,7 +31,7 @@ class Backbone(Network):
         super().__init__(config)
         width = config.width
         self.pos_embed = nn.Parameter(position_table(config.grid, width, config.stretched_from), requires_grad=False)
-        self.x_embedder = PatchEmbedding(config.in_channels, width, config.patch_size)
+        self.x_embedder = PatchEmbedding(config.in_channels, width, config.patch_size, config.bottleneck)
         self.t_embedder = TimeEmbedding(width, config.time_frequency_shift)
         self.y_embedder = LabelEmbedding(config.num_classes + config.null_class, width)
         self.blocks = nn.ModuleList()
@@ -43,6 +45,15 @@ class Backbone(Network):
                 mixer.take_block_options(config.qk_norm)
             self.blocks.append(Block(width, mixer, config.mlp_norm_eps, config))
         self.final_layer = FinalLayer(width, config.patch_size**2 * config.head_channels, config)
+        if config.class_tokens:
+            self.class_positions = nn.Parameter(0.02 * torch.randn(1, config.class_tokens, width))
+        if config.conditions:
+            self.condition_embedders = nn.ModuleDict(
+                {
+                    f"of_{name}": condition_embedding(form, width, config.patch_size)
+                    for name, form in config.conditions.items()
+                }
+            )
         if config.flow_map:
             self.interval_embedder = TimeEmbedding(width, config.time_frequency_shift)
         if config.early_head:  # Under the name that Internal Guidance's own files give it.
@@ -57,15 +68,17 @@ class Backbone(Network):
         route: Tensor | None = None,
         end: Tensor | None = None,
         early: bool = False,
+        conditions: Mapping[str, Tensor] | None = None,
     ) -> Any:
         """The prediction. With `hidden`, also the (batch, tokens, width) stream after that many blocks.
 
         `route` holds for each image the index of one token in each 2 x 2 cell. Only those go through the middle blocks.
         `end` is the time that a flow map steps to, by default t. With `early`, the result is the prediction, that
-        stream, and the early head's prediction.
+        stream, and the early head's prediction. `conditions` holds a batch of each of the model's conditions. One that
+        is left out, or is NaN, counts as dropped.
         """
         config = self.config
-        if x.shape[1:] != (config.in_channels, *config.input_size):
+        if x.shape[1:] != (config.in_channels, *(x.shape[-2:] if config.buckets else config.input_size)):
             raise UserError(
                 f"This model takes (batch, {config.in_channels}, *{config.input_size}), not {tuple(x.shape)}."
             )
@@ -73,24 +86,33 @@ class Backbone(Network):
             raise UserError(f"This model has {config.depth} blocks, so it has no stream after {hidden}.")
         if route is not None and hidden in config.routed_blocks[1:]:
             raise UserError(f"The stream after {hidden} blocks is inside the route, where most tokens are absent.")
-        stream = kept = shallow = self.x_embedder(x) + self.pos_embed
-        condition = self.t_embedder(t) + self.y_embedder(y)
+        grid, label = config.grid_of(x.shape[2:]), self.y_embedder(y)
+        stream, condition = self.x_embedder(x) + self._position_table(grid), self.t_embedder(t) + label
+        stream, condition = self._with_conditions(stream, condition, x, conditions or {})
+        kept = shallow = stream
         if config.flow_map:
             condition = condition + self.interval_embedder(torch.zeros_like(t) if end is None else end - t)
         elif end is not None:
             raise UserError("This model is no flow map, so it takes no end time. Train it with --objective flow-map.")
         routed = range(0) if route is None else config.routed_blocks
-        stretched = [self._positions(x.device)] if config.rope and config.stretched_from else []
+        positions = [self._positions(grid)] if config.rope and (config.stretch_at(grid) or config.class_tokens) else []
+        image_tokens = slice(-grid[0] * grid[1], None)
         for index, block in enumerate(self.blocks):
+            if config.class_tokens and index == config.class_tokens_after:
+                stream = torch.cat([(label[:, None] + self.class_positions).to(stream.dtype), stream], dim=1)
+                # At position zero, they are not rotated.
+                positions = [F.pad(each, (0, 0, config.class_tokens, 0)) for each in positions]
             if index not in routed:
-                stream = self._through(block, stream, condition, config.grid, *stretched)
+                stream = self._through(block, stream, condition, grid, *positions)
             elif route is not None and index == routed.start:
-                stream = self._along_route(stream, condition, route)
+                stream = self._along_route(stream, condition, route, grid)
             kept = stream if index + 1 == hidden else kept
             shallow = stream if index + 1 == config.early_head else shallow
-        out = self._as_image(self.head(stream, condition, x, t))
+        if config.class_tokens:
+            stream, kept, shallow = (each[:, image_tokens] for each in (stream, kept, shallow))
+        out = self._as_image(self.head(stream, condition, x, t), grid)
         if early:
-            return out, kept, self._as_image(self.final_layer_xr(shallow, condition))
+            return out, kept, self._as_image(self.final_layer_xr(shallow, condition), grid)
         return out if hidden is None else (out, kept)
 
     def head(self, stream: Tensor, condition: Tensor, x: Tensor, t: Tensor) -> Tensor:
@@ -98,19 +120,37 @@ class Backbone(Network):
         area x channels). `condition` is the (batch, width) embedding of time and label, and x and t are the inputs."""
         return self.final_layer(stream, condition)
 
-    def _as_image(self, patches: Tensor) -> Tensor:
-        config = self.config
-        patches = patches.view(len(patches), *config.grid, config.patch_size, config.patch_size, -1)
-        return patches.permute(0, 5, 1, 3, 2, 4).reshape(len(patches), -1, *config.input_size)[
-            :, : config.output_channels
-        ]
+    def _as_image(self, patches: Tensor, grid: tuple[int, int]) -> Tensor:
+        size = self.config.patch_size
+        patches = patches.view(len(patches), *grid, size, size, -1).permute(0, 5, 1, 3, 2, 4)
+        return patches.reshape(len(patches), -1, grid[0] * size, grid[1] * size)[:, : self.config.output_channels]
 
-    def _positions(self, device: torch.device) -> Tensor:
-        return grid_positions(self.config.grid, device, self.config.stretched_from)
+    def _position_table(self, grid: tuple[int, int]) -> Tensor:
+        if grid == self.config.grid:
+            return self.pos_embed
+        return position_table(grid, self.config.width, self.config.stretch_at(grid), self.pos_embed.device)
 
-    def _along_route(self, stream: Tensor, condition: Tensor, route: Tensor) -> Tensor:
-        grid, places = self.config.grid, route[..., None].expand(-1, -1, stream.shape[-1])
-        positions = self._positions(stream.device)[0][route] if self.config.rope else None
+    def _positions(self, grid: tuple[int, int]) -> Tensor:
+        return grid_positions(grid, self.pos_embed.device, self.config.stretch_at(grid))
+
+    def _with_conditions(
+        self, stream: Tensor, condition: Tensor, x: Tensor, given: Mapping[str, Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """The tokens with each picture added, and the embedding of time and label with each vector added."""
+        for name in given.keys() - self.config.conditions.keys():
+            raise UserError(f"This model has no condition '{name}'.")
+        for name, form in self.config.conditions.items():
+            shape = len(x), form.size, *(x.shape[2:] if form.is_picture else ())
+            values = given[name] if name in given else x.new_full(shape, torch.nan)
+            if values.shape != shape:
+                raise UserError(f"The condition '{name}' must have the shape {shape}, not {tuple(values.shape)}.")
+            embedded = self.condition_embedders[f"of_{name}"](values)
+            stream, condition = (stream + embedded, condition) if form.is_picture else (stream, condition + embedded)
+        return stream, condition
+
+    def _along_route(self, stream: Tensor, condition: Tensor, route: Tensor, grid: tuple[int, int]) -> Tensor:
+        places = route[..., None].expand(-1, -1, stream.shape[-1])
+        positions = self._positions(grid)[0][route] if self.config.rope else None
         chosen = stream.gather(1, places)
         for index in self.config.routed_blocks:
             chosen = self._through(self.blocks[index], chosen, condition, (grid[0] // 2, grid[1] // 2), positions)
@@ -140,6 +180,7 @@ class Backbone(Network):
 
     def compile_blocks(self) -> None:
         """Compiles each block in place, so that parameter names stay and equal blocks share one compilation."""
+        self._allow_a_compilation_for_each_shape()
         for block in (*self.blocks, self.final_layer):
             block.compile(dynamic=False)
 
@@ -185,7 +226,7 @@ def create_model(
     """A freshly initialised model, seeded from torch's global generator.
 
     Args:
-        name: {DiT,SiT}-{Nano,S,B,L,XL}/{1,2,4,8,16}.
+        name: {DiT,SiT}-{Nano,S,B,L,XL,H}/{1,2,4,8,16,32}.
         attention: A mixer's name, or several with commas between, which repeat from block to block.
         input_size: The side, or the height and width, of the latents or pixels.
         in_channels: Their channels.

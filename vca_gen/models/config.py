@@ -1,12 +1,13 @@
 """The size table, and the settings that fix a model's shape."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
 from vca_gen.attention.registry import mixer_names, options_by_mixer
+from vca_gen.conditions.base import ConditionInput
 from vca_gen.models.network import BACKBONES, TRANSFORMER
 from vca_gen.ops.adaln import NORM_EPS
 from vca_gen.runtime.errors import UserError, suggestion
@@ -15,8 +16,16 @@ from vca_gen.runtime.settings import Settings, Sides, as_items
 
 Family = Literal["DiT", "SiT"]
 # depth, width, heads
-SIZES = {"Nano": (4, 64, 2), "S": (12, 384, 6), "B": (12, 768, 12), "L": (24, 1024, 16), "XL": (28, 1152, 16)}
-MODEL_NAMES = [f"{family}-{size}/{patch}" for family in ("DiT", "SiT") for size in SIZES for patch in (1, 2, 4, 8, 16)]
+SIZES = {
+    "Nano": (4, 64, 2),
+    "S": (12, 384, 6),
+    "B": (12, 768, 12),
+    "L": (24, 1024, 16),
+    "XL": (28, 1152, 16),
+    "H": (32, 1280, 16),
+}
+_PATCHES = (1, 2, 4, 8, 16, 32)
+MODEL_NAMES = [f"{family}-{size}/{patch}" for family in ("DiT", "SiT") for size in SIZES for patch in _PATCHES]
 _BY_LOOSE_NAME = {name.casefold().replace("/", "-"): name for name in MODEL_NAMES}
 ModelName = Annotated[str, AfterValidator(lambda name: _BY_LOOSE_NAME.get(name.casefold().replace("/", "-"), name))]
 
@@ -26,7 +35,7 @@ def shape_of(name: str) -> dict[str, Any]:
     if name not in MODEL_NAMES:
         raise UserError(
             f"Unknown model '{name}'.{suggestion(name, MODEL_NAMES)} "
-            "Models are {DiT,SiT}-{Nano,S,B,L,XL}/{1,2,4,8,16}."
+            "Models are {DiT,SiT}-{Nano,S,B,L,XL,H}/{1,2,4,8,16,32}."
         )
     family, size, patch = re.split("[-/]", name)
     depth, width, heads = SIZES[size]
@@ -45,7 +54,18 @@ class BlockOptions(Settings):
     """An RMS norm of each head's queries and keys. layer is a layer norm with a bias, as REPA has it."""
 
 
-class ModelOptions(BlockOptions):
+class LayerOptions(BlockOptions):
+    """The choices within a block, and those of the layers around the blocks."""
+
+    bottleneck: PositiveInt | None = None
+    """The patch embedding passes through this many values, as JiT's does."""
+    class_tokens: NonNegativeInt = 0
+    """The number of tokens that repeat the label's embedding in front of the image's, as in JiT."""
+    class_tokens_after: NonNegativeInt = 0
+    """The number of blocks before those tokens join."""
+
+
+class ModelOptions(LayerOptions):
     """What --model-options may change of a named model."""
 
     depth: PositiveInt | None = None
@@ -61,7 +81,7 @@ def model_changes(options: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-class ModelConfig(BlockOptions):
+class ModelConfig(LayerOptions):
     """Everything that fixes a model's architecture and the shapes of its input and output."""
 
     family: Family
@@ -73,6 +93,10 @@ class ModelConfig(BlockOptions):
     """Height and width of the latents or pixels that the model sees."""
     stretched_from: tuple[PositiveInt, PositiveInt] | None = None
     """For a model that was carried to another size: the token grid whose positions are stretched over its own."""
+    buckets: list[tuple[PositiveInt, PositiveInt]] = []
+    """The input sizes that it was trained on, under --buckets. It then takes any size, with stretched positions."""
+    conditions: dict[str, ConditionInput] = {}
+    """What it is conditioned on, besides the class."""
     in_channels: int = Field(4, gt=0, le=4096)
     num_classes: ClassCount = 1000
     attention: str = "vca"
@@ -112,11 +136,14 @@ class ModelConfig(BlockOptions):
 
     @model_validator(mode="after")
     def _patches_fit(self) -> Self:
-        if any(side % self.patch_size for side in self.input_size):
-            raise ValueError(
-                f"The patch size {self.patch_size} does not divide the model's input, {self.input_size[0]} x "
-                f"{self.input_size[1]}. Change --image-size or the number after the slash in --model"
-            )
+        for height, width in (self.input_size, *self.buckets):
+            if height % self.patch_size or width % self.patch_size:
+                raise ValueError(
+                    f"The patch size {self.patch_size} does not divide the model's input, {height} x {width}. "
+                    "Change --image-size or the number after the slash in --model"
+                )
+        if self.class_tokens and self.class_tokens_after >= self.depth:
+            raise ValueError(f"class_tokens_after must be less than the model's {self.depth} blocks")
         if self.width % 4 or self.width % self.num_heads:
             raise ValueError(f"The width, {self.width}, must be a multiple of 4 and of the {self.num_heads} heads")
         if self.rope and self.width // self.num_heads % 4:
@@ -142,7 +169,19 @@ class ModelConfig(BlockOptions):
 
     @property
     def grid(self) -> tuple[int, int]:
-        return self.input_size[0] // self.patch_size, self.input_size[1] // self.patch_size
+        return self.grid_of(self.input_size)
+
+    def grid_of(self, input_size: Sequence[int]) -> tuple[int, int]:
+        return input_size[0] // self.patch_size, input_size[1] // self.patch_size
+
+    def stretch_at(self, grid: tuple[int, int]) -> tuple[int, int] | None:
+        """`stretched_from` for this model on another grid of tokens."""
+        first = self.stretched_from or self.grid
+        return None if first == grid else first
+
+    def at_input_size(self, input_size: Sequence[int]) -> Self:
+        """The same model, with its positions stretched over another size."""
+        return self.replace(input_size=tuple(input_size), stretched_from=self.stretch_at(self.grid_of(input_size)))
 
     @property
     def head_channels(self) -> int:
@@ -164,7 +203,9 @@ class ModelConfig(BlockOptions):
 
     def options(self) -> dict[str, Any]:
         """This model's shape, as the values of --model-options."""
-        return {name: getattr(self, "num_heads" if name == "heads" else name) for name in ModelOptions.model_fields}
+        unused = LayerOptions.model_fields.keys() - BlockOptions.model_fields.keys() - set(self.changed(LayerOptions))
+        names = [name for name in ModelOptions.model_fields if name not in unused]
+        return {name: getattr(self, "num_heads" if name == "heads" else name) for name in names}
 
     def parts(self) -> list[str]:
         """The registered parts that the model is built from, each as `kind name`."""

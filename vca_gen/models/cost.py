@@ -1,18 +1,40 @@
 """Parameters and multiply-adds, counted without computing anything."""
 
 import math
+from collections.abc import Sequence
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from vca_gen.models.backbone import Backbone
 from vca_gen.models.config import ModelConfig
 from vca_gen.models.network import build_network
 from vca_gen.ops.counting import traced_multiply_adds
+from vca_gen.runtime.errors import UserError, first_line
 
 
 def parameter_count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
+
+
+def _example(config: ModelConfig, input_size: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+    return torch.empty(1, config.in_channels, *input_size), torch.empty(1), torch.empty(1, dtype=torch.long)
+
+
+def require_every_bucket(config: ModelConfig) -> None:
+    """Raises if the model cannot take one of its buckets' shapes, as one with a weight for each position cannot."""
+    if len(config.buckets) < 2:
+        return
+    with torch.device("meta"), torch.no_grad():
+        model = build_network(config)
+        for sides in config.buckets:
+            try:
+                model(*_example(config, sides))
+            except (RuntimeError, UserError) as error:
+                raise UserError(
+                    f"--buckets needs a model that takes any shape, and {config.description} fails at "
+                    f"{sides[0]} x {sides[1]}: {first_line(error)}"
+                ) from None
 
 
 def multiply_adds(config: ModelConfig) -> int:
@@ -20,11 +42,7 @@ def multiply_adds(config: ModelConfig) -> int:
     with torch.device("meta"):
         model = build_network(config)
         tokens = torch.empty(1, math.prod(config.grid), config.width)
-        example = (
-            torch.empty(1, config.in_channels, *config.input_size),
-            torch.empty(1),
-            torch.empty(1, dtype=torch.long),
-        )
+        example = _example(config, config.input_size)
     total = traced_multiply_adds(model, *example)
     for block in model.blocks if isinstance(model, Backbone) else ():
         mixer = block.get_submodule("attn")

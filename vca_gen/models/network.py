@@ -74,6 +74,12 @@ class Network(nn.Module):
         """Compiles the costly parts in place, so that parameter names stay as they are."""
         raise NotImplementedError
 
+    def _allow_a_compilation_for_each_shape(self) -> None:
+        """torch stops compiling a function after eight variants, and each bucket adds a dense and a routed one."""
+        if buckets := len(self.config.buckets):
+            limits = torch._dynamo.config
+            limits.recompile_limit = max(limits.recompile_limit, 8 * buckets)
+
     def _through(self, part: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
         """Calls a part of the model, to be computed again in the backward pass under activation checkpointing."""
         if self.activation_checkpointing and torch.is_grad_enabled():
@@ -105,6 +111,7 @@ class PluginNetwork(Network):
         return argument in inspect.signature(self.network.forward).parameters
 
     def compile_blocks(self) -> None:
+        self._allow_a_compilation_for_each_shape()
         self.network.compile(dynamic=False)
 
 

@@ -68,6 +68,11 @@ class Alignment(Recipe):
         if not self.needs(batch):
             return {"align": (0, batch.data.new_zeros(len(batch.data)))}
         targets = self.look_at(batch.extras["teacher_images"]) if "teacher_images" in batch.extras else batch.extras
-        stream, grid = cast(Tensor, trained().stream), self.teacher.grid
+        stream = cast(Tensor, trained().stream)
+        grid = (
+            self.teacher.grid_of(batch.extras["teacher_images"])
+            if "teacher_images" in batch.extras
+            else self.teacher.grid
+        )
         projected = from_grid(self.projector(to_grid(stream, grid))) if self.spatial else self.projector(stream)
         return {"align": (self.weight, -F.cosine_similarity(projected.float(), targets["teacher"], dim=-1).mean(1))}

@@ -63,6 +63,10 @@ class Recipe(Objective):
                 losses = losses | {"loss": losses["loss"] + weight * loss, name: loss}
         return losses
 
+    @property
+    def noise_scale(self) -> float:
+        return self.inner.noise_scale
+
     def draw(self, size: int, generator: torch.Generator | None, step: int) -> dict[str, Tensor]:
         return self.inner.draw(size, generator, step)
 

@@ -14,7 +14,7 @@ from vca_gen.models.network import TRANSFORMER
 from vca_gen.recipes.alignment import Alignment
 from vca_gen.recipes.cosine import Cosine
 from vca_gen.recipes.early_head import EarlyHead
-from vca_gen.recipes.routing import Routing
+from vca_gen.recipes.routing import GridAt, Routing
 from vca_gen.recipes.teacher import Teacher
 from vca_gen.recipes.times import Times
 from vca_gen.runtime.errors import UserError
@@ -86,6 +86,7 @@ class ObjectivePlan(Settings):
             "hidden": recipes.teacher_of(model) and "--align-teacher",
         }
         needs |= {"end": model.flow_map and "--objective flow-map", "early": model.early_head and "--early-head"}
+        needs["conditions"] = model.conditions and "A condition"
         rivals = {"--route": recipes.route, "--cosine-weight": recipes.cosine_weight, "--early-head": model.early_head}
         if model.flow_map and (rival := next((flag for flag, given in rivals.items() if given), None)):
             raise UserError(f"A flow map cannot be trained with {rival}. Leave it out, or pass --no-route after fast.")
@@ -100,17 +101,20 @@ class ObjectivePlan(Settings):
             raise UserError(f"--cosine-weight needs --prediction velocity or data, not {self.flow.prediction}.")
         if recipes.cosine_weight and model.in_channels == 1:
             raise UserError("--cosine-weight compares directions over channels, and this data has one. Set it to 0.")
-        if recipes.route and (model.depth < 3 or any(side % 2 for side in model.grid)):
-            raise UserError(
-                f"--route needs 3 blocks or more and an even token grid, and this model has {model.depth} and "
-                f"{model.grid[0]} x {model.grid[1]}. Change --image-size, or pass --no-route."
-            )
+        for rows, columns in map(model.grid_of, (model.input_size, *model.buckets)):
+            if recipes.route and (model.depth < 3 or rows % 2 or columns % 2):
+                raise UserError(
+                    f"--route needs 3 blocks or more and an even token grid, and this model has {model.depth} and "
+                    f"{rows} x {columns}. Change --image-size, or pass --no-route."
+                )
+        if recipes.route and model.class_tokens:
+            raise UserError("--route cannot go with class tokens. Pass --no-route.")
         if recipes.route and "gmm" in model.attention.split(","):
             raise UserError(
                 "--route cannot go with gmm attention, which has a weight for each place on the whole grid."
             )
 
-    def build(self, model: ModelConfig, seed: int) -> Objective:
+    def build(self, model: ModelConfig, seed: int, grid_at: GridAt | None = None) -> Objective:
         """Builds the objective, wrapped in its recipes. `seed` gives its parameters the same start on every rank."""
         self._check(model)
         recipes, (height, width) = self.recipes, model.input_size
@@ -128,7 +132,7 @@ class ObjectivePlan(Settings):
             if model.early_head:
                 objective = EarlyHead(objective)
             if recipes.route:
-                objective = Routing(objective, model.grid, recipes.route_until)
+                objective = Routing(objective, model.grid, recipes.route_until, grid_at)
             if teacher_name := recipes.teacher_of(model):
                 block, teacher = self._aligned_block(model), Teacher(teacher_name, model.grid)
                 settings = recipes.align_weight, recipes.align_until, recipes.align_spatial

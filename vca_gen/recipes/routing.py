@@ -3,6 +3,7 @@
 The skip is from TREAD (Krause et al., arXiv 2501.04765). The choice by cell is from SPRINT, and keeps a grid for VCA.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,6 +11,9 @@ from torch import Tensor
 
 from vca_gen.diffusion.base import Batch, Objective
 from vca_gen.recipes.base import Recipe
+
+GridAt = Callable[[int], tuple[int, int]]
+"""Under --buckets, gives the token grid of a step."""
 
 
 def random_route(grid: tuple[int, int], size: int, generator: torch.Generator | None) -> Tensor:
@@ -23,15 +27,17 @@ def random_route(grid: tuple[int, int], size: int, generator: torch.Generator | 
 class Routing(Recipe):
     """Draws a random route for each example until step `until`. After that the model is dense, as it is in sampling."""
 
-    def __init__(self, inner: Objective, grid: tuple[int, int], until: int | None) -> None:
+    def __init__(
+        self, inner: Objective, grid: tuple[int, int], until: int | None, grid_at: GridAt | None = None
+    ) -> None:
         super().__init__(inner)
-        self.grid, self.until = grid, until
+        self.grid, self.until, self.grid_at = grid, until, grid_at
 
     def draw(self, size: int, generator: torch.Generator | None, step: int) -> dict[str, Tensor]:
         drawn = self.inner.draw(size, generator, step)
         if self.until is not None and step >= self.until:
             return drawn
-        return drawn | {"route": random_route(self.grid, size, generator)}
+        return drawn | {"route": random_route(self.grid_at(step) if self.grid_at else self.grid, size, generator)}
 
     def needs(self, batch: Batch) -> dict[str, Any]:
         return {"route": batch.extras["route"]} if "route" in batch.extras else {}

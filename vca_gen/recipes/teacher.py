@@ -20,6 +20,8 @@ class Teacher:
         self.width: int = self.network.config.hidden_size
         self.fingerprint = fingerprint_of(self.network.parameters())[:12]
         self._precision: Precision = "auto"
+        self.token_side: int | None = None
+        """The side of one of the model's tokens in pixels, where images come in several shapes."""
 
     def prepare(self, device: torch.device, precision: Precision, compiled: bool) -> None:
         """Moves it to the training step's device and number format, and compiles its layers if the model's are."""
@@ -28,6 +30,12 @@ class Teacher:
         for layer in self.network.encoder.layer if compiled else ():
             layer.compile(dynamic=False)
 
+    def grid_of(self, images: Tensor) -> tuple[int, int]:
+        """The model's token grid for these images. Under --buckets it follows their shape."""
+        if self.token_side is None:
+            return self.grid
+        return images.shape[2] // self.token_side, images.shape[3] // self.token_side
+
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
         """Maps (batch, channels, height, width) uint8 images to (batch, tokens, teacher width) features. The images are
@@ -35,10 +43,11 @@ class Teacher:
         device = images.device
         if self.network.device != device:
             self.network.to(device)
-        sides, features = [side * self.network.config.patch_size for side in self.grid], []
+        grid = self.grid_of(images)
+        sides, features = [side * self.network.config.patch_size for side in grid], []
         for chunk in images.split(_CHUNK):
             resized = F.interpolate(imagenet_normalised(chunk.expand(-1, 3, -1, -1) / 255), sides, mode="bicubic")
             with computing_in(resolve_precision(self._precision, device), device):
                 tokens = self.network(pixel_values=resized).last_hidden_state
-            features.append(tokens[:, -self.grid[0] * self.grid[1] :].float())  # The class token comes first.
+            features.append(tokens[:, -grid[0] * grid[1] :].float())  # The class token comes first.
         return torch.cat(features)

@@ -54,10 +54,10 @@ class _Check:
     verdict: Verdict
     card_is_exclusive: bool = False
 
-    def find(self, name: str, scope: Any, base: FastPath, candidate: FastPath) -> Finding:
+    def find(self, name: str, scope: Any, base: FastPath, candidate: FastPath, job: Job | None = None) -> Finding:
         """Runs a trial or reads it from the cache, and returns the worst finding of all ranks. One rank does so for all
         that have the same card and shape."""
-        trial = Trial(scope=scope, job=self.job, base=base, candidate=candidate)
+        trial = Trial(scope=scope, job=job or self.job, base=base, candidate=candidate)
         cached = CachedFinding(trial, self.device)
         me = cached.key, uuid.uuid4().hex
         finding = None
@@ -127,6 +127,17 @@ class _Check:
         candidate = path.replace(tiles=path.tiles | {linear.KERNEL_NAME: linear.ONEDNN})
         self.keep_best(part, "blocks", {f"{part} ({linear.ONEDNN})": candidate})
 
+    def try_other_buckets(self, fallback: FastPath) -> None:
+        """Checks the chosen path on each further shape, and gives it up for all if it is wrong on one."""
+        model, verdict = self.job.model, self.verdict
+        for sides in model.buckets:
+            if sides != model.input_size and verdict.path != fallback:
+                name = f"the bucket of {sides[0]} x {sides[1]}"
+                job = self.job.model_copy(update={"model": model.at_input_size(sides)})
+                if problem := self.find(name, "blocks", fallback, verdict.path, job).problem:
+                    verdict.left_out[f"the path {verdict.path.describe()}"] = f"on {name}, {problem}"
+                    verdict.path = fallback
+
     def run(self, config: FastPathConfig, all_reduce_ms: float) -> None:
         verdict = self.verdict
         whole = verdict.path  # The fallback: the last path that the flags asked for, or that passed a whole step.
@@ -135,6 +146,8 @@ class _Check:
         # Try the graph before the kernels, since it removes the launch overhead that would count against them.
         if config.cuda_graph == "auto" and self.device.type != "cuda":
             verdict.left_out["the CUDA graph"] = "it needs a GPU"
+        elif config.cuda_graph == "auto" and len(self.job.model.buckets) > 1:
+            verdict.left_out["the CUDA graph"] = "each bucket's would hold its own memory. --cuda-graph takes them"
         elif config.cuda_graph == "auto":
             graphed = {"the CUDA graph": verdict.path.replace(cuda_graph=True)}
             if self.keep_best("the CUDA graph", "step", graphed, all_reduce_ms):
@@ -146,6 +159,7 @@ class _Check:
             if problem:
                 verdict.left_out[f"the whole step as {verdict.path.describe()}"] = problem
                 verdict.path = whole
+        self.try_other_buckets(config.asked_path(self.device))
 
 
 def self_check(

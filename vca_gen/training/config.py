@@ -36,7 +36,7 @@ class RunConfig(
     """The training settings that a checkpoint stores: everything but those of `StartConfig`."""
 
     model: ModelName = "DiT-XL/2"
-    """{DiT,SiT}-{Nano,S,B,L,XL}/{1,2,4,8,16}. DiT is diffusion and SiT is flow."""
+    """{DiT,SiT}-{Nano,S,B,L,XL,H}/{1,2,4,8,16,32}. DiT is diffusion and SiT is flow."""
     attention: MixerPattern = "vca"
     """A mixer's name, or several with commas between, which repeat from block to block."""
     attention_options: dict[str, Any] = {}
@@ -118,7 +118,7 @@ class RunConfig(
             ),
             "without --val-path or --val-share": (
                 not (self.val_path or self.val_share),
-                ["val_every", "val_samples", "val_labels", "val_split"],
+                ["val_every", "val_samples", "val_labels", "val_split", "val_condition_images"],
             ),
             "without --score-ref": (not self.score_ref, ["score_every", "score_samples"]),
             "without --init-from": (not self.init_from, ["family", "num_heads", "latent_stats", "resize"]),

@@ -14,6 +14,7 @@ from vca_gen.data.caches.latent_cache import is_cache
 from vca_gen.diffusion.objective import has_flow
 from vca_gen.models.config import BlockOptions
 from vca_gen.runtime.config_files import merge_options
+from vca_gen.runtime.image_size import size_of
 from vca_gen.runtime.settings import differences
 from vca_gen.training.config import RunConfig
 from vca_gen.weights.card import LoadedWeights, ModelCard
@@ -23,6 +24,7 @@ from vca_gen.weights.resizing import shift_factor, stretched_from
 log = logging.getLogger(__name__)
 
 
+_RECORDED_BY_A_CACHE = ("vae", "image_size", "buckets", "channels")
 Config = TypeVar("Config", bound=RunConfig)
 
 
@@ -31,7 +33,7 @@ def load_start(config: RunConfig) -> LoadedWeights | None:
         return None
     start = load_weights(config.init_from, config.load_config())
     if "image_size" in start.guessed and "vae" in config.model_fields_set and not is_cache(config.data_path):
-        size = start.card.model.input_size[0] * latent_shape(config.vae)[1]
+        size = size_of(*(side * latent_shape(config.vae)[1] for side in start.card.model.input_size))
         start = dataclasses.replace(start, card=start.card.replace(image_size=size))
     return start
 
@@ -42,6 +44,8 @@ def inherit(config: Config, source: ModelCard) -> Config:
     inherited: dict[str, Any] = {"model": model.name, "attention": model.attention, "vae": source.vae}
     inherited["backbone"] = model.backbone
     inherited |= {"image_size": source.image_size} | ({"channels": model.in_channels} if source.vae == PIXELS else {})
+    if source.bucket_budget and (config.buckets or "buckets" not in config.model_fields_set):
+        inherited |= {"buckets": True, "image_size": source.bucket_budget}
     if "attention" not in config.model_fields_set or config.attention == model.attention:
         config = config.replace(attention_options=merge_options(model.attention_options, config.attention_options))
     if ("model" not in config.model_fields_set or has_flow(config.model)) and has_flow(model.family):
@@ -50,7 +54,7 @@ def inherit(config: Config, source: ModelCard) -> Config:
         options = source.objective_options | config.objective_options
         config = config.replace(objective=source.objective, objective_options=options)
     if is_cache(config.data_path):  # A latent cache records these itself.
-        inherited = {name: value for name, value in inherited.items() if name not in ("vae", "image_size", "channels")}
+        inherited = {name: value for name, value in inherited.items() if name not in _RECORDED_BY_A_CACHE}
     return config.replace(**{name: value for name, value in inherited.items() if name not in config.model_fields_set})
 
 
@@ -77,11 +81,18 @@ def warn_of_other_meaning(start: LoadedWeights, card: ModelCard) -> None:
     they were trained to."""
 
     def meaning(each: ModelCard) -> dict[str, Any]:
-        flow = each.flow.model_dump(include={"path_type", "prediction"}) if has_flow(each.model.family) else {}
+        flow = (
+            each.flow.model_dump(include={"path_type", "prediction", "noise_scale"})
+            if has_flow(each.model.family)
+            else {}
+        )
         return each.model.model_dump(include={"family", *BlockOptions.model_fields}) | flow
 
     before, now = meaning(start.card), meaning(card)
     changes = differences(before, {name: now[name] for name in before if name in now})
+    changes += [
+        f"the condition '{name}' is gone" for name in start.card.model.conditions.keys() - card.model.conditions
+    ]
     learned = start.card.sampling.get("cfg_scale", 1) if start.card.model.flow_map else 1
     if learned not in (1, card.objective_options.get("cfg_scale", 1)):
         changes.append(f"the guidance of {learned:g} that it learned is no longer trained")

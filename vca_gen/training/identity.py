@@ -5,6 +5,7 @@ from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
+from vca_gen.conditions.base import meanings
 from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.data.order import batch_indices
 from vca_gen.diffusion.flow import FlowConfig
@@ -50,6 +51,8 @@ def _described(card: ModelCard) -> dict[str, Any]:
         "backbone": model.backbone,
         "backbone_options": model.backbone_options,
         "early_head": model.early_head,
+        "conditions": meanings(model.conditions),
+        "buckets": [list(sides) for sides in model.buckets],
     }
     objective = {"objective": card.objective_name, "objective_options": card.objective_options}
     return described | {"model_options": model.options()} | objective
@@ -59,8 +62,8 @@ def identity(config: RunConfig, card: ModelCard, examples: Dataset) -> dict[str,
     """The settings and digests that define the run, and so must be unchanged when it resumes."""
     fixed = config.model_dump(mode="json", include=set(_FIXED_SETTINGS))
     return (
-        _described(card)
-        | examples.identity
+        examples.identity
+        | _described(card)
         | fixed
         | {PLUGINS: config.plugin_digests(), CLASSES: len(card.class_names)}
     )

@@ -12,16 +12,18 @@ from pydantic import Field, NonNegativeInt, PositiveInt
 
 from vca_gen.autoencoders.base import Autoencoder
 from vca_gen.autoencoders.registry import load_autoencoder
+from vca_gen.data.conditions import encoded
 from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.data.images import to_pil
 from vca_gen.data.labels.classes import caption, match_classes
 from vca_gen.data.sources.base import ReadConfig
-from vca_gen.diffusion.base import Batch
+from vca_gen.diffusion.base import CONDITION, Batch
 from vca_gen.diffusion.objective import objective_for
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.evaluation.reference import load_reference
 from vca_gen.evaluation.sampling_job import sample_labels
 from vca_gen.evaluation.summary import summarise
+from vca_gen.generation.conditions import ExampleConditions
 from vca_gen.generation.generator import Denoiser, ImageGenerator
 from vca_gen.generation.grid import draw_grid
 from vca_gen.metrics.features import Extractor, FeatureConfig, load_extractor, metric_name
@@ -55,6 +57,8 @@ class MonitorConfig(ReadConfig, FeatureConfig):
     """As --labels, for --val-path."""
     val_split: str | None = None
     """As --split, for --val-path."""
+    val_condition_images: UserPath | None = None
+    """As --condition-images, for --val-path."""
     val_share: float | None = Field(None, gt=0, lt=1)
     """Hold out this share of the training data, in place of --val-path. It is the same share under every seed."""
     val_every: PositiveInt = 1000
@@ -99,7 +103,7 @@ class Monitors:
         processes: Processes,
     ) -> None:
         self.config, self.card, self.held_out, self.processes = config, card, held_out, processes
-        self._loaded = examples.autoencoder
+        self._loaded, self._examples = examples.autoencoder, examples
         self.inputs: dict[str, Any] = {}
         """Digests and settings of the held-out data and the reference, so that a resumed run notices a change."""
         if held_out is not None:
@@ -162,19 +166,28 @@ class Monitors:
 
         return self.processes.on_each(told)
 
-    def _generator(self, trainer: TrainStep, scale: float, chunk: int) -> ImageGenerator:
+    def _generator(self, trainer: TrainStep, scale: float, chunk: int, count: int) -> ImageGenerator:
         denoiser = Denoiser(trainer.ema.current(), trainer.speed.precision)
         own = {name: value for name, value in self.card.sampling.items() if name in SamplerConfig.model_fields}
         steps = min(self.config.preview_steps, own.get("num_sampling_steps", self.config.preview_steps))
         sampling = SamplerConfig.parse(own | {"num_sampling_steps": steps})
-        return ImageGenerator(denoiser, self.card, self.autoencoder, sampling, scale, 0, chunk)
+        generator = ImageGenerator(denoiser, self.card, self.autoencoder, sampling, scale, 0, chunk)
+        generator.conditions = self._borrowed(count).rows if self.card.model.conditions else None
+        return generator
+
+    def _borrowed(self, count: int) -> ExampleConditions:
+        return ExampleConditions(max(self._examples.buckets, key=len), count, 0)
+
+    def _labels(self, usual: list[int]) -> list[int]:
+        """The labels of numbered images. A model with conditions takes those of the examples that lend them."""
+        return self._borrowed(len(usual)).labels() if self.card.model.conditions else usual
 
     def preview(self, trainer: TrainStep, step: int, last: bool, chunk: int, folder: Path) -> Image | None:
         if not (path := self.preview_at(step, last, folder)):
             return None
         names = self.card.class_names
-        labels = [index * len(names) // _PREVIEWS for index in range(_PREVIEWS)]
         with side_job(f"preview at step {step}"):
+            labels = self._labels([index * len(names) // _PREVIEWS for index in range(_PREVIEWS)])
             # Guidance doubles a batch, and the doubled one must fit where training's does.
             asked = self.config.cfg_scale
             scale = (
@@ -183,7 +196,7 @@ class Monitors:
                 else self.card.sampling.get("cfg_scale", asked)
             )
             scale = scale if self.card.trained_unconditional else 1
-            batches = self._generator(trainer, scale, max(1, chunk // 2)).batches(labels)
+            batches = self._generator(trainer, scale, max(1, chunk // 2), _PREVIEWS).batches(labels)
             images = [to_pil(image) for batch in batches for image in batch]
             grid = draw_grid(images, [caption(names[label]) for label in labels])
             save_picture(grid, path, "preview")
@@ -199,18 +212,25 @@ class Monitors:
         chosen = torch.randperm(len(examples), generator=generator_for("held out"))[: self.config.val_samples]
         # Evenly spread times give a steadier figure than random ones.
         times = objective.times((torch.arange(len(chosen)) + 0.5) / len(chosen))
-        groups = list(enumerate(zip(chosen.split(_VALIDATION_BATCH), times.split(_VALIDATION_BATCH), strict=True)))
+        groups, first = [], 0
+        for bucket in examples.buckets:
+            inside = (chosen >= first) & (chosen < first + len(bucket))
+            pieces = (each[inside].split(_VALIDATION_BATCH) for each in (chosen - first, times))
+            groups += [(bucket, indices.tolist(), t) for indices, t in zip(*pieces, strict=True) if len(indices)]
+            first += len(bucket)
 
         def my_sum() -> float:
-            total = 0.0
-            for number, (indices, t) in groups[processes.rank :: processes.count]:
-                rows, labels = examples.read_batch(indices.tolist(), [False] * len(indices))
-                draws = torch.randn(2, len(indices), *examples.shape, generator=generator_for("held out", number))
-                loaded = (rows, *draws, t, self._held_out_labels[labels])
-                for rows, posterior, noise, times_here, classes in zip(
-                    *(x.to(processes.device).split(chunk) for x in loaded), strict=True
-                ):
-                    batch = Batch(examples.latents(rows, posterior), noise, times_here, classes)
+            total, device = 0.0, processes.device
+            for number, (bucket, indices, t) in list(enumerate(groups))[processes.rank :: processes.count]:
+                rows, labels = bucket.read_batch(indices, [False] * len(indices))
+                conditions = bucket.read_conditions(indices, [False] * len(indices))
+                draws = torch.randn(2, len(indices), *bucket.shape, generator=generator_for("held out", number))
+                loaded = (rows, *draws, t, self._held_out_labels[labels], *conditions.values())
+                for piece in zip(*(each.to(device).split(chunk) for each in loaded), strict=True):
+                    rows, posterior, noise, t, labels, *values = piece
+                    pairs = zip(conditions, values, strict=True)
+                    extras = {CONDITION + name: encoded(each, bucket.autoencoder) for name, each in pairs}
+                    batch = Batch(bucket.latents(rows, posterior), objective.noise_scale * noise, t, labels, extras)
                     total += example_losses(model, objective, batch, trainer.speed).double().sum().item()
             return total
 
@@ -218,10 +238,10 @@ class Monitors:
 
     def _score(self, trainer: TrainStep, chunk: int) -> float:
         processes, count = self.processes, self.config.score_samples
-        labels = sample_labels("random", count, len(self.card.class_names), 0)
+        usual = sample_labels("random", count, len(self.card.class_names), 0).tolist()
 
         def my_features() -> list[torch.Tensor]:
-            generator = self._generator(trainer, 1.0, chunk)
+            generator, labels = self._generator(trainer, 1.0, chunk, count), torch.tensor(self._labels(usual))
             spans = torch.arange(count).split(chunk)[processes.rank :: processes.count]
             return [
                 self.extractor(generator.images(span.tolist(), labels[span].tolist()))["main"].cpu() for span in spans

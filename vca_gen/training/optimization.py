@@ -49,6 +49,8 @@ class OptimizationConfig(Settings):
     """Keep snapshots from which an average of any width can be made after the run, by --ema-width."""
     label_dropout: Fraction = 0.1
     """The share of examples trained with no class, which guidance needs."""
+    condition_dropout: float = Field(default=0.1, ge=0, lt=1)
+    """The share of examples trained without their conditions, which --condition-scale needs."""
     flip: bool = True
     """Mirror half of the images."""
 

@@ -10,9 +10,12 @@ import yaml
 
 from vca_gen.attention.registry import options_by_mixer
 from vca_gen.autoencoders.names import vae_source
+from vca_gen.conditions.base import ConditionInput
+from vca_gen.data.buckets import Buckets
 from vca_gen.data.caches.latent_cache import is_cache
 from vca_gen.data.dataset import Dataset, as_first_recorded
 from vca_gen.data.labels.decision import TOP_FOLDERS, is_label_file
+from vca_gen.data.order import bucket_turn
 from vca_gen.diffusion.base import Objective
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.flow_map import require_repeatable
@@ -20,13 +23,14 @@ from vca_gen.diffusion.objective import PLAIN_NAMES, model_fields_of, objective_
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.models.backbone import empty_model
 from vca_gen.models.config import ModelConfig, model_changes, shape_of
-from vca_gen.models.cost import parameter_count
+from vca_gen.models.cost import parameter_count, require_every_bucket
 from vca_gen.recipes.alignment import Alignment
 from vca_gen.recipes.base import base_of
 from vca_gen.recipes.config import LEAST_ALIGNED_WIDTH, ObjectivePlan, RecipeConfig
 from vca_gen.runtime.config_files import not_overruled
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import check_output, user_path
+from vca_gen.runtime.image_size import sides_of
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.registry import plugin_names, require_plugins
 from vca_gen.runtime.settings import as_items
@@ -72,7 +76,7 @@ def continue_settings(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str,
 
 def plan_shape(config: TrainConfig, parent: ModelCard | None) -> dict[str, Any]:
     """The `ModelConfig` fields that do not depend on the data. `parent` is the model being resumed or fine-tuned."""
-    from_data = {"input_size", "in_channels", "num_classes", "null_class"}
+    from_data = {"input_size", "in_channels", "num_classes", "null_class", "buckets"}
     shape = parent.model.model_dump(exclude=from_data) if parent else {}
     shape |= {} if parent and config.model == parent.model.name else shape_of(config.model)
     shape |= model_changes(config.model_options)
@@ -92,11 +96,20 @@ def _recipe_in_effect(config: RunConfig, model: ModelConfig) -> dict[str, Any]:
     return {name: value for name, value in recipe.items() if not name.startswith("align_")}
 
 
+def _model_for(shape: dict[str, Any], examples: Dataset) -> ModelConfig:
+    """The model for this data. A condition that it already has keeps the statistics that it was trained under."""
+    known = {name: ConditionInput.parse(form) for name, form in shape.get("conditions", {}).items()}
+    conditions = {
+        name: known[name] if name in known and known[name].meaning() == form.meaning() else form
+        for name, form in examples.conditions.items()
+    }
+    from_data: dict[str, Any] = {"input_size": examples.shape[1:], "in_channels": examples.shape[0]}
+    from_data["buckets"] = [each.shape[1:] for each in examples.buckets] if isinstance(examples, Buckets) else []
+    return ModelConfig.parse(shape | from_data | {"num_classes": len(examples.class_names), "conditions": conditions})
+
+
 def plan_card(config: TrainConfig, shape: dict[str, Any], examples: Dataset) -> ModelCard:
-    model = ModelConfig.parse(
-        shape
-        | {"input_size": examples.shape[1:], "in_channels": examples.shape[0], "num_classes": len(examples.class_names)}
-    )
+    model = _model_for(shape, examples)
     described = {
         name: getattr(examples, name) for name in ("vae", "image_size", "class_names", "named_classes", "scaling")
     }
@@ -106,7 +119,9 @@ def plan_card(config: TrainConfig, shape: dict[str, Any], examples: Dataset) -> 
     described |= {"objective": objective, "objective_options": objective_options(objective, config.objective_options)}
     described["recipe"] = _recipe_in_effect(config, model)
     parts = [*model.parts(), f"objective {objective}", f"optimizer {config.optimizer}", f"autoencoder {examples.vae}"]
-    described["plugins"] = plugin_names(parts)
+    described["plugins"] = plugin_names([*parts, *(f"condition {name}" for name in model.conditions)])
+    described["bucket_budget"] = examples.budget if isinstance(examples, Buckets) else None
+    described["trained_without_conditions"] = config.condition_dropout > 0
     return ModelCard(model=model, flow=flow, trained_unconditional=config.label_dropout > 0, **described)
 
 
@@ -132,7 +147,8 @@ class Plan:
         # A step count derived from this run's length is left empty, so that a run of another length derives its own.
         # One derived from an earlier length is written out, or the file would not reproduce this run.
         derived = _derived_steps(self.config, self.end)
-        settings |= dict.fromkeys(derived) | self.record["settings"] | {"vae": card.vae, "image_size": card.image_size}
+        settings |= dict.fromkeys(derived) | self.record["settings"] | {"vae": card.vae}
+        settings |= {"image_size": card.bucket_budget or card.image_size, "buckets": bool(card.bucket_budget)}
         settings |= {
             name: getattr(self.config, name) for name, step in derived.items() if getattr(self.config, name) != step
         }
@@ -146,6 +162,9 @@ class Plan:
             f"{model.description}, {parameter_count(empty_model(model)):,} parameters, "
             f"on {len(self.examples):,} examples in {len(self.card.class_names):,} class(es)."
         )
+        if model.conditions:
+            given = [each for name, form in model.conditions.items() for each in form.names or [name]]
+            line += f" It is also conditioned on: {', '.join(given)}."
         if teacher := self.config.teacher_of(model):
             return f"{line} It is aligned to {teacher}."
         if self.config.align_teacher:
@@ -219,18 +238,19 @@ def _parsed(settings: Mapping[str, Any], saved: Checkpoint | None, processes: Pr
 
 
 def _open_data(
-    config: TrainConfig, saved: Checkpoint | None, start: LoadedWeights | None
+    config: TrainConfig, saved: Checkpoint | None, start: LoadedWeights | None, patch_size: int
 ) -> tuple[TrainConfig, Dataset, Dataset | None]:
     """Returns the settings, the training set and the held-out set. Resuming a run of an earlier release may add
     `labels` or `val_labels` to the settings, so that the data has the classes that the run recorded."""
+    patch_size *= 2 if config.route else 1  # A route takes one token of each 2 x 2 cell.
     if saved is None:
-        return config, *open_data(config, inherited_scaling(config, start))
+        return config, *open_data(config, inherited_scaling(config, start), patch_size)
 
     def attempt(by_top_folders: bool) -> tuple[TrainConfig, Dataset, Dataset | None]:
         sets = {"labels": config.data_path, "val_labels": config.val_path} if by_top_folders else {}
         unsaid = [name for name, path in sets.items() if path and not is_cache(path) and not getattr(config, name)]
         tried = config.replace(**dict.fromkeys(unsaid, TOP_FOLDERS))
-        return tried, *open_data(tried, saved.card.scaling)
+        return tried, *open_data(tried, saved.card.scaling, patch_size)
 
     if "path" in saved.training:  # Only releases that look through a data set's wrapper folders save this key.
         return attempt(False)
@@ -259,6 +279,20 @@ def _checked_sampling(sampling: Mapping[str, Any], card: ModelCard) -> SamplerCo
         raise UserError(f"The sampling() of the objective {card.objective_name} is wrong: {error}") from None
 
 
+def _objective_for(config: TrainConfig, card: ModelCard, examples: Dataset) -> Objective:
+    model, counts = card.model, [len(each) for each in examples.buckets]
+
+    def grid_at(step: int) -> tuple[int, int]:
+        return model.grid_of(model.buckets[bucket_turn(counts, config.global_seed, step)[0]])
+
+    objective = objective_plan(config, card).build(model, config.global_seed, grid_at if model.buckets else None)
+    if model.buckets and isinstance(objective, Alignment):
+        objective.teacher.token_side = sides_of(card.image_size)[0] // model.grid[0]
+    if not model.conditions:
+        config.warn_of_idle(["condition_dropout"], "without conditions")
+    return objective
+
+
 def plan_run(settings: Mapping[str, Any], saved: Checkpoint | None, processes: Processes) -> Plan:
     require_plugins(saved.card.plugins if saved else {}, "objective", "optimizer", "autoencoder")
     config = _parsed(settings, saved, processes)
@@ -266,7 +300,7 @@ def plan_run(settings: Mapping[str, Any], saved: Checkpoint | None, processes: P
     shifts_time = "time_shift" not in config.model_fields_set
     config = inherit(config, start.card) if start else config
     shape = plan_shape(config, saved.card if saved else start.card if start else None)
-    config, examples, held_out = _open_data(config, saved, start)
+    config, examples, held_out = _open_data(config, saved, start, shape["patch_size"])
     if start:
         config, shape = at_new_size(config, shape, start.card, examples.shape[1:], shifts_time)
     end, given = config.total_steps(len(examples)), given_settings(config)
@@ -283,7 +317,8 @@ def plan_run(settings: Mapping[str, Any], saved: Checkpoint | None, processes: P
     model = empty_model(card.model)  # A mixer that cannot take an option says so here.
     if card.model.flow_map:
         require_repeatable(model)
-    objective = objective_plan(config, card).build(card.model, config.global_seed)
+    require_every_bucket(card.model)
+    objective = _objective_for(config, card, examples)
     own = [name for name, _ in objective.named_parameters() if "projector." not in name]
     sampling = base_of(objective).sampling()
     if card.model.flow_map:

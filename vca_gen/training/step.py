@@ -26,9 +26,13 @@ from vca_gen.training.speed import SpeedConfig
 _MOST_LOSSES = 16
 
 
+def _conditioned(model: nn.Module, batch: Batch) -> Callable[..., Tensor]:
+    return functools.partial(model, conditions=conditions) if (conditions := batch.conditions) else model
+
+
 def example_losses(model: nn.Module, objective: Objective, batch: Batch, speed: SpeedConfig) -> Tensor:
     with computing_in(speed.precision, batch.data.device):
-        return objective(model, batch)["loss"]
+        return objective(_conditioned(model, batch), batch)["loss"]
 
 
 class _Forward(nn.Module):
@@ -39,7 +43,7 @@ class _Forward(nn.Module):
         self.model, self.objective = model, objective
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
-        losses, rows = self.objective(self.model, batch), (len(batch.data),)
+        losses, rows = self.objective(_conditioned(self.model, batch), batch), (len(batch.data),)
         whole = isinstance(losses, dict) and "loss" in losses and len(losses) <= _MOST_LOSSES
         if not whole or any(getattr(each, "shape", None) != rows for each in losses.values()):
             raise UserError(
@@ -96,6 +100,7 @@ class TrainStep:
         forward = _Forward(model, objective)
         self._forward = distribute(forward) if distribute and not speed.cuda_graph else forward
         self._extras: list[str] | None = None
+        self._runners: dict[tuple[int, ...], Callable[..., None]] = {}
         self._buffers = forward.buffers if shares and keeps_state(forward) else tuple
         self._splits_graph = bool(speed.cuda_graph and shares)
         if self._splits_graph:
@@ -116,9 +121,11 @@ class TrainStep:
         self.averages.prepare(step)
         if self._extras != list(batch.extras):
             # Different extras, as when routing or alignment ends, mean different work, which needs a new CUDA graph.
-            self._extras, self._run = list(batch.extras), self._new_runner()
+            self._extras, self._runners = list(batch.extras), {}
+        if (shape := tuple(batch.data.shape[1:])) not in self._runners:  # And so does each bucket's shape.
+            self._runners[shape] = self._new_runner()
         with self._seeded(step):
-            self._run(*batch, *batch.extras.values())
+            self._runners[shape](*batch, *batch.extras.values())
         self._ranks.copy_from_first(self._buffers())
 
     @contextmanager

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from vca_gen.attention.rotary import grid_positions
@@ -59,7 +60,8 @@ class _Subject:
     def __init__(self, job: Job, device: torch.device, routed: bool = False) -> None:
         self.job, self.device = job, device
         torch.manual_seed(0)
-        model = job.model.replace(depth=min(job.model.depth, len(job.model.attention.split(","))))
+        depth = min(job.model.depth, len(job.model.attention.split(",")))
+        model = job.model.replace(depth=depth, early_head=None, class_tokens_after=0)
         is_ours = model.backbone == TRANSFORMER
         blocks: Any = Backbone(model).blocks if is_ours else nn.ModuleList([_WholeNetwork(build_network(job.model))])
         # Dropout would make the passes differ, so a plugin's backbone is tried in eval mode.
@@ -72,7 +74,13 @@ class _Subject:
             route = random_route(model.grid, job.batch, None).to(device)
             self.grid = model.grid[0] // 2, model.grid[1] // 2
             self.positions = grid_positions(model.grid, device)[0][route] if model.rope else None
-        shape = (math.prod(self.grid), model.width) if is_ours else (model.in_channels, *model.input_size)
+        elif model.class_tokens and model.rope:
+            self.positions = F.pad(grid_positions(model.grid, device), (0, 0, model.class_tokens, 0))
+        shape = (
+            (model.class_tokens + math.prod(self.grid), model.width)
+            if is_ours
+            else (model.in_channels, *model.input_size)
+        )
         self.stream, self.upstream = torch.randn(2, job.batch, *shape, device=device)
         self.condition = torch.randn(job.batch, model.width, device=device)
 

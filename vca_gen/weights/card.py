@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
+from pydantic import ValidationInfo, field_validator
 from torch import Tensor
 
 from vca_gen.autoencoders.base import Autoencoder, Scaling
@@ -15,7 +16,7 @@ from vca_gen.diffusion.objective import PLAIN_NAMES
 from vca_gen.models.backbone import Backbone, empty_model
 from vca_gen.models.config import ModelConfig
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.limits import ImageSide
+from vca_gen.runtime.image_size import ImageSize, size_of
 from vca_gen.runtime.precision import usual_torch_state
 from vca_gen.runtime.registry import require_plugins
 from vca_gen.runtime.settings import Settings
@@ -33,7 +34,9 @@ class ModelCard(Settings):
     """The fingerprint of the encoder whose latents the model learned."""
     scaling: Scaling | None = None
     """The latents' per-channel scaling, or None where it is the VAE's scalar factors."""
-    image_size: ImageSide
+    image_size: ImageSize
+    bucket_budget: ImageSize | None = None
+    """Under --buckets: the --image-size that the shapes were chosen for. `image_size` is the commonest of those."""
     class_names: list[str]
     named_classes: bool = True
     """False where the class names are placeholders, so that only their order means anything."""
@@ -41,6 +44,8 @@ class ModelCard(Settings):
     ema_initial_share: float = 0.0
     """How much of the EMA is still the random initial weights."""
     trained_unconditional: bool = True
+    trained_without_conditions: bool = True
+    """Whether its conditions were sometimes dropped, so that sampling may leave them out or guide by them."""
     objective: str | None = None
     """What it was trained under, by default its family's plain objective. Sampling needs only the family."""
     objective_options: dict[str, Any] = {}
@@ -57,6 +62,15 @@ class ModelCard(Settings):
     """LightningDiT's factor on latents that were normalised by channel. `scaling` includes it."""
     plugins: dict[str, str] = {}
     """For each part that came from a plugin, written as `kind name`, that plugin's file or module."""
+
+    @field_validator("image_size")
+    @classmethod
+    def _in_the_model_s_shape(cls, size: ImageSize, info: ValidationInfo) -> ImageSize:
+        """Completes a bare height, which is all that earlier releases recorded of an oblong model."""
+        if isinstance(size, int) and "model" in info.data:
+            height, width = info.data["model"].input_size
+            return size_of(size, size * width // height)
+        return size
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -91,7 +105,7 @@ class LoadedWeights:
         if (autoencoder.source == PIXELS) != (card.vae == PIXELS) or autoencoder.channels != channels:
             trained = "Pass its own with --vae" if "vae" in self.guessed else f"It was trained with --vae {card.vae}"
             raise UserError(f"--vae {autoencoder.source} cannot decode this model's {channels} channel(s). {trained}.")
-        size = card.model.input_size[0] * autoencoder.stride
+        size = size_of(*(side * autoencoder.stride for side in card.model.input_size))
         only_assumed = not chosen and (autoencoder.source == PIXELS or is_stable_diffusion(autoencoder.source))
         contradicts = "vae" in self.guessed and "image_size" not in self.guessed
         if size != card.image_size and (only_assumed or contradicts):

@@ -17,7 +17,8 @@ from vca_gen.models.backbone import Backbone
 from vca_gen.models.config import Family, ModelName, shape_of
 from vca_gen.runtime.errors import UserError, first_line
 from vca_gen.runtime.files import user_path
-from vca_gen.runtime.limits import ClassCount, ImageSide
+from vca_gen.runtime.image_size import ImageSize
+from vca_gen.runtime.limits import ClassCount
 from vca_gen.runtime.plugins import PluginConfig
 from vca_gen.runtime.precision import usual_torch_state
 from vca_gen.runtime.settings import UserPath, as_items, flag
@@ -62,7 +63,7 @@ class LoadConfig(PluginConfig, FlowConfig):
     """Keys of such a config to pass over, although vca-gen cannot follow them."""
     model: ModelName | None = None
     """As in the original scripts: checked against the file."""
-    image_size: ImageSide | None = None
+    image_size: ImageSize | None = None
     """Checked against the file."""
     num_classes: ClassCount | None = None
     """Checked against the file."""
@@ -133,6 +134,7 @@ def load_weights(source: str | os.PathLike[str], config: LoadConfig) -> LoadedWe
         "num_classes": model.num_classes,
     }
     facts |= {"image_size": card.image_size, "path_type": card.flow.path_type, "prediction": card.flow.prediction}
+    facts["noise_scale"] = card.flow.noise_scale
     if "attention" in config.model_fields_set and config.attention not in (None, model.attention):
         log.warning("%s has %s attention, so --attention has no effect.", loaded.path, model.attention)
     if loaded.path.suffix == ".safetensors" and (

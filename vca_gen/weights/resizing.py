@@ -10,6 +10,7 @@ from vca_gen.diffusion.objective import has_flow
 from vca_gen.models.config import ModelConfig
 from vca_gen.models.embeddings import position_table
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.image_size import ImageSize, sides_of, size_of
 from vca_gen.weights.card import LoadedWeights
 
 log = logging.getLogger(__name__)
@@ -17,8 +18,7 @@ log = logging.getLogger(__name__)
 
 def stretched_from(source: ModelConfig, grid: tuple[int, int]) -> tuple[int, int] | None:
     """`ModelConfig.stretched_from` for a model on `grid` that starts from `source`, which may be stretched itself."""
-    first = source.stretched_from or source.grid
-    return None if first == grid else first
+    return source.stretch_at(grid)
 
 
 def shift_factor(source: ModelConfig, input_size: tuple[int, ...]) -> float:
@@ -26,23 +26,22 @@ def shift_factor(source: ModelConfig, input_size: tuple[int, ...]) -> float:
     return math.sqrt(math.prod(input_size) / math.prod(source.input_size))
 
 
-def at_image_size(loaded: LoadedWeights, size: int) -> LoadedWeights:
-    """The same weights as a model that draws `size` pixels, with no further training."""
+def at_image_size(loaded: LoadedWeights, size: ImageSize) -> LoadedWeights:
+    """The same weights as a model that draws that size, with no further training."""
     card, source = loaded.card, loaded.card.model
-    if any(side * size % (card.image_size * source.patch_size) for side in source.input_size):
-        raise UserError(
-            f"--image-size {size} must be a multiple of {card.image_size // source.grid[0]} for this model."
-        )
-    height, width = (side * size // card.image_size for side in source.input_size)
-    grid = height // source.patch_size, width // source.patch_size
-    model = source.replace(input_size=(height, width), stretched_from=stretched_from(source, grid))
+    token_side = sides_of(card.image_size)[0] // source.grid[0]
+    if not token_side or any(side % token_side for side in sides_of(size)):
+        raise UserError(f"--image-size {size} must be a multiple of {token_side} for this model.")
+    model = source.at_input_size([side // token_side * source.patch_size for side in sides_of(size)])
+    grid, is_trained = model.grid, model.input_size in source.buckets
     tensors = dict(loaded.tensors)
     if "pos_embed" in tensors:
         table, usual = tensors["pos_embed"].float(), position_table(source.grid, source.width, source.stretched_from)
         if table.shape != usual.shape or not torch.allclose(table, usual, atol=0.01):
             raise UserError(f"{loaded.path} has a position table of its own, so it draws only {card.image_size} px.")
         tensors["pos_embed"] = position_table(grid, model.width, model.stretched_from)
-    shift = card.flow.time_shift * (shift_factor(source, model.input_size) if has_flow(model.family) else 1)
+    shifts = has_flow(model.family) and not is_trained
+    shift = card.flow.time_shift * (shift_factor(source, model.input_size) if shifts else 1)
     resized = replace(
         loaded,
         tensors=tensors,
@@ -55,8 +54,11 @@ def at_image_size(loaded: LoadedWeights, size: int) -> LoadedWeights:
             f"{model.description} has weights for each position, so it draws only {card.image_size} px. "
             f"Fine-tune it with --init-from and --image-size {size}."
         ) from None
-    log.warning(
-        "This model was trained at %d px, and has never seen %d px. For good pictures, fine-tune it with --init-from.",
-        card.image_size, size,
-    )  # fmt: skip
+    if not is_trained:
+        stride = token_side // source.patch_size
+        seen = [size_of(height * stride, width * stride) for height, width in source.buckets] or [card.image_size]
+        log.warning(
+            "This model was trained at %s px, and has never seen %s px. For good pictures, fine-tune it with "
+            "--init-from.", ", ".join(map(str, seen)), size,
+        )  # fmt: skip
     return resized

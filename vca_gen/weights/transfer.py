@@ -30,6 +30,7 @@ def transfer(source: LoadedWeights, model: Backbone, class_names: list[str], nam
         )
     source.check_fit()
     target: dict[str, Tensor] = model.state_dict()
+    same_conditions = {f"of_{name}" for name, form in new.conditions.items() if old.conditions.get(name) == form}
     fates: dict[str, list[str]] = {"kept": [], "reset": []}
     for name, tensor in target.items():
         found = source.tensors.get(name, source.tensors.get(name.replace(".inner", "")))
@@ -40,6 +41,8 @@ def transfer(source: LoadedWeights, model: Backbone, class_names: list[str], nam
             fates["reset"] += [f"the other {len(tensor) - len(rows)} rows of {name}"] * (len(rows) < len(tensor))
         elif name == "pos_embed" and old.grid != new.grid:
             fates["kept" if new.stretched_from or old.stretched_from == new.grid else "reset"].append(name)
+        elif name.startswith("condition_embedders.") and name.split(".")[1] not in same_conditions:
+            fates["reset"].append(name)
         elif found is not None and found.shape == tensor.shape:
             tensor.copy_(found)
             fates["kept"].append(name)

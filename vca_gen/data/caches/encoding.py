@@ -16,14 +16,28 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from vca_gen.data.caches.latent_cache import MANIFEST, PLAN, Manifest, has_crops
-from vca_gen.data.caches.shards import Crops, Shard, crops_path, shard_path, write_crops, write_shard
-from vca_gen.data.dataset import CONTENT, ImageConfig, ImageDataset, as_first_recorded
+from vca_gen.data.buckets import sorted_into_buckets
+from vca_gen.data.caches.bucket_cache import bucket_folder, write_bucket_list
+from vca_gen.data.caches.latent_cache import CONDITIONED_VERSION, FORMAT_VERSION, MANIFEST, PLAN, Manifest, has_crops
+from vca_gen.data.caches.shards import (
+    ConditionRows,
+    Crops,
+    Shard,
+    condition_path,
+    crops_path,
+    shard_path,
+    write_conditions,
+    write_crops,
+    write_shard,
+)
+from vca_gen.data.conditions import encoded
+from vca_gen.data.dataset import CONTENT, ImageConfig, ImageDataset, as_first_recorded, content_of
 from vca_gen.data.labels.decision import TOP_FOLDERS
-from vca_gen.runtime.content import digest_array
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import check_output, remove_partial_files, sole_writer
+from vca_gen.runtime.image_size import sides_of
 from vca_gen.runtime.limits import MOST_BATCH, BatchSize, Workers
+from vca_gen.runtime.plugins import PluginConfig
 from vca_gen.runtime.precision import usual_torch_state
 from vca_gen.runtime.prefetch import prefetch
 from vca_gen.runtime.processes import current_processes
@@ -37,7 +51,7 @@ _ROWS_ENCODED_AGAIN = 8
 _SAME_LATENT = 0.05
 
 
-class EncodeConfig(ImageConfig):
+class EncodeConfig(PluginConfig, ImageConfig):
     """The settings of vca-gen encode."""
 
     out: UserPath
@@ -65,7 +79,8 @@ def _recorded_plan(folder: Path) -> Manifest | None:
     if recorded := _whole_manifest(folder):
         return recorded
     shards = set(folder.glob("shard-[0-9]*.safetensors"))
-    others = set(folder.glob("[!.]*")) - shards - set(folder.glob("crops-[0-9]*.safetensors") if shards else ())
+    beside = {*folder.glob("crops-[0-9]*.safetensors"), *folder.glob("condition-*-[0-9]*.safetensors")}
+    others = set(folder.glob("[!.]*")) - shards - (beside if shards else set())
     if (others - {folder / PLAN, folder / MANIFEST}) if any(map(_is_our_shard, shards)) else (others or shards):
         raise UserError(f"{folder} holds other files. Choose an empty folder for --out.")
     if shards:
@@ -82,7 +97,7 @@ def _is_our_shard(path: Path) -> bool:
 def _hold_to(recorded: Manifest, plan: Manifest, folder: Path) -> Manifest:
     """Returns `plan` in the folder's format version, or raises if the folder was encoded with other settings."""
     before, now = (each.identity | {"shard_size": each.shard_size} for each in (recorded, plan))
-    if changed := differences(before, now):
+    if changed := differences(before, {"conditions": None} | now):
         raise UserError(f"{folder} was encoded with other settings: {'; '.join(changed)}. Choose another --out.")
     if recorded.format_version == 1:
         log.warning("%s has format version 1, which has no checksums. For those, encode to a new --out.", folder)
@@ -105,6 +120,27 @@ class _Encoder:
         images = torch.from_numpy(np.stack([pixels for _, pixels in loaded])).to(self.device)
         return torch.stack([self.examples.autoencoder.moments(view) for view in (images, images.flip(-1))], 1).cpu()
 
+    def _load_conditions(self, indices: list[int]) -> dict[str, Tensor]:
+        return self.examples.read_conditions(indices, [False] * len(indices))
+
+    def _write_conditions(self, shard: Path, kept: list[int]) -> None:
+        examples, size = self.examples, self.config.batch_size
+        rows = {
+            name: [torch.empty(0, 2, each.size, *(examples.shape[1:] if each.is_picture else ()))]
+            for name, each in examples.conditions.items()
+        }
+        batches = [kept[start : start + size] for start in range(0, len(kept), size)] if rows else []
+        shown = Progress(batches, desc="encoding conditions", unit=" batches", delay=2, leave=False)
+        for loaded in prefetch(self._load_conditions, shown, self.config.num_workers):
+            for name, batch in loaded.items():
+                views = batch, batch.flip(-1) if examples.conditions[name].is_picture else batch
+                rows[name].append(
+                    torch.stack([encoded(view.to(self.device), examples.autoencoder) for view in views], 1).cpu()
+                )
+        for name, values in examples.condition_values.items():
+            digests = examples.digests[kept], values.digests[kept]
+            write_conditions(condition_path(shard, name), torch.cat(rows[name]), *digests)
+
     def _refuse(self, index: int) -> UserError:
         image = self.examples.folder.root / self.examples.folder.files[index]
         return UserError(f"{self.config.out} was encoded from other images: {image} has changed. Choose another --out.")
@@ -122,6 +158,9 @@ class _Encoder:
         try:
             shard = Shard.open(shard_path(self.config.out, number), checked=version > 1)
             shard.check_rows()
+            conditions = [ConditionRows.open_beside(shard, *each) for each in self.examples.conditions.items()]
+            for rows in conditions:
+                rows.check_rows()
         except DamagedFile:
             return False
         if version == 1 and len(shard) != len(span):
@@ -135,6 +174,9 @@ class _Encoder:
             and (changed := np.flatnonzero(shard.columns["source_digests"] != self.examples.digests[sources])).size
         ):
             raise self._refuse(sources[changed[0]])
+        for rows, values in zip(conditions, self.examples.condition_values.values(), strict=True):
+            if not np.array_equal(rows.columns["value_digests"], values.digests[sources]):
+                return False
         if version == 1 or not trusts_settings:
             self._check_by_encoding(shard, sources)
         return not self._load(sorted(set(span) - set(sources)))
@@ -149,7 +191,7 @@ class _Encoder:
 
     @property
     def _crop_shape(self) -> tuple[int, int, int]:
-        return self.examples.autoencoder.image_channels, self.examples.image_size, self.examples.image_size
+        return self.examples.autoencoder.image_channels, *sides_of(self.examples.image_size)
 
     def write(self, shards: dict[int, range], crops_only: Collection[int], show: bool) -> None:
         """Writes these shards and their crops. Those of `crops_only` have their latents already."""
@@ -177,6 +219,7 @@ class _Encoder:
                 if number not in crops_only:
                     columns = examples.folder.labels[kept], np.array(kept), digests
                     write_shard(shard_path(self.config.out, number), moments, *columns)
+                    self._write_conditions(shard_path(self.config.out, number), kept)
 
 
 def _stores_crops(config: EncodeConfig, examples: ImageDataset, first_format: bool) -> bool:
@@ -199,8 +242,13 @@ def _finish(folder: Path, plan: Manifest, count: int) -> Manifest:
         values = 2 * sum(rows) * plan.shape[1] * plan.shape[2]
         mean, mean_square = np.sum([shard.columns["channel_sums"] for shard in shards], axis=0) / values
         digests = np.concatenate([shard.columns["source_digests"] for shard in shards])
+        of_conditions = [
+            ConditionRows.open_beside(shard, *each).columns["value_digests"]
+            for each in plan.conditions.items()
+            for shard in shards
+        ]
         manifest = manifest.replace(
-            identity=plan.identity | {CONTENT: digest_array(digests)},
+            identity=plan.identity | {CONTENT: content_of(digests, of_conditions)},
             shard_crc32=[shard.checksum for shard in shards],
             channel_mean=mean.tolist(),
             channel_std=np.sqrt((mean_square - mean**2).clip(min=0)).tolist(),
@@ -218,6 +266,8 @@ def _plan_for(examples: ImageDataset, config: EncodeConfig) -> Manifest:
     autoencoder = examples.autoencoder
     return Manifest(
         **described,
+        format_version=CONDITIONED_VERSION if examples.conditions else FORMAT_VERSION,
+        conditions=examples.conditions,
         # The shards record the content, so that a broken image can be replaced before its turn.
         identity={name: value for name, value in examples.identity.items() if name != CONTENT},
         source=os.fsencode(config.data_path.resolve()).decode(errors="replace"),
@@ -241,13 +291,28 @@ def _open_images(config: EncodeConfig, earlier: Manifest | None) -> ImageDataset
     return as_first_recorded(attempt, lambda found: (found.identity["data_path"], found.class_names) == recorded)
 
 
+def _encode_buckets(config: EncodeConfig) -> Manifest:
+    processes, out, buckets = current_processes(), config.out, sorted_into_buckets(ImageDataset(config))
+    with ExitStack() as stack:
+        processes.on_main(lambda: stack.enter_context(sole_writer(out)))
+        processes.on_main(lambda: write_bucket_list(out, config.image_size, [each.image_size for each in buckets]))
+        manifests = [_encode(each, config.replace(out=bucket_folder(out, each.image_size)), False) for each in buckets]
+    return max(manifests, key=lambda each: sum(each.shard_rows))
+
+
 @usual_torch_state()
 def encode(config: EncodeConfig) -> Manifest:
+    """Writes or finishes the cache, and returns its manifest. Under --buckets that is the largest bucket's."""
+    config.load_plugins()
+    check_output(config.out, "--out", [config.data_path, config.condition_images], folder=True)
+    if config.buckets:
+        return _encode_buckets(config)
+    earlier = _whole_manifest(config.out)
+    return _encode(_open_images(config, earlier), config, earlier is not None and earlier.format_version == 1)
+
+
+def _encode(examples: ImageDataset, config: EncodeConfig, first_format: bool) -> Manifest:
     processes, out = current_processes(), config.out
-    check_output(out, "--out", [config.data_path], folder=True)
-    earlier = _whole_manifest(out)
-    first_format = earlier is not None and earlier.format_version == 1
-    examples = _open_images(config, earlier)
     stores_crops = processes.on_main(lambda: _stores_crops(config, examples, first_format))
     encoder, size = _Encoder(examples, config, processes.device, stores_crops), config.shard_size
     spans = [range(len(examples))[start : start + size] for start in range(0, len(examples), size)]

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import logging
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from torch import Tensor
 
 from vca_gen.autoencoders.base import Scaling
 from vca_gen.autoencoders.names import PIXELS
-from vca_gen.data.caches.shards import Crops, Shard, damaged, shard_path
+from vca_gen.conditions.base import ConditionInput
+from vca_gen.data.caches.shards import ConditionRows, Crops, Shard, damaged, shard_path
 from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.containers import open_images
@@ -20,13 +22,16 @@ from vca_gen.data.sources.shard_sets import matching
 from vca_gen.runtime.content import digest_array
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import read_json_object, require_known_version, with_checksum, write_json
+from vca_gen.runtime.image_size import ImageSize, sides_of
 from vca_gen.runtime.limits import ImageSide
 from vca_gen.runtime.settings import Settings
 from vca_gen.runtime.tensor_files import DamagedFile
 
 log = logging.getLogger(__name__)
 FORMAT_VERSION = 2
-MANIFEST = "manifest.json"
+# A cache takes this version only if it has conditions, so that any other still opens in the release before.
+CONDITIONED_VERSION = 3
+MANIFEST, BUCKET_LIST = "manifest.json", "buckets.json"
 # Written first, to mark an unfinished cache and to let it resume only under the same settings.
 PLAN = "encoding.json"
 _ROWS_THAT_STAND_IN = 32
@@ -39,7 +44,7 @@ class Manifest(Settings):
     vae: str
     crop: str = "adm-centre"
     pixel_range: tuple[int, int] = (-1, 1)
-    image_size: ImageSide
+    image_size: ImageSize
     shape: tuple[ImageSide, ImageSide, ImageSide]
     class_names: list[str]
     identity: dict[str, Any]
@@ -59,6 +64,8 @@ class Manifest(Settings):
     channel_mean: list[float] | None = None
     channel_std: list[float] | None = None
     """For each channel, the statistics of latents sampled from the stored posteriors."""
+    # Format version 3 added this.
+    conditions: dict[str, ConditionInput] = {}
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
@@ -70,24 +77,29 @@ class Manifest(Settings):
         is_first_version = content.get("format_version") == 1 and "shard_crc32" not in content
         if not is_first_version and with_checksum(content) != content:
             raise DamagedFile(f"{path} is damaged: it fails its checksum. {mend}")
-        require_known_version(content["format_version"], FORMAT_VERSION, path)
+        require_known_version(content["format_version"], CONDITIONED_VERSION, path)
         try:
             return cls.parse({key: value for key, value in content.items() if key != "checksum"})
         except UserError as error:
             raise DamagedFile(f"{path} is damaged: {error} {mend}") from None
 
     def write(self, path: Path) -> None:
-        content = self.model_dump(mode="json")
+        content = self.model_dump(mode="json", exclude=set() if self.conditions else {"conditions"})
         first_fields = itertools.takewhile(lambda name: name != "shard_crc32", content)
         write_json(
             path, {name: content[name] for name in first_fields} if self.format_version == 1 else with_checksum(content)
         )
 
 
+def is_bucket_cache(folder: Path) -> bool:
+    """Whether the folder holds one latent cache for each bucket."""
+    return (folder / BUCKET_LIST).is_file() and b'"bucket_sizes"' in (folder / BUCKET_LIST).read_bytes()
+
+
 def is_cache(folder: Path) -> bool:
     """Whether the folder is a latent cache. A manifest.json is not proof, since an image folder may have its own."""
     if not (folder / MANIFEST).is_file():
-        return False
+        return is_bucket_cache(folder)
     return shard_path(folder, 0).exists() or b'"shard_rows"' in (folder / MANIFEST).read_bytes()
 
 
@@ -117,7 +129,8 @@ class LatentCache(Dataset):
         self._paths = [shard_path(folder, index) for index in range(len(manifest.shard_rows))]
         self._starts = list(itertools.accumulate(manifest.shard_rows, initial=0))
         self._shards: dict[int, Shard] = {}
-        self._folder = folder
+        self._folder, self.conditions = folder, manifest.conditions
+        self._condition_rows: dict[tuple[Path, str], ConditionRows] = {}
         self._crops: dict[Path, Crops] | None = None
         for path, size in zip(self._paths, manifest.shard_bytes, strict=True):
             if not path.is_file() or path.stat().st_size != size:
@@ -168,12 +181,33 @@ class LatentCache(Dataset):
             rows += self._change[1]
         return out, torch.tensor(labels)
 
-    def measured_scaling(self) -> Scaling:
-        """The scaling that gives each channel of these latents a mean of 0 and a standard deviation of 1."""
-        manifest, (shift, scale) = self.manifest, map(np.array, self._stored_scaling)
-        if manifest.channel_mean is None or self.vae == PIXELS:
+    def _read_condition(self, name: str, index: int, flip: bool) -> np.ndarray:
+        shard, row = self._locate(index)
+        if (key := (shard.path, name)) not in self._condition_rows:
+            self._condition_rows[key] = ConditionRows.open_beside(shard, name, self.conditions[name])
+        values = np.empty(self._condition_rows[key].row_shape, np.float32)
+        self._condition_rows[key].read_into(values, row, int(flip))
+        if self._change is not None and self.conditions[name].is_picture:
+            return values * self._change[0][: len(values)] + self._change[1][: len(values)]
+        return values
+
+    def read_conditions(self, indices: list[int], flips: list[bool]) -> dict[str, Tensor]:
+        chosen = list(zip(indices, flips, strict=True))
+        return {
+            name: torch.from_numpy(np.stack([self._read_condition(name, *each) for each in chosen]))
+            for name in self.conditions
+        }
+
+    def measured_scaling(self, others: Sequence["LatentCache"] = ()) -> Scaling:
+        """The scaling that gives each channel a mean of 0 and a standard deviation of 1, here and in `others`."""
+        caches, (shift, scale) = [self, *others], map(np.array, self._stored_scaling)
+        if self.manifest.channel_mean is None or self.vae == PIXELS:
             raise UserError("--normalise-latents needs a cache of a VAE's latents, of format version 2 or later.")
-        mean, deviation = np.array([manifest.channel_mean, manifest.channel_std]) / scale
+        statistics = [(each.manifest.channel_mean, each.manifest.channel_std) for each in caches]
+        means, deviations = (np.array(statistics) / scale).swapaxes(0, 1)
+        shares = np.array([len(each) for each in caches]) / sum(map(len, caches))
+        mean = shares @ means
+        deviation = np.sqrt(shares @ (deviations**2 + (means - mean) ** 2))
         return Scaling.normalising(mean + shift, deviation, len(shift), MANIFEST)
 
     def rescale(self, scaling: Scaling) -> None:
@@ -235,7 +269,7 @@ class LatentCache(Dataset):
 
     def images_of(self, indices: list[int], flips: list[bool], rows: Tensor) -> Tensor:
         channels = self.shape[0] if self.vae == PIXELS else 3
-        images = torch.empty(len(indices), channels, self.image_size, self.image_size, dtype=torch.uint8)
+        images = torch.empty(len(indices), channels, *sides_of(self.image_size), dtype=torch.uint8)
         for image, index, flip in zip(images, indices, flips, strict=True):
             self._read_crop(index, image.numpy())
             if flip:

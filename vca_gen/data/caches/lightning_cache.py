@@ -11,6 +11,7 @@ from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.data.labels.classes import default_class_names
 from vca_gen.runtime.content import digest_array, file_digests, remembered
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.image_size import size_of
 from vca_gen.runtime.progress import Progress
 from vca_gen.runtime.tensor_files import opened
 
@@ -45,7 +46,7 @@ class LightningCache(Dataset):
             )
         self._starts = list(itertools.accumulate(map(len, labels), initial=0))
         self.class_names, self.named_classes = default_class_names(classes), False
-        self.vae, self.image_size = autoencoder.source, self.shape[1] * autoencoder.stride
+        self.vae, self.image_size = autoencoder.source, size_of(*(side * autoencoder.stride for side in self.shape[1:]))
         has_own = (folder / _STATISTICS).is_file()
         self.scaling = read_scaling(folder / _STATISTICS, self.shape[0]) if has_own else autoencoder.scaling
         shift, scale = self.scaling or (autoencoder.shift, autoencoder.scale)

@@ -1,4 +1,4 @@
-"""The files of a latent cache: shards of latents, and the optional crops beside them. docs/data.md has the layout."""
+"""The files of a latent cache: shards of latents, with crops and conditions beside them. See docs/files.md."""
 
 import json
 import math
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from zlib_ng.zlib_ng import crc32  # zlib's own CRC-32, at eight times its speed.
 
+from vca_gen.conditions.base import ConditionInput
 from vca_gen.runtime.descriptors import KeptOpen
 from vca_gen.runtime.tensor_files import DamagedFile, write_tensors
 
@@ -25,6 +26,10 @@ def shard_path(folder: Path, index: int) -> Path:
 
 def crops_path(folder: Path, index: int) -> Path:
     return folder / f"crops-{index:05d}.safetensors"
+
+
+def condition_path(shard: Path, name: str) -> Path:
+    return shard.with_name(shard.name.replace("shard", f"condition-{name}"))
 
 
 def _checksum(columns: dict[str, np.ndarray], rows_shape: list[int]) -> int:
@@ -59,6 +64,11 @@ def write_shard(path: Path, moments: Tensor, labels: np.ndarray, sources: np.nda
 def write_crops(path: Path, pixels: Tensor, digests: np.ndarray) -> None:
     """`pixels` is uint8 (rows, channels, height, width): the unflipped crops behind one shard's rows."""
     _write_rows(path, "pixels", pixels.contiguous()[:, None], {"source_digests": digests.astype(np.int64)})
+
+
+def write_conditions(path: Path, rows: Tensor, digests: np.ndarray, value_digests: np.ndarray) -> None:
+    """`rows` is (rows, 2 flips, ...): one condition of a shard's rows, as the model takes it."""
+    _write_rows(path, "values", rows.float().contiguous(), {"source_digests": digests, "value_digests": value_digests})
 
 
 def damaged(path: Path, how: str) -> DamagedFile:
@@ -142,15 +152,36 @@ class Shard(_RowFile):
         return values
 
 
-class Crops(_RowFile):
+class _BesideShard(_RowFile):
+    """A file with one row for each row of a shard."""
+
+    counted_column = "source_digests"
+
+    @classmethod
+    def _open_matching(cls, path: Path, shard: Shard, row_shape: tuple[int, ...]) -> Self:
+        found = cls.open(path)
+        same_images = np.array_equal(found.columns["source_digests"], shard.columns["source_digests"])
+        if not same_images or found.row_shape != row_shape:
+            raise damaged(path, f"it does not hold the images of {shard.path.name}")
+        return found
+
+
+class Crops(_BesideShard):
     """Each row is the uint8 crop, as (channels, height, width), that the same row of a shard was encoded from."""
 
-    rows_name, dtype, views, counted_column = "pixels", "U8", 1, "source_digests"
+    rows_name, dtype, views = "pixels", "U8", 1
 
     @classmethod
     def open_beside(cls, shard: Shard, image_shape: tuple[int, ...]) -> Self:
-        crops = cls.open(shard.path.with_name(shard.path.name.replace("shard", "crops")))
-        same_images = np.array_equal(crops.columns["source_digests"], shard.columns["source_digests"])
-        if not same_images or crops.row_shape != image_shape:
-            raise damaged(crops.path, f"it does not hold the images of {shard.path.name}")
-        return crops
+        return cls._open_matching(shard.path.with_name(shard.path.name.replace("shard", "crops")), shard, image_shape)
+
+
+class ConditionRows(_BesideShard):
+    """Each row is one condition of the same row of a shard, unflipped and flipped: a picture's latents, or a vector."""
+
+    rows_name, dtype, views = "values", "F32", 2
+
+    @classmethod
+    def open_beside(cls, shard: Shard, name: str, form: ConditionInput) -> Self:
+        row_shape = (form.size, *shard.row_shape[1:]) if form.is_picture else (form.size,)
+        return cls._open_matching(condition_path(shard.path, name), shard, row_shape)

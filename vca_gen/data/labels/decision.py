@@ -1,15 +1,16 @@
 """The one step that decides a set's examples and their classes, whatever container holds them."""
 
+import functools
 import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from vca_gen.data.labels.classes import caption, imagenet_classes
-from vca_gen.data.labels.columns import SPLIT_COLUMNS, Fields, NoLabelColumn, label_column, loosely
+from vca_gen.data.labels.columns import SPLIT_COLUMNS, Fields, NoLabelColumn, asked_column, label_column, loosely
 from vca_gen.data.labels.files import Table, class_cells, read_table, rows_of_images
 from vca_gen.data.labels.layouts import SPLITS, Layout, are_splits, layout_of, split_named_by, top_of
 from vca_gen.data.labels.values import Labelling, labelling_of
@@ -62,6 +63,8 @@ class Decision(NamedTuple):
     origin: str
     """Where the classes came from, as words that follow "from"."""
     by_folders: bool = False
+    column: Any = None
+    """A function from a column's name to each chosen image's cell in it."""
 
 
 def is_label_file(labels: str | None) -> bool:
@@ -160,9 +163,9 @@ class _Decider:
             "%s holds the splits %s, and all are read. --split takes one.", self.root, ", ".join(sorted(splits))
         )
 
-    def _of_one_split_without_classes(self) -> None:
+    def _of_one_split_without_classes(self, stated: Stated | None = None) -> None:
         try:
-            stated = self.catalogue.table()
+            stated = stated or self.catalogue.table()
         except UserError:
             return  # A set whose classes do not matter may have a label file that cannot be read.
         if stated and stated.content is not None:
@@ -180,6 +183,9 @@ class _Decider:
         fields = content.fields if isinstance(content, Table) else content
         candidates = content.likely_classes() if isinstance(content, Table) and not self.config.label_column else fields
         by_elimination = stated.beats_folders and (self.file is not None or not has_class_folders)
+        if (taken := self.config.columns_of_conditions()) is not None and not self.config.label_column:
+            candidates = {name: candidates[name] for name in candidates if loosely(name) not in map(loosely, taken)}
+            by_elimination = stated.beats_folders and not has_class_folders
         column = label_column(candidates, self.config.label_column, list(stated.class_lists), where, by_elimination)
         cells, rows = class_cells(column, fields[column]), self.chosen
         if isinstance(content, Table):
@@ -190,6 +196,20 @@ class _Decider:
         self.used_column = True
         found = labelling_of([cells[row] for row in rows], self.paths, where)
         return _named(found, stated.class_lists.get(column), where), f"the column '{column}' of {where}"
+
+    @functools.cached_property
+    def _table_of_columns(self) -> Stated | None:
+        return self._stated(False) if self.file else self.catalogue.table() or self.catalogue.sidecars(False)
+
+    def column(self, name: str) -> list[Any]:
+        """Each chosen image's cell in the named column."""
+        if (stated := self._table_of_columns) is None or (content := stated.content) is None:
+            raise UserError(f"{self.root} has no table to take the column '{name}' from. Pass one as --labels.")
+        fields = content.fields if isinstance(content, Table) else content
+        cells, rows = fields[asked_column(list(fields), name, "a condition", stated.where)], self.chosen
+        if isinstance(content, Table):
+            rows = rows_of_images(content.names, cells, self.paths, stated.where, warns=False)
+        return [cells[row] for row in rows]
 
     def from_folders(self, layout: Layout) -> Decision:
         """Takes each image's top folder as its class. A set with no folders is one class, named after the set."""
@@ -224,6 +244,10 @@ class _Decider:
                 labelling, origin = self.from_fields(stated, has_class_folders)
                 return Decision(self.chosen, labelling, origin)
             except NoLabelColumn:
+                if self.config.columns_of_conditions() is not None:  # The table may be there for those alone.
+                    places = dict(zip(self.chosen, layout.paths, strict=True))
+                    self._of_one_split_without_classes(stated)
+                    return self.from_folders(Layout([places[index] for index in self.chosen]))
                 if self.file or layout.in_shards or (stated.beats_folders and not has_class_folders):
                     raise
         elif not self.word and (name := self.catalogue.possible_label_file):
@@ -273,4 +297,4 @@ def decide_classes(catalogue: Catalogue, config: ReadConfig, labels: str | None,
         log.warning(
             "%s has no image in %d class(es), such as class %s.%s", root, len(empty), found.class_names[empty[0]], hint
         )
-    return decision
+    return decision._replace(column=decider.column if config.columns_of_conditions() is not None else None)

@@ -165,7 +165,9 @@ def read_table(
         raise UserError(f"{where} is not a list of images and labels ({type(error).__name__}: {error}).") from None
 
 
-def rows_of_images(names: Sequence[str], labels: Sequence[Any], images: Sequence[str], where: object) -> list[int]:
+def rows_of_images(
+    names: Sequence[str], labels: Sequence[Any], images: Sequence[str], where: object, warns: bool = True
+) -> list[int]:
     """For each image, the number of its row. An image may have several rows, as long as they give it one label."""
     known, found, strays = ImageNames(images), dict[int, int](), []
     for row, name in enumerate(names):
@@ -178,7 +180,7 @@ def rows_of_images(names: Sequence[str], labels: Sequence[Any], images: Sequence
             raise UserError(f"{where} gives {name} two labels, {labels[earlier]} and {labels[row]}.")
     if lacking := [image for index, image in enumerate(images) if index not in found]:
         raise UserError(f"{where} has no label for {len(lacking)} image(s), such as {lacking[0]}.")
-    if strays:
+    if strays and warns:
         log.warning("%s names %d image(s) that are not there, such as %s", where, len(strays), strays[0])
     return [found[index] for index in range(len(images))]
 

@@ -1,12 +1,16 @@
 """The interface of a container of images. A new kind is a subclass, and an entry in `containers.open_images`."""
 
 import logging
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
 
 from vca_gen.data.images import BrokenImage, to_array
+from vca_gen.runtime.image_size import ImageSize
+from vca_gen.runtime.progress import Progress
 from vca_gen.runtime.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -26,6 +30,10 @@ class ReadConfig(Settings):
     split: str | None = None
     """Read only this split, such as train, of a set whose folders, shards or split column have several."""
 
+    def columns_of_conditions(self) -> list[str] | None:
+        """The columns that hold conditions and so no classes. None for a job that reads no conditions."""
+        return None
+
 
 class ImageSource:
     """A container of labelled images, which several threads can read by index at once."""
@@ -38,6 +46,8 @@ class ImageSource:
     """False where the class names are placeholders."""
     origin = "its own labels"
     """Where the classes came from, as words that follow "from"."""
+    column: Callable[[str], Sequence[Any]]
+    """Gives each image's cell in the named column of the label file, the parquet shards or the sidecars."""
     reads_at_random = True
     """False where reading one image costs far more than decoding it, unless the images are read in order."""
 
@@ -52,6 +62,13 @@ class ImageSource:
         """The whole image in 8-bit RGB, or a `BrokenImage` error."""
         raise NotImplementedError
 
+    def sides(self, index: int) -> tuple[int, int] | None:
+        """The whole image's height and width, without decoding it. None for a broken one."""
+        raise NotImplementedError
+
+    def all_sides(self) -> list[tuple[int, int] | None]:
+        return [self.sides(index) for index in Progress(range(len(self)), desc="reading sizes", delay=2, leave=False)]
+
     @property
     def digests(self) -> np.ndarray:
         """An int64 digest of each image's encoded bytes."""
@@ -64,7 +81,7 @@ class ImageSource:
     def expect_any_order(self) -> None:
         """Prepares for training, which reads at random. A container that can be read only in order raises."""
 
-    def read(self, index: int, size: int, channels: int) -> np.ndarray | None:
+    def read(self, index: int, size: ImageSize, channels: int) -> np.ndarray | None:
         """The cropped pixels, or None for a broken image that the user asked to skip."""
         try:
             return to_array(self.open(index), size, channels)

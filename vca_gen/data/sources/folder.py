@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from vca_gen.data.images import is_unreadable_picture, open_image
+from vca_gen.data.images import is_unreadable_picture, open_image, upright_sides
 from vca_gen.data.labels.decision import TOP_FOLDERS, decide_classes
 from vca_gen.data.labels.layouts import one_picture_each, shared_folder, top_of
 from vca_gen.data.own_folders import is_run_folder
@@ -61,6 +61,7 @@ class ImageFolder(ImageSource):
             decision.by_folders,
         )
         self.labels, self.class_names, self.named_classes = decision.labelling
+        self.column = decision.column
         if self.by_folders and others:
             log.info("Passing over %d file(s) in %s that are not images, such as %s", len(others), root, others[0])
 
@@ -104,3 +105,6 @@ class ImageFolder(ImageSource):
     def open(self, index: int) -> Image.Image:
         name = self.files[index]
         return open_image(self.root / name, self.config.exif_rotate, lambda: self._members.open(name))
+
+    def sides(self, index: int) -> tuple[int, int] | None:
+        return upright_sides(lambda: self._members.open(self.files[index]), self.config.exif_rotate)

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from vca_gen.data.images import open_image
+from vca_gen.data.images import open_image, upright_sides
 from vca_gen.data.labels.columns import LABEL_COLUMNS, SPLIT_COLUMNS, asked_column, column_among, loosely
 from vca_gen.data.labels.decision import Catalogue, Stated, decide_classes, is_label_file
 from vca_gen.data.sources.base import ImageSource, ReadConfig
@@ -153,6 +153,7 @@ class ParquetImages(ImageSource):
         self._rows, self.origin = np.array(decision.chosen), decision.origin
         self.files = [rows[row] for row in decision.chosen]
         self.labels, self.class_names, self.named_classes = decision.labelling
+        self.column = decision.column
         self._starts, self._lock, self._most_kept = np.cumsum(sizes), threading.Lock(), _GROUPS_KEPT
         self._kept: OrderedDict[int, list[bytes]] = OrderedDict()
 
@@ -177,10 +178,17 @@ class ParquetImages(ImageSource):
                 self._kept.popitem(last=False)
             return self._kept[number]
 
-    def open(self, index: int) -> Image.Image:
+    def _content(self, index: int) -> bytes:
         number = int(self._starts.searchsorted(self._rows[index], side="right")) - 1
-        content = self._group(number)[self._rows[index] - self._starts[number]]
+        return self._group(number)[self._rows[index] - self._starts[number]]
+
+    def open(self, index: int) -> Image.Image:
+        content = self._content(index)
         return open_image(self.root / self.files[index], self.config.exif_rotate, lambda: io.BytesIO(content))
+
+    def sides(self, index: int) -> tuple[int, int] | None:
+        content = self._content(index)
+        return upright_sides(lambda: io.BytesIO(content), self.config.exif_rotate)
 
     @property
     def digests(self) -> np.ndarray:

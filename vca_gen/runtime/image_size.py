@@ -1,0 +1,34 @@
+"""An image's size in pixels: a whole number for a square, or text such as 256x384, which is height by width.
+
+Each size has one spelling, so sizes can be compared, stored as JSON and shown as they are.
+"""
+
+import re
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, TypeAdapter
+
+from vca_gen.runtime.limits import ImageSide
+
+_SIDE = TypeAdapter(ImageSide)
+
+
+def size_of(height: int, width: int) -> int | str:
+    return height if height == width else f"{height}x{width}"
+
+
+def sides_of(size: int | str) -> tuple[int, int]:
+    """The height and the width."""
+    height, _, width = str(size).partition("x")
+    return int(height), int(width or height)
+
+
+def _as_size(value: Any) -> int | str:
+    sides = re.split(r"[xX\N{MULTIPLICATION SIGN}]", value) if isinstance(value, str) else value
+    sides = list(sides) if isinstance(sides, list | tuple) else [sides]
+    if len(sides) not in (1, 2):
+        raise ValueError("give one side, or a height and a width, as in 256x384")
+    return size_of(_SIDE.validate_python(sides[0]), _SIDE.validate_python(sides[-1]))
+
+
+ImageSize = Annotated[int | str, BeforeValidator(_as_size)]
