@@ -30,7 +30,8 @@ _MODULES = {
     "generation.pipeline": ("Pipeline",),
     "metrics.frechet": ("Gaussian", "frechet_distance"),
     "metrics.inception_score": ("inception_score",),
-    "metrics.manifolds": ("precision_and_recall",),
+    "metrics.manifolds": ("density_and_coverage", "precision_and_recall"),
+    "metrics.kernel_distance": ("kernel_distance",),
     "models.backbone": ("Backbone", "create_model"),
     "ops.backend": ("set_backend",),
     "runtime.errors": ("UserError",),
@@ -72,7 +73,8 @@ if TYPE_CHECKING:
     from vca_gen.metrics.features import register_features
     from vca_gen.metrics.frechet import Gaussian, frechet_distance
     from vca_gen.metrics.inception_score import inception_score
-    from vca_gen.metrics.manifolds import precision_and_recall
+    from vca_gen.metrics.kernel_distance import kernel_distance
+    from vca_gen.metrics.manifolds import density_and_coverage, precision_and_recall
     from vca_gen.models.backbone import Backbone, create_model
     from vca_gen.models.network import BackboneSite, register_backbone
     from vca_gen.ops.backend import set_backend

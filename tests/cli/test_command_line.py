@@ -81,7 +81,7 @@ def test_a_flag_beats_the_file_wherever_it_stands(tmp_path):
         assert config.attention_options == {"pool": "2,2", "local": "false"}
 
 
-@pytest.mark.parametrize("name", [name for name in shipped_configs() if name.startswith(("dit-", "sit-"))])
+@pytest.mark.parametrize("name", [name for name in shipped_configs() if re.fullmatch(r"[ds]it-\w+-\d", name)])
 def test_the_papers_recipe_by_name(name):
     config = parsed("--config", name, "--data-path", "x", "--attention", "softmax")
     assert config.model.lower().replace("/", "-") == name

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -39,7 +40,17 @@ def test_fid_and_inception_score_are_torch_fidelity_s(tmp_path, inception_weight
     )  # fmt: skip
     result = scored("--samples", samples, "--ref", real, "--inception-weights", inception_weights)
     metrics, protocol, printed = result["metrics"], result["protocol"], capsys.readouterr()
-    assert list(metrics) == ["fid", "sfid", "inception_score", "precision", "recall"]
+    assert list(metrics) == [
+        "fid",
+        "sfid",
+        "inception_score",
+        "precision",
+        "recall",
+        "kid",
+        "kid_std",
+        "density",
+        "coverage",
+    ]
     assert metrics["fid"] == pytest.approx(theirs["frechet_inception_distance"], rel=1e-4)
     assert metrics["inception_score"] - 1 == pytest.approx(theirs["inception_score_mean"] - 1, rel=1e-4)
     assert metrics["inception_score"] > 1.001
@@ -68,7 +79,7 @@ def test_what_a_reference_cannot_support_is_skipped_with_the_reason():
     samples = Summary(10, gaussians | {"spatial": gaussians["main"]}, torch.randn(10, 2), torch.randn(10, 5))
     metrics, skipped = score(samples, Summary(None, gaussians), Pixels(torch.device("cpu")))
     assert "inception_score" in metrics and not metrics.keys() & skipped.keys()
-    assert "mu_s" in skipped["sfid"] and "no images" in skipped["precision"] == skipped["recall"]
+    assert "mu_s" in skipped["sfid"] and "no images" in skipped["precision_pixels"] == skipped["kid_pixels"]
 
 
 def test_every_kind_of_reference_and_of_samples_gives_one_number(data, tmp_path):
@@ -172,7 +183,7 @@ def test_seeds_and_sweeps(data, sit_run, tmp_path):
     assert points[40, 1]["metrics"]["fd_pixels"] < points[20, 1]["metrics"]["fd_pixels"]
 
 
-@pytest.mark.parametrize("name", [name for name in shipped_configs() if name.startswith("fid/")])
+@pytest.mark.parametrize("name", [name for name in shipped_configs() if re.fullmatch(r"fid/[ds]it[a-z-]*", name)])
 def test_each_paper_s_protocol_takes_250_network_calls(name, data, sit_run, dit_run):
     ours = ["--ref", data, "--features", "pixels", "--vae", "none", "--num-fid-samples", 2]
     protocol = scored("--config", name, "--ckpt", dit_run if "dit" in name else sit_run, *ours)["protocol"]

@@ -93,7 +93,8 @@ def test_wrong_names_and_sizes_are_named():
 
 LAYERS = """
     runtime | ops diffusion autoencoders conditions | attention data metrics | models | recipes
-    | selfcheck weights | generation | evaluation | training | inspection | bench | comparison trials | api | cli
+    | selfcheck weights | generation | evaluation | training | inspection | bench
+    | comparison reporting trials | api | cli
 """
 
 

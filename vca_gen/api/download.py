@@ -10,10 +10,12 @@ from pydantic import BeforeValidator
 from vca_gen.api.settings import over_configs
 from vca_gen.autoencoders.names import PIXELS, vae_source
 from vca_gen.autoencoders.registry import load_autoencoder
-from vca_gen.data.caches.latent_cache import MANIFEST, Manifest, is_cache
+from vca_gen.data.caches.latent_cache import is_cache
+from vca_gen.data.opening import DataConfig, open_examples
 from vca_gen.evaluation.config import EvaluateConfig
 from vca_gen.evaluation.reference import locate
 from vca_gen.metrics.features import INCEPTION_WEIGHTS, ExtractorFiles, load_dinov2
+from vca_gen.metrics.pretrained import is_timm, load_pretrained
 from vca_gen.models.config import ModelConfig, ModelName, model_changes, shape_of
 from vca_gen.recipes.config import RecipeConfig
 from vca_gen.runtime.config_files import settings_from_file
@@ -79,7 +81,7 @@ def _needs(config: DownloadConfig) -> Iterator[tuple[str, Callable[[], object]]]
     for source in filter(None, [config.init_from, *config.ckpt, config.guide]):
         yield f"the weights {source}", partial(load, source)
     if config.data_path and is_cache(config.data_path):
-        vaes.append(Manifest.read(config.data_path / MANIFEST).vae)
+        vaes.append(open_examples(DataConfig(data_path=config.data_path)).vae)
     for source in dict.fromkeys(map(vae_source, vaes or ["ema"])):
         if source != PIXELS:
             yield f"the VAE {source}", partial(load_autoencoder, source)
@@ -93,6 +95,8 @@ def _needs(config: DownloadConfig) -> Iterator[tuple[str, Callable[[], object]]]
         yield "the Inception weights", INCEPTION_WEIGHTS.fetch
     if "dinov2" in features:
         yield f"the extractor {config.dinov2_model}", partial(load_dinov2, config.dinov2_model, "--dinov2-model")
+    for name in filter(is_timm, features):
+        yield f"the extractor {name}", partial(load_pretrained, name)
     for name in references:
         yield f"the reference {name}", partial(locate, name)
 

@@ -37,11 +37,16 @@ class Evaluation:
     """The standard deviation of each metric, where there were several seeds."""
     sweep: list["Evaluation"] = field(default_factory=list)
     """Every point, where there were several."""
+    by_class: list[dict[str, Any]] = field(default_factory=list)
+    """Under `by_class`: each class's distances and counts, the worst first."""
+    memorisation: dict[str, Any] = field(default_factory=dict)
+    """Under `memorisation`: whether the model copies its training images, and the closest pairs."""
 
 
 def _typed(result: dict[str, Any]) -> Evaluation:
     sweep = [_typed(point) for point in result.get("sweep", [])]
-    return Evaluation(result["metrics"], result["protocol"], result["skipped"], result.get("spread", {}), sweep)
+    more = {name: result[name] for name in ("spread", "by_class", "memorisation") if name in result}
+    return Evaluation(result["metrics"], result["protocol"], result["skipped"], sweep=sweep, **more)
 
 
 def evaluate(**settings: Any) -> Evaluation:

@@ -11,7 +11,8 @@ from vca_gen.runtime.processes import current_processes
 
 _GROUPS = {
     "Most scores need only these": "ckpt samples ref config features num_fid_samples out",
-    "The protocol, and sweeps": "cfg_scale seed labels all_checkpoints inception_score_order",
+    "Further metrics": "ref_val ref_val_split by_class ref_labels memorisation",
+    "The protocol, and sweeps": "cfg_scale seed labels all_checkpoints inception_score_order condition_cache",
     "Images in and out": "sample_dir save_npz image_size exif_rotate skip_broken split image_column label_column",
     "The feature extractors": "inception_weights dinov2_model features_options",
 } | DRAWING_GROUPS
@@ -26,4 +27,9 @@ def run(summary: str, arguments: Sequence[str]) -> None:
     config = _Flags.parse(with_sampler(values))
     result = evaluate(config)
     if current_processes().is_main:
-        print(describe(result), f"Wrote {config.out}" + f" and {config.plot}" * ("sweep" in result), sep="\n")
+        written = [
+            config.out,
+            *[config.plot] * ("sweep" in result),
+            *[config.closest_pairs] * bool(config.memorisation),
+        ]
+        print(describe(result), f"Wrote {' and '.join(map(str, written))}", sep="\n")

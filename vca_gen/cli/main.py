@@ -25,6 +25,7 @@ VERBS = {
     "export": "Write a model's EMA weights as a folder for use elsewhere.",
     "convert": "Turn an original DiT or SiT file, or a diffusers folder, into our format.",
     "compare": "Train and score several attentions under the same conditions.",
+    "report": "Write results and runs as one table, in Markdown, CSV or LaTeX, and their curves as a PDF.",
     "inspect": "Count a model's parameters and multiply-adds, and draw its contrast maps.",
     "bench": "Time the mixer, a training step and a sampling step.",
     "doctor": "Try compilation, the kernels and the CUDA graph on this machine, and print a report.",

@@ -93,8 +93,12 @@ def read_flags(
     # torch.distributed.launch passes it, and sets LOCAL_RANK too.
     parser.add_argument("--local-rank", help=argparse.SUPPRESS)
     if positional:
+        several = list in alternatives(settings.model_fields[positional].annotation)
         parser.add_argument(
-            "positional", nargs="?", metavar=positional.upper(), help=f"The same as {flag(positional)}."
+            "positional",
+            nargs="*" if several else "?",
+            metavar=positional.upper(),
+            help=f"The same as {flag(positional)}.",
         )
     left = list(dict.fromkeys([*reversed(settings.model_fields), *_EVERY_VERB_S]))
     for title, names in {**groups, "Other flags" if groups else "Flags": " ".join(left)}.items():
@@ -115,10 +119,12 @@ def read_flags(
 
     given = vars(namespace)
     if positional and "positional" in given:
-        word = given.pop("positional")
-        if word in hints or positional in given:
-            raise UserError(f"Unknown argument '{word}'. {hints.get(word, f'{flag(positional)} is already given.')}")
-        given[positional] = word
+        value = given.pop("positional")
+        if isinstance(value, list):
+            value = [*value, *given.get(positional, [])]
+        elif value in hints or positional in given:
+            raise UserError(f"Unknown argument '{value}'. {hints.get(value, f'{flag(positional)} is already given.')}")
+        given[positional] = value
     given.pop("local_rank", None)
     for name in given.keys() & settings.model_fields.keys():
         if dict in alternatives(settings.model_fields[name].annotation):

@@ -14,7 +14,7 @@ from vca_gen.data.caches.latent_cache import is_cache
 from vca_gen.data.labels.classes import caption, class_index, imagenet_classes
 from vca_gen.data.own_folders import is_run_folder
 from vca_gen.diffusion.sampling import SamplerConfig
-from vca_gen.generation.grid import check_grid, draw_grid
+from vca_gen.generation.grid import USUAL_GAP, check_grid, draw_grid
 from vca_gen.generation.pipeline import Pipeline, PipelineConfig
 from vca_gen.generation.sample_folder import SampleFolder
 from vca_gen.runtime.download import RemoteFile
@@ -32,7 +32,7 @@ _MOST_DEFAULT_CLASSES = 16
 _LONGEST_NAME_BYTES = 200
 _GROUPS = {
     "Most grids need only these": "ckpt class_labels per_class cfg_scale seed out",
-    "The pictures": "columns sample_dir image_size",
+    "The pictures": "columns captions gap sample_dir image_size",
     "Conditions": "condition_image condition",
     "Editing a picture": "image strength mask",
 } | DRAWING_GROUPS
@@ -63,6 +63,10 @@ class SampleConfig(OriginalFlags, SamplerConfig, PipelineConfig):
     """Images at a time."""
     columns: PositiveInt | None = None
     """The grid's width in images."""
+    captions: bool = True
+    """Write each picture's class under it. Without captions, small pictures are not enlarged."""
+    gap: int = Field(USUAL_GAP, ge=0, le=1000)
+    """The pixels of white between the pictures and around them."""
     out: UserPath = Path("sample.png")
     """The grid."""
     sample_dir: UserPath | None = None
@@ -127,19 +131,20 @@ def _draw(config: SampleConfig, folder: SampleFolder | None) -> None:
     # A round of every label at a time: a class is a column, and a larger --per-class only adds rows.
     labels = chosen * config.per_class
     captions = [caption(names[label]) for label in labels]
+    shown = captions if config.captions else [""] * len(labels)
     by_column = config.per_class > 1 and 1 < len(chosen) <= _MOST_DEFAULT_CLASSES
     columns = config.columns or (len(chosen) if by_column else None)
     height, width = (side * pipeline.autoencoder.stride for side in pipeline.card.model.input_size)
     if labels:
-        check_grid((width, height), captions, columns, config.out)
+        check_grid((width, height), shown, columns, config.out, config.gap)
     given = config.model_dump(include=config.model_fields_set & {"cfg_scale", *SamplerConfig.model_fields})
     given |= {"image": config.image, "strength": config.strength, "mask_image": config.mask}
     given["condition_image"] = config.condition_image
     given["condition"] = {name.strip(): value for name, _, value in (each.partition("=") for each in config.condition)}
     result = pipeline(labels, seed=config.seed, batch_size=config.batch_size, **given)
     if folder:
-        folder.write([_file_name(index, name) for index, name in enumerate(captions)], result.images)
-    save_picture(draw_grid(result.images, captions, columns), config.out)
+        folder.write([_file_name(index, name) for index, name in enumerate(captions)], result.images, labels, names)
+    save_picture(draw_grid(result.images, shown, columns, config.gap), config.out)
 
 
 def run(summary: str, arguments: Sequence[str]) -> None:

@@ -77,7 +77,7 @@ class SamplerConfig(SolverConfig):
     @field_validator("sampler")
     @classmethod
     def _as_registered(cls, name: str | None) -> str | None:
-        if name is None or name in REGISTRY:
+        if not isinstance(name, str) or name in REGISTRY:  # evaluate's settings check a list's items one by one.
             return name
         known = {each.lower().replace("-", "_"): each for each in REGISTRY}
         traits_of(name := known.get(name.lower().replace("-", "_"), name))  # It raises for an unknown one.
@@ -93,7 +93,7 @@ class SamplerConfig(SolverConfig):
     @field_validator("guidance_interval")
     @classmethod
     def _ordered(cls, interval: tuple[float, float]) -> tuple[float, float]:
-        if interval[0] > interval[1]:
+        if isinstance(interval, tuple) and interval[0] > interval[1]:
             raise ValueError("the lower level comes first")
         return interval
 

@@ -30,12 +30,21 @@ _MOST_PIXELS_A_BATCH = 64 * 1024 * 1024
 class ImageSet:
     """Existing images, in a container or an .npz, with ADM's centre crop at `size`.
 
-    `most` limits them to a seeded random subset, which is the same for a folder as for an .npz.
+    `most` limits them to a seeded random subset, which is the same for a folder as for an .npz. With `by_class`
+    it also reads their classes, from `labels`, which is as --labels, or else from the set itself.
     """
 
-    def __init__(self, path: Path, config: ReadConfig, size: ImageSize | None = None, most: int | None = None) -> None:
+    def __init__(
+        self,
+        path: Path,
+        config: ReadConfig,
+        size: ImageSize | None = None,
+        most: int | None = None,
+        by_class: bool = False,
+        labels: str | None = None,
+    ) -> None:
         self.path = path
-        self._folder = open_images(path, config, by_class=False) if holds_images(path) else None
+        self._folder = open_images(path, config, by_class, labels) if holds_images(path) else None
         if self._folder is not None:
             self.total, self.size = len(self._folder), size or self._folder.common_size() or DEFAULT_SIZE
         elif shape := npz.image_shape(path):
@@ -44,13 +53,31 @@ class ImageSet:
         else:
             raise UserError(f"{path} holds no images: it has no {npz.IMAGES}.")
         self.count = min(most or self.total, self.total)
+        self.labels, self.class_names, self.named_classes = torch.zeros(self.total, dtype=torch.long), ["0"], False
+        if by_class:
+            self._read_classes()
         log.info(
-            "%s has %s images. %s are read at %s px, without their classes.",
+            "%s has %s images. %s are read at %s px, %s.",
             path,
             f"{self.total:,}",
             f"{self.count:,}",
             self.size,
+            f"in {len(self.class_names):,} class(es)" if by_class else "without their classes",
         )
+
+    def _read_classes(self) -> None:
+        if (folder := self._folder) is not None:
+            self.labels, self.class_names = torch.as_tensor(folder.labels), folder.class_names
+            self.named_classes = folder.named_classes
+            return
+        labels = npz.read_arrays(self.path, ("arr_1",)).get("arr_1")
+        if labels is None or labels.shape != (self.total,) or labels.dtype.kind not in "iu" or labels.min() < 0:
+            raise UserError(f"--by-class needs a class index for each image of {self.path}, in arr_1.")
+        self.labels = torch.from_numpy(labels.astype(np.int64))
+        self.class_names = [str(index) for index in range(int(labels.max()) + 1)]
+
+    def name_of(self, index: int) -> str:
+        return f"image {index}" if self._folder is None else self._folder.files[index]
 
     def describe(self) -> dict[str, Any]:
         source = {"name": str(self.path), "image_size": self.size}
@@ -64,26 +91,32 @@ class ImageSet:
             return batch
         return torch.from_numpy(np.stack([to_array(to_pil(image).convert("RGB"), self.size, 3) for image in batch]))
 
-    def _batches(self) -> Iterator[Tensor]:
+    def _batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         # The first images of a set that is sorted by class would be the first classes only.
         chosen = torch.zeros(self.total, dtype=torch.bool)
         chosen[torch.randperm(self.total, generator=generator_for("subset"))[: self.count]] = True
         folder = self._folder
         if folder is None:
             size = max(1, min(_BATCH, _MOST_PIXELS_A_BATCH // self._stored_pixels))
-            for batch, wanted in zip(npz.read_images(self.path, size, self.total), chosen.split(size), strict=True):
-                if wanted.any():
-                    yield self._cropped(batch[wanted])
+            spans = torch.arange(self.total).split(size)
+            for batch, span in zip(npz.read_images(self.path, size, self.total), spans, strict=True):
+                if (wanted := chosen[span]).any():
+                    yield self._cropped(batch[wanted]), span[wanted]
             return
 
-        def load(indices: Tensor) -> list[np.ndarray]:
-            return [pixels for index in indices.tolist() if (pixels := folder.read(index, self.size, 3)) is not None]
+        def load(indices: Tensor) -> dict[int, np.ndarray]:
+            read = {index: folder.read(index, self.size, 3) for index in indices.tolist()}
+            return {index: pixels for index, pixels in read.items() if pixels is not None}
 
         for images in filter(None, prefetch(load, chosen.nonzero()[:, 0].split(_BATCH), _WORKERS)):
-            yield torch.from_numpy(np.stack(images))
+            yield torch.from_numpy(np.stack(list(images.values()))), torch.tensor(list(images))
+
+    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields uint8 (batch, channels, height, width) crops, and their indices in the set."""
+        with Progress(total=self.count, desc=f"reading {self.path.name}", unit=" images", delay=1, leave=False) as bar:
+            for images, indices in self._batches():
+                yield images, indices
+                bar.update(len(images))
 
     def features(self, extractor: Extractor) -> Iterator[dict[str, Tensor]]:
-        with Progress(total=self.count, desc=f"reading {self.path.name}", unit=" images", delay=1, leave=False) as bar:
-            for batch in self._batches():
-                yield extractor(batch)
-                bar.update(len(batch))
+        return (extractor(images) | {"labels": self.labels[indices]} for images, indices in self.batches())

@@ -27,6 +27,7 @@ log = logging.getLogger(__name__)
 FORMAT_VERSION = 2
 # As many as ADM keeps for precision and recall.
 MOST_POINTS = 10_000
+_MOST_CLASS_POINTS = 100_000
 _ADM = "https://openaipublic.blob.core.windows.net/diffusion/jul-2021/ref_batches/imagenet"
 NAMED = {
     "imagenet256": RemoteFile(
@@ -47,8 +48,8 @@ def locate(name: str) -> Path:
     return path
 
 
-def summarise_images(images: ImageSet, extractor: Extractor) -> Summary:
-    summary = summarise(images.features(extractor), images.count, MOST_POINTS)
+def summarise_images(images: ImageSet, extractor: Extractor, most_of_a_class: int = 0) -> Summary:
+    summary = summarise(images.features(extractor), images.count, MOST_POINTS, most_of_a_class)
     summary.origin = images.describe() | {"count": summary.count, "extractor": extractor.identity}
     return summary
 
@@ -77,7 +78,9 @@ def _check_extractor(path: Path, recorded: dict[str, Any] | None, size: int, ext
     ours = extractor.identity
     if recorded and (recorded["name"], recorded["weights"]) != (ours["name"], ours["weights"]):
         other = (
-            f"other {ours['name']} weights" if recorded["name"] == ours["name"] else f"--features {recorded['name']}"
+            f"other {ours['name']} weights"
+            if recorded["name"] == ours["name"]
+            else f"--features {recorded['model'] if recorded['name'] == 'timm' else recorded['name']}"
         )
         raise UserError(f"{path} was made with {other}. Use the same, or make it again with vca-gen stats.")
     if extractor.size not in (None, size):
@@ -109,10 +112,13 @@ def _stored(path: Path, arrays: dict[str, np.ndarray], extractor: Extractor, con
     return Summary(origin.get("count"), gaussians, points, origin=origin | {"statistics": "stored"})
 
 
-def load_reference(name: str, extractor: Extractor, config: ReadConfig, image_size: ImageSize) -> Summary:
+def load_reference(
+    name: str, extractor: Extractor, config: ReadConfig, image_size: ImageSize, by_class: ImageSet | None = None
+) -> Summary:
     """The reference's summary, from its stored statistics if it has any, or else from its images.
 
     ADM's statistics cover all of ImageNet, and the images in its files serve only for precision and recall.
+    `by_class` is the reference's images with their classes, where the summary is to hold each class's features.
     """
     if name in NAMED and not isinstance(extractor, Inception):
         raise UserError(f"{name} holds Inception statistics. For other features, run vca-gen stats on the images.")
@@ -121,10 +127,12 @@ def load_reference(name: str, extractor: Extractor, config: ReadConfig, image_si
     arrays = npz.read_arrays(path, wanted) if not holds_images(path) else {}
     if "provenance" in arrays and "mu" not in arrays and not npz.image_shape(path):
         raise UserError(f"{path} is damaged: it has lost mu. Make it again with vca-gen stats.")
+    most_of_a_class = max(2, _MOST_CLASS_POINTS // len(by_class.class_names)) if by_class else 0
     if "mu" in arrays:
         summary = _stored(path, arrays, extractor, config)
+        summary.by_class = summarise_images(by_class, extractor, most_of_a_class).by_class if by_class else {}
     else:
-        summary = summarise_images(ImageSet(path, config, image_size), extractor)
+        summary = summarise_images(by_class or ImageSet(path, config, image_size), extractor, most_of_a_class)
     summary.origin |= {
         "name": name,
         "sha256": None if holds_images(path) else sha256_of(path),

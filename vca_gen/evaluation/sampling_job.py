@@ -1,22 +1,27 @@
 """One set of generated images: shared out over the processes, and turned into features as it is made."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.data.images import to_pil
+from vca_gen.data.labels.classes import match_classes
 from vca_gen.data.sources.npz import writing_images
 from vca_gen.diffusion.objective import has_flow
 from vca_gen.evaluation.config import STANDARD_COUNT, EvaluateConfig
 from vca_gen.evaluation.store import FeatureStore
-from vca_gen.evaluation.summary import Summary, summarise
+from vca_gen.evaluation.summary import Summariser, Summary
+from vca_gen.generation.conditions import ExampleConditions
 from vca_gen.generation.pipeline import Pipeline
 from vca_gen.generation.sample_folder import SampleFolder
 from vca_gen.metrics.features import Extractor
+from vca_gen.metrics.memorisation import thumbnails
+from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import sha256_of
 from vca_gen.runtime.precision import device_name
 from vca_gen.runtime.processes import Processes, current_processes
@@ -45,14 +50,22 @@ class SamplingJob:
         config: EvaluateConfig,
         scale: float,
         seed: int,
+        lenders: Dataset | None = None,
     ) -> None:
+        """`lenders` are the examples whose labels and conditions a model with conditions is sampled under."""
         extractors = [extractors] if isinstance(extractors, Extractor) else extractors
         card, count = pipeline.card, config.num_fid_samples or STANDARD_COUNT
-        self.extractors, self.config = extractors, config
+        self.extractors, self.config, self.class_names = extractors, config, card.class_names
         self.generator = generator = pipeline.generator(
             config, scale, seed, config.batch_size, count, current_processes().gather
         )
         self.labels = sample_labels(config.labels, count, card.model.num_classes, seed)
+        if lenders is not None:
+            borrowed = ExampleConditions(lenders, count, seed)
+            own = match_classes(lenders.class_names, lenders.named_classes, card.class_names, card.named_classes)
+            if len(own) < len(lenders.class_names):
+                raise UserError("--condition-cache has classes that the model lacks.")
+            self.labels, generator.conditions = torch.tensor([own[each] for each in borrowed.labels()]), borrowed.rows
         decisive: dict[str, Any] = {
             "weights_sha256": weights_sha256,
             "weights": pipeline.kind,
@@ -83,7 +96,10 @@ class SamplingJob:
             # Under dopri5 an image depends on its batch mates.
             "batch_size": generator.batch_size if generator.sampling.sampler == "dopri5" else None,
         }
-        kept = {"keeps_images": config.keeps_images, "features": [each.identity for each in extractors]}
+        if card.model.conditions:
+            decisive["conditions"] = "dropped" if lenders is None else lenders.identity[CONTENT]
+        kept: dict[str, Any] = {"keeps_images": config.keeps_images, "features": [each.identity for each in extractors]}
+        kept |= {"thumbnails": True} if config.memorisation else {}
         work = config.out.with_name(f"{config.out.name}.work")
         self.store = FeatureStore(work, decisive | kept, count)
         self.protocol = decisive | {
@@ -117,6 +133,7 @@ class SamplingJob:
                 images = self.generator.images(span, self.labels[span.start : span.stop].tolist())
                 extras = {"calls": torch.full((len(span),), denoiser.calls - before)}
                 extras |= {"images": images} if self.config.keeps_images else {}
+                extras |= {"thumbnails": thumbnails(images)} if self.config.memorisation else {}
                 for extractor in self.extractors:
                     extras |= {f"{extractor.metric}.{name}": rows for name, rows in extractor(images).items()}
                 written.result()
@@ -136,21 +153,29 @@ class SamplingJob:
         if config.sample_dir:
             images = (to_pil(image) for batch in self._stored("writing PNG files") for image in batch["images"])
             names = [f"{index:06d}.png" for index in range(self.store.count)]
-            SampleFolder(config.sample_dir, "evaluate").write(names, images)
-
-    def _features(self, extractor: Extractor) -> Iterator[dict[str, Tensor]]:
-        calls, prefix = 0, f"{extractor.metric}."
-        for batch in self._stored("collecting"):
-            calls += int(batch["calls"].sum())
-            yield {
-                name.removeprefix(prefix): batch[name].to(extractor.device) for name in batch if name.startswith(prefix)
-            }
-        self.protocol["network_calls"] = calls / self.store.count
+            SampleFolder(config.sample_dir, "evaluate").write(names, images, self.labels.tolist(), self.class_names)
 
     def summaries(self) -> list[Summary]:
         """A summary for each extractor. Requested images are written first, so that no failure here loses them."""
         self._write_images()
-        return [summarise(self._features(extractor), self.store.count) for extractor in self.extractors]
+        count, calls, done = self.store.count, 0, 0
+        summarisers = [Summariser(count, most_of_a_class=count * self.config.by_class) for _ in self.extractors]
+        for batch in self._stored("collecting"):
+            labels = self.labels[done : (done := done + len(batch["calls"]))]
+            calls += int(batch["calls"].sum())
+            for summariser, extractor in zip(summarisers, self.extractors, strict=True):
+                own = {
+                    name.rpartition(".")[2]: rows
+                    for name, rows in batch.items()
+                    if name.rpartition(".")[0] == extractor.metric
+                }
+                summariser.add({name: rows.to(extractor.device) for name, rows in own.items()} | {"labels": labels})
+        self.protocol["network_calls"] = calls / count
+        return [summariser.summary() for summariser in summarisers]
+
+    def thumbnails(self) -> Tensor:
+        """Under --memorisation, every sample's thumbnail."""
+        return torch.cat([batch["thumbnails"] for batch in self._stored("collecting")])
 
     def summary(self) -> Summary:
         """The summary for the first extractor."""

@@ -2,17 +2,18 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vca_gen.metrics.features import Extractor
+from vca_gen.metrics.features import Extractor, metric_on
 from vca_gen.metrics.frechet import Gaussian, RunningMoments, frechet_distance
 from vca_gen.metrics.inception_score import inception_score
-from vca_gen.metrics.manifolds import NEIGHBOURS, precision_and_recall
+from vca_gen.metrics.kernel_distance import kernel_distance
+from vca_gen.metrics.manifolds import DENSITY_NEIGHBOURS, NEIGHBOURS, density_and_coverage, precision_and_recall
 from vca_gen.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -25,41 +26,90 @@ class Summary:
     count: int | None
     gaussians: dict[str, Gaussian]
     points: Tensor | None = None
-    """Inception features of single images, for precision and recall."""
+    """The features of single images, for KID and the metrics of nearest neighbours."""
     logits: Tensor | None = None
     origin: dict[str, Any] = field(default_factory=dict)
+    by_class: dict[int, Tensor] = field(default_factory=dict)
+    """The features of each class's images, where they were asked for."""
 
 
-def summarise(batches: Iterable[dict[str, Tensor]], expected: int, most_points: int | None = None) -> Summary:
+class Summariser:
     """Reduces batches of features to a `Summary`.
 
-    With `most_points`, as for a reference, it keeps only that many images' features, evenly spaced, and no logits.
+    Args:
+        expected: The number of images that will come, at most.
+        most_points: As for a reference: keep only that many images' features, evenly spaced, and no logits.
+        most_of_a_class: Keep that many features of each class, for batches that have `labels`.
     """
-    moments: dict[str, RunningMoments] = defaultdict(RunningMoments)
-    wanted = torch.zeros(expected, dtype=torch.bool)
-    wanted[
-        torch.linspace(0, expected - 1, min(expected, most_points or expected), dtype=torch.float64).round().long()
-    ] = True
-    kept: dict[str, Tensor] = {}
-    to_keep = ["main"] if most_points else ["main", "logits"]
-    seen = filled = 0
-    for batch in batches:
+
+    def __init__(self, expected: int, most_points: int | None = None, most_of_a_class: int = 0) -> None:
+        self._moments: dict[str, RunningMoments] = defaultdict(RunningMoments)
+        self._wanted = torch.zeros(expected, dtype=torch.bool)
+        places = torch.linspace(0, expected - 1, min(expected, most_points or expected), dtype=torch.float64)
+        self._wanted[places.round().long()] = True
+        self._to_keep, self._most_of_a_class = {"main"} if most_points else {"main", "logits"}, most_of_a_class
+        self._kept: dict[str, Tensor] = {}
+        self._by_class: dict[int, list[Tensor]] = defaultdict(list)
+        self._seen = self._filled = 0
+
+    def add(self, batch: dict[str, Tensor]) -> None:
         for name in batch.keys() & {"main", "spatial"}:
-            moments[name].add(batch[name])
-        chosen = wanted[seen : seen + len(batch["main"])]
-        # Only Inception, which alone gives logits, has metrics that need single images.
-        for name in to_keep if "logits" in batch else ():
-            if name not in kept:
-                kept[name] = torch.empty(int(wanted.sum()), batch[name].shape[1])
-            kept[name][filled : filled + int(chosen.sum())] = batch[name].cpu()[chosen]
-        seen, filled = seen + len(chosen), filled + int(chosen.sum())
-    if seen < 2:
-        raise UserError(f"A Fréchet distance needs at least 2 images on each side, and one side has {seen}.")
-    gaussians = {name: running.gaussian() for name, running in moments.items()}
-    if not all(gaussian.covariance.isfinite().all() for gaussian in gaussians.values()):
-        raise UserError("The features are not finite. Check the extractor's weights.")
-    kept = {name: rows[:filled] for name, rows in kept.items()}
-    return Summary(seen, gaussians, kept.get("main"), kept.get("logits"))
+            self._moments[name].add(batch[name])
+        chosen = self._wanted[self._seen : self._seen + len(batch["main"])]
+        rows = slice(self._filled, self._filled + int(chosen.sum()))
+        for name in self._to_keep & batch.keys():
+            if name not in self._kept:
+                self._kept[name] = torch.empty(int(self._wanted.sum()), batch[name].shape[1])
+            self._kept[name][rows] = batch[name].cpu()[chosen]
+        self._seen, self._filled = self._seen + len(chosen), rows.stop
+        if self._most_of_a_class and "labels" in batch:
+            for label, features in zip(batch["labels"].tolist(), batch["main"].cpu(), strict=True):
+                if len(self._by_class[label]) < self._most_of_a_class:
+                    self._by_class[label].append(features.clone())
+
+    def summary(self) -> Summary:
+        if self._seen < 2:
+            raise UserError(f"A Fréchet distance needs at least 2 images on each side, and one side has {self._seen}.")
+        gaussians = {name: running.gaussian() for name, running in self._moments.items()}
+        if not all(gaussian.covariance.isfinite().all() for gaussian in gaussians.values()):
+            raise UserError("The features are not finite. Check the extractor's weights.")
+        kept = {name: rows[: self._filled] for name, rows in self._kept.items()}
+        by_class = {label: torch.stack(rows) for label, rows in self._by_class.items()}
+        return Summary(self._seen, gaussians, kept.get("main"), kept.get("logits"), by_class=by_class)
+
+
+def summarise(
+    batches: Iterable[dict[str, Tensor]], expected: int, most_points: int | None = None, most_of_a_class: int = 0
+) -> Summary:
+    """Reduces batches of features to a `Summary`. The arguments are those of `Summariser`."""
+    summariser = Summariser(expected, most_points, most_of_a_class)
+    for batch in batches:
+        summariser.add(batch)
+    return summariser.summary()
+
+
+def _of_single_images(
+    samples: Summary, reference: Summary, extractor: Extractor
+) -> tuple[dict[str, float], dict[str, str]]:
+    """The metrics that compare single images' features, and the reason for each that there are too few for."""
+    groups: dict[tuple[str, str], tuple[Callable[[Tensor, Tensor], tuple[float, float]], int]] = {}
+    if samples.logits is not None:
+        groups["precision", "recall"] = precision_and_recall, NEIGHBOURS
+    groups |= {
+        ("kid", "kid_std"): (kernel_distance, 1),
+        ("density", "coverage"): (density_and_coverage, DENSITY_NEIGHBOURS),
+    }
+    metrics, skipped = dict[str, float](), dict[str, str]()
+    for names, (measure, too_few) in groups.items():
+        keys = [metric_on(name, extractor.metric) for name in names]
+        if samples.points is None or reference.points is None:
+            skipped |= dict.fromkeys(keys, "the reference holds statistics but no images")
+        elif min(len(samples.points), len(reference.points)) <= too_few:
+            skipped |= dict.fromkeys(keys, f"each side needs more than {too_few} images")
+        else:
+            values = measure(samples.points.to(extractor.device), reference.points.to(extractor.device))
+            metrics |= dict(zip(keys, values, strict=True))
+    return metrics, skipped
 
 
 def score(
@@ -74,18 +124,11 @@ def score(
         log.warning("%d images are too few for %d features: the distance is biased upward.", fewest, size)
     metrics = {extractor.metric: frechet_distance(samples.gaussians["main"], reference.gaussians["main"])}
     skipped: dict[str, str] = {}
-    if samples.logits is None or samples.points is None:
-        return metrics, skipped
-    if "spatial" in reference.gaussians:
-        metrics["sfid"] = frechet_distance(samples.gaussians["spatial"], reference.gaussians["spatial"])
-    else:
-        skipped["sfid"] = "the reference has no mu_s and sigma_s"
-    metrics["inception_score"] = inception_score(samples.logits, shuffle)
-    if reference.points is None:
-        skipped["precision"] = skipped["recall"] = "the reference holds statistics but no images"
-    elif min(len(samples.points), len(reference.points)) <= NEIGHBOURS:
-        skipped["precision"] = skipped["recall"] = f"each side needs more than {NEIGHBOURS} images"
-    else:
-        points = (summary.to(extractor.device) for summary in (samples.points, reference.points))
-        metrics["precision"], metrics["recall"] = precision_and_recall(*points)
-    return metrics, skipped
+    if samples.logits is not None:
+        if "spatial" in reference.gaussians:
+            metrics["sfid"] = frechet_distance(samples.gaussians["spatial"], reference.gaussians["spatial"])
+        else:
+            skipped["sfid"] = "the reference has no mu_s and sigma_s"
+        metrics["inception_score"] = inception_score(samples.logits, shuffle)
+    found, lacking = _of_single_images(samples, reference, extractor)
+    return metrics | found, skipped | lacking

@@ -3,6 +3,7 @@
 Each is tagged with the command that drew it, so that a later set replaces exactly the earlier one.
 """
 
+import json
 import logging
 import re
 import tempfile
@@ -15,10 +16,18 @@ from PIL import Image
 from vca_gen.data.images import has_picture_ending
 from vca_gen.data.own_folders import SAMPLES_MARK
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.outputs import Outputs
+from vca_gen.runtime.files import write_text
+from vca_gen.runtime.outputs import Outputs, require_own
 from vca_gen.runtime.pictures import is_own_picture, is_picture_of, tags_of, untagged_picture
 
 log = logging.getLogger(__name__)
+# The name under which our reader, and Hugging Face's, find a folder's labels.
+LABEL_FILE = "metadata.jsonl"
+
+
+def _is_our_label_file(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(re.match(rb'\{"file_name": "\d{6}.*"class_index": \d+\}', file.readline()))
 
 
 @dataclass(frozen=True)
@@ -43,6 +52,7 @@ class SampleFolder:
 
     def claim(self, outputs: Outputs) -> None:
         outputs.folder(self.path, "--sample-dir")
+        require_own(self.path / LABEL_FILE, "--sample-dir's", "list of samples", _is_our_label_file)
         for path in set(self.path.glob("[!.]*")) - set(self._untagged_set()):
             mixes = (path.is_dir() and path.suffix != ".work") or has_picture_ending(path.name)
             if mixes and not self._is_earlier(path) and not is_own_picture("grid")(path):
@@ -51,7 +61,14 @@ class SampleFolder:
                     "overwrite or mix with. Choose an empty folder."
                 )
 
-    def write(self, names: Sequence[str], images: Iterable[Image.Image]) -> None:
+    def write(
+        self,
+        names: Sequence[str],
+        images: Iterable[Image.Image],
+        labels: Sequence[int] = (),
+        class_names: Sequence[str] = (),
+    ) -> None:
+        """Replaces the earlier set. With `labels`, it records each image's class in the folder's label file."""
         self.path.mkdir(parents=True, exist_ok=True)
         if untagged := self._untagged_set():
             # Only their names suggest that vca-gen wrote them, so they are moved aside and not deleted.
@@ -63,5 +80,10 @@ class SampleFolder:
             log.info("Replacing the %d earlier samples in %s.", len(earlier), self.path)
         for path in earlier:
             path.unlink()
+        (self.path / LABEL_FILE).unlink(missing_ok=True)
         for name, image in zip(names, images, strict=True):
             image.save(self.path / name, compress_level=1, exif=tags_of(f"{self.verb} image"))
+        if labels:
+            pairs = zip(names, labels, strict=True)
+            rows = ({"file_name": name, "label": class_names[label], "class_index": label} for name, label in pairs)
+            write_text(self.path / LABEL_FILE, "".join(json.dumps(row) + "\n" for row in rows))

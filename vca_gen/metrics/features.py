@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from pydantic import AfterValidator
 from torch import Tensor
 
+from vca_gen.metrics.pretrained import TIMM, is_timm, load_pretrained
 from vca_gen.runtime.download import RemoteFile
 from vca_gen.runtime.errors import UserError, first_line, import_extra, suggestion
 from vca_gen.runtime.files import digest_of, sha256_of
@@ -52,7 +53,19 @@ def metric_name(features: str) -> str:
 
 
 def is_distance(key: str) -> bool:
-    return key == METRIC_NAMES["inception"] or key.startswith("fd_")
+    return key == METRIC_NAMES["inception"] or (key.startswith("fd_") and not key.startswith("fd_ratio"))
+
+
+def metric_on(metric: str, distance: str) -> str:
+    """The key of a metric such as kid, on the features of the distance with the key `distance`."""
+    return metric if distance == METRIC_NAMES["inception"] else f"{metric}_{distance.removeprefix('fd_')}"
+
+
+def features_name(typed: str) -> str:
+    """A value of --features in its usual spelling. It raises for an unknown one."""
+    if is_timm(typed.lower()):
+        return TIMM + typed[len(TIMM) :]
+    return FEATURES[typed.lower()] and typed.lower()
 
 
 class ExtractorFiles(Settings):
@@ -69,8 +82,9 @@ class ExtractorFiles(Settings):
 class FeatureConfig(ExtractorFiles):
     """The choice of one feature extractor, with its settings."""
 
-    features: Annotated[str, AfterValidator(lambda name: FEATURES[name.lower()] and name.lower())] = "inception"
-    """inception gives FID and the rest of ADM's suite. pixels needs no download and is not FID."""
+    features: Annotated[str, AfterValidator(features_name)] = "inception"
+    """inception gives FID and the rest of ADM's suite. pixels needs no download and is not FID. timm:NAME takes
+    any of timm's models."""
 
 
 class Extractor:
@@ -196,6 +210,25 @@ class Dinov2(Extractor):
         return {"main": self.network(pixel_values=imagenet_normalised(resized)).pooler_output}
 
 
+class Timm(Extractor):
+    """Uses the pooled output of a pretrained model that --features timm:NAME names."""
+
+    size = None
+
+    def __init__(self, name: str) -> None:
+        super().__init__(_CPU)
+        self.metric, self._model = metric_name(name), load_pretrained(name)
+        self.network, side = self._model.network, self._model.side
+        weights = digest_of([fingerprint_of(self.network.state_dict().values()), side])
+        self.identity = {"name": "timm", "weights": weights, "model": name, "resize": f"antialiased bicubic, to {side}"}
+
+    def _features(self, rgb: Tensor) -> dict[str, Tensor]:
+        model = self._model
+        resized = F.interpolate(rgb / 255, (model.side, model.side), mode="bicubic", antialias=True)
+        mean, deviation = resized.new_tensor([model.mean, model.deviation])[..., None, None]
+        return {"main": model.pooled((resized - mean) / deviation)}
+
+
 class _PluginFeatures(Extractor):
     """An extractor around a plugin's callable, identified by the plugin's source, its options and its weights."""
 
@@ -224,7 +257,7 @@ register_features("pixels", ExtractorFiles)(lambda _files: Pixels(_CPU))
 
 def load_extractors(names: Sequence[str], files: ExtractorFiles, device: torch.device) -> list[Extractor]:
     """Builds the named extractors. Built-in ones take their options as flags, and plugins from `features_options`."""
-    of_plugins = [name for name in names if FEATURES[name][1] is not ExtractorFiles]
+    of_plugins = [name for name in names if not is_timm(name) and FEATURES[name][1] is not ExtractorFiles]
     read = (*names, *["features_options"] * bool(of_plugins))
     idle = [name for name in ExtractorFiles.model_fields if not name.startswith(read)]
     files.warn_of_idle(idle, f"with --features {' '.join(names)}")
@@ -233,6 +266,9 @@ def load_extractors(names: Sequence[str], files: ExtractorFiles, device: torch.d
         raise UserError(f"None of the features has the option '{unknown[0]}'.{suggestion(unknown[0], known)}")
     extractors = []
     for name in names:
+        if is_timm(name):
+            extractors.append(Timm(name).to(device))
+            continue
         builder, options = FEATURES[name]
         # Among several plugins, each takes the options that it has.
         given = {

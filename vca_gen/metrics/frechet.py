@@ -62,3 +62,14 @@ def frechet_distance(first: Gaussian, second: Gaussian) -> float:
     overlap = _root(torch.linalg.eigvalsh(half.T @ second.covariance @ half)).sum()
     spread = first.covariance.trace() + second.covariance.trace() - 2 * overlap
     return max(0.0, ((first.mean - second.mean).square().sum() + spread).item())
+
+
+def frechet_distance_of_points(first: Tensor, second: Tensor) -> float:
+    """The distance between the Gaussians of two sets of (points, features). For few points it is far quicker than
+    fitting them, since it never forms a covariance."""
+    sets = [each.double() for each in (first, second)]
+    if min(map(len, sets)) > first.shape[1]:
+        return frechet_distance(*map(Gaussian.fit, sets))
+    ours, theirs = ((each - each.mean(0)) / (len(each) - 1) ** 0.5 for each in sets)
+    spread = ours.square().sum() + theirs.square().sum() - 2 * torch.linalg.svdvals(ours @ theirs.T).sum()
+    return max(0.0, ((sets[0].mean(0) - sets[1].mean(0)).square().sum() + spread).item())

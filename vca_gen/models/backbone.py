@@ -98,7 +98,7 @@ class Backbone(Network):
         positions = [self._positions(grid)] if config.rope and (config.stretch_at(grid) or config.class_tokens) else []
         image_tokens = slice(-grid[0] * grid[1], None)
         for index, block in enumerate(self.blocks):
-            if config.class_tokens and index == config.class_tokens_after:
+            if config.class_tokens and index == config.class_token_block:
                 stream = torch.cat([(label[:, None] + self.class_positions).to(stream.dtype), stream], dim=1)
                 # At position zero, they are not rotated.
                 positions = [F.pad(each, (0, 0, config.class_tokens, 0)) for each in positions]

@@ -61,8 +61,10 @@ class LayerOptions(BlockOptions):
     """The patch embedding passes through this many values, as JiT's does."""
     class_tokens: NonNegativeInt = 0
     """The number of tokens that repeat the label's embedding in front of the image's, as in JiT."""
-    class_tokens_after: NonNegativeInt = 0
-    """The number of blocks before those tokens join."""
+    class_tokens_after: NonNegativeInt | None = None
+    """The number of blocks before those tokens join. By default a third of them."""
+    learn_sigma: bool = True
+    """Whether the head has a second set of channels. SiT keeps and ignores them, as the original does."""
 
 
 class ModelOptions(LayerOptions):
@@ -108,8 +110,6 @@ class ModelConfig(LayerOptions):
     """Whether the model also takes the time that a step ends at, and gives the mean velocity up to then."""
     early_head: PositiveInt | None = None
     """A second output layer reads the stream after this many blocks, for internal guidance."""
-    learn_sigma: bool = True
-    """Whether the head has a second set of channels. SiT keeps and ignores them, as the original does."""
     null_class: bool = True
     """Whether the label table has a row for no class, which guidance needs."""
     time_frequency_shift: int = 0
@@ -142,7 +142,7 @@ class ModelConfig(LayerOptions):
                     f"The patch size {self.patch_size} does not divide the model's input, {height} x {width}. "
                     "Change --image-size or the number after the slash in --model"
                 )
-        if self.class_tokens and self.class_tokens_after >= self.depth:
+        if self.class_tokens and self.class_token_block >= self.depth:
             raise ValueError(f"class_tokens_after must be less than the model's {self.depth} blocks")
         if self.width % 4 or self.width % self.num_heads:
             raise ValueError(f"The width, {self.width}, must be a multiple of 4 and of the {self.num_heads} heads")
@@ -182,6 +182,11 @@ class ModelConfig(LayerOptions):
     def at_input_size(self, input_size: Sequence[int]) -> Self:
         """The same model, with its positions stretched over another size."""
         return self.replace(input_size=tuple(input_size), stretched_from=self.stretch_at(self.grid_of(input_size)))
+
+    @property
+    def class_token_block(self) -> int:
+        """The index of the first block that sees the class tokens."""
+        return self.depth // 3 if self.class_tokens_after is None else self.class_tokens_after
 
     @property
     def head_channels(self) -> int:

@@ -97,6 +97,8 @@ class ObjectivePlan(Settings):
                 )
         if not has_flow(model.family) and (recipes.time_sampling != "uniform" or recipes.cosine_weight):
             raise UserError(f"--time-sampling and --cosine-weight are for SiT models, and the model is {model.name}.")
+        if model.family == "DiT" and not model.learn_sigma and self.name in (None, PLAIN_NAMES["DiT"]):
+            raise UserError("DiT's loss trains the variance, so it needs a model with learn_sigma=true.")
         if recipes.cosine_weight and self.flow.prediction not in ("velocity", "data"):
             raise UserError(f"--cosine-weight needs --prediction velocity or data, not {self.flow.prediction}.")
         if recipes.cosine_weight and model.in_channels == 1:

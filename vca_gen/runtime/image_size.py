@@ -4,11 +4,12 @@ Each size has one spelling, so sizes can be compared, stored as JSON and shown a
 """
 
 import re
+from contextlib import suppress
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, TypeAdapter
 
-from vca_gen.runtime.limits import ImageSide
+from vca_gen.runtime.limits import MOST_IMAGE_SIDE, ImageSide
 
 _SIDE = TypeAdapter(ImageSide)
 
@@ -26,9 +27,12 @@ def sides_of(size: int | str) -> tuple[int, int]:
 def _as_size(value: Any) -> int | str:
     sides = re.split(r"[xX\N{MULTIPLICATION SIGN}]", value) if isinstance(value, str) else value
     sides = list(sides) if isinstance(sides, list | tuple) else [sides]
-    if len(sides) not in (1, 2):
-        raise ValueError("give one side, or a height and a width, as in 256x384")
-    return size_of(_SIDE.validate_python(sides[0]), _SIDE.validate_python(sides[-1]))
+    if len(sides) in (1, 2):
+        with suppress(ValueError):
+            return size_of(_SIDE.validate_python(sides[0]), _SIDE.validate_python(sides[-1]))
+    raise ValueError(
+        f"give one side, or a height and a width, as in 256x384. For a side, the limit is {MOST_IMAGE_SIDE:,}"
+    )
 
 
 ImageSize = Annotated[int | str, BeforeValidator(_as_size)]

@@ -8,14 +8,17 @@ from typing import Any
 
 from PIL import Image
 
+from vca_gen.runtime.files import atomic_write
 from vca_gen.runtime.pictures import save_picture
+
+PDF_CREATOR = "vca-gen plot"
 
 
 @contextmanager
 def figure(
     path: Path, rows: int = 1, columns: int = 1, panel: tuple[float, float] = (6, 4), sort: str = "plot"
 ) -> Iterator[list[Any]]:
-    """Yields the axes, row by row, and then saves them as a picture of that sort."""
+    """Yields the axes, row by row, and then saves them as a picture of that sort, or as a PDF if the path ends so."""
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -24,6 +27,11 @@ def figure(
     with matplotlib.rc_context(style):
         drawing = Figure(figsize=(panel[0] * columns, panel[1] * rows), layout="constrained")
         yield list(drawing.subplots(rows, columns, squeeze=False).flat)
+        if path.suffix.lower() == ".pdf":
+            # Publishers refuse the Type 3 fonts that matplotlib embeds by default.
+            with matplotlib.rc_context({"pdf.fonttype": 42}), atomic_write(path) as scratch:
+                drawing.savefig(scratch, format="pdf", metadata={"Creator": PDF_CREATOR, "CreationDate": None})
+            return
         drawn = io.BytesIO()
         drawing.savefig(drawn, format="png", dpi=110)
     save_picture(Image.open(drawn).convert("RGB"), path, sort)

@@ -1,0 +1,67 @@
+"""Measures whole S/2 training steps at many tokens, or the drawing of one 2,048 px picture with the real VAE.
+
+Run it as `python benchmarks/measure_large.py steps` or `python benchmarks/measure_large.py picture`.
+"""
+
+import math
+import resource
+import sys
+from functools import partial
+
+import torch
+from PIL import Image
+from sklearn.datasets import load_sample_image
+
+import vca_gen
+from vca_gen.autoencoders import diffusers_vae
+from vca_gen.bench.contenders import our_training_step
+from vca_gen.bench.timing import measure, seconds_by_turns
+from vca_gen.data.images import to_array, to_pil
+from vca_gen.models.config import ModelConfig, shape_of
+from vca_gen.ops import linear
+from vca_gen.runtime.precision import default_device
+from vca_gen.runtime.tables import markdown_table
+from vca_gen.training.speed import SpeedConfig
+
+DEVICE = default_device()
+
+
+def step_at(attention, tokens, batch, fast):
+    """A step on the plain path, or on the one that the self-check takes for a long run on a CPU."""
+    model = ModelConfig.parse(shape_of("SiT-S/2") | {"attention": attention, "input_size": 2 * math.isqrt(tokens)})
+    tiles = {linear.KERNEL_NAME: linear.ONEDNN} if fast and DEVICE.type == "cpu" else None
+    return our_training_step(model, batch, SpeedConfig(compile=fast), DEVICE, tiles)
+
+
+def measure_steps():
+    scale, rows = 16 if DEVICE.type == "cuda" else 1, []
+    for tokens in (1024, 4096):
+        ratios = []
+        for fast in (False, True):
+            steps = [step_at(name, tokens, scale * 4096 // tokens, fast) for name in ("softmax", "vca")]
+            softmax, vca = seconds_by_turns(steps, 3, DEVICE)
+            ratios.append(f"{softmax / vca:.2f}")
+        rows.append([f"{tokens:,}", *ratios])
+    print(markdown_table(["Tokens", "Softmax over VCA, plain", "The same, compiled"], rows), flush=True)
+    small, large = (measure(partial(step_at, "vca", tokens, 1, False), DEVICE, 0.5) for tokens in (1024, 16384))
+    print(
+        f"From 1,024 to 16,384 tokens: {large[0] / small[0]:.1f} times the time, {large[1] / small[1]:.1f} the memory."
+    )
+
+
+def measure_picture():
+    """The model is untrained, so the callback puts a photograph's latents in place of its result. Seams show in that."""
+    pipeline = vca_gen.Pipeline.from_model(vca_gen.create_model("SiT-S/2"), vae="ema")
+    vae, photograph = pipeline.autoencoder, Image.fromarray(load_sample_image("china.jpg"))
+    pixels = torch.from_numpy(to_array(photograph, 2048, 3))[None].to(DEVICE)
+    state = {"latents": vae.moments(pixels)[:, :4]}
+    how = {"height": 2048, "width": 2048, "num_steps": 1, "sampler": "euler", "output_type": "pt"}
+    drawn = 255 * pipeline([0], **how, callback_on_step_end=lambda *_: state).images
+    to_pil(drawn[0].round().byte()).save("large.png")
+    print(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.1f} GB")
+    tile = diffusers_vae.TILE_PIXELS
+    print(f"In tiles of {tile} px, the mean error is {(drawn - pixels).abs().mean():.2f} of 255. Wrote large.png")
+
+
+if __name__ == "__main__":
+    {"steps": measure_steps, "picture": measure_picture}[sys.argv[1]]()

@@ -1,0 +1,3 @@
+# JiT-L/32's protocol. Its guidance scale is unconfirmed, and is the one for patches of 16.
+extends: jit-l-16.yaml
+ref: imagenet512

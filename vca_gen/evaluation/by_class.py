@@ -1,0 +1,59 @@
+"""--by-class: each class's distance to the real images of that class."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from vca_gen.data.labels.classes import caption, match_classes
+from vca_gen.evaluation.image_sets import ImageSet
+from vca_gen.evaluation.summary import Summary
+from vca_gen.metrics.features import metric_on
+from vca_gen.metrics.frechet import frechet_distance_of_points
+from vca_gen.metrics.kernel_distance import kernel_distance
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.progress import Progress
+
+_KID_SUBSETS = 10
+
+
+class ClassPair(NamedTuple):
+    """One class, with its label among the samples and among the real images."""
+
+    name: str
+    ours: int
+    theirs: int | None
+
+
+def pair_classes(names: Sequence[str], named: bool, reference: ImageSet) -> list[ClassPair]:
+    """Finds each of the samples' classes in the reference: by name, or by position where a side has no names."""
+    real = reference.class_names
+    found = {} if set(names) == set(real) else match_classes(names, named, real, reference.named_classes)
+    found = found or {index: real.index(name) for index, name in enumerate(names) if name in real}
+    if not found:
+        raise UserError(
+            f"--by-class finds none of the samples' classes, such as '{names[0]}', in {reference.path}, which has "
+            f"{len(real):,}, such as '{real[0]}'."
+        )
+    return [
+        ClassPair(caption(name if named or index not in found else real[found[index]]), index, found.get(index))
+        for index, name in enumerate(names)
+    ]
+
+
+def class_table(
+    pairs: Sequence[ClassPair], distances: Sequence[str], samples: Sequence[Summary], references: Sequence[Summary]
+) -> list[dict[str, Any]]:
+    """A row for each class, the worst by the first distance first. A class with under two images on a side has no
+    distances, and comes last. `distances` holds the key of each feature set's distance."""
+    rows = []
+    for name, label, real_label in Progress(pairs, desc="scoring classes", delay=2, leave=False):
+        row: dict[str, Any] = {"class": name}
+        for key, summary, reference in zip(distances, samples, references, strict=True):
+            ours, theirs = summary.by_class.get(label), reference.by_class.get(-1 if real_label is None else real_label)
+            row |= {"samples": 0 if ours is None else len(ours), "reference": 0 if theirs is None else len(theirs)}
+            row |= dict.fromkeys((key, metric_on("kid", key)))
+            if ours is not None and theirs is not None and min(len(ours), len(theirs)) > 1:
+                row[key] = frechet_distance_of_points(ours, theirs)
+                row[metric_on("kid", key)] = kernel_distance(ours, theirs, _KID_SUBSETS)[0]
+        rows += [row] if row["samples"] or row["reference"] else []
+    return sorted(rows, key=lambda row: math.inf if row[distances[0]] is None else -row[distances[0]])

@@ -1,0 +1,113 @@
+"""The real side of an evaluation, and all the metrics of one set of samples against it."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from vca_gen.data.caches.latent_cache import is_cache
+from vca_gen.data.sources import npz
+from vca_gen.data.sources.base import ReadConfig
+from vca_gen.data.sources.containers import holds_images
+from vca_gen.evaluation.by_class import ClassPair, class_table, pair_classes
+from vca_gen.evaluation.config import EvaluateConfig
+from vca_gen.evaluation.image_sets import ImageSet
+from vca_gen.evaluation.memorisation import MOST_HELD_OUT, check_training_set, find_copies
+from vca_gen.evaluation.reference import load_reference, locate
+from vca_gen.evaluation.report import Result, distance_key, metric_title
+from vca_gen.evaluation.summary import Summary, score
+from vca_gen.metrics.features import Extractor, metric_on
+from vca_gen.metrics.frechet import frechet_distance
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.image_size import ImageSize
+
+log = logging.getLogger(__name__)
+
+
+def _has_images(path: Path) -> bool:
+    return holds_images(path) or bool(npz.image_shape(path))
+
+
+class Scorer:
+    """Reads every real set that the settings name, at one image size, and then scores samples against them.
+
+    It is built before sampling, so that a wrong set costs seconds and not hours.
+    """
+
+    def __init__(
+        self, config: EvaluateConfig, extractors: Sequence[Extractor], size: ImageSize, device: torch.device
+    ) -> None:
+        self.config, self.extractors, self.device = config, extractors, device
+        self._held_out_config = ReadConfig.parse(config.part(ReadConfig) | {"split": config.ref_val_split})
+        self._labelled = self._labelled_reference(size) if config.by_class else None
+        self._sets_of_memorisation = self._open_training_set(config.memorisation, size) if config.memorisation else None
+        pairs = zip(config.references, extractors, strict=True)
+        self.references = [load_reference(*pair, config, size, self._labelled) for pair in pairs]
+        self._yardsticks = self._distances_of_held_out(size)
+
+    def _labelled_reference(self, size: ImageSize) -> ImageSet:
+        config = self.config
+        if len(set(config.references)) > 1 or not _has_images(path := locate(config.references[0])):
+            raise UserError("--by-class needs one --ref that holds the images with their classes, and not statistics.")
+        return ImageSet(path, config, size, by_class=True, labels=config.ref_labels)
+
+    def _open_training_set(self, path: Path, size: ImageSize) -> tuple[ImageSet, ImageSet]:
+        if is_cache(path):
+            raise UserError(f"--memorisation compares pixels, and {path} is a latent cache. Give the images.")
+        check_training_set(training := ImageSet(path, self.config, size))
+        if held_out := next(filter(_has_images, map(locate, self.config.ref_val)), None):
+            return training, ImageSet(held_out, self._held_out_config, size, MOST_HELD_OUT)
+        return training, ImageSet(path, self.config, size, MOST_HELD_OUT)
+
+    def _distances_of_held_out(self, size: ImageSize) -> list[dict[str, Any]]:
+        """For each feature set, the distance of --ref-val to the reference, with a description of that set."""
+        names, found = self.config.ref_val, []
+        names = names * (len(self.extractors) // len(names)) if names else []
+        for name, extractor, reference in zip(names, self.extractors, self.references, strict=False):
+            held_out = load_reference(name, extractor, self._held_out_config, size)
+            ours, theirs = held_out.gaussians["main"], reference.gaussians["main"]
+            if (distance := frechet_distance(ours, theirs)) <= 1e-6 * theirs.covariance.trace():
+                raise UserError(f"--ref-val {name} holds the same images as --ref. Give real images that it lacks.")
+            found.append(held_out.origin | {"distance": distance})
+        return found
+
+    def class_pairs(self, names: Sequence[str], named: bool) -> list[ClassPair]:
+        """Under --by-class, the samples' classes with those of the reference. It raises if they share none."""
+        return pair_classes(names, named, self._labelled) if self._labelled else []
+
+    def result(
+        self, samples: list[Summary], protocol: dict[str, Any], classes: Sequence[ClassPair], thumbnails: Tensor | None
+    ) -> tuple[Result, Image.Image | None]:
+        """The metrics with their protocol, and --memorisation's picture.
+
+        The protocol's `extractor` and `reference` are those of the first feature set.
+        """
+        order = self.config.inception_score_order
+        result: Result = {"metrics": {}, "skipped": {}}
+        metrics, sets = result["metrics"], dict[str, dict[str, Any]]()
+        for ours, reference, extractor in zip(samples, self.references, self.extractors, strict=True):
+            found, lacking = score(ours, reference, extractor, shuffle=order == "shuffled")
+            metrics |= found
+            result["skipped"] |= lacking
+            sets[extractor.metric] = {"extractor": extractor.identity, "reference": reference.origin}
+        for key, held_out in zip(sets, self._yardsticks, strict=False):
+            metrics[metric_on("fd_ratio", key)], sets[key]["ref_val"] = metrics[key] / held_out["distance"], held_out
+            if held_out["count"] and not 0.5 <= held_out["count"] / (samples[0].count or 1) <= 2:
+                log.warning(
+                    "--ref-val has %d images and the samples %d. A distance is larger for fewer images, so the ratio "
+                    "is skewed.", held_out["count"], samples[0].count,
+                )  # fmt: skip
+        protocol = protocol | {"num_samples": samples[0].count} | next(iter(sets.values()))
+        protocol |= {"feature_sets": sets} if len(sets) > 1 else {}
+        protocol |= {"inception_score_order": order} if "inception_score" in metrics else {}
+        result["protocol"] = {"name": metric_title(distance_key(metrics), protocol)} | protocol
+        if classes:
+            result["by_class"] = class_table(classes, list(sets), samples, self.references)
+        if self._sets_of_memorisation is None or thumbnails is None:
+            return result, None
+        copies = find_copies(thumbnails, *self._sets_of_memorisation, self.device)
+        return result | {"metrics": metrics | copies.metrics, "memorisation": copies.facts}, copies.picture

@@ -1,0 +1,89 @@
+"""Pretrained image models as features, for --features timm:NAME."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from vca_gen.runtime.errors import UserError, first_line, import_extra, suggestion
+from vca_gen.runtime.files import read_json_object, user_path
+
+TIMM = "timm:"
+
+
+class Pretrained(NamedTuple):
+    """A frozen image model, with the input that it was trained on."""
+
+    network: nn.Module
+    pooled: Callable[[Tensor], Tensor]
+    """From normalised (batch, 3, side, side) images to (batch, features)."""
+    side: int
+    mean: list[float]
+    deviation: list[float]
+
+
+def is_timm(features: str) -> bool:
+    return features.startswith(TIMM)
+
+
+def _file_of(source: str, name: str) -> dict[str, Any]:
+    from huggingface_hub import hf_hub_download
+
+    return read_json_object(Path(source) / name if Path(source).is_dir() else Path(hf_hub_download(source, name)))
+
+
+def _from_timm(name: str, side: int | None) -> Pretrained:
+    timm = import_extra("timm", f"--features {TIMM}")
+    if ":" not in name and not timm.is_model(name):
+        raise UserError(f"timm has no model '{name}'.{suggestion(name, timm.list_pretrained())}")
+    network = timm.create_model(name, pretrained=True, num_classes=0)
+    config = timm.data.resolve_model_data_config(network)
+    if side and hasattr(network, "set_input_size"):
+        network.set_input_size(img_size=(side, side))
+    return Pretrained(network, network, side or config["input_size"][-1], list(config["mean"]), list(config["std"]))
+
+
+def _from_transformers(source: str, side: int | None) -> Pretrained:
+    transformers = import_extra("transformers", f"--features {TIMM}{source}")
+    transformers.logging.disable_progress_bar()
+    # A ViT's pooler is not among its classifier's weights, and would be random.
+    own = {"add_pooling_layer": False} if _file_of(source, "config.json")["model_type"] in ("vit", "deit") else {}
+    network, report = transformers.AutoModel.from_pretrained(
+        source, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **own
+    )
+    if report["missing_keys"]:
+        raise ValueError(f"it has no tensor {min(report['missing_keys'])}")
+    processor, usual = _file_of(source, "preprocessor_config.json"), getattr(network.config, "image_size", 224)
+    resized = {"interpolate_pos_encoding": True} if own and side not in (None, usual) else {}
+
+    def pooled(images: Tensor) -> Tensor:
+        output = network(pixel_values=images, **resized)
+        return output.last_hidden_state[:, 0] if own else output.pooler_output.flatten(1)
+
+    return Pretrained(network, pooled, side or usual, processor["image_mean"], processor["image_std"])
+
+
+def load_pretrained(features: str) -> Pretrained:
+    """Loads timm:NAME or timm:NAME@SIDE. NAME is timm's own, or a hub id or folder of timm's or transformers' files."""
+    name, _, side = features.removeprefix(TIMM).partition("@")
+    if not name or (side and not (side.isdecimal() and int(side))):
+        raise UserError(f"--features {features} must look like timm:resnet50.a1_in1k or timm:resnet50.a1_in1k@256.")
+    size, is_folder = int(side) if side else None, user_path(name).is_dir()
+    source = str(user_path(name)) if is_folder else name
+    try:
+        if not (is_folder or "/" in name):
+            found = _from_timm(name, size)
+        elif "architecture" in _file_of(source, "config.json"):
+            found = _from_timm(f"{'local-dir' if is_folder else 'hf-hub'}:{source}", size)
+        else:
+            found = _from_transformers(source, size)
+    except UserError:
+        raise
+    except Exception as error:  # The hub's client, timm and transformers share no base for their errors.
+        raise UserError(
+            f"Could not load '{name}'. Put its config.json and model.safetensors in a folder, and pass --features "
+            f"{TIMM}FOLDER. ({first_line(error)[:200]})"
+        ) from None
+    found.network.float().eval()
+    return found

@@ -1,0 +1,1 @@
+"""Turns results and run folders into a table and curves for a paper."""
