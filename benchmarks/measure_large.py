@@ -44,13 +44,12 @@ def measure_steps():
         rows.append([f"{tokens:,}", *ratios])
     print(markdown_table(["Tokens", "Softmax over VCA, plain", "The same, compiled"], rows), flush=True)
     small, large = (measure(partial(step_at, "vca", tokens, 1, False), DEVICE, 0.5) for tokens in (1024, 16384))
-    print(
-        f"From 1,024 to 16,384 tokens: {large[0] / small[0]:.1f} times the time, {large[1] / small[1]:.1f} the memory."
-    )
+    time, memory = (after / before for before, after in zip(small, large, strict=True))
+    print(f"From 1,024 to 16,384 tokens: {time:.1f} times the time, and {memory:.1f} times the memory.")
 
 
 def measure_picture():
-    """The model is untrained, so the callback puts a photograph's latents in place of its result. Seams show in that."""
+    """The model is untrained, so a photograph's latents replace its result. Any seam would show in those."""
     pipeline = vca_gen.Pipeline.from_model(vca_gen.create_model("SiT-S/2"), vae="ema")
     vae, photograph = pipeline.autoencoder, Image.fromarray(load_sample_image("china.jpg"))
     pixels = torch.from_numpy(to_array(photograph, 2048, 3))[None].to(DEVICE)

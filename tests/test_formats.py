@@ -52,3 +52,12 @@ def test_statistics_give_the_score_they_gave(expected):
 def test_a_newer_format_is_refused_plainly(expected, monkeypatch, capsys, module, command):
     monkeypatch.setattr(module, "FORMAT_VERSION", 0)
     assert "Upgrade vca-gen" in refusal(capsys, *command)
+
+
+def test_a_cache_and_an_export_with_buckets_and_conditions_open(tmp_path):
+    shutil.copytree(Path(__file__).parent / "formats" / "v3" / "conditioned", tmp_path, dirs_exist_ok=True)
+    expected = json.loads(Path("expected.json").read_text())
+    cli("train", "--data-path", "cache", "--init-from", "export", "--run-dir", "run", *expected["flags"])
+    assert logged(Path("run"))[0][1] == pytest.approx(expected["loss"], rel=1e-4)
+    (image,) = Pipeline.from_pretrained("export")(0, num_steps=2, height=4, width=6, condition={"age": 3}).images
+    assert np.asarray(image).flatten().tolist() == pytest.approx(expected["pixels"], abs=1)

@@ -80,20 +80,12 @@ def test_a_model_of_six_photographs_is_called_out_and_a_healthy_one_is_not(data,
     for index, pixels in enumerate(photographs):
         Path(f"six/{index}").mkdir(parents=True)
         Image.fromarray(pixels).resize((8, 8), Image.Resampling.BOX).save(f"six/{index}/photo.png")
-    quick = [
-        "--max-steps",
-        300,
-        "--lr",
-        3e-3,
-        "--config",
-        "fast",
-        "--no-route",
-        "--no-flip",
-        "--model-options",
-        "depth=1",
-    ]
+    quick = ["--config", "fast", "--no-route", "--no-flip", "--model-options", "depth=1", "--prediction", "data"]
+    quick += ["--max-steps", 300, "--lr", 1e-2, "--lr-schedule", "cosine"]
     how = QUICK | {"num_fid_samples": 24, "num_sampling_steps": 4, "sampler": "euler"}
-    copying = vca_gen.evaluate(ckpt=train("six", "run", *quick), ref="six", memorisation="six", **how)
+    copying = vca_gen.evaluate(
+        ckpt=train("six", "run", *quick, model="SiT-Nano/2"), ref="six", memorisation="six", **how
+    )
     assert copying.metrics["memorised"] > 0.5 and copying.metrics["memorised_held_out"] == 0
     assert copying.memorisation["copies_training_images"] and Path("result-closest.png").exists()
     assert copying.memorisation["closest"][0]["training_image"].endswith("/photo.png")

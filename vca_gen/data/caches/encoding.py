@@ -18,7 +18,7 @@ from torch import Tensor
 
 from vca_gen.data.buckets import sorted_into_buckets
 from vca_gen.data.caches.bucket_cache import bucket_folder, write_bucket_list
-from vca_gen.data.caches.latent_cache import CONDITIONED_VERSION, FORMAT_VERSION, MANIFEST, PLAN, Manifest, has_crops
+from vca_gen.data.caches.latent_cache import FORMAT_VERSION, MANIFEST, PLAIN_VERSION, PLAN, Manifest, has_crops
 from vca_gen.data.caches.shards import (
     ConditionRows,
     Crops,
@@ -266,7 +266,7 @@ def _plan_for(examples: ImageDataset, config: EncodeConfig) -> Manifest:
     autoencoder = examples.autoencoder
     return Manifest(
         **described,
-        format_version=CONDITIONED_VERSION if examples.conditions else FORMAT_VERSION,
+        format_version=FORMAT_VERSION if examples.conditions else PLAIN_VERSION,
         conditions=examples.conditions,
         # The shards record the content, so that a broken image can be replaced before its turn.
         identity={name: value for name, value in examples.identity.items() if name != CONTENT},

@@ -28,9 +28,9 @@ from vca_gen.runtime.settings import Settings
 from vca_gen.runtime.tensor_files import DamagedFile
 
 log = logging.getLogger(__name__)
-FORMAT_VERSION = 2
-# A cache takes this version only if it has conditions, so that any other still opens in the release before.
-CONDITIONED_VERSION = 3
+FORMAT_VERSION = 3
+# A cache with no conditions keeps this version, so that the release before still opens it.
+PLAIN_VERSION = 2
 MANIFEST, BUCKET_LIST = "manifest.json", "buckets.json"
 # Written first, to mark an unfinished cache and to let it resume only under the same settings.
 PLAN = "encoding.json"
@@ -40,7 +40,7 @@ _ROWS_THAT_STAND_IN = 32
 class Manifest(Settings):
     """A latent cache's manifest.json: how the cache was encoded, and its shards' sizes and checksums."""
 
-    format_version: int = FORMAT_VERSION
+    format_version: int = PLAIN_VERSION
     vae: str
     crop: str = "adm-centre"
     pixel_range: tuple[int, int] = (-1, 1)
@@ -77,7 +77,7 @@ class Manifest(Settings):
         is_first_version = content.get("format_version") == 1 and "shard_crc32" not in content
         if not is_first_version and with_checksum(content) != content:
             raise DamagedFile(f"{path} is damaged: it fails its checksum. {mend}")
-        require_known_version(content["format_version"], CONDITIONED_VERSION, path)
+        require_known_version(content["format_version"], FORMAT_VERSION, path)
         try:
             return cls.parse({key: value for key, value in content.items() if key != "checksum"})
         except UserError as error:
