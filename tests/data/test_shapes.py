@@ -2,6 +2,7 @@
 
 import json
 import math
+import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -184,3 +185,10 @@ def test_a_large_image_goes_through_the_vae_in_tiles(vae_folder, monkeypatch):
         monkeypatch.setattr(diffusers_vae, name, value)
     assert 0 < relative_error(vae.moments(images), moments) < 0.05
     assert 0 < relative_error(vae.decode(moments[:, :5]), decoded) < 0.05
+
+
+def test_a_stray_shape_joins_its_neighbour(data):
+    shutil.copytree(data, "images")
+    Image.new("RGB", (40, 8)).save("images/cat/panorama.png")
+    examples = open_dataset("images", image_size=16, vae="none", buckets=True)
+    assert [(bucket.image_size, len(bucket)) for bucket in examples.buckets] == [(16, 22)]

@@ -73,6 +73,47 @@ def test_written_samples_keep_their_labels(data, sit_run):
     assert np.array_equal(Image.open("sample.png"), np.hstack([Image.open(f"two/{row['file_name']}") for row in rows]))
 
 
+@pytest.mark.parametrize("names", [["001", "002", "003"], [str(index) for index in range(12)]])
+def test_oblong_samples_of_numbered_classes_score_again_as_they_did(names, capsys):
+    real = write_images(Path("real"), dict.fromkeys(names, 2))
+    run, how = train(real, "run", "--image-size", "4x8", "--max-steps", 1), {"ref": real, "features": "pixels"}
+    drawing = QUICK | {
+        "num_fid_samples": 2 * len(names),
+        "labels": "balanced",
+        "sample_dir": "drawn",
+        "save_npz": "drawn.npz",
+    }
+    drawn = vca_gen.evaluate(ckpt=run, **how | drawing, by_class=True)
+    assert vca_gen.evaluate(samples="drawn", **how, by_class=True).by_class == [
+        pytest.approx(row) for row in drawn.by_class
+    ]
+    assert vca_gen.evaluate(samples="drawn.npz", **how).metrics == pytest.approx(drawn.metrics)
+    if len(names) > 10:
+        assert "by position or by name" in refusal(
+            capsys, "evaluate", "--samples", "drawn.npz", "--ref", real, "--features", "pixels", "--by-class"
+        )
+
+
+def test_neither_the_reference_s_split_nor_duplicates_hide_copies(data):
+    shutil.copytree(data, "set/train")
+    write_images(Path("set/test"), {"cat": 4}, seed=3)
+    for path in Path("set/train").glob("*/*.png"):
+        Image.fromarray(np.asarray(Image.open(path)) | 1).save(path.with_suffix(".bmp"))
+    result = vca_gen.evaluate(samples=data, ref="set", split="test", memorisation="set", features="pixels")
+    assert (result.metrics["memorised"], result.metrics["memorised_held_out"]) == (1, 0)
+
+
+def test_a_report_shows_a_time_shift_and_takes_an_earlier_release_s_result(data, sit_run):
+    for name, shift in (("plain", 1), ("shifted", 3)):
+        vca_gen.evaluate(ckpt=sit_run, ref=data, out=f"{name}.json", time_shift=shift, **QUICK)
+    earlier = json.loads(Path("plain.json").read_text())
+    del earlier["protocol"]["internal_guidance"], earlier["protocol"]["condition_scale"]
+    Path("earlier.json").write_text(json.dumps(earlier))
+    for other, differs in (("earlier.json", False), ("shifted.json", True)):
+        cli("report", "plain.json", other)
+        assert [word in Path("table.md").read_text() for word in ("time shift", "different protocols")] == [differs] * 2
+
+
 def test_a_model_of_six_photographs_is_called_out_and_a_healthy_one_is_not(data, sit_run, capsys):
     from sklearn.datasets import load_sample_images
 

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import cli, example_inputs, logged, nano, write_images
+from helpers import cli, example_inputs, logged, nano, refusal, write_images
 
 import vca_gen
 from vca_gen import FlowConfig, FlowObjective, Pipeline
@@ -88,3 +88,21 @@ def test_training_and_editing_follow_the_noise_scale(data, tmp_path):
     known = pipeline([0], image=picture, strength=0, **how).images
     assert torch.allclose(pipeline([0], latents=pipeline.invert(picture, [0], 2), **how).images, known, atol=1e-3)
     assert torch.allclose(pipeline([0], image=picture, strength=1e-4, **how).images, known, atol=0.01)
+
+
+@pytest.mark.parametrize("part", [{"class_tokens": 2}, {"bottleneck": 4}, {"conditions": {"v": {"size": 1}}}])
+def test_the_original_layout_refuses_parts_that_it_lacks(part, capsys):
+    Pipeline.from_model(nano(attention="softmax", in_channels=3, **part)).save_pretrained("model")
+    assert "cannot hold" in refusal(capsys, "export", "model", "--layout", "original", "--out", "model.pt")
+
+
+def test_contrast_maps_leave_out_class_tokens(tmp_path):
+    Pipeline.from_model(nano("SiT-Nano/2", in_channels=3, class_tokens=3)).save_pretrained("model")
+    cli("inspect", "model", "--out", "maps.png", "--blocks", 2, "--noise-levels", 0.5, "--num-sampling-steps", 2)
+    assert (tmp_path / "maps.png").exists()
+
+
+def test_a_plugin_objective_s_own_noise_scale_attribute_is_left_alone():
+    objective = FlowObjective()
+    objective.noise_scale = 0.1
+    assert objective.batch(torch.zeros(1, 1, 50, 50), torch.zeros(1)).noise.std().item() == pytest.approx(1, abs=0.1)

@@ -222,3 +222,13 @@ def test_text_is_one_plugin_file(pairs, capsys):
     pipeline, how = Pipeline.from_pretrained(run), {"num_steps": 2, "output_type": "latent"}
     drawn = [pipeline([0], condition={"text": text}, **how).images for text in ("shade", "shade", "other words")]
     assert torch.equal(drawn[0], drawn[1]) and not torch.equal(drawn[0], drawn[2])
+
+
+def test_encode_can_skip_a_pair_whose_partner_is_broken(pairs, capsys):
+    root = Path(shutil.copytree(pairs, "copy"))
+    for name, length in (("00", 0), ("01", 100)):
+        (path := root / "given" / "a" / f"{name}.bmp").write_bytes(path.read_bytes()[:length])
+    encode = ["encode", root / "images", "--out", "cache", "--vae", "none", "--image-size", 8, *flags_of(root)]
+    assert "00.bmp cannot be read" in refusal(capsys, *encode)
+    cli(*encode, "--skip-broken")
+    assert len(open_dataset("cache")) == 46

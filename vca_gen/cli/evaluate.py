@@ -11,7 +11,7 @@ from vca_gen.runtime.processes import current_processes
 
 _GROUPS = {
     "Most scores need only these": "ckpt samples ref config features num_fid_samples out",
-    "Further metrics": "ref_val ref_val_split by_class ref_labels memorisation",
+    "Further metrics": "ref_val ref_val_split by_class ref_labels memorisation memorisation_split",
     "The protocol, and sweeps": "cfg_scale seed labels all_checkpoints inception_score_order condition_cache",
     "Images in and out": "sample_dir save_npz image_size exif_rotate skip_broken split image_column label_column",
     "The feature extractors": "inception_weights dinov2_model features_options",

@@ -20,7 +20,7 @@ class StatsConfig(ReadConfig, FeatureConfig):
     data_path: UserPath
     """An image folder, or an .npz of images."""
     image_size: ImageSize | None = None
-    """The size of the centre crop: use your model's. By default the size that the images share, or else 256."""
+    """The size of the centre crop: use your model's. By default the short side that they share, or else 256."""
     out: UserPath = Path("stats.npz")
     """The file to give evaluate as --ref."""
 

@@ -70,6 +70,8 @@ def hold_to_conditions(config: CompareConfig, entries: list[Entry]) -> None:
     config.resolved(start.card.model.family if start else shape_of(config.model)["family"], in_pixels=False)
     (examples, held_out), ref = open_data(config), config.reference
     assert held_out is not None
+    if examples.conditions and not config.condition_dropout and not (config.val_path and is_cache(config.val_path)):
+        raise UserError("With --condition-dropout 0, scoring needs conditions. Give a cache of them as --val-path.")
     if config.val_share and not config.ref and not (config.out / "conditions.json").exists():
         require_own(Path(ref), "The comparison's", "set of images", holds_our_samples)
         _write_held_out(held_out, Path(ref))

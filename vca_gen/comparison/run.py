@@ -16,6 +16,7 @@ from vca_gen.comparison.divergence import train_unless_diverged
 from vca_gen.comparison.entries import Entry, entries_of
 from vca_gen.comparison.race import distance_over_time
 from vca_gen.comparison.report import write_report
+from vca_gen.data.caches.latent_cache import is_cache
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.evaluation.config import EvaluateConfig
@@ -47,6 +48,8 @@ def _score(run: Path, config: CompareConfig) -> dict[str, Any]:
         settings = {name: value for name, value in settings.items() if name not in unsaid}
     settings |= {name: getattr(config, name) for name in ("num_fid_samples", "batch_size", "precision", "backend")}
     settings |= {"ckpt": str(run_checkpoints(run)[-1]), "ref": config.reference, "labels": "balanced"}
+    if read_header(run_checkpoints(run)[-1])["card"]["model"].get("conditions") and is_cache(config.val_path or run):
+        settings |= {"condition_cache": config.val_path, "labels": "random"}
     scoring = EvaluateConfig.parse(settings | {"out": run / "result.json"})
     asked = scoring.model_dump(mode="json", exclude={"out", "batch_size", "backend", "compile", "cuda_graph"})
     on_main = current_processes().on_main

@@ -15,6 +15,7 @@ from vca_gen.runtime.image_size import ImageSize, sides_of, size_of
 
 log = logging.getLogger(__name__)
 _ASPECT_RATIOS = (1, 4 / 3, 16 / 9)
+_LEAST_IMAGES, _LEAST_SHARE = 256, 0.05
 USUAL_PATCH = 2
 
 
@@ -80,7 +81,10 @@ def sorted_into_buckets(examples: ImageDataset, patch_size: int = USUAL_PATCH) -
     shapes = bucket_sides(examples.image_size, patch_size * examples.autoencoder.stride)
     # A broken image counts as a square. Reading it reports it.
     ratios = np.log([width / height for height, width in (sides or (1, 1) for sides in examples.folder.all_sides())])
-    nearest = np.abs(ratios[:, None] - np.log([width / height for height, width in shapes])).argmin(1)
+    misfits = np.abs(ratios[:, None] - np.log([width / height for height, width in shapes]))
+    # A nearly empty bucket would fill whole batches with copies of a few images.
+    too_few = np.bincount(misfits.argmin(1), minlength=len(shapes)) < min(_LEAST_IMAGES, _LEAST_SHARE * len(examples))
+    nearest = np.where(too_few, np.inf, misfits).argmin(1)
     buckets = [examples.subset(np.flatnonzero(nearest == at), size_of(*shapes[at])) for at in np.unique(nearest)]
     log.info("The buckets hold %s.", ", ".join(f"{len(each):,} at {each.image_size} px" for each in buckets))
     return buckets

@@ -13,6 +13,7 @@ from vca_gen.conditions.base import COLUMNS, IMAGE, Condition, register_conditio
 from vca_gen.data.sources.base import ImageSource, ReadConfig
 from vca_gen.data.sources.containers import open_images
 from vca_gen.data.sources.listing import composed
+from vca_gen.data.sources.parquet import ParquetImages
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.settings import Settings, UserPath
 
@@ -67,6 +68,10 @@ class PairedImages(Condition):
     def values(self, images: ImageSource) -> Sequence[Any]:
         if images.root.resolve() in self.folder.resolve().parents:
             raise UserError(f"--condition-images {self.folder} is inside {images.root}, so it would be trained on too.")
+        if isinstance(images, ParquetImages):
+            raise UserError(
+                "--condition-images pairs images by their file names, which parquet's rows lack. Unpack them."
+            )
         self._partners = open_images(self.folder, ReadConfig(exif_rotate=images.config.exif_rotate), by_class=False)
         self._partners.expect_any_order()
         values, own_sides = (
@@ -75,7 +80,8 @@ class PairedImages(Condition):
         )
         for name, (index, sides) in zip(images.files, values, strict=True):
             if (own := own_sides[index]) is None:
-                self._partners.open(index)  # It raises, with the cause.
+                if not images.config.skip_broken:
+                    self._partners.open(index)  # It raises, with the cause.
             # A smaller copy may have had each side rounded.
             elif sides and abs(own[0] * sides[1] - own[1] * sides[0]) >= max(*own, *sides):
                 raise UserError(

@@ -1,6 +1,7 @@
 """The conditions of a set of training images: their settings, and the reading of each example's values."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Self
 
@@ -13,7 +14,7 @@ from torch import Tensor
 from vca_gen.autoencoders.base import Autoencoder
 from vca_gen.conditions.base import COLUMNS, CONDITIONS, IMAGE, Condition, ConditionInput
 from vca_gen.data import condition_kinds  # noqa: F401 (registers them)
-from vca_gen.data.images import to_array, upright_rgb
+from vca_gen.data.images import BrokenImage, to_array, upright_rgb
 from vca_gen.data.sources.base import ImageSource, ReadConfig
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.image_size import ImageSize
@@ -82,6 +83,13 @@ def encoded(rows: Tensor, autoencoder: Autoencoder | None) -> Tensor:
     return autoencoder.moments(rows).chunk(2, dim=1)[0] if autoencoder and rows.dtype == torch.uint8 else rows
 
 
+def _first_readable(condition: Condition, values: Sequence[Any]) -> Any:
+    for value in values[:-1]:
+        with suppress(BrokenImage):  # It is reported when its own turn comes.
+            return condition.convert(value)
+    return condition.convert(values[-1])
+
+
 @dataclass(frozen=True)
 class ConditionValues:
     """One condition, with its value and that value's digest for each image of a set."""
@@ -97,7 +105,7 @@ class ConditionValues:
         condition = create_condition(name, options)
         if len(values := condition.values(images)) != len(images):
             raise UserError(f"The condition '{name}' gave {len(values)} values for {len(images)} images.")
-        first = condition.convert(values[0])
+        first = _first_readable(condition, values)
         facts: dict[str, Any] = {"options": {} if name in (IMAGE, COLUMNS) else options}
         if isinstance(first, Image.Image):
             facts |= {"is_picture": True, "size": latent_channels}

@@ -61,8 +61,7 @@ class Objective(nn.Module):
     model_fields: ClassVar[dict[str, Any]] = {}
     """The fields of `ModelConfig` that it needs set, such as a flow map's second time."""
 
-    @property
-    def noise_scale(self) -> float:
+    def batch_noise_deviation(self) -> float:
         """The standard deviation of `batch.noise`."""
         return 1.0
 
@@ -121,7 +120,7 @@ class Objective(nn.Module):
             generator: A CPU generator. By default torch's global one.
             step: Passed on to `draw`.
         """
-        noise = self.noise_scale * torch.randn(data.shape, generator=generator)
+        noise = self.batch_noise_deviation() * torch.randn(data.shape, generator=generator)
         t = self.times(self.spread(torch.rand(len(data), generator=generator)))
         extras = {name: each.to(data.device) for name, each in self.draw(len(data), generator, step).items()}
         return Batch(data, noise.to(data), t.to(data.device), labels, extras)

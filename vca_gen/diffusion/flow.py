@@ -109,8 +109,7 @@ class FlowObjective(Objective):
         super().__init__()
         self.config = config or FlowConfig()
 
-    @property
-    def noise_scale(self) -> float:
+    def batch_noise_deviation(self) -> float:
         return self.config.noise_scale
 
     @staticmethod

@@ -24,10 +24,21 @@ class ClassPair(NamedTuple):
     theirs: int | None
 
 
-def pair_classes(names: Sequence[str], named: bool, reference: ImageSet) -> list[ClassPair]:
-    """Finds each of the samples' classes in the reference: by name, or by position where a side has no names."""
+def pair_classes(names: Sequence[str], named: bool, reference: ImageSet, complete: bool = True) -> list[ClassPair]:
+    """Finds each of the samples' classes in the reference: by name, or by position where a side has no names.
+
+    Where `names` is not `complete`, it may lack the last classes.
+    """
     real = reference.class_names
-    found = {} if set(names) == set(real) else match_classes(names, named, real, reference.named_classes)
+    if not (named or complete):
+        names = [str(index) for index in range(max(len(names), len(real)))]
+    if not (named and reference.named_classes) and set(names) == set(real) and list(names) != real:
+        raise UserError(
+            f"The classes of the samples or of {reference.path} are bare indices, and the other's are numbers in "
+            "another order, so they could match by position or by name. Write the samples with --sample-dir, which "
+            "keeps names."
+        )
+    found = match_classes(names, named, real, reference.named_classes)
     found = found or {index: real.index(name) for index, name in enumerate(names) if name in real}
     if not found:
         raise UserError(

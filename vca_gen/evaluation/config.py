@@ -1,6 +1,7 @@
 """The settings of an evaluation."""
 
 import itertools
+import logging
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -16,6 +17,7 @@ from vca_gen.runtime.limits import BatchSize, SampleCount
 from vca_gen.runtime.settings import UserPath, as_items, as_list
 from vca_gen.weights.loading import EmaWidth
 
+log = logging.getLogger(__name__)
 STANDARD_COUNT = 50_000
 
 
@@ -30,9 +32,12 @@ def _as_one_or_several(value: Any) -> Any:
 
 def _as_step_counts(value: Any) -> list[Any]:
     """As `as_items`, but 1,000 stays one number."""
-    return [
-        part for item in as_list(value) for part in ([item] if re.fullmatch(r"\d,\d{3}", str(item)) else as_items(item))
-    ]
+    counts: list[Any] = []
+    for item in as_list(value):
+        if re.fullmatch(r"\d,[1-9]\d\d", str(item)):
+            log.warning("--num-sampling-steps %s is read as one number. For two, put a space between them.", item)
+        counts += [item] if re.fullmatch(r"\d,\d{3}", str(item)) else as_items(item)
+    return counts
 
 
 def _as_intervals(value: Any) -> list[Any]:
@@ -70,6 +75,8 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     """Also give each class's distance and counts, the worst first. --ref must be images with their classes."""
     memorisation: UserPath | None = None
     """The training images. Gives the share of samples that copy one, and a picture of the closest pairs."""
+    memorisation_split: str | None = None
+    """As --split, for --memorisation."""
     condition_cache: UserPath | None = None
     """For a model with conditions: a cache from encode, whose examples lend the samples their labels and conditions."""
     features: Annotated[str | list[str], BeforeValidator(_as_names)] = "inception"
@@ -97,7 +104,7 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     batch_size: BatchSize = 128
     """Images at a time, for each process."""
     image_size: ImageSize | None = None
-    """The crop for --samples, by default the size that they share or else 256. With --ckpt, the size to draw."""
+    """The crop for --samples, by default the short side that they share or else 256. With --ckpt, the size to draw."""
     inception_score_order: Literal["shuffled", "file"] = "shuffled"
     """How the Inception Score splits the samples. file is ADM's way: runs of 5,000 in order."""
     sample_dir: UserPath | None = None

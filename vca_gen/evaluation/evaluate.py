@@ -20,7 +20,7 @@ from vca_gen.evaluation.by_class import ClassPair
 from vca_gen.evaluation.config import EvaluateConfig
 from vca_gen.evaluation.image_sets import ImageSet
 from vca_gen.evaluation.reference import NAMED, locate
-from vca_gen.evaluation.report import Result, over_seeds, over_sweep, plot_sweep
+from vca_gen.evaluation.report import Result, over_seeds, over_sweep, plot_sweep, varies
 from vca_gen.evaluation.sampling_job import SamplingJob
 from vca_gen.evaluation.scoring import Scorer
 from vca_gen.evaluation.store import FeatureStore
@@ -80,6 +80,8 @@ def _lenders(config: EvaluateConfig, card: ModelCard) -> Dataset | None:
             raise UserError("This model needs its conditions. Give examples that have them with --condition-cache.")
         if card.model.conditions:
             log.warning("This model has conditions, and is scored without them. --condition-cache gives it some.")
+        if config.condition_scale != 1:
+            raise UserError("--condition-scale needs conditions to guide by. Give --condition-cache.")
         return None
     if not (card.model.conditions and is_cache(path)):
         raise UserError("--condition-cache needs a model with conditions, and a cache that vca-gen encode wrote.")
@@ -122,7 +124,7 @@ class _Evaluation:
         if images.total < (config.num_fid_samples or 0):
             log.warning("%s holds only %d images, so that many are scored.", path, images.total)
         scorer, small = self.scorer(images.size), []
-        classes = scorer.class_pairs(images.class_names, images.named_classes)
+        classes = scorer.class_pairs(images.class_names, images.named_classes, images.knows_every_class)
         summarisers = [Summariser(images.count, None, images.count * config.by_class) for _ in self.extractors]
         for batch, indices in images.batches():
             small += [thumbnails(batch)] if config.memorisation else []
@@ -150,6 +152,11 @@ class _Evaluation:
         for way in ways:
             pipeline.check(way, scales)
         card, lenders = pipeline.card, _lenders(config, pipeline.card)
+        if len(card.model.buckets) > 1:
+            log.warning(
+                "This model has several shapes, and is scored at %s px against every reference image, cropped to that. "
+                "For a fair score, give as --ref only images of about that shape.", card.image_size,
+            )  # fmt: skip
         classes = processes.on_main(
             lambda: self.scorer(card.image_size).class_pairs(card.class_names, card.named_classes)
         )
@@ -169,6 +176,8 @@ class _Evaluation:
 
     def finish(self, points: list[Result]) -> Result:
         result = over_sweep(points)
+        if varies(points, "image_size"):
+            log.warning("These checkpoints draw different sizes, so their distances do not compare.")
         write_json(self.config.out, result)
         if len(points) > 1:
             with side_job("plot of the sweep"):
@@ -200,6 +209,7 @@ def evaluate(config: EvaluateConfig) -> Result:
         config.warn_of_idle(sorted(drawing - {"image_size", "plugin"}), "on --samples that already exist")
     config.warn_of_idle([] if config.by_class else ["ref_labels"], "without --by-class")
     config.warn_of_idle([] if config.ref_val else ["ref_val_split"], "without --ref-val")
+    config.warn_of_idle([] if config.memorisation else ["memorisation_split"], "without --memorisation")
     sets = [*config.references, *config.ref_val, config.samples, config.memorisation]
     with Outputs([*sets, config.inception_weights, *config.ckpt]) as outputs:
         on_main(lambda: _claim_outputs(config, outputs))

@@ -11,12 +11,13 @@ from torch import Tensor
 
 from vca_gen.data.images import to_array, to_pil
 from vca_gen.data.sources import npz
-from vca_gen.data.sources.base import ReadConfig
+from vca_gen.data.sources.base import ImageSource, ReadConfig
 from vca_gen.data.sources.containers import holds_images, open_images
+from vca_gen.generation.sample_folder import recorded_classes
 from vca_gen.metrics.features import Extractor
 from vca_gen.runtime.content import digest_array
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.image_size import ImageSize, sides_of
+from vca_gen.runtime.image_size import ImageSize, sides_of, size_of
 from vca_gen.runtime.prefetch import prefetch
 from vca_gen.runtime.progress import Progress
 from vca_gen.runtime.seeds import generator_for
@@ -43,13 +44,14 @@ class ImageSet:
         by_class: bool = False,
         labels: str | None = None,
     ) -> None:
-        self.path = path
-        self._folder = open_images(path, config, by_class, labels) if holds_images(path) else None
+        self.path, self._recorded = path, recorded_classes(path)
+        reads_classes = by_class and not self._recorded
+        self._folder = open_images(path, config, reads_classes, labels) if holds_images(path) else None
         if self._folder is not None:
-            self.total, self.size = len(self._folder), size or self._folder.common_size() or DEFAULT_SIZE
+            self.total, self.size = len(self._folder), size or self._size_of_files(self._folder)
         elif shape := npz.image_shape(path):
-            self.total, self.size = shape[0], size or min(shape[1:3])
-            self._stored_pixels = shape[1] * shape[2]
+            self.total, self._stored_pixels = shape[0], shape[1] * shape[2]
+            self.size = size or self._size_for(shape[1], shape[2], npz.holds_our_samples(path))
         else:
             raise UserError(f"{path} holds no images: it has no {npz.IMAGES}.")
         self.count = min(most or self.total, self.total)
@@ -65,7 +67,33 @@ class ImageSet:
             f"in {len(self.class_names):,} class(es)" if by_class else "without their classes",
         )
 
+    def _size_for(self, height: int, width: int, are_our_samples: bool) -> ImageSize:
+        """Our own samples keep their shape. Other images are cropped to a square, as ADM's protocol has it."""
+        if height != width and not are_our_samples:
+            log.warning("%s is cropped to squares. --image-size %dx%d would keep its shape.", self.path, height, width)
+        return size_of(height, width) if are_our_samples else min(height, width)
+
+    def _size_of_files(self, folder: ImageSource) -> ImageSize:
+        shapes = {folder.sides(index) for index in range(0, len(folder), len(folder) // 32 + 1)} - {None}
+        if len(shapes) == 1 and (sides := shapes.pop()):
+            return self._size_for(*sides, bool(self._recorded))
+        return folder.common_size() or DEFAULT_SIZE
+
+    @property
+    def knows_every_class(self) -> bool:
+        """False where the classes are inferred from the labels, so that the last ones are missing if none was drawn."""
+        return self._folder is not None and not self._recorded
+
     def _read_classes(self) -> None:
+        if self._folder is not None and self._recorded:
+            if strays := [name for name in self._folder.files if name not in self._recorded]:
+                raise UserError(f"The class of {self.path / strays[0]} is not recorded.")
+            names = dict(self._recorded.values())
+            self.labels = torch.tensor([self._recorded[name][0] for name in self._folder.files])
+            # No real class has an empty name, so one that was never drawn matches none.
+            self.class_names = [names.get(index, "") for index in range(max(names) + 1)]
+            self.named_classes = any(name != str(index) for index, name in names.items())
+            return
         if (folder := self._folder) is not None:
             self.labels, self.class_names = torch.as_tensor(folder.labels), folder.class_names
             self.named_classes = folder.named_classes

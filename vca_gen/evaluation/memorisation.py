@@ -19,8 +19,8 @@ from vca_gen.runtime.errors import UserError
 log = logging.getLogger(__name__)
 MOST_HELD_OUT, _TRAINING_CHUNK, _PAIRS = 10_000, 2048, 16
 # Samples are called out when their share of copies passes the real images' by the first figure and by two standard
-# errors. The second is enough alone, since a handful of training images gives a wide error.
-_NOTABLE_EXCESS, _CERTAIN_EXCESS = 0.02, 0.2
+# errors. A share above the second is enough alone, since the real images' may be uncertain, or raised by duplicates.
+_NOTABLE_EXCESS, _CERTAIN_SHARE = 0.02, 0.2
 _LUMA = (0.299, 0.587, 0.114)
 
 
@@ -85,12 +85,18 @@ def find_copies(samples: Tensor, training: ImageSet, held_out: ImageSet, device:
     share, usual = ours.share_of_copies, theirs.share_of_copies
     pooled = (share * len(samples) + usual * len(real)) / (len(samples) + len(real))
     error = math.sqrt(pooled * (1 - pooled) * (1 / len(samples) + 1 / len(real)))
-    copies = share - usual > max(_NOTABLE_EXCESS, 2 * error) or share - usual > _CERTAIN_EXCESS
+    copies = share - usual > max(_NOTABLE_EXCESS, 2 * error) or share > _CERTAIN_SHARE
     if copies:
         log.warning(
             "This model copies its training images: %.1f%% of its samples do, against %.1f%% of real held-out images. "
             "A low distance says little about it.", 100 * share, 100 * usual,
         )  # fmt: skip
+    if usual > _CERTAIN_SHARE:
+        log.warning(
+            "%.0f%% of the real held-out images have a copy in %s, so they are a poor yardstick.",
+            100 * usual,
+            training.path,
+        )
     order, places = ours.ratios.argsort(stable=True)[:_PAIRS].tolist(), torch.cat(indices)[ours.places]
     names = [training.name_of(int(places[index])) for index in order]
     closest = [

@@ -58,10 +58,11 @@ class Scorer:
     def _open_training_set(self, path: Path, size: ImageSize) -> tuple[ImageSet, ImageSet]:
         if is_cache(path):
             raise UserError(f"--memorisation compares pixels, and {path} is a latent cache. Give the images.")
-        check_training_set(training := ImageSet(path, self.config, size))
+        reading = self._held_out_config.replace(split=self.config.memorisation_split)
+        check_training_set(training := ImageSet(path, reading, size))
         if held_out := next(filter(_has_images, map(locate, self.config.ref_val)), None):
             return training, ImageSet(held_out, self._held_out_config, size, MOST_HELD_OUT)
-        return training, ImageSet(path, self.config, size, MOST_HELD_OUT)
+        return training, ImageSet(path, reading, size, MOST_HELD_OUT)
 
     def _distances_of_held_out(self, size: ImageSize) -> list[dict[str, Any]]:
         """For each feature set, the distance of --ref-val to the reference, with a description of that set."""
@@ -75,9 +76,9 @@ class Scorer:
             found.append(held_out.origin | {"distance": distance})
         return found
 
-    def class_pairs(self, names: Sequence[str], named: bool) -> list[ClassPair]:
+    def class_pairs(self, names: Sequence[str], named: bool, complete: bool = True) -> list[ClassPair]:
         """Under --by-class, the samples' classes with those of the reference. It raises if they share none."""
-        return pair_classes(names, named, self._labelled) if self._labelled else []
+        return pair_classes(names, named, self._labelled, complete) if self._labelled else []
 
     def result(
         self, samples: list[Summary], protocol: dict[str, Any], classes: Sequence[ClassPair], thumbnails: Tensor | None

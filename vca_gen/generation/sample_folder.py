@@ -30,6 +30,17 @@ def _is_our_label_file(path: Path) -> bool:
         return bool(re.match(rb'\{"file_name": "\d{6}.*"class_index": \d+\}', file.readline()))
 
 
+def recorded_classes(folder: Path) -> dict[str, tuple[int, str]] | None:
+    """Each image's class index and name, if the folder is one that a command wrote its samples to."""
+    if not ((path := folder / LABEL_FILE).is_file() and _is_our_label_file(path)):
+        return None
+    try:
+        rows = map(json.loads, path.read_bytes().splitlines())
+        return {row["file_name"]: (row["class_index"], row["label"]) for row in rows}
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is damaged. Delete it, or draw the samples again.") from None
+
+
 @dataclass(frozen=True)
 class SampleFolder:
     """The --sample-dir of one command (`verb`), which replaces its own earlier images and no other files."""

@@ -1,5 +1,6 @@
 """Draws VCA's Stage I maps over an image, for chosen blocks and noise levels."""
 
+import math
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -56,7 +57,7 @@ def contrast_maps(
             hook.remove()
     found = {}
     for index, layer in layers.items():
-        maps = torch.cat(layer.stage1_maps(*inputs[layer]))
+        maps = torch.cat(layer.stage1_maps(*inputs[layer]))[..., -math.prod(model.config.grid) :]  # No class tokens.
         head = int(maps[2].flatten(1).norm(dim=1).argmax())
         found[index] = head, maps[:, head].mean(1).view(3, *model.config.grid).cpu()
     return found
@@ -79,7 +80,7 @@ def draw_contrast_maps(
     layers = contrast_layers(pipeline.model, blocks)
     objective = objective_for(card.model.family, card.flow, device)
     data = pipeline.autoencoder.moments(image[None].to(device)).chunk(2, dim=1)[0]
-    noise = torch.randn(data.shape, generator=generator_for(seed, "maps")).to(device)
+    noise = card.flow.noise_scale * torch.randn(data.shape, generator=generator_for(seed, "maps")).to(device)
     backdrop, columns = image.float().mean(0).cpu(), 4 * len(levels)
     backdrop = F.interpolate(backdrop[None, None], scale_factor=max(1, 128 // len(backdrop)))[0, 0]
     with figure(path, len(layers), columns, panel=(1.35, 1.6), sort="maps") as panels:

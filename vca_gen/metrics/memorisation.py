@@ -97,12 +97,18 @@ class NearestImages:
         images, found = self._images[rows], self._distances[rows].isfinite()
         vectors, each = images.flatten(2).float(), torch.arange(len(images), device=images.device)
         distances = (vectors - self._queries[rows].flatten(1)[:, None]).norm(dim=2).where(found, torch.inf)
+        if self._own is not None:  # A query's own duplicates are left out with it.
+            distances = distances.where(distances > _DUPLICATE_LEVELS * vectors.shape[2] ** 0.5, torch.inf)
         least, nearest = distances.min(1)
         levels = (vectors - vectors[each, nearest][:, None]).square().mean(2).sqrt()
         second = distances.where(levels > _DUPLICATE_LEVELS, torch.inf).min(1).values
         # Where all that were kept are duplicates, a copy is an image that is as close as they are to each other.
         second = second.where(second.isfinite(), _DUPLICATE_LEVELS * vectors.shape[2] ** 0.5 / COPY_RATIO)
-        return Matches((least / second).cpu(), self._places[rows][each, nearest].cpu(), images[each, nearest].cpu())
+        return Matches(
+            (least / second).nan_to_num(posinf=1).cpu(),
+            self._places[rows][each, nearest].cpu(),
+            images[each, nearest].cpu(),
+        )
 
     def matches(self) -> Matches:
         starts = range(0, len(self._queries), _QUERIES_A_STRIP)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from vca_gen.runtime.errors import UserError, first_line, import_extra, suggestion
@@ -78,6 +79,7 @@ def load_pretrained(features: str) -> Pretrained:
             found = _from_timm(f"{'local-dir' if is_folder else 'hf-hub'}:{source}", size)
         else:
             found = _from_transformers(source, size)
+        found.network.float().eval()
     except UserError:
         raise
     except Exception as error:  # The hub's client, timm and transformers share no base for their errors.
@@ -85,5 +87,9 @@ def load_pretrained(features: str) -> Pretrained:
             f"Could not load '{name}'. Put its config.json and model.safetensors in a folder, and pass --features "
             f"{TIMM}FOLDER. ({first_line(error)[:200]})"
         ) from None
-    found.network.float().eval()
+    try:
+        with torch.no_grad():
+            found.pooled(torch.zeros(1, 3, found.side, found.side))
+    except (AssertionError, RuntimeError, ValueError) as error:
+        raise UserError(f"'{name}' cannot take images of {found.side} px: {first_line(error)}") from None
     return found

@@ -141,6 +141,8 @@ class ModelConfig(LayerOptions):
                 raise ValueError(
                     f"The patch size {self.patch_size} does not divide the model's input, {height} x {width}. "
                     "Change --image-size or the number after the slash in --model"
+                    + ". A cache's buckets were chosen for smaller patches, so train from the images"
+                    * bool(self.buckets)
                 )
         if self.class_tokens and self.class_token_block >= self.depth:
             raise ValueError(f"class_tokens_after must be less than the model's {self.depth} blocks")

@@ -33,7 +33,7 @@ def require_every_bucket(config: ModelConfig) -> None:
             except (RuntimeError, UserError) as error:
                 raise UserError(
                     f"--buckets needs a model that takes any shape, and {config.description} fails at "
-                    f"{sides[0]} x {sides[1]}: {first_line(error)}"
+                    f"{sides[0]} x {sides[1]}. Use vca or softmax attention, or one --image-size. ({first_line(error)})"
                 ) from None
 
 

@@ -63,9 +63,8 @@ class Recipe(Objective):
                 losses = losses | {"loss": losses["loss"] + weight * loss, name: loss}
         return losses
 
-    @property
-    def noise_scale(self) -> float:
-        return self.inner.noise_scale
+    def batch_noise_deviation(self) -> float:
+        return self.inner.batch_noise_deviation()
 
     def draw(self, size: int, generator: torch.Generator | None, step: int) -> dict[str, Tensor]:
         return self.inner.draw(size, generator, step)

@@ -87,5 +87,6 @@ FORMATS: dict[str, Callable[[Table], str]] = {
 def is_our_table(path: Path) -> bool:
     content = path.read_bytes()
     if path.suffix.lower() == ".csv":  # It has no place for a mark, so it is known by its header.
-        return bool(re.match(rb"name,(model,attention,step,|step,|FID|FD-)", content))
+        titles = "s?FID|FD[- ]|KID|Inception Score|precision|recall|density|coverage|memorised|fd_|fid"
+        return bool(re.match(f"name,(model,attention,step,|step,|{titles})".encode(), content))
     return _MARK.encode() in content

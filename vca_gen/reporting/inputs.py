@@ -78,7 +78,9 @@ def read_sources(paths: Sequence[Path], names: Sequence[str]) -> list[Source]:
                 header = read_header(checkpoints[-1])
                 source.card, source.monitors = header["card"], (header["training"] or {}).get("monitors", {})
         else:
-            problem = "is neither a result file nor a run folder" if path.exists() else "does not exist"
+            problem = (
+                "is neither a result file nor a run folder. Name those inside it" if path.exists() else "does not exist"
+            )
             raise UserError(f"{path} {problem}.")
         sources.append(source)
     return sources

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from vca_gen.diffusion.samplers import SolverConfig
+from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.evaluation.report import Result, metric_title
 from vca_gen.metrics.features import is_distance
 from vca_gen.models.config import SIZES
 from vca_gen.reporting.inputs import Source
 from vca_gen.runtime.errors import UserError, suggestion
+from vca_gen.runtime.settings import flag
 
 
 class Figure(NamedTuple):
@@ -46,9 +49,10 @@ _SETTINGS = {
 }  # fmt: skip
 _SHOWN_IF_THEY_DIFFER = {
     "internal_guidance": "internal guidance", "guidance_interval": "guidance interval", "weights": "weights",
-    "ema_width": "EMA width", "condition_scale": "condition scale",
+    "ema_width": "EMA width", "condition_scale": "condition scale", "time_shift": "time shift",
 }  # fmt: skip
-_SAMPLING = ("sampler", "calls", "guidance", "internal guidance", "guidance interval")
+_SAMPLING = ("sampler", "calls", "guidance", "internal guidance", "guidance interval", "condition scale", "time shift")
+_SOLVER_OPTIONS = (*SolverConfig.model_fields, "eta", "sampler_options")
 
 
 def _protocol_of(protocol: dict[str, Any]) -> dict[str, Any]:
@@ -66,6 +70,8 @@ def _protocol_of(protocol: dict[str, Any]) -> dict[str, Any]:
         decoder = protocol["decoder"]
         facts |= {"the labels": protocol["labels"], "the precision": protocol["precision"]}
         facts["the decoder"] = str(decoder.get("weights") or decoder["source"])[:12]
+        facts |= {f"the sampler's {flag(name)}": protocol[name] for name in _SOLVER_OPTIONS}
+        facts |= {} if protocol.get("flow") else {"the sampler's --clip-denoised": protocol["clip_denoised"]}
         facts["the conditions"] = protocol.get("conditions", "none")
     if protocol.get("cfg_scale", 1) != 1:
         facts |= {
@@ -78,11 +84,17 @@ def _protocol_of(protocol: dict[str, Any]) -> dict[str, Any]:
 
 def _row_of_result(name: str, point: Result) -> _Row:
     protocol, spread = point["protocol"], point.get("spread", {})
+    if "sampler" in protocol:  # A result of an earlier release had the default of each setting that it lacks.
+        protocol = SamplerConfig.parse({}).model_dump(mode="json") | protocol | (protocol.get("flow") or {})
     settings = {"name": name} | {title: protocol.get(key) for key, title in (_SETTINGS | _SHOWN_IF_THEY_DIFFER).items()}
     if interval := settings["guidance interval"]:
         settings["guidance interval"] = "{:g} to {:g}".format(*interval)
     figures = {key: Figure(value, spread.get(key)) for key, value in point["metrics"].items()}
-    return _Row(settings, figures, {key: metric_title(key, protocol) for key in figures}, _protocol_of(protocol))
+    facts = _protocol_of(protocol)
+    if training_set := point.get("memorisation", {}).get("training_set"):
+        facts["the training set searched"] = str(training_set.get("content") or training_set["name"])[:12]
+    settings["checkpoint"] = protocol.get("checkpoint")
+    return _Row(settings, figures, {key: metric_title(key, protocol) for key in figures}, facts)
 
 
 def is_periodic_score(key: str) -> bool:
@@ -116,14 +128,15 @@ def _row_of_run(source: Source) -> _Row:
     )
 
 
-def _rows(sources: Sequence[Source]) -> list[_Row]:
-    """A row for each result, and one for each run that none of the results came from."""
+def _rows(sources: Sequence[Source], metrics: Sequence[str]) -> list[_Row]:
+    """A row for each result, and one for each run that none of the results came from, or whose log has `metrics`."""
     checkpoints = [point["protocol"].get("checkpoint") for source in sources for point in source.points]
     scored = {folder for path in checkpoints if path for folder in Path(path).resolve().parents}
     rows = []
     for source in sources:
         rows += [_row_of_result(source.name, point) for point in source.points]
-        rows += [] if source.points or source.path in scored else [_row_of_run(source)]
+        own = _row_of_run(source)
+        rows += [own] if own.figures.keys() & set(metrics) or not (source.points or source.path in scored) else []
     return rows
 
 
@@ -142,13 +155,22 @@ def _chosen_metrics(rows: Sequence[_Row], asked: Sequence[str]) -> list[str]:
 
 
 def build_table(sources: Sequence[Source], metrics: Sequence[str]) -> Table:
-    rows, notes = _rows(sources), []
+    rows, notes = _rows(sources, metrics), []
     columns = []
     for title in ["name", *_SETTINGS.values(), *_SHOWN_IF_THEY_DIFFER.values()]:
-        values = {row.settings.get(title) for row in rows if title in row.settings}
+        values = {
+            row.settings.get(title)
+            for row in rows
+            if row.settings.get("sampler") or title not in _SHOWN_IF_THEY_DIFFER.values()
+        }
+        values -= {None} if title == "time shift" else set()  # A DiT has none.
         columns += (
             [title] if values - {None} and (title not in _SHOWN_IF_THEY_DIFFER.values() or len(values) > 1) else []
         )
+    if len({tuple(map(row.settings.get, columns)) for row in rows}) < len(
+        {tuple(map(row.settings.get, [*columns, "checkpoint"])) for row in rows}
+    ):
+        columns.append("checkpoint")  # Nothing else tells some rows apart.
     header, keys = list(columns), _chosen_metrics(rows, metrics)
     for key in keys:
         titles = {row.titles[key] for row in rows if key in row.titles}
@@ -162,7 +184,7 @@ def build_table(sources: Sequence[Source], metrics: Sequence[str]) -> Table:
         notes += [f"Protocol {number} has {text}." for text, number in numbers.items()]
     ways: dict[str, set[tuple[Any, ...]]] = {}
     for row in (row for row in rows if row.settings.get("sampler")):
-        ways.setdefault(row.settings["name"], set()).add(tuple(row.settings[title] for title in _SAMPLING))
+        ways.setdefault(row.settings["name"], set()).add(tuple(row.settings[title] or 1 for title in _SAMPLING))
     if len(set(map(frozenset, ways.values()))) > 1:
         notes.append(
             "The models were sampled under different protocols, as the columns of sampler, calls and guidance show."

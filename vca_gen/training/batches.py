@@ -161,5 +161,5 @@ def _on_device(
     generator = generator_for(recipe.global_seed, "noise", step, device=device)
     draws = torch.randn(2, size, *examples.shape, generator=generator, device=device)
     posterior, noise = draws[:, processes.share_of(size)]
-    noise = noise if objective.noise_scale == 1 else objective.noise_scale * noise
+    noise = noise if (deviation := objective.batch_noise_deviation()) == 1 else deviation * noise
     return Batch(examples.latents(rows, posterior), noise, t, labels, extras)

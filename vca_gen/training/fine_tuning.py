@@ -65,7 +65,8 @@ def at_new_size(
     grid = input_size[0] // shape["patch_size"], input_size[1] // shape["patch_size"]
     if config.resize == "extend":
         return config, shape | {"stretched_from": source.model.stretched_from if grid == source.model.grid else None}
-    factor = shift_factor(source.model, input_size)
+    same_budget = source.bucket_budget is not None and input_size in source.model.buckets
+    factor = 1 if same_budget else shift_factor(source.model, input_size)
     if shifts_time and factor != 1 and has_flow(shape["family"]) and has_flow(source.model.family):
         config = config.replace(time_shift=config.time_shift * factor)
         log.info("At this size the time shift becomes %.3g. --time-shift sets another.", config.time_shift)

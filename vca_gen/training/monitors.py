@@ -230,7 +230,8 @@ class Monitors:
                     rows, posterior, noise, t, labels, *values = piece
                     pairs = zip(conditions, values, strict=True)
                     extras = {CONDITION + name: encoded(each, bucket.autoencoder) for name, each in pairs}
-                    batch = Batch(bucket.latents(rows, posterior), objective.noise_scale * noise, t, labels, extras)
+                    noise = objective.batch_noise_deviation() * noise
+                    batch = Batch(bucket.latents(rows, posterior), noise, t, labels, extras)
                     total += example_losses(model, objective, batch, trainer.speed).double().sum().item()
             return total
 

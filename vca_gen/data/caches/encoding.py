@@ -32,6 +32,7 @@ from vca_gen.data.caches.shards import (
 )
 from vca_gen.data.conditions import encoded
 from vca_gen.data.dataset import CONTENT, ImageConfig, ImageDataset, as_first_recorded, content_of
+from vca_gen.data.images import BrokenImage
 from vca_gen.data.labels.decision import TOP_FOLDERS
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import check_output, remove_partial_files, sole_writer
@@ -114,7 +115,16 @@ class _Encoder:
     stores_crops: bool
 
     def _load(self, indices: Sequence[int]) -> list[tuple[int, np.ndarray]]:
-        return [(index, pixels) for index in indices if (pixels := self.examples.pixels(index)) is not None]
+        wanted = filter(self._has_whole_conditions, indices) if self.config.skip_broken else indices
+        return [(index, pixels) for index in wanted if (pixels := self.examples.pixels(index)) is not None]
+
+    def _has_whole_conditions(self, index: int) -> bool:
+        try:
+            self._load_conditions([index])
+        except BrokenImage as error:
+            log.error("Skipping %s: %s.", self.examples.folder.files[index], error)
+            return False
+        return True
 
     def _moments(self, loaded: list[tuple[int, np.ndarray]]) -> Tensor:
         images = torch.from_numpy(np.stack([pixels for _, pixels in loaded])).to(self.device)

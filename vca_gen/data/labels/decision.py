@@ -10,7 +10,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from vca_gen.data.labels.classes import caption, imagenet_classes
-from vca_gen.data.labels.columns import SPLIT_COLUMNS, Fields, NoLabelColumn, asked_column, label_column, loosely
+from vca_gen.data.labels.columns import (
+    LABEL_COLUMNS,
+    SPLIT_COLUMNS,
+    Fields,
+    NoLabelColumn,
+    asked_column,
+    column_among,
+    label_column,
+    loosely,
+)
 from vca_gen.data.labels.files import Table, class_cells, read_table, rows_of_images
 from vca_gen.data.labels.layouts import SPLITS, Layout, are_splits, layout_of, split_named_by, top_of
 from vca_gen.data.labels.values import Labelling, labelling_of
@@ -160,7 +169,9 @@ class _Decider:
 
     def _warn_of_all_splits(self, splits: set[str]) -> None:
         log.warning(
-            "%s holds the splits %s, and all are read. --split takes one.", self.root, ", ".join(sorted(splits))
+            "%s holds the splits %s, and all are read. --split, or this set's own form of that flag, takes one.",
+            self.root,
+            ", ".join(sorted(splits)),
         )
 
     def _of_one_split_without_classes(self, stated: Stated | None = None) -> None:
@@ -186,6 +197,12 @@ class _Decider:
         if (taken := self.config.columns_of_conditions()) is not None and not self.config.label_column:
             candidates = {name: candidates[name] for name in candidates if loosely(name) not in map(loosely, taken)}
             by_elimination = stated.beats_folders and not has_class_folders
+            if candidates and not (stated.class_lists or column_among(list(candidates), LABEL_COLUMNS)):
+                log.warning(
+                    "%s has no column named as the class, and also has %s. If that should be the class, name it with "
+                    "--label-column. The next line says where the classes came from.",
+                    where, ", ".join(list(candidates)[:5]),
+                )  # fmt: skip
         column = label_column(candidates, self.config.label_column, list(stated.class_lists), where, by_elimination)
         cells, rows = class_cells(column, fields[column]), self.chosen
         if isinstance(content, Table):
