@@ -1,6 +1,6 @@
-"""Trains small models on Fashion-MNIST, and draws the manual's pictures of buckets and of super-resolution.
+"""Trains small models on Fashion-MNIST, and draws the manual's pictures of growing, buckets and super-resolution.
 
-Run it as `python benchmarks/draw_manual.py DATA FOLDER`, where DATA holds Fashion-MNIST's train and test folders.
+Run it as `python benchmarks/draw_manual.py DATA FOLDER [PICTURE...]`. DATA holds the train and test folders.
 """
 
 import sys
@@ -25,6 +25,20 @@ def converted(source, folder, change):
 
 def shrunk(image):
     return image.resize((7, 7), Image.Resampling.BOX)
+
+
+def draw_growing(data, folder):
+    how = {"data_path": data / "train", "image_size": 14, "max_steps": 2000}
+    small = vca_gen.train(**SHARED, **how, run_dir=folder / "small-model")
+    how |= {"config": ["fast", "grow"], "init_from": small, "image_size": 28, "max_steps": 300}
+    grown = vca_gen.train(**SHARED | how, run_dir=folder / "grown")
+    rows = {"trained at 14 px": (small, 14), "drawn at 28 px": (small, 28), "grown": (grown, 28)}
+    images = [
+        image.resize((28, 28), Image.Resampling.NEAREST)
+        for run, side in rows.values()
+        for image in vca_gen.Pipeline.from_pretrained(run)(range(8), 2, height=side, width=side, **DRAWING).images
+    ]
+    draw_grid(images, [caption for caption in rows for _ in range(8)], 8).save(folder / "growing.png")
 
 
 def draw_buckets(data, folder):
@@ -59,5 +73,6 @@ def draw_super_resolution(data, folder):
 
 
 if __name__ == "__main__":
-    draw_buckets(*map(Path, sys.argv[1:]))
-    draw_super_resolution(*map(Path, sys.argv[1:]))
+    pictures = {"growing": draw_growing, "buckets": draw_buckets, "super-resolution": draw_super_resolution}
+    for name in sys.argv[3:] or pictures:
+        pictures[name](*map(Path, sys.argv[1:3]))

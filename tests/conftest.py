@@ -112,3 +112,11 @@ def teacher(tmp_path_factory):
     config = Dinov2Config(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, image_size=16, patch_size=4)
     Dinov2Model(config).save_pretrained(folder := tmp_path_factory.mktemp("teacher"))
     return folder
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    """xdist crashes on captured text that is not valid Unicode, such as a logged path with a Latin-1 name."""
+    report = yield
+    report.sections = [(title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections]
+    return report

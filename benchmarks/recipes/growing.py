@@ -17,7 +17,7 @@ from vca_gen.runtime.tables import markdown_table
 
 FULL_STEPS, SAMPLES = 600, 300
 # Each is a share of the time that FULL_STEPS steps of VCA take at full size.
-SMALL_SHARE, GROWN_SHARES = 0.2, (0.25, 0.33, 0.5)
+SMALL_SHARE, GROWN_SHARES = 0.2, (0.33, 0.5, 0.75)
 PIXELS = {"vae": "none", "channels": 1}
 SHARED = PIXELS | {"model": "SiT-Nano/1", "global_batch_size": 16, "compile": False, "backend": "reference"}
 SHARED |= {"sample_every": 0, "num_workers": 0, "time_sampling": "logit-normal"}

@@ -119,7 +119,8 @@ def test_a_vae_folder_is_neither_overwritten_nor_swapped_unnoticed(data, tmp_pat
 def test_a_rerun_replaces_its_own_outputs_and_leaves_no_mix(sit_run, ending):
     for labels in (["cat", "dog", "dog"], ["red panda"]):
         cli("sample", sit_run, "--class-labels", *labels, *QUICK[-2:], "--out", f"g.{ending}", "--sample-dir", "s")
-    assert [path.name for path in Path("s").glob("[!.]*")] == ["000000-red panda.png"]
+    assert sorted(path.name for path in Path("s").glob("[!.]*")) == ["000000-red panda.png", "metadata.jsonl"]
+    assert len(Path("s/metadata.jsonl").read_text().splitlines()) == 1
     assert Image.open(f"g.{ending}").width < 100
 
 

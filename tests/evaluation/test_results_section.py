@@ -134,6 +134,18 @@ def test_a_model_of_six_photographs_is_called_out_and_a_healthy_one_is_not(data,
     assert healthy.metrics["memorised"] == 0 and not healthy.memorisation["copies_training_images"]
 
 
+def test_every_point_of_a_sweep_gets_the_held_out_share_of_copies(data, sit_run):
+    shutil.copytree(data, "held-out")
+    paths = sorted(Path("held-out").glob("*/*.png"))
+    for seed, path in enumerate(paths[3:]):
+        shape = np.asarray(Image.open(path)).shape
+        Image.fromarray(np.random.default_rng(seed).integers(256, size=shape, dtype=np.uint8)).save(path)
+    how = QUICK | {"num_fid_samples": 4, "num_sampling_steps": [1, 2], "sampler": "euler"}
+    vca_gen.evaluate(ckpt=sit_run, ref=data, ref_val="held-out", memorisation=data, **how)
+    points = json.loads(Path("result.json").read_text())["sweep"]
+    assert [point["metrics"]["memorised_held_out"] for point in points] == [pytest.approx(3 / len(paths))] * 2
+
+
 @pytest.mark.parametrize(
     ("name", "typed", "expected"),
     [

@@ -50,7 +50,7 @@ def test_a_grid_and_single_files_keep_awkward_names_as_text(tmp_path):
     names = ["$x^2$ {0} %s", "no", "猫:*?", "long " * 40 + "name"]
     run = train(write_images(tmp_path / "set", dict.fromkeys(names, 1)), tmp_path / "$r$n_^", "--max-steps", 1)
     cli("sample", "--ckpt", run, "--class-labels", *names, "--num-sampling-steps", 2, "--sample-dir", "singles")
-    files = sorted(path.name for path in (tmp_path / "singles").iterdir())
+    files = sorted(path.name for path in (tmp_path / "singles").glob("*.png"))
     assert files[:3] == ["000000-$x^2$ {0} %s.png", "000001-no.png", "000002-猫___.png"] and len(files) == 4
     grid, first = np.asarray(Image.open("sample.png")), np.asarray(Image.open(tmp_path / "singles" / files[0]))
     assert np.array_equal(grid[4:92:11, 4:92:11], first)

@@ -50,9 +50,9 @@ def test_the_papers_configs_give_the_published_costs(size, millions, softmax_cos
 
 @pytest.mark.parametrize("name", [name for name in MODEL_NAMES if "Nano" in name])
 def test_a_fresh_model_outputs_zero_in_its_family_s_shape(name):
-    model = vca_gen.create_model(name, input_size=(16, 48), in_channels=5, num_classes=3)
-    output = model(torch.randn(2, 5, 16, 48), torch.rand(2), torch.tensor([0, 3]))
-    assert output.shape == (2, 10 if name.startswith("DiT") else 5, 16, 48)
+    model = vca_gen.create_model(name, input_size=(32, 64), in_channels=5, num_classes=3)
+    output = model(torch.randn(2, 5, 32, 64), torch.rand(2), torch.tensor([0, 3]))
+    assert output.shape == (2, 10 if name.startswith("DiT") else 5, 32, 64)
     assert not output.any()
 
 

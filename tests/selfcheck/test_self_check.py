@@ -26,7 +26,7 @@ from helpers import (
 from vca_gen import Pipeline
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.models.config import ModelConfig, shape_of
-from vca_gen.ops import backend
+from vca_gen.ops import backend, linear
 from vca_gen.recipes.config import ObjectivePlan, RecipeConfig
 from vca_gen.runtime import plugins
 from vca_gen.selfcheck import decide, machine, worker
@@ -309,11 +309,13 @@ def test_a_card_that_takes_one_process_is_tried_in_the_job_s_own(monkeypatch):
     assert path == FastPath(compile=True, cuda_graph=True, tiles=BEST | {"VCA": "joined"})
 
 
-def test_the_linear_kernel_is_found_right_and_leaves_the_caller_s_generator_alone():
+def test_the_linear_kernel_is_found_right_and_leaves_the_caller_s_generator_alone(monkeypatch):
+    monkeypatch.setattr(linear, "_product", product := mock.Mock(wraps=linear._product))
     trial = Trial(scope="blocks", job=job_of(batch=16), base=FastPath(), candidate=FastPath(tiles={"linear": "oneDNN"}))
     before = torch.get_rng_state()
     finding = worker.run_in_this_process(trial, CPU)
-    assert finding.problem is None and 0 < finding.error_share < 0.5 and torch.equal(torch.get_rng_state(), before)
+    assert product.called and finding.problem is None and finding.error_share < 0.5
+    assert torch.equal(torch.get_rng_state(), before)
 
 
 def test_evaluation_counts_only_a_rank_s_own_images(sit_run):

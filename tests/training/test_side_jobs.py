@@ -99,7 +99,7 @@ def test_samples_outlive_their_grid_their_score_and_their_plot(data, sit_run, mo
     assert "No plot" in warnings_of(capsys, *scoring, "--num-sampling-steps", 1, "--cfg-scale", 1, 2)
     assert len(json.loads(Path("result.json").read_text())["sweep"]) == 2
     monkeypatch.setattr("vca_gen.cli.sample.draw_grid", raising(MemoryError))
-    monkeypatch.setattr("vca_gen.evaluation.sampling_job.summarise", raising(MemoryError))
+    monkeypatch.setattr("vca_gen.evaluation.sampling_job.Summariser", raising(MemoryError))
     for command, count in ((["sample", sit_run], 3), (scoring, 4)):
         assert main([*map(str, command), "--num-sampling-steps", "1", "--sample-dir", "kept"]) == 1
         assert len(list(Path("kept").glob("*.png"))) == count

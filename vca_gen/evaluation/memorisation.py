@@ -34,19 +34,19 @@ class Memorisation:
     """The samples that come closest to being copies, each beside its training image."""
 
 
-def check_training_set(training: ImageSet) -> None:
-    if training.total < 3:
-        raise UserError(f"--memorisation needs at least 3 training images, and {training.path} has {training.total}.")
-
-
 def _chunks(images: ImageSet, grey: bool) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yields thumbnails with their indices, in chunks that are large enough for a quick matrix product."""
+    """Yields thumbnails with their indices, in chunks that are large enough for a quick matrix product.
+
+    Grey thumbnails have one channel, and others three.
+    """
     pending: list[tuple[Tensor, Tensor]] = []
 
     def joined() -> tuple[Tensor, Tensor]:
         small, indices = map(torch.cat, zip(*pending, strict=True))
         pending.clear()
-        return thumbnails((small * torch.tensor(_LUMA)[:, None, None]).sum(1, keepdim=True)) if grey else small, indices
+        if grey:
+            small = (small * torch.tensor(_LUMA)[:, None, None]).sum(1, keepdim=True).round().byte()
+        return small, indices
 
     for batch, indices in images.batches():
         pending.append((thumbnails(batch), indices))
@@ -66,47 +66,70 @@ def _closest_pairs(samples: Tensor, matches: Matches, names: list[str], order: l
     )
 
 
-def find_copies(samples: Tensor, training: ImageSet, held_out: ImageSet, device: torch.device) -> Memorisation:
-    """Searches the training set once, for the samples' thumbnails and for the held-out images.
+def _is_called_out(ours: Matches, real: Matches) -> bool:
+    (share, count), (usual, real_count) = ((each.share_of_copies, len(each.ratios)) for each in (ours, real))
+    pooled = (share * count + usual * real_count) / (count + real_count)
+    error = math.sqrt(pooled * (1 - pooled) * (1 / count + 1 / real_count))
+    return share - usual > max(_NOTABLE_EXCESS, 2 * error) or share > _CERTAIN_SHARE
+
+
+class CopyFinder:
+    """Searches a training set for copies of samples. The held-out images are searched for once, with the first samples.
 
     Where `held_out` is part of the training set itself, each of its images is left out of its own search.
     """
-    grey = bool((samples == samples[:, :1]).all())  # A grey model may have learned from photographs in colour.
-    real, is_training = (
-        torch.cat([small for small, _ in _chunks(held_out, grey)]),
-        held_out.describe() == training.describe(),
-    )
-    searches, indices = [NearestImages(samples, device), NearestImages(real, device, is_training)], []
-    for small, chunk_indices in _chunks(training, grey):
-        indices.append(chunk_indices)
-        for search in searches:
-            search.add(small)
-    ours, theirs = (search.matches() for search in searches)
-    share, usual = ours.share_of_copies, theirs.share_of_copies
-    pooled = (share * len(samples) + usual * len(real)) / (len(samples) + len(real))
-    error = math.sqrt(pooled * (1 - pooled) * (1 / len(samples) + 1 / len(real)))
-    copies = share - usual > max(_NOTABLE_EXCESS, 2 * error) or share > _CERTAIN_SHARE
-    if copies:
-        log.warning(
-            "This model copies its training images: %.1f%% of its samples do, against %.1f%% of real held-out images. "
-            "A low distance says little about it.", 100 * share, 100 * usual,
-        )  # fmt: skip
-    if usual > _CERTAIN_SHARE:
-        log.warning(
-            "%.0f%% of the real held-out images have a copy in %s, so they are a poor yardstick.",
-            100 * usual,
-            training.path,
-        )
-    order, places = ours.ratios.argsort(stable=True)[:_PAIRS].tolist(), torch.cat(indices)[ours.places]
-    names = [training.name_of(int(places[index])) for index in order]
-    closest = [
-        {"sample": index, "training_image": name, "ratio": ours.ratios[index].item()}
-        for index, name in zip(order, names, strict=True)
-    ]
-    facts: dict[str, Any] = {
-        "copies_training_images": copies,
-        "training_set": training.describe() | {"count": training.count},
-    }
-    facts |= {"held_out": "training images, each left out" if is_training else str(held_out.path), "closest": closest}
-    metrics = {"memorised": share, "memorised_held_out": usual}
-    return Memorisation(metrics, facts, _closest_pairs(samples, ours, names, order))
+
+    def __init__(self, training: ImageSet, held_out: ImageSet, device: torch.device) -> None:
+        if training.total < 3:
+            raise UserError(
+                f"--memorisation needs at least 3 training images, and {training.path} has {training.total}."
+            )
+        self._training, self._held_out, self._device = training, held_out, device
+        self._leaves_out = held_out.describe() == training.describe()
+        self._real_by_greyness: dict[bool, Matches] = {}
+
+    def _search(self, samples: Tensor, grey: bool) -> tuple[Matches, Matches, Tensor]:
+        """The matches of the samples and of the held-out images, and the index of each sample's training image."""
+        searches, indices = [NearestImages(samples, self._device)], []
+        if grey not in self._real_by_greyness:
+            real = torch.cat([small for small, _ in _chunks(self._held_out, grey)])
+            searches.append(NearestImages(real, self._device, self._leaves_out))
+        for small, chunk_indices in _chunks(self._training, grey):
+            indices.append(chunk_indices)
+            for search in searches:
+                search.add(small)
+        if grey not in self._real_by_greyness:
+            self._real_by_greyness[grey] = searches[1].matches()
+        ours = searches[0].matches()
+        return ours, self._real_by_greyness[grey], torch.cat(indices)[ours.places]
+
+    def find(self, samples: Tensor) -> Memorisation:
+        """The outcome for the samples' thumbnails, as uint8 (images, 3, height, width)."""
+        training = self._training
+        grey = bool((samples == samples[:, :1]).all())  # A grey model may have learned from photographs in colour.
+        samples = samples[:, :1] if grey else samples
+        ours, real, places = self._search(samples, grey)
+        share, usual = ours.share_of_copies, real.share_of_copies
+        if copies := _is_called_out(ours, real):
+            log.warning(
+                "This model copies its training images: %.1f%% of its samples do, against %.1f%% of real held-out "
+                "images. A low distance says little about it.", 100 * share, 100 * usual,
+            )  # fmt: skip
+        if usual > _CERTAIN_SHARE:
+            log.warning(
+                "%.0f%% of the real held-out images have a copy in %s, so they are a poor yardstick.",
+                100 * usual, training.path,
+            )  # fmt: skip
+        order = ours.ratios.argsort(stable=True)[:_PAIRS].tolist()
+        names = [training.name_of(int(places[index])) for index in order]
+        facts: dict[str, Any] = {
+            "copies_training_images": copies,
+            "training_set": training.describe() | {"count": training.count},
+            "held_out": "training images, each left out" if self._leaves_out else str(self._held_out.path),
+            "closest": [
+                {"sample": index, "training_image": name, "ratio": ours.ratios[index].item()}
+                for index, name in zip(order, names, strict=True)
+            ],
+        }
+        metrics = {"memorised": share, "memorised_held_out": usual}
+        return Memorisation(metrics, facts, _closest_pairs(samples, ours, names, order))

@@ -16,7 +16,7 @@ from vca_gen.data.sources.containers import holds_images
 from vca_gen.evaluation.by_class import ClassPair, class_table, pair_classes
 from vca_gen.evaluation.config import EvaluateConfig
 from vca_gen.evaluation.image_sets import ImageSet
-from vca_gen.evaluation.memorisation import MOST_HELD_OUT, check_training_set, find_copies
+from vca_gen.evaluation.memorisation import MOST_HELD_OUT, CopyFinder
 from vca_gen.evaluation.reference import load_reference, locate
 from vca_gen.evaluation.report import Result, distance_key, metric_title
 from vca_gen.evaluation.summary import Summary, score
@@ -44,7 +44,7 @@ class Scorer:
         self.config, self.extractors, self.device = config, extractors, device
         self._held_out_config = ReadConfig.parse(config.part(ReadConfig) | {"split": config.ref_val_split})
         self._labelled = self._labelled_reference(size) if config.by_class else None
-        self._sets_of_memorisation = self._open_training_set(config.memorisation, size) if config.memorisation else None
+        self._copies = self._copy_finder(config.memorisation, size) if config.memorisation else None
         pairs = zip(config.references, extractors, strict=True)
         self.references = [load_reference(*pair, config, size, self._labelled) for pair in pairs]
         self._yardsticks = self._distances_of_held_out(size)
@@ -55,14 +55,14 @@ class Scorer:
             raise UserError("--by-class needs one --ref that holds the images with their classes, and not statistics.")
         return ImageSet(path, config, size, by_class=True, labels=config.ref_labels)
 
-    def _open_training_set(self, path: Path, size: ImageSize) -> tuple[ImageSet, ImageSet]:
+    def _copy_finder(self, path: Path, size: ImageSize) -> CopyFinder:
         if is_cache(path):
             raise UserError(f"--memorisation compares pixels, and {path} is a latent cache. Give the images.")
         reading = self._held_out_config.replace(split=self.config.memorisation_split)
-        check_training_set(training := ImageSet(path, reading, size))
+        training = ImageSet(path, reading, size)
         if held_out := next(filter(_has_images, map(locate, self.config.ref_val)), None):
-            return training, ImageSet(held_out, self._held_out_config, size, MOST_HELD_OUT)
-        return training, ImageSet(path, reading, size, MOST_HELD_OUT)
+            return CopyFinder(training, ImageSet(held_out, self._held_out_config, size, MOST_HELD_OUT), self.device)
+        return CopyFinder(training, ImageSet(path, reading, size, MOST_HELD_OUT), self.device)
 
     def _distances_of_held_out(self, size: ImageSize) -> list[dict[str, Any]]:
         """For each feature set, the distance of --ref-val to the reference, with a description of that set."""
@@ -108,7 +108,7 @@ class Scorer:
         result["protocol"] = {"name": metric_title(distance_key(metrics), protocol)} | protocol
         if classes:
             result["by_class"] = class_table(classes, list(sets), samples, self.references)
-        if self._sets_of_memorisation is None or thumbnails is None:
+        if self._copies is None or thumbnails is None:
             return result, None
-        copies = find_copies(thumbnails, *self._sets_of_memorisation, self.device)
+        copies = self._copies.find(thumbnails)
         return result | {"metrics": metrics | copies.metrics, "memorisation": copies.facts}, copies.picture

@@ -52,7 +52,7 @@ class NearestImages:
     Its memory follows the number of queries. The stream adds only a digest for each image.
 
     Args:
-        queries: uint8 thumbnails, as (images, 3, height, width).
+        queries: uint8 thumbnails, as (images, channels, height, width).
         leaves_itself_out: Whether the queries are training images, which must not find themselves.
     """
 
