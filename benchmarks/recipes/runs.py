@@ -15,6 +15,7 @@ from judge import Judge
 from stored_teacher import stored_teacher
 
 import vca_gen
+from vca_gen.api.settings import over_configs
 from vca_gen.bench.contenders import our_training_step
 from vca_gen.bench.timing import seconds_by_turns
 from vca_gen.data.small_sets import FASHION_CLASSES, write_fashion_mnist
@@ -22,6 +23,7 @@ from vca_gen.recipes.teacher import Teacher
 from vca_gen.runtime.files import write_json
 from vca_gen.runtime.precision import default_device
 from vca_gen.runtime.processes import current_processes
+from vca_gen.training.config import TrainConfig
 from vca_gen.training.plan import objective_plan, plan_run
 from vca_gen.training.tracking import read_metrics
 
@@ -64,7 +66,7 @@ def step_costs(variants: dict[str, dict[str, Any]]) -> dict[str, float]:
     """The median step under each variant's settings over that of the first, timed by turns."""
     steps, device = [], default_device()
     for settings in variants.values():
-        plan = plan_run(settings | {"max_steps": 1}, None, current_processes())
+        plan = plan_run(over_configs(settings | {"max_steps": 1}, TrainConfig), None, current_processes())
         config, objective = plan.config, objective_plan(plan.config, plan.card)
         steps.append(
             our_training_step(plan.card.model, config.global_batch_size, config, device, None, objective, config)
