@@ -92,6 +92,17 @@ def test_what_will_have_no_effect_or_another_one_is_warned_of(data, sit_run, cap
     assert "rope was False" in said and "prediction was 'velocity'" in said
 
 
+def test_a_margin_that_the_path_does_not_follow_is_warned_of(data, capsys):
+    planning = ["train", "--model", "SiT-Nano/2", "--data-path", data, *TINY, "--dry-run"]
+    assert "--train-eps has no effect with a velocity" in warnings_of(capsys, *planning, "--train-eps", 0.01)
+    assert not warnings_of(capsys, *planning, "--train-eps", 0, "--sample-eps", 0)
+    assert not warnings_of(capsys, *planning, "--prediction", "noise", "--train-eps", 0.01)
+    assert "--train-eps has no effect at 0" in warnings_of(capsys, *planning, "--path-type", "vp", "--train-eps", 0)
+    run = train(data, Path("noise"), "--model", "SiT-Nano/2", "--prediction", "noise", "--max-steps", 1)
+    drawing = ["sample", run, "--num-sampling-steps", 1]
+    assert "--sample-eps has no effect at 0" in warnings_of(capsys, *drawing, "--sample-eps", 0)
+
+
 def test_an_objective_s_own_head_is_named_and_its_plugin_is_not_in_another_protocol(data, sit_run, capsys):
     plugin = ["--plugin", ROOT / "docs/examples/weighted_objective.py", "--objective", "weighted"]
     run = train(data, Path("run"), *plugin, "--max-steps", 1)

@@ -48,6 +48,14 @@ class FlowConfig(Settings):
             raise ValueError("--noise-scale cannot go with --prediction score")
         return self
 
+    def warn_of_idle_margins(self, *names: str) -> None:
+        """Warns of each of the margins `names`, train_eps or sample_eps, that is set but will not be followed."""
+        if self.time_range(None, vp_default=1e-3) != (0, 1):
+            zeros = [name for name in names if getattr(self, name) == 0]
+            self.warn_of_idle(zeros, "at 0, since this path has a singular end. The default margin is used")
+        elif self.train_eps and "train_eps" in names:
+            self.warn_of_idle(["train_eps"], "with a velocity or data prediction on a linear or GVP path")
+
     def time_range(self, eps: float | None, vp_default: float) -> tuple[float, float]:
         if self.path_type == "vp":
             return 0.0, 1 - (eps or vp_default)

@@ -306,6 +306,7 @@ def plan_run(settings: Mapping[str, Any], saved: Checkpoint | None, processes: P
     end, given = config.total_steps(len(examples)), given_settings(config)
     config = _with_derived_steps(config, saved, end)
     card = plan_card(config, shape, examples)
+    card.flow.warn_of_idle_margins("train_eps", "sample_eps")
     if config.route and (config.route_until or 0) >= end > ((saved and saved.card.step) or 0):
         log.warning(
             "This run ends at step %d and is routed until step %d, so it takes no dense step, and sampling is dense. "

@@ -148,6 +148,7 @@ def load_weights(source: str | os.PathLike[str], config: LoadConfig) -> LoadedWe
             raise UserError(f"{loaded.path} has {name} {facts[name]}, not {getattr(config, name)}. Drop {flag(name)}.")
     if config.sample_eps is not None:
         card = card.replace(flow=card.flow.replace(sample_eps=config.sample_eps))
+        card.flow.warn_of_idle_margins("sample_eps")
     if config.latent_stats:
         card = card.replace(scaling=read_scaling(config.latent_stats, model.in_channels).times(card.latent_multiplier))
     loaded = replace(loaded, card=card)
