@@ -48,9 +48,14 @@ class FlowConfig(Settings):
             raise ValueError("--noise-scale cannot go with --prediction score")
         return self
 
+    @property
+    def has_singular_end(self) -> bool:
+        """Whether the velocity is undefined at an end of the path, so that times must keep a margin from it."""
+        return self.path_type == "vp" or self.prediction not in ("velocity", "data")
+
     def warn_of_idle_margins(self, *names: str) -> None:
         """Warns of each of the margins `names`, train_eps or sample_eps, that is set but will not be followed."""
-        if self.time_range(None, vp_default=1e-3) != (0, 1):
+        if self.has_singular_end:
             zeros = [name for name in names if getattr(self, name) == 0]
             self.warn_of_idle(zeros, "at 0, since this path has a singular end. The default margin is used")
         elif self.train_eps and "train_eps" in names:
@@ -59,7 +64,7 @@ class FlowConfig(Settings):
     def time_range(self, eps: float | None, vp_default: float) -> tuple[float, float]:
         if self.path_type == "vp":
             return 0.0, 1 - (eps or vp_default)
-        return (0.0, 1.0) if self.prediction in ("velocity", "data") else (eps or 1e-3, 1 - (eps or 1e-3))
+        return (eps or 1e-3, 1 - (eps or 1e-3)) if self.has_singular_end else (0.0, 1.0)
 
 
 class PathPoint(NamedTuple):
