@@ -2,7 +2,7 @@
 
 import sys
 
-from vca_gen.cli.main import main
+from vca_gen.commands.main import main
 
 if __name__ == "__main__":
     sys.exit(main(["evaluate", *sys.argv[1:]]))

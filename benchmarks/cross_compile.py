@@ -11,9 +11,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from vca_gen.attention.backend import HasKernels, set_backend
 from vca_gen.attention.vca import VisualContrastAttention
-from vca_gen.models.block import Block
-from vca_gen.ops.backend import HasKernels, set_backend
+from vca_gen.models.config import ModelConfig
+from vca_gen.models.layers import Block
 
 POINTERS = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32"}
 
@@ -48,7 +49,10 @@ def stack_bytes(kernel):
 
 
 def run_block(width, heads, dtype, side=16, batch=1, tiles=None):
-    block = Block(width, VisualContrastAttention(width, heads))
+    block = Block(
+        VisualContrastAttention(width, heads),
+        ModelConfig(family="DiT", depth=1, width=width, num_heads=heads, patch_size=2),
+    )
     set_backend(block, "triton", tiles)
     stream = torch.zeros(batch, side * side, width, requires_grad=True)
     with mock.patch.object(HasKernels, "why_plain", return_value=None), torch.autocast("cpu", dtype):

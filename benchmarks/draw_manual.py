@@ -9,7 +9,7 @@ from pathlib import Path
 from PIL import Image
 
 import vca_gen
-from vca_gen.generation.grid import draw_grid
+from vca_gen.sampling.grid import draw_grid
 
 SHARED = {"config": "fast", "model": "SiT-Nano/2", "vae": "none", "channels": 1, "route": False, "flip": False}
 SHARED |= {"global_batch_size": 32, "sample_every": 0, "compile": False, "backend": "reference", "num_workers": 0}

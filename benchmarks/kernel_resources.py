@@ -9,7 +9,7 @@ import torch
 from cross_compile import compile_block, stack_bytes
 from tqdm import tqdm
 
-from vca_gen.ops.tiles import VCA_TILES
+from vca_gen.attention.kernels.tiles import VCA_TILES
 from vca_gen.runtime.tables import markdown_table
 
 if __name__ == "__main__":

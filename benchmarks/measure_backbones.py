@@ -18,9 +18,9 @@ from timm.models.swin_transformer import SwinTransformer
 from torch import nn
 
 from vca_gen import Site, VisualContrastAttention, swap_attention
+from vca_gen.attention.counting import traced_multiply_adds
 from vca_gen.attention.registry import create_attention
 from vca_gen.models.cost import parameter_count
-from vca_gen.ops.counting import traced_multiply_adds
 
 WIDTH, EPOCHS, BATCHES = 32, 8, 30
 

@@ -4,10 +4,10 @@ Run it as `python benchmarks/measure_default_path.py`. The two are `vca-gen benc
 take turns, because a shared CPU's speed drifts by more than they differ.
 """
 
-from vca_gen.bench.contenders import attention_of, training_step
-from vca_gen.bench.timing import seconds_by_turns
+from vca_gen.commands.contenders import attention_of, training_step
 from vca_gen.models.config import ModelConfig, shape_of
-from vca_gen.runtime.precision import default_device, device_name
+from vca_gen.runtime.devices import default_device, device_name
+from vca_gen.runtime.timing import milliseconds_by_turns
 
 if __name__ == "__main__":
     device = default_device()
@@ -16,6 +16,5 @@ if __name__ == "__main__":
             training_step(contender, ModelConfig.parse(shape_of(name) | attention_of(contender)), batch, device)
             for contender in ("vca-auto", "original")
         ]
-        seconds_by_turns(steps, 2, device)  # These compile.
-        ours, original = seconds_by_turns(steps, rounds, device)
+        ours, original = milliseconds_by_turns(steps, rounds)
         print(f"{device_name(device)}, {name}, batch {batch}: {original / ours:.2f} times the original's speed")

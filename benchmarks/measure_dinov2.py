@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from scipy.ndimage import gaussian_filter
 
-from vca_gen.cli.main import main
+from vca_gen.commands.main import main
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.folder import ImageFolder
 from vca_gen.runtime.files import read_json

@@ -14,12 +14,13 @@ import torch
 from torch_fidelity import FeatureExtractorInceptionV3
 
 import vca_gen
-from vca_gen.bench.timing import seconds_by_turns
 from vca_gen.diffusion.sampling import SamplerConfig
+from vca_gen.evaluation.metrics.features import Inception
 from vca_gen.evaluation.store import FeatureStore
-from vca_gen.metrics.features import Inception
-from vca_gen.runtime.precision import default_device
+from vca_gen.runtime.devices import default_device
 from vca_gen.runtime.tables import markdown_table
+from vca_gen.runtime.timing import milliseconds_by_turns
+from vca_gen.sampling.request import Request
 
 DEVICE, SAMPLES, BATCH = default_device(), 1000, 2
 PLAIN = {"compile": False, "backend": "reference"}
@@ -51,11 +52,13 @@ def measure_parts(folder):
     store.gaps(BATCH)
     for name in ("SiT-S/2", "SiT-XL/2"):
         pipeline = vca_gen.Pipeline.from_model(vca_gen.create_model(name).to(DEVICE), vae="ema")
-        drawing = pipeline.generator(SamplerConfig(sampler="euler", num_sampling_steps=2), 1, 0, BATCH, BATCH)
-        draw = partial(drawing.latents, range(BATCH), [0] * BATCH)
+        drawing = pipeline.generator(
+            Request([0] * BATCH, SamplerConfig(sampler="euler", num_sampling_steps=2), batch_size=BATCH)
+        )
+        draw = partial(drawing.latents, range(BATCH))
         decode = partial(pipeline.autoencoder.decode, draw())
         extract = partial(inception, decode())
-        seconds = seconds_by_turns([draw, decode, extract, partial(store.put, range(BATCH), extract())], 3, DEVICE)
+        seconds = milliseconds_by_turns([draw, decode, extract, partial(store.put, range(BATCH), extract())], 3)
         rows.append([name, *(f"{each / sum(seconds):.1%}" for each in seconds)])
     print(markdown_table(["Model", "Two network calls", "The VAE", "Inception", "Writing the features"], rows))
 

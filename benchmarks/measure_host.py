@@ -23,6 +23,7 @@ from sklearn.datasets import load_sample_images
 import vca_gen
 from vca_gen.data.caches.encoding import EncodeConfig, encode
 from vca_gen.data.caches.latent_cache import LatentCache
+from vca_gen.runtime.launchers import cores_of_this_rank
 from vca_gen.runtime.tables import markdown_table
 from vca_gen.training import batches
 from vca_gen.training.step import TrainStep
@@ -66,16 +67,16 @@ class HostClock:
             self.inside[part] += time.thread_time() - since
 
     def timed(self, part, function):
-        def call(*arguments):
+        def call(*arguments, **named):
             start = time.thread_time()
-            result = function(*arguments)
+            result = function(*arguments, **named)
             self.add(part, start)
             return result
 
         return call
 
-    def pin(self, loaded, *_):
-        start = time.thread_time()
+    def pin(self, _step, _examples, groups):
+        start, loaded = time.thread_time(), groups["main"] | groups["extras"]
         loaded.pop("rows")  # A cache's rows are read straight into pinned memory.
         for name, tensor in loaded.items():
             np.copyto(self.pinned.setdefault(name, np.empty_like(tensor.numpy())), tensor.numpy())
@@ -101,7 +102,7 @@ def measure(name, run, step_seconds, steps, **settings):
     with ExitStack() as stack:
         for owner, attribute, replacement in (
             (TrainStep, "__call__", lambda *given: clock.step(*given)),
-            (batches, "_on_device", clock.pin),
+            (batches.Batches, "_on_device", clock.pin),
             (LatentCache, "read_batch", clock.timed("reading latents", LatentCache.read_batch)),
             (LatentCache, "images_of", clock.timed("reading images", LatentCache.images_of)),
         ):
@@ -140,7 +141,7 @@ if __name__ == "__main__":
                     data_path=folder / "bare",
                     decode_workers=count,
                 )
-                for count in sorted({1, 2, batches.default_decode_workers(10**6) or 1})
+                for count in sorted({1, 2, min(cores_of_this_rank(), 32)})
             ),
         ]
     print(markdown_table(["ms a step", "the step's wait", *PARTS, "in all", "data_wait"], rows))

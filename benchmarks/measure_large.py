@@ -13,15 +13,15 @@ from PIL import Image
 from sklearn.datasets import load_sample_image
 
 import vca_gen
-from vca_gen.autoencoders import diffusers_vae
-from vca_gen.bench.contenders import our_training_step
-from vca_gen.bench.timing import measure, seconds_by_turns
+from vca_gen.attention.kernels import linear
 from vca_gen.data.images import to_array, to_pil
+from vca_gen.models.autoencoders import diffusers_vae
 from vca_gen.models.config import ModelConfig, shape_of
-from vca_gen.ops import linear
-from vca_gen.runtime.precision import default_device
+from vca_gen.runtime.devices import default_device, resolve_precision
+from vca_gen.runtime.selfcheck.paths import FastPath
 from vca_gen.runtime.tables import markdown_table
-from vca_gen.training.speed import SpeedConfig
+from vca_gen.runtime.timing import measure, milliseconds_by_turns
+from vca_gen.training.fast_path import TrainingJob
 
 DEVICE = default_device()
 
@@ -29,8 +29,9 @@ DEVICE = default_device()
 def step_at(attention, tokens, batch, fast):
     """A step on the plain path, or on the one that the self-check takes for a long run on a CPU."""
     model = ModelConfig.parse(shape_of("SiT-S/2") | {"attention": attention, "input_size": 2 * math.isqrt(tokens)})
-    tiles = {linear.KERNEL_NAME: linear.ONEDNN} if fast and DEVICE.type == "cpu" else None
-    return our_training_step(model, batch, SpeedConfig(compile=fast), DEVICE, tiles)
+    tiles = {linear.KERNEL_NAME: linear.ONEDNN} if fast and DEVICE.type == "cpu" else {}
+    job = TrainingJob(model=model, precision=resolve_precision("auto", DEVICE), batch=batch)
+    return job.step_to_time(FastPath(compile=fast, tiles=tiles), batch, DEVICE)
 
 
 def measure_steps():
@@ -39,7 +40,7 @@ def measure_steps():
         ratios = []
         for fast in (False, True):
             steps = [step_at(name, tokens, scale * 4096 // tokens, fast) for name in ("softmax", "vca")]
-            softmax, vca = seconds_by_turns(steps, 3, DEVICE)
+            softmax, vca = milliseconds_by_turns(steps, 3)
             ratios.append(f"{softmax / vca:.2f}")
         rows.append([f"{tokens:,}", *ratios])
     print(markdown_table(["Tokens", "Softmax over VCA, plain", "The same, compiled"], rows), flush=True)

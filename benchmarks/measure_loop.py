@@ -13,13 +13,13 @@ from pathlib import Path
 
 from measure_scale import write_synthetic_cache
 
-from vca_gen.bench.contenders import our_training_step
-from vca_gen.bench.timing import measure
+from vca_gen.commands.jobs import train
 from vca_gen.models.config import ModelConfig, shape_of
-from vca_gen.runtime.precision import default_device, device_name
-from vca_gen.training.speed import SpeedConfig
+from vca_gen.runtime.devices import default_device, device_name, resolve_precision
+from vca_gen.runtime.selfcheck.paths import FastPath
+from vca_gen.runtime.timing import measure
+from vca_gen.training.fast_path import TrainingJob
 from vca_gen.training.tracking import read_metrics
-from vca_gen.training.train import train
 
 ON_GPU = default_device().type == "cuda"
 MODEL, BATCHES, WINDOW, ROUNDS = ("DiT-S/2", (32, 256), 100, 1) if ON_GPU else ("DiT-Nano/2", (8,), 20, 5)
@@ -28,14 +28,15 @@ SPEED = {"compile": True, "backend": "triton", "cuda_graph": True} if ON_GPU els
 
 def looped_rate(batch, cache):
     settings = {"model": MODEL, "global_batch_size": batch, "max_steps": 4 * WINDOW, "log_every": WINDOW}
-    run = train(settings | SPEED | {"data_path": cache, "results_dir": f"{cache}/runs", "sample_every": 0})
+    run = train(**settings, **SPEED, data_path=cache, results_dir=f"{cache}/runs", sample_every=0)
     return statistics.median(line["images_per_second"] for line in read_metrics(run)[1:])  # The first one compiles.
 
 
 def bare_rate(batch, _cache):
     model, device = ModelConfig.parse(shape_of(MODEL)), default_device()
-    step = functools.partial(our_training_step, model, batch, SpeedConfig(**SPEED), device)
-    return 1000 * batch / measure(step, device, 1.5).milliseconds
+    job = TrainingJob(model=model, precision=resolve_precision("auto", device), batch=batch)
+    step = functools.partial(job.step_to_time, FastPath(**SPEED), batch, device)
+    return 1000 * batch / measure(step, device, 1.5)[0]
 
 
 def in_a_new_process(job, *arguments):

@@ -8,7 +8,7 @@ import resource
 
 import torch
 
-from vca_gen.metrics.memorisation import THUMBNAIL_SIDE, NearestImages
+from vca_gen.evaluation.metrics.memorisation import THUMBNAIL_SIDE, NearestImages
 from vca_gen.runtime.tables import markdown_table
 
 FULL, CHUNK = (50_000, 1_281_167), 2048

@@ -12,11 +12,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
+from vca_gen.commands.jobs import train
 from vca_gen.data.caches.latent_cache import MANIFEST, Manifest
 from vca_gen.data.caches.shards import Shard, shard_path, write_shard
 from vca_gen.data.sources import npz
-from vca_gen.metrics.manifolds import precision_and_recall
-from vca_gen.training.train import train
+from vca_gen.evaluation.metrics.manifolds import precision_and_recall
 
 
 def write_synthetic_cache(folder, rows, shard_size=2048):
@@ -37,7 +37,7 @@ def write_synthetic_cache(folder, rows, shard_size=2048):
 
 def first_step(folder, _rows, steps=1):
     settings = {"model": "SiT-Nano/8", "attention": "softmax", "max_steps": steps, "sample_every": 0}
-    train(settings | {"data_path": folder, "run_dir": folder / f"run-{steps}"})
+    train(**settings, data_path=folder, run_dir=folder / f"run-{steps}")
 
 
 def hundred_steps(folder, rows):

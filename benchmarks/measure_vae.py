@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from sklearn.datasets import load_sample_images
 
-from vca_gen.autoencoders.diffusers_vae import VAE
-from vca_gen.autoencoders.names import vae_source
-from vca_gen.runtime.precision import default_device
-from vca_gen.trials.measures import relative_error
+from vca_gen.models.autoencoders.diffusers_vae import VAE
+from vca_gen.models.autoencoders.names import vae_source
+from vca_gen.models.trials import relative_error
+from vca_gen.runtime.devices import default_device
 
 
 def round_to_tf32(tensor):

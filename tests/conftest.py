@@ -4,23 +4,15 @@ from unittest import mock
 
 import pytest
 import torch
-from helpers import ROOT, train, write_images
+from helpers import train, write_images
 
-import vca_gen.api.jobs  # noqa: F401 (it makes every registry)
+import vca_gen.public  # noqa: F401 (it makes every registry)
 from vca_gen.runtime import plugins
 from vca_gen.runtime.registry import REGISTRIES
 
 # One thread each, since the suite runs a worker a core, and subprocesses must round as this one does.
 torch.set_num_threads(1)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    slow = set((ROOT / "tests" / "slow_tests.txt").read_text().split())
-    for item in items:
-        if item.nodeid.partition("[")[0] in slow:
-            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -40,7 +32,6 @@ def scratch_directory(tmp_path, monkeypatch):
 def own_registries():
     """What a test's plugin registers leaves with the test."""
     tables = [*REGISTRIES.values(), plugins._LOADED]
-    tables += [table for each in REGISTRIES.values() for table in (each.plugins, each.definitions)]
     before = [dict(table) for table in tables]
     yield
     for table, entries in zip(tables, before, strict=True):

@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import vca_gen
-from vca_gen.cli.main import main
+from vca_gen.commands.main import main
 from vca_gen.weights.native import checkpoints_in
 
 ROOT = Path(__file__).parents[1]

@@ -6,8 +6,8 @@ import torch
 from helpers import relative_error
 
 from vca_gen import VisualContrastAttention, set_backend
-from vca_gen.models.block import Block
-from vca_gen.models.config import BlockOptions
+from vca_gen.models.config import BlockOptions, ModelConfig
+from vca_gen.models.layers import Block
 
 
 def _errors(fused, run, inputs, dtype, tiles):
@@ -56,7 +56,9 @@ def block_errors(
     options = BlockOptions(norm="rms", mlp="swiglu", rope=True, qk_norm=True) if modern else BlockOptions()
     mixer = VisualContrastAttention(width, heads, (2, 2))
     mixer.take_block_options(options.qk_norm)
-    block = Block(width, mixer, options=options).to(device)
+    block = Block(
+        mixer, ModelConfig(family="DiT", depth=1, width=width, num_heads=heads, patch_size=2, **dict(options))
+    ).to(device)
     for norm in filter(None, (block.norm1, block.norm2)):
         norm.weight.data.uniform_(0.5, 1.5)
     inputs = [torch.randn(2, grid[0] * grid[1], width, device=device) + 0.5, torch.randn(2, width, device=device)]

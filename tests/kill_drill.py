@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 from helpers import ENDLESS, final_state, logged, same_bits, train_arguments, write_images
 
-from vca_gen.cli.main import main
+from vca_gen.commands.main import main
 from vca_gen.training.checkpoints import Checkpoint
 from vca_gen.weights.native import checkpoints_in, step_of
 
@@ -80,7 +80,7 @@ if __name__ == "__main__":
     import matplotlib.figure  # noqa: F401
     import torch._dynamo
 
-    import vca_gen.cli.train  # noqa: F401
+    import vca_gen.commands.verbs  # noqa: F401
 
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory() as scratch:

@@ -17,7 +17,8 @@ from safetensors.torch import load_file, save_file
 import vca_gen
 from vca_gen.diffusion.ddpm import DiffusionObjective, respace
 from vca_gen.diffusion.flow import FlowConfig, FlowObjective
-from vca_gen.diffusion.sampling import SamplerConfig, guided, integrate
+from vca_gen.diffusion.guidance import guided
+from vca_gen.diffusion.sampling import SamplerConfig, integrate
 
 ORIGINALS = Path(__file__).parents[2] / "shared" / "reference"
 OURS = Path(__file__).with_suffix(".safetensors")

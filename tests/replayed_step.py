@@ -9,8 +9,8 @@ from unittest import mock
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
+from vca_gen.runtime.selfcheck.paths import FastPathConfig
 from vca_gen.training import step
-from vca_gen.training.speed import SpeedConfig
 
 
 class Traced:
@@ -31,9 +31,9 @@ class Traced:
 
 
 def install(patch):
-    on_device = SpeedConfig.on_device
+    asked_path = FastPathConfig.asked_path
     patch(step, "Graphed", Traced)
-    patch(SpeedConfig, "on_device", lambda *given: on_device(*given).replace(cuda_graph=True))
+    patch(FastPathConfig, "asked_path", lambda *given: asked_path(*given).replace(cuda_graph=True))
 
 
 if __name__.startswith("<plugin"):

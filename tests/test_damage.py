@@ -13,9 +13,9 @@ from vca_gen import UserError, load_model
 from vca_gen.data.caches.latent_cache import LatentCache
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.evaluation.image_sets import ImageSet
+from vca_gen.evaluation.metrics.features import Pixels
 from vca_gen.evaluation.reference import load_reference
 from vca_gen.evaluation.store import FeatureStore
-from vca_gen.metrics.features import Pixels
 from vca_gen.runtime.tensor_files import DamagedFile
 from vca_gen.training.checkpoints import Checkpoint
 
@@ -48,6 +48,7 @@ def assert_never_misread(path, read, same=same_bits, count=300):
 
 
 @pytest.mark.parametrize("version", sorted(path.name for path in FORMATS.iterdir()))
+@pytest.mark.slow
 def test_a_checkpoint_and_an_export(version):
     shutil.copytree(FORMATS / version, "old")
     (checkpoint,) = Path("old/run/checkpoints").iterdir()

@@ -50,7 +50,7 @@ def test_statistics_give_the_score_they_gave(expected):
     ],
 )
 def test_a_newer_format_is_refused_plainly(expected, monkeypatch, capsys, module, command):
-    monkeypatch.setattr(module, "FORMAT_VERSION", 0)
+    monkeypatch.setattr(module, next(name for name in vars(module) if name.endswith("_VERSION")), 0)
     assert "Upgrade vca-gen" in refusal(capsys, *command)
 
 

@@ -8,14 +8,16 @@ from helpers import cli, final_state, free_port, logged, nano, relative_error, t
 from kernel_checks import assert_within, block_errors, mixer_errors
 
 from vca_gen import Pipeline
-from vca_gen.diffusion.base import Batch
-from vca_gen.diffusion.flow import FlowConfig, FlowObjective
+from vca_gen.diffusion.objective import Batch
 from vca_gen.models.config import ModelConfig, shape_of
-from vca_gen.selfcheck.decide import self_check
-from vca_gen.selfcheck.paths import FastPathConfig, Job
-from vca_gen.training.optimization import OptimizationConfig
-from vca_gen.training.speed import SpeedConfig
-from vca_gen.training.step import TrainStep
+from vca_gen.runtime.selfcheck.decide import self_check
+from vca_gen.runtime.selfcheck.paths import FastPathConfig
+from vca_gen.sampling.denoiser import SamplingJob
+from vca_gen.training.distributed import Ranks
+from vca_gen.training.fast_path import TrainingJob
+from vca_gen.training.optimizers import OptimizationConfig
+from vca_gen.training.recipes import LossPlan
+from vca_gen.training.step import SpeedConfig, TrainStep
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 FASTEST = ["--compile", "--backend", "triton", "--cuda-graph"]
@@ -89,10 +91,10 @@ def test_a_graph_changes_nothing_under_a_schedule_accumulation_and_resume(images
     assert all(torch.allclose(ours[name], theirs[name], atol=1e-5) for name in ours)
 
 
-def stepped(speed, distribute=None, poisoned=()):
+def stepped(speed, ranks=None, poisoned=()):
     recipe = OptimizationConfig(global_batch_size=4, lr=1e-3, warmup_steps=8)
-    model, resolved = nano("SiT-Nano/2").cuda(), speed.on_device(torch.device("cuda"), 1)
-    trainer = TrainStep(model, FlowObjective(FlowConfig()), recipe, resolved, distribute)
+    model = nano("SiT-Nano/2").cuda()
+    trainer = TrainStep(model, LossPlan().build(model.config, 0), recipe, speed, speed.asked_path(model.device), ranks)
     torch.manual_seed(1)
     for step in range(8):
         data, noise = torch.randn(2, 4, 4, 8, 8, device="cuda")
@@ -105,7 +107,7 @@ def stepped(speed, distribute=None, poisoned=()):
         finally:
             torch.cuda.set_sync_debug_mode("default")
     weights = torch.cat([each.flatten() for group in ("raw", "ema") for each in trainer.state()[group].values()])
-    return weights, int(trainer.guard.skipped)
+    return weights, int(trainer.scaler.skipped)
 
 
 def test_a_graphed_step_skips_bad_batches_without_a_sync():
@@ -122,9 +124,7 @@ def test_a_one_rank_nccl_group_changes_nothing(graphed):
     alone, _ = stepped(speed)
     dist.init_process_group("nccl", f"tcp://127.0.0.1:{free_port()}", rank=0, world_size=1)
     try:
-        grouped, _ = stepped(
-            speed, lambda model: torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True)
-        )
+        grouped, _ = stepped(speed, Ranks(joined=True))
     finally:
         dist.destroy_process_group()
     assert relative_error(grouped, alone) < 1e-5
@@ -144,9 +144,9 @@ def test_the_graphed_denoiser_draws_the_same_pictures(images, tmp_path, model, s
     assert np.abs(draw(compile=True, cuda_graph=True, backend="triton") - draw(precision="fp32")).mean() < 1
 
 
-@pytest.mark.parametrize("training", [True, False])
-def test_the_self_check_finds_nothing_wrong(training):
-    job = Job(model=ModelConfig.parse(shape_of("DiT-S/2")), training=training, precision="bf16", batch=32)
+@pytest.mark.parametrize("kind", [TrainingJob, SamplingJob])
+def test_the_self_check_finds_nothing_wrong(kind):
+    job = kind(model=ModelConfig.parse(shape_of("DiT-S/2")), precision="bf16", batch=32)
     findings = self_check(job, FastPathConfig(), torch.device("cuda")).findings
     assert len(findings) >= 7 and not {name: each.problem for name, each in findings.items() if each.problem}
 

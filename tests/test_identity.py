@@ -4,6 +4,7 @@ import json
 import os
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -25,13 +26,14 @@ from PIL import Image
 
 from vca_gen.attention.registry import Site, create_attention
 from vca_gen.data.caches.latent_cache import LatentCache
-from vca_gen.data.order import batch_indices
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.folder import ImageFolder
-from vca_gen.runtime import content
+from vca_gen.runtime import file_digests
 from vca_gen.runtime.plugins import PluginConfig
-from vca_gen.training import identity
+from vca_gen.runtime.seeds import batch_indices
 from vca_gen.training.checkpoints import Checkpoints
+from vca_gen.training.config import TrainConfig
+from vca_gen.training.resuming import check_resume
 
 ENCODE = ["encode", "set", "--vae", "none", "--image-size", 8, "--shard-size", 8, "--out", "cache"]
 COMPARE = ["compare", "--model", "SiT-Nano/8", "--data-path", "set", "--val-path", "held", *TINY, "--max-steps", 1]
@@ -74,9 +76,10 @@ def change_one_pixel(path, random):
         (train_arguments("set", "run", "--max-steps", 1), "set", "the data's content was"),
         ([*COMPARE, "--variants", "softmax"], "set", "content of data_path was"),
         ([*COMPARE, "--variants", "softmax", "--ref", "set"], "held", "content of val_path was"),
-        ([*COMPARE, "--variants", "softmax", "--ref", "real"], "real", "images of real was"),
+        ([*COMPARE, "--variants", "softmax", "--ref", "real"], "real", "content of the reference was"),
     ],
 )
+@pytest.mark.slow
 def test_a_rerun_notices_any_one_changed_pixel(images, capsys, command, changed, named, seed):
     for name in ("held", "real"):
         shutil.copytree("set", name)
@@ -89,14 +92,14 @@ def test_a_rerun_notices_any_one_changed_pixel(images, capsys, command, changed,
 
 
 def test_a_large_set_is_read_once_and_known_on_another_disk(images, monkeypatch):
-    monkeypatch.setattr(content, "FEWEST_REMEMBERED", 1)
-    monkeypatch.setattr(content, "_SETTLING_NANOSECONDS", 0)
-    read, reads, names = content._content, [], [str(path.relative_to("set")) for path in images]
-    monkeypatch.setattr(content, "_content", lambda path: reads.append(path) or read(path))
+    monkeypatch.setattr(file_digests, "FEWEST_REMEMBERED", 1)
+    monkeypatch.setattr(file_digests, "_SETTLING_NANOSECONDS", 0)
+    read, reads, names = file_digests._content, [], [str(path.relative_to("set")) for path in images]
+    monkeypatch.setattr(file_digests, "_content", lambda path: reads.append(path) or read(path))
 
     def digests(folder="set"):
         reads.clear()
-        return content.file_digests(Path(folder), names).tolist(), len(reads)
+        return file_digests.file_digests(Path(folder), names).tolist(), len(reads)
 
     first, _ = digests()
     assert digests() == (first, 0) and digests(shutil.copytree("set", "copy")) == (first, 21)
@@ -113,7 +116,9 @@ def test_a_replaced_broken_image_joins_the_cache_and_a_run_on_the_rest_refuses(i
     images[9].write_bytes(b"")
     cli(*ENCODE, "--skip-broken")
     cache = LatentCache(Path("cache"))
-    assert [cache.source_of(row)[0] for row in range(len(cache))] == [*range(9), *range(10, 21)]
+    assert [cache.source_of(row) for row in range(len(cache))] == np.delete(
+        ImageFolder(Path("set"), ReadConfig()).digests, 9
+    ).tolist()
     train("cache", "run", "--max-steps", 1)
     images[9].write_bytes(good)
     cli(*ENCODE, "--skip-broken")
@@ -146,12 +151,12 @@ def test_a_run_moves_from_its_images_to_their_cache(images):
     )
 
 
-def test_a_first_version_cache_is_mended_in_its_own_format_and_held_to_its_images(capsys):
+def test_a_first_version_cache_is_held_to_its_images_and_never_written_to(capsys):
     shutil.copytree(ROOT / "tests" / "formats" / "v1" / "cache", "cache")
     rows = LatentCache(Path("cache")).read_batch(range(5), [False] * 5)[0]
     manifest = json.loads(Path("cache/manifest.json").read_text())
     write_images(Path("set"), {"cat": 2, "dog": 3}, size=4)
-    manifest["identity"]["data_path"] = ImageFolder(Path("set"), ReadConfig()).fingerprint()
+    manifest["identity"]["data_path"] = ImageFolder(Path("set"), ReadConfig()).listing()
     Path("cache/manifest.json").write_text(json.dumps(manifest))
     command = ["encode", "set", "--vae", "none", "--image-size", 4, "--out", "cache"]
     for path in Path("set").rglob("*.png"):
@@ -159,10 +164,11 @@ def test_a_first_version_cache_is_mended_in_its_own_format_and_held_to_its_image
     assert "from other images" in refusal(capsys, *command)
     for path, row in zip(sorted(Path("set").rglob("*.png")), rows, strict=True):
         Image.fromarray(((row[:3] + 1) * 127.5).round().byte().permute(1, 2, 0).numpy()).save(path)
-    Path("cache/shard-00000.safetensors").unlink()
+    before = everything("cache")
     cli(*command)
-    assert json.loads(Path("cache/manifest.json").read_text()).keys() == manifest.keys()
-    assert np.array_equal(LatentCache(Path("cache")).read_batch(range(5), [False] * 5)[0], rows)
+    assert "Encode to a new --out" in refusal(capsys, *command, "--crops") and everything("cache") == before
+    Path("cache/shard-00000.safetensors").unlink()
+    assert "Encode to a new --out" in refusal(capsys, *command)
 
 
 def test_another_tool_s_cache_is_known_by_its_arrays(capsys):
@@ -217,9 +223,10 @@ def test_a_setting_that_a_run_predates_is_held_to_its_default(sit_run):
     saved = Checkpoints(sit_run).newest()
     now = json.loads(json.dumps(saved.training["identity"]))
     del saved.training["identity"]["weight_decay"]
-    identity.check_resume(saved, now)
+    config, examples = TrainConfig(data_path="set"), mock.Mock(class_names=saved.card.class_names)
+    check_resume(saved, now, config, examples)
     with pytest.raises(ValueError, match=r"weight_decay was 0\.0 and is now 0\.1"):
-        identity.check_resume(saved, now | {"weight_decay": 0.1})
+        check_resume(saved, now | {"weight_decay": 0.1}, config, examples)
 
 
 def test_an_edited_helper_of_a_plugin_is_run_afresh(monkeypatch):

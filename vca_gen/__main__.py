@@ -1,3 +1,3 @@
-from vca_gen.cli.main import main
+from vca_gen.commands.main import main
 
 raise SystemExit(main())

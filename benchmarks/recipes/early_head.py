@@ -11,8 +11,7 @@ from few_steps import distance
 from runs import Runs, kept, step_costs
 
 import vca_gen
-from vca_gen.evaluation.report import mean_and_spread
-from vca_gen.runtime.tables import markdown_table
+from vca_gen.runtime.tables import Figure, markdown_table
 
 STEPS, GUIDANCE = 1200, (1, 1.2, 1.4)
 FAST = {"config": "fast", "compile": False, "backend": "reference", "ckpt_every": STEPS}
@@ -33,7 +32,7 @@ if __name__ == "__main__":
         guided = [distance(runs, early, 8, sampler="dpmpp", internal_guidance=factor) for factor in GUIDANCE]
         seeds.append([distance(runs, plain, 8, sampler="dpmpp"), *guided])
     rows = [
-        (name, mean_and_spread([seed[at] for seed in seeds]), f"{statistics.fmean(s[at] / s[0] for s in seeds):.2f}")
+        (name, Figure.over([seed[at] for seed in seeds]).text(), f"{statistics.fmean(s[at] / s[0] for s in seeds):.2f}")
         for at, name in enumerate(["fast", *(f"With the head, at a guidance of {factor}" for factor in GUIDANCE)])
     ]
     print(markdown_table(["Model", "Distance", "Over fast's"], rows))

@@ -11,8 +11,7 @@ from pathlib import Path
 from runs import SAMPLES, Runs, kept, step_costs
 
 import vca_gen
-from vca_gen.evaluation.report import mean_and_spread
-from vca_gen.runtime.tables import markdown_table
+from vca_gen.runtime.tables import Figure, markdown_table
 
 FLOW_STEPS, MAP_STEPS = 1600, 800
 # Every run is uncompiled, since the pass that takes a flow map's derivative cannot be compiled.
@@ -69,6 +68,6 @@ if __name__ == "__main__":
     for name in seeds[0]:
         baseline = "The flow, 8 dpmpp calls" if "dpmpp" in name else "The flow, 25 Euler call(s)"
         ratio = statistics.fmean(seed[name] / seed[baseline] for seed in seeds)
-        rows.append((name, mean_and_spread([seed[name] for seed in seeds]), f"{ratio:.2f}"))
+        rows.append((name, Figure.over([seed[name] for seed in seeds]).text(), f"{ratio:.2f}"))
     print(markdown_table(["Model and sampler", "Distance", "Over the flow's"], rows))
     print(f"Real held-out images score {runs.judge.distance_of_real_images:.1f}.")

@@ -10,10 +10,9 @@ from judge import Judge
 from runs import choose_images, kept, step_costs
 
 import vca_gen
-from vca_gen.comparison.race import time_to_reach
+from vca_gen.commands.comparison.race import time_to_reach
 from vca_gen.data.caches.encoding import EncodeConfig, encode
-from vca_gen.evaluation.report import mean_and_spread
-from vca_gen.runtime.tables import markdown_table
+from vca_gen.runtime.tables import Figure, markdown_table
 
 FULL_STEPS, SAMPLES = 600, 300
 # Each is a share of the time that FULL_STEPS steps of VCA take at full size.
@@ -60,9 +59,9 @@ if __name__ == "__main__":
         of_one_seed(folder / "growing" / f"seed-{seed}", shared, judge, costs, int(seed))
         for seed in sys.argv[2:] or "012"
     ]
-    rows = [(name, 1, mean_and_spread([full[name] for full, _ in seeds])) for name in seeds[0][0]]
+    rows = [(name, 1, Figure.over([full[name] for full, _ in seeds]).text()) for name in seeds[0][0]]
     for share in GROWN_SHARES:
-        rows.append(("VCA, grown", share, mean_and_spread([dict(curve)[share] for _, curve in seeds])))
+        rows.append(("VCA, grown", share, Figure.over([dict(curve)[share] for _, curve in seeds]).text()))
     print(markdown_table(["Model", "Share of the time", "Distance"], rows))
     shares = [time_to_reach(curve, full["VCA"]) for full, curve in seeds]
     print("Share of the time in which growing reaches VCA's distance, by seed:", *shares)

@@ -11,11 +11,10 @@ from typing import Any
 from runs import TEACHER, Runs
 from step_times import seconds_until, time_steps
 
-from vca_gen.comparison.plots import plot_race
-from vca_gen.comparison.race import Curve, share_of_time
-from vca_gen.evaluation.report import mean_and_spread
+from vca_gen.commands.comparison.race import share_of_time
 from vca_gen.runtime.files import write_json
-from vca_gen.runtime.tables import markdown_table
+from vca_gen.runtime.plots import Curve, Panel, plot_curves
+from vca_gen.runtime.tables import Figure, markdown_table
 
 Settings = dict[str, Any]
 
@@ -88,8 +87,8 @@ def race(runs: Runs, variants: dict[str, Settings]) -> None:
         return [
             name + ", and the teacher's time" * bool(teacher),
             f"{own[0][-1][0] / curves('papers')[0][-1][0]:.2f}",
-            mean_and_spread([loss for loss, _ in results[name]]),
-            mean_and_spread(last),
+            Figure.over([loss for loss, _ in results[name]]).text(),
+            Figure.over(last).text(),
             f"{statistics.fmean(gaps):+.1f} ± {statistics.stdev(gaps):.1f}",
             share_of_time(list(zip(own, curves("papers"), strict=True))) if name in WHOLE_RECIPES else "",
             share_of_time(list(zip(own, curves("adamw"), strict=True))),
@@ -97,8 +96,10 @@ def race(runs: Runs, variants: dict[str, Settings]) -> None:
 
     header = ["recipe", "run's time", "held-out loss", "distance", "against fast", "time to papers'", "time to adamw's"]
     print(markdown_table(header, [*map(row, variants), row("fast-with-alignment", teacher_seconds)]), end="\n\n")
-    drawn = [{"name": name, "runs": [{"distance_curve": each} for each in curves(name)]} for name in WHOLE_RECIPES]
-    plot_race(drawn, runs.folder / "race.png")
+    drawn = [Curve(name, points) for name in WHOLE_RECIPES for points in curves(name)]
+    plot_curves(
+        runs.folder / "race.png", [Panel("seconds of training", "Fréchet distance", drawn, "one line a seed", True)]
+    )
 
 
 def solvers(runs: Runs) -> None:

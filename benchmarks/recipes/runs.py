@@ -15,16 +15,16 @@ from judge import Judge
 from stored_teacher import stored_teacher
 
 import vca_gen
-from vca_gen.api.settings import over_configs
-from vca_gen.bench.contenders import our_training_step
-from vca_gen.bench.timing import seconds_by_turns
+from vca_gen.commands.parsing import over_configs
 from vca_gen.data.small_sets import FASHION_CLASSES, write_fashion_mnist
-from vca_gen.recipes.teacher import Teacher
+from vca_gen.runtime.devices import default_device
 from vca_gen.runtime.files import write_json
-from vca_gen.runtime.precision import default_device
 from vca_gen.runtime.processes import current_processes
+from vca_gen.runtime.timing import milliseconds_by_turns
+from vca_gen.training.alignment import Teacher
 from vca_gen.training.config import TrainConfig
-from vca_gen.training.plan import objective_plan, plan_run
+from vca_gen.training.fast_path import TrainingJob
+from vca_gen.training.plan import plan_run
 from vca_gen.training.tracking import read_metrics
 
 IMAGES_A_CLASS = {"train": 400, "test": 50}
@@ -67,11 +67,10 @@ def step_costs(variants: dict[str, dict[str, Any]]) -> dict[str, float]:
     steps, device = [], default_device()
     for settings in variants.values():
         plan = plan_run(over_configs(settings | {"max_steps": 1}, TrainConfig), None, current_processes())
-        config, objective = plan.config, objective_plan(plan.config, plan.card)
-        steps.append(
-            our_training_step(plan.card.model, config.global_batch_size, config, device, None, objective, config)
-        )
-    seconds = seconds_by_turns(steps, 40, device)
+        config, size = plan.config, plan.config.global_batch_size
+        job = TrainingJob.of_run(config, plan.card.model, size, device)
+        steps.append(job.step_to_time(config.asked_path(device), size, device))
+    seconds = milliseconds_by_turns(steps, 40)
     return {name: each / seconds[0] for name, each in zip(variants, seconds, strict=True)}
 
 
@@ -94,11 +93,13 @@ class Runs:
 
     @functools.cached_property
     def _teacher(self) -> Teacher:
-        return Teacher(TEACHER, GRID)
+        return Teacher(TEACHER)
 
     def run_the_real_teacher(self) -> None:
         """On one batch."""
-        self._teacher(torch.zeros(SHARED["global_batch_size"], 3, 64, 64, dtype=torch.uint8, device=default_device()))
+        self._teacher(
+            torch.zeros(SHARED["global_batch_size"], 3, 64, 64, dtype=torch.uint8, device=default_device()), GRID
+        )
 
     def settings(self, own: dict[str, Any]) -> dict[str, Any]:
         data = {"data_path": self.folder / "latents" / "train", "val_path": self.folder / "latents" / "test"}

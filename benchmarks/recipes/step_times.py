@@ -8,11 +8,11 @@ from typing import Any
 
 from runs import Runs
 
-from vca_gen.api.settings import over_configs
-from vca_gen.bench.timing import seconds_by_turns
-from vca_gen.models.backbone import fresh_model
+from vca_gen.commands.parsing import over_configs
+from vca_gen.models.building import fresh_model
 from vca_gen.runtime.processes import current_processes
-from vca_gen.training.batches import training_batches
+from vca_gen.runtime.timing import milliseconds_by_turns
+from vca_gen.training.batches import Batches
 from vca_gen.training.config import TrainConfig
 from vca_gen.training.plan import plan_run
 from vca_gen.training.step import TrainStep
@@ -41,11 +41,11 @@ def _work_by_phase(settings: dict[str, Any]) -> Iterator[tuple[range, bool, Iter
     processes = current_processes()
     plan = plan_run(over_configs(settings, TrainConfig), None, processes)
     config, model = plan.config, fresh_model(plan.card.model, 0).to(processes.device)
-    trainer = TrainStep(model, plan.objective, config, config.on_device(processes.device))
+    trainer = TrainStep(model, plan.loss, config, config, config.asked_path(processes.device))
     edges = sorted({0, plan.end} | {until for until in (config.route_until, config.align_until) if until})
     for steps in itertools.starmap(range, itertools.pairwise(edges)):
-        batches = training_batches(plan.examples, plan.objective, config, processes, steps, 0)
-        yield steps, plan.objective.wants_images(steps.start), (trainer(0, batch) for batch in batches)
+        batches = Batches(plan.examples, plan.loss, config.replace(num_workers=0), processes, steps)
+        yield steps, plan.loss.wants_images(steps.start), (trainer(0, batch) for batch in batches)
 
 
 def _take_step(runs: Runs, steps: Iterator[Any]) -> None:
@@ -58,7 +58,7 @@ def time_steps(runs: Runs, variants: dict[str, dict[str, Any]]) -> tuple[dict[st
     settings = {name: runs.settings(own) | {"run_dir": runs.folder / "runs"} for name, own in variants.items()}
     phases = [(name, *phase) for name in variants for phase in _work_by_phase(settings[name])]
     works = [*(partial(_take_step, runs, steps) for *_, steps in phases), runs.run_the_real_teacher]
-    *medians, teacher_seconds = seconds_by_turns(works, _ROUNDS, current_processes().device)
+    *medians, teacher_seconds = (each / 1000 for each in milliseconds_by_turns(works, _ROUNDS, seconds=1e-9))
     timed = {name: [] for name in variants}
     for (name, steps, aligned, _), median in zip(phases, medians, strict=True):
         timed[name].append(Phase(steps, aligned, median))

@@ -5,7 +5,7 @@ from helpers import nano
 
 from vca_gen import Site, UserError
 from vca_gen.attention.registry import create_attention
-from vca_gen.inspection.contrast_maps import contrast_layers
+from vca_gen.commands.contrast_maps import contrast_layers
 
 GRIDS = [(4, 6), (5, 7), (1, 3)]
 

@@ -22,6 +22,7 @@ def model_with(variant):
 
 
 @every_variant
+@pytest.mark.slow
 def test_shapes_gradients_and_images_kept_apart(variant):
     model = model_with(variant)
     x, t, y = example_inputs(model)
@@ -47,6 +48,7 @@ def test_half_precision_is_finite_and_close(variant, dtype):
 
 
 @every_variant
+@pytest.mark.slow
 def test_blocks_compile_whole_and_share_one_graph(variant):
     model, graphs = model_with(variant), []
     inputs = example_inputs(model)
@@ -73,6 +75,7 @@ def test_saves_and_loads(variant, tmp_path):
 
 
 @pytest.mark.parametrize("name", vca_gen.list_attentions())
+@pytest.mark.slow
 def test_learns_what_only_mixing_can_tell(name):
     """Every token must report the mean of all tokens, of which it holds a sixteenth."""
     from vca_gen.attention.registry import create_attention
@@ -94,6 +97,7 @@ def test_patterns_count_blocks_from_one():
     assert kinds == ["V", "S", "V", "S"]
 
 
+@pytest.mark.slow
 def test_the_manual_s_own_mixer_trains_and_samples(data, tmp_path, capsys):
     example = re.search(r"```python\n(# my_mixer.py.*?)```", (ROOT / "docs" / "attention.md").read_text(), re.S)[1]
     assert len(example.splitlines()) <= 20

@@ -46,6 +46,7 @@ def flops(model):
 
 
 @pytest.mark.parametrize("name", [SWIN, "pvt_v2_b0"])
+@pytest.mark.slow
 def test_a_hierarchy_keeps_its_weights_and_its_cost_and_takes_any_image(name):
     free_size = {"strict_img_size": False} if name == SWIN else {}
     original = timm.create_model(name, depths=(2, 1, 1, 1), **free_size)
@@ -94,6 +95,7 @@ def test_what_cannot_be_swapped_is_named_and_left_alone(build, reason):
     assert list(model.state_dict()) == names
 
 
+@pytest.mark.slow
 def test_the_example_classifier_learns_real_digits():
     assert runpy.run_path(ROOT / "docs" / "examples" / "swap_classifier.py")["train_and_test"](epochs=4) > 0.8
 

@@ -5,13 +5,14 @@ import shutil
 from pathlib import Path
 
 import numpy as np
+import pytest
 import torch
 from diffusers import AutoencoderDC, AutoencoderKL
 from helpers import cli, logged, refusal, relative_error, train, train_arguments
 from safetensors.torch import save_file
 
 import vca_gen
-from vca_gen.autoencoders.registry import load_autoencoder
+from vca_gen.models.autoencoders.registry import load_autoencoder
 
 MEAN, STD = torch.tensor([0.1, -0.2, 0.3, 0, 1]).view(5, 1, 1), torch.tensor([0.5, 1, 2, 3, 4]).view(5, 1, 1)
 IMAGES = torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
@@ -47,6 +48,7 @@ def test_a_config_s_statistics_scale_each_channel(data, vae_folder):
     assert_decodes_as(run, vae, lambda latents: latents * STD + MEAN)
 
 
+@pytest.mark.slow
 def test_what_was_made_before_keeps_its_scaling(data, vae_folder):
     """Statistics that appear in the config later stand for those that the first release did not read."""
     vae, flags = shutil.copytree(vae_folder, Path("vae")), ["--vae", "vae", "--log-every", 1]
@@ -61,6 +63,7 @@ def test_what_was_made_before_keeps_its_scaling(data, vae_folder):
         assert_decodes_as(source, vae, lambda latents: latents / 0.7 + 0.2)
 
 
+@pytest.mark.slow
 def test_measured_statistics_normalise_a_cache_and_decode_back(data, vae_folder):
     cli("encode", data, "--vae", vae_folder, "--image-size", 8, "--out", "cache")
     plain, normalised = (vca_gen.open_dataset("cache", normalise_latents=on) for on in (False, True))
@@ -132,7 +135,7 @@ def test_zipped_repa_latents_and_fast_dit_s_512_px_folders():
         vca_gen.open_dataset(path, cache_source="repa")
         for path in ("repa", shutil.make_archive("packed", "zip", "repa"))
     )
-    assert folder.identity == zipped.identity
+    assert folder.fingerprint == zipped.fingerprint
     for dataset in (zipped, vca_gen.open_dataset("fast")):
         rows, labels = dataset.read_batch([0, 1], [False] * 2)
         assert np.allclose(rows[:, :4], 0.18215 * moments[:, :4]) and labels.tolist() == [1, 0]

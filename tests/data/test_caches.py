@@ -11,9 +11,9 @@ from helpers import cli, logged, refusal, relative_error, train, train_arguments
 from PIL import Image
 
 from vca_gen import Pipeline
-from vca_gen.autoencoders.diffusers_vae import VAE
 from vca_gen.data.caches import encoding
 from vca_gen.data.opening import DataConfig, open_examples
+from vca_gen.models.autoencoders.diffusers_vae import VAE
 from vca_gen.runtime.errors import UserError
 
 

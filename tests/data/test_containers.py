@@ -13,11 +13,11 @@ from containers import WRITERS, as_class_tars, as_edm2_zip, as_parquet, as_tar, 
 from helpers import TINY, cli, final_state, logged, refusal, same_bits, train, train_arguments, write_images
 
 import vca_gen
-from vca_gen.data.parts import split
-from vca_gen.data.sources import members, parquet
+from vca_gen.data.dataset import split
+from vca_gen.data.sources import archives, parquet
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.containers import open_images
-from vca_gen.runtime import content
+from vca_gen.runtime import file_digests
 
 NAMES = ["cat", "dog", "red panda"]
 LABELS = [0] * 7 + [1] * 8 + [2] * 6
@@ -37,6 +37,7 @@ def from_folder(data, tmp_path_factory):
 
 
 @pytest.mark.parametrize("write", [*WRITERS, as_class_tars])
+@pytest.mark.slow
 def test_every_container_gives_the_folder_s_latents_statistics_and_run(data, from_folder, write):
     container = write(data, Path("container"))
     for name, source in (("folder", data), ("other", container)):
@@ -112,10 +113,10 @@ def test_what_is_not_understood_says_the_way_forward(data, capsys):
 
 
 def test_an_archive_is_indexed_once_until_it_changes(data, monkeypatch):
-    monkeypatch.setattr(content, "SMALLEST_REMEMBERED", 0)
-    monkeypatch.setattr(content, "_SETTLING_NANOSECONDS", 0)
-    index, passes = members._index, []
-    monkeypatch.setattr(members, "_index", lambda path: passes.append(path) or index(path))
+    monkeypatch.setattr(file_digests, "SMALLEST_REMEMBERED", 0)
+    monkeypatch.setattr(file_digests, "_SETTLING_NANOSECONDS", 0)
+    index, passes = archives._index, []
+    monkeypatch.setattr(archives, "_index", lambda path: passes.append(path) or index(path))
     path = as_zip(data, Path("set"))
     assert contents(opened(path)) == contents(opened(path)) and len(passes) == 1
     assert np.array_equal(*(open_images(each, ReadConfig()).digests for each in (path, data)))
@@ -175,6 +176,7 @@ def test_a_label_file_is_never_passed_over_or_half_used(flat, data, capsys):
         assert reason in refusal(capsys, *arguments, 2)
 
 
+@pytest.mark.slow
 def test_a_held_out_share_is_never_trained_on_and_resumes(data, capsys):
     whole = opened(data)
     kept, held = (contents(part)[0] for part in split(whole, 0.2))

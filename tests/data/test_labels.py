@@ -120,6 +120,7 @@ def random_layout(random, pictures, root):
     return root
 
 
+@pytest.mark.slow
 def test_the_same_images_and_labels_give_the_same_run_from_every_layout(pictures):
     expected, run = found("plain"), final_state(train("plain", Path("run"), "--max-steps", 2))
     for seed in range(150):

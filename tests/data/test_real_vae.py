@@ -11,9 +11,9 @@ from helpers import QUICK_INTERPRETER, cli, finish, logged, start
 from PIL import Image
 from sklearn.datasets import load_sample_images
 
-from vca_gen.autoencoders.names import SD_VAES
-from vca_gen.autoencoders.registry import load_autoencoder
 from vca_gen.data.caches.latent_cache import LatentCache
+from vca_gen.models.autoencoders.names import SD_VAES
+from vca_gen.models.autoencoders.registry import load_autoencoder
 
 SIDE = 64
 
@@ -34,6 +34,7 @@ def vae():
     return loaded
 
 
+@pytest.mark.slow
 def test_encode_train_sample_and_evaluate(vae, monkeypatch):
     for name, photo in zip(("china", "flower"), load_sample_images().images, strict=True):
         Path("photos", name).mkdir(parents=True)

@@ -28,13 +28,14 @@ from PIL import Image, ImageOps
 
 import vca_gen
 from vca_gen import Pipeline, UserError, open_dataset
-from vca_gen.autoencoders import diffusers_vae
-from vca_gen.autoencoders.tiles import in_tiles
-from vca_gen.data.buckets import bucket_sides
+from vca_gen.data.buckets import Buckets, bucket_sides
+from vca_gen.data.dataset import Subset
 from vca_gen.data.images import centre_crop, open_image, upright_sides
-from vca_gen.data.order import step_examples
-from vca_gen.selfcheck import decide
-from vca_gen.selfcheck.paths import FastPathConfig, Finding, Job
+from vca_gen.models.autoencoders import diffusers_vae
+from vca_gen.models.autoencoders.tiles import in_tiles
+from vca_gen.runtime.selfcheck import decide
+from vca_gen.runtime.selfcheck.paths import FastPathConfig, Finding
+from vca_gen.training.fast_path import TrainingJob
 
 BUCKETS = ["--image-size", 16, "--buckets"]
 
@@ -69,6 +70,7 @@ def test_a_header_gives_the_sides_that_decoding_does(ending, turns):
     assert upright_sides(lambda: path.open("rb"), turns) == open_image(path, turns).size[::-1]
 
 
+@pytest.mark.slow
 def test_an_oblong_size_goes_through_every_verb(data, vae_folder, capsys):
     cli("encode", data, "--out", "cache", "--vae", vae_folder, "--image-size", "8 X 16", "--crops")
     assert open_dataset("cache", image_size=(8, 16))[0][0].shape == (5, 4, 8)
@@ -107,12 +109,15 @@ def test_buckets_are_few_and_fit_the_budget(size, multiple):
     assert all(area / 2 <= math.prod(shape) <= area and shape[0] % multiple == 0 for shape in shapes)
 
 
-def test_every_example_of_every_bucket_is_seen_equally_often():
-    steps = [step_examples([5, 2, 9], 3, 0, step) for step in range(2 * 16)]
+def test_every_example_of_every_bucket_is_seen_equally_often(data):
+    whole = open_dataset(data, image_size=8, vae="none")
+    buckets = Buckets([Subset(whole, np.arange(count)) for count in (5, 2, 9)], 8)
+    steps = [buckets.step_examples(3, 0, step) for step in range(2 * 16)]
     seen = Counter((bucket, index) for bucket, indices in steps for index in indices.tolist())
     assert len(seen) == 16 and set(seen.values()) == {6}
 
 
+@pytest.mark.slow
 def test_buckets_train_alike_from_images_and_from_a_cache_and_resume(mixed, teacher, capsys):
     examples = open_dataset(mixed, image_size=16, vae="none", buckets=True)
     shapes = Counter((tuple(image.shape[1:]), round(image.mean().item() + 0.1)) for image, _ in examples)
@@ -138,6 +143,7 @@ def test_buckets_train_alike_from_images_and_from_a_cache_and_resume(mixed, teac
     assert torch.equal(tall.model(*inputs), vca_gen.load_model(whole)(*inputs)) and tall.card.flow.time_shift == 1
 
 
+@pytest.mark.slow
 def test_buckets_give_the_same_run_on_two_ranks(mixed):
     flags = [*BUCKETS, "--max-steps", 5, "--log-every", 1]
     finish(start(*train_arguments(mixed, "two", *flags), launcher=torchrun(2)))
@@ -159,7 +165,7 @@ def test_the_self_check_gives_up_a_path_that_is_wrong_on_one_bucket(monkeypatch)
 
     monkeypatch.setattr(decide.Worker, "run", run)
     for buckets, compiles in (([(8, 8), (4, 12)], True), ([(8, 8), (4, 12), (12, 4)], False)):
-        job = Job(model=nano(buckets=buckets).config, training=True, precision="fp32", batch=2)
+        job = TrainingJob(model=nano(buckets=buckets).config, precision="fp32", batch=2)
         verdict = decide.self_check(job, FastPathConfig(backend="reference"), torch.device("cpu"))
         assert verdict.path.compile == compiles != ("12 x 4" in str(verdict.left_out))
 
@@ -191,4 +197,4 @@ def test_a_stray_shape_joins_its_neighbour(data):
     shutil.copytree(data, "images")
     Image.new("RGB", (40, 8)).save("images/cat/panorama.png")
     examples = open_dataset("images", image_size=16, vae="none", buckets=True)
-    assert [(bucket.image_size, len(bucket)) for bucket in examples.buckets] == [(16, 22)]
+    assert [(bucket.image_size, len(bucket)) for bucket in examples.by_shape] == [(16, 22)]

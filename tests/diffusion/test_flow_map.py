@@ -27,8 +27,8 @@ from helpers import (
 
 import vca_gen
 from vca_gen import Batch, FlowConfig, ObjectiveSite, Pipeline
+from vca_gen.attention.kernels.linear import use_onednn
 from vca_gen.diffusion.flow_map import FlowMapObjective, FlowMapOptions, derivative_along_flow, require_repeatable
-from vca_gen.ops.linear import use_onednn
 
 MEAN, SPREAD = 0.7, 0.5
 FLOW_MAP = ["--objective", "flow-map", "--objective-options", "cfg_scale=2", "--log-every", 1]
@@ -75,6 +75,7 @@ def test_the_exact_map_of_the_guided_flow_is_its_own_target(scale):
     assert objective(model, Batch(noise + velocity, noise, t, labels, extras))["error"].max() < 1e-10
 
 
+@pytest.mark.slow
 def test_a_trained_network_draws_the_gaussian_in_one_call():
     torch.manual_seed(0)
     nn, objective = torch.nn, objective_of(weight_power=0, start_mean=-1.5, end_mean=1.5)
@@ -113,6 +114,7 @@ def test_the_derivative_is_exact_on_any_path_of_a_real_model(attention):
     assert relative_error(found, (ahead - behind) / 2e-2) < 5e-3
 
 
+@pytest.mark.slow
 def test_a_converted_sit_starts_unchanged_and_then_needs_no_flag(data, sit_run, capsys):
     converting = ["train", "--config", "one-step", "--init-from", sit_run, "--data-path", data, *TINY, "--max-steps", 1]
     cli(*converting, "--run-dir", "run", "--lr", 1e-30, "--sample-every", 1)
@@ -131,6 +133,7 @@ def test_a_converted_sit_starts_unchanged_and_then_needs_no_flag(data, sit_run, 
     assert "--objective flow-map" in refusal(capsys, "sample", sit_run, "--sampler", "flow-map")
 
 
+@pytest.mark.slow
 def test_a_flow_map_resumes_to_the_bit_and_is_the_same_on_two_ranks_and_in_a_graph(data, teacher, monkeypatch):
     flags = [
         "--config",
@@ -190,6 +193,7 @@ def test_internal_guidance_comes_first_and_takes_no_further_call(scale):
 
 
 @pytest.mark.parametrize("model", ["SiT-Nano/2", "DiT-Nano/2"])
+@pytest.mark.slow
 def test_an_early_head_learns_under_routing_and_resumes(data, sit_run, capsys, model):
     flags = ["--model", model, "--early-head", 2, "--route", "--route-until", 8, "--log-every", 5, "--max-steps"]
     whole = train(data, Path("whole"), *flags, 10)
@@ -202,6 +206,7 @@ def test_an_early_head_learns_under_routing_and_resumes(data, sit_run, capsys, m
     assert "--early-head" in refusal(capsys, "sample", sit_run, "--internal-guidance", 1.4)
 
 
+@pytest.mark.slow
 def test_a_flow_map_stays_one_when_it_is_fine_tuned_or_saved_bare(data, sit_run, capsys):
     convert = ["--config", "one-step", "--init-from", sit_run, "--max-steps", 1]
     assert "cfg_scale=3" in warnings_of(capsys, *train_arguments(data, "map", *convert, "--cfg-scale", 3))
@@ -219,6 +224,7 @@ def test_a_flow_map_stays_one_when_it_is_fine_tuned_or_saved_bare(data, sit_run,
     assert torch.equal(bare.images, whole.images) and bare.network_calls == 2
 
 
+@pytest.mark.slow
 def test_scores_that_were_sampled_otherwise_say_so(data, capsys):
     flags = ["--data-path", data, "--val-path", data, "--vae", "none", "--image-size", 8, "--model", "SiT-Nano/8"]
     flags += ["--max-steps", 1, "--global-batch-size", 2, "--sample-every", 0, "--seeds", 0, "--no-compile"]

@@ -10,8 +10,9 @@ import torch
 from vca_gen import UserError
 from vca_gen.diffusion.ddpm import DiffusionObjective, Schedule, respace
 from vca_gen.diffusion.flow import FlowConfig, FlowObjective, path_at
-from vca_gen.diffusion.flow_solvers import DiffusionForm
-from vca_gen.diffusion.sampling import SamplerConfig, guided, integrate, solve
+from vca_gen.diffusion.guidance import guided
+from vca_gen.diffusion.samplers import DiffusionForm
+from vca_gen.diffusion.sampling import SamplerConfig, integrate, solve
 
 MEAN, SPREAD = 0.7, 0.5
 FIELDS = list(itertools.product(["linear", "gvp", "vp"], ["velocity", "noise", "score"]))
@@ -61,6 +62,7 @@ def test_an_ode_maps_each_noise_to_its_quantile(path, prediction, sampler):
 
 @pytest.mark.parametrize(("path", "prediction"), FIELDS)
 @pytest.mark.parametrize("sampler", ["sde", "sde_heun"])
+@pytest.mark.slow
 def test_every_sde_form_and_last_step(path, prediction, sampler):
     flow = FlowConfig(path_type=path, prediction=prediction)
     forms, last_steps = typing.get_args(DiffusionForm), ["mean", "euler", "tweedie", "none"]
@@ -134,7 +136,7 @@ def test_the_exact_field_is_the_flow_loss_s_minimum(path, prediction):
     ]
     assert losses[0] == min(losses)
     ends = path_at(path, objective.times(torch.tensor([0.0, 1.0])))
-    assert ends.ds.isfinite().all() and (prediction == "velocity" or ends.g.isfinite().all())
+    assert ends.noise_rate.isfinite().all() and (prediction == "velocity" or ends.score_weight.isfinite().all())
 
 
 @pytest.mark.parametrize(("channels", "guided_count"), [("all", 4), ("3", 3)])
@@ -176,14 +178,6 @@ def test_the_likelihood_weight_is_half_the_vp_process_s_beta_on_the_score_s_erro
     t, ones = torch.tensor([0.1, 0.5, 0.9], dtype=torch.float64), torch.ones(3, 1, 1, 1, dtype=torch.float64)
     objective = FlowObjective(FlowConfig(path_type="vp", prediction="score", loss_weight="likelihood"))
     assert torch.allclose(objective.loss(ones, ones, 0 * ones, t), (0.1 + 19.9 * (1 - t)) / 2)
-
-
-def test_an_unknown_prediction_is_an_error_in_training_and_in_sampling():
-    config, x = FlowConfig.model_construct(prediction="other"), torch.ones(1, 1, 1, 1)
-    with pytest.raises(UserError, match="Unknown prediction"):
-        FlowObjective(config).loss(x, x, x, torch.tensor([0.5]))
-    with pytest.raises(UserError, match="Unknown prediction"):
-        solve(lambda x, t: x, x, "euler", 2, config)
 
 
 def exact_diffusion(x, t):
@@ -237,3 +231,8 @@ def test_a_guide_takes_the_place_of_the_output_for_no_class():
 
     field = guided(network(3), "SiT", torch.tensor([1]), 9, 2.5, SamplerConfig(), weak=network(1))
     assert field(torch.ones(1, 1, 1, 1), 0.5).item() == 2 + 2.5 * (4 - 2)
+
+
+def test_an_unknown_prediction_is_refused():
+    with pytest.raises(UserError, match="prediction cannot be 'other'"):
+        FlowConfig.parse({"prediction": "other"})

@@ -10,12 +10,12 @@ from helpers import cli, refusal, write_images
 from PIL import Image
 
 from vca_gen import Pipeline, UserError
-from vca_gen.evaluation.report import metric_title
+from vca_gen.evaluation.metrics.features import Pixels
+from vca_gen.evaluation.results import metric_title
 from vca_gen.evaluation.store import FeatureStore
 from vca_gen.evaluation.summary import Summary, score
-from vca_gen.metrics.features import Pixels
 from vca_gen.runtime.config_files import shipped_configs
-from vca_gen.runtime.files import sha256_of
+from vca_gen.runtime.fingerprints import sha256_of
 
 QUICK = ["--features", "pixels", "--num-fid-samples", 14, "--num-sampling-steps", 3]
 
@@ -29,6 +29,7 @@ def pixels_of(folder):
     return np.stack([Image.open(path) for path in sorted(folder.rglob("*.png"))])
 
 
+@pytest.mark.slow
 def test_fid_and_inception_score_are_torch_fidelity_s(tmp_path, inception_weights, capsys):
     import torch_fidelity
 
@@ -58,10 +59,11 @@ def test_fid_and_inception_score_are_torch_fidelity_s(tmp_path, inception_weight
     assert "unknown hash" in printed.err and "too few" in printed.err and "not the standard" in printed.out
 
 
+@pytest.mark.slow
 def test_stored_statistics_win_and_stored_images_serve_precision_and_recall(tmp_path, inception_weights):
     from vca_gen.data.sources.base import ReadConfig
+    from vca_gen.evaluation.metrics.features import Inception
     from vca_gen.evaluation.reference import load_reference
-    from vca_gen.metrics.features import Inception
 
     extractor = Inception(torch.device("cpu"), inception_weights)
     images = np.random.default_rng(0).integers(0, 256, (4, 8, 8, 3), np.uint8)
@@ -73,7 +75,7 @@ def test_stored_statistics_win_and_stored_images_serve_precision_and_recall(tmp_
 
 
 def test_what_a_reference_cannot_support_is_skipped_with_the_reason():
-    from vca_gen.metrics.frechet import Gaussian
+    from vca_gen.evaluation.metrics.frechet import Gaussian
 
     gaussians = {"main": Gaussian(torch.zeros(2).double(), torch.eye(2).double())}
     samples = Summary(10, gaussians | {"spatial": gaussians["main"]}, torch.randn(10, 2), torch.randn(10, 5))
@@ -170,6 +172,7 @@ def test_an_interrupted_evaluation_fills_only_its_own_gaps(data, sit_run, monkey
     assert spans == [(0, 3), (3, 6), (6, 9), (0, 14), (6, 11), (11, 14)]
 
 
+@pytest.mark.slow
 def test_seeds_and_sweeps(data, sit_run, tmp_path):
     flags = ["--ckpt", sit_run, "--ref", data, *QUICK]
     result = scored(*flags, "--all-checkpoints", "--cfg-scale", 1, 2, "--seed", 0, 1)
@@ -184,6 +187,7 @@ def test_seeds_and_sweeps(data, sit_run, tmp_path):
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_configs() if re.fullmatch(r"fid/[ds]it[a-z-]*", name)])
+@pytest.mark.slow
 def test_each_paper_s_protocol_takes_250_network_calls(name, data, sit_run, dit_run):
     ours = ["--ref", data, "--features", "pixels", "--vae", "none", "--num-fid-samples", 2]
     protocol = scored("--config", name, "--ckpt", dit_run if "dit" in name else sit_run, *ours)["protocol"]
@@ -210,6 +214,7 @@ def test_a_folder_and_an_npz_are_cropped_and_subsampled_alike(flags):
     assert found == pytest.approx([found[0]] * 3, rel=1e-6)
 
 
+@pytest.mark.slow
 def test_several_feature_sets_come_from_the_same_samples(data, sit_run, inception_weights, monkeypatch, capsys):
     flags = [
         "--ckpt",

@@ -114,6 +114,7 @@ def test_a_report_shows_a_time_shift_and_takes_an_earlier_release_s_result(data,
         assert [word in Path("table.md").read_text() for word in ("time shift", "different protocols")] == [differs] * 2
 
 
+@pytest.mark.slow
 def test_a_model_of_six_photographs_is_called_out_and_a_healthy_one_is_not(data, sit_run, capsys):
     from sklearn.datasets import load_sample_images
 
@@ -161,6 +162,7 @@ def test_one_value_stays_one_and_several_make_a_sweep(name, typed, expected):
     assert getattr(EvaluateConfig.parse({"ckpt": "run", "ref": "real", name: typed}), name) == expected
 
 
+@pytest.mark.slow
 def test_each_point_of_a_sweep_is_what_it_would_be_alone(data, sit_run, capsys):
     shared = {"ckpt": sit_run, "ref": data, "cfg_scale": 2} | QUICK
     sweep = vca_gen.evaluate(
@@ -174,6 +176,7 @@ def test_each_point_of_a_sweep_is_what_it_would_be_alone(data, sit_run, capsys):
     assert "lower level" in refusal(capsys, *flags, "--guidance-interval", "0,1", "0.5,0.2")
 
 
+@pytest.mark.slow
 def test_a_report_keeps_names_as_text_and_tells_protocols_apart(data, sit_run, dit_run, capsys):
     first = vca_gen.evaluate(ckpt=sit_run, ref=data, out="=1+1.json", seed=[0, 1], **QUICK)
     vca_gen.evaluate(

@@ -6,9 +6,9 @@ from helpers import cli, example_inputs, logged, nano, refusal, write_images
 
 import vca_gen
 from vca_gen import FlowConfig, FlowObjective, Pipeline
-from vca_gen.api.settings import over_configs
+from vca_gen.commands.parsing import over_configs
 from vca_gen.evaluation.config import EvaluateConfig
-from vca_gen.models.backbone import empty_model
+from vca_gen.models.building import empty_model
 from vca_gen.models.config import ModelConfig, model_changes, shape_of
 from vca_gen.models.cost import parameter_count
 from vca_gen.training.config import TrainConfig
@@ -34,6 +34,7 @@ def test_a_baseline_has_its_published_size(name):
 @pytest.mark.parametrize(
     ("name", "attention"), [(name, ("vca", "softmax")[index % 2]) for index, name in enumerate(MILLIONS)]
 )
+@pytest.mark.slow
 def test_a_baseline_trains_at_a_small_size_and_is_scored_by_its_protocol(name, attention, teacher, tmp_path):
     size = 64 if name.endswith("-32") else 32 if name.startswith("jit") else 8
     data, own = (

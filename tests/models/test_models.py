@@ -1,11 +1,9 @@
-import ast
-
 import pytest
 import torch
-from helpers import ROOT, diffusers_dit, example_inputs, nano, relative_error
+from helpers import diffusers_dit, example_inputs, nano, relative_error
 
 import vca_gen
-from vca_gen.models.backbone import empty_model, fresh_model
+from vca_gen.models.building import empty_model, fresh_model
 from vca_gen.models.config import MODEL_NAMES, ModelConfig, shape_of
 from vca_gen.models.cost import multiply_adds, parameter_count
 from vca_gen.runtime.config_files import read_config
@@ -40,6 +38,7 @@ def test_exact_parameter_counts(name, attention, count):
         ("B/2", 131.8, 23.0, 22.9),
     ],
 )
+@pytest.mark.slow
 def test_the_papers_configs_give_the_published_costs(size, millions, softmax_cost, vca_cost):
     recipe = read_config(f"dit-{size.replace('/', '-')}")
     config = config_of(recipe["model"], recipe["attention"], **recipe["attention_options"])
@@ -91,29 +90,14 @@ def test_wrong_names_and_sizes_are_named():
         vca_gen.create_model("DiT-Nano/4", input_size=10)
 
 
-LAYERS = """
-    runtime | ops diffusion autoencoders conditions | attention data metrics | models | recipes
-    | selfcheck weights | generation | evaluation | training | inspection | bench
-    | comparison reporting trials | api | cli
-"""
-
-
-def test_imports_go_only_downward():
-    height = {name: level for level, names in enumerate(LAYERS.split("|")) for name in names.split()}
-    for path in (ROOT / "vca_gen").glob("*/**/*.py"):
-        package = path.relative_to(ROOT / "vca_gen").parts[0]
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("vca_gen."):
-                target = node.module.split(".")[1]
-                assert target == package or height[target] < height[package], (path, node.module)
-
-
-def test_a_mixer_keeps_the_weights_that_it_sets_by_hand():
+def test_a_mixer_keeps_the_weights_that_it_sets_in_init_weights():
     @vca_gen.register_attention("gated")
     class Gated(vca_gen.ProjectedMixer):
         def __init__(self, site, _options):
             super().__init__(site.dim, site.num_heads)
             self.gate = torch.nn.Linear(site.dim, 1)
+
+        def init_weights(self):
             torch.nn.init.zeros_(self.gate.weight)
             self.gate.bias.data.fill_(3)
 

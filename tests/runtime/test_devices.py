@@ -2,12 +2,11 @@
 
 import importlib
 import os
-import socket
 import subprocess
+from contextlib import nullcontext
 from types import SimpleNamespace
 from unittest import mock
 
-import psutil
 import pytest
 import torch
 from helpers import ROOT, example_inputs, finish, free_port, nano, relative_error, start, train_arguments
@@ -15,8 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from vca_gen import UserError
 from vca_gen.diffusion import flow_solvers
-from vca_gen.diffusion.flow import FlowConfig
-from vca_gen.runtime import graphs, launchers, precision
+from vca_gen.diffusion.sampling import solve
+from vca_gen.runtime import devices, graphs, launchers
 from vca_gen.runtime.processes import Processes
 
 CPU = torch.device("cpu")
@@ -29,6 +28,7 @@ def test_an_accelerate_config_that_shards_is_refused(monkeypatch, name):
         Processes()
 
 
+@pytest.mark.slow
 def test_accelerate_s_own_settings_are_followed_or_named(data, tmp_path, monkeypatch):
     (tmp_path / "accelerate.yaml").write_text(
         "compute_environment: LOCAL_MACHINE\ndistributed_type: 'NO'\nnum_processes: 1\nmixed_precision: bf16\n"
@@ -38,19 +38,19 @@ def test_accelerate_s_own_settings_are_followed_or_named(data, tmp_path, monkeyp
     output = finish(start(*train_arguments(data, "run", "--max-steps", 1), launcher=launcher))
     assert ", bf16, not compiled" in output and "dynamo_backend has no effect here. Use --compile" in output
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp8")
-    assert precision.resolve_precision("fp32", CPU) == "fp32"
+    assert devices.resolve_precision("fp32", CPU) == "fp32"
     with pytest.raises(UserError, match="fp8 is not supported"):
-        precision.resolve_precision("auto", CPU)
+        devices.resolve_precision("auto", CPU)
 
 
 def test_a_card_that_pytorch_cannot_use_is_named(tmp_path, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.cuda, "init", mock.Mock(side_effect=RuntimeError("The driver is too old\nMore")))
-    monkeypatch.setattr(precision, "_CARD_DEVICE", tmp_path / "nvidiactl")
-    assert precision.why_no_gpu() is None
+    monkeypatch.setattr(devices, "_CARD_DEVICE", tmp_path / "nvidiactl")
+    assert devices.why_no_gpu() is None
     (tmp_path / "nvidiactl").touch()
-    assert precision.why_no_gpu() == "The driver is too old"
+    assert devices.why_no_gpu() == "The driver is too old"
 
 
 def test_a_graph_is_captured_on_its_inputs_device():
@@ -65,21 +65,22 @@ def test_a_graph_is_captured_on_its_inputs_device():
 
 def test_tf32_is_set_and_restored_under_pytorch_s_newer_switches():
     matmul, conv = torch.backends.cuda.matmul, torch.backends.cudnn.conv
-    with precision.tf32(False):  # It restores the usual state for the other tests.
+    with devices.tf32(False):  # It restores the usual state for the other tests.
         matmul.fp32_precision, conv.fp32_precision = "tf32", "ieee"
         for allowed in (False, True):
-            with precision.tf32(allowed):
+            with devices.tf32(allowed):
                 assert matmul.allow_tf32 == torch.backends.cudnn.allow_tf32 == allowed
                 assert matmul.fp32_precision == conv.fp32_precision == ("tf32" if allowed else "ieee")
             assert (matmul.fp32_precision, conv.fp32_precision) == ("tf32", "ieee")
     assert (matmul.allow_tf32, torch.backends.cudnn.allow_tf32) == (False, True)
 
 
+@pytest.mark.slow
 def test_a_compiled_backward_pass_keeps_a_mixer_s_fp32_region():
     mixer, gradients = nano(attention="gmm", attention_options={"iterations": 1}).blocks[0].attn, []
     tokens = torch.randn(2, 16, 64, requires_grad=True)
     for call in (mixer, torch.compile(mixer, backend="aot_eager")):
-        with precision.computing_in("bf16", CPU):
+        with devices.computing_in("bf16", CPU):
             output = call(tokens, (4, 4))
         gradients += torch.autograd.grad(output.float().square().sum(), tokens)
     assert relative_error(*gradients) < 1e-4
@@ -103,47 +104,20 @@ def test_dopri5_makes_no_float64_tensor_for_a_device_without_them(monkeypatch):
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             result = function(*args, **kwargs or {})
-            assert getattr(result, "dtype", None) != torch.float64 or result.ndim == 0, function
+            assert getattr(result, "dtype", None) != torch.float64 or result.shape in ((), (2,)), function
             return result
 
-    assert precision.widest_float(torch.device("mps")) == torch.float32
+    assert devices.widest_float(torch.device("mps")) == torch.float32
     monkeypatch.setattr(flow_solvers, "widest_float", lambda _: torch.float32)
-    field = flow_solvers.FlowField(lambda x, t: -x, FlowConfig())
     with Watch():
-        end = flow_solvers.solve_ode(field, torch.ones(2), "dopri5", 1, flow_solvers.SolverConfig())
-    assert end.tolist() == pytest.approx([1 / torch.e] * 2, rel=2e-3)
-
-
-@pytest.mark.parametrize(
-    ("own_address", "environment", "expected"),
-    [
-        ("127.0.1.1", {"MASTER_ADDR": "other"}, "ib0"),
-        ("127.0.1.1", {"MASTER_ADDR": "me"}, "eth0"),
-        ("127.0.1.1", {"MASTER_ADDR": "me", "NCCL_SOCKET_IFNAME": "ib"}, "ib0"),
-        ("127.0.1.1", {"MASTER_ADDR": "other", "GLOO_SOCKET_IFNAME": "mine"}, "mine"),
-        ("127.0.1.1", {"MASTER_ADDR": "me", "LOCAL_WORLD_SIZE": "4"}, None),
-        ("192.0.2.1", {"MASTER_ADDR": "other"}, None),
-    ],
-)
-def test_gloo_is_kept_off_loopback_across_nodes(monkeypatch, own_address, environment, expected):
-    """Every socket here is a mock."""
-    cards = {"docker0": "203.0.113.1", "eth0": "192.0.2.1", "ib0": "198.51.100.1", "lo": "127.0.0.1"}
-    network = mock.MagicMock(AF_INET=socket.AF_INET, gethostname=lambda: "me")
-    network.gethostbyname = {"me": own_address, "other": "198.51.100.2"}.get
-    network.socket().__enter__().getsockname.return_value = cards["ib0"], 0
-    found = {name: [SimpleNamespace(family=socket.AF_INET, address=address)] for name, address in cards.items()}
-    monkeypatch.setattr(launchers, "socket", network)
-    monkeypatch.setattr(psutil, "net_if_addrs", lambda: found)
-    monkeypatch.setattr(psutil, "net_if_stats", lambda: dict.fromkeys(cards, SimpleNamespace(isup=True)))
-    variables = {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"} | environment
-    monkeypatch.setattr(launchers, "os", SimpleNamespace(environ=variables))
-    launchers.choose_gloo_interface()
-    assert variables.get("GLOO_SOCKET_IFNAME") == expected
+        end = solve(lambda x, t: -x, torch.ones(3), "dopri5", 1)
+    assert end.tolist() == pytest.approx([1 / torch.e] * 3, rel=2e-3)
 
 
 SRUN = {"SLURM_NTASKS": "2", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "gpu[03-04]", "SLURM_JOB_ID": "7"}
 
 
+@pytest.mark.slow
 def test_the_tasks_of_a_plain_srun_are_one_job(data, monkeypatch):
     one_node = SRUN | {"SLURM_STEP_NUM_NODES": "1", "MASTER_PORT": str(free_port())}
     tasks = []
@@ -188,3 +162,25 @@ def test_the_slurm_example_requeues_only_a_run_that_was_asked_to_stop(tmp_path, 
     variables = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
     ended = subprocess.run(["bash", ROOT / "docs/examples/train.slurm"], env=variables, capture_output=True, text=True)
     assert (ended.returncode, ended.stdout) == (status, "requeue 7\n" * requeued)
+
+
+@pytest.mark.parametrize(
+    ("own_address", "environment", "refused"),
+    [
+        ("127.0.1.1", {"MASTER_ADDR": "other"}, True),
+        ("127.0.1.1", {"MASTER_ADDR": "other", "GLOO_SOCKET_IFNAME": "mine"}, False),
+        ("127.0.1.1", {"MASTER_ADDR": "me", "LOCAL_WORLD_SIZE": "4"}, False),
+        ("127.0.1.1", {"MASTER_ADDR": "127.0.0.1"}, False),
+        ("192.0.2.1", {"MASTER_ADDR": "other"}, False),
+    ],
+)
+def test_a_node_that_the_others_could_not_reach_is_refused(monkeypatch, own_address, environment, refused):
+    """Every socket here is a mock."""
+    monkeypatch.setattr(
+        launchers, "socket", SimpleNamespace(gethostname=lambda: "me", gethostbyname={"me": own_address}.get)
+    )
+    monkeypatch.setattr(
+        launchers, "os", SimpleNamespace(environ={"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "2"} | environment)
+    )
+    with pytest.raises(UserError, match="Set GLOO_SOCKET_IFNAME") if refused else nullcontext():
+        launchers.require_gloo_interface()

@@ -10,7 +10,7 @@ import pytest
 from helpers import cli, refusal
 
 from vca_gen import UserError
-from vca_gen.api import download
+from vca_gen.commands import download
 from vca_gen.evaluation import reference
 from vca_gen.runtime.download import RemoteFile
 from vca_gen.runtime.files import cache_folder

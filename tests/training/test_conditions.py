@@ -24,10 +24,10 @@ from PIL import Image
 
 import vca_gen
 from vca_gen import Pipeline, UserError, load_model, open_dataset
-from vca_gen.conditions.base import ConditionInput
-from vca_gen.diffusion.sampling import SamplerConfig, guided
-from vca_gen.training.batches import dropped_conditions
-from vca_gen.training.optimization import OptimizationConfig
+from vca_gen.data.conditions import DropoutConfig
+from vca_gen.diffusion.guidance import guided
+from vca_gen.diffusion.sampling import SamplerConfig
+from vca_gen.models.config import ConditionInput
 
 PIXELS = {"vae": "none", "image_size": 8}
 
@@ -113,15 +113,16 @@ def test_evaluate_borrows_the_conditions_of_a_cache(pairs, learned):
 @pytest.mark.parametrize("shape", [{"image_size": "4x8"}, {"image_size": 8, "buckets": True}])
 def test_a_pair_is_cropped_and_flipped_alike_also_in_a_cache(pairs, shape):
     settings = {"vae": "none", "condition_images": pairs / "given"} | shape
-    examples = open_dataset(pairs / "images", **settings).buckets[0]
+    examples = open_dataset(pairs / "images", **settings).by_shape[0]
     indices, flips = [3, 30, 3], [True, False, False]
-    targets, given = examples.read_batch(indices, flips)[0], examples.read_conditions(indices, flips)["image"]
+    targets, given = examples.read_batch(indices, flips)[0], examples.read_inputs(indices, flips)["image"]
     assert (targets[:, 1].int() + given[:, 1] - 255).abs().max() <= 1
     cli("encode", pairs / "images", "--out", "cache", *(f"--{name}={value}" for name, value in settings.items()))
-    assert torch.equal(open_dataset("cache").buckets[0].read_conditions(indices, flips)["image"], given / 127.5 - 1)
+    assert torch.equal(open_dataset("cache").by_shape[0].read_inputs(indices, flips)["image"], given / 127.5 - 1)
 
 
 @pytest.mark.parametrize("method", [["--model", "DiT-Nano/2"], ["--objective", "flow-map", "--micro-batch-size", 3]])
+@pytest.mark.slow
 def test_a_run_is_the_same_from_a_cache_and_after_resuming(pairs, vae_folder, method):
     common = ["--vae", vae_folder, "--val-share", 0.2, *method]
     whole = train(pairs / "images", Path("whole"), *flags_of(pairs), *common, "--max-steps", 4)
@@ -134,6 +135,7 @@ def test_a_run_is_the_same_from_a_cache_and_after_resuming(pairs, vae_folder, me
     assert Pipeline.from_pretrained(cached)([0], num_steps=2, condition={"big": 1}).images[0].size == (8, 8)
 
 
+@pytest.mark.slow
 def test_two_ranks_drop_and_train_as_one_does(pairs):
     flags = [*flags_of(pairs), "--max-steps", 4, "--log-every", 1, "--condition-dropout", 0.4, "--lr", 0.01]
     finish(start(*train_arguments(pairs / "images", "two", *flags), launcher=torchrun(2)))
@@ -160,7 +162,7 @@ def test_a_value_of_zero_differs_from_an_absent_one():
 
 def test_the_label_the_condition_and_both_are_each_dropped_in_a_twentieth():
     draw = (torch.arange(1000) + 0.5) / 1000
-    condition = dropped_conditions({"v": ConditionInput(size=3)}, "v", draw, OptimizationConfig(), 0)[:, 0]
+    condition = DropoutConfig().dropped_inputs({"v": ConditionInput(size=3)}, draw, 0, 0)["v"][:, 0]
     label = draw < 0.1
     assert [int(each.sum()) for each in (label & ~condition, condition & ~label, label & condition)] == [50] * 3
 
@@ -201,7 +203,7 @@ def test_a_changed_value_stops_a_resume_and_is_encoded_again(pairs, capsys):
     Path("cache/condition-columns-00002.safetensors").unlink()
     cli(*encode, *flags_of(root))
     assert "1 of 3 shards are already there" in capsys.readouterr().err
-    found = open_dataset("cache").read_conditions([0, 47], [False, False])
+    found = open_dataset("cache").read_inputs([0, 47], [False, False])
     assert found["image"][0].min() == 1 and found["columns"].isfinite().all()
     assert "other settings" in refusal(capsys, *encode)
     assert "'big'], not" in refusal(capsys, *train_arguments("cache", "other", "--condition-columns", "big")).replace(

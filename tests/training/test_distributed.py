@@ -37,6 +37,7 @@ def back_to_step_five(run, copy):
     return copy
 
 
+@pytest.mark.slow
 def test_two_ranks_match_one_and_resume_under_two_launchers_or_as_one(data, tmp_path):
     flags, two = [*FLAGS, "--val-path", data], tmp_path / "two"
     one = train(data, tmp_path / "one", *flags)
@@ -53,6 +54,7 @@ def test_two_ranks_match_one_and_resume_under_two_launchers_or_as_one(data, tmp_
     assert same_bits(final_state(nodes), final_state(two)) and logged(nodes) == logged(two)
 
 
+@pytest.mark.slow
 def test_ranks_skip_a_bad_step_together_and_stop_together(data, tmp_path):
     (tmp_path / "poison.py").write_text(
         "import os, itertools\n"
@@ -72,6 +74,7 @@ def test_ranks_skip_a_bad_step_together_and_stop_together(data, tmp_path):
     assert state["guard.skipped"] == 1 and all(tensor.isfinite().all() for tensor in state.values())
 
 
+@pytest.mark.slow
 def test_seven_images_on_two_ranks_give_seven_rows(tmp_path):
     images = write_images(tmp_path / "images", {"a": 3, "b": 4})
     flags = ["encode", images, "--vae", "none", "--image-size", 8, "--shard-size", 2, "--out"]
@@ -84,6 +87,7 @@ def test_seven_images_on_two_ranks_give_seven_rows(tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_two_ranks_score_as_one(data, sit_run, tmp_path):
     flags = ["evaluate", "--ckpt", sit_run, "--ref", data, "--features", "pixels", "--num-fid-samples", 23]
     flags += ["--sampler", "sde", "--num-sampling-steps", 4]

@@ -1,15 +1,15 @@
 """What keeps a device fed: stored crops, decoding processes, files that stay open, and the measure of waiting."""
 
+import gc
+import multiprocessing
 import os
 import pickle
-import resource
 import shutil
 import signal
 import time
 from pathlib import Path
 from unittest import mock
 
-import psutil
 import pytest
 import torch
 from containers import as_parquet
@@ -25,14 +25,14 @@ from helpers import (
     train_arguments,
     warnings_of,
 )
+from torch.utils.data import DataLoader
 
-import vca_gen
 from vca_gen.data.caches.latent_cache import LatentCache
 from vca_gen.data.sources import parquet
-from vca_gen.runtime import descriptors, launchers
-from vca_gen.runtime.forked import ForkedReaders
 from vca_gen.runtime.prefetch import prefetch
-from vca_gen.training import batches, data_wait
+from vca_gen.training import batches
+from vca_gen.training.averages import Averages
+from vca_gen.training.config import RunConfig
 
 ENCODE = ["--vae", "none", "--image-size", 8, "--shard-size", 8]
 
@@ -61,7 +61,9 @@ def test_crops_are_added_to_a_cache_checked_and_mended(data, aligned, from_folde
     cli("encode", data, *ENCODE, "--out", "cache")
     latents = everything("cache")
     assert not list(Path("cache").glob("crops*"))
-    with mock.patch("vca_gen.autoencoders.base.PlainPixels.moments", side_effect=AssertionError("encoded again")):
+    with mock.patch(
+        "vca_gen.models.autoencoders.base.PlainPixels.moments", side_effect=AssertionError("encoded again")
+    ):
         cli("encode", data, *ENCODE, "--crops", "--out", "cache")
     whole, path = everything("cache"), Path("cache/crops-00001.safetensors")
     assert latents.items() < whole.items()
@@ -74,30 +76,19 @@ def test_crops_are_added_to_a_cache_checked_and_mended(data, aligned, from_folde
     assert same_bits(final_state(train("cache", Path("run"), *aligned)), from_folder)
 
 
+@pytest.mark.slow
 def test_decoding_processes_change_no_bit(data, aligned, from_folder):
     cli("encode", data, *ENCODE, "--out", "cache")
     for name, source in (("folder-run", data), ("cache-run", "cache")):
-        with mock.patch("vca_gen.training.batches.ForkedReaders", wraps=ForkedReaders) as started:
+        with mock.patch("vca_gen.training.batches.DataLoader", wraps=DataLoader) as started:
             assert same_bits(final_state(train(source, Path(name), *aligned, "--decode-workers", 2)), from_folder)
-        assert started.call_args.args[2] == 2
+        assert started.call_args.kwargs["num_workers"] == 2
 
 
 def test_a_broken_image_is_named_from_a_decoding_process(data, capsys):
     (shutil.copytree(data, Path("set")) / "dog" / "003.png").write_bytes(b"not a picture")
     message = refusal(capsys, *train_arguments("set", "run", "--max-steps", 3, "--decode-workers", 2))
     assert "003.png cannot be read" in message and "--skip-broken" in message
-
-
-def test_a_killed_decoding_process_is_an_error_and_leaves_no_other_behind():
-    before = set(psutil.Process().children())
-    with ForkedReaders(lambda: (torch.ones(2, dtype=torch.uint8), os.getpid()), 2, 2) as read:
-        pixels, worker = read()
-        assert pixels.tolist() == [1, 1] and worker != os.getpid()
-        os.kill(worker, signal.SIGKILL)
-        with pytest.raises(vca_gen.UserError, match="--decode-workers"):
-            for _ in range(10_000):
-                read()
-    assert set(psutil.Process().children()) <= before
 
 
 @pytest.mark.parametrize(
@@ -111,9 +102,10 @@ def test_a_killed_decoding_process_is_an_error_and_leaves_no_other_behind():
     ],
 )
 def test_decoding_processes_follow_a_rank_s_share_of_the_cores(monkeypatch, variables, expected):
-    monkeypatch.setattr(launchers.os, "sched_getaffinity", lambda _: range(64))
+    monkeypatch.setattr("joblib.cpu_count", lambda: 64)
+    config = RunConfig(data_path="photos")
     with mock.patch.dict(os.environ, variables):
-        assert (batches.default_decode_workers(10**6), batches.default_decode_workers(100)) == (expected, 0)
+        assert [batches._decoding_processes(config, images) for images in (10**6, 100)] == [expected, 0]
 
 
 def test_loading_threads_start_no_openmp_threads_of_their_own():
@@ -125,29 +117,17 @@ def test_loading_threads_start_no_openmp_threads_of_their_own():
         torch.set_num_threads(1)
 
 
-def test_a_shard_is_opened_once_while_there_are_descriptors_to_spare(data, monkeypatch):
-    cli("encode", data, *ENCODE, "--out", "cache")
-    cache, everyone = LatentCache(Path("cache")), (list(range(21)), [False] * 21)
-    with mock.patch("os.open", wraps=os.open) as opened:
-        rows = [cache.read_batch(*everyone)[0] for _ in range(3)][-1]
-    assert opened.call_count == 3
-    monkeypatch.setattr(descriptors.resource, "getrlimit", lambda _: (0, 0))
-    assert torch.equal(pickle.loads(pickle.dumps(cache)).read_batch(*everyone)[0], rows)
-    monkeypatch.setattr(descriptors.resource, "getrlimit", lambda _: (2, 1000))
-    with mock.patch.object(resource, "setrlimit") as raised:
-        LatentCache(Path("cache")).read(0, False)
-    raised.assert_called_once_with(resource.RLIMIT_NOFILE, (4, 1000))
-
-
 def test_a_run_that_waits_for_data_logs_the_share_and_says_once_what_to_change(data, monkeypatch, capsys):
     cli("encode", data, *ENCODE, "--out", "cache")
     now, read = [0.0], LatentCache.read_batch
     clock = mock.Mock(wraps=time, perf_counter=lambda: sum(now), monotonic=lambda: sum(now))
-    monkeypatch.setattr(data_wait, "time", clock)
+    monkeypatch.setattr(batches, "time", clock)
     monkeypatch.setattr("vca_gen.training.loop.time", clock)
-    monkeypatch.setattr("vca_gen.training.ema.Averages.prepare", lambda *_: now.append(9))
+    monkeypatch.setattr("vca_gen.training.averages.Averages.prepare", lambda *_: now.append(9))
     for seconds, share, warnings in ((3, 0.25, 1), (0.5, 0.053, 0)):
-        monkeypatch.setattr(LatentCache, "read_batch", lambda *given, cost=seconds: now.append(cost) or read(*given))
+        monkeypatch.setattr(
+            LatentCache, "read_batch", lambda *given, cost=seconds, pinned: now.append(cost) or read(*given)
+        )
         flags = ["--max-steps", 8, "--log-every", 2, "--num-workers", 0]
         said = warnings_of(capsys, *train_arguments("cache", f"run-{seconds}", *flags))
         assert logged(Path(f"run-{seconds}"), "data_wait")[1:] == [(4, share), (6, share), (8, share)]
@@ -163,8 +143,35 @@ def test_a_gpu_s_wait_is_taken_from_its_own_stream(monkeypatch):
         return mock.Mock(stamp=stamp, query=lambda: stamp is not None, elapsed_time=lambda end: end.stamp - stamp)
 
     monkeypatch.setattr(torch.cuda, "Event", event)
-    wait = data_wait.DataWait(torch.device("cuda"))
+    wait = batches.DataWait(torch.device("cuda"))
     for _ in range(3):
         with wait.waiting():
             pass
     assert (wait.take_seconds(), wait.take_seconds()) == (0.007, 0)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_killed_decoding_process_stops_the_run_with_a_save(data, monkeypatch, capsys, number):
+    prepare, before = Averages.prepare, set(multiprocessing.active_children())
+
+    def signalling(averages, step):
+        if step == 2:
+            os.kill((set(multiprocessing.active_children()) - before).pop().pid, number)
+        prepare(averages, step)
+
+    monkeypatch.setattr(Averages, "prepare", signalling)
+    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.1)
+    arguments = train_arguments(data, "run", "--max-steps", 30, "--decode-workers", 2, "--model-options", "depth=1")
+    message = refusal(capsys, *arguments)
+    assert "--decode-workers" in message and "is saved" in message
+    gc.collect()
+    assert set(multiprocessing.active_children()) <= before
+
+
+def test_a_shard_is_opened_once_and_a_copy_of_the_cache_reads_the_same(data):
+    cli("encode", data, *ENCODE, "--out", "cache")
+    cache, everyone = LatentCache(Path("cache")), (list(range(21)), [False] * 21)
+    rows = cache.read_batch(*everyone)[0]
+    with mock.patch.object(Path, "open", side_effect=AssertionError("opened again")):
+        assert torch.equal(cache.read_batch(*everyone)[0], rows)
+    assert torch.equal(pickle.loads(pickle.dumps(cache)).read_batch(*everyone)[0], rows)

@@ -16,6 +16,7 @@ def assert_alike(run, other):
 
 
 @pytest.mark.parametrize("model", ["DiT-Nano/4", "SiT-Nano/4"])
+@pytest.mark.slow
 def test_a_replay_follows_the_schedule_fresh_noise_accumulation_and_a_resume(data, tmp_path, monkeypatch, model):
     eager = train(data, tmp_path / "eager", *FLAGS, "--max-steps", 8, model=model)
     train(data, tmp_path / "replayed", *FLAGS, "--max-steps", 2, model=model)
@@ -37,20 +38,22 @@ class Centred(vca_gen.ProjectedMixer):
         self.mean.lerp_(self.values(qkv).detach().mean((0, 1)), 0.5)
         return self.values(qkv) - self.mean
 
-def run(loop, end, run=Loop.run):
-    run(loop, end)
+def run(loop, run=Loop.run):
+    run(loop)
     torch.save(loop.trainer.model.state_dict(), f"rank-{os.environ['RANK']}.pt")
 
 Loop.run = run
 """
 
 
+@pytest.mark.slow
 def test_two_ranks_average_their_gradients_between_the_two_halves(data, tmp_path):
     arguments = train_arguments(data, "two", *FLAGS, "--max-steps", 8, "--plugin", replayed_step.__file__)
     assert ", graphed" in finish(start(*arguments, launcher=torchrun(2)))
     assert_alike(tmp_path / "two", train(data, tmp_path / "one", *FLAGS, "--max-steps", 8))
 
 
+@pytest.mark.slow
 def test_two_graphed_ranks_share_muon_s_work_and_a_mixer_s_buffers(data, tmp_path):
     (tmp_path / "stateful.py").write_text(STATEFUL)
     flags = ["--plugin", replayed_step.__file__, "--plugin", "stateful.py", "--attention", "centred", "--max-steps", 5]

@@ -61,6 +61,7 @@ def assert_ends_alike(run, alone):
         ("SiT-Nano/4", ["--precision", "fp16", "--micro-batch-size", 5]),
     ],
 )
+@pytest.mark.slow
 def test_ten_steps_equal_five_and_five(data, tmp_path, model, flags):
     for name, steps in (("whole", 10), ("split", 5), ("split", 10)):
         train(data, tmp_path / name, *FLAGS, *flags, "--max-steps", steps, model=model)
@@ -80,14 +81,16 @@ def test_a_finished_run_is_left_as_it_is(data, run):
     assert before == {path: path.read_bytes() for path in run.rglob("*.*")}
 
 
+@pytest.mark.slow
 def test_kills_at_random_moments_lose_nothing():
     drill = subprocess.run([sys.executable, ROOT / "tests" / "kill_drill.py", "6"], capture_output=True, text=True)
     assert "the same bits and the same losses" in drill.stdout, drill.stderr[-3000:]
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@pytest.mark.slow
 def test_a_signal_saves_the_step_it_lands_in(data, alone, tmp_path, monkeypatch, number):
-    from vca_gen.cli.main import main
+    from vca_gen.commands.main import main
 
     step_once = TrainStep.__call__
 
@@ -105,6 +108,7 @@ def test_a_signal_saves_the_step_it_lands_in(data, alone, tmp_path, monkeypatch,
     assert_ends_alike(tmp_path / "run", alone)
 
 
+@pytest.mark.slow
 def test_a_second_job_is_refused_and_the_first_stops_cleanly(data, tmp_path, capsys):
     arguments = train_arguments(data, tmp_path / "run", *ENDLESS, "--log-every", 1)
     first, metrics = start(*arguments), tmp_path / "run" / "metrics.jsonl"

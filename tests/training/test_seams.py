@@ -22,10 +22,11 @@ from safetensors.torch import load_file
 
 import vca_gen
 from vca_gen.runtime.plugins import load_plugin
-from vca_gen.training.ema import MovingAverage
-from vca_gen.training.optimization import OptimizationConfig
-from vca_gen.training.speed import SpeedConfig
-from vca_gen.training.step import TrainStep
+from vca_gen.runtime.selfcheck.paths import FastPath
+from vca_gen.training.averages import MovingAverage
+from vca_gen.training.loss import Loss, RecipeConfig
+from vca_gen.training.optimizers import OptimizationConfig
+from vca_gen.training.step import SpeedConfig, TrainStep
 
 EXAMPLE = ROOT / "docs" / "examples" / "weighted_objective.py"
 WEIGHTED = ["--plugin", EXAMPLE, "--objective", "weighted", "--objective-options", "bins=2", "--log-every", 2]
@@ -50,6 +51,7 @@ class Jittered(vca_gen.FlowObjective):
 """
 
 
+@pytest.mark.slow
 def test_the_example_objective_trains_logs_resumes_and_stays_out_of_exports(data, capsys):
     for name, steps in (("whole", 6), ("split", 3), ("split", 6)):
         run = train(data, Path(name), *WEIGHTED, "--max-steps", steps)
@@ -65,6 +67,7 @@ def test_the_example_objective_trains_logs_resumes_and_stays_out_of_exports(data
     assert "cannot train a DiT" in refusal(capsys, *train_arguments(data, "dit", *WEIGHTED, model="DiT-Nano/4"))
 
 
+@pytest.mark.slow
 def test_an_objective_s_draws_and_parameters_are_the_same_on_two_ranks_and_in_a_graph(data, monkeypatch):
     import replayed_step
 
@@ -128,7 +131,7 @@ class Momentum(vca_gen.Optimizer):
 def test_any_optimiser_is_clipped_and_guarded():
     ours, theirs, objective = nano("SiT-Nano/4"), nano("SiT-Nano/4"), vca_gen.FlowObjective()
     recipe = OptimizationConfig(global_batch_size=2, lr=0.1, optimizer="momentum", max_grad_norm=0.5)
-    trainer = TrainStep(ours, objective, recipe, SpeedConfig().on_device(torch.device("cpu")))
+    trainer = TrainStep(ours, Loss(objective, [], RecipeConfig(), ours.config), recipe, SpeedConfig(), FastPath())
     optimizer = torch.optim.SGD(theirs.parameters(), 0.1, 0.9)
     for step in range(4):
         batch = objective.batch(torch.randn(2, 4, 8, 8) * (torch.nan if step == 1 else 1), torch.arange(2))

@@ -9,9 +9,10 @@ import torch
 from helpers import cli, final_state, finish, logged, same_bits, start, torchrun, train_arguments, warnings_of
 from matplotlib.figure import Figure
 
-from vca_gen.autoencoders.diffusers_vae import VAE
-from vca_gen.cli.main import main
-from vca_gen.generation.generator import ImageGenerator
+from vca_gen.commands.main import main
+from vca_gen.models.autoencoders.diffusers_vae import VAE
+from vca_gen.sampling.generator import ImageGenerator
+from vca_gen.training.loop import Loop
 from vca_gen.training.monitors import Monitors
 
 
@@ -44,7 +45,7 @@ def assert_as_whole(run, whole):
 def test_training_outlives_its_monitors_and_a_rerun_makes_up_for_the_last(data, whole, monkeypatch, capsys):
     with monkeypatch.context() as patch:
         patch.setattr(ImageGenerator, "latents", raising(torch.OutOfMemoryError("CUDA out of memory")))
-        patch.setattr(Monitors, "_held_out_loss", raising(RuntimeError("a bug")))
+        patch.setattr(Monitors, "held_out_loss", raising(RuntimeError("a bug")))
         patch.setattr(Figure, "savefig", raising(ValueError("no font")))
         said = warnings_of(capsys, *watched(data, "run"))
     for missing in ("preview at step 4: CUDA out", "fd_pixels_4 at step 2", "val_loss at step 4", "plot of the loss"):
@@ -55,13 +56,15 @@ def test_training_outlives_its_monitors_and_a_rerun_makes_up_for_the_last(data, 
 
 @pytest.mark.parametrize(("step", "job"), [(2, "preview"), (4, "measure"), (4, "preview")])
 def test_the_step_is_saved_before_a_side_job_that_ends_the_process(data, whole, monkeypatch, step, job):
-    usual = getattr(Monitors, job)
+    usual = Loop._run_side_job
 
-    def deadly(monitors, trainer, at, *rest):
-        return (raising(KeyboardInterrupt) if at == step else usual)(monitors, trainer, at, *rest)
+    def deadly(loop, name):
+        if loop.step == step and (name == "preview") == (job == "preview"):
+            raise KeyboardInterrupt
+        usual(loop, name)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Monitors, job, deadly)
+        patch.setattr(Loop, "_run_side_job", deadly)
         assert main([str(word) for word in watched(data, "run")]) == 130
     assert list(Path("run/checkpoints").glob(f"000000{step}.*"))
     Path("run/samples/.0a.partial").touch()
@@ -70,9 +73,10 @@ def test_the_step_is_saved_before_a_side_job_that_ends_the_process(data, whole, 
     assert sorted(path.name for path in Path("run/samples").iterdir()) == ["0000002.png", "0000004.png"]
 
 
+@pytest.mark.slow
 def test_one_rank_s_failing_score_stops_no_rank(data):
     Path("failing.py").write_text(
-        "import os, torch\nfrom vca_gen.generation.generator import ImageGenerator\n"
+        "import os, torch\nfrom vca_gen.sampling.generator import ImageGenerator\n"
         "def fail(*_): raise torch.OutOfMemoryError('no room')\n"
         "if os.environ['RANK'] == '1': ImageGenerator.latents = fail\n"
     )
@@ -98,8 +102,8 @@ def test_samples_outlive_their_grid_their_score_and_their_plot(data, sit_run, mo
     monkeypatch.setattr(Figure, "savefig", raising(ValueError("no font")))
     assert "No plot" in warnings_of(capsys, *scoring, "--num-sampling-steps", 1, "--cfg-scale", 1, 2)
     assert len(json.loads(Path("result.json").read_text())["sweep"]) == 2
-    monkeypatch.setattr("vca_gen.cli.sample.draw_grid", raising(MemoryError))
-    monkeypatch.setattr("vca_gen.evaluation.sampling_job.Summariser", raising(MemoryError))
+    monkeypatch.setattr("vca_gen.commands.sample.draw_grid", raising(MemoryError))
+    monkeypatch.setattr("vca_gen.evaluation.generated_set.Summariser", raising(MemoryError))
     for command, count in ((["sample", sit_run], 3), (scoring, 4)):
         assert main([*map(str, command), "--num-sampling-steps", "1", "--sample-dir", "kept"]) == 1
         assert len(list(Path("kept").glob("*.png"))) == count

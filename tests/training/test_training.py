@@ -10,12 +10,13 @@ from helpers import TINY, cli, final_state, logged, nano, refusal, relative_erro
 from PIL import Image
 
 from vca_gen.data.dataset import Dataset
-from vca_gen.data.order import batch_indices
-from vca_gen.diffusion.base import Batch
 from vca_gen.diffusion.flow import FlowConfig, FlowObjective
-from vca_gen.training.optimization import OptimizationConfig
-from vca_gen.training.speed import SpeedConfig
-from vca_gen.training.step import TrainStep
+from vca_gen.diffusion.objective import Batch
+from vca_gen.runtime.seeds import batch_indices
+from vca_gen.runtime.selfcheck.paths import FastPath
+from vca_gen.training.loss import Loss, RecipeConfig
+from vca_gen.training.optimizers import OptimizationConfig
+from vca_gen.training.step import SpeedConfig, TrainStep
 
 SHORT = ["--max-steps", 6, "--log-every", 1]
 
@@ -47,7 +48,7 @@ def test_a_step_is_torch_s_adamw_with_clipping_and_an_average():
         global_batch_size=4, lr=1e-2, weight_decay=0.1, max_grad_norm=0.5, warmup_steps=2, ema_decay=0.2
     )
     ours, theirs, objective = nano("SiT-Nano/4"), nano("SiT-Nano/4"), FlowObjective(FlowConfig())
-    trainer = TrainStep(ours, objective, recipe, SpeedConfig().on_device(torch.device("cpu"), 1))
+    trainer = TrainStep(ours, Loss(objective, [], RecipeConfig(), ours.config), recipe, SpeedConfig(), FastPath())
     optimizer = torch.optim.AdamW(theirs.parameters(), weight_decay=0.1)
     name = "blocks.1.mlp.fc1.weight"
     average = theirs.state_dict()[name].clone()
@@ -110,6 +111,7 @@ def test_previews_held_out_losses_and_scores_leave_training_alone(data, plain, t
     assert len(list((run / "samples").iterdir())) == 3
 
 
+@pytest.mark.slow
 def test_the_held_out_loss_has_fixed_noise_and_matches_classes_by_name(data, sit_run, tmp_path):
     def losses(name):
         """Of the dogs' pictures under that class name, for a trained model that no longer moves."""
@@ -128,6 +130,7 @@ def poison(monkeypatch, bad):
     monkeypatch.setattr(Dataset, "latents", lambda *given: latents(*given) * (torch.nan if bad(next(calls)) else 1))
 
 
+@pytest.mark.slow
 def test_a_non_finite_step_touches_nothing(data, tmp_path, monkeypatch, capsys):
     from safetensors.torch import load_file
 

@@ -156,6 +156,7 @@ def test_synsets_match_by_name_and_a_flat_folder_s_name_never_does():
     assert match_classes(["car", "train"], True, ["train"], False) == {}
 
 
+@pytest.mark.slow
 def test_flat_folders_give_a_held_out_loss(data, capsys):
     write_images(Path("faces"), {"train": 3, "val": 2})
     assert logged(train("faces/train", Path("run"), "--val-path", "faces/val", "--max-steps", 1), "val_loss")

@@ -7,7 +7,7 @@ import torch
 from helpers import cli, final_state, randomised, refusal, same_bits, train, warnings_of
 
 from vca_gen import Pipeline, create_model, load_model
-from vca_gen.models.embeddings import position_table
+from vca_gen.models.layers import position_table
 
 BLOCK = ["--model-options", "rope=true"]
 
@@ -32,6 +32,7 @@ def test_the_blocks_see_the_stretched_positions_and_the_trained_pool(rope):
         assert torch.allclose(positions.view(12, 12, 2)[1::3, 1::3].reshape(-1, 2), expected, atol=1e-6)
 
 
+@pytest.mark.slow
 def test_growing_starts_from_what_sampling_at_that_size_uses_and_resumes(data, capsys):
     source = train(data, "small", *BLOCK, "--max-steps", 2, "--time-shift", 1.5)
     grow = ["--init-from", source, "--image-size", 16, "--route", "--route-until", 2]

@@ -7,9 +7,16 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from vca_gen.attention.projected import Grid, ProjectedMixer, convolve_tokens, depthwise_conv, pool_tokens
+from vca_gen.attention.mixer import (
+    Grid,
+    ProjectedMixer,
+    convolve_tokens,
+    depthwise_conv,
+    join_heads,
+    pool_tokens,
+    split_heads,
+)
 from vca_gen.attention.registry import Site, register_attention
-from vca_gen.ops.tokens import join_heads, split_heads
 from vca_gen.runtime.limits import MOST_POOL_CELLS
 from vca_gen.runtime.settings import Settings
 

@@ -10,9 +10,8 @@ import torch.nn.functional as F
 from pydantic import Field
 from torch import Tensor, nn
 
-from vca_gen.attention.projected import Grid, ProjectedMixer
+from vca_gen.attention.mixer import Grid, ProjectedMixer, join_heads
 from vca_gen.attention.registry import Site, register_attention
-from vca_gen.ops.tokens import join_heads
 from vca_gen.runtime.limits import MOST_MIXER_SIZE, MOST_POOL_CELLS
 from vca_gen.runtime.settings import Settings
 

@@ -6,7 +6,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from vca_gen.attention.projected import Grid, ProjectedMixer
+from vca_gen.attention.mixer import Grid, ProjectedMixer
 from vca_gen.attention.registry import Site, create_attention, register_attention
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.limits import MOST_MIXER_SIZE

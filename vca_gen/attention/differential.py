@@ -3,11 +3,10 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from vca_gen.attention.contrast import Contrast
-from vca_gen.attention.projected import Grid, ProjectedMixer
+from vca_gen.attention.mixer import Grid, ProjectedMixer, join_heads, rms_norm
 from vca_gen.attention.registry import Site, register_attention
-from vca_gen.ops.norms import at_least_fp32, rms_norm
-from vca_gen.ops.tokens import join_heads
+from vca_gen.attention.vca import Contrast
+from vca_gen.runtime.devices import at_least_fp32
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.settings import Settings
 

@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
-from vca_gen.attention.projected import Grid, ProjectedMixer
+from vca_gen.attention.mixer import Grid, ProjectedMixer, join_heads
 from vca_gen.attention.registry import Site, register_attention
-from vca_gen.ops.tokens import join_heads
 from vca_gen.runtime.registry import NoOptions
 
 

@@ -10,9 +10,8 @@ import torch.nn.functional as F
 from pydantic import Field, NonNegativeInt, field_validator
 from torch import Tensor, nn
 
-from vca_gen.attention.projected import Grid, convolve_tokens, depthwise_conv
-from vca_gen.attention.registry import Site, create_attention, options_class, register_attention
-from vca_gen.ops.tokens import from_grid, to_grid
+from vca_gen.attention.mixer import Grid, convolve_tokens, depthwise_conv, from_grid, to_grid
+from vca_gen.attention.registry import MIXERS, Site, create_attention, register_attention
 from vca_gen.runtime.limits import MOST_MIXER_SIZE
 from vca_gen.runtime.settings import Settings
 
@@ -34,8 +33,7 @@ class EIOptions(Settings):
     @field_validator("inner")
     @classmethod
     def _registered(cls, name: str) -> str:
-        options_class(name)
-        return name
+        return MIXERS.require(name)
 
 
 def _zeroed(conv: nn.Module) -> nn.Module:

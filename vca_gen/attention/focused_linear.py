@@ -7,10 +7,9 @@ import torch.nn.functional as F
 from pydantic import PositiveFloat
 from torch import Tensor, nn
 
-from vca_gen.attention.projected import Grid, ProjectedMixer, convolve_tokens, depthwise_conv
+from vca_gen.attention.mixer import Grid, ProjectedMixer, convolve_tokens, depthwise_conv, join_heads, split_heads
 from vca_gen.attention.registry import Site, register_attention
-from vca_gen.ops.norms import at_least_fp32
-from vca_gen.ops.tokens import join_heads, split_heads
+from vca_gen.runtime.devices import at_least_fp32
 from vca_gen.runtime.settings import Settings
 
 

@@ -9,10 +9,9 @@ import torch
 from pydantic import Field, PositiveFloat
 from torch import Tensor, nn
 
-from vca_gen.attention.projected import Grid, pool_tokens
+from vca_gen.attention.mixer import Grid, join_heads, pool_tokens, split_heads
 from vca_gen.attention.registry import Site, register_attention
-from vca_gen.ops.norms import at_least_fp32
-from vca_gen.ops.tokens import join_heads, split_heads
+from vca_gen.runtime.devices import at_least_fp32
 from vca_gen.runtime.limits import MOST_MIXER_SIZE, MOST_POOL_CELLS
 from vca_gen.runtime.settings import Settings
 

@@ -3,9 +3,9 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from vca_gen.attention.projected import Grid, ProjectedMixer
+from vca_gen.attention.mixer import Grid, ProjectedMixer
 from vca_gen.attention.registry import Site, register_attention
-from vca_gen.ops.norms import at_least_fp32
+from vca_gen.runtime.devices import at_least_fp32
 from vca_gen.runtime.registry import NoOptions
 
 

@@ -5,9 +5,8 @@ import math
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from vca_gen.attention.projected import Grid, ProjectedMixer
+from vca_gen.attention.mixer import Grid, ProjectedMixer, join_heads
 from vca_gen.attention.registry import Site, register_attention
-from vca_gen.ops.tokens import join_heads
 from vca_gen.runtime.settings import Settings
 
 _TAPS, _SPARSE_THRESHOLD = 9, 0.02

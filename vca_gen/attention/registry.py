@@ -12,43 +12,22 @@ from vca_gen.runtime.registry import Builder, NoOptions, Registry
 from vca_gen.runtime.settings import Settings, as_items
 
 
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True)
 class Site:
-    """The size and position of the block that a mixer is built for.
-
-    Args:
-        dim: The width of a token.
-        num_heads: The number of heads.
-        grid: The sides of the token grid.
-        block_index: The block's place in the model, from 0.
-        depth: The first release's name for `block_index`.
-        stretched_from: The grid that the model was first trained on, if it was carried to this one.
-    """
+    """The size and position of the block that a mixer is built for."""
 
     dim: int
+    """The width of a token."""
     num_heads: int
     grid: tuple[int, ...]
-    block_index: int
-    stretched_from: tuple[int, ...] | None
-
-    def __init__(
-        self,
-        dim: int,
-        num_heads: int,
-        grid: tuple[int, ...],
-        block_index: int = 0,
-        depth: int | None = None,
-        stretched_from: tuple[int, ...] | None = None,
-    ) -> None:
-        vars(self).update(stretched_from=stretched_from)
-        vars(self).update(dim=dim, num_heads=num_heads, grid=grid, block_index=block_index if depth is None else depth)
-
-    @property
-    def depth(self) -> int:
-        return self.block_index
+    """The sides of the token grid."""
+    block_index: int = 0
+    """The block's place in the model, from 0."""
+    stretched_from: tuple[int, ...] | None = None
+    """The grid that the model was first trained on, if it was carried to this one."""
 
 
-_MIXERS = Registry("attention")
+MIXERS = Registry("attention")
 
 
 def register_attention(name: str, options: type[Settings] = NoOptions) -> Callable[[Builder], Builder]:
@@ -58,33 +37,26 @@ def register_attention(name: str, options: type[Settings] = NoOptions) -> Callab
         name: What `--attention` calls it.
         options: The class of its `--attention-options`.
     """
-    return _MIXERS.register(name, options)
+    return MIXERS.register(name, options)
 
 
 def list_attentions() -> list[str]:
     """The names that `--attention` takes."""
-    return sorted(_MIXERS)
+    return sorted(MIXERS)
 
 
 def mixer_names(pattern: Any) -> Any:
     """Respells a pattern of mixers, such as `VCA, softmax`, with the registry's names: `vca,softmax`."""
     if not isinstance(pattern, str | list | tuple):
         return pattern
-    known = {name.casefold().replace("-", "_"): name for name in _MIXERS}
-    names = map(str, as_items(pattern))
-    return ",".join(name if name in _MIXERS else known.get(name.casefold().replace("-", "_"), name) for name in names)
+    return ",".join(MIXERS.respelt(str(name)) for name in as_items(pattern))
 
 
 MixerPattern = Annotated[str, BeforeValidator(mixer_names)]
 
 
-def options_class(name: str) -> type[Settings]:
-    return _MIXERS[name][1]
-
-
 def create_attention(name: str, site: Site, options: Mapping[str, Any] | None = None) -> nn.Module:
-    parsed = options_class(name).parse(options or {})
-    return _MIXERS[name][0](site, parsed)
+    return MIXERS[name].create(site, options=options or {})
 
 
 def options_by_mixer(names: Sequence[str], options: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
@@ -92,10 +64,10 @@ def options_by_mixer(names: Sequence[str], options: Mapping[str, Any]) -> dict[s
 
     A plain key goes to each mixer that has it. A mixer's name as a key holds options for that mixer alone, which win.
     """
-    classes = {name: options_class(name) for name in names}
+    classes = {name: MIXERS[name].options for name in names}
     known = [key for group in classes.values() for key in group.model_fields]
     for key, value in options.items():
-        if key not in known and not (key in _MIXERS and isinstance(value, Mapping)):
+        if key not in known and not (key in MIXERS and isinstance(value, Mapping)):
             hint = suggestion(key, known) or f" Known: {', '.join(known) or 'none'}."
             raise UserError(f"Attention {' or '.join(classes)} has no option '{key}'.{hint}")
     resolved = {}

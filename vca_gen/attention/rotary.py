@@ -1,22 +1,9 @@
-"""The block's options for a mixer's queries and keys: an RMS norm over each head, and 2-D rotary positions."""
+"""The positions of tokens on their grid, and 2-D rotary embeddings of those."""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from vca_gen.ops.norms import at_least_fp32, rms_norm
-
-BLOCK_NORM_EPS = 1e-6
-
-
-class RMSNorm(nn.Module):
-    """An RMS norm over the last axis with a learned gain, computed in at least fp32."""
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(size))
-
-    def forward(self, values: Tensor) -> Tensor:
-        return rms_norm(values, self.weight, BLOCK_NORM_EPS).to(values.dtype)
+from vca_gen.runtime.devices import at_least_fp32
 
 
 def grid_positions(

@@ -3,9 +3,8 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from vca_gen.attention.projected import Grid, PositionalMixer, convolve_tokens, depthwise_conv
+from vca_gen.attention.mixer import Grid, PositionalMixer, convolve_tokens, depthwise_conv, join_heads
 from vca_gen.attention.registry import Site, register_attention
-from vca_gen.ops.tokens import join_heads
 from vca_gen.runtime.settings import Settings
 
 

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from vca_gen.attention.projected import Grid
+from vca_gen.attention.mixer import Grid
 from vca_gen.attention.registry import Site
 from vca_gen.attention.swap_stages import stages_of, swap_pvt, swap_swin
 from vca_gen.attention.vca import VisualContrastAttention, with_projections

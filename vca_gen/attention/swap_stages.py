@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from vca_gen.attention.projected import Grid
+from vca_gen.attention.counting import traced_multiply_adds
+from vca_gen.attention.mixer import Grid
 from vca_gen.attention.registry import Site
 from vca_gen.attention.vca import VisualContrastAttention, default_pool, with_projections
-from vca_gen.ops.counting import traced_multiply_adds
 from vca_gen.runtime.errors import UserError
 
 log = logging.getLogger(__name__)

@@ -1,4 +1,7 @@
-"""Visual-Contrast Attention (Pu et al., arXiv 2511.00833) and its ablations. docs/attention.md has the definition."""
+"""Visual-Contrast Attention (Pu et al., arXiv 2511.00833) and its ablations. docs/attention.md has the definition.
+
+Heads are (batch, heads, tokens, head size). This is the plain form, which the kernels are tested against.
+"""
 
 import math
 from typing import Any, Literal, Self
@@ -8,19 +11,98 @@ import torch.nn.functional as F
 from pydantic import field_validator, model_validator
 from torch import Tensor, nn
 
-from vca_gen.attention.contrast import Contrast
+from vca_gen.attention.backend import HasKernels
+from vca_gen.attention.kernels.tiles import VCA_TILES
+from vca_gen.attention.kernels.vca_fused import HEAD_SIZES, MOST_CELLS, fused_vca
+from vca_gen.attention.mixer import (
+    Grid,
+    PositionalMixer,
+    average_pool,
+    convolve_tokens,
+    depthwise_conv,
+    from_grid,
+    join_heads,
+    pool_tokens,
+    rms_norm,
+    split_heads,
+    to_grid,
+)
 from vca_gen.attention.points import cell_means, cells_of, real_points
-from vca_gen.attention.projected import Grid, PositionalMixer, convolve_tokens, depthwise_conv, pool_tokens
 from vca_gen.attention.registry import Site, create_attention, register_attention
 from vca_gen.attention.rotary import rotated
-from vca_gen.ops import vca_reference as plain
-from vca_gen.ops.backend import HasKernels
-from vca_gen.ops.tiles import VCA_TILES
-from vca_gen.ops.tokens import average_pool, from_grid, join_heads, split_heads, to_grid
-from vca_gen.ops.vca_fused import HEAD_SIZES, MOST_CELLS, fused_vca
+from vca_gen.runtime.devices import at_least_fp32
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.limits import MOST_POOL_CELLS
 from vca_gen.runtime.settings import Settings, Sides
+
+
+class Contrast(nn.Module):
+    """The learned lambda that weights a subtracted attention map, and the gain of the RMS norm that follows."""
+
+    initial_lambda: Tensor
+
+    def __init__(self, lambda_size: int, gain_size: int, depth: int) -> None:
+        super().__init__()
+        self.lambda_vectors = nn.Parameter(0.1 * torch.randn(4, lambda_size))
+        self.gain = nn.Parameter(torch.ones(gain_size))
+        # As a Python float it would make every block compile anew.
+        self.register_buffer("initial_lambda", torch.tensor(0.8 - 0.6 * math.exp(-0.3 * depth)), persistent=False)
+
+    def forward(self) -> tuple[Tensor, Tensor]:
+        """Lambda, a scalar, and the norm's multiplier, gain * (1 - initial lambda), of shape (gain_size,)."""
+        a1, b1, a2, b2 = at_least_fp32(self.lambda_vectors)
+        lam = (a1 * b1).sum().exp() - (a2 * b2).sum().exp() + self.initial_lambda
+        return lam, at_least_fp32(self.gain) * (1 - self.initial_lambda)
+
+
+def _norm_heads(heads: Tensor, gain: Tensor) -> Tensor:
+    """An RMS norm of each head, in attention's token-major layout. In the other, compiled loops are far slower."""
+    return rms_norm(heads.transpose(-3, -2), gain).transpose(-3, -2)
+
+
+def _subtracts_maps(heads: Tensor) -> bool:
+    """Whether to form both attention maps and subtract them before a single product with the values.
+
+    That takes two thirds of the arithmetic of fused attention, which is what counts on a CPU once the passes over the
+    maps are fused. On a GPU the maps' trip through memory would cost more.
+    """
+    return torch.compiler.is_compiling() and heads.device.type == "cpu" and heads.dtype == torch.float32
+
+
+def summarise(
+    contrast: Tensor, k: Tensor, v: Tensor, lam: Tensor, gain: Tensor, scale: float, mask: Tensor | None = None
+) -> Tensor:
+    """Stage I: the contrast tokens attend to k and v, giving a summary of shape (batch, heads, n, head size).
+
+    `contrast` holds the n positive tokens and then the n negative ones.
+    """
+    if mask is None and _subtracts_maps(v):
+        positive, negative = (contrast * scale @ k.mT).softmax(-1).chunk(2, dim=-2)
+        return rms_norm((positive - lam * negative) @ v, gain)
+    read = F.scaled_dot_product_attention(contrast, k, v, mask, scale=scale)
+    positive, negative = at_least_fp32(read).chunk(2, dim=-2)
+    return _norm_heads(positive - lam * negative, gain).to(v.dtype)
+
+
+def read_out(
+    q: Tensor, contrast: Tensor, summary: Tensor, lam: Tensor, gain: Tensor, scale: float, joint: bool
+) -> Tensor:
+    """Stage II: the queries attend to the contrast tokens and read the summary, giving an output in q's shape."""
+    if _subtracts_maps(q):
+        logits = q @ (contrast * scale).mT
+        maps = logits.softmax(-1).chunk(2, dim=-1) if joint else [half.softmax(-1) for half in logits.chunk(2, dim=-1)]
+        return rms_norm((maps[0] - lam * maps[1]) @ summary, gain)
+    if joint:
+        values = torch.cat([summary, (-lam * at_least_fp32(summary)).to(summary.dtype)], dim=-2)
+        mixed = F.scaled_dot_product_attention(q, contrast, values, scale=scale)
+    else:
+        positive, negative = (
+            at_least_fp32(F.scaled_dot_product_attention(q, keys, summary, scale=scale))
+            for keys in contrast.chunk(2, dim=-2)
+        )
+        mixed = positive - lam * negative
+    return _norm_heads(mixed, gain).to(q.dtype)
+
 
 Stream = Literal["pool+embedding", "pool", "embedding"]
 
@@ -189,12 +271,12 @@ class VisualContrastAttention(PositionalMixer, HasKernels):
             summary = F.scaled_dot_product_attention(split_heads(pooled, self.num_heads), k, v, mask)
         else:
             lam, gain = self.stage1()
-            summary = plain.summarise(contrast, k, v, lam, gain, self.stage1_scale, mask)
+            summary = summarise(contrast, k, v, lam, gain, self.stage1_scale, mask)
         if self.stage2 is None:
             heads = F.scaled_dot_product_attention(q, contrast.chunk(2, dim=-2)[0], summary, scale=self.stage2_scale)
         else:
             lam, gain = self.stage2()
-            heads = plain.read_out(q, contrast, summary, lam, gain, self.stage2_scale, self.joint)
+            heads = read_out(q, contrast, summary, lam, gain, self.stage2_scale, self.joint)
         return join_heads(heads)
 
     def stage1_maps(self, tokens: Tensor, grid: Grid, positions: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,1 +1,1 @@
-"""Image folders, the VAE, latent caches and the order in which examples are seen."""
+"""Images in any container, their labels and further inputs, and latent caches."""

@@ -1,24 +1,192 @@
-"""The conditions of a set of training images: their settings, and the reading of each example's values."""
+"""The reader of conditions: their interface, the two built-in kinds, each example's values, and their dropout."""
 
-from collections.abc import Sequence
+import math
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Self
 
 import numpy as np
 import torch
 from PIL import Image
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 from torch import Tensor
 
-from vca_gen.autoencoders.base import Autoencoder
-from vca_gen.conditions.base import COLUMNS, CONDITIONS, IMAGE, Condition, ConditionInput
-from vca_gen.data import condition_kinds  # noqa: F401 (registers them)
 from vca_gen.data.images import BrokenImage, to_array, upright_rgb
 from vca_gen.data.sources.base import ImageSource, ReadConfig
+from vca_gen.data.sources.containers import open_images
+from vca_gen.data.sources.listing import composed
+from vca_gen.data.sources.parquet import ParquetImages
+from vca_gen.models.config import ConditionInput
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.fingerprints import digest_bytes
 from vca_gen.runtime.image_size import ImageSize
-from vca_gen.runtime.settings import UserPath, as_items, as_list
+from vca_gen.runtime.registry import Builder, NoOptions, Registry
+from vca_gen.runtime.seeds import generator_for
+from vca_gen.runtime.settings import Settings, UserPath, as_items, as_list
+
+CONDITIONS = Registry("condition")
+IMAGE, COLUMNS = "image", "columns"
+_TRUTH_VALUES = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def register_condition(name: str, options: type[Settings] = NoOptions) -> Callable[[Builder], Builder]:
+    """A decorator for a class or function that takes its options and gives a `Condition`.
+
+    Args:
+        name: What `--conditions` calls it in training, and `--condition NAME=VALUE` in sampling.
+        options: The class of its `--condition-options`.
+    """
+    if not name.isidentifier():
+        raise UserError(f"A condition's name must be made of letters, digits and underscores, unlike '{name}'.")
+    return CONDITIONS.register(name, options)
+
+
+class Condition:
+    """Finds a value for each training image, and turns a value into a picture or a vector for the model.
+
+    A picture is cropped, flipped and encoded as its target is, and is added to the tokens. A vector is added to the
+    embedding of the time and the class. Caching, dropout and guidance are the same for every condition.
+    """
+
+    names: Sequence[str] = ()
+    """For a vector of a few quantities, their names. Each is then standardised, and can be left out by itself."""
+
+    def values(self, images: Any) -> Sequence[Any]:
+        """One value for each image. It raises a `UserError` for a missing one, before training starts.
+
+        Args:
+            images: The training images. `images.files` holds their names, and `images.column(name)` their cells in a
+                column of the label file.
+        """
+        raise NotImplementedError
+
+    def convert(self, value: Any) -> Any:
+        """A PIL image or a sequence of numbers. It is called from several threads.
+
+        Args:
+            value: One of `values`, or what the user gave when sampling.
+        """
+        raise NotImplementedError
+
+    def digests(self, values: Sequence[Any]) -> np.ndarray:
+        """An int64 digest of each value, by which a resumed run notices a change.
+
+        Args:
+            values: What `values` gave. By default their `repr` is hashed.
+        """
+        return np.array([digest_bytes(repr(value).encode()) for value in values], np.int64)
+
+
+class PairedImageOptions(Settings):
+    """The options of the paired pictures, which --condition-images sets."""
+
+    folder: UserPath
+
+
+class ColumnOptions(Settings):
+    """The options of the numeric columns, which --condition-columns sets."""
+
+    columns: list[str]
+
+
+def _parts(name: str) -> tuple[str, ...]:
+    return PurePosixPath(composed(name)).with_suffix("").parts
+
+
+def _partners(targets: ImageSource, partners: ImageSource) -> list[int]:
+    """For each target, the partner whose path is the same but for its extension. One path may lack leading folders."""
+    by_path, by_tail = defaultdict(list), defaultdict(list)
+    for index, parts in enumerate(map(_parts, partners.files)):
+        by_path[parts].append(index)
+        for start in range(len(parts)):
+            by_tail[parts[start:]].append(index)
+    taken: dict[int, str] = {}
+    for name in targets.files:
+        parts = _parts(name)
+        candidates = [by_path.get(parts), by_tail.get(parts), *(by_path.get(parts[at:]) for at in range(len(parts)))]
+        if not (found := next(filter(None, candidates), None)):
+            raise UserError(f"{targets.root / name} has no picture of the same name in {partners.root}.")
+        first, last = (partners.root / partners.files[found[at]] for at in (0, -1))
+        if len(found) > 1:
+            raise UserError(f"The partner of {targets.root / name} could be {first} or {last}. Remove one.")
+        if (other := taken.setdefault(found[0], name)) != name:
+            raise UserError(f"{first} could belong to {other} or to {name}. Give it the same folders as its image.")
+    return list(taken)
+
+
+@register_condition(IMAGE, PairedImageOptions)
+class PairedImages(Condition):
+    """For each image, the picture of the same name in another folder. A value is its index and its target's sides."""
+
+    def __init__(self, options: PairedImageOptions) -> None:
+        self.folder = options.folder
+
+    def values(self, images: ImageSource) -> Sequence[Any]:
+        if images.root.resolve() in self.folder.resolve().parents:
+            raise UserError(f"--condition-images {self.folder} is inside {images.root}, so it would be trained on too.")
+        if isinstance(images, ParquetImages):
+            raise UserError(
+                "--condition-images pairs images by their file names, which parquet's rows lack. Unpack them."
+            )
+        self._partners = open_images(self.folder, ReadConfig(exif_rotate=images.config.exif_rotate), by_class=False)
+        self._partners.expect_any_order()
+        values = list(zip(_partners(images, self._partners), images.all_sides(), strict=True))
+        own_sides = self._partners.all_sides()
+        for name, (index, sides) in zip(images.files, values, strict=True):
+            if (own := own_sides[index]) is None:
+                if not images.config.skip_broken:
+                    self._partners.open(index)  # It raises, with the cause.
+            # A smaller copy may have had each side rounded.
+            elif sides and abs(own[0] * sides[1] - own[1] * sides[0]) >= max(*own, *sides):
+                raise UserError(
+                    f"{self.folder / self._partners.files[index]} is {own[0]}x{own[1]}, and {images.root / name} is "
+                    f"{sides[0]}x{sides[1]}. A pair must have the same shape, or the crops would not match."
+                )
+        return values
+
+    def convert(self, value: Any) -> Image.Image:
+        index, sides = value
+        image = self._partners.open(index)
+        return image.resize(sides[::-1], Image.Resampling.BICUBIC) if sides else image
+
+    def digests(self, values: Sequence[Any]) -> np.ndarray:
+        return self._partners.digests[[index for index, _ in values]]
+
+
+def as_number(cell: Any) -> float | None:
+    """A cell's finite value, with true and yes as 1 and false and no as 0. None for anything else."""
+    text = str(cell).strip().lower()
+    try:
+        number = _TRUTH_VALUES[text] if text in _TRUTH_VALUES else float(text)
+    except ValueError:
+        return None
+    return number if math.isfinite(number) and abs(number) < _LARGEST else None
+
+
+@register_condition(COLUMNS, ColumnOptions)
+class Columns(Condition):
+    """Numeric columns of the label file. A value is one image's list of numbers."""
+
+    def __init__(self, options: ColumnOptions) -> None:
+        self.names = options.columns
+
+    def values(self, images: ImageSource) -> Sequence[Any]:
+        columns = []
+        for name in self.names:
+            cells = images.column(name)
+            columns.append(numbers := list(map(as_number, cells)))
+            if None in numbers:
+                cell, image = cells[numbers.index(None)], images.root / images.files[numbers.index(None)]
+                problem = "is blank" if cell is None or not str(cell).strip() else f"is '{cell}'"
+                raise UserError(f"The '{name}' of {image} {problem}. A condition needs a number, such as 0.5.")
+        return [list(row) for row in zip(*columns, strict=True)]
+
+    def convert(self, value: Any) -> Any:
+        return value
 
 
 def _as_columns(value: Any) -> Any:
@@ -44,28 +212,37 @@ class ConditionConfig(ReadConfig):
             raise ValueError("--conditions is for a plugin's. Use --condition-images or --condition-columns")
         return self
 
-    def columns_of_conditions(self) -> list[str] | None:
+    def check_stored(self, stored: Mapping[str, ConditionInput], cache: Path) -> None:
+        """Raises unless a cache, which holds the `stored` conditions, has all that these settings name."""
+        for name, options in self.asked_conditions().items():
+            if name not in stored:
+                raise UserError(f"{cache} was encoded without the condition '{name}'. Give it to encode too.")
+            recorded = {"columns": stored[name].names} if name == COLUMNS else stored[name].options
+            if name == IMAGE:
+                self.warn_of_idle(["condition_images"], "on a latent cache, which holds its own")
+            elif options != recorded:
+                raise UserError(f"{cache} was encoded with {recorded}, not {options}. Encode it again.")
+
+    def input_columns(self) -> list[str] | None:
         if not (self.condition_columns or self.conditions):
             return None
         return [*self.condition_columns, *map(str, self.condition_options.values())]
 
     def asked_conditions(self) -> dict[str, dict[str, Any]]:
         """The options of each condition that these settings name. Each plugin takes those options that it has."""
-        asked: dict[str, dict[str, Any]] = {IMAGE: {"folder": self.condition_images}} if self.condition_images else {}
-        asked |= {COLUMNS: {"columns": self.condition_columns}} if self.condition_columns else {}
-        known = {name: CONDITIONS[name][1].model_fields for name in self.conditions}
+        asked: dict[str, dict[str, Any]] = {}
+        if self.condition_images:
+            asked[IMAGE] = {"folder": self.condition_images}
+        if self.condition_columns:
+            asked[COLUMNS] = {"columns": self.condition_columns}
+        known = {name: CONDITIONS[name].options.model_fields for name in self.conditions}
         for key in self.condition_options:
             if not any(key in fields for fields in known.values()):
                 raise UserError(f"None of --conditions has the option '{key}'.")
         for name, fields in known.items():
             own = {key: value for key, value in self.condition_options.items() if key in fields}
-            asked[name] = CONDITIONS.options_of(name, own)
+            asked[name] = CONDITIONS[name].with_defaults(own)
         return asked
-
-
-def create_condition(name: str, options: dict[str, Any]) -> Condition:
-    builder, options_class = CONDITIONS[name]
-    return builder(options_class.parse(options))
 
 
 def as_array(converted: Any, name: str, size: ImageSize, channels: int) -> np.ndarray:
@@ -76,11 +253,6 @@ def as_array(converted: Any, name: str, size: ImageSize, channels: int) -> np.nd
     if vector.ndim != 1 or not np.isfinite(vector).all():
         raise UserError(f"The condition '{name}' must give a PIL image, or a flat sequence of finite numbers.")
     return vector
-
-
-def encoded(rows: Tensor, autoencoder: Autoencoder | None) -> Tensor:
-    """A batch of one condition as the model takes it. uint8 pictures become the means of their posteriors."""
-    return autoencoder.moments(rows).chunk(2, dim=1)[0] if autoencoder and rows.dtype == torch.uint8 else rows
 
 
 def _first_readable(condition: Condition, values: Sequence[Any]) -> Any:
@@ -102,7 +274,7 @@ class ConditionValues:
 
     @classmethod
     def find(cls, name: str, options: dict[str, Any], images: ImageSource, latent_channels: int) -> Self:
-        condition = create_condition(name, options)
+        condition = CONDITIONS[name].create(options=options)
         if len(values := condition.values(images)) != len(images):
             raise UserError(f"The condition '{name}' gave {len(values)} values for {len(images)} images.")
         first = _first_readable(condition, values)
@@ -116,9 +288,6 @@ class ConditionValues:
             facts |= {"mean": table.mean(0).tolist(), "deviation": [each or 1.0 for each in table.std(0).tolist()]}
         return cls(name, condition, values, condition.digests(values), ConditionInput(**facts))
 
-    def subset(self, indices: np.ndarray) -> Self:
-        return replace(self, values=[self.values[index] for index in indices], digests=self.digests[indices])
-
     def read(self, indices: Sequence[int], flips: Sequence[bool], size: ImageSize, channels: int) -> Tensor:
         """Those examples' uint8 crops, flipped as their targets are, or their vectors."""
         rows = [as_array(self.condition.convert(self.values[index]), self.name, size, channels) for index in indices]
@@ -127,3 +296,43 @@ class ConditionValues:
         elif wrong := {row.shape for row in rows} - {(self.input.size,)}:
             raise UserError(f"The condition '{self.name}' gave the shapes {(self.input.size,)} and {wrong.pop()}.")
         return torch.from_numpy(np.stack(rows))
+
+
+def settings_for(forms: Mapping[str, ConditionInput], pairs: Path | None) -> dict[str, Any]:
+    """The fields of `ConditionConfig` that give other images these same conditions. `pairs` holds their partners."""
+    return {
+        "condition_images": pairs,
+        "condition_columns": forms[COLUMNS].names if COLUMNS in forms else [],
+        "conditions": [name for name in forms if name not in (IMAGE, COLUMNS)],
+        "condition_options": {key: value for form in forms.values() for key, value in form.options.items()},
+    }
+
+
+class DropoutConfig(Settings):
+    """How often training hides an example's class and its conditions from the model."""
+
+    label_dropout: float = Field(default=0.1, ge=0, lt=1)
+    """The share of examples trained with no class, which guidance needs."""
+    condition_dropout: float = Field(default=0.1, ge=0, lt=1)
+    """The share of examples trained without their conditions, which --condition-scale needs."""
+
+    def dropped_inputs(
+        self, forms: Mapping[str, ConditionInput], label_draw: Tensor, seed: int, step: int
+    ) -> dict[str, Tensor]:
+        """For each condition, true where it is dropped, in a shape that broadcasts over a batch of its values.
+
+        As in InstructPix2Pix, all conditions go together in half of the examples whose label is dropped, and in as many
+        others. Where there are several, or several named quantities, each also goes alone, so that any may be left out.
+
+        Args:
+            label_draw: For each example of the global batch, the uniform draw that decides its label's dropout.
+        """
+        share, masks = self.condition_dropout, {}
+        start = min(self.label_dropout - min(self.label_dropout, share) / 2, 1 - share)
+        for name, form in forms.items():
+            dropped = ((label_draw >= start) & (label_draw < start + share))[:, None]
+            if len(forms) > 1 or len(form.names) > 1:
+                generator = generator_for(seed, "condition", name, step)
+                dropped = dropped | (torch.rand(len(label_draw), len(form.names) or 1, generator=generator) < share)
+            masks[name] = dropped[..., None, None] if form.is_picture else dropped
+        return masks

@@ -1,34 +1,32 @@
-"""The dataset interface that training uses, and its implementation for images."""
+"""The dataset interface that training uses, a view of one by indices, and the dataset of images."""
 
 import copy
 import logging
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import torch
 from pydantic import BeforeValidator
 from torch import Tensor
 
-from vca_gen.autoencoders.base import Autoencoder, Scaling
-from vca_gen.autoencoders.diffusers_vae import ScalingChoice
-from vca_gen.autoencoders.registry import load_autoencoder
-from vca_gen.conditions.base import ConditionInput, meanings
 from vca_gen.data.conditions import ConditionConfig, ConditionValues
 from vca_gen.data.labels.decision import describe_classes
 from vca_gen.data.sources.containers import open_images
-from vca_gen.data.sources.subset import Subset
-from vca_gen.runtime.content import digest_array
+from vca_gen.models.autoencoders.base import Autoencoder, Scaling
+from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
+from vca_gen.models.autoencoders.registry import load_autoencoder
+from vca_gen.models.config import ConditionInput, meanings
+from vca_gen.runtime.devices import Precision
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.fingerprints import digest_array
 from vca_gen.runtime.image_size import ImageSize
-from vca_gen.runtime.precision import Precision
+from vca_gen.runtime.seeds import batch_indices, generator_for
 from vca_gen.runtime.settings import UserPath
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
-# The key in `Dataset.identity` that holds the fingerprint of the examples themselves.
+# The key in `Dataset.fingerprint` that holds the fingerprint of the examples themselves.
 CONTENT = "the data's content"
 
 
@@ -63,7 +61,7 @@ class Dataset(torch.utils.data.Dataset):
     vae: str
     shape: tuple[int, int, int]
     """One example's (channels, height, width), as the model sees it."""
-    identity: dict[str, Any]
+    fingerprint: dict[str, Any]
     """The values that must not change when a run resumes, keyed by the setting behind each."""
     autoencoder: Autoencoder | None = None
     scaling: Scaling | None = None
@@ -72,19 +70,20 @@ class Dataset(torch.utils.data.Dataset):
     """False where the class names are placeholders, so that only their order means anything."""
     digests: np.ndarray | None = None
     """The digest of each example's file, for data in which single files can be replaced."""
-    conditions: dict[str, ConditionInput] = {}
-    """What each example is conditioned on, besides its class."""
+    inputs: dict[str, ConditionInput] = {}
+    """The form of each condition that the model takes beside an example and its label."""
+    budget: ImageSize | None = None
+    """Where the examples have several shapes, the --image-size that those were chosen for."""
 
     def describe_as(self, other: "Dataset") -> None:
         """Takes over the description of a dataset that this one is made from."""
-        self.class_names, self.named_classes, self.identity = other.class_names, other.named_classes, other.identity
-        self.image_size, self.shape, self.conditions = other.image_size, other.shape, other.conditions
+        self.class_names, self.named_classes, self.fingerprint = (
+            other.class_names,
+            other.named_classes,
+            other.fingerprint,
+        )
+        self.image_size, self.shape, self.inputs = other.image_size, other.shape, other.inputs
         self.vae, self.autoencoder, self.scaling = other.vae, other.autoencoder, other.scaling
-
-    @property
-    def buckets(self) -> list["Dataset"]:
-        """The examples in datasets of one shape each. Batches are read from those."""
-        return [self]
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -93,28 +92,46 @@ class Dataset(torch.utils.data.Dataset):
         rows, labels = self.read_batch([range(len(self))[index]], [False])
         return self.latents(rows, torch.randn(1, *self.shape))[0], int(labels)
 
-    def read(self, index: int, flip: bool) -> tuple[np.ndarray, int]:
-        """One example and its label: uint8 pixels, or a posterior's mean and deviation if `autoencoder` is None."""
+    @property
+    def by_shape(self) -> list["Dataset"]:
+        """The examples in datasets of one shape each. Batches are read from those."""
+        return [self]
+
+    @property
+    def encoder(self) -> str | None:
+        """The fingerprint of the VAE that makes the latents, where it is known."""
+        found = str(self.fingerprint.get("vae"))
+        return found if found.startswith("encoder ") else None
+
+    def step_examples(self, batch_size: int, seed: int, step: int) -> tuple["Dataset", Tensor]:
+        """The dataset of one shape that a step reads, and the indices of its global batch there."""
+        return self, batch_indices(len(self), batch_size, seed, step)
+
+    def subset(self, indices: np.ndarray) -> "Dataset":
+        return Subset(self, indices)
+
+    def read(self, index: int, flip: bool) -> tuple[np.ndarray, int] | None:
+        """One example and its label: uint8 pixels, or a posterior's mean and deviation if `autoencoder` is None.
+
+        None for a broken image that the user asked to skip.
+        """
         raise NotImplementedError
-
-    def read_first(self, among: Any, start: int, flip: bool) -> tuple[np.ndarray, int]:
-        """Reads example `among[start]`, or where broken images are skipped the next good one of `among`."""
-        return self.read(int(among[start]), flip)
-
-    def expect_any_order(self) -> None:
-        """Raises where examples can be read only in order."""
 
     def decodes_files(self, with_images: bool) -> bool:
         """Whether reading a batch, with or without `images_of`, decodes image files, which takes many cores."""
         return False
 
-    def read_batch(self, indices: list[int], flips: list[bool]) -> tuple[Tensor, Tensor]:
-        rows, labels = zip(*map(self.read, indices, flips), strict=True)
-        return torch.from_numpy(np.stack(rows)), torch.tensor(labels)
+    def _first_readable(self, start: int, flip: bool) -> tuple[np.ndarray, int]:
+        """A skipped image is replaced by the next good one, so that no other example moves."""
+        for offset in range(len(self)):
+            if example := self.read((start + offset) % len(self), flip):
+                return example
+        raise UserError("No image of this set can be read.")
 
-    def read_conditions(self, indices: list[int], flips: list[bool]) -> dict[str, Tensor]:
-        """A batch of each condition, which `conditions.encoded` turns into the model's input."""
-        return {}
+    def read_batch(self, indices: list[int], flips: list[bool], pinned: bool = False) -> tuple[Tensor, Tensor]:
+        """Rows, (batch, channels, height, width), and their labels. `pinned` says that they are bound for a GPU."""
+        rows, labels = zip(*map(self._first_readable, indices, flips), strict=True)
+        return torch.from_numpy(np.stack(rows)), torch.tensor(labels)
 
     def find_images(self, folder: Path | None) -> None:
         """Prepares for `images_of`, or raises if there are no images. `folder` is where a cache's images are now."""
@@ -122,8 +139,12 @@ class Dataset(torch.utils.data.Dataset):
             "Alignment needs the images, and this cache does not record them. Make one with vca-gen encode."
         )
 
-    def images_of(self, indices: list[int], flips: list[bool], rows: Tensor) -> Tensor:
-        """The uint8 pixels behind rows that `read_batch` gave, with the same crop and flip."""
+    def read_inputs(self, indices: list[int], flips: list[bool]) -> dict[str, Tensor]:
+        """A batch of each of `inputs`, which `encoded_inputs` then turns into what the model takes."""
+        return {}
+
+    def images_of(self, indices: list[int], flips: list[bool]) -> Tensor:
+        """For a cache: the uint8 pixels behind those rows, with the same crop and flip."""
         raise NotImplementedError
 
     def latents(self, rows: Tensor, noise: Tensor) -> Tensor:
@@ -132,9 +153,55 @@ class Dataset(torch.utils.data.Dataset):
         return torch.addcmul(mean, spread, noise)
 
 
-def content_of(digests: np.ndarray, of_conditions: Sequence[np.ndarray]) -> str:
-    """The fingerprint of a set's images and conditions, from the digests of each."""
-    return digest_array(np.concatenate([digests, *of_conditions]))
+def encoded_inputs(inputs: Mapping[str, Tensor], autoencoder: Any) -> dict[str, Tensor]:
+    """A batch of each input as the model takes it. uint8 pictures become the means of their posteriors."""
+    return {name: autoencoder.means(rows) if rows.dtype == torch.uint8 else rows for name, rows in inputs.items()}
+
+
+class Subset(Dataset):
+    """The examples of `whole` at `indices`."""
+
+    def __init__(self, whole: Dataset, indices: np.ndarray) -> None:
+        self.whole, self.indices = whole, indices
+        self.describe_as(whole)
+        self.digests = None if whole.digests is None else whole.digests[indices]
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def read(self, index: int, flip: bool) -> tuple[np.ndarray, int] | None:
+        return self.whole.read(int(self.indices[index]), flip)
+
+    def read_batch(self, indices: list[int], flips: list[bool], pinned: bool = False) -> tuple[Tensor, Tensor]:
+        if self.decodes_files(with_images=False):  # A broken file must be replaced by one of this subset.
+            return super().read_batch(indices, flips)
+        return self.whole.read_batch(self.indices[indices].tolist(), flips, pinned)
+
+    def read_inputs(self, indices: list[int], flips: list[bool]) -> dict[str, Tensor]:
+        return self.whole.read_inputs(self.indices[indices].tolist(), flips)
+
+    def images_of(self, indices: list[int], flips: list[bool]) -> Tensor:
+        return self.whole.images_of(self.indices[indices].tolist(), flips)
+
+    def decodes_files(self, with_images: bool) -> bool:
+        return self.whole.decodes_files(with_images)
+
+    def find_images(self, folder: Path | None) -> None:
+        self.whole.find_images(folder)
+
+
+def split(whole: Dataset, share: float) -> tuple[Dataset, Dataset]:
+    """For --val-share: the part to train on, and the held-out one. They do not depend on a run's seed."""
+    count = round(share * len(whole))
+    if not 0 < count < len(whole):
+        raise UserError(f"--val-share {share:g} of {len(whole):,} examples is {count}. Both parts need at least one.")
+    order = torch.randperm(len(whole), generator=generator_for("val share")).numpy()
+    return whole.subset(np.sort(order[count:])), whole.subset(np.sort(order[:count]))
+
+
+def content_of(digests: np.ndarray, of_inputs: Sequence[np.ndarray]) -> str:
+    """The fingerprint of a set's images and their inputs, from the digests of each."""
+    return digest_array(np.concatenate([digests, *of_inputs]))
 
 
 class ImageDataset(Dataset):
@@ -146,47 +213,34 @@ class ImageDataset(Dataset):
     def __init__(
         self, config: ImageConfig, loaded: Autoencoder | None = None, scaling: ScalingChoice = "config"
     ) -> None:
-        self.folder = open_images(config.data_path, config, labels=config.labels)
-        log.info(describe_classes(len(self.folder), self.folder.class_names, config.data_path, self.folder.origin))
+        self.source = source = open_images(config.data_path, config, labels=config.labels)
+        log.info(describe_classes(len(source), source.class_names, config.data_path, source.origin))
+        self.class_names, self.named_classes, self.digests = source.class_names, source.named_classes, source.digests
         self.autoencoder = loaded or load_autoencoder(config.vae, config.channels, config.vae_precision, scaling)
-        self.scaling = self.autoencoder.scaling
-        self.class_names, self.image_size, self.vae = (
-            self.folder.class_names,
-            config.image_size,
-            self.autoencoder.source,
-        )
-        self.shape = self.autoencoder.latent_shape(config.image_size)
-        self.condition_values = {
-            name: ConditionValues.find(name, options, self.folder, self.shape[0])
+        self.vae, self.scaling = self.autoencoder.source, self.autoencoder.scaling
+        self.image_size, self.shape = config.image_size, self.autoencoder.latent_shape(config.image_size)
+        self.input_values = {
+            name: ConditionValues.find(name, options, source, self.shape[0])
             for name, options in config.asked_conditions().items()
         }
-        self.conditions = {name: each.input for name, each in self.condition_values.items()}
-        self.named_classes, self.digests = self.folder.named_classes, self.folder.digests
-        self.identity = {
-            "data_path": self.folder.fingerprint(),
-            CONTENT: content_of(self.digests, [each.digests for each in self.condition_values.values()]),
+        self.inputs = {name: each.input for name, each in self.input_values.items()}
+        self.fingerprint = {
+            "data_path": source.listing(),
+            CONTENT: content_of(self.digests, [each.digests for each in self.input_values.values()]),
             "image_size": config.image_size,
             "vae": self.autoencoder.fingerprint(),
             "exif_rotate": config.exif_rotate,
+            **config.model_dump(include={"split", "image_column"}, exclude_none=True),
         }
-        self.identity |= config.model_dump(include={"split", "image_column"}, exclude_none=True)
-        self.identity |= {"conditions": meanings(self.conditions)} if self.conditions else {}
+        if self.inputs:
+            self.fingerprint["conditions"] = meanings(self.inputs)
 
-    def subset(self, indices: np.ndarray, image_size: ImageSize) -> Self:
-        """Those examples alone, cropped to another size."""
-        part = copy.copy(self)
-        part.folder, part.digests = Subset(self.folder, indices), self.digests[indices]
-        part.image_size, part.shape = image_size, self.autoencoder.latent_shape(image_size)
-        part.condition_values = {name: each.subset(indices) for name, each in self.condition_values.items()}
-        part.identity = self.identity | {"data_path": part.folder.fingerprint(), "image_size": image_size}
-        return part
-
-    def read_conditions(self, indices: list[int], flips: list[bool]) -> dict[str, Tensor]:
+    def read_inputs(self, indices: list[int], flips: list[bool]) -> dict[str, Tensor]:
         size = self.image_size, self.autoencoder.image_channels
-        return {name: each.read(indices, flips, *size) for name, each in self.condition_values.items()}
+        return {name: each.read(indices, flips, *size) for name, each in self.input_values.items()}
 
     def __len__(self) -> int:
-        return len(self.folder)
+        return len(self.digests)
 
     def find_images(self, folder: Path | None) -> None:
         pass
@@ -194,52 +248,21 @@ class ImageDataset(Dataset):
     def decodes_files(self, with_images: bool) -> bool:
         return True
 
-    def images_of(self, indices: list[int], flips: list[bool], rows: Tensor) -> Tensor:
-        return rows
+    def at_size(self, image_size: ImageSize) -> Self:
+        """The same images, cropped to another size."""
+        resized = copy.copy(self)
+        resized.image_size, resized.shape = image_size, self.autoencoder.latent_shape(image_size)
+        resized.fingerprint = self.fingerprint | {"image_size": image_size}
+        return resized
 
-    def pixels(self, index: int) -> np.ndarray | None:
-        return self.folder.read(index, self.image_size, self.autoencoder.image_channels)
-
-    def read(self, index: int, flip: bool) -> tuple[np.ndarray, int]:
-        return self.read_first(range(len(self)), index, flip)
+    def read(self, index: int, flip: bool) -> tuple[np.ndarray, int] | None:
+        pixels = self.source.read(index, self.image_size, self.autoencoder.image_channels)
+        if pixels is None:
+            return None
+        return pixels[..., ::-1] if flip else pixels, int(self.source.labels[index])
 
     def expect_any_order(self) -> None:
-        if self.conditions and self.folder.config.skip_broken:
+        """Prepares for training, which reads at random, or raises where that cannot be done."""
+        if self.inputs and self.source.config.skip_broken:
             raise UserError("With conditions, only vca-gen encode takes --skip-broken. Train from its cache.")
-        self.folder.expect_any_order()
-
-    def read_first(self, among: Any, start: int, flip: bool) -> tuple[np.ndarray, int]:
-        """Reads `among[start]`. A skipped image is replaced by the next good one, so that no other example moves."""
-        for offset in range(len(among)):
-            candidate = int(among[(start + offset) % len(among)])
-            if (pixels := self.pixels(candidate)) is not None:
-                return pixels[..., ::-1] if flip else pixels, int(self.folder.labels[candidate])
-        raise UserError(f"No image in {self.folder.root} can be read.")
-
-
-def as_first_recorded(attempt: Callable[[bool], T], is_as_recorded: Callable[[T], bool]) -> T:
-    """Opens images the way a run or cache recorded them, retrying with the top folders as the classes.
-
-    Earlier releases took each top folder for a class, whatever lay beside or in it.
-
-    Args:
-        attempt: Opens the images, under `--labels folders` if its argument is true.
-        is_as_recorded: Whether that gave the images and classes which the work has recorded.
-    """
-    try:
-        if is_as_recorded(found := attempt(False)):
-            return found
-        refusal = None
-    except UserError as error:
-        refusal = error
-    with suppress(UserError):
-        if is_as_recorded(literal := attempt(True)):
-            log.info("The classes are the top folders, as they were when this work began.")
-            return literal
-    log.warning(
-        "An earlier release began this work, and may have read these images or their labels differently. "
-        "--label-column, --image-column and --labels say how to read them."
-    )
-    if refusal:
-        raise refusal
-    return found
+        self.source.expect_any_order()

@@ -1,20 +1,20 @@
 """Opens whatever --data-path points at, and checks a cache against the user's settings."""
 
 import logging
+from pathlib import Path
 from typing import Literal
 
-from vca_gen.autoencoders.base import Autoencoder, Scaling
-from vca_gen.autoencoders.diffusers_vae import ScalingChoice
-from vca_gen.autoencoders.names import PIXELS, is_stable_diffusion, vae_source
-from vca_gen.autoencoders.registry import load_autoencoder
-from vca_gen.conditions.base import COLUMNS, IMAGE
-from vca_gen.data.buckets import USUAL_PATCH, Buckets, sorted_into_buckets
-from vca_gen.data.caches.bucket_cache import open_bucket_cache
-from vca_gen.data.caches.latent_cache import PLAN, LatentCache, is_bucket_cache, is_cache
+from vca_gen.data.buckets import USUAL_PATCH, Buckets, is_bucket_cache, open_bucket_cache, sorted_into_buckets
+from vca_gen.data.caches.latent_cache import MANIFEST, PLAN, LatentCache
 from vca_gen.data.caches.lightning_cache import LightningCache, lightning_shards
 from vca_gen.data.caches.npy_caches import FastDiTCache, RepaCache, fast_dit_features, repa_folder
+from vca_gen.data.caches.shards import shard_path
 from vca_gen.data.dataset import Dataset, ImageConfig, ImageDataset
 from vca_gen.data.labels.decision import describe_classes
+from vca_gen.models.autoencoders.base import Autoencoder, Scaling
+from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
+from vca_gen.models.autoencoders.names import PIXELS, is_stable_diffusion, vae_source
+from vca_gen.models.autoencoders.registry import load_autoencoder
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.limits import ClassCount
 from vca_gen.runtime.settings import flag
@@ -61,7 +61,7 @@ def _open_cache(config: DataConfig) -> Dataset | None:
 
 def own_caches(examples: Dataset) -> list[LatentCache]:
     """The caches that vca-gen encode wrote, of which the dataset consists. There is one for each bucket, or none."""
-    return [each for each in examples.buckets if isinstance(each, LatentCache)]
+    return [each for each in examples.by_shape if isinstance(each, LatentCache)]
 
 
 def rescale(examples: Dataset, scaling: Scaling) -> None:
@@ -71,23 +71,14 @@ def rescale(examples: Dataset, scaling: Scaling) -> None:
     examples.scaling = scaling
 
 
-def _hold_to_conditions(cache: Dataset, config: DataConfig) -> None:
-    for name, options in config.asked_conditions().items():
-        if name not in cache.conditions:
-            raise UserError(f"{config.data_path} was encoded without the condition '{name}'. Give it to encode too.")
-        stored = cache.conditions[name]
-        if name == IMAGE:
-            config.warn_of_idle(["condition_images"], "on a latent cache, which holds its own")
-        elif options != (recorded := {"columns": stored.names} if name == COLUMNS else stored.options):
-            raise UserError(f"{config.data_path} was encoded with {recorded}, not {options}. Encode it again.")
-
-
-def _hold_to_settings(cache: Dataset, config: DataConfig) -> None:
-    _hold_to_conditions(cache, config)
-    recorded = {name: value for name, value in cache.identity.items() if name in ("image_size", "exif_rotate")}
+def _check_settings(cache: Dataset, config: DataConfig) -> None:
+    """Raises for a setting that contradicts what the cache recorded."""
+    config.check_stored(cache.inputs, config.data_path)
+    recorded = {name: value for name, value in cache.fingerprint.items() if name in ("image_size", "exif_rotate")}
     recorded["buckets"] = isinstance(cache, Buckets)
-    recorded |= {"channels": cache.shape[0]} if cache.vae == PIXELS else {}
-    recorded |= {name: cache.identity.get(name) for name in ("split", "image_column") if getattr(config, name)}
+    if cache.vae == PIXELS:
+        recorded["channels"] = cache.shape[0]
+    recorded |= {name: cache.fingerprint.get(name) for name in ("split", "image_column") if getattr(config, name)}
     for name in config.model_fields_set & recorded.keys():
         if getattr(config, name) != recorded[name]:
             raise UserError(
@@ -97,7 +88,9 @@ def _hold_to_settings(cache: Dataset, config: DataConfig) -> None:
     if "vae" in config.model_fields_set and (asked := vae_source(config.vae)) != cache.vae:
         # The two SD VAEs share an encoder, and the VAE behind another tool's cache may be stored anywhere.
         trusted = is_stable_diffusion(asked, cache.vae) or not own_caches(cache)
-        if PIXELS in (asked, cache.vae) or not (trusted or load_autoencoder(asked).has_encoder(cache.identity["vae"])):
+        if PIXELS in (asked, cache.vae) or not (
+            trusted or load_autoencoder(asked).has_encoder(cache.fingerprint["vae"])
+        ):
             raise UserError(f"{config.data_path} was encoded with the VAE '{cache.vae}', and this run uses '{asked}'.")
         cache.vae = asked
 
@@ -116,9 +109,10 @@ def open_examples(
     examples = _open_cache(config)
     if examples is None:
         images = ImageDataset(config, loaded, scaling)
+        images.expect_any_order()
         examples = Buckets(sorted_into_buckets(images, patch_size), config.image_size) if config.buckets else images
     else:
-        _hold_to_settings(examples, config)
+        _check_settings(examples, config)
         config.warn_of_idle(["labels", "label_column"], "on a latent cache")
         log.info(describe_classes(len(examples), examples.class_names, config.data_path, "the cache's labels"))
     if not isinstance(examples, RepaCache):
@@ -129,10 +123,16 @@ def open_examples(
         if not (caches := own_caches(examples)):
             raise UserError("--normalise-latents takes the statistics that vca-gen encode measures. Encode first.")
         rescale(examples, caches[0].measured_scaling(caches[1:]))
-    examples.expect_any_order()
     found = len(examples.class_names)
     if config.num_classes and config.num_classes < found:
         raise UserError(f"--num-classes is {config.num_classes}, but {config.data_path} has {found}. Drop the flag.")
     if config.num_classes and config.num_classes > found:
         log.warning("--num-classes is %d, but the data has %d, which is used.", config.num_classes, found)
     return examples
+
+
+def is_cache(folder: Path) -> bool:
+    """Whether the folder is a latent cache. A manifest.json is not proof, since an image folder may have its own."""
+    if not (folder / MANIFEST).is_file():
+        return is_bucket_cache(folder)
+    return shard_path(folder, 0).exists() or b'"shard_rows"' in (folder / MANIFEST).read_bytes()

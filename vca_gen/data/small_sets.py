@@ -10,7 +10,7 @@ from PIL import Image
 
 from vca_gen.data.images import BrokenImage, open_image
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.progress import Progress
+from vca_gen.runtime.progress import progress
 
 FASHION_SOURCE = Path("/usr/share/datasets/fashion-mnist")
 # Zalando's names, but for the slash in T-shirt/top, which no folder name can hold.
@@ -26,12 +26,12 @@ def _holds(path: Path, image: np.ndarray) -> bool:
 def write_class_folders(folder: Path, images: np.ndarray, labels: np.ndarray, names: Sequence[str]) -> None:
     """Writes the images as PNGs in class folders. It completes a partial folder, and refuses one with other files."""
     missing = {folder / names[label] / f"{index:05d}.png": images[index] for index, label in enumerate(labels)}
-    for path in Progress(list(folder.rglob("[!.]*")), desc=f"checking {folder}", unit=" files", delay=1, leave=False):
+    for path in progress(list(folder.rglob("[!.]*")), desc=f"checking {folder}", unit=" files"):
         if path.is_file() and path.stat().st_size and not (path in missing and _holds(path, missing.pop(path))):
             raise UserError(f"{folder} holds other files, such as {path}. Choose an empty folder for --out.")
     for name in names:
         (folder / name).mkdir(parents=True, exist_ok=True)
-    for path, image in Progress(missing.items(), desc=f"writing {folder}", unit=" images", delay=1):
+    for path, image in progress(missing.items(), desc=f"writing {folder}", unit=" images", delay=1):
         Image.fromarray(image).save(path)
 
 

@@ -5,16 +5,15 @@ Step 0 is nearly data and step 999 nearly noise.
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from vca_gen.diffusion.base import Objective
+from vca_gen.diffusion.objective import Objective
 from vca_gen.diffusion.samplers import SolverConfig, once_a_step, register_sampler
-from vca_gen.diffusion.trajectory import PLAIN, Trajectory
 from vca_gen.runtime.errors import UserError
 
 TRAINING_STEPS = 1000
@@ -127,54 +126,38 @@ class DiffusionObjective(Objective):
         return mse + bound
 
 
-def sample_chain(
-    network: Callable[[Tensor, float], Tensor],
-    x: Tensor,
-    draw: Callable[[], Tensor],
-    count: int,
-    ddim_eta: float | None = None,
-    clip: bool = False,
-    trajectory: Trajectory = PLAIN,
-) -> Tensor:
-    """DDPM, or DDIM (Song et al., arXiv 2010.02502, eq. 12) when `ddim_eta` is given."""
-    x, times = trajectory.begin(x, [*reversed(respace(count)), CLEAN])
+def sample_chain(field: Any, x: Tensor, times: Sequence[float], options: Any) -> Tensor:
+    """DDPM, or DDIM (Song et al., arXiv 2010.02502, eq. 12), whichever `options.sampler` names."""
+    x, times = field.trajectory.begin(x, [*reversed(respace(len(times) - 1)), CLEAN])
     steps = [int(t) for t in reversed(times[:-1])]
     schedule = Schedule(steps)
     channels = x.shape[1]
     for index in reversed(range(len(steps))):
-        output = network(x, steps[index])
+        output = field.network(x, steps[index])
         alpha_bar, before = schedule.alpha_bar[index].item(), schedule.alpha_bar_before[index].item()
         data = (x - math.sqrt(1 - alpha_bar) * output[:, :channels]) / math.sqrt(alpha_bar)
-        data = data.clamp(-1, 1) if clip else data
+        if options.clip_denoised:
+            data = data.clamp(-1, 1)
         if index == 0:
             break
         least, most = schedule.least_log_variance[index].item(), schedule.most_log_variance[index].item()
-        if ddim_eta is None:
-            learned = output.shape[1] > channels
-            spread = (
-                (learned_log_variance(output[:, channels:], least, most) / 2).exp() if learned else math.exp(least / 2)
-            )
-            x = schedule.data_weight[index].item() * data + schedule.noisy_weight[index].item() * x + spread * draw()
+        if options.sampler == "ddpm":
+            spread: Any = math.exp(least / 2)
+            if output.shape[1] > channels:
+                spread = (learned_log_variance(output[:, channels:], least, most) / 2).exp()
+            mean = schedule.data_weight[index].item() * data + schedule.noisy_weight[index].item() * x
+            x = mean + spread * field.noise()
         else:
-            fresh = ddim_eta * math.exp(least / 2)
+            fresh = options.eta * math.exp(least / 2)
             noise = (x - math.sqrt(alpha_bar) * data) / math.sqrt(1 - alpha_bar)
             x = math.sqrt(before) * data + math.sqrt(1 - before - fresh**2) * noise
-            x = x + fresh * draw() if fresh else x
-        x = trajectory.after_step(x, steps[index - 1])
-    return trajectory.after_step(data, CLEAN)
+            if fresh:
+                x = x + fresh * field.noise()
+        x = field.trajectory.after_step(x, steps[index - 1])
+    return field.trajectory.after_step(data, CLEAN)
 
 
-@register_sampler("ddpm", SolverConfig, stepwise=True, families=("DiT",), calls=once_a_step, reads=("clip_denoised",))
-def _ddpm(field: Any, x: Tensor, times: Sequence[float], options: Any) -> Tensor:
-    return sample_chain(
-        field.network, x, field.noise, len(times) - 1, None, bool(options.clip_denoised), field.trajectory
-    )
-
-
-@register_sampler(
-    "ddim", SolverConfig, stepwise=True, families=("DiT",), calls=once_a_step, reads=("clip_denoised", "eta")
-)
-def _ddim(field: Any, x: Tensor, times: Sequence[float], options: Any) -> Tensor:
-    return sample_chain(
-        field.network, x, field.noise, len(times) - 1, options.eta, bool(options.clip_denoised), field.trajectory
+for _name, _reads in {"ddpm": ("clip_denoised",), "ddim": ("clip_denoised", "eta")}.items():
+    register_sampler(_name, SolverConfig, stepwise=True, families=("DiT",), calls=once_a_step, reads=_reads)(
+        sample_chain
     )

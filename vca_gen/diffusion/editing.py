@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from vca_gen.diffusion.ddpm import CLEAN, Schedule, respace
+from vca_gen.diffusion.families import FAMILIES
 from vca_gen.diffusion.flow import FlowConfig, path_at
-from vca_gen.diffusion.flow_solvers import FlowField, TimedFunction, at_unit_noise, sampling_times, take_steps
-from vca_gen.diffusion.objective import FAMILIES
-from vca_gen.diffusion.trajectory import Trajectory
+from vca_gen.diffusion.flow_solvers import TimedFunction, Velocity, at_unit_noise, sampling_times, take_steps
+from vca_gen.diffusion.samplers import Trajectory
 
 StepCallback = Callable[[int, float, Tensor], Tensor]
 """Takes a step's number, the noise level that it reached and its result, and returns the state to go on from."""
@@ -85,5 +85,5 @@ def invert(network: TimedFunction, data: Tensor, family: str, flow: FlowConfig, 
     """The noise from which a deterministic sampler draws `data`. It calls the network twice in each step."""
     if family == "DiT":
         return _invert_chain(network, data, steps)
-    field = FlowField(at_unit_noise(network, flow.noise_scale), flow)
+    field = Velocity(at_unit_noise(network, flow.noise_scale), flow, noise=lambda: torch.zeros_like(data))
     return take_steps(field, data / flow.noise_scale, sampling_times(flow, steps)[::-1], heun=True)

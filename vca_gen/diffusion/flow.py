@@ -4,14 +4,13 @@ Time runs from 0, noise, to 1, data, as in SiT's code and against its paper: x i
 """
 
 import math
-from typing import Annotated, Literal, NamedTuple, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import torch
 from pydantic import BeforeValidator, Field, model_validator
 from torch import Tensor
 
-from vca_gen.diffusion.base import Objective
-from vca_gen.runtime.errors import UserError
+from vca_gen.diffusion.objective import Objective
 from vca_gen.runtime.settings import Settings
 
 AnyCase = BeforeValidator(lambda value: str(value).lower())
@@ -64,7 +63,12 @@ class FlowConfig(Settings):
     def time_range(self, eps: float | None, vp_default: float) -> tuple[float, float]:
         if self.path_type == "vp":
             return 0.0, 1 - (eps or vp_default)
-        return (eps or 1e-3, 1 - (eps or 1e-3)) if self.has_singular_end else (0.0, 1.0)
+        margin = (eps or 1e-3) if self.has_singular_end else 0.0
+        return margin, 1 - margin
+
+    def meaning(self) -> dict[str, Any]:
+        """The settings that say what the model's output means."""
+        return self.model_dump(include={"path_type", "prediction", "noise_scale"})
 
 
 class PathPoint(NamedTuple):
@@ -80,11 +84,6 @@ class PathPoint(NamedTuple):
         """The score's coefficient in the velocity."""
         return self.data_rate / self.data_weight * self.noise_weight**2 - self.noise_weight * self.noise_rate
 
-    def __getattr__(self, name: str) -> Tensor:
-        """Accepts the first release's short names for the fields: a, s, da, ds and g."""
-        letters = {"a": "data_weight", "s": "noise_weight", "da": "data_rate", "ds": "noise_rate", "g": "score_weight"}
-        return object.__getattribute__(self, letters.get(name, name))
-
 
 def path_at(path_type: str, t: Tensor) -> PathPoint:
     if path_type == "linear":
@@ -92,8 +91,6 @@ def path_at(path_type: str, t: Tensor) -> PathPoint:
     if path_type == "gvp":
         sine, cosine = torch.sin(math.pi / 2 * t), torch.cos(math.pi / 2 * t)
         return PathPoint(sine, cosine, math.pi / 2 * cosine, -math.pi / 2 * sine)
-    if path_type != "vp":
-        raise UserError(f"Unknown path type '{path_type}'.")
     log_weight = -_BETA_RANGE * (1 - t) ** 2 / 4 - _BETA_MIN * (1 - t) / 2
     data_weight, noise_weight = log_weight.exp(), (-torch.expm1(2 * log_weight)).sqrt()
     data_rate = data_weight * (_BETA_RANGE * (1 - t) + _BETA_MIN) / 2
@@ -103,10 +100,6 @@ def path_at(path_type: str, t: Tensor) -> PathPoint:
 def shifted(t: Tensor, shift: float) -> Tensor:
     """The shifted time, at which the odds of the noise level, 1 - t, are multiplied by `shift`."""
     return t if shift == 1 else t / (t + shift * (1 - t))
-
-
-def unknown_prediction(config: FlowConfig) -> UserError:
-    return UserError(f"Unknown prediction type '{config.prediction}'.")
 
 
 class FlowObjective(Objective):
@@ -133,7 +126,7 @@ class FlowObjective(Objective):
     def time_at(noise_level: float) -> float:
         return 1 - noise_level
 
-    def spread(self, uniform: Tensor) -> Tensor:
+    def shift_draws(self, uniform: Tensor) -> Tensor:
         return shifted(uniform, self.config.time_shift)
 
     def times(self, uniform: Tensor) -> Tensor:
@@ -160,10 +153,8 @@ class FlowObjective(Objective):
             return (output - point.data_rate * data - point.noise_rate * noise).square().mean((1, 2, 3))
         if self.config.prediction == "noise":
             error = (output - noise).square()
-        elif self.config.prediction == "score":
-            error = (point.noise_weight * output + noise).square()
         else:
-            raise unknown_prediction(self.config)
+            error = (point.noise_weight * output + noise).square()
         if self.config.loss_weight == "velocity":
             error = error * (point.score_weight / point.noise_weight) ** 2
         elif self.config.loss_weight == "likelihood":

@@ -13,9 +13,9 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from vca_gen.diffusion.base import Batch
+from vca_gen.diffusion.families import ObjectiveSite, register_objective
 from vca_gen.diffusion.flow import FlowObjective, shifted
-from vca_gen.diffusion.objective import ObjectiveSite, register_objective
+from vca_gen.diffusion.objective import Batch
 from vca_gen.diffusion.samplers import once_a_step, register_sampler
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.forward_mode import forward_mode
@@ -91,19 +91,18 @@ class FlowMapObjective(FlowObjective):
         x = self.noised(batch.data, batch.noise, t)
         # Any contiguous slice of a batch has at most this many intervals, and a fixed count keeps the step one graph.
         rows = has_interval.int().argsort(descending=True, stable=True)[: (len(x) + 1) // 2]
-        conditions = {name: each[rows] for name, each in batch.conditions.items()}
-        on_rows = functools.partial(model, conditions=conditions) if conditions else model
+        on_rows = functools.partial(model, rows=rows) if batch.inputs else model
         with torch.no_grad():
             own_velocity = on_rows(x[rows], t[rows], labels[rows], end=t[rows]).float()
-            guides = options.cfg_scale != 1
-            unconditional = model(x, t, torch.full_like(labels, self.no_class), end=t).float() if guides else 0
         # Along the model's own velocity, which is far less noisy than one example's.
         derivative = derivative_along_flow(
             lambda state, time: on_rows(state, time, labels[rows], end=end[rows]), x[rows], t[rows], own_velocity
         )
         output = model(x, t, labels, end=end).float()
         target = (batch.data - batch.noise).index_add(0, rows, _by_example(end - t)[rows] * derivative)
-        if guides:
+        if options.cfg_scale != 1:
+            with torch.no_grad():
+                unconditional = model(x, t, torch.full_like(labels, self.no_class), end=t).float()
             conditional = output.detach().index_copy(0, rows, own_velocity)
             strength = (1 - 1 / options.cfg_scale) * ((t >= options.guidance_from) & (labels != self.no_class))
             target = target + _by_example(strength) * (conditional - unconditional)

@@ -3,23 +3,16 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vca_gen.diffusion.flow import (
-    LEAST_NOISE_LEVEL,
-    FlowConfig,
-    PathPoint,
-    path_at,
-    shifted,
-    unknown_prediction,
-)
-from vca_gen.diffusion.samplers import SolverConfig, once_a_step, register_sampler
-from vca_gen.diffusion.trajectory import PLAIN, Trajectory
+from vca_gen.diffusion.flow import LEAST_NOISE_LEVEL, FlowConfig, PathPoint, path_at, shifted
+from vca_gen.diffusion.samplers import PLAIN, SolverConfig, Trajectory, once_a_step, register_sampler
+from vca_gen.runtime.devices import widest_float
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.precision import widest_float
 
 # A function of the state and the time: a network's output, a velocity or an SDE's drift.
 TimedFunction = Callable[[Tensor, float], Tensor]
@@ -27,29 +20,35 @@ _SINGULAR_MARGIN = 1e-3
 _SDE_OPTIONS = ("diffusion_form", "diffusion_norm", "last_step", "last_step_size")
 
 
-class FlowField:
-    """Velocity and score, from a network that predicts either or the noise."""
+@dataclass
+class Velocity:
+    """What a sampler is given. `velocity(x, t)` is the guided velocity of a batch at one time, a float."""
 
-    def __init__(self, network: TimedFunction, config: FlowConfig, trajectory: Trajectory = PLAIN) -> None:
-        self.network, self.config, self.trajectory = network, config, trajectory
+    network: Callable[..., Tensor]
+    """The guided output itself, as a function of x and t. It is all that applies to a DiT."""
+    config: FlowConfig
+    noise: Callable[[], Tensor]
+    """Gives a fresh draw in the batch's shape, from each image's own stream."""
+    family: str = "SiT"
+    trajectory: Trajectory = PLAIN
 
     def point(self, t: float) -> PathPoint:
         return path_at(self.config.path_type, torch.tensor(t, dtype=torch.float64))
 
-    def velocity(self, x: Tensor, t: float) -> Tensor:
+    def __call__(self, x: Tensor, t: float) -> Tensor:
+        if self.config.prediction == "velocity":
+            return self.network(x, t)
         if self.config.prediction == "data":
             return (self.network(x, t) - x) / max(1 - t, LEAST_NOISE_LEVEL)
-        return self.network(x, t) if self.config.prediction == "velocity" else self.velocity_and_score(x, t)[0]
+        return self.velocity_and_score(x, t)[0]
 
     def velocity_and_score(self, x: Tensor, t: float) -> tuple[Tensor, Tensor]:
-        by_velocity = self.config.prediction in ("velocity", "data")
-        output, point = (self.velocity if by_velocity else self.network)(x, t), self.point(t)
+        point = self.point(t)
         data_weight, noise_weight, data_rate, noise_rate = map(float, point)
-        if by_velocity:
-            determinant = data_rate * noise_weight - data_weight * noise_rate
-            return output, (data_weight * output - data_rate * x) / (noise_weight * determinant)
-        if self.config.prediction not in ("score", "noise"):
-            raise unknown_prediction(self.config)
+        if self.config.prediction in ("velocity", "data"):
+            velocity, determinant = self(x, t), data_rate * noise_weight - data_weight * noise_rate
+            return velocity, (data_weight * velocity - data_rate * x) / (noise_weight * determinant)
+        output = self.network(x, t)
         score = output if self.config.prediction == "score" else -output / noise_weight
         return data_rate / data_weight * x + float(point.score_weight) * score, score
 
@@ -64,28 +63,6 @@ class FlowField:
             "decreasing": (norm * math.cos(math.pi * t) + 1) ** 2 / 4,
             "increasing-decreasing": norm * math.sin(math.pi * t) ** 2,
         }[solver.diffusion_form]
-
-
-class Velocity(FlowField):
-    """What a sampler is given. `velocity(x, t)` is the guided velocity of a batch at one time, a float.
-
-    A sampler that needs more has `velocity_and_score(x, t)`, `noise()` for a fresh draw in the batch's shape from each
-    image's own stream, and `network(x, t)` for the guided output itself, which is all that applies to a DiT.
-    """
-
-    def __init__(
-        self,
-        network: TimedFunction,
-        config: FlowConfig,
-        noise: Callable[[], Tensor],
-        family: str,
-        trajectory: Trajectory = PLAIN,
-    ) -> None:
-        super().__init__(network, config, trajectory)
-        self.noise, self.family = noise, family
-
-    def __call__(self, x: Tensor, t: float) -> Tensor:
-        return self.velocity(x, t)
 
 
 def _times_between(start: float, end: float, count: int, shift: float) -> list[float]:
@@ -113,53 +90,37 @@ def _advance(drift: TimedFunction, x: Tensor, now: float, then: float, heun: boo
     return x + (then - now) * slope
 
 
-def take_steps(field: FlowField, x: Tensor, times: Sequence[float], heun: bool) -> Tensor:
+def take_steps(
+    field: Velocity, x: Tensor, times: Sequence[float], _options: object = None, heun: bool = False
+) -> Tensor:
     """Euler's method or Heun's, through those times."""
     x, times = field.trajectory.begin(x, times)
     for now, then in itertools.pairwise(times):
-        x = field.trajectory.after_step(_advance(field.velocity, x, now, then, heun), then)
+        x = field.trajectory.after_step(_advance(field, x, now, then, heun), then)
     return x
 
 
-@register_sampler("euler", SolverConfig, stepwise=True, calls=once_a_step)
-def _euler(velocity: Velocity, x: Tensor, times: Sequence[float], _options: SolverConfig) -> Tensor:
-    return take_steps(velocity, x, times, heun=False)
-
-
-@register_sampler("heun", SolverConfig, stepwise=True, calls=lambda config: 2 * config.num_sampling_steps)
-def _heun(velocity: Velocity, x: Tensor, times: Sequence[float], _options: SolverConfig) -> Tensor:
-    return take_steps(velocity, x, times, heun=True)
-
-
 @register_sampler("dopri5", SolverConfig, reads=("atol", "rtol"))
-def _dopri5(velocity: Velocity, x: Tensor, times: Sequence[float], options: SolverConfig) -> Tensor:
-    return solve_ode(velocity, x, "dopri5", len(times) - 1, options)
+def _dopri5(field: Velocity, x: Tensor, _times: Sequence[float], options: SolverConfig) -> Tensor:
+    from torchdiffeq import odeint
 
-
-def solve_ode(field: FlowField, x: Tensor, method: str, steps: int, solver: SolverConfig) -> Tensor:
     start, end = field.config.time_range(field.config.sample_eps, vp_default=_SINGULAR_MARGIN)
-    if method == "dopri5":
-        from torchdiffeq import odeint
-
-        times = torch.tensor([start, end], dtype=widest_float(x.device), device=x.device)
-        # Left alone, the solver steps past the end and interpolates back, and there the field is undefined.
-        return odeint(
-            lambda t, state: field.velocity(state, min(float(t), end)),
-            x,
-            times,
-            method="dopri5",
-            atol=solver.atol,
-            rtol=solver.rtol,
-            options={"step_t": times[1:], "dtype": times.dtype},
-        )[-1]
-    return take_steps(field, x, sampling_times(field.config, steps), heun=method == "heun")
+    ends = torch.tensor([start, end], dtype=widest_float(x.device), device=x.device)
+    # Left alone, the solver steps past the end and interpolates back, and there the field is undefined.
+    return odeint(
+        lambda t, state: field(state, min(float(t), end)),
+        x,
+        ends,
+        method="dopri5",
+        atol=options.atol,
+        rtol=options.rtol,
+        options={"step_t": ends[1:], "dtype": ends.dtype},
+    )[-1]
 
 
-def solve_sde(
-    field: FlowField, x: Tensor, draw: Callable[[], Tensor], heun: bool, steps: int, solver: SolverConfig
-) -> Tensor:
-    """Integrates the SDE from noise to data, by Euler-Maruyama or Heun. `steps` includes the noiseless last step."""
-    flow = field.config
+def solve_sde(field: Velocity, x: Tensor, times: Sequence[float], solver: SolverConfig, heun: bool = False) -> Tensor:
+    """Integrates the SDE from noise to data, by Euler-Maruyama or Heun. The steps include the noiseless last one."""
+    flow, steps = field.config, len(times) - 1
     start, end = flow.time_range(flow.sample_eps, vp_default=_SINGULAR_MARGIN)
     has_last_step = solver.last_step != "none" and solver.last_step_size > 0
     if has_last_step and steps < 2:
@@ -177,8 +138,11 @@ def solve_sde(
 
     x, times = field.trajectory.begin(x, _times_between(start, end, steps - has_last_step, flow.time_shift))
     for now, then in itertools.pairwise(times):
-        kick = math.sqrt(2 * field.diffusion(now, solver) * (then - now)) * draw()
-        x = _advance(drift, x + kick, now, then, heun=True) if heun else _advance(drift, x, now, then, False) + kick
+        kick = math.sqrt(2 * field.diffusion(now, solver) * (then - now)) * field.noise()
+        if heun:
+            x = _advance(drift, x + kick, now, then, heun=True)
+        else:
+            x = _advance(drift, x, now, then, heun=False) + kick
         x = field.trajectory.after_step(x, then)
     if not has_last_step:
         return x
@@ -187,7 +151,7 @@ def solve_sde(
         point = field.point(end)
         x = (x + float(point.noise_weight) ** 2 * field.velocity_and_score(x, end)[1]) / float(point.data_weight)
     else:
-        x = _advance(drift if solver.last_step == "mean" else field.velocity, x, end, 1.0, heun=False)
+        x = _advance(drift if solver.last_step == "mean" else field, x, end, 1.0, heun=False)
     return field.trajectory.after_step(x, 1.0)
 
 
@@ -195,11 +159,11 @@ def _sde_heun_calls(config: Any) -> int:
     return 2 * config.num_sampling_steps - (config.last_step != "none" and config.last_step_size > 0)
 
 
-@register_sampler("sde", SolverConfig, stepwise=True, calls=once_a_step, reads=_SDE_OPTIONS)
-def _sde(velocity: Velocity, x: Tensor, times: Sequence[float], options: SolverConfig) -> Tensor:
-    return solve_sde(velocity, x, velocity.noise, False, len(times) - 1, options)
-
-
-@register_sampler("sde_heun", SolverConfig, stepwise=True, calls=_sde_heun_calls, reads=_SDE_OPTIONS)
-def _sde_heun(velocity: Velocity, x: Tensor, times: Sequence[float], options: SolverConfig) -> Tensor:
-    return solve_sde(velocity, x, velocity.noise, True, len(times) - 1, options)
+register_sampler("euler", SolverConfig, stepwise=True, calls=once_a_step)(take_steps)
+register_sampler("heun", SolverConfig, stepwise=True, calls=lambda config: 2 * config.num_sampling_steps)(
+    lambda *given: take_steps(*given, heun=True)  # type: ignore[misc]
+)
+register_sampler("sde", SolverConfig, stepwise=True, calls=once_a_step, reads=_SDE_OPTIONS)(solve_sde)
+register_sampler("sde_heun", SolverConfig, stepwise=True, calls=_sde_heun_calls, reads=_SDE_OPTIONS)(
+    lambda *given: solve_sde(*given, heun=True)  # type: ignore[misc]
+)

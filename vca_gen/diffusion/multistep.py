@@ -3,7 +3,6 @@
 Both are given the estimate of the data, so that one code serves DiT and a SiT of any prediction.
 """
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,12 +10,9 @@ from torch import Tensor
 
 from vca_gen.diffusion.ddpm import CLEAN, TRAINING_STEPS, Schedule
 from vca_gen.diffusion.flow import FlowConfig
-from vca_gen.diffusion.flow_solvers import FlowField, TimedFunction, Velocity
-from vca_gen.diffusion.samplers import SolverConfig, once_a_step, register_sampler
-from vca_gen.diffusion.trajectory import PLAIN, Trajectory
+from vca_gen.diffusion.flow_solvers import Velocity
+from vca_gen.diffusion.samplers import SolverConfig, Trajectory, once_a_step, register_sampler
 from vca_gen.runtime.errors import UserError
-
-MULTISTEP = ("dpmpp", "unipc")
 
 
 def _scheduler(sampler: str, steps: int, **options: Any) -> Any:
@@ -48,46 +44,39 @@ def check_multistep(flow: FlowConfig, steps: int) -> None:
         raise UserError(f"dpmpp and unipc take fewer than {TRAINING_STEPS} steps. About 20 are usual.")
 
 
-def solve_flow(
-    network: TimedFunction, x: Tensor, sampler: str, steps: int, flow: FlowConfig, trajectory: Trajectory = PLAIN
-) -> Tensor:
-    check_multistep(flow, steps)
-    scheduler, field = (
-        _scheduler(sampler, steps, use_flow_sigmas=True, flow_shift=flow.time_shift),
-        FlowField(network, flow),
-    )
+def _solve_flow(name: str, velocity: Velocity, x: Tensor, steps: int) -> Tensor:
+    scheduler = _scheduler(name, steps, use_flow_sigmas=True, flow_shift=velocity.config.time_shift)
+    levels = scheduler.sigmas.tolist()
 
     def estimate(state: Tensor, index: int) -> Tensor:
-        level = float(scheduler.sigmas[index])
-        return (
-            network(state, 1 - level) if flow.prediction == "data" else state + level * field.velocity(state, 1 - level)
-        )
+        if velocity.config.prediction == "data":
+            return velocity.network(state, 1 - levels[index])
+        return state + levels[index] * velocity(state, 1 - levels[index])
 
-    return _run(scheduler, estimate, x, [1 - level for level in scheduler.sigmas.tolist()], trajectory)
+    return _run(scheduler, estimate, x, [1 - level for level in levels], velocity.trajectory)
 
 
-def solve_diffusion(
-    network: TimedFunction, x: Tensor, sampler: str, steps: int, clip: bool, trajectory: Trajectory = PLAIN
-) -> Tensor:
-    check_multistep(FlowConfig(), steps)
-    scheduler = _scheduler(sampler, steps, beta_start=1e-4, beta_end=0.02, beta_schedule="linear")
+def _solve_diffusion(name: str, field: Velocity, x: Tensor, steps: int, clip: bool) -> Tensor:
+    scheduler = _scheduler(name, steps, beta_start=1e-4, beta_end=0.02, beta_schedule="linear")
     alpha_bars = Schedule().alpha_bar.tolist()
 
     def estimate(state: Tensor, index: int) -> Tensor:
         t = int(scheduler.timesteps[index])
-        data = (state - (1 - alpha_bars[t]) ** 0.5 * network(state, t)[:, : state.shape[1]]) / alpha_bars[t] ** 0.5
+        noise = field.network(state, t)[:, : state.shape[1]]
+        data = (state - (1 - alpha_bars[t]) ** 0.5 * noise) / alpha_bars[t] ** 0.5
         return data.clamp(-1, 1) if clip else data
 
-    return _run(scheduler, estimate, x, [*scheduler.timesteps.tolist(), CLEAN], trajectory)
+    return _run(scheduler, estimate, x, [*scheduler.timesteps.tolist(), CLEAN], field.trajectory)
 
 
-def _sample(name: str, field: Velocity, x: Tensor, times: Sequence[float], options: Any) -> Tensor:
+def _sample(field: Velocity, x: Tensor, times: Sequence[float], options: Any) -> Tensor:
+    check_multistep(field.config, steps := len(times) - 1)
     if field.family == "SiT":
-        return solve_flow(field.network, x, name, len(times) - 1, field.config, field.trajectory)
-    return solve_diffusion(field.network, x, name, len(times) - 1, bool(options.clip_denoised), field.trajectory)
+        return _solve_flow(options.sampler, field, x, steps)
+    return _solve_diffusion(options.sampler, field, x, steps, bool(options.clip_denoised))
 
 
-for _name in MULTISTEP:
+for _name in ("dpmpp", "unipc"):
     register_sampler(
         _name,
         SolverConfig,
@@ -96,4 +85,4 @@ for _name in MULTISTEP:
         calls=once_a_step,
         reads=("clip_denoised",),
         check=check_multistep,
-    )(functools.partial(_sample, _name))
+    )(_sample)

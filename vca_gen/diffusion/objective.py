@@ -1,83 +1,149 @@
-"""The objectives that a run can train under, by name, and the plain one of each family."""
+"""The base class of training objectives, and the batch that they take."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import torch
-
-from vca_gen.diffusion.base import Objective
-from vca_gen.diffusion.ddpm import DiffusionObjective
-from vca_gen.diffusion.flow import FlowConfig, FlowObjective
-from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.registry import Builder, NoOptions, Registry
-from vca_gen.runtime.settings import Settings
-
-FAMILIES: dict[str, type[Objective]] = {"DiT": DiffusionObjective, "SiT": FlowObjective}
-PLAIN_NAMES = {"DiT": "diffusion", "SiT": "flow"}
-_OBJECTIVES = Registry("objective")
+from torch import Tensor, nn
 
 
 @dataclass(frozen=True)
-class ObjectiveSite:
-    """The model that an objective will train."""
+class Batch:
+    """A training batch with its noise and times. Every tensor has one row per example.
 
-    flow: FlowConfig
-    """The run's path and prediction, which a `FlowObjective` takes."""
-    shape: tuple[int, int, int]
-    """One example's (channels, height, width)."""
-    width: int
-    depth: int
-    grid: tuple[int, int]
-    """The height and width of the token grid."""
-    num_classes: int = 0
-    """The number of classes. As a label, this value means no class."""
-
-
-def register_objective(name: str, options: type[Settings] = NoOptions) -> Callable[[Builder], Builder]:
-    """A decorator for a class or function that takes (site, options) and gives an `Objective`.
-
-    Args:
-        name: What `--objective` calls it.
-        options: The class of its `--objective-options`.
+    It unpacks as (data, noise, t, labels).
     """
-    return _OBJECTIVES.register(name, options)
+
+    data: Tensor
+    noise: Tensor
+    t: Tensor
+    labels: Tensor
+    extras: Mapping[str, Tensor] = field(default_factory=dict)
+    """What the objective's `draw` and `extras_from_images` gave."""
+    inputs: Mapping[str, Tensor] = field(default_factory=dict)
+    """Whatever else the model takes for each example. The trainer passes these to each call of the model. A call on
+    only some of the examples must say which, as `model(x, t, y, rows=indices)`."""
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return iter((self.data, self.noise, self.t, self.labels))
+
+    def tensors(self) -> list[Tensor]:
+        return [*self, *self.extras.values(), *self.inputs.values()]
+
+    def with_tensors(self, tensors: Iterable[Tensor]) -> "Batch":
+        """A batch of the same form, from tensors in the order that `tensors` gives them."""
+        data, noise, t, labels, *rest = tensors
+        extras = dict(zip(self.extras, rest, strict=False))
+        return Batch(data, noise, t, labels, extras, dict(zip(self.inputs, rest[len(extras) :], strict=True)))
+
+    def split(self, size: int) -> list["Batch"]:
+        pieces = zip(*(tensor.split(size) for tensor in self.tensors()), strict=True)
+        return [self.with_tensors(piece) for piece in pieces]
 
 
-def list_objectives() -> list[str]:
-    """The names that `--objective` takes."""
-    return sorted(_OBJECTIVES)
+class Objective(nn.Module):
+    """Owns the forward pass of training. Its own parameters are trained and saved with a run, and never exported.
 
+    Subclass `FlowObjective` or `DiffusionObjective`, which say how the model is sampled, and override `forward`.
+    To be replayed as a CUDA graph, `forward` must draw nothing and read no tensor on the host: randomness, and any
+    value that changes with the step, comes from `draw`.
+    """
 
-def objective_options(name: str, given: Mapping[str, Any]) -> dict[str, Any]:
-    """The options with every default filled in, so that a later change of defaults cannot alter a run."""
-    return _OBJECTIVES.options_of(name, given)
+    family: ClassVar[str]
+    samplers: ClassVar[tuple[str, ...]]
+    """The names of the family's samplers. The first is the default."""
+    clips_pixels: ClassVar[bool] = False
+    """Whether its samplers clamp each estimate of a pixel model's data by default."""
 
+    model_fields: ClassVar[dict[str, Any]] = {}
+    """The fields of `ModelConfig` that it needs set."""
 
-def model_fields_of(name: str | None) -> dict[str, Any]:
-    """The fields of `ModelConfig` that depend on the objective."""
-    return {"flow_map": False} | (getattr(_OBJECTIVES[name][0], "model_fields", {}) if name else {})
+    def forward(self, model: Callable[..., Any], batch: Batch) -> dict[str, Tensor]:
+        """Losses by name, each with one value an example. `loss` is what is trained, and the rest are only logged.
 
+        Args:
+            model: Called as `model(x, t, y)`, as often as the objective likes.
+            batch: The examples, and the randomness that was drawn for them.
+        """
+        output = model(self.noised(batch.data, batch.noise, batch.t), batch.t, batch.labels)
+        return {"loss": self.loss(output.float(), batch.data, batch.noise, batch.t)}
 
-def create_objective(name: str, family: str, site: ObjectiveSite, options: Mapping[str, Any]) -> Objective:
-    builder, options_class = _OBJECTIVES[name]
-    objective = builder(site, options_class.parse(options))
-    if not isinstance(objective, FAMILIES[family]):
-        raise UserError(f"--objective {name} cannot train a {family} model: it is no {FAMILIES[family].__name__}.")
-    if getattr(objective, "config", site.flow) != site.flow:
-        raise UserError(f"--objective {name} must keep the run's flow settings, which its samplers will use.")
-    return objective
+    def draw(self, size: int, generator: torch.Generator | None, step: int) -> dict[str, Tensor]:
+        """More inputs for `forward`, which finds them in `batch.extras`. They are made on the CPU for the whole global
+        batch, so that the number of processes changes nothing.
 
+        Args:
+            size: The number of rows that each tensor must have.
+            generator: The only source of randomness. It is seeded from the run's seed and the step.
+            step: Counted from 0.
+        """
+        return {}
 
-def has_flow(family: str) -> bool:
-    """Whether the settings of `FlowConfig` mean anything for the family, or for a model's name."""
-    return FAMILIES.get(family.partition("-")[0]) is FlowObjective
+    def sampling(self) -> dict[str, Any]:
+        """How a model trained under this objective is sampled by default, which its card records: `cfg_scale`, and any
+        fields of `SamplerConfig`, such as `sampler` and `num_sampling_steps`."""
+        return {}
 
+    def wants_images(self, step: int) -> bool:
+        """Whether `extras_from_images` is to be called in this step."""
+        return False
 
-def objective_for(family: str, flow: FlowConfig, device: torch.device) -> Objective:
-    """The family's plain objective. It gives the held-out loss, whatever the model was trained under."""
-    return _OBJECTIVES[PLAIN_NAMES[family]][0](ObjectiveSite(flow, (0, 0, 0), 0, 0, (0, 0)), NoOptions()).to(device)
+    def extras_from_images(self, images: Tensor, step: int) -> dict[str, Tensor]:
+        """What to add to `batch.extras`, given the examples' own pixels with the same crop and flip.
 
+        It runs on the device, outside any CUDA graph. Return the pixels themselves to work on them in `forward`.
 
-register_objective("diffusion")(lambda site, options: DiffusionObjective())
-register_objective("flow")(lambda site, options: FlowObjective(site.flow))
+        Args:
+            images: uint8 (batch, channels, height, width).
+            step: Counted from 0.
+        """
+        return {}
+
+    def batch(self, data: Tensor, labels: Tensor, generator: torch.Generator | None = None, step: int = 0) -> Batch:
+        """Draws one step's randomness, for a training loop of your own.
+
+        Args:
+            data: Latents, or pixels in [-1, 1], as (batch, channels, height, width).
+            labels: One class index an example. The model's `num_classes` means no class.
+            generator: A CPU generator. By default torch's global one.
+            step: Passed on to `draw`.
+        """
+        noise = self.batch_noise_deviation() * torch.randn(data.shape, generator=generator)
+        t = self.times(self.shift_draws(torch.rand(len(data), generator=generator)))
+        extras = {name: each.to(data.device) for name, each in self.draw(len(data), generator, step).items()}
+        return Batch(data, noise.to(data), t.to(data.device), labels, extras)
+
+    def batch_noise_deviation(self) -> float:
+        """The standard deviation of `batch.noise`."""
+        return 1.0
+
+    def shift_draws(self, uniform: Tensor) -> Tensor:
+        """Warps the draws of training before `times` gets them. A flow applies its time shift here."""
+        return uniform
+
+    def times(self, uniform: Tensor) -> Tensor:
+        """Training times, from uniform draws in [0, 1)."""
+        raise NotImplementedError
+
+    def noised(self, data: Tensor, noise: Tensor, t: Tensor) -> Tensor:
+        """The model's input: `data` noised to the times `t`, in the shape of `data`."""
+        raise NotImplementedError
+
+    def loss(self, output: Tensor, data: Tensor, noise: Tensor, t: Tensor) -> Tensor:
+        """The family's plain loss for the model's output, with one value an example."""
+        raise NotImplementedError
+
+    @staticmethod
+    def noise_level(t: float) -> float:
+        """The noise level at time t, from 0 (clean) to 1 (pure noise)."""
+        raise NotImplementedError
+
+    @staticmethod
+    def time_at(noise_level: float) -> float:
+        """The inverse of `noise_level`."""
+        raise NotImplementedError
+
+    @staticmethod
+    def check_sampling_steps(count: int) -> None:
+        """Raises where the family cannot be sampled in that many steps."""

@@ -1,16 +1,17 @@
-"""The registry of samplers. Each of ours is registered beside its solver, as a plugin's is."""
+"""The registry of samplers, and the trajectory that they follow. Ours are registered beside their solvers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat
+from torch import Tensor
 
 from vca_gen.diffusion.flow import AnyCase, FlowConfig
 from vca_gen.runtime.registry import Builder, NoOptions, Registry
 from vca_gen.runtime.settings import Settings
 
-REGISTRY = Registry("sampler")
+SAMPLERS = Registry("sampler")
 DiffusionForm = Literal["constant", "sbdm", "sigma", "linear", "decreasing", "increasing-decreasing"]
 
 
@@ -29,9 +30,6 @@ class SamplerTraits:
     """Raises where it cannot sample that flow in that many steps."""
 
 
-_TRAITS: dict[str, SamplerTraits] = {}
-
-
 def register_sampler(name: str, options: type[Settings] = NoOptions, **traits: Any) -> Callable[[Builder], Builder]:
     """A decorator for a function of (velocity, x, times, options) that returns the last x.
 
@@ -42,19 +40,7 @@ def register_sampler(name: str, options: type[Settings] = NoOptions, **traits: A
         options: The class of its `--sampler-options`.
         **traits: The fields of `SamplerTraits`, such as `families=("DiT",)`.
     """
-    add = REGISTRY.register(name, options)
-
-    def register(sampler: Builder) -> Builder:
-        add(sampler)
-        _TRAITS[name] = SamplerTraits(**traits)
-        return sampler
-
-    return register
-
-
-def traits_of(name: str) -> SamplerTraits:
-    REGISTRY[name]  # It raises for an unknown name.
-    return _TRAITS[name]
+    return SAMPLERS.register(name, options, SamplerTraits(**traits))
 
 
 class SolverConfig(Settings):
@@ -80,3 +66,22 @@ class SolverConfig(Settings):
 def once_a_step(config: Any) -> int:
     """The `calls` of a sampler that calls the network once in each step."""
     return config.num_sampling_steps
+
+
+class Trajectory:
+    """The plain trajectory, which runs the whole way from noise and leaves each step's result as it is.
+
+    Editing replaces it. Times are the model's own: a flow's rise from 0 to 1, and a DiT's fall from 999 to -1, which
+    stands for clean data.
+    """
+
+    def begin(self, noise: Tensor, times: Sequence[float], on_grid: bool = False) -> tuple[Tensor, list[float]]:
+        """The first state and the times left to visit. With `on_grid`, those are a tail of `times`."""
+        return noise, list(times)
+
+    def after_step(self, x: Tensor, t: float) -> Tensor:
+        """The state to go on from, once a step has reached x at time t."""
+        return x
+
+
+PLAIN = Trajectory()

@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 from vca_gen.data.labels.classes import caption, match_classes
 from vca_gen.evaluation.image_sets import ImageSet
+from vca_gen.evaluation.metrics.features import metric_on
+from vca_gen.evaluation.metrics.fidelity import kernel_distance
+from vca_gen.evaluation.metrics.frechet import frechet_distance_of_points
 from vca_gen.evaluation.summary import Summary
-from vca_gen.metrics.features import metric_on
-from vca_gen.metrics.frechet import frechet_distance_of_points
-from vca_gen.metrics.kernel_distance import kernel_distance
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.progress import Progress
+from vca_gen.runtime.progress import progress
 
 _KID_SUBSETS = 10
 
@@ -57,7 +57,7 @@ def class_table(
     """A row for each class, the worst by the first distance first. A class with under two images on a side has no
     distances, and comes last. `distances` holds the key of each feature set's distance."""
     rows = []
-    for name, label, real_label in Progress(pairs, desc="scoring classes", delay=2, leave=False):
+    for name, label, real_label in progress(pairs, desc="scoring classes"):
         row: dict[str, Any] = {"class": name}
         for key, summary, reference in zip(distances, samples, references, strict=True):
             ours, theirs = summary.by_class.get(label), reference.by_class.get(-1 if real_label is None else real_label)

@@ -10,11 +10,11 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.diffusion.sampling import SamplerConfig
-from vca_gen.generation.pipeline import PipelineConfig
-from vca_gen.metrics.features import ExtractorFiles, features_name
+from vca_gen.evaluation.metrics.features import ExtractorFiles, features_name
 from vca_gen.runtime.image_size import ImageSize
 from vca_gen.runtime.limits import BatchSize, SampleCount
 from vca_gen.runtime.settings import UserPath, as_items, as_list
+from vca_gen.sampling.pipeline import PipelineConfig
 from vca_gen.weights.loading import EmaWidth
 
 log = logging.getLogger(__name__)
@@ -22,12 +22,7 @@ STANDARD_COUNT = 50_000
 
 
 def _as_names(value: Any) -> Any:
-    names = list(dict.fromkeys(features_name(str(name)) for name in as_items(value)))
-    return names[0] if isinstance(value, str) and len(names) == 1 else names
-
-
-def _as_one_or_several(value: Any) -> Any:
-    return as_list(value) if isinstance(value, list | tuple) else as_list(value)[0]
+    return list(dict.fromkeys(features_name(str(name)) for name in as_items(value)))
 
 
 def _as_step_counts(value: Any) -> list[Any]:
@@ -63,7 +58,7 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     """Sweep over every checkpoint of the run folder."""
     samples: UserPath | None = None
     """Images that already exist, in a folder or an .npz."""
-    ref: Annotated[str | list[str], BeforeValidator(_as_one_or_several), Field(min_length=1)]
+    ref: Annotated[list[str], BeforeValidator(as_list), Field(min_length=1)]
     """imagenet256, imagenet512, an .npz of statistics or images, or an image folder. Or one for each of --features."""
     ref_val: Annotated[list[str], BeforeValidator(as_list)] = []
     """Real held-out images or their statistics, as --ref. Each distance is then also given as a ratio to theirs."""
@@ -79,7 +74,7 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     """As --split, for --memorisation."""
     condition_cache: UserPath | None = None
     """For a model with conditions: a cache from encode, whose examples lend the samples their labels and conditions."""
-    features: Annotated[str | list[str], BeforeValidator(_as_names)] = "inception"
+    features: Annotated[list[str], BeforeValidator(_as_names)] = ["inception"]
     """Any of inception (FID and the rest of ADM's suite), dinov2, pixels, timm:NAME and a plugin's, all from the same
     samples."""
     num_fid_samples: SampleCount | None = None
@@ -128,9 +123,9 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     def _one_source(self) -> Self:
         if bool(self.ckpt) == bool(self.samples):
             raise ValueError("Give either --ckpt, a model to sample from, or --samples, images that already exist")
-        if not self.feature_sets or len(as_list(self.ref)) not in (1, len(self.feature_sets)):
+        if not self.features or len(self.ref) not in (1, len(self.features)):
             raise ValueError("Give one --ref for all of --features, or one for each in the same order")
-        if len(self.ref_val) not in (0, 1, len(self.feature_sets)):
+        if len(self.ref_val) not in (0, 1, len(self.features)):
             raise ValueError("Give one --ref-val for all of --features, or one for each in the same order")
         several = self.sweeps or len(self.seed) > 1
         if self.samples and several:
@@ -140,14 +135,9 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
         return self
 
     @property
-    def feature_sets(self) -> list[str]:
-        """`features` as a list. It and `ref` each stay a string or a list, as they were given."""
-        return as_list(self.features)
-
-    @property
     def references(self) -> list[str]:
         """One for each of `feature_sets`."""
-        return as_list(self.ref) * (len(self.feature_sets) // len(as_list(self.ref)))
+        return self.ref * (len(self.features) // len(self.ref))
 
     @property
     def sweeps(self) -> bool:
@@ -165,8 +155,7 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
         return self.out.with_name(f"{self.out.stem}-closest.png")
 
     def pipeline_config(self, ema_width: float | None = None) -> PipelineConfig:
-        given = self.model_dump(include=self.model_fields_set & PipelineConfig.model_fields.keys())
-        return PipelineConfig.parse(given | {"ema_width": ema_width})
+        return PipelineConfig.parse(self.given(PipelineConfig) | {"ema_width": ema_width})
 
     @property
     def plot(self) -> Path:

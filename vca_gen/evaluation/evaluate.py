@@ -10,33 +10,35 @@ from pathlib import Path
 import torch
 from PIL.Image import Image
 
-from vca_gen.conditions.base import meanings
-from vca_gen.data.caches.latent_cache import is_cache
-from vca_gen.data.dataset import Dataset
-from vca_gen.data.opening import DataConfig, open_examples, rescale
-from vca_gen.data.sources.npz import holds_our_samples
+from vca_gen.data.dataset import CONTENT, Dataset
+from vca_gen.data.labels.classes import match_classes
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.evaluation.by_class import ClassPair
-from vca_gen.evaluation.config import EvaluateConfig
+from vca_gen.evaluation.config import STANDARD_COUNT, EvaluateConfig
+from vca_gen.evaluation.generated_set import GeneratedSet, sample_labels
 from vca_gen.evaluation.image_sets import ImageSet
+from vca_gen.evaluation.metrics.features import Extractor, load_extractors
+from vca_gen.evaluation.metrics.memorisation import thumbnails
 from vca_gen.evaluation.reference import NAMED, locate
-from vca_gen.evaluation.report import Result, over_seeds, over_sweep, plot_sweep, varies
-from vca_gen.evaluation.sampling_job import SamplingJob
+from vca_gen.evaluation.results import Result, over_seeds, over_sweep, sweep_panel, varies
 from vca_gen.evaluation.scoring import Scorer
 from vca_gen.evaluation.store import FeatureStore
 from vca_gen.evaluation.summary import Summariser
-from vca_gen.generation.pipeline import Pipeline, PipelineConfig
-from vca_gen.generation.sample_folder import SampleFolder
-from vca_gen.metrics.features import Extractor, load_extractors
-from vca_gen.metrics.memorisation import thumbnails
+from vca_gen.runtime.devices import usual_torch_state
 from vca_gen.runtime.errors import UserError, side_job
-from vca_gen.runtime.files import sha256_of, user_path, write_json
+from vca_gen.runtime.files import user_path, write_json
+from vca_gen.runtime.fingerprints import sha256_of
 from vca_gen.runtime.image_size import ImageSize
-from vca_gen.runtime.outputs import Outputs, is_json_with, keep_out_of
-from vca_gen.runtime.pictures import is_own_picture, is_picture_of, save_picture
-from vca_gen.runtime.precision import usual_torch_state
+from vca_gen.runtime.outputs import Outputs, keep_out_of
+from vca_gen.runtime.pictures import save_picture
+from vca_gen.runtime.plots import plot_curves
 from vca_gen.runtime.processes import current_processes
-from vca_gen.runtime.progress import Progress
+from vca_gen.runtime.progress import progress
+from vca_gen.runtime.settings import flag
+from vca_gen.sampling.conditions import lending_cache
+from vca_gen.sampling.pipeline import Pipeline, PipelineConfig
+from vca_gen.sampling.request import InputReader, Request, lent_by
+from vca_gen.sampling.sample_folder import SampleFolder
 from vca_gen.weights.card import ModelCard
 from vca_gen.weights.loading import load_weights, run_checkpoints
 
@@ -49,55 +51,64 @@ def _checkpoints(config: EvaluateConfig) -> list[str]:
         found = [str(path) for folder in config.ckpt for path in run_checkpoints(user_path(folder))]
     if not found:
         raise UserError(f"--all-checkpoints needs a run folder, and {config.ckpt[0]} holds no checkpoints.")
-    for later in Progress(found[1:], desc="checking checkpoints", delay=2, leave=False):
+    for later in progress(found[1:], desc="checking checkpoints"):
         load_weights(later, config.pipeline_config())
     return found
 
 
 def _claim_outputs(config: EvaluateConfig, outputs: Outputs) -> None:
-    outputs.file(config.out, "--out", "result", is_json_with("metrics", "protocol"))
+    real_sets = [*config.references, *config.ref_val, config.memorisation]
+    outputs.file(config.out, "--out", "result")
     if config.sweeps:
-        outputs.file(config.plot, "The sweep's plot", "plot", is_own_picture("plot"))
+        outputs.file(config.plot, "The sweep's plot", "plot")
         keep_out_of(config.plot, "The sweep's plot", config.references)
     if config.memorisation:
-        outputs.file(config.closest_pairs, "The closest pairs' picture", "one", is_picture_of("closest pairs"))
-        keep_out_of(
-            config.closest_pairs,
-            "The picture",
-            [*config.references, *config.ref_val, config.memorisation, config.samples],
-        )
+        outputs.file(config.closest_pairs, "The closest pairs' picture", "closest pairs")
+        keep_out_of(config.closest_pairs, "The picture", [*real_sets, config.samples])
     if config.save_npz:
-        outputs.file(config.save_npz, "--save-npz", "set of samples", holds_our_samples)
+        outputs.file(config.save_npz, "--save-npz", "samples")
     if config.sample_dir:
         SampleFolder(config.sample_dir, "evaluate").claim(outputs)
-        keep_out_of(config.sample_dir, "--sample-dir", [*config.references, *config.ref_val, config.memorisation])
+        keep_out_of(config.sample_dir, "--sample-dir", real_sets)
 
 
-def _lenders(config: EvaluateConfig, card: ModelCard) -> Dataset | None:
-    """The examples of --condition-cache, checked against the model."""
-    if (path := config.condition_cache) is None:
-        if card.model.conditions and not card.trained_without_conditions:
-            raise UserError("This model needs its conditions. Give examples that have them with --condition-cache.")
-        if card.model.conditions:
-            log.warning("This model has conditions, and is scored without them. --condition-cache gives it some.")
-        if config.condition_scale != 1:
-            raise UserError("--condition-scale needs conditions to guide by. Give --condition-cache.")
-        return None
-    if not (card.model.conditions and is_cache(path)):
-        raise UserError("--condition-cache needs a model with conditions, and a cache that vca-gen encode wrote.")
-    examples = open_examples(DataConfig(data_path=path))
-    fitting = [each for each in examples.buckets if each.shape == (card.model.in_channels, *card.model.input_size)]
-    same_vae = card.vae_encoder in (None, examples.identity["vae"]) or card.vae == examples.vae
-    if not (fitting and same_vae and meanings(examples.conditions) == meanings(card.model.conditions)):
-        raise UserError(f"{path} must have the model's conditions, its VAE and its size, {card.image_size} px.")
-    if card.scaling and card.scaling != examples.scaling:
-        rescale(examples, card.scaling)
-    config.warn_of_idle(["labels"], "beside --condition-cache")
-    return fitting[0]
+def _warn_of_idle_settings(config: EvaluateConfig) -> None:
+    if config.samples:
+        drawing = {
+            *SamplerConfig.model_fields,
+            *PipelineConfig.model_fields,
+            "cfg_scale",
+            "seed",
+            "labels",
+            "condition_cache",
+        }
+        config.warn_of_idle(sorted(drawing - {"image_size", "plugin"}), "on --samples that already exist")
+    elif config.condition_cache:
+        config.warn_of_idle(["labels"], "beside --condition-cache")
+    for name, needed in {
+        "ref_labels": "by_class",
+        "ref_val_split": "ref_val",
+        "memorisation_split": "memorisation",
+    }.items():
+        if not getattr(config, needed):
+            config.warn_of_idle([name], f"without {flag(needed)}")
+
+
+def _labels_and_inputs(
+    config: EvaluateConfig, card: ModelCard, lenders: Dataset | None, seed: int
+) -> tuple[list[int], InputReader | None]:
+    count = config.num_fid_samples or STANDARD_COUNT
+    if lenders is None:
+        return sample_labels(config.labels, count, card.model.num_classes, seed).tolist(), None
+    own = match_classes(lenders.class_names, lenders.named_classes, card.class_names, card.named_classes)
+    if len(own) < len(lenders.class_names):
+        raise UserError("--condition-cache has classes that the model lacks.")
+    labels, inputs = lent_by(lenders, count, seed)
+    return [own[label] for label in labels], inputs
 
 
 class _Evaluation:
-    """One call of `evaluate`, with the extractors and references that all points of a sweep share."""
+    """One evaluation, with the extractors and references that all points of a sweep share."""
 
     def __init__(self, config: EvaluateConfig) -> None:
         self.config, self.processes = config, current_processes()
@@ -107,7 +118,7 @@ class _Evaluation:
 
     @functools.cached_property
     def extractors(self) -> list[Extractor]:
-        return load_extractors(self.config.feature_sets, self.config, self.processes.device)
+        return load_extractors(self.config.features, self.config, self.processes.device)
 
     def scorer(self, size: ImageSize) -> Scorer:
         if size not in self._scorers:
@@ -115,7 +126,8 @@ class _Evaluation:
         return self._scorers[size]
 
     def _kept(self, result: Result, picture: Image | None) -> Result:
-        self._pictures += [(result["metrics"]["memorised"], picture)] if picture else []
+        if picture:
+            self._pictures.append((result["metrics"]["memorised"], picture))
         return result
 
     def of_images(self, path: Path) -> Result:
@@ -125,19 +137,19 @@ class _Evaluation:
             log.warning("%s holds only %d images, so that many are scored.", path, images.total)
         scorer, small = self.scorer(images.size), []
         classes = scorer.class_pairs(images.class_names, images.named_classes, images.knows_every_class)
-        summarisers = [Summariser(images.count, None, images.count * config.by_class) for _ in self.extractors]
+        summarisers = [Summariser(images.count, None, images.count if config.by_class else 0) for _ in self.extractors]
         for batch, indices in images.batches():
-            small += [thumbnails(batch)] if config.memorisation else []
+            if config.memorisation:
+                small.append(thumbnails(batch))
             for summariser, extractor in zip(summarisers, self.extractors, strict=True):
                 summariser.add(extractor(batch) | {"labels": images.labels[indices]})
-        samples, protocol = (
-            [each.summary() for each in summarisers],
-            {"samples": images.describe(), "image_size": images.size},
-        )
+        samples = [each.summary() for each in summarisers]
+        protocol = {"samples": images.describe(), "image_size": images.size}
         return self._kept(*scorer.result(samples, protocol, classes, torch.cat(small) if small else None))
 
-    def of_job(self, job: SamplingJob, classes: list[ClassPair]) -> Result:
-        samples, small = job.summaries(), job.thumbnails() if self.config.memorisation else None
+    def of_job(self, job: GeneratedSet, classes: list[ClassPair]) -> Result:
+        samples = job.summaries()
+        small = job.thumbnails() if self.config.memorisation else None
         return self._kept(*self.scorer(job.generator.card.image_size).result(samples, job.protocol, classes, small))
 
     def of_checkpoint(self, checkpoint: str, ema_width: float | None) -> list[Result]:
@@ -146,13 +158,12 @@ class _Evaluation:
         gc.collect()  # A sweep's last model is in reference cycles, and would hold its GPU memory.
         options = config.pipeline_config(ema_width)
         pipeline = Pipeline(load_weights(checkpoint, options), options).to(processes.device)
-        scales, ways = config.cfg_scale, [config.model_copy(update=way) for way in config.ways]
-        if pipeline.card.model.flow_map and "cfg_scale" not in config.model_fields_set:
-            scales = [pipeline.card.sampling.get("cfg_scale", 1)]
-        for way in ways:
-            pipeline.check(way, scales)
-        card, lenders = pipeline.card, _lenders(config, pipeline.card)
-        if len(card.model.buckets) > 1:
+        scales = config.cfg_scale
+        if pipeline.card.fixed_guidance and "cfg_scale" not in config.model_fields_set:
+            scales = [pipeline.card.fixed_guidance]
+        ways = [pipeline.resolve(config.model_copy(update=way), scales) for way in config.ways]
+        card, lenders = pipeline.card, lending_cache(config.condition_cache, pipeline.card, config)
+        if len(card.model.input_sizes) > 1:
             log.warning(
                 "This model has several shapes, and is scored at %s px against every reference image, cropped to that. "
                 "For a fair score, give as --ref only images of about that shape.", card.image_size,
@@ -160,14 +171,18 @@ class _Evaluation:
         classes = processes.on_main(
             lambda: self.scorer(card.image_size).class_pairs(card.class_names, card.named_classes)
         )
-        digests = set(processes.gather(sha256_of(pipeline.source)))
-        if len(digests) > 1:
+        described = {"weights_sha256": sha256_of(pipeline.source)}
+        if len(set(processes.gather(described["weights_sha256"]))) > 1:
             raise UserError(f"The processes found different weights in {checkpoint}. Name one checkpoint file.")
+        if card.model.conditions:
+            described["conditions"] = "dropped" if lenders is None else lenders.fingerprint[CONTENT]
         points = []
-        for way, scale in itertools.product(ways, scales):
+        for sampling, scale in itertools.product(ways, scales):
             runs = []
             for seed in config.seed:
-                job = SamplingJob(pipeline, min(digests), self.extractors, way, scale, seed, lenders)
+                labels, inputs = _labels_and_inputs(config, card, lenders, seed)
+                request = Request(labels, sampling, scale, seed, config.batch_size, inputs=inputs)
+                job = GeneratedSet(pipeline, request, described, self.extractors, config)
                 job.generate(processes)
                 self.stores.append(job.store)
                 runs.append(processes.on_main(functools.partial(self.of_job, job, classes)))
@@ -181,7 +196,9 @@ class _Evaluation:
         write_json(self.config.out, result)
         if len(points) > 1:
             with side_job("plot of the sweep"):
-                plot_sweep(points, self.config.plot)
+                plot_curves(
+                    self.config.plot, [sweep_panel(points, [each["protocol"]["checkpoint"] for each in points])]
+                )
         if self._pictures:  # In a sweep, those of the samples that copy most.
             save_picture(max(self._pictures, key=lambda each: each[0])[1], self.config.closest_pairs, "closest pairs")
         for store in self.stores:
@@ -190,26 +207,14 @@ class _Evaluation:
 
 
 @usual_torch_state()
-def evaluate(config: EvaluateConfig) -> Result:
+def run_evaluation(config: EvaluateConfig) -> Result:
     """Writes `config.out`, and returns its content on every rank."""
     evaluation = _Evaluation(config)
     on_main = evaluation.processes.on_main
     config.load_plugins()
     for name in {*config.references, *config.ref_val} - NAMED.keys():
         locate(name)
-    if config.samples:
-        drawing = {
-            *SamplerConfig.model_fields,
-            *PipelineConfig.model_fields,
-            "cfg_scale",
-            "seed",
-            "labels",
-            "condition_cache",
-        }
-        config.warn_of_idle(sorted(drawing - {"image_size", "plugin"}), "on --samples that already exist")
-    config.warn_of_idle([] if config.by_class else ["ref_labels"], "without --by-class")
-    config.warn_of_idle([] if config.ref_val else ["ref_val_split"], "without --ref-val")
-    config.warn_of_idle([] if config.memorisation else ["memorisation_split"], "without --memorisation")
+    _warn_of_idle_settings(config)
     sets = [*config.references, *config.ref_val, config.samples, config.memorisation]
     with Outputs([*sets, config.inception_weights, *config.ckpt]) as outputs:
         on_main(lambda: _claim_outputs(config, outputs))

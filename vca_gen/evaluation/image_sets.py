@@ -13,14 +13,15 @@ from vca_gen.data.images import to_array, to_pil
 from vca_gen.data.sources import npz
 from vca_gen.data.sources.base import ImageSource, ReadConfig
 from vca_gen.data.sources.containers import holds_images, open_images
-from vca_gen.generation.sample_folder import recorded_classes
-from vca_gen.metrics.features import Extractor
-from vca_gen.runtime.content import digest_array
+from vca_gen.evaluation.metrics.features import Extractor
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.fingerprints import digest_array
 from vca_gen.runtime.image_size import ImageSize, sides_of, size_of
+from vca_gen.runtime.outputs import is_own
 from vca_gen.runtime.prefetch import prefetch
-from vca_gen.runtime.progress import Progress
+from vca_gen.runtime.progress import progress
 from vca_gen.runtime.seeds import generator_for
+from vca_gen.sampling.sample_folder import recorded_classes
 
 log = logging.getLogger(__name__)
 DEFAULT_SIZE = 256
@@ -51,7 +52,7 @@ class ImageSet:
             self.total, self.size = len(self._folder), size or self._size_of_files(self._folder)
         elif shape := npz.image_shape(path):
             self.total, self._stored_pixels = shape[0], shape[1] * shape[2]
-            self.size = size or self._size_for(shape[1], shape[2], npz.holds_our_samples(path))
+            self.size = size or self._size_for(shape[1], shape[2], is_own(path, "samples"))
         else:
             raise UserError(f"{path} holds no images: it has no {npz.IMAGES}.")
         self.count = min(most or self.total, self.total)
@@ -112,7 +113,7 @@ class ImageSet:
         if self._folder is None:
             return source
         folder = self._folder
-        return source | {"crop": "adm-centre", "listing": folder.fingerprint(), "content": digest_array(folder.digests)}
+        return source | {"crop": "adm-centre", "listing": folder.listing(), "content": digest_array(folder.digests)}
 
     def _cropped(self, batch: Tensor) -> Tensor:
         if batch.shape[2:] == sides_of(self.size):
@@ -141,7 +142,7 @@ class ImageSet:
 
     def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields uint8 (batch, channels, height, width) crops, and their indices in the set."""
-        with Progress(total=self.count, desc=f"reading {self.path.name}", unit=" images", delay=1, leave=False) as bar:
+        with progress(total=self.count, desc=f"reading {self.path.name}", unit=" images") as bar:
             for images, indices in self._batches():
                 yield images, indices
                 bar.update(len(images))

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from vca_gen.data.images import to_pil
 from vca_gen.evaluation.image_sets import ImageSet
-from vca_gen.generation.grid import draw_grid
-from vca_gen.metrics.memorisation import Matches, NearestImages, thumbnails
+from vca_gen.evaluation.metrics.memorisation import Matches, NearestImages, thumbnails
 from vca_gen.runtime.errors import UserError
+from vca_gen.sampling.grid import draw_grid
 
 log = logging.getLogger(__name__)
 MOST_HELD_OUT, _TRAINING_CHUNK, _PAIRS = 10_000, 2048, 16

@@ -2,7 +2,6 @@
 
 import json
 import logging
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +13,18 @@ from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.containers import holds_images
 from vca_gen.data.sources.shard_sets import matching
 from vca_gen.evaluation.image_sets import ImageSet
+from vca_gen.evaluation.metrics.features import Extractor, Inception
+from vca_gen.evaluation.metrics.frechet import Gaussian
 from vca_gen.evaluation.summary import Summary, summarise
-from vca_gen.metrics.features import Extractor, Inception
-from vca_gen.metrics.frechet import Gaussian
 from vca_gen.runtime.download import RemoteFile
 from vca_gen.runtime.errors import UserError, suggestion
-from vca_gen.runtime.files import atomic_write, require_known_version, sha256_of, user_path
+from vca_gen.runtime.files import atomic_write, require_known_version, user_path
+from vca_gen.runtime.fingerprints import sha256_of
 from vca_gen.runtime.image_size import ImageSize
 
 log = logging.getLogger(__name__)
 
-FORMAT_VERSION = 2
+STATISTICS_VERSION = 2
 # As many as ADM keeps for precision and recall.
 MOST_POINTS = 10_000
 _MOST_CLASS_POINTS = 100_000
@@ -50,7 +50,7 @@ def locate(name: str) -> Path:
 
 def summarise_images(images: ImageSet, extractor: Extractor, most_of_a_class: int = 0) -> Summary:
     summary = summarise(images.features(extractor), images.count, MOST_POINTS, most_of_a_class)
-    summary.origin = images.describe() | {"count": summary.count, "extractor": extractor.identity}
+    summary.origin = images.describe() | {"count": summary.count, "extractor": extractor.fingerprint}
     return summary
 
 
@@ -62,20 +62,14 @@ def write_statistics(path: Path, summary: Summary) -> None:
         arrays["points"] = summary.points.numpy()
     # Provenance comes first and lists the other arrays, so that a damaged zip directory cannot lose one unnoticed.
     arrays = {
-        "provenance": json.dumps(summary.origin | {"format_version": FORMAT_VERSION, "arrays": list(arrays)})
+        "provenance": json.dumps(summary.origin | {"format_version": STATISTICS_VERSION, "arrays": list(arrays)})
     } | arrays
     with atomic_write(path) as scratch, scratch.open("wb") as file:
         np.savez(file, **arrays)
 
 
-def holds_our_statistics(path: Path) -> bool:
-    with suppress(UserError):
-        return bool(npz.read_arrays(path, ("provenance",))) and not npz.image_shape(path)
-    return False
-
-
 def _check_extractor(path: Path, recorded: dict[str, Any] | None, size: int, extractor: Extractor) -> None:
-    ours = extractor.identity
+    ours = extractor.fingerprint
     if recorded and (recorded["name"], recorded["weights"]) != (ours["name"], ours["weights"]):
         other = (
             f"other {ours['name']} weights"
@@ -84,15 +78,16 @@ def _check_extractor(path: Path, recorded: dict[str, Any] | None, size: int, ext
         )
         raise UserError(f"{path} was made with {other}. Use the same, or make it again with vca-gen stats.")
     if extractor.size not in (None, size):
+        whose = " (Inception)" if size == Inception.size else ""
         raise UserError(
-            f"{path} holds statistics of {size} features{' (Inception)' * (size == Inception.size)}, but --features "
+            f"{path} holds statistics of {size} features{whose}, but --features "
             f"{ours['name']} gives {extractor.size}. Make a reference for them with vca-gen stats."
         )
 
 
 def _stored(path: Path, arrays: dict[str, np.ndarray], extractor: Extractor, config: ReadConfig) -> Summary:
     origin = json.loads(str(arrays.get("provenance", "{}")))
-    require_known_version(origin.pop("format_version", 0), FORMAT_VERSION, path)
+    require_known_version(origin.pop("format_version", 0), STATISTICS_VERSION, path)
     if lost := [name for name in origin.pop("arrays", []) if name not in arrays]:
         raise UserError(f"{path} is damaged: it has lost {lost[0]}. Make it again with vca-gen stats.")
     gaussians = {}

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from vca_gen.data.caches.latent_cache import is_cache
+from vca_gen.data.opening import is_cache
 from vca_gen.data.sources import npz
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.containers import holds_images
@@ -17,11 +17,11 @@ from vca_gen.evaluation.by_class import ClassPair, class_table, pair_classes
 from vca_gen.evaluation.config import EvaluateConfig
 from vca_gen.evaluation.image_sets import ImageSet
 from vca_gen.evaluation.memorisation import MOST_HELD_OUT, CopyFinder
+from vca_gen.evaluation.metrics.features import Extractor, metric_on
+from vca_gen.evaluation.metrics.frechet import frechet_distance
 from vca_gen.evaluation.reference import load_reference, locate
-from vca_gen.evaluation.report import Result, distance_key, metric_title
+from vca_gen.evaluation.results import Result, distance_key, metric_title
 from vca_gen.evaluation.summary import Summary, score
-from vca_gen.metrics.features import Extractor, metric_on
-from vca_gen.metrics.frechet import frechet_distance
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.image_size import ImageSize
 
@@ -94,7 +94,7 @@ class Scorer:
             found, lacking = score(ours, reference, extractor, shuffle=order == "shuffled")
             metrics |= found
             result["skipped"] |= lacking
-            sets[extractor.metric] = {"extractor": extractor.identity, "reference": reference.origin}
+            sets[extractor.metric] = {"extractor": extractor.fingerprint, "reference": reference.origin}
         for key, held_out in zip(sets, self._yardsticks, strict=False):
             metrics[metric_on("fd_ratio", key)], sets[key]["ref_val"] = metrics[key] / held_out["distance"], held_out
             if held_out["count"] and not 0.5 <= held_out["count"] / (samples[0].count or 1) <= 2:

@@ -9,9 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from vca_gen.runtime.files import digest_of, remove_partial_files, write_json
-from vca_gen.runtime.progress import Progress
-from vca_gen.runtime.tensor_files import DamagedFile, checksum_of, opened, read_tensors, write_tensors
+from vca_gen.runtime.files import remove_partial_files, write_json
+from vca_gen.runtime.fingerprints import digest_of
+from vca_gen.runtime.progress import progress
+from vca_gen.runtime.tensor_files import DamagedFile, checksum_of, open_tensors, read_tensors, write_tensors
 
 log = logging.getLogger(__name__)
 
@@ -30,7 +31,7 @@ class FeatureStore:
         return [(range(*map(int, path.stem.split("-"))), path) for path in paths]
 
     def _read(self, path: Path) -> dict[str, Tensor]:
-        with opened(path) as file:
+        with open_tensors(path) as file:
             recorded = file.metadata() or {}
         tensors = {name: rows.clone() for name, rows in read_tensors(path).items()}
         if recorded.get("crc32") != f"{path.stem} {checksum_of(tensors)}":
@@ -41,7 +42,7 @@ class FeatureStore:
         """The images still to make, in batches."""
         write_json(self.folder / "settings.json", self._settings)
         remove_partial_files(self.folder)
-        for span, path in Progress(self._pieces(), desc="checking earlier work", delay=2, leave=False):
+        for span, path in progress(self._pieces(), desc="checking earlier work"):
             try:
                 self._read(path)
             except DamagedFile:

@@ -9,11 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vca_gen.metrics.features import Extractor, metric_on
-from vca_gen.metrics.frechet import Gaussian, RunningMoments, frechet_distance
-from vca_gen.metrics.inception_score import inception_score
-from vca_gen.metrics.kernel_distance import kernel_distance
-from vca_gen.metrics.manifolds import DENSITY_NEIGHBOURS, NEIGHBOURS, density_and_coverage, precision_and_recall
+from vca_gen.evaluation.metrics.features import Extractor, metric_on
+from vca_gen.evaluation.metrics.fidelity import inception_score, kernel_distance
+from vca_gen.evaluation.metrics.frechet import Gaussian, RunningMoments, frechet_distance
+from vca_gen.evaluation.metrics.manifolds import (
+    DENSITY_NEIGHBOURS,
+    NEIGHBOURS,
+    density_and_coverage,
+    precision_and_recall,
+)
 from vca_gen.runtime.errors import UserError
 
 log = logging.getLogger(__name__)

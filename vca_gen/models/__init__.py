@@ -1,1 +1,1 @@
-"""The DiT and SiT backbone."""
+"""The transformer that DiT and SiT share, the interface of other backbones, and the autoencoders."""

@@ -1,12 +1,14 @@
 """How conditions enter the transformer. Each embedding starts at zero, so adding one leaves a model unchanged."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
-from vca_gen.conditions.base import ConditionInput
-from vca_gen.models.embeddings import PatchEmbedding
+from vca_gen.models.config import ConditionInput, ModelConfig
+from vca_gen.models.layers import PatchEmbedding
+from vca_gen.runtime.errors import UserError
 
 _OCTAVES = 4
 
@@ -34,7 +36,7 @@ class VectorEmbedding(nn.Module):
     def __init__(self, form: ConditionInput, width: int) -> None:
         super().__init__()
         self.statistics = list(zip(form.mean, form.deviation, strict=True))
-        features = form.size * (2 + 2 * _OCTAVES * bool(self.statistics))
+        features = form.size * (2 + 2 * _OCTAVES if self.statistics else 2)
         self.mlp = nn.Sequential(nn.Linear(features, width), nn.SiLU(), nn.Linear(width, width))
 
     def init_weights(self) -> None:
@@ -53,5 +55,32 @@ class VectorEmbedding(nn.Module):
         return self.mlp(joined.to(next(self.parameters()).dtype))
 
 
-def condition_embedding(form: ConditionInput, width: int, patch_size: int) -> nn.Module:
-    return PictureEmbedding(form.size, width, patch_size) if form.is_picture else VectorEmbedding(form, width)
+class ConditionEmbedders(nn.ModuleDict):
+    """The embeddings of all of a model's conditions."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.forms = config.conditions
+        for name, form in self.forms.items():
+            if form.is_picture:
+                self[f"of_{name}"] = PictureEmbedding(form.size, config.width, config.patch_size)
+            else:
+                self[f"of_{name}"] = VectorEmbedding(form, config.width)
+
+    def forward(self, tokens: Tensor, vector: Tensor, x: Tensor, given: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """The tokens with each picture added, and the (batch, width) `vector` of time and label with each vector added.
+
+        `x` is the model's input. A condition that `given` leaves out counts as dropped.
+        """
+        if unknown := given.keys() - self.forms.keys():
+            raise UserError(f"This model has no condition '{min(unknown)}'.")
+        for name, form in self.forms.items():
+            shape = (len(x), form.size, *x.shape[2:]) if form.is_picture else (len(x), form.size)
+            values = given[name] if name in given else x.new_full(shape, torch.nan)
+            if values.shape != shape:
+                raise UserError(f"The condition '{name}' must have the shape {shape}, not {tuple(values.shape)}.")
+            if form.is_picture:
+                tokens = tokens + self[f"of_{name}"](values)
+            else:
+                vector = vector + self[f"of_{name}"](values)
+        return tokens, vector

@@ -6,14 +6,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
+from vca_gen.attention.mixer import BLOCK_NORM_EPS
 from vca_gen.attention.registry import mixer_names, options_by_mixer
-from vca_gen.conditions.base import ConditionInput
-from vca_gen.models.network import BACKBONES, TRANSFORMER
-from vca_gen.ops.adaln import NORM_EPS
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.limits import MOST_TOKENS, ClassCount
+from vca_gen.runtime.registry import Registry
 from vca_gen.runtime.settings import Settings, Sides, as_items
 
+BACKBONES = Registry("backbone")
+TRANSFORMER = "transformer"
 Family = Literal["DiT", "SiT"]
 # depth, width, heads
 SIZES = {
@@ -83,6 +84,28 @@ def model_changes(options: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
+class ConditionInput(Settings):
+    """The form in which one condition reaches a model. NaN in its tensor means that it is absent."""
+
+    is_picture: bool = False
+    """Whether it is (size, height, width), with the sides of the model's input, or else a vector of (size,)."""
+    size: PositiveInt
+    names: list[str] = []
+    mean: list[float] = []
+    deviation: list[float] = []
+    """The statistics of named quantities in the first training set, by which they are standardised."""
+    options: dict[str, Any] = {}
+    """A plugin's options."""
+
+    def meaning(self) -> dict[str, Any]:
+        """What must agree between two data sets for one model to take both."""
+        return self.model_dump(mode="json", exclude={"mean", "deviation"}, exclude_defaults=True)
+
+
+def meanings(forms: Mapping[str, ConditionInput]) -> dict[str, Any]:
+    return {name: form.meaning() for name, form in forms.items()}
+
+
 class ModelConfig(LayerOptions):
     """Everything that fixes a model's architecture and the shapes of its input and output."""
 
@@ -114,7 +137,7 @@ class ModelConfig(LayerOptions):
     """Whether the label table has a row for no class, which guidance needs."""
     time_frequency_shift: int = 0
     """1 for weights from diffusers, which divides the time frequencies' exponents by 127 rather than 128."""
-    mlp_norm_eps: PositiveFloat = NORM_EPS
+    mlp_norm_eps: PositiveFloat = BLOCK_NORM_EPS
 
     @model_validator(mode="before")
     @classmethod
@@ -124,7 +147,9 @@ class ModelConfig(LayerOptions):
             raise ValueError("attention is empty")
         options = options_by_mixer(names, values.get("attention_options") or {})
         if (backbone := values.get("backbone", TRANSFORMER)) != TRANSFORMER or values.get("backbone_options"):
-            values = values | {"backbone_options": BACKBONES.options_of(backbone, values.get("backbone_options") or {})}
+            values = values | {
+                "backbone_options": BACKBONES[backbone].with_defaults(values.get("backbone_options") or {})
+            }
         return values | {"attention": ",".join(names), "attention_options": options}
 
     @field_validator("input_size")
@@ -136,13 +161,13 @@ class ModelConfig(LayerOptions):
 
     @model_validator(mode="after")
     def _patches_fit(self) -> Self:
-        for height, width in (self.input_size, *self.buckets):
+        for height, width in self.input_sizes:
             if height % self.patch_size or width % self.patch_size:
+                advice = "Change --image-size or the number after the slash in --model"
+                if self.buckets:
+                    advice += ". A cache's buckets were chosen for smaller patches, so train from the images"
                 raise ValueError(
-                    f"The patch size {self.patch_size} does not divide the model's input, {height} x {width}. "
-                    "Change --image-size or the number after the slash in --model"
-                    + ". A cache's buckets were chosen for smaller patches, so train from the images"
-                    * bool(self.buckets)
+                    f"The patch size {self.patch_size} does not divide the model's input, {height} x {width}. {advice}"
                 )
         if self.class_tokens and self.class_token_block >= self.depth:
             raise ValueError(f"class_tokens_after must be less than the model's {self.depth} blocks")
@@ -168,6 +193,16 @@ class ModelConfig(LayerOptions):
         if self.backbone == TRANSFORMER:
             return f"{self.name} with {self.attention} attention"
         return f"{self.name} with the backbone {self.backbone}"
+
+    @property
+    def input_sizes(self) -> list[tuple[int, ...]]:
+        """Every size of input that the model is trained on, the usual one first."""
+        return list(dict.fromkeys([self.input_size, *self.buckets]))
+
+    @property
+    def last_time(self) -> int:
+        """The model's times run from 0 to this."""
+        return 999 if self.family == "DiT" else 1
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -205,8 +240,10 @@ class ModelConfig(LayerOptions):
 
         An early head needs every token, so a route that would pass it starts after it.
         """
-        ends, head = 2 if self.depth >= 8 else 1, self.early_head or 0
-        return range(head if ends < head < self.depth - ends else ends, self.depth - ends)
+        first = ends = 2 if self.depth >= 8 else 1
+        if self.early_head and ends < self.early_head < self.depth - ends:
+            first = self.early_head
+        return range(first, self.depth - ends)
 
     def options(self) -> dict[str, Any]:
         """This model's shape, as the values of --model-options."""

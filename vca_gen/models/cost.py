@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from vca_gen.models.backbone import Backbone
+from vca_gen.attention.counting import traced_multiply_adds
 from vca_gen.models.config import ModelConfig
 from vca_gen.models.network import build_network
-from vca_gen.ops.counting import traced_multiply_adds
+from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.errors import UserError, first_line
 
 
@@ -21,13 +21,13 @@ def _example(config: ModelConfig, input_size: Sequence[int]) -> tuple[Tensor, Te
     return torch.empty(1, config.in_channels, *input_size), torch.empty(1), torch.empty(1, dtype=torch.long)
 
 
-def require_every_bucket(config: ModelConfig) -> None:
-    """Raises if the model cannot take one of its buckets' shapes, as one with a weight for each position cannot."""
-    if len(config.buckets) < 2:
+def require_every_size(config: ModelConfig) -> None:
+    """Raises if the model cannot take one of its sizes of input, as one with a weight for each position cannot."""
+    if len(config.input_sizes) == 1:
         return
     with torch.device("meta"), torch.no_grad():
         model = build_network(config)
-        for sides in config.buckets:
+        for sides in config.input_sizes:
             try:
                 model(*_example(config, sides))
             except (RuntimeError, UserError) as error:

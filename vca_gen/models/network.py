@@ -1,23 +1,19 @@
 """The interface of a backbone, and the registry of backbones."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from vca_gen.models.config import BACKBONES, ModelConfig
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.registry import Builder, NoOptions, Registry
+from vca_gen.runtime.registry import Builder, NoOptions
 from vca_gen.runtime.settings import Settings
 
-if TYPE_CHECKING:
-    from vca_gen.models.config import ModelConfig
-
-BACKBONES = Registry("backbone")
-TRANSFORMER = "transformer"
 CONFIG_KEY = "vca_gen"
 
 
@@ -31,7 +27,7 @@ class BackboneSite:
     """Labels run from 0 to this number, which itself means no class."""
     output_channels: int
     """As many as the input's for SiT, and twice as many for DiT."""
-    config: "ModelConfig"
+    config: ModelConfig
     """The named model. Its family gives the range of t, and a backbone may use its size and attention."""
 
 
@@ -57,7 +53,7 @@ class Network(nn.Module):
     card: Any = None
     """The `ModelCard` of the file that the model was loaded from, if there was one."""
 
-    def __init__(self, config: "ModelConfig") -> None:
+    def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config, self.activation_checkpointing = config, False
         self.register_state_dict_post_hook(_note_config)
@@ -67,7 +63,7 @@ class Network(nn.Module):
         return next(self.parameters()).device
 
     def offers(self, argument: str) -> bool:
-        """Whether a call may also take this argument, such as `hidden` or `route`."""
+        """Whether a call may also take this argument, such as `hidden`."""
         return argument in inspect.signature(self.forward).parameters
 
     def compile_blocks(self) -> None:
@@ -75,31 +71,25 @@ class Network(nn.Module):
         raise NotImplementedError
 
     def _allow_a_compilation_for_each_shape(self) -> None:
-        """torch stops compiling a function after eight variants, and each bucket adds a dense and a routed one."""
-        if buckets := len(self.config.buckets):
-            limits = torch._dynamo.config
-            limits.recompile_limit = max(limits.recompile_limit, 8 * buckets)
-
-    def _through(self, part: Callable[..., Any], *inputs: Any, **named: Any) -> Any:
-        """Calls a part of the model, to be computed again in the backward pass under activation checkpointing."""
-        if self.activation_checkpointing and torch.is_grad_enabled():
-            draws = self.config.backbone != TRANSFORMER  # Ours uses no randomness, and a plugin's may have dropout.
-            return checkpoint(part, *inputs, use_reentrant=False, preserve_rng_state=draws, **named)
-        return part(*inputs, **named)
+        """torch stops compiling a function after eight variants, and each shape of input adds some."""
+        limits = torch._dynamo.config
+        limits.recompile_limit = max(limits.recompile_limit, 8 * len(self.config.input_sizes))
 
 
 class PluginNetwork(Network):
     """Holds a plugin's module as `network`, and gives it the config that the rest of the package reads."""
 
-    def __init__(self, config: "ModelConfig", network: nn.Module) -> None:
+    def __init__(self, config: ModelConfig, network: nn.Module) -> None:
         super().__init__(config)
         self.network = network
 
     def forward(self, x: Tensor, t: Tensor, y: Tensor, **offered: Any) -> Any:
-        result = self._through(
-            self.network, x, t, y, **{name: each for name, each in offered.items() if each is not None}
-        )
-        shape, expected = (result[0] if isinstance(result, tuple) else result).shape, self.config.output_channels
+        given = {name: each for name, each in offered.items() if each is not None}
+        if self.activation_checkpointing and torch.is_grad_enabled():
+            result = checkpoint(self.network, x, t, y, use_reentrant=False, **given)
+        else:
+            result = self.network(x, t, y, **given)
+        shape, expected = Prediction.of(result).output.shape, self.config.output_channels
         if shape != (len(x), expected, *x.shape[2:]):
             raise UserError(
                 f"The backbone '{self.config.backbone}' gave the shape {tuple(shape)} for {tuple(x.shape)}. It must "
@@ -115,10 +105,38 @@ class PluginNetwork(Network):
         self.network.compile(dynamic=False)
 
 
-def build_network(config: "ModelConfig") -> Any:
+class Prediction(NamedTuple):
+    """All that one call of a model gives."""
+
+    output: Tensor
+    """(batch, channels, height, width)."""
+    hidden: Tensor | None = None
+    """The (batch, tokens, width) stream after some block, where it was asked for."""
+    early: Tensor | None = None
+    """The early head's output, where it was asked for."""
+
+    @classmethod
+    def of(cls, result: Any) -> "Prediction":
+        """From what a backbone's `forward` returns: the output alone, or a tuple in this order."""
+        return cls(*result) if isinstance(result, tuple) else cls(result)
+
+
+def build_network(config: ModelConfig) -> Any:
     """The config's backbone, with the weights that its constructor gives it."""
-    builder, options = BACKBONES[config.backbone]
     height, width = config.input_size
     site = BackboneSite((config.in_channels, height, width), config.num_classes, config.output_channels, config)
-    built = builder(site, options.parse(config.backbone_options))
+    built = BACKBONES[config.backbone].create(site, options=config.backbone_options)
     return built if isinstance(built, Network) else PluginNetwork(config, built)
+
+
+def with_inputs(model: Callable[..., Any], inputs: Mapping[str, Tensor]) -> Callable[..., Any]:
+    """The model as a function of (x, t, y), which also passes it the examples' conditions, if there are any.
+
+    A call on only some of the examples gives their indices as `rows`.
+    """
+
+    def call(*arguments: Tensor, rows: Any = slice(None), **named: Any) -> Any:
+        named.setdefault("conditions", {name: values[rows] for name, values in inputs.items()})
+        return model(*arguments, **named)
+
+    return call if inputs else model

@@ -2,7 +2,7 @@
 
 import difflib
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
@@ -57,6 +57,12 @@ def suggestion(word: str, known: Iterable[str]) -> str:
     return f" Did you mean '{by_folded[nearest[0]]}'?" if nearest else ""
 
 
+def first_few(names: Sequence[str], count: int) -> str:
+    """The first `count` names with commas between, and an ellipsis if there are more."""
+    shown = ", ".join(names[:count])
+    return f"{shown}, ..." if len(names) > count else shown
+
+
 def first_line(error: BaseException) -> str:
     return str(error).strip().partition("\n")[0] or type(error).__name__
 
@@ -75,3 +81,11 @@ def import_extra(module: str, purpose: str) -> ModuleType:
         return import_module(module)
     except ImportError as error:
         raise UserError(f"{purpose} needs the package {module} ({error}). Run: pip install {module}") from error
+
+
+class Interrupted(Exception):
+    """The run was asked to stop, and has saved."""
+
+    def __init__(self, message: str, signal_number: int) -> None:
+        super().__init__(message)
+        self.exit_code = 128 + signal_number

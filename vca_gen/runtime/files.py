@@ -1,16 +1,15 @@
 """Files that appear whole or not at all, and folders with one writer."""
 
-import errno
-import fcntl
 import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
 from safetensors import SafetensorError
 
 from vca_gen.runtime.errors import UserError
@@ -69,26 +68,6 @@ def remove_partial_files(folder: Path, of: Path | None = None) -> None:
             leftover.unlink()
 
 
-def require_utf8(path: Path) -> None:
-    """Raises if the path is not UTF-8, which safetensors and the plotting library require."""
-    if any("\ud800" <= character <= "\udfff" for character in str(path)):
-        raise UserError(f"The name {str(path)!a} is not UTF-8. Rename it, or choose another.")
-
-
-def check_output(path: Path | None, flag: str, inputs: Iterable[Path | str | None] = (), folder: bool = False) -> None:
-    """Raises if `path` cannot be written or would overwrite one of `inputs`, so that a job fails before its work."""
-    if path is None:
-        return
-    require_utf8(path.resolve())
-    if path.resolve() in [user_path(each).resolve() for each in inputs if each]:
-        raise UserError(f"{flag} {path} would overwrite another of this command's files. Choose another name.")
-    if path.exists() and path.is_dir() != folder:
-        raise UserError(f"{flag} takes a {'folder' if folder else 'file'} name, and {path} is not one.")
-    above = next(place for place in ((path if folder else path.parent) / "_").absolute().parents if place.exists())
-    if not (above.is_dir() and os.access(above, os.W_OK)):
-        raise UserError(f"{flag} {path} cannot be written: {above} is not a folder that you may write in.")
-
-
 def write_text(path: Path, text: str) -> None:
     with atomic_write(path) as scratch:
         scratch.write_text(text, encoding="utf-8", errors="backslashreplace")
@@ -111,21 +90,6 @@ def read_json_object(path: Path) -> dict[str, Any]:
     return content
 
 
-def with_checksum(content: dict[str, Any]) -> dict[str, Any]:
-    """A copy of `content` with a `checksum` key that covers all its other keys and values."""
-    rest = json.loads(json.dumps({key: value for key, value in content.items() if key != "checksum"}))
-    return rest | {"checksum": digest_of(rest)[:16]}
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def digest_of(content: Any) -> str:
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
-
-
 def require_known_version(found: int, newest: int, path: Path) -> None:
     if found > newest:
         raise UserError(
@@ -134,33 +98,20 @@ def require_known_version(found: int, newest: int, path: Path) -> None:
 
 
 @contextmanager
-def locked(path: Path, wait: bool = False, vanishes: bool = False) -> Iterator[None]:
-    """Holds a lock file, or raises BlockingIOError. The system frees a lock when its holder dies, however it dies."""
-    while True:
-        with path.open("a") as file:
-            try:
-                fcntl.lockf(file, fcntl.LOCK_EX | (0 if wait else fcntl.LOCK_NB))
-            except PermissionError:  # POSIX allows either error for a lock that is taken.
-                raise BlockingIOError(errno.EAGAIN, "The lock is taken") from None
-            if vanishes and not os.fstat(file.fileno()).st_nlink:
-                continue  # Its last holder removed it just now.
-            try:
-                yield
-            finally:
-                if vanishes:
-                    path.unlink(missing_ok=True)
-            return
-
-
-@contextmanager
 def sole_writer(folder: Path) -> Iterator[None]:
-    """Creates the folder and holds its lock. Raises a UserError if another process holds it."""
+    """Creates the folder and holds its lock, which the system frees however this process ends."""
     folder.mkdir(parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(locked(folder / ".lock"))
-        except BlockingIOError:
-            raise UserError(f"Another job is writing to {folder}. Stop it, or choose another folder.") from None
-        except OSError as error:
-            raise UserError(f"Could not lock {folder}: {error}. It must be writable, and have locks.") from None
+    try:
+        lock = FileLock(folder / ".lock", blocking=False).acquire()
+    except Timeout:
+        raise UserError(f"Another job is writing to {folder}. Stop it, or choose another folder.") from None
+    except OSError as error:
+        raise UserError(f"Could not lock {folder}: {error}. It must be writable, and have locks.") from None
+    with lock:
         yield
+
+
+def require_utf8(path: Path) -> None:
+    """Raises if the path is not UTF-8, which safetensors and the plotting library require."""
+    if any("\ud800" <= character <= "\udfff" for character in str(path)):
+        raise UserError(f"The name {str(path)!a} is not UTF-8. Rename it, or choose another.")

@@ -3,6 +3,7 @@
 Each size has one spelling, so sizes can be compared, stored as JSON and shown as they are.
 """
 
+import functools
 import re
 from contextlib import suppress
 from typing import Annotated, Any
@@ -18,6 +19,7 @@ def size_of(height: int, width: int) -> int | str:
     return height if height == width else f"{height}x{width}"
 
 
+@functools.cache
 def sides_of(size: int | str) -> tuple[int, int]:
     """The height and the width."""
     height, _, width = str(size).partition("x")

@@ -5,7 +5,6 @@ import logging
 import os
 import socket
 import subprocess
-from contextlib import suppress
 
 from vca_gen.runtime.errors import UserError, first_line
 
@@ -89,10 +88,26 @@ def check_ranks_have_gpus(visible: int) -> None:
 
 def cores_of_this_rank() -> int:
     """The cores that this process may use, divided among the node's ranks unless Slurm has done that already."""
-    usable, ranks = len(os.sched_getaffinity(0)), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    import joblib
+
+    usable, ranks = joblib.cpu_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if "SLURM_CPUS_PER_TASK" in os.environ and not _is_under_torchrun():
         return min(usable, int(os.environ["SLURM_CPUS_PER_TASK"]))
     return max(1, usable // ranks)
+
+
+def require_gloo_interface() -> None:
+    """Raises for a job on several nodes if this host's name resolves to loopback, as on Debian and Ubuntu. gloo would
+    listen there, out of the other nodes' reach."""
+    master = os.environ.get("MASTER_ADDR", "localhost")
+    spans_nodes = os.environ.get("LOCAL_WORLD_SIZE") != os.environ.get("WORLD_SIZE")
+    if not spans_nodes or "GLOO_SOCKET_IFNAME" in os.environ or master == "localhost" or master.startswith("127."):
+        return
+    if _is_loopback(socket.gethostname()):
+        raise UserError(
+            "This host's name points at loopback, so the other nodes could not reach it. Set GLOO_SOCKET_IFNAME to "
+            "the network interface that joins the nodes, such as eth0."
+        )
 
 
 def launcher_precision() -> str | None:
@@ -109,37 +124,3 @@ def _is_loopback(host: str) -> bool:
         return ipaddress.ip_address(socket.gethostbyname(host)).is_loopback
     except OSError:
         return True
-
-
-def _interface_towards(master: str) -> str | None:
-    import psutil
-
-    addresses = {
-        address.address: name
-        for name, found in sorted(psutil.net_if_addrs().items())
-        for address in found
-        if address.family == socket.AF_INET and psutil.net_if_stats()[name].isup
-    }
-    if not _is_loopback(master):
-        # Connecting a datagram socket sends nothing. It only looks the route up.
-        with suppress(OSError), socket.socket(type=socket.SOCK_DGRAM) as probe:
-            probe.connect((master, 1))
-            return addresses.get(probe.getsockname()[0])
-    # This node is the master, and its own name does not show which interface the others reach it by.
-    outward = [name for name in addresses.values() if not name.startswith(("lo", "docker", "virbr", "br-"))]
-    preferred = tuple(os.environ.get("NCCL_SOCKET_IFNAME", "").lstrip("=").split(","))
-    return next((name for name in outward if name.startswith(preferred)), next(iter(outward), None))
-
-
-def choose_gloo_interface() -> None:
-    """Sets GLOO_SOCKET_IFNAME for a job on several nodes, if the host's name resolves to loopback, as on Debian and
-    Ubuntu. gloo would otherwise listen there, out of the other nodes' reach."""
-    environment, master = os.environ, os.environ.get("MASTER_ADDR", "localhost")
-    spans_nodes = environment.get("LOCAL_WORLD_SIZE") != environment.get("WORLD_SIZE")
-    if not spans_nodes or "GLOO_SOCKET_IFNAME" in environment or master == "localhost" or master.startswith("127."):
-        return
-    if _is_loopback(socket.gethostname()) and (interface := _interface_towards(master)):
-        environment["GLOO_SOCKET_IFNAME"] = interface
-        log.info(
-            "This host's name points at loopback, so the ranks meet over %s. GLOO_SOCKET_IFNAME sets it.", interface
-        )

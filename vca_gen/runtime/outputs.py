@@ -1,42 +1,93 @@
-"""A command's outputs: each is checked before the work starts, and has one writer while it runs."""
+"""The one rule for outputs: a job replaces only its own kind of output, which it knows by a mark in the file.
 
-import errno
-import json
+Each output is checked before the work starts, and has one writer while it runs.
+"""
+
 import os
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
+from filelock import FileLock, Timeout
+
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import check_output, locked, remove_partial_files, sibling_of, user_path
+from vca_gen.runtime.files import remove_partial_files, require_utf8, sibling_of, user_path, write_text
+from vca_gen.runtime.fingerprints import sha256_of
+
+RUN_CONFIG = "config.yaml"
+RUN_HEADING = "# Written by vca-gen at each start. Edits count only when you pass this file as --config.\n"
+TABLE_MARK = "Written by vca-gen report."
+# Pictures, PDFs and sets of samples carry the tag that `tag_of` gives. These kinds have other marks.
+_MARKS = {
+    "result": rb'\A\{(?=.*"metrics":)(?=.*"protocol":)',
+    "benchmark": rb'\A\{.*"matrix_tflops":',
+    "statistics": rb"\A(?!.*arr_0\.npy).*provenance\.npy",
+    "list of samples": rb'\A\{"file_name": "\d{6}[^\n]*"class_index": \d+\}',
+    "table": re.escape(TABLE_MARK.encode()),
+}
+# Every mark lies within this distance of the file's start or end, so that no large file need be read.
+_MARKED_BYTES = 2**14
 
 
-def is_json_with(*keys: str) -> Callable[[Path], bool]:
-    """A predicate for whether a file holds a JSON object with all these keys, which marks one sort of our outputs."""
+def tag_of(kind: str) -> str:
+    return f"vca-gen {kind}"
 
-    def test(path: Path) -> bool:
-        with path.open("rb") as file, suppress(ValueError):
-            return file.read(1) == b"{" and set(keys) <= json.loads(b"{" + file.read()).keys()
+
+def mark_from_beside(path: Path) -> None:
+    """Marks a file whose format has no place for a mark, such as a CSV, by a hidden file that holds its digest."""
+    write_text(sibling_of(path, "mark"), sha256_of(path))
+
+
+def is_own(path: Path, kind: str) -> bool:
+    """Whether the file is an output of ours, of that kind."""
+    if not path.is_file():
         return False
+    if (beside := sibling_of(path, "mark")).is_file():
+        return beside.read_bytes() == sha256_of(path).encode()
+    with path.open("rb") as file:
+        start = file.read(_MARKED_BYTES)
+        file.seek(max(len(start), path.stat().st_size - _MARKED_BYTES))
+        ends = start + file.read()
+    # A tag ends with a zero in EXIF, with a bracket in a PDF, and with the file in a zip's comment.
+    mark = _MARKS.get(kind, tag_of(kind).encode() + rb"(\0|\)|\Z)")
+    return bool(re.search(mark, ends, re.DOTALL))
 
-    return test
+
+def is_run_folder(folder: Path) -> bool:
+    config = folder / RUN_CONFIG
+    return config.is_file() and config.read_bytes().startswith(b"# Written by vca-gen")
 
 
-def require_own(path: Path, flag: str, sort: str, is_own: Callable[[Path], bool]) -> None:
-    """Raises if `path` is a file that `is_own` does not recognise as ours. An empty one, as mktemp makes, passes."""
-    if path.is_file() and path.stat().st_size and not is_own(path):
+def require_own(path: Path, flag: str, kind: str) -> None:
+    """Raises if `path` is a file other than our own output of that kind. An empty one, as mktemp makes, passes."""
+    if path.is_file() and path.stat().st_size and not is_own(path, kind):
         raise UserError(
-            f"{flag} {path} exists and is not marked as an earlier {sort}, so it is left alone. Choose another "
+            f"{flag} {path} exists and is not marked as an earlier {kind} file, so it is left alone. Choose another "
             "name, or delete it."
         )
+
+
+def check_output(path: Path, flag: str, inputs: Iterable[Path | str | None] = (), folder: bool = False) -> None:
+    """Raises if `path` cannot be written or would overwrite one of `inputs`, so that a job fails before its work."""
+    require_utf8(path.resolve())
+    if path.resolve() in [user_path(each).resolve() for each in inputs if each]:
+        raise UserError(f"{flag} {path} would overwrite another of this command's files. Choose another name.")
+    if path.exists() and path.is_dir() != folder:
+        raise UserError(f"{flag} takes a {'folder' if folder else 'file'} name, and {path} is not one.")
+    home = path.absolute() if folder else path.absolute().parent
+    above = next(place for place in (home, *home.parents) if place.exists())
+    if not (above.is_dir() and os.access(above, os.W_OK)):
+        raise UserError(f"{flag} {path} cannot be written: {above} is not a folder that you may write in.")
 
 
 def keep_out_of(path: Path, flag: str, images: Iterable[Path | str | None]) -> None:
     """Raises if `path` is inside one of the image folders, where a picture would later be read as data."""
     for folder in (user_path(each).resolve() for each in images if each):
-        inside = path.resolve().relative_to(folder).parts if path.resolve().is_relative_to(folder) else None
-        if folder.is_dir() and inside is not None and not any(part.startswith(".") for part in inside):
-            raise UserError(f"{flag} {path} would put pictures among the images in {folder}. Choose another place.")
+        if folder.is_dir() and path.resolve().is_relative_to(folder):
+            is_hidden = any(part.startswith(".") for part in path.resolve().relative_to(folder).parts)
+            if not is_hidden:
+                raise UserError(f"{flag} {path} would put pictures among the images in {folder}. Choose another place.")
 
 
 class Outputs(ExitStack):
@@ -47,10 +98,10 @@ class Outputs(ExitStack):
         self._inputs = [user_path(each) for each in inputs if each]
         self._claimed: list[Path] = []
 
-    def file(self, path: Path, flag: str, sort: str, is_own: Callable[[Path], bool]) -> None:
-        """Claims a file, which may replace only an earlier one of the same sort."""
+    def file(self, path: Path, flag: str, kind: str) -> None:
+        """Claims a file, which may replace only an earlier one of the same kind."""
         check_output(path, flag, [*self._inputs, *self._claimed])
-        require_own(path, flag, sort, is_own)
+        require_own(path, flag, kind)
         self._hold(path, flag)
         remove_partial_files(path.parent, of=path)
 
@@ -63,12 +114,14 @@ class Outputs(ExitStack):
         for missing in reversed([folder for folder in path.parents if not folder.exists()]):
             missing.mkdir(exist_ok=True)
             self.callback(_remove_if_empty, missing)
+        lock_file = sibling_of(path, "lock")
         try:
-            self.enter_context(locked(sibling_of(path, "lock"), vanishes=True))
-        except OSError as error:
-            # Where the file system has no locks the output is still written whole, only unguarded.
-            if error.errno == errno.EAGAIN:
-                raise UserError(f"Another job is writing {flag} {path}. Stop it, or choose another name.") from None
+            self.enter_context(FileLock(lock_file, blocking=False))
+        except Timeout:
+            raise UserError(f"Another job is writing {flag} {path}. Stop it, or choose another name.") from None
+        except OSError:
+            pass  # Where the file system has no locks, the output is still written whole.
+        self.callback(lock_file.unlink, missing_ok=True)
 
 
 def _remove_if_empty(folder: Path) -> None:

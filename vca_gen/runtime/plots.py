@@ -1,24 +1,24 @@
-"""The frame that every plot shares."""
+"""The frame that every plot shares, and the one plot of curves."""
 
 import io
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image
 
 from vca_gen.runtime.files import atomic_write
+from vca_gen.runtime.outputs import tag_of
 from vca_gen.runtime.pictures import save_picture
-
-PDF_CREATOR = "vca-gen plot"
 
 
 @contextmanager
 def figure(
-    path: Path, rows: int = 1, columns: int = 1, panel: tuple[float, float] = (6, 4), sort: str = "plot"
+    path: Path, rows: int = 1, columns: int = 1, panel: tuple[float, float] = (6, 4), kind: str = "plot"
 ) -> Iterator[list[Any]]:
-    """Yields the axes, row by row, and then saves them as a picture of that sort, or as a PDF if the path ends so."""
+    """Yields the axes, row by row, and then saves them as a picture of that kind, or as a PDF if the path ends so."""
     import matplotlib
     from matplotlib.figure import Figure
 
@@ -30,26 +30,66 @@ def figure(
         if path.suffix.lower() == ".pdf":
             # Publishers refuse the Type 3 fonts that matplotlib embeds by default.
             with matplotlib.rc_context({"pdf.fonttype": 42}), atomic_write(path) as scratch:
-                drawing.savefig(scratch, format="pdf", metadata={"Creator": PDF_CREATOR, "CreationDate": None})
+                drawing.savefig(scratch, format="pdf", metadata={"Creator": tag_of(kind), "CreationDate": None})
             return
         drawn = io.BytesIO()
         drawing.savefig(drawn, format="png", dpi=110)
-    save_picture(Image.open(drawn).convert("RGB"), path, sort)
+    save_picture(Image.open(drawn).convert("RGB"), path, kind)
 
 
-def log_scale(axes: Any, axis: str) -> None:
-    """A logarithmic axis with plain numbers, since the default labels are written as mathematics."""
+class Curve(NamedTuple):
+    """One line of a plot. Curves with the same label, such as several seeds, share a colour."""
+
+    label: str
+    points: Sequence[tuple[Any, ...]]
+    """Each is (x, y), or (x, y, the deviation of y)."""
+
+
+class Panel(NamedTuple):
+    """One pair of axes, with their labels. An axis is logarithmic where its values span a wide range."""
+
+    x: str
+    y: str
+    curves: Sequence[Curve]
+    title: str = ""
+    log_x: bool = False
+    """Whether x may be logarithmic too."""
+
+
+def _log_scale_if_wide(axis: Any) -> None:
+    """Over a range of under a factor of 5, a logarithmic axis would have too few labels to read."""
     from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
-    getattr(axes, f"set_{axis}scale")("log")
-    ticks = getattr(axes, f"{axis}axis")
-    ticks.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
-    ticks.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    ticks.set_minor_formatter(NullFormatter())
+    least, most = sorted(axis.get_data_interval())
+    if most > 5 * least > 0:
+        axis.axes.set(**{f"{axis.axis_name}scale": "log"})
+        axis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
+        # The default labels are written as mathematics, which is switched off.
+        axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+        axis.set_minor_formatter(NullFormatter())
 
 
-def log_scale_if_wide(axes: Any, axis: str, values: Sequence[float]) -> None:
-    """Makes the axis logarithmic if the values are all positive and span more than a factor of 5. Over a narrower range
-    it would have too few labels to read."""
-    if max(values) > 5 * min(values) > 0:
-        log_scale(axes, axis)
+def _draw(axes: Any, panel: Panel) -> None:
+    curves = [curve for curve in panel.curves if curve.points]
+    labels, lines = list(dict.fromkeys(curve.label for curve in curves)), {}
+    for label, points in curves:
+        number = labels.index(label)
+        style = {"color": f"C{number}", "linestyle": "-" if number < 10 else "--"}  # There are ten colours.
+        marker = "." if len(points) < 50 else ""
+        lines[label] = axes.errorbar(*zip(*points, strict=True), label=label, marker=marker, capsize=3, **style)
+    axes.set(xlabel=panel.x, ylabel=panel.y, title=panel.title)
+    _log_scale_if_wide(axes.yaxis)
+    if panel.log_x:
+        _log_scale_if_wide(axes.xaxis)
+    if any(labels):
+        axes.legend(list(lines.values()), labels, fontsize="small")
+
+
+def plot_curves(path: Path, panels: Sequence[Panel], size: tuple[float, float] = (6, 4)) -> None:
+    """Saves the panels side by side, up to three in a row. `size` is that of each, in inches."""
+    columns = 2 if len(panels) == 4 else min(len(panels), 3)
+    with figure(path, math.ceil(len(panels) / columns), columns, size) as all_axes:
+        for axes, panel in zip(all_axes, panels, strict=False):
+            _draw(axes, panel)
+        for unused in all_axes[len(panels) :]:
+            unused.remove()

@@ -10,7 +10,8 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import digest_of, sha256_of, user_path
+from vca_gen.runtime.files import user_path
+from vca_gen.runtime.fingerprints import digest_of, sha256_of
 from vca_gen.runtime.settings import Settings, as_list
 
 _LIBRARIES = (Path(__file__).parents[1], *(Path(sysconfig.get_path(part)) for part in ("stdlib", "purelib", "platlib")))

@@ -10,7 +10,7 @@ import torch
 from threadpoolctl import ThreadpoolController
 
 Item = TypeVar("Item")
-Result = TypeVar("Result")
+Loaded = TypeVar("Loaded")
 _thread_pools = functools.cache(ThreadpoolController)
 
 
@@ -21,13 +21,13 @@ def _compute_on_one_core() -> None:
     _thread_pools().limit(limits=1, user_api="openmp")
 
 
-def prefetch(load: Callable[[Item], Result], items: Iterable[Item], workers: int) -> Generator[Result, None, None]:
+def prefetch(load: Callable[[Item], Loaded], items: Iterable[Item], workers: int) -> Generator[Loaded, None, None]:
     """Yields `load(item)` in order, with a bounded number loaded ahead."""
     if workers == 0:
         yield from map(load, items)
         return
     pool = ThreadPoolExecutor(workers, initializer=_compute_on_one_core)
-    ahead: deque[Future[Result]] = deque()
+    ahead: deque[Future[Loaded]] = deque()
     try:
         for item in items:
             ahead.append(pool.submit(load, item))

@@ -13,14 +13,14 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
+from vca_gen.runtime.devices import default_device
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.launchers import (
     check_accelerate_config,
     check_ranks_have_gpus,
-    choose_gloo_interface,
     join_srun_tasks,
+    require_gloo_interface,
 )
-from vca_gen.runtime.precision import default_device
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ class Processes:
 
         check_accelerate_config()
         join_srun_tasks()
-        choose_gloo_interface()
+        require_gloo_interface()
         on_gpu = default_device().type == "cuda"
         if on_gpu:
             check_ranks_have_gpus(torch.cuda.device_count())

@@ -3,11 +3,12 @@
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 from vca_gen.runtime.errors import UserError, suggestion
-from vca_gen.runtime.files import digest_of
+from vca_gen.runtime.fingerprints import digest_of
 from vca_gen.runtime.plugins import loaded_plugins, plugin_being_loaded
 from vca_gen.runtime.settings import Settings
 
@@ -22,62 +23,88 @@ class NoOptions(Settings):
     """The options of a part that has none."""
 
 
-class Registry(dict[str, tuple[Callable[..., Any], type[Settings]]]):
-    """Maps the name of each part of one kind to its builder and the class of its options."""
+@dataclass(frozen=True)
+class Part:
+    """A registry's entry."""
+
+    build: Callable[..., Any]
+    options: type[Settings]
+    traits: Any = None
+    """What else is known of the part before it is built."""
+    definition: str = ""
+    """The digest of a user's function or class, as it was when it was registered."""
+    plugin: str | None = None
+    """The name of the --plugin that registered it, if one did."""
+
+    def create(self, *arguments: Any, options: Mapping[str, Any]) -> Any:
+        return self.build(*arguments, self.options.parse(options))
+
+    def with_defaults(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        """The options with every default spelt out, so that a later change of defaults cannot alter a run."""
+        return self.options.parse(given).model_dump(mode="json")
+
+    @property
+    def fingerprint(self) -> str:
+        """The digest of a user's part: of its plugin's whole source, or else of its definition. Empty for ours."""
+        return loaded_plugins().get(str(self.plugin), self.definition)
+
+
+class Registry(dict[str, Part]):
+    """The parts of one kind, by name."""
 
     def __init__(self, kind: str) -> None:
         super().__init__()
         self.kind, REGISTRIES[kind] = kind, self
-        self.plugins: dict[str, str] = {}
-        """For each part that a --plugin registered, that plugin's name."""
-        self.definitions: dict[str, str] = {}
-        """For each part that a user's own program registered, the digest of its definition."""
 
-    def register(self, name: str, options: type[Settings]) -> Callable[[Builder], Builder]:
+    def register(self, name: str, options: type[Settings], traits: Any = None) -> Callable[[Builder], Builder]:
         def add(builder: Builder) -> Builder:
             # The same definition may run again, as a notebook's cell or an edited plugin does.
-            if name in self and _origin(self[name][0]) != _origin(builder):
+            if name in self and _origin(self[name].build) != _origin(builder):
                 raise UserError(f"The {self.kind} '{name}' is already registered.")
-            self[name] = builder, options
             if _origin(builder)[0].startswith("vca_gen."):
-                return builder
-            if plugin := plugin_being_loaded():
-                self.plugins[name] = plugin
+                self[name] = Part(builder, options, traits)
             else:
-                self.definitions[name] = _digest_of_definition(builder)
+                self[name] = Part(builder, options, traits, _digest_of_definition(builder), plugin_being_loaded())
             return builder
 
         return add
 
-    def options_of(self, name: str, given: Mapping[str, Any]) -> dict[str, Any]:
-        """The part's options with every default spelt out, so that a later change of defaults cannot alter a run."""
-        return self[name][1].parse(given).model_dump(mode="json")
+    def respelt(self, name: str) -> str:
+        """The registered name that differs from `name` only in case or hyphens, or else `name` itself."""
+        known = {each.casefold().replace("-", "_"): each for each in self}
+        return name if name in self else known.get(name.casefold().replace("-", "_"), name)
 
-    def __missing__(self, name: str) -> Any:
+    def require(self, name: str) -> str:
+        """Returns the name, or raises if no part has it."""
+        if name not in self:
+            self.__missing__(name)
+        return name
+
+    def __missing__(self, name: str) -> NoReturn:
         raise UserError(
             f"Unknown {self.kind} '{name}'.{suggestion(name, self)} Known: {', '.join(sorted(self))}. "
             "One of your own needs --plugin MODULE."
         )
 
 
-def plugins_behind(parts: Iterable[str]) -> dict[str, str]:
-    """For each part that a plugin registered, that plugin. A part is written as `kind name`, such as `sampler heun`."""
-    found = {part: REGISTRIES[kind].plugins.get(name) for part in parts for kind, _, name in [part.partition(" ")]}
-    return {part: plugin for part, plugin in found.items() if plugin in loaded_plugins() and plugin}
+def _registered(parts: Iterable[str]) -> dict[str, Part]:
+    """The entries of those parts that have one. A part is written as `kind name`, such as `sampler heun`."""
+    found = {}
+    for part in parts:
+        kind, _, name = part.partition(" ")
+        if name in REGISTRIES[kind]:
+            found[part] = REGISTRIES[kind][name]
+    return found
 
 
 def digests_behind(parts: Iterable[str]) -> list[str]:
-    """The digests of the source of users' parts among these: a plugin's whole file, or else the part's definition."""
-    parts = list(parts)
-    plugins = plugins_behind(parts)
-    others = [part.partition(" ") for part in parts if part not in plugins]
-    defined = [REGISTRIES[kind].definitions.get(name) for kind, _, name in others]
-    return [*(loaded_plugins()[plugin] for plugin in plugins.values()), *filter(None, defined)]
+    """The fingerprints of the users' parts among these."""
+    return [part.fingerprint for part in _registered(parts).values() if part.fingerprint]
 
 
 def plugin_names(parts: Iterable[str]) -> dict[str, str]:
-    """As `plugins_behind`, but without the folders of their files, for a card that may be shared."""
-    return {part: Path(plugin).name for part, plugin in plugins_behind(parts).items()}
+    """For each part that a plugin registered, that plugin's name without its folder, for a card that may be shared."""
+    return {name: Path(part.plugin).name for name, part in _registered(parts).items() if part.plugin}
 
 
 def require_plugins(recorded: Mapping[str, str], *kinds: str) -> None:

@@ -105,20 +105,24 @@ class Settings(BaseModel):
     @classmethod
     def _describe(cls, problem: Mapping[str, Any]) -> str:
         message = problem["msg"].removeprefix("Value error, ").rstrip(".")
-        message += "" if message.endswith("?") else "."
+        if not message.endswith("?"):
+            message += "."
         if not problem["loc"]:
             return message
         name = str(problem["loc"][0])
         if problem["type"] == "extra_forbidden":
-            return f"Unknown setting '{name}'." + (
-                suggestion(name, cls.model_fields) or f" Known: {', '.join(cls.model_fields) or 'none'}."
-            )
+            hint = suggestion(name, cls.model_fields) or f" Known: {', '.join(cls.model_fields) or 'none'}."
+            return f"Unknown setting '{name}'.{hint}"
         if problem["type"] == "missing" and len(problem["loc"]) == 1:
             return f"{flag(name)} is required."
         if problem["type"] == "less_than_equal":
             message = f"the limit is {problem['ctx']['le']:,}."
         given = problem["input"]
         return f"{name} cannot be {str(given) if isinstance(given, Decimal) else given!r}: {message}"
+
+    def given(self, group: type["Settings"]) -> dict[str, Any]:
+        """The values of the fields of `group` that were set, and not left to their defaults."""
+        return self.model_dump(include=self.model_fields_set & group.model_fields.keys())
 
     def part(self, group: type["Settings"]) -> dict[str, Any]:
         """The values of the fields that `group` has."""
@@ -141,8 +145,3 @@ class Settings(BaseModel):
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def differences(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
-    """One phrase for each key whose value has changed."""
-    return [f"{key} was {before.get(key)!r} and is now {now[key]!r}" for key in now if before.get(key) != now[key]]

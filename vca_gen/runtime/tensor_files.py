@@ -1,11 +1,10 @@
 """Files of tensors. Other people's are read without running any code in them."""
 
 import argparse
-import hashlib
 import pickle
 import types
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path, PosixPath
 from typing import Any
@@ -28,7 +27,7 @@ def write_tensors(path: Path, tensors: Mapping[str, torch.Tensor], metadata: dic
 
 
 @contextmanager
-def opened(path: Path) -> Iterator[Any]:
+def open_tensors(path: Path) -> Iterator[Any]:
     require_utf8(path)
     try:
         with safe_open(path, "pt") as file:
@@ -49,17 +48,8 @@ def checksum_of(tensors: Mapping[str, torch.Tensor], with_layout: bool = True) -
 
 
 def read_tensors(path: Path) -> dict[str, torch.Tensor]:
-    with opened(path) as file:
+    with open_tensors(path) as file:
         return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-
-
-def is_whole(path: Path) -> bool:
-    """Whether a safetensors file is there and as long as its header says."""
-    try:
-        with opened(path):
-            return True
-    except (OSError, DamagedFile):
-        return False
 
 
 def read_foreign_file(path: Path) -> Any:
@@ -75,11 +65,3 @@ def read_foreign_file(path: Path) -> Any:
         raise UserError(f"Refusing {path}: {reason}. Save the bare state_dict where you trust the file.") from None
     except (RuntimeError, EOFError, KeyError, IndexError, UnicodeDecodeError) as error:
         raise UserError(f"{path} is damaged or is not a PyTorch file ({first_line(error)}).") from None
-
-
-def fingerprint_of(tensors: Iterable[torch.Tensor]) -> str:
-    """A SHA-256 of the tensors' values as fp32, whatever file or device they came from."""
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        digest.update(tensor.detach().float().cpu().numpy().tobytes())
-    return digest.hexdigest()

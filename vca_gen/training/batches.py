@@ -1,44 +1,115 @@
 """A step's examples and randomness. Both are drawn for the whole global batch, and each process takes its slice."""
 
+import logging
 import math
-from collections.abc import Generator
-from contextlib import ExitStack, closing, nullcontext
+import mmap
+import signal
+import threading
+import time
+from collections import deque
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, nullcontext
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader
 
-from vca_gen.conditions.base import ConditionInput
-from vca_gen.data.caches.latent_cache import LatentCache
-from vca_gen.data.conditions import encoded
-from vca_gen.data.dataset import Dataset
-from vca_gen.data.order import bucket_turn, step_examples
-from vca_gen.diffusion.base import CONDITION, Batch, Objective
-from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.forked import ForkedReaders, Reader
+from vca_gen.data.dataset import Dataset, encoded_inputs
+from vca_gen.diffusion.objective import Batch
+from vca_gen.runtime.errors import UserError, first_line, side_job
 from vca_gen.runtime.image_size import sides_of
 from vca_gen.runtime.launchers import cores_of_this_rank
 from vca_gen.runtime.prefetch import prefetch
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.seeds import generator_for
-from vca_gen.training.data_wait import DataWait
-from vca_gen.training.optimization import OptimizationConfig
+from vca_gen.training.config import RunConfig
+from vca_gen.training.loss import Loss
+
+log = logging.getLogger(__name__)
 
 # Fewer images are decoded in less time than it takes to start the processes.
 _IMAGES_THAT_REPAY_FORKING = 2000
 # Each decoder holds two batches of pixels in memory, and this many already decode faster than one GPU trains.
 _MOST_DEFAULT_DECODERS = 32
-_DROPPED = "dropped."
 
 
-def default_decode_workers(images: int) -> int:
+_TOLERATED_SHARE, _SECONDS_BEFORE_ADVICE = 0.1, 20
+
+
+class DataWait:
+    """Times how long the device waits for batches, and warns if that is a large share of the run.
+
+    The host runs ahead of a GPU, so its own wait says nothing of the GPU's. On a GPU the wait is therefore the time
+    between two CUDA events, which is zero while earlier steps are still queued.
+
+    Args:
+        device: Where the step runs.
+        advice: What the user should change if the device waits too long.
+    """
+
+    def __init__(self, device: torch.device, advice: str = "") -> None:
+        self.advice = advice
+        self._events: deque[list[Any]] = deque()
+        self._on_gpu, self._advised, self._waited = False, False, 0.0
+        self._totals = [0.0, 0.0]
+        if device.type == "cuda":
+            with side_job("timing on the GPU, so data_wait is the host's own wait"):
+                self._mark()
+                self._on_gpu = True
+
+    @staticmethod
+    def _mark() -> Any:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    @contextmanager
+    def waiting(self) -> Iterator[None]:
+        start = self._mark() if self._on_gpu else time.perf_counter()
+        yield
+        if self._on_gpu:
+            self._events.append([start, self._mark()])
+            self._collect()
+        else:
+            self._waited += time.perf_counter() - start
+
+    def _collect(self) -> None:
+        while self._events and self._events[0][1].query():
+            start, end = self._events.popleft()
+            self._waited += start.elapsed_time(end) / 1000
+
+    def take_seconds(self) -> float:
+        """The wait since the last call."""
+        self._collect()
+        waited, self._waited = self._waited, 0.0
+        return waited
+
+    def advise(self, waited: float, elapsed: float) -> None:
+        """Records that `waited` of `elapsed` seconds went on waiting. Warns, once, if that share is too high over a
+        window of twenty seconds or more."""
+        self._totals = [self._totals[0] + waited, self._totals[1] + elapsed]
+        if self._totals[1] < _SECONDS_BEFORE_ADVICE:
+            return
+        share, self._totals = self._totals[0] / self._totals[1], [0.0, 0.0]
+        if share > _TOLERATED_SHARE and not self._advised:
+            self._advised = True
+            log.warning("Training spends %.0f%% of its time waiting for data. %s", 100 * share, self.advice)
+
+
+def _decoding_processes(config: RunConfig, images: int) -> int:
     """The number of decoding processes for a rank that will read that many images."""
+    if config.decode_workers is not None:
+        return config.decode_workers
+    if not config.num_workers or images < _IMAGES_THAT_REPAY_FORKING:
+        return 0
     cores = min(cores_of_this_rank(), _MOST_DEFAULT_DECODERS)
-    return cores if cores > 1 and images >= _IMAGES_THAT_REPAY_FORKING else 0
+    return cores if cores > 1 else 0
 
 
-def advice_on_waiting(examples: Dataset, with_images: bool) -> str:
-    """Advice for the user on what to change if loading these examples keeps the device waiting."""
+def _advice_on_waiting(examples: Dataset, with_images: bool) -> str:
     if examples.decodes_files(with_images=False):
         return "Train from a latent cache, which vca-gen encode makes, or give each process more cores."
     if examples.decodes_files(with_images):
@@ -46,120 +117,149 @@ def advice_on_waiting(examples: Dataset, with_images: bool) -> str:
     return "Copy the cache to a local disk, or raise --num-workers."
 
 
-def dropped_conditions(
-    conditions: dict[str, ConditionInput], name: str, label_draw: Tensor, recipe: OptimizationConfig, step: int
-) -> Tensor:
-    """True where a condition is dropped, for the whole global batch, in a shape that broadcasts over its values.
+class Batches(torch.utils.data.Dataset):
+    """This rank's batch for each of `steps`, on its device.
 
-    As in InstructPix2Pix, all conditions go together in half of the examples whose label is dropped, and in as many
-    others. Where there are several, or several named quantities, each also goes alone, so that any may be left out.
+    Threads read the batches ahead. Image files are decoded by a `DataLoader`'s processes, since that work is held to
+    one interpreter's lock. A cache is not read by those, because its rows would then have to be copied between them.
     """
-    share, form = recipe.condition_dropout, conditions[name]
-    start = min(recipe.label_dropout - min(recipe.label_dropout, share) / 2, 1 - share)
-    dropped = ((label_draw >= start) & (label_draw < start + share))[:, None]
-    if len(conditions) > 1 or len(form.names) > 1:
-        generator = generator_for(recipe.global_seed, "condition", name, step)
-        dropped = dropped | (torch.rand(len(label_draw), len(form.names) or 1, generator=generator) < share)
-    return dropped[..., None, None] if form.is_picture else dropped
 
+    def __init__(self, examples: Dataset, loss: Loss, config: RunConfig, processes: Processes, steps: range) -> None:
+        self.examples, self.loss, self.config, self.steps = examples, loss, config, steps
+        self.device, self.mine = processes.device, processes.share_of(config.global_batch_size)
+        self.wait = DataWait(self.device, _advice_on_waiting(examples, loss.wants_images(steps.start)))
+        self._decoders = 0
+        if examples.decodes_files(loss.wants_images(steps.start)):
+            self._decoders = _decoding_processes(config, len(steps) * (self.mine.stop - self.mine.start))
 
-def training_batches(
-    examples: Dataset, objective: Objective, recipe: OptimizationConfig, processes: Processes, steps: range,
-    workers: int, decode_workers: int = 0, wait: DataWait | None = None,
-) -> Generator[Batch, None, None]:  # fmt: skip
-    """This rank's batch for each step, on its device.
+    def _choose(self, step: int) -> tuple[Dataset, list[int], list[bool], Tensor]:
+        """The step's dataset of one shape, this rank's indices and flips, and the (3, global batch) uniform draws that
+        decide flips, label dropout and times."""
+        size, seed = self.config.global_batch_size, self.config.global_seed
+        examples, indices = self.examples.step_examples(size, seed, step)
+        draws = torch.rand(3, size, generator=generator_for(seed, "choices", step))
+        return examples, indices[self.mine].tolist(), ((draws[0, self.mine] < 0.5) & self.config.flip).tolist(), draws
 
-    Args:
-        workers: Threads that load batches ahead.
-        decode_workers: Processes that decode image files for those threads, where there are any to decode.
-        wait: Is told how long each batch but the first is waited for.
-    """
-    size, seed, device = recipe.global_batch_size, recipe.global_seed, processes.device
-    mine = processes.share_of(size)
-    buckets, counts = examples.buckets, [len(each) for each in examples.buckets]
-    read_rows: Reader = lambda number, *given: buckets[number].read_batch(*given)  # noqa: E731
-    read_images: Reader = lambda number, *given: (buckets[number].images_of(*given), None)  # noqa: E731
-
-    def bucket_of(step: int) -> Dataset:
-        return buckets[bucket_turn(counts, seed, step)[0]]
-
-    def with_buffer(step: int) -> tuple[Any, ...]:
-        if not isinstance(bucket := bucket_of(step), LatentCache):
-            return (step,)
-        return step, bucket.empty_batch(mine.stop - mine.start, pinned=device.type == "cuda")
-
-    def load(task: tuple[Any, ...]) -> dict[str, Tensor]:
-        step, *buffer = task
-        number, chosen = step_examples(counts, size, seed, step)
-        choices, indices = torch.rand(3, size, generator=generator_for(seed, "choices", step)), chosen[mine].tolist()
-        flip_draw, drop_draw, time_draw = choices[:, mine]
-        flips = ((flip_draw < 0.5) & recipe.flip).tolist()
-        rows, labels = read_rows(number, indices, flips, *buffer)
-        labels = torch.as_tensor(labels).masked_fill(drop_draw < recipe.label_dropout, len(examples.class_names))
-        loaded = {"rows": rows, "t": objective.times(time_draw), "labels": labels}
-        if objective.wants_images(step):
-            loaded["images"] = read_images(number, indices, flips, rows)[0]
-        for name, values in buckets[number].read_conditions(indices, flips).items():
-            loaded[CONDITION + name] = values
-            loaded[_DROPPED + name] = dropped_conditions(examples.conditions, name, choices[1], recipe, step)[mine]
-        for name, drawn in objective.draw(size, generator_for(seed, "objective", step), step).items():
-            if name in loaded or drawn.shape[:1] != (size,):
-                raise UserError(f"The objective's draw of '{name}' needs another name, or {size} rows.")
-            loaded[name] = drawn[mine]
-        if device.type != "cuda":
-            return loaded
-        with torch.cuda.device(device):  # A new thread would otherwise open a context on GPU 0.
-            return {name: tensor.pin_memory() for name, tensor in loaded.items()}
-
-    with ExitStack() as stack:
-        if decode_workers and steps and examples.decodes_files(objective.wants_images(steps[0])):
-            most_bytes = (mine.stop - mine.start) * 3 * max(math.prod(sides_of(each.image_size)) for each in buckets)
-            workers = max(workers, decode_workers)
+    def __getitem__(self, step: int) -> tuple[tuple[int, ...], list[int]] | UserError | None:
+        """In a decoding process: puts the step's pixels in its slot, and returns their shape and any labels."""
+        examples, indices, flips, _ = self._choose(step)
+        try:
             if examples.decodes_files(with_images=False):
-                read_rows = stack.enter_context(
-                    ForkedReaders(_with_plain_labels(read_rows), most_bytes, decode_workers)
-                )
+                pixels, labels = examples.read_batch(indices, flips)
+            elif self.loss.wants_images(step):
+                pixels, labels = examples.images_of(indices, flips), torch.empty(0)
             else:
-                forked = stack.enter_context(ForkedReaders(read_images, most_bytes, decode_workers))
-                read_images = lambda *given: forked(*given[:-1], None)  # noqa: E731
-        ahead = stack.enter_context(closing(prefetch(load, map(with_buffer, steps), workers)))
-        for step in steps:
-            with wait.waiting() if wait and step != steps[0] else nullcontext():
-                loaded = next(ahead)
-            yield _on_device(loaded, bucket_of(step), objective, recipe, processes, step)
+                return None
+        except UserError as error:
+            return error  # The loader would bury its message in a traceback.
+        self._slot(step, pixels.shape)[:] = pixels.numpy()
+        return tuple(pixels.shape), labels.tolist()
 
+    def _load(self, step: int, decoded: Mapping[str, Tensor]) -> tuple[Dataset, dict[str, dict[str, Tensor]]]:
+        """All that a step needs from the host, in groups, but for what is `decoded` already."""
+        config, mine, on_gpu = self.config, self.mine, self.device.type == "cuda"
+        examples, indices, flips, (_, label_draw, time_draw) = self._choose(step)
+        main = dict(decoded)
+        # A new thread would otherwise open a context on GPU 0.
+        with torch.cuda.device(self.device) if on_gpu else nullcontext():
+            if "rows" not in main:
+                main["rows"], main["labels"] = examples.read_batch(indices, flips, pinned=on_gpu)
+            if self.loss.wants_images(step) and "images" not in main and not examples.autoencoder:
+                main["images"] = examples.images_of(indices, flips)
+            main["labels"] = main["labels"].masked_fill(
+                label_draw[mine] < config.label_dropout, len(examples.class_names)
+            )
+            main["t"] = self.loss.times(time_draw[mine])
+            generator = generator_for(config.global_seed, "objective", step)
+            extras = self.loss.draw(config.global_batch_size, generator, step, examples.shape[1:])
+            dropped = (
+                config.dropped_inputs(examples.inputs, label_draw, config.global_seed, step) if examples.inputs else {}
+            )
+            groups = {
+                "main": main,
+                "extras": {name: rows[mine] for name, rows in extras.items()},
+                "inputs": examples.read_inputs(indices, flips),
+                "dropped": {name: rows[mine] for name, rows in dropped.items()},
+            }
+            if on_gpu:
+                groups = {
+                    key: {name: each.pin_memory() for name, each in group.items()} for key, group in groups.items()
+                }
+        return examples, groups
 
-def _with_plain_labels(reader: Reader) -> Reader:
-    """A reader that returns its labels as a list. torch would pass a tensor of labels between processes through a
-    shared-memory file of its own."""
+    def _on_device(self, step: int, examples: Dataset, groups: dict[str, dict[str, Tensor]]) -> Batch:
+        """Moves what was loaded to the device, draws the noise, and samples the latents from the VAE's posterior."""
+        config, device = self.config, self.device
+        main, extras, inputs, dropped = (
+            {name: each.to(device, non_blocking=True) for name, each in group.items()} for group in groups.values()
+        )
+        if self.loss.wants_images(step):
+            extras |= self.loss.extras_from_images(main.get("images", main["rows"]), step)
+        inputs = {
+            name: each.masked_fill(dropped[name], torch.nan)
+            for name, each in encoded_inputs(inputs, examples.autoencoder).items()
+        }
+        generator = generator_for(config.global_seed, "noise", step, device=device)
+        draws = torch.randn(2, config.global_batch_size, *examples.shape, generator=generator, device=device)
+        posterior, noise = draws[:, self.mine]
+        if (scale := self.loss.objective.batch_noise_deviation()) != 1:
+            noise = scale * noise
+        return Batch(examples.latents(main["rows"], posterior), noise, main["t"], main["labels"], extras, inputs)
 
-    def read(*given: Any) -> tuple[Tensor, list[int]]:
-        rows, labels = reader(*given)
-        return rows, labels.tolist()
+    def _slot(self, step: int, shape: Sequence[int]) -> np.ndarray:
+        return self._slots[step % len(self._slots), : math.prod(shape)].reshape(shape)
 
-    return read
+    def _receive(self, step: int, stream: Iterator[Any]) -> dict[str, Tensor]:
+        try:
+            decoded = next(stream)
+        except RuntimeError as error:
+            raise UserError(
+                f"A process that decodes images failed, perhaps for lack of memory ({first_line(error)}). "
+                "Lower --decode-workers."
+            ) from None
+        if isinstance(decoded, UserError):
+            raise decoded
+        if decoded is None:
+            return {}
+        shape, labels = decoded
+        pixels = torch.from_numpy(self._slot(step, shape).copy())
+        return {"rows": pixels, "labels": torch.tensor(labels)} if labels else {"images": pixels}
 
+    def _loaded_with_decoders(self) -> Generator[Any, None, None]:
+        # Pixels come back through anonymous shared memory, since containers keep torch's /dev/shm too small. There is
+        # a slot for the step that each process works on, and one for the step that is being received.
+        most_pixels = max(math.prod(sides_of(each.image_size)) for each in self.examples.by_shape)
+        shape = self._decoders + 1, 3 * most_pixels * (self.mine.stop - self.mine.start)
+        self._slots = np.frombuffer(mmap.mmap(-1, math.prod(shape)), np.uint8).reshape(shape)
+        loader = DataLoader(
+            self,
+            batch_size=None,
+            sampler=self.steps,
+            num_workers=self._decoders,
+            prefetch_factor=1,
+            multiprocessing_context="fork",
+            generator=torch.Generator(),
+        )
+        stream = iter(loader)
+        if threading.current_thread() is threading.main_thread():
+            # torch would raise for a killed worker at once, in the middle of a step. `next` lets the run save first.
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        receiver = ThreadPoolExecutor(1)  # One thread keeps the batches in order.
+        tasks = ((step, receiver.submit(self._receive, step, stream)) for step in self.steps)
+        try:
+            yield from prefetch(lambda task: self._load(task[0], task[1].result()), tasks, self.config.num_workers)
+        finally:
+            receiver.shutdown(cancel_futures=True)
 
-def _on_device(
-    loaded: dict[str, Tensor],
-    examples: Dataset,
-    objective: Objective,
-    recipe: OptimizationConfig,
-    processes: Processes,
-    step: int,
-) -> Batch:
-    """Builds a step's `Batch` on the device: moves the loaded tensors there, draws the noise, runs the VAE where
-    needed, and samples the latents from its posterior."""
-    size, device = recipe.global_batch_size, processes.device
-    extras = {name: tensor.to(device, non_blocking=True) for name, tensor in loaded.items()}
-    rows, t, labels = (extras.pop(name) for name in ("rows", "t", "labels"))
-    if objective.wants_images(step):
-        extras |= objective.extras_from_images(extras.pop("images"), step)
-    for name in examples.conditions:
-        values, dropped = encoded(extras[CONDITION + name], examples.autoencoder), extras.pop(_DROPPED + name)
-        extras[CONDITION + name] = values.masked_fill(dropped, torch.nan)
-    generator = generator_for(recipe.global_seed, "noise", step, device=device)
-    draws = torch.randn(2, size, *examples.shape, generator=generator, device=device)
-    posterior, noise = draws[:, processes.share_of(size)]
-    noise = noise if (deviation := objective.batch_noise_deviation()) == 1 else deviation * noise
-    return Batch(examples.latents(rows, posterior), noise, t, labels, extras)
+    def __iter__(self) -> Generator[Batch, None, None]:
+        if self._decoders:
+            ahead = self._loaded_with_decoders()
+        elif self.config.num_workers:
+            ahead = prefetch(lambda step: self._load(step, {}), self.steps, self.config.num_workers)
+        else:
+            ahead = (self._load(step, {}) for step in self.steps)
+        with closing(ahead):
+            for step in self.steps:
+                with nullcontext() if step == self.steps.start else self.wait.waiting():
+                    loaded = next(ahead)
+                yield self._on_device(step, *loaded)

@@ -9,7 +9,6 @@ from torch import Tensor
 
 from vca_gen.runtime.errors import Diverged, UserError
 from vca_gen.runtime.files import remove_partial_files
-from vca_gen.runtime.renamed import renamed_argument
 from vca_gen.weights.card import ModelCard
 from vca_gen.weights.native import checkpoints_in, newest_whole, read_group, read_header, step_of, write_weights
 
@@ -34,6 +33,14 @@ class Checkpoint:
         if not header["training"]:
             raise UserError(f"{path} is an export and holds no training state. Use it with --init-from.")
         return cls(path, ModelCard.parse(header["card"]), header["training"], groups)
+
+    @property
+    def step(self) -> int:
+        return self.card.step or 0
+
+    @property
+    def run_folder(self) -> Path:
+        return self.path.parents[1]
 
     def restore(self, state: dict[str, dict[str, Tensor]]) -> None:
         """Copies the saved tensors into those of `state`, then frees them. Copying in place from the CPU means that
@@ -64,7 +71,6 @@ class Checkpoints:
         for path in found[found.index(resumed.path) + 1 :] if resumed else []:
             log.warning("Keeping the damaged file as %s", path.rename(path.with_name(f"{path.name}.damaged")))
 
-    @renamed_argument(stays="permanent")
     def save(
         self, card: ModelCard, state: dict[str, dict[str, Tensor]], training: dict[str, Any], permanent: bool
     ) -> Path:

@@ -14,24 +14,33 @@ from pydantic import (
 )
 
 from vca_gen.attention.registry import MixerPattern
-from vca_gen.data.opening import DataConfig
+from vca_gen.data.conditions import DropoutConfig
+from vca_gen.diffusion.families import has_flow
 from vca_gen.diffusion.flow import FlowConfig
-from vca_gen.diffusion.objective import has_flow
-from vca_gen.models.config import Family, ModelName
-from vca_gen.models.network import TRANSFORMER
-from vca_gen.recipes.config import RecipeConfig
+from vca_gen.models.config import TRANSFORMER, Family, ModelName
 from vca_gen.runtime.limits import MOST_TRAINING_STEPS, TrainingSteps, Workers
 from vca_gen.runtime.plugins import PluginConfig
 from vca_gen.runtime.settings import Count, Settings, UserPath, as_items
+from vca_gen.training.datasets import RunDataConfig
+from vca_gen.training.loss import RecipeConfig
 from vca_gen.training.monitors import MonitorConfig
-from vca_gen.training.optimization import OptimizationConfig
-from vca_gen.training.speed import SpeedConfig
+from vca_gen.training.optimizers import OptimizationConfig
+from vca_gen.training.recipes import LossPlan
+from vca_gen.training.step import SpeedConfig
 from vca_gen.training.tracking import TrackerConfig
 from vca_gen.weights.loading import LoadConfig
 
 
 class RunConfig(
-    PluginConfig, TrackerConfig, MonitorConfig, SpeedConfig, RecipeConfig, FlowConfig, OptimizationConfig, DataConfig
+    PluginConfig,
+    TrackerConfig,
+    MonitorConfig,
+    SpeedConfig,
+    RecipeConfig,
+    FlowConfig,
+    OptimizationConfig,
+    DropoutConfig,
+    RunDataConfig,
 ):
     """The training settings that a checkpoint stores: everything but those of `StartConfig`."""
 
@@ -90,19 +99,9 @@ class RunConfig(
     @model_validator(mode="after")
     def _flow_settings_need_sit(self) -> Self:
         changed = self.changed(FlowConfig)
-        if (
-            changed
-            and self.model
-            and not has_flow(self.model)
-            and ("model" in self.model_fields_set or not self.init_from)
-        ):
+        knows_model = self.model and ("model" in self.model_fields_set or not self.init_from)
+        if changed and knows_model and not has_flow(self.model):
             raise ValueError(f"{changed[0]} is for SiT models, and --model is {self.model}")
-        return self
-
-    @model_validator(mode="after")
-    def _one_held_out_set(self) -> Self:
-        if self.val_path and self.val_share:
-            raise ValueError("Give --val-path or --val-share, not both")
         return self
 
     def warn_of_idle_settings(self) -> None:
@@ -118,7 +117,7 @@ class RunConfig(
             ),
             "without --val-path or --val-share": (
                 not (self.val_path or self.val_share),
-                ["val_every", "val_samples", "val_labels", "val_split", "val_condition_images"],
+                [name for name in RunConfig.model_fields if name.startswith("val_")],
             ),
             "without --score-ref": (not self.score_ref, ["score_every", "score_samples"]),
             "without --init-from": (not self.init_from, ["family", "num_heads", "latent_stats", "resize"]),
@@ -126,7 +125,12 @@ class RunConfig(
             "beside --max-steps": (bool(self.max_steps), ["epochs"]),
         }
         for circumstance, (holds, names) in unused.items():
-            self.warn_of_idle(names if holds else [], circumstance)
+            if holds:
+                self.warn_of_idle(names, circumstance)
+
+    def loss_plan(self) -> LossPlan:
+        flow, recipes = FlowConfig.parse(self.part(FlowConfig)), RecipeConfig.parse(self.part(RecipeConfig))
+        return LossPlan(objective=self.objective, options=self.objective_options, flow=flow, recipes=recipes)
 
     def load_config(self) -> LoadConfig:
         """The settings for loading the `init_from` weights."""

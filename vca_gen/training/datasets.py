@@ -1,29 +1,44 @@
 """Opens a run's training data and its held-out data."""
 
 import re
-from pathlib import Path
-from typing import Any
+from typing import Self
 
-from vca_gen.autoencoders.diffusers_vae import ScalingChoice
-from vca_gen.autoencoders.names import PIXELS
-from vca_gen.conditions.base import COLUMNS, IMAGE, meanings
-from vca_gen.data.buckets import USUAL_PATCH, Buckets
-from vca_gen.data.caches.latent_cache import is_cache
-from vca_gen.data.dataset import Dataset
-from vca_gen.data.opening import open_examples, own_caches, rescale
-from vca_gen.data.parts import split
+from pydantic import Field, model_validator
+
+from vca_gen.data.buckets import USUAL_PATCH
+from vca_gen.data.conditions import IMAGE, settings_for
+from vca_gen.data.dataset import Dataset, split
+from vca_gen.data.opening import DataConfig, is_cache, open_examples, own_caches, rescale
+from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
+from vca_gen.models.autoencoders.names import PIXELS
+from vca_gen.models.config import meanings
 from vca_gen.runtime.errors import UserError
-from vca_gen.training.config import RunConfig
+from vca_gen.runtime.settings import UserPath
 
 
-def encoder_of(examples: Dataset) -> str | None:
-    """The fingerprint of the VAE that made the latents, where it is known."""
-    found = str(examples.identity.get("vae"))
-    return found if found.startswith("encoder ") else None
+class RunDataConfig(DataConfig):
+    """The settings of a run's training data and its held-out data."""
+
+    val_path: UserPath | None = None
+    """Held-out images or their cache, for a loss at fixed noise."""
+    val_labels: str | None = None
+    """As --labels, for --val-path."""
+    val_split: str | None = None
+    """As --split, for --val-path."""
+    val_condition_images: UserPath | None = None
+    """As --condition-images, for --val-path."""
+    val_share: float | None = Field(None, gt=0, lt=1)
+    """Hold out this share of the training data, in place of --val-path. It is the same share under every seed."""
+
+    @model_validator(mode="after")
+    def _one_held_out_set(self) -> Self:
+        if self.val_path and self.val_share:
+            raise ValueError("Give --val-path or --val-share, not both")
+        return self
 
 
 def open_data(
-    config: RunConfig, scaling: ScalingChoice = "config", patch_size: int = USUAL_PATCH
+    config: RunDataConfig, scaling: ScalingChoice = "config", patch_size: int = USUAL_PATCH
 ) -> tuple[Dataset, Dataset | None]:
     """Returns the training set and the held-out set, which is None if the run has none."""
     examples = open_examples(config, scaling=scaling, patch_size=patch_size)
@@ -32,47 +47,37 @@ def open_data(
     return examples, open_held_out(config, examples, patch_size)
 
 
-def _conditions_like(config: RunConfig, examples: Dataset) -> dict[str, Any]:
-    """The settings that give the held-out data the conditions of the training data, which may be a cache."""
-    forms = examples.conditions
-    if IMAGE in forms and not (config.val_condition_images or is_cache(Path(str(config.val_path)))):
-        raise UserError("The held-out images need their own pairs. Give --val-condition-images, or use --val-share.")
-    return {
-        "condition_images": config.val_condition_images,
-        "condition_columns": forms[COLUMNS].names if COLUMNS in forms else [],
-        "conditions": [name for name in forms if name not in (IMAGE, COLUMNS)],
-        "condition_options": {key: value for form in forms.values() for key, value in form.options.items()},
-    }
-
-
-def open_held_out(config: RunConfig, examples: Dataset, patch_size: int = USUAL_PATCH) -> Dataset | None:
+def open_held_out(config: RunDataConfig, examples: Dataset, patch_size: int = USUAL_PATCH) -> Dataset | None:
+    """--val-path, read as the training data is, which may be a cache."""
     if config.val_path is None:
         return None
-    like_training: dict[str, Any] = {
+    if IMAGE in examples.inputs and not (config.val_condition_images or is_cache(config.val_path)):
+        raise UserError("The held-out images need their own pairs. Give --val-condition-images, or use --val-share.")
+    like_training = settings_for(examples.inputs, config.val_condition_images) | {
         "data_path": config.val_path,
-        "vae": examples.vae,
-        "image_size": examples.budget if isinstance(examples, Buckets) else examples.image_size,
-        "buckets": isinstance(examples, Buckets),
-    } | _conditions_like(config, examples)
-    like_training |= {"channels": examples.shape[0]} if examples.vae == PIXELS else {}
-    like_training |= {
-        "num_classes": None,
         "labels": config.val_labels,
         "split": config.val_split,
+        "vae": examples.vae,
+        "image_size": examples.budget or examples.image_size,
+        "buckets": bool(examples.budget),
+        "num_classes": None,
         "normalise_latents": False,
     }
+    if examples.vae == PIXELS:
+        like_training["channels"] = examples.shape[0]
     try:
         held_out = open_examples(config.replace(**like_training), examples.autoencoder, examples.scaling, patch_size)
     except UserError as error:
         raise UserError(re.sub(r"--(split|labels)\b(?! \(or)", r"--val-\1", str(error))) from None
-    if meanings(held_out.conditions) != meanings(examples.conditions):
+    if meanings(held_out.inputs) != meanings(examples.inputs):
         raise UserError("--val-path and --data-path must have the same conditions.")
     if own_caches(held_out) and examples.scaling and examples.scaling != held_out.scaling:
         rescale(held_out, examples.scaling)
     if held_out.autoencoder:
-        same = held_out.autoencoder.has_encoder(encoder_of(examples))
+        same = held_out.autoencoder.has_encoder(examples.encoder)
     else:
-        same = len({encoder_of(held_out), encoder_of(examples)} - {None}) < 2 and held_out.scaling == examples.scaling
+        other_encoder = held_out.encoder and examples.encoder and held_out.encoder != examples.encoder
+        same = not other_encoder and held_out.scaling == examples.scaling
     if not same:
         raise UserError(
             f"--val-path and --data-path come from different weights or scalings of the VAE '{examples.vae}'."

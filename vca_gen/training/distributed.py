@@ -16,7 +16,8 @@ _MOST_TIMED_FLOATS = 2**25
 
 
 class Ranks:
-    """The collectives of one step. With `joined` false there is one rank, and each of them does nothing."""
+    """The collectives of one step. With `joined` false each of them does nothing, so that one process can take the
+    step in the stages that several would."""
 
     def __init__(self, joined: bool) -> None:
         self._joined = joined
@@ -35,6 +36,23 @@ class Ranks:
         for tensor in tensors if self._joined else ():
             dist.broadcast(tensor, 0)
 
+    def distribute(self, model: nn.Module, device: torch.device) -> nn.Module:
+        """Wraps the model in DDP directly. Accelerate's wrapper depends on the user's config, and may be none."""
+        if not self._joined:
+            return model
+        # A depthwise weight's gradient differs only in the stride of a side of 1, which moves no data.
+        warnings.filterwarnings("ignore", r"(?s)Grad strides do not match.*sizes\(\) = \[\d+, 1, ")
+        # Blocks compile one by one, so the all-reduce overlaps already. Cutting them up further only loses fusion.
+        torch._dynamo.config.optimize_ddp = False
+        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # After torch 2.11.
+        options: dict = {"forward_sync_buffers" if renamed else "broadcast_buffers": keeps_state(model)}
+        wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, **options)
+        if device.type == "cpu":
+            # DDP regroups the gradients after a process's first step. With three ranks or more that reorders an
+            # all-reduce's sums, and a resumed run would differ in the last bit.
+            wrapped.register_comm_hook(None, _mean_in_rank_order)
+        return wrapped
+
 
 def keeps_state(model: nn.Module) -> bool:
     """Whether the model has buffers in its state dict, which may change in training. Only a user's parts have those:
@@ -50,25 +68,9 @@ def _mean_in_rank_order(_state: None, bucket: dist.GradBucket) -> torch.futures.
     return mean
 
 
-def distribute(model: nn.Module, processes: Processes) -> nn.Module:
-    """Wraps the model in DDP directly. Accelerate's choice of wrapper depends on the user's config, and may be none."""
-    # A depthwise weight's gradient differs only in the stride of a side of 1, which moves no data.
-    warnings.filterwarnings("ignore", r"(?s)Grad strides do not match.*sizes\(\) = \[\d+, 1, ")
-    # Blocks compile one by one, so the all-reduce overlaps already. Cutting them at DDP's buckets only loses fusion.
-    torch._dynamo.config.optimize_ddp = False
-    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # After torch 2.11.
-    options: dict = {"forward_sync_buffers" if renamed else "broadcast_buffers": keeps_state(model)}
-    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, **options)
-    if processes.device.type == "cpu":
-        # DDP regroups its buckets after a process's first step. With three ranks or more that reorders an all-reduce's
-        # sums, and a resumed run would differ in the last bit.
-        wrapped.register_comm_hook(None, _mean_in_rank_order)
-    return wrapped
-
-
 def all_reduce_milliseconds(floats: int, processes: Processes) -> float:
-    """The estimated time to all-reduce that many fp32 gradients. Every rank gets the same number."""
-    if processes.count == 1:
+    """The estimated time to all-reduce that many fp32 gradients between GPUs. Every rank gets the same number."""
+    if processes.count == 1 or processes.device.type != "cuda":
         return 0.0
     buffer, times = torch.zeros(min(floats, _MOST_TIMED_FLOATS), device=processes.device), []
     for _ in range(3):

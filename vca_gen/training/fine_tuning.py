@@ -6,25 +6,24 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from vca_gen.autoencoders.base import Scaling
-from vca_gen.autoencoders.diffusers_vae import ScalingChoice
-from vca_gen.autoencoders.names import PIXELS, vae_source
-from vca_gen.autoencoders.registry import latent_shape
-from vca_gen.data.caches.latent_cache import is_cache
-from vca_gen.diffusion.objective import has_flow
-from vca_gen.models.config import BlockOptions
+from vca_gen.data.opening import is_cache
+from vca_gen.diffusion.families import has_flow
+from vca_gen.models.autoencoders.base import Scaling
+from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
+from vca_gen.models.autoencoders.names import PIXELS, vae_source
+from vca_gen.models.autoencoders.registry import latent_shape
+from vca_gen.models.config import BlockOptions, ModelConfig
 from vca_gen.runtime.config_files import merge_options
+from vca_gen.runtime.fingerprints import differences
 from vca_gen.runtime.image_size import size_of
-from vca_gen.runtime.settings import differences
 from vca_gen.training.config import RunConfig
 from vca_gen.weights.card import LoadedWeights, ModelCard
 from vca_gen.weights.loading import load_weights
-from vca_gen.weights.resizing import shift_factor, stretched_from
+from vca_gen.weights.resizing import shift_factor
 
 log = logging.getLogger(__name__)
 
 
-_RECORDED_BY_A_CACHE = ("vae", "image_size", "buckets", "channels")
 Config = TypeVar("Config", bound=RunConfig)
 
 
@@ -40,37 +39,25 @@ def load_start(config: RunConfig) -> LoadedWeights | None:
 
 def inherit(config: Config, source: ModelCard) -> Config:
     """Fills what the user left out from the model that is being fine-tuned."""
-    model = source.model
-    inherited: dict[str, Any] = {"model": model.name, "attention": model.attention, "vae": source.vae}
-    inherited["backbone"] = model.backbone
-    inherited |= {"image_size": source.image_size} | ({"channels": model.in_channels} if source.vae == PIXELS else {})
-    if source.bucket_budget and (config.buckets or "buckets" not in config.model_fields_set):
-        inherited |= {"buckets": True, "image_size": source.bucket_budget}
-    if "attention" not in config.model_fields_set or config.attention == model.attention:
-        config = config.replace(attention_options=merge_options(model.attention_options, config.attention_options))
-    if ("model" not in config.model_fields_set or has_flow(config.model)) and has_flow(model.family):
+    model, given = source.model, config.model_fields_set
+    inherited: dict[str, Any] = {"model": model.name, "attention": model.attention, "backbone": model.backbone}
+    if not is_cache(config.data_path):  # A latent cache records these itself.
+        inherited |= {"vae": source.vae, "image_size": source.image_size}
+        if source.vae == PIXELS:
+            inherited["channels"] = model.in_channels
+        if source.bucket_budget and (config.buckets or "buckets" not in given):
+            inherited |= {"buckets": True, "image_size": source.bucket_budget}
+    if has_flow(model.family) and ("model" not in given or has_flow(config.model)):
         inherited |= source.flow.model_dump(exclude=set(source.sampling))  # A shift may be for sampling alone.
+    changes = {name: value for name, value in inherited.items() if name not in given}
+    if "attention" not in given or config.attention == model.attention:
+        changes["attention_options"] = merge_options(model.attention_options, config.attention_options)
     if model.flow_map and config.objective in (None, source.objective):
-        options = source.objective_options | config.objective_options
-        config = config.replace(objective=source.objective, objective_options=options)
-    if is_cache(config.data_path):  # A latent cache records these itself.
-        inherited = {name: value for name, value in inherited.items() if name not in _RECORDED_BY_A_CACHE}
-    return config.replace(**{name: value for name, value in inherited.items() if name not in config.model_fields_set})
-
-
-def at_new_size(
-    config: Config, shape: dict[str, Any], source: ModelCard, input_size: tuple[int, ...], shifts_time: bool
-) -> tuple[Config, dict[str, Any]]:
-    """The settings and the model's shape, once the data has shown that the model's input will be `input_size`."""
-    grid = input_size[0] // shape["patch_size"], input_size[1] // shape["patch_size"]
-    if config.resize == "extend":
-        return config, shape | {"stretched_from": source.model.stretched_from if grid == source.model.grid else None}
-    same_budget = source.bucket_budget is not None and input_size in source.model.buckets
-    factor = 1 if same_budget else shift_factor(source.model, input_size)
-    if shifts_time and factor != 1 and has_flow(shape["family"]) and has_flow(source.model.family):
-        config = config.replace(time_shift=config.time_shift * factor)
-        log.info("At this size the time shift becomes %.3g. --time-shift sets another.", config.time_shift)
-    return config, shape | {"stretched_from": stretched_from(source.model, grid)}
+        changes |= {
+            "objective": source.objective,
+            "objective_options": source.objective_options | config.objective_options,
+        }
+    return config.replace(**changes)
 
 
 def _scale_alike(first: Scaling, second: Scaling) -> bool:
@@ -82,11 +69,7 @@ def warn_of_other_meaning(start: LoadedWeights, card: ModelCard) -> None:
     they were trained to."""
 
     def meaning(each: ModelCard) -> dict[str, Any]:
-        flow = (
-            each.flow.model_dump(include={"path_type", "prediction", "noise_scale"})
-            if has_flow(each.model.family)
-            else {}
-        )
+        flow = each.flow.meaning() if has_flow(each.model.family) else {}
         return each.model.model_dump(include={"family", *BlockOptions.model_fields}) | flow
 
     before, now = meaning(start.card), meaning(card)
@@ -94,7 +77,7 @@ def warn_of_other_meaning(start: LoadedWeights, card: ModelCard) -> None:
     changes += [
         f"the condition '{name}' is gone" for name in start.card.model.conditions.keys() - card.model.conditions
     ]
-    learned = start.card.sampling.get("cfg_scale", 1) if start.card.model.flow_map else 1
+    learned = start.card.fixed_guidance or 1
     if learned not in (1, card.objective_options.get("cfg_scale", 1)):
         changes.append(f"the guidance of {learned:g} that it learned is no longer trained")
     if start.card.scaling and not (card.scaling and _scale_alike(start.card.scaling, card.scaling)):
@@ -103,8 +86,33 @@ def warn_of_other_meaning(start: LoadedWeights, card: ModelCard) -> None:
         log.warning("Against %s, %s. The model must first unlearn what it did there.", start.path, "; ".join(changes))
 
 
+def grown(model: ModelConfig, source: ModelConfig, config: RunConfig) -> ModelConfig:
+    """The model with the positions that it takes over from `source`, which may have had another size."""
+    if config.resize == "stretch":
+        return model.replace(stretched_from=source.stretch_at(model.grid))
+    return model.replace(stretched_from=source.stretched_from if model.grid == source.grid else None)
+
+
+def grown_time_shift(model: ModelConfig, source: ModelConfig, config: RunConfig) -> dict[str, float]:
+    """The change to the settings that a flow needs at a new size, if any."""
+    is_new_size = model.input_size not in source.input_sizes
+    factor = shift_factor(source, model.input_size)
+    if (
+        config.resize == "stretch"
+        and is_new_size
+        and factor != 1
+        and has_flow(model.family)
+        and has_flow(source.family)
+    ):
+        log.info("At this size the time shift becomes %.3g. --time-shift sets another.", config.time_shift * factor)
+        return {"time_shift": config.time_shift * factor}
+    return {}
+
+
 def inherited_scaling(config: RunConfig, start: LoadedWeights | None) -> ScalingChoice:
     """The latent scaling to train with. A model that is fine-tuned with its own VAE keeps the one it was trained on."""
-    if start is None or "vae" in start.guessed:
-        return (start and start.card.scaling) or "config"
+    if start is None:
+        return "config"
+    if "vae" in start.guessed:
+        return start.card.scaling or "config"
     return start.card.scaling if vae_source(config.vae) == start.card.vae else "config"

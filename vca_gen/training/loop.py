@@ -1,203 +1,220 @@
-"""The training loop: step, log, look, save."""
+"""The training loop: take a batch, step, log, save, and look at the model. It reads from top to bottom."""
 
 import logging
 import math
 import signal
 import statistics
+import threading
 import time
-from collections.abc import Collection, Generator
-from contextlib import closing
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
-import torch
+from tqdm import tqdm
 
-from vca_gen.data.dataset import Dataset
 from vca_gen.data.images import BrokenImage
-from vca_gen.diffusion.base import Batch
-from vca_gen.recipes.early_head import EARLY_WEIGHT
-from vca_gen.runtime.errors import Diverged, UserError, side_job
+from vca_gen.evaluation.metrics.features import metric_name
+from vca_gen.runtime.errors import Diverged, Interrupted, UserError, side_job
+from vca_gen.runtime.pictures import save_picture
 from vca_gen.runtime.processes import Processes
-from vca_gen.runtime.progress import Progress, on_a_terminal, say
-from vca_gen.runtime.renamed import renamed_argument
-from vca_gen.training.batches import advice_on_waiting, default_decode_workers, training_batches
+from vca_gen.runtime.progress import on_a_terminal, say
+from vca_gen.runtime.selfcheck.paths import FastPath
+from vca_gen.sampling.denoiser import Denoiser
+from vca_gen.training.batches import Batches
 from vca_gen.training.checkpoints import Checkpoints
-from vca_gen.training.config import TrainConfig
-from vca_gen.training.data_wait import DataWait
-from vca_gen.training.identity import seen_so_far
 from vca_gen.training.monitors import Monitors
-from vca_gen.training.run_folder import AWAITS_AN_IMAGE, unfinished_side_jobs
-from vca_gen.training.signals import Interrupted, stop_requests
+from vca_gen.training.plan import Plan
+from vca_gen.training.resuming import seen_so_far
+from vca_gen.training.run_folder import AWAITS_AN_IMAGE
 from vca_gen.training.step import TrainStep
-from vca_gen.training.tracking import RunLog
-from vca_gen.weights.card import ModelCard
+from vca_gen.training.tracking import PLOT, RunLog, read_metrics
+from vca_gen.weights.native import checkpoints_in
 from vca_gen.weights.posthoc import write_snapshot
 
 log = logging.getLogger(__name__)
-_SNAPSHOTS_A_RUN = 60
-_BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}, {remaining} left{postfix}]"
-_LINE = "step {n_fmt}/{total_fmt}: {desc}{remaining} left"
+
+_SNAPSHOTS_A_RUN, _SECONDS_BETWEEN_LINES = 60, 30
+_PREVIEW, _PLOT = "preview", "plot of the loss"
+_BAR = "training {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}, {remaining} left{postfix}]"
 
 
-@dataclass
+@contextmanager
+def stop_requests() -> Iterator[list[int]]:
+    """Yields the list of signals received. Launchers repeat a signal, so a second one does not cut the save short."""
+    received: list[int] = []
+    # Python lets only the main thread set handlers.
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, lambda number, _: received.append(number)) for number in numbers}
+    try:
+        yield received
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def side_job_intervals(plan: Plan) -> dict[str, int]:
+    """The steps between the turns of each side job that the run has. A figure's job is named by its key in the log."""
+    config = plan.config
+    every = {
+        "val_loss": config.val_every if plan.held_out is not None else 0,
+        f"{metric_name(config.features)}_{config.score_samples}": config.score_every if config.score_ref else 0,
+        _PREVIEW: config.sample_every,
+        _PLOT: config.ckpt_every,
+    }
+    return {job: steps for job, steps in every.items() if steps}
+
+
+def side_jobs_at(step: int, end: int, intervals: Mapping[str, int]) -> list[str]:
+    """The side jobs that are due after a step. The last step gets them all."""
+    return [job for job, steps in intervals.items() if step == end or step % steps == 0]
+
+
+def _preview_path(folder: Path, step: int) -> Path:
+    return folder / "samples" / f"{step:07d}.png"
+
+
+def unfinished_side_jobs(folder: Path, plan: Plan) -> list[str]:
+    """The side jobs that a kill left undone just after the save that the run resumes from."""
+    step, plot = plan.first_step, folder / PLOT
+    line = next((line for line in read_metrics(folder) if line["step"] == step), None)
+    saved_at = checkpoints_in(folder / "checkpoints")[-1].stat().st_mtime
+    is_done = {
+        _PREVIEW: _preview_path(folder, step).exists(),
+        _PLOT: line is None or (plot.exists() and plot.stat().st_mtime >= saved_at),
+    }
+    return [
+        job
+        for job in side_jobs_at(step, plan.end, side_job_intervals(plan))
+        if not is_done.get(job, line is None or job in line)
+    ]
+
+
 class Loop:
     """Takes training steps until the run's end, logging, monitoring and saving on schedule and stopping on a signal."""
 
-    config: TrainConfig
-    card: ModelCard
-    examples: Dataset
-    trainer: TrainStep
-    monitors: Monitors
-    processes: Processes
-    folder: Path
-    record: dict[str, Any]
-    """What each checkpoint says about the run, besides its progress."""
-    step: int
-    """Steps taken so far."""
+    def __init__(self, plan: Plan, trainer: TrainStep, monitors: Monitors, processes: Processes, folder: Path) -> None:
+        self.plan, self.config, self.trainer, self.monitors = plan, plan.config, trainer, monitors
+        self.processes, self.folder = processes, folder
+        self.step = self._saved_step = plan.first_step
+        """The number of steps taken so far."""
+        self._batches = Batches(plan.examples, plan.loss, plan.config, processes, range(self.step, plan.end))
+        self._intervals = side_job_intervals(plan)
+        self._survived = {"val_loss", _PLOT}
+        """The side jobs that are known not to kill the process, as a lack of memory can."""
+        self._saved_time = self._said_time = time.monotonic()
+        self._rate_from = self.step, self._saved_time
+        self._news = ""
 
-    def run(self, end: int) -> None:
-        config, processes, start = self.config, self.processes, self.step
-        self._saved_step = start
-        # Monitors put as many images through the model at a time as training does.
-        self._chunk = config.micro_batch_size or config.global_batch_size // processes.count
-        self._survived: set[str] = set()
-        processes.on_main(lambda: self._open_log(end))
-        batches = self._batches(range(start, end))
-        bar = Progress(
-            total=end, initial=start, desc="training" if on_a_terminal() else "", bar_format=_BAR, plain_format=_LINE,
-            disable=not processes.is_main, mininterval=0.5,
-        )  # fmt: skip
-        self._saved_time = time.monotonic()
-        self._rate_from = self.step, time.monotonic()
-        try:
-            with stop_requests() as signals, closing(batches), bar:
-                if start and (
-                    owed := processes.on_main(
-                        lambda: unfinished_side_jobs(self.folder, start, start == end, self.monitors)
-                    )
-                ):
-                    self._run_side_jobs(start == end, **owed)
-                while self.step < end:
-                    problem = None
-                    try:
-                        batch = next(batches)
-                    except UserError as error:
-                        problem = error
-                    minutes = (time.monotonic() - self._saved_time) / 60
-                    stop, save = processes.any(bool(problem or signals), 0 < config.save_every_minutes < minutes)
-                    if stop:
-                        self._stop(problem, signals)
-                    if save:
-                        self._save(permanent=False)
-                    self.trainer(self.step, batch)
-                    self.step += 1
-                    self._after_step(bar, last=self.step == end)
-        finally:
-            if processes.is_main:
-                self._log.close()
+    def run(self) -> None:
+        config, processes, end = self.config, self.processes, self.plan.end
+        batches = iter(self._batches)
+        with ExitStack() as stack:
+            processes.on_main(lambda: self._open_log(stack))
+            signals = stack.enter_context(stop_requests())
+            stack.enter_context(closing(batches))
+            shows_bar = processes.is_main and on_a_terminal()
+            self._bar = stack.enter_context(
+                tqdm(total=end, initial=self.step, bar_format=_BAR, mininterval=0.5, disable=not shows_bar)
+            )
+            if self.step:
+                self._run_side_jobs(processes.on_main(lambda: unfinished_side_jobs(self.folder, self.plan)))
+            while self.step < end:
+                problem = None
+                try:
+                    batch = next(batches)
+                except UserError as error:
+                    problem = error
+                minutes = (time.monotonic() - self._saved_time) / 60
+                stop, save = processes.any(bool(problem or signals), 0 < config.save_every_minutes < minutes)
+                if stop:
+                    self._stop(problem, signals)
+                if save:
+                    self._save(permanent=False)
+                self.trainer(self.step, batch)
+                self.step += 1
+                self._after_step()
 
-    def _batches(self, steps: range) -> Generator[Batch, None, None]:
-        config, processes, objective = self.config, self.processes, self.trainer.objective
-        self._wait = DataWait(processes.device, advice_on_waiting(self.examples, objective.wants_images(steps.start)))
-        decoders = config.decode_workers
-        if decoders is None:
-            images = len(steps) * config.global_batch_size // processes.count
-            decoders = default_decode_workers(images) if config.num_workers else 0
-        return training_batches(
-            self.examples, objective, config, processes, steps, config.num_workers, decoders, self._wait
-        )
-
-    def _logs_at(self, step: int) -> bool:
-        return step % self.config.log_every == 0 or self.monitors.due(step)
-
-    def _open_log(self, end: int) -> None:
-        start = self.step
-        # Drop the line that a shorter run logged only because it ended here: an uninterrupted run would not have it.
-        keeps_last = start == end or self._logs_at(start)
-        self._log = RunLog(self.folder, self.config, start, lambda step: step < start or (step == start and keeps_last))
-
-    def _after_step(self, bar: Any, last: bool) -> None:
-        config, processes, step = self.config, self.processes, self.step
-        bar.update()
-        logs, milestone = last or self._logs_at(step), last or step % config.ckpt_every == 0
+    def _after_step(self) -> None:
+        config, step, end = self.config, self.step, self.plan.end
+        jobs = side_jobs_at(step, self.plan.end, self._intervals)
+        logs, is_milestone = self._logs_at(step), step == end or step % config.ckpt_every == 0
         if logs:
-            line = self._losses()
-            # A self-weighted loss stays near 1 throughout, so its plain error is what shows progress.
-            shown = "loss_error" if "loss_error" in line else "loss"
-            value = math.nan if line[shown] is None else line[shown]
-            news = f"{shown} {value:.4f}, {line['images_per_second']:,.0f} images/s"
-            bar.set_postfix_str(news, refresh=False)
-            bar.set_description_str("training" if on_a_terminal() else f"{news}, ", refresh=False)
-            bar.write_plain_line()
-            processes.on_main(lambda: self._log.write(line))
-        # Reading the guard makes the host wait for a GPU, which it does at a log anyway.
-        if logs or milestone or processes.device.type == "cpu":
-            self._check_guard()
-        if config.posthoc_ema and step % max(1, bar.total // _SNAPSHOTS_A_RUN) == 0:
+            self._write_line()
+        self._bar.update()
+        if (
+            self._bar.disable
+            and self.processes.is_main
+            and (logs or time.monotonic() - self._said_time > _SECONDS_BETWEEN_LINES)
+        ):
+            self._say_progress()
+        # Reading the count of skipped steps makes the host wait for a GPU, which it does at a log anyway.
+        if logs or is_milestone or self.processes.device.type == "cpu":
+            self._check_skipped_steps()
+        if config.posthoc_ema and step % max(1, end // _SNAPSHOTS_A_RUN) == 0:
             with side_job(f"EMA snapshot at step {step}"):
-                processes.on_main(
-                    lambda: write_snapshot(self.folder, self.card.replace(step=step), self.trainer.state())
-                )
-        # A side job can kill the process outright, so save before each kind of job until that kind has completed once.
-        kinds = {*self.monitors.figures_at(step, last)} - {"val_loss"}
-        kinds |= {"preview"} if self.monitors.preview_at(step, last, self.folder) else set()
-        if milestone or kinds - self._survived:
-            self._save(permanent=milestone)
-        self._survived |= kinds
-        self._run_side_jobs(last, plots=milestone)
+                card = self.plan.card.replace(step=step)
+                self.processes.on_main(lambda: write_snapshot(self.folder, card, self.trainer.state()))
+        if is_milestone or not self._survived.issuperset(jobs):
+            self._save(permanent=is_milestone)
+        self._run_side_jobs(jobs)
+        self._survived.update(jobs)
         if logs:
             self._rate_from = step, time.monotonic()
 
-    def _run_side_jobs(self, last: bool, plots: bool, logged: Collection[str] = (), previews: bool = True) -> None:
-        """Runs the step's held-out loss, score, preview and plot, where due. An error in one is only a warning."""
-        step = self.step
-        figures = self.monitors.measure(self.trainer, step, last, self._chunk, logged)
-        if not self.processes.is_main:
-            return
-        if figures and not on_a_terminal():
-            say(f"step {step}: " + ", ".join(f"{name} {value:.5g}" for name, value in figures.items()))
-        if figures:
-            with side_job(f"line for {' and '.join(figures)} at step {step}"):
-                self._log.amend(step, figures)
-        if previews and (grid := self.monitors.preview(self.trainer, step, last, self._chunk, self.folder / "samples")):
-            self._log.show(step, grid)
-        if plots:
-            with side_job("plot of the loss"):
-                added = {"loss_align": self.config.align_weight, "loss_cosine": self.config.cosine_weight}
-                added["loss_early"] = EARLY_WEIGHT
-                self._log.plot(added if self.card.has_plain_objective else None)
+    def _logs_at(self, step: int) -> bool:
+        has_figure = set(side_jobs_at(step, self.plan.end, self._intervals)) - {_PREVIEW, _PLOT}
+        return step == self.plan.end or step % self.config.log_every == 0 or bool(has_figure)
 
-    def _losses(self) -> dict[str, Any]:
-        """This step's line of metrics.jsonl. Each loss is the mean since the last multiple of --log-every."""
-        own = self.trainer.loss_totals.tolist()  # This waits for the device, so its timings are complete after it.
-        all_totals, waits = zip(*self.processes.gather((own, self._wait.take_seconds())), strict=True)
+    def _open_log(self, stack: ExitStack) -> None:
+        # Drop the line that a shorter run logged only because it ended here: an uninterrupted run would not have it.
+        last_kept = self.step if self._logs_at(self.step) else self.step - 1
+        self._log = stack.enter_context(
+            closing(RunLog(self.folder, self.config, self.step, lambda step: step <= last_kept))
+        )
+
+    def _write_line(self) -> None:
+        """Writes this step's line of metrics.jsonl. Each loss is the mean since the last multiple of --log-every."""
+        config, trainer, wait = self.config, self.trainer, self._batches.wait
+        own = trainer.loss_totals.tolist()  # This waits for the device, so its timings are complete after it.
+        all_totals, waits = zip(*self.processes.gather((own, wait.take_seconds())), strict=True)
         totals = [statistics.fmean(each) for each in zip(*all_totals, strict=True)]
-        count, norm = totals.pop(1), self.trainer.grad_norm.item()
-        means = [total / count if count and math.isfinite(total) else None for total in totals]
-        if self.step % self.config.log_every == 0:
-            self.trainer.loss_totals.zero_()
-        images = (self.step - self._rate_from[0]) * self.config.global_batch_size
-        elapsed = time.monotonic() - self._rate_from[1]
-        self._wait.advise(max(waits), elapsed)  # Every rank waits for the slowest.
-        return {
-            "step": self.step,
-            **{
-                name if name == "loss" else f"loss_{name}": mean
-                for name, mean in zip(self.trainer.loss_names, means, strict=False)
-            },
-            "lr": self.config.lr_at(self.step - 1),
+        count, norm = totals.pop(1), trainer.grad_norm.item()
+        if self.step % config.log_every == 0:
+            trainer.loss_totals.zero_()
+        images, elapsed = (
+            (self.step - self._rate_from[0]) * config.global_batch_size,
+            time.monotonic() - self._rate_from[1],
+        )
+        wait.advise(max(waits), elapsed)  # Every rank waits for the slowest.
+        line: dict[str, Any] = {"step": self.step}
+        for name, total in zip(trainer.loss_names, totals, strict=False):
+            line[name if name == "loss" else f"loss_{name}"] = total / count if count and math.isfinite(total) else None
+        line |= {
+            "lr": config.lr_at(self.step - 1),
             "grad_norm": norm if math.isfinite(norm) else None,
-            "skipped_steps": int(self.trainer.guard.skipped),
-            "epoch": self.step * self.config.global_batch_size / len(self.examples),
+            "skipped_steps": int(trainer.scaler.skipped),
+            "epoch": self.step * config.global_batch_size / len(self.plan.examples),
             "images_per_second": round(images / elapsed, 1),
             "data_wait": round(min(1, max(waits) / elapsed), 3),
         }
+        self.processes.on_main(lambda: self._log.write(line))
+        # A self-weighted loss stays near 1 throughout, so its plain error is what shows progress.
+        shown = "loss_error" if "loss_error" in line else "loss"
+        self._news = f"{shown} {math.nan if line[shown] is None else line[shown]:.4f}, {images / elapsed:,.0f} images/s"
+        self._bar.set_postfix_str(self._news, refresh=False)
 
-    def _check_guard(self) -> None:
-        streak = int(self.trainer.guard.streak)
+    def _say_progress(self) -> None:
+        """The plain line that stands in for the bar where the output goes to a file."""
+        now, (since_step, since) = time.monotonic(), self._rate_from
+        left = tqdm.format_interval((self.plan.end - self.step) * (now - since) / (self.step - since_step))
+        say(f"step {self.step}/{self.plan.end}: " + ", ".join(filter(None, [self._news, f"{left} left"])))
+        self._said_time = now
+
+    def _check_skipped_steps(self) -> None:
+        streak = int(self.trainer.scaler.streak)
         if streak >= self.config.max_skipped_steps:
-            self.trainer.guard.streak.zero_()
+            self.trainer.scaler.streak.zero_()
             self._save(permanent=False)
             raise Diverged(
                 f"Stopping at step {self.step}: the last {streak} steps had a loss or gradient that was not finite. "
@@ -206,35 +223,63 @@ class Loop:
         if streak:
             log.warning("Skipped step %d: its loss or gradient was not finite.", self.step)
 
-    def _stop(self, problem: UserError | None, signals: list[int]) -> None:
-        self._save(permanent=False)
-        outcomes = self.processes.gather((problem, signals))
-        if self.step and any(isinstance(problem, BrokenImage) for problem, _ in outcomes):
-            self.processes.on_main((self.folder / AWAITS_AN_IMAGE).touch)
-        kept = f"Step {self.step} is saved. " if self.step else ""
-        hint = f"{kept}Continue with the same command and --run-dir {self.folder}"
-        problems = [problem for problem, _ in outcomes if problem]
-        # A scheduler's signal also kills the decoding processes, so the error that follows is not the user's.
-        if problems and not any(numbers for _, numbers in outcomes):
-            raise UserError(f"{problems[0]} {hint}" if self.step else str(problems[0]))
-        raise Interrupted(hint, next((numbers[0] for _, numbers in outcomes if numbers), signal.SIGTERM))
-
     def _save(self, permanent: bool) -> None:
+        config, processes, trainer = self.config, self.processes, self.trainer
         if self.step > self._saved_step:
-            share = 0.0 if self.config.init_from else self.config.ema_initial_share(self.step)
-            card = self.card.replace(step=self.step, ema_initial_share=share)
-            record = self.record | {"windows": self.processes.gather(self.trainer.loss_totals.tolist())}
-            record["seen"] = seen_so_far(self.examples, self.config, self.step)
-            self.processes.on_main(lambda: Checkpoints(self.folder).save(card, self.trainer.state(), record, permanent))
+            share = 0.0 if config.init_from else config.ema_initial_share(self.step)
+            card = self.plan.card.replace(step=self.step, ema_initial_share=share)
+            record = self.plan.record | {
+                "monitors": self.monitors.fingerprint,
+                "path": {"device": processes.device.type, "path": trainer.path.model_dump()},
+                "windows": processes.gather(trainer.loss_totals.tolist()),
+                "seen": seen_so_far(self.plan.examples, config, self.step),
+            }
+            processes.on_main(lambda: Checkpoints(self.folder).save(card, trainer.state(), record, permanent))
             self._saved_step = self.step
-            self.processes.on_main(lambda: (self.folder / AWAITS_AN_IMAGE).unlink(missing_ok=True))
+            processes.on_main(lambda: (self.folder / AWAITS_AN_IMAGE).unlink(missing_ok=True))
         self._saved_time = time.monotonic()
 
+    def _run_side_jobs(self, jobs: list[str]) -> None:
+        """An error in one is only a warning. Every rank takes part in a figure, and the first does the rest."""
+        for job in jobs:
+            with side_job(f"{job} at step {self.step}"):
+                if job not in (_PREVIEW, _PLOT) or self.processes.is_main:
+                    self._run_side_job(job)
 
-@renamed_argument(windows="totals")
-def restore_loss_totals(trainer: TrainStep, totals: list[list[float]], processes: Processes) -> None:
-    """Restores each rank's running loss totals. If the number of processes has changed, every rank takes their mean."""
-    saved = torch.tensor(totals, dtype=torch.float64)
-    trainer.loss_totals[: saved.shape[1]].copy_(
-        saved[processes.rank] if len(saved) == processes.count else saved.mean(0)
-    )
+    def _run_side_job(self, job: str) -> None:
+        config, plan, step = self.config, self.plan, self.step
+        if job == _PLOT:
+            self._log.plot(
+                {term.name: term.weight for term in plan.loss.terms} if plan.card.has_plain_objective else None
+            )
+            return
+        denoiser = Denoiser(
+            self.trainer.ema.current(), self.trainer.precision, FastPath(backend=self.trainer.path.backend)
+        )
+        # Monitors put as many images through the model at a time as training does.
+        chunk = config.micro_batch_size or config.global_batch_size // self.processes.count
+        if job == _PREVIEW:
+            grid = self.monitors.preview(denoiser, chunk)
+            save_picture(grid, _preview_path(self.folder, step), "preview")
+            self._log.show(step, grid)
+            return
+        value = (
+            self.monitors.held_out_loss(denoiser, chunk) if job == "val_loss" else self.monitors.score(denoiser, chunk)
+        )
+        if self.processes.is_main:
+            if not on_a_terminal():
+                say(f"step {step}: {job} {value:.5g}")
+            self._log.amend(step, {job: value})
+
+    def _stop(self, problem: UserError | None, signals: list[int]) -> NoReturn:
+        self._save(permanent=False)
+        problems = [each for each in self.processes.gather(problem) if each]
+        numbers = [number for own in self.processes.gather(signals) for number in own]
+        if self.step and any(isinstance(each, BrokenImage) for each in problems):
+            self.processes.on_main((self.folder / AWAITS_AN_IMAGE).touch)
+        hint = f"Continue with the same command and --run-dir {self.folder}"
+        if self.step:
+            hint = f"Step {self.step} is saved. {hint}"
+        if numbers:
+            raise Interrupted(hint, numbers[0])
+        raise UserError(f"{problems[0]} {hint}" if self.step else str(problems[0]))

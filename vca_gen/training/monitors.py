@@ -1,43 +1,43 @@
 """Monitors of the EMA model: preview grids, a held-out loss and a small score. None of them affects training."""
 
 import functools
-import logging
-from collections.abc import Callable, Collection
-from pathlib import Path
-from typing import Any, TypeVar
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, TypeVar, cast
 
 import torch
 from PIL.Image import Image
 from pydantic import Field, NonNegativeInt, PositiveInt
+from torch import Tensor
 
-from vca_gen.autoencoders.base import Autoencoder
-from vca_gen.autoencoders.registry import load_autoencoder
-from vca_gen.data.conditions import encoded
-from vca_gen.data.dataset import CONTENT, Dataset
+from vca_gen.data.dataset import CONTENT, Dataset, encoded_inputs
 from vca_gen.data.images import to_pil
 from vca_gen.data.labels.classes import caption, match_classes
 from vca_gen.data.sources.base import ReadConfig
-from vca_gen.diffusion.base import CONDITION, Batch
-from vca_gen.diffusion.objective import objective_for
+from vca_gen.diffusion.families import objective_for
+from vca_gen.diffusion.objective import Batch
 from vca_gen.diffusion.sampling import SamplerConfig
+from vca_gen.evaluation.generated_set import sample_labels
+from vca_gen.evaluation.metrics.features import Extractor, FeatureConfig, load_extractor
+from vca_gen.evaluation.metrics.frechet import frechet_distance
 from vca_gen.evaluation.reference import load_reference
-from vca_gen.evaluation.sampling_job import sample_labels
 from vca_gen.evaluation.summary import summarise
-from vca_gen.generation.conditions import ExampleConditions
-from vca_gen.generation.generator import Denoiser, ImageGenerator
-from vca_gen.generation.grid import draw_grid
-from vca_gen.metrics.features import Extractor, FeatureConfig, load_extractor, metric_name
-from vca_gen.metrics.frechet import frechet_distance
-from vca_gen.runtime.errors import UserError, first_line, side_job
+from vca_gen.models.autoencoders.base import Autoencoder
+from vca_gen.models.autoencoders.names import PIXELS
+from vca_gen.models.autoencoders.registry import load_autoencoder
+from vca_gen.models.network import with_inputs
+from vca_gen.runtime.devices import computing_in
+from vca_gen.runtime.errors import UserError, first_line
 from vca_gen.runtime.limits import MOST_SAMPLES, SampleCount
-from vca_gen.runtime.pictures import save_picture
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.seeds import generator_for
-from vca_gen.runtime.settings import UserPath
-from vca_gen.training.step import TrainStep, example_losses
+from vca_gen.sampling.denoiser import Denoiser
+from vca_gen.sampling.generator import ImageGenerator
+from vca_gen.sampling.grid import draw_grid
+from vca_gen.sampling.request import Request, lent_by
 from vca_gen.weights.card import ModelCard
 
-log = logging.getLogger(__name__)
 T = TypeVar("T")
 _PREVIEWS, _VALIDATION_BATCH = 16, 64
 
@@ -51,16 +51,6 @@ class MonitorConfig(ReadConfig, FeatureConfig):
     """The guidance of previews."""
     preview_steps: int = Field(25, ge=2, le=1000)
     """Sampling steps of previews and of the periodic score."""
-    val_path: UserPath | None = None
-    """Held-out images or their cache, for a loss at fixed noise."""
-    val_labels: str | None = None
-    """As --labels, for --val-path."""
-    val_split: str | None = None
-    """As --split, for --val-path."""
-    val_condition_images: UserPath | None = None
-    """As --condition-images, for --val-path."""
-    val_share: float | None = Field(None, gt=0, lt=1)
-    """Hold out this share of the training data, in place of --val-path. It is the same share under every seed."""
     val_every: PositiveInt = 1000
     """Steps between held-out losses. The last step gets one too."""
     val_samples: int = Field(2048, gt=0, le=MOST_SAMPLES)
@@ -92,7 +82,7 @@ def _training_labels(held_out: Dataset, card: ModelCard) -> torch.Tensor:
 
 
 class Monitors:
-    """Computes previews, the held-out loss and the periodic Fréchet distance from the EMA model, when each is due."""
+    """Computes previews, the held-out loss and the periodic Fréchet distance of the model that it is given."""
 
     def __init__(
         self,
@@ -102,21 +92,26 @@ class Monitors:
         held_out: Dataset | None,
         processes: Processes,
     ) -> None:
-        self.config, self.card, self.held_out, self.processes = config, card, held_out, processes
-        self._loaded, self._examples = examples.autoencoder, examples
-        self.inputs: dict[str, Any] = {}
+        self.config, self.card, self.examples, self.held_out, self.processes = (
+            config,
+            card,
+            examples,
+            held_out,
+            processes,
+        )
+        self.fingerprint: dict[str, Any] = {}
         """Digests and settings of the held-out data and the reference, so that a resumed run notices a change."""
         if held_out is not None:
             self._held_out_labels = _training_labels(held_out, card)
-            self.inputs["--val-path"] = [held_out.identity.get(CONTENT), config.val_samples]
+            self.fingerprint["--val-path"] = [held_out.fingerprint.get(CONTENT), config.val_samples]
         if config.score_ref:
-            self.inputs["--score-ref"] = processes.on_main(self._prepare_reference)
-            self._loaded = self.autoencoder
+            self.fingerprint["--score-ref"] = processes.on_main(self._prepare_reference)
+            self.autoencoder  # noqa: B018 (a VAE that cannot be loaded must stop the run before it starts)
 
     def _prepare_reference(self) -> list[Any]:
         self._reference = load_reference(str(self.config.score_ref), self.extractor, self.config, self.card.image_size)
         origin = self._reference.origin
-        return [origin["sha256"] or origin["content"], self.extractor.identity["weights"], self.config.preview_steps]
+        return [origin["sha256"] or origin["content"], self.extractor.fingerprint["weights"], self.config.preview_steps]
 
     @functools.cached_property
     def extractor(self) -> Extractor:
@@ -124,35 +119,8 @@ class Monitors:
 
     @functools.cached_property
     def autoencoder(self) -> Autoencoder:
-        return self._loaded or load_autoencoder(self.card.vae, self.card.model.in_channels, scaling=self.card.scaling)
-
-    def due(self, step: int) -> bool:
-        config = self.config
-        validates = self.held_out is not None and step % config.val_every == 0
-        return validates or (bool(config.score_ref) and step % config.score_every == 0)
-
-    def figures_at(self, step: int, last: bool) -> list[str]:
-        """The names of the metrics due at this step, as keys of its line in the log."""
-        config, keys = self.config, []
-        if self.held_out is not None and (last or step % config.val_every == 0):
-            keys.append("val_loss")
-        if config.score_ref and (last or step % config.score_every == 0):
-            keys.append(f"{metric_name(config.features)}_{config.score_samples}")
-        return keys
-
-    def preview_at(self, step: int, last: bool, folder: Path) -> Path | None:
-        every = self.config.sample_every
-        return folder / f"{step:07d}.png" if every and (last or step % every == 0) else None
-
-    def measure(
-        self, trainer: TrainStep, step: int, last: bool, chunk: int, known: Collection[str] = ()
-    ) -> dict[str, float]:
-        """Computes the metrics that are due and not in `known`. One that fails is left out, with a warning."""
-        found = {}
-        for key in (key for key in self.figures_at(step, last) if key not in known):
-            with side_job(f"{key} at step {step}"):
-                found[key] = self._held_out_loss(trainer, chunk) if key == "val_loss" else self._score(trainer, chunk)
-        return found
+        card = self.card
+        return self.examples.autoencoder or load_autoencoder(card.vae, card.model.in_channels, scaling=card.scaling)
 
     def _on_each(self, job: Callable[[], T]) -> list[T]:
         """Runs `job` on every rank and gathers the results. Any error on one rank is raised on all, or the others would
@@ -166,87 +134,74 @@ class Monitors:
 
         return self.processes.on_each(told)
 
-    def _generator(self, trainer: TrainStep, scale: float, chunk: int, count: int) -> ImageGenerator:
-        denoiser = Denoiser(trainer.ema.current(), trainer.speed.precision)
+    def _generator(self, denoiser: Denoiser, labels: list[int], scale: float, chunk: int) -> ImageGenerator:
+        """A model that takes further inputs borrows them, and the labels too, from training examples."""
         own = {name: value for name, value in self.card.sampling.items() if name in SamplerConfig.model_fields}
-        steps = min(self.config.preview_steps, own.get("num_sampling_steps", self.config.preview_steps))
-        sampling = SamplerConfig.parse(own | {"num_sampling_steps": steps})
-        generator = ImageGenerator(denoiser, self.card, self.autoencoder, sampling, scale, 0, chunk)
-        generator.conditions = self._borrowed(count).rows if self.card.model.conditions else None
-        return generator
+        own["num_sampling_steps"] = min(self.config.preview_steps, own.get("num_sampling_steps", math.inf))
+        sampling, inputs = SamplerConfig.parse(own).resolved(self.card.model.family, self.card.vae == PIXELS), None
+        if self.examples.inputs:
+            labels, inputs = lent_by(max(self.examples.by_shape, key=len), len(labels), 0)
+        request = Request(labels, sampling, scale, batch_size=chunk, inputs=inputs)
+        return ImageGenerator(request, self.card, self.autoencoder, denoiser)
 
-    def _borrowed(self, count: int) -> ExampleConditions:
-        return ExampleConditions(max(self._examples.buckets, key=len), count, 0)
+    def preview(self, denoiser: Denoiser, chunk: int) -> Image:
+        names, scale = self.card.class_names, self.config.cfg_scale
+        if not self.card.trained_unconditional:
+            scale = 1
+        elif "cfg_scale" not in self.config.changed(MonitorConfig):
+            scale = self.card.sampling.get("cfg_scale", scale)
+        labels = [index * len(names) // _PREVIEWS for index in range(_PREVIEWS)]
+        # Guidance doubles a batch, and the doubled one must fit where training's does.
+        generator = self._generator(denoiser, labels, scale, max(1, chunk // 2))
+        images = [to_pil(image) for batch in generator.request.batches() for image in generator.images(batch)]
+        return draw_grid(images, [caption(names[cast(int, label)]) for label in generator.request.labels])
 
-    def _labels(self, usual: list[int]) -> list[int]:
-        """The labels of numbered images. A model with conditions takes those of the examples that lend them."""
-        return self._borrowed(len(usual)).labels() if self.card.model.conditions else usual
-
-    def preview(self, trainer: TrainStep, step: int, last: bool, chunk: int, folder: Path) -> Image | None:
-        if not (path := self.preview_at(step, last, folder)):
-            return None
-        names = self.card.class_names
-        with side_job(f"preview at step {step}"):
-            labels = self._labels([index * len(names) // _PREVIEWS for index in range(_PREVIEWS)])
-            # Guidance doubles a batch, and the doubled one must fit where training's does.
-            asked = self.config.cfg_scale
-            scale = (
-                asked
-                if "cfg_scale" in self.config.changed(MonitorConfig)
-                else self.card.sampling.get("cfg_scale", asked)
-            )
-            scale = scale if self.card.trained_unconditional else 1
-            batches = self._generator(trainer, scale, max(1, chunk // 2), _PREVIEWS).batches(labels)
-            images = [to_pil(image) for batch in batches for image in batch]
-            grid = draw_grid(images, [caption(names[label]) for label in labels])
-            save_picture(grid, path, "preview")
-            return grid
-        return None
+    def _held_out_batch(
+        self, examples: Dataset, indices: list[int], t: Tensor, number: int, chunk: int
+    ) -> Iterator[Batch]:
+        """The `number`-th group of held-out examples, with its fixed noise, in pieces of `chunk`."""
+        flips, device = [False] * len(indices), self.processes.device
+        rows, labels = examples.read_batch(indices, flips)
+        posterior, noise = torch.randn(2, len(indices), *examples.shape, generator=generator_for("held out", number))
+        labels, noise = self._held_out_labels[labels], self.card.flow.noise_scale * noise
+        stored = Batch(rows, noise, t, labels, {"posterior": posterior}, examples.read_inputs(indices, flips))
+        for piece in stored.with_tensors(each.to(device) for each in stored.tensors()).split(chunk):
+            data = examples.latents(piece.data, piece.extras["posterior"])
+            yield replace(piece, data=data, inputs=encoded_inputs(piece.inputs, examples.autoencoder))
 
     @torch.no_grad()
-    def _held_out_loss(self, trainer: TrainStep, chunk: int) -> float:
-        examples = self.held_out
-        assert examples is not None
-        processes, model = self.processes, trainer.ema.current()
+    def held_out_loss(self, denoiser: Denoiser, chunk: int) -> float:
+        held_out, processes = cast(Dataset, self.held_out), self.processes
         objective = objective_for(self.card.model.family, self.card.flow, processes.device)
-        chosen = torch.randperm(len(examples), generator=generator_for("held out"))[: self.config.val_samples]
+        chosen = torch.randperm(len(held_out), generator=generator_for("held out"))[: self.config.val_samples]
         # Evenly spread times give a steadier figure than random ones.
         times = objective.times((torch.arange(len(chosen)) + 0.5) / len(chosen))
         groups, first = [], 0
-        for bucket in examples.buckets:
-            inside = (chosen >= first) & (chosen < first + len(bucket))
+        for examples in held_out.by_shape:
+            inside = (chosen >= first) & (chosen < first + len(examples))
             pieces = (each[inside].split(_VALIDATION_BATCH) for each in (chosen - first, times))
-            groups += [(bucket, indices.tolist(), t) for indices, t in zip(*pieces, strict=True) if len(indices)]
-            first += len(bucket)
+            groups += [(examples, indices.tolist(), t) for indices, t in zip(*pieces, strict=True) if len(indices)]
+            first += len(examples)
 
         def my_sum() -> float:
-            total, device = 0.0, processes.device
-            for number, (bucket, indices, t) in list(enumerate(groups))[processes.rank :: processes.count]:
-                rows, labels = bucket.read_batch(indices, [False] * len(indices))
-                conditions = bucket.read_conditions(indices, [False] * len(indices))
-                draws = torch.randn(2, len(indices), *bucket.shape, generator=generator_for("held out", number))
-                loaded = (rows, *draws, t, self._held_out_labels[labels], *conditions.values())
-                for piece in zip(*(each.to(device).split(chunk) for each in loaded), strict=True):
-                    rows, posterior, noise, t, labels, *values = piece
-                    pairs = zip(conditions, values, strict=True)
-                    extras = {CONDITION + name: encoded(each, bucket.autoencoder) for name, each in pairs}
-                    noise = objective.batch_noise_deviation() * noise
-                    batch = Batch(bucket.latents(rows, posterior), noise, t, labels, extras)
-                    total += example_losses(model, objective, batch, trainer.speed).double().sum().item()
+            total = 0.0
+            for number in range(processes.rank, len(groups), processes.count):
+                for batch in self._held_out_batch(*groups[number], number, chunk):
+                    with computing_in(denoiser.precision, processes.device):
+                        losses = objective(with_inputs(denoiser.model, batch.inputs), batch)["loss"]
+                    total += losses.double().sum().item()
             return total
 
         return sum(self._on_each(my_sum)) / len(chosen)
 
-    def _score(self, trainer: TrainStep, chunk: int) -> float:
+    def score(self, denoiser: Denoiser, chunk: int) -> float:
         processes, count = self.processes, self.config.score_samples
-        usual = sample_labels("random", count, len(self.card.class_names), 0).tolist()
+        labels = sample_labels("random", count, len(self.card.class_names), 0).tolist()
 
-        def my_features() -> list[torch.Tensor]:
-            generator, labels = self._generator(trainer, 1.0, chunk, count), torch.tensor(self._labels(usual))
-            spans = torch.arange(count).split(chunk)[processes.rank :: processes.count]
-            return [
-                self.extractor(generator.images(span.tolist(), labels[span].tolist()))["main"].cpu() for span in spans
-            ]
+        def my_features() -> list[Tensor]:
+            generator = self._generator(denoiser, labels, 1.0, chunk)
+            mine = generator.request.batches()[processes.rank :: processes.count]
+            return [self.extractor(generator.images(batch))["main"].cpu() for batch in mine]
 
         batches = [{"main": rows} for share in self._on_each(my_features) for rows in share]
 

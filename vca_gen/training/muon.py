@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from vca_gen.runtime.errors import UserError
-from vca_gen.training.optimization import OptimizationConfig
-from vca_gen.training.optimizers import AdamW, Optimizer, register_optimizer
+from vca_gen.training.optimizers import AdamW, OptimizationConfig, Optimizer, register_optimizer
 
 _MOMENTUM, _ROUNDS, _COEFFICIENTS = 0.95, 5, (3.4445, -4.7750, 2.0315)
 # Matched by name, not by shape: a lambda's vectors form a 2-D tensor too, and adaLN's matrix is not a hidden layer.
@@ -73,14 +72,14 @@ class Muon(Optimizer):
     """Muon for the blocks' hidden matrices and AdamW for the rest. Ranks divide the orthogonalisation, but each keeps
     all of the momentum, so a checkpoint does not depend on the number of ranks."""
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter], recipe: OptimizationConfig, lr: Tensor) -> None:
-        super().__init__(parameters, recipe, lr)
+    def __init__(self, parameters: Mapping[str, nn.Parameter], settings: OptimizationConfig, lr: Tensor) -> None:
+        super().__init__(parameters, settings, lr)
         hidden = {name: each for name, each in parameters.items() if _HIDDEN.fullmatch(name) and each.ndim == 2}
         if not hidden:
             raise UserError(
                 "--optimizer muon finds no matrix named blocks.N.attn.* or blocks.N.mlp.* in this backbone."
             )
-        self._rest = AdamW({name: each for name, each in parameters.items() if name not in hidden}, recipe, lr)
+        self._rest = AdamW({name: each for name, each in parameters.items() if name not in hidden}, settings, lr)
         by_shape: dict[tuple[int, ...], list[str]] = defaultdict(list)
         for name, parameter in hidden.items():
             by_shape[_PARTS.get(name.split(".")[-2], 1), *parameter.shape].append(name)
@@ -106,9 +105,8 @@ class Muon(Optimizer):
         return buffer
 
     def divide_work(self, rank: int, count: int) -> Tensor | None:
-        # A subclass that overrides `step` may change the gradients first, so the work cannot be done ahead of it.
-        self._divided = type(self).step is Muon.step
-        return self._lay_out(rank, count) if self._divided else None
+        self._divided = True
+        return self._lay_out(rank, count)
 
     def state(self) -> dict[str, Tensor]:
         own = (zip(group.names, group.momentum, strict=True) for group in self._groups)
@@ -127,13 +125,13 @@ class Muon(Optimizer):
     def step(self, finite: Tensor, divisor: Tensor | None) -> None:
         if not self._divided:
             self.compute_share(finite, divisor)
-        rate = self.lr * self.recipe.muon_lr_ratio * finite
+        rate = self.lr * self.settings.muon_lr_ratio * finite
         for group in self._groups:
             weights: list[Tensor] = [self.parameters[name] for name in group.names]
             _, rows, columns = group.momentum.shape
             directions = torch.cat(group.directions).view_as(group.momentum).float()
             moves = directions.mul_(rate * max(1, rows / group.parts / columns) ** 0.5)
-            if self.recipe.weight_decay:
-                torch._foreach_mul_(weights, 1 - rate * self.recipe.weight_decay)
+            if self.settings.weight_decay:
+                torch._foreach_mul_(weights, 1 - rate * self.settings.weight_decay)
             torch._foreach_sub_(weights, moves.unbind())
         self._rest.step(finite, divisor)

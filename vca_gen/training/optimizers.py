@@ -1,12 +1,86 @@
-"""Optimisers whose every decision is made on the device, so that a step needs no host sync and can be a CUDA graph."""
+"""Optimisers, with their settings and schedules. The defaults are the papers', except for the EMA's warm-up.
 
+Every decision of an optimiser is made on the device, so that a step needs no host sync and can be a CUDA graph.
+"""
+
+import math
 from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Annotated, Literal
 
 import torch
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 from torch import Tensor, nn
 
+from vca_gen.runtime.limits import BatchSize, Seed
 from vca_gen.runtime.registry import Builder, NoOptions, Registry
-from vca_gen.training.optimization import OptimizationConfig
+from vca_gen.runtime.settings import Count, Settings, as_items
+from vca_gen.weights.posthoc import TRACKED_WIDTHS, decay_at, exponent_of
+
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class OptimizationConfig(Settings):
+    """The settings of the batch, the optimiser, the learning-rate schedule, the EMA and flips."""
+
+    global_batch_size: BatchSize = 256
+    """Images in a step, over all processes."""
+    global_seed: Seed = 0
+    """Fixes the initial weights, data order, flips, times and noise."""
+    lr: PositiveFloat = 1e-4
+    """The learning rate."""
+    optimizer: Annotated[str, AfterValidator(str.lower)] = "adamw"
+    """adamw; muon, which takes the blocks' matrices and leaves the rest to AdamW; or a plugin's."""
+    muon_lr_ratio: PositiveFloat = 10.0
+    """Muon's learning rate, as a multiple of --lr."""
+    lr_schedule: Literal["constant", "cosine"] = "constant"
+    """What follows the warm-up."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the learning rate rises from zero."""
+    decay_steps: Count | None = None
+    """Where the cosine ends. By default the length that the run was first given."""
+    min_lr_ratio: Fraction = 0.1
+    """The cosine's floor, as a share of --lr."""
+    betas: Annotated[tuple[Fraction, Fraction], BeforeValidator(as_items)] = (0.9, 0.999)
+    """AdamW's decay rates."""
+    weight_decay: NonNegativeFloat = 0.0
+    """AdamW's weight decay."""
+    max_grad_norm: PositiveFloat | None = None
+    """Clip the gradient to this norm."""
+    ema_decay: Fraction = 0.9999
+    """The decay of the weights' moving average."""
+    ema_warmup: bool = True
+    """Let the decay grow as (1 + step) / (10 + step), so that a short run's average is not its initial weights."""
+    posthoc_ema: bool = False
+    """Keep snapshots from which an average of any width can be made after the run, by --ema-width."""
+    flip: bool = True
+    """Mirror half of the images."""
+
+    def lr_at(self, step: int) -> float:
+        """The learning rate at a step, counted from 0."""
+        if step < self.warmup_steps:
+            return self.lr * (step + 1) / self.warmup_steps
+        if self.lr_schedule == "constant" or self.decay_steps is None:
+            return self.lr
+        progress = min(1, (step - self.warmup_steps) / max(1, self.decay_steps - self.warmup_steps))
+        return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * (1 + math.cos(math.pi * progress)) / 2)
+
+    def ema_decay_at(self, step: int) -> float:
+        return min(self.ema_decay, (1 + step) / (10 + step)) if self.ema_warmup else self.ema_decay
+
+    def decays(self) -> dict[str, Callable[[int], float]]:
+        """For each average of the weights that the run keeps, its decay at a step."""
+        tracked = TRACKED_WIDTHS if self.posthoc_ema else {}
+        return {"ema": self.ema_decay_at} | {
+            name: partial(decay_at, exponent_of(width)) for name, width in tracked.items()
+        }
+
+    def ema_initial_share(self, steps: int) -> float:
+        if not self.ema_warmup:
+            return self.ema_decay**steps
+        # A warmed-up average has forgotten its start long before the hundredth step.
+        return math.prod(self.ema_decay_at(step) for step in range(min(steps, 100)))
+
 
 OPTIMIZERS = Registry("optimizer")
 
@@ -17,12 +91,12 @@ class Optimizer:
 
     Args:
         parameters: What is trained, by name.
-        recipe: The run's settings, such as `betas` and `weight_decay`.
+        settings: The run's settings, such as `betas` and `weight_decay`.
         lr: The learning rate. It is a tensor that the trainer refills before each step, so never read it on the host.
     """
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter], recipe: OptimizationConfig, lr: Tensor) -> None:
-        self.parameters, self.recipe, self.lr = dict(parameters), recipe, lr
+    def __init__(self, parameters: Mapping[str, nn.Parameter], settings: OptimizationConfig, lr: Tensor) -> None:
+        self.parameters, self.settings, self.lr = dict(parameters), settings, lr
 
     def update(self) -> None:
         """Moves each parameter by its `.grad`, in place."""
@@ -68,10 +142,15 @@ def register_optimizer(name: str) -> Callable[[Builder], Builder]:
 class AdamW(Optimizer):
     """PyTorch's fused AdamW, with its state allocated up front so that a checkpoint can be restored in place."""
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter], recipe: OptimizationConfig, lr: Tensor) -> None:
-        super().__init__(parameters, recipe, lr)
+    def __init__(self, parameters: Mapping[str, nn.Parameter], settings: OptimizationConfig, lr: Tensor) -> None:
+        super().__init__(parameters, settings, lr)
         self._fused = torch.optim.AdamW(
-            parameters.values(), lr, recipe.betas, weight_decay=recipe.weight_decay, fused=True, capturable=lr.is_cuda
+            parameters.values(),
+            lr,
+            settings.betas,
+            weight_decay=settings.weight_decay,
+            fused=True,
+            capturable=lr.is_cuda,
         )
         for parameter in parameters.values():
             moments = {name: torch.zeros_like(parameter) for name in ("exp_avg", "exp_avg_sq")}

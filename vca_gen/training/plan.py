@@ -9,44 +9,38 @@ from typing import Any
 import yaml
 
 from vca_gen.attention.registry import options_by_mixer
-from vca_gen.autoencoders.names import vae_source
-from vca_gen.conditions.base import ConditionInput
-from vca_gen.data.buckets import Buckets
-from vca_gen.data.caches.latent_cache import is_cache
-from vca_gen.data.dataset import Dataset, as_first_recorded
-from vca_gen.data.labels.decision import TOP_FOLDERS, is_label_file
-from vca_gen.data.order import bucket_turn
-from vca_gen.diffusion.base import Objective
+from vca_gen.data.dataset import Dataset
+from vca_gen.data.labels.decision import is_label_file
+from vca_gen.diffusion.families import OBJECTIVES, PLAIN_NAMES, model_fields_of
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.flow_map import require_repeatable
-from vca_gen.diffusion.objective import PLAIN_NAMES, model_fields_of, objective_options
 from vca_gen.diffusion.sampling import SamplerConfig
-from vca_gen.models.backbone import empty_model
-from vca_gen.models.config import ModelConfig, model_changes, shape_of
-from vca_gen.models.cost import parameter_count, require_every_bucket
-from vca_gen.recipes.alignment import Alignment
-from vca_gen.recipes.base import base_of
-from vca_gen.recipes.config import LEAST_ALIGNED_WIDTH, ObjectivePlan, RecipeConfig
+from vca_gen.models.autoencoders.names import vae_source
+from vca_gen.models.building import empty_model
+from vca_gen.models.config import ConditionInput, ModelConfig, model_changes, shape_of
+from vca_gen.models.cost import parameter_count, require_every_size
 from vca_gen.runtime.config_files import not_overruled
-from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import check_output, user_path
-from vca_gen.runtime.image_size import sides_of
+from vca_gen.runtime.devices import resolve_precision
+from vca_gen.runtime.errors import UserError, first_few
+from vca_gen.runtime.files import user_path
+from vca_gen.runtime.outputs import check_output
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.registry import plugin_names, require_plugins
 from vca_gen.runtime.settings import as_items
 from vca_gen.training.checkpoints import Checkpoint
 from vca_gen.training.config import RunConfig, TrainConfig
-from vca_gen.training.datasets import encoder_of, open_data
+from vca_gen.training.datasets import open_data
 from vca_gen.training.fine_tuning import (
-    at_new_size,
+    grown,
+    grown_time_shift,
     inherit,
     inherited_scaling,
     load_start,
     warn_of_other_meaning,
 )
-from vca_gen.training.identity import TEACHER, check_resume, check_start, describe_start, identity, seen_so_far
+from vca_gen.training.loss import LEAST_ALIGNED_WIDTH, Loss, RecipeConfig
 from vca_gen.training.optimizers import OPTIMIZERS
-from vca_gen.training.run_folder import AWAITS_AN_IMAGE
+from vca_gen.training.resuming import check_resume, check_start, describe_start, run_fingerprint
 from vca_gen.weights.card import LoadedWeights, ModelCard
 
 log = logging.getLogger(__name__)
@@ -76,20 +70,20 @@ def continue_settings(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str,
 
 def plan_shape(config: TrainConfig, parent: ModelCard | None) -> dict[str, Any]:
     """The `ModelConfig` fields that do not depend on the data. `parent` is the model being resumed or fine-tuned."""
-    from_data = {"input_size", "in_channels", "num_classes", "null_class", "buckets"}
-    shape = parent.model.model_dump(exclude=from_data) if parent else {}
-    shape |= {} if parent and config.model == parent.model.name else shape_of(config.model)
-    shape |= model_changes(config.model_options)
+    shape = parent.model.model_dump(exclude={"null_class", "flow_map"}) if parent else {}
+    if not parent or config.model != parent.model.name:
+        shape |= shape_of(config.model)
+    shape |= model_changes(config.model_options) | model_fields_of(config.objective)
+    inherited_options = shape["backbone_options"] if shape.get("backbone") == config.backbone else {}
+    shape |= {"backbone": config.backbone, "backbone_options": inherited_options | config.backbone_options}
+    if config.early_head or shape.get("flow_map"):
+        shape["early_head"] = config.early_head
     options = options_by_mixer(as_items(config.attention), config.attention_options)
-    own = shape.get("backbone_options", {}) if shape.get("backbone") == config.backbone else {}
-    shape |= {"backbone": config.backbone, "backbone_options": own | config.backbone_options}
-    shape |= model_fields_of(config.objective)
-    shape["early_head"] = config.early_head or (None if shape["flow_map"] else shape.get("early_head"))
     return shape | {"attention": config.attention, "attention_options": options}
 
 
 def _recipe_in_effect(config: RunConfig, model: ModelConfig) -> dict[str, Any]:
-    names = {*config.changed(RecipeConfig), *({"optimizer"} & set(config.changed(RunConfig)))}
+    names = {*RecipeConfig.model_fields, "optimizer"} & set(config.changed(RunConfig))
     recipe = config.model_dump(mode="json", include=names)
     if teacher := config.teacher_of(model):
         return recipe | {"align_teacher": teacher}
@@ -98,63 +92,84 @@ def _recipe_in_effect(config: RunConfig, model: ModelConfig) -> dict[str, Any]:
 
 def _model_for(shape: dict[str, Any], examples: Dataset) -> ModelConfig:
     """The model for this data. A condition that it already has keeps the statistics that it was trained under."""
-    known = {name: ConditionInput.parse(form) for name, form in shape.get("conditions", {}).items()}
-    conditions = {
-        name: known[name] if name in known and known[name].meaning() == form.meaning() else form
-        for name, form in examples.conditions.items()
+    conditions = dict(examples.inputs)
+    for name, stored in shape.get("conditions", {}).items():
+        if name in conditions and (known := ConditionInput.parse(stored)).meaning() == conditions[name].meaning():
+            conditions[name] = known
+    from_data = {
+        "input_size": examples.shape[1:],
+        "in_channels": examples.shape[0],
+        "num_classes": len(examples.class_names),
+        "buckets": [each.shape[1:] for each in examples.by_shape] if examples.budget else [],
+        "conditions": conditions,
     }
-    from_data: dict[str, Any] = {"input_size": examples.shape[1:], "in_channels": examples.shape[0]}
-    from_data["buckets"] = [each.shape[1:] for each in examples.buckets] if isinstance(examples, Buckets) else []
-    return ModelConfig.parse(shape | from_data | {"num_classes": len(examples.class_names), "conditions": conditions})
+    return ModelConfig.parse(shape | from_data)
 
 
-def plan_card(config: TrainConfig, shape: dict[str, Any], examples: Dataset) -> ModelCard:
-    model = _model_for(shape, examples)
-    described = {
-        name: getattr(examples, name) for name in ("vae", "image_size", "class_names", "named_classes", "scaling")
-    }
-    flow = FlowConfig.parse(config.part(FlowConfig))
-    described["vae_encoder"] = encoder_of(examples)
-    objective = config.objective or PLAIN_NAMES[model.family]
-    described |= {"objective": objective, "objective_options": objective_options(objective, config.objective_options)}
-    described["recipe"] = _recipe_in_effect(config, model)
+def _card_for(config: TrainConfig, model: ModelConfig, examples: Dataset, loss: Loss) -> ModelCard:
+    objective, sampling = config.objective or PLAIN_NAMES[model.family], loss.objective.sampling()
+    try:  # Now, so that a mistake does not wait until training has ended.
+        sampler = SamplerConfig.parse({name: value for name, value in sampling.items() if name != "cfg_scale"})
+        sampler_parts = sampler.resolved(model.family, False).parts()
+    except UserError as error:
+        raise UserError(f"The sampling() of the objective {objective} is wrong: {error}") from None
     parts = [*model.parts(), f"objective {objective}", f"optimizer {config.optimizer}", f"autoencoder {examples.vae}"]
-    described["plugins"] = plugin_names([*parts, *(f"condition {name}" for name in model.conditions)])
-    described["bucket_budget"] = examples.budget if isinstance(examples, Buckets) else None
-    described["trained_without_conditions"] = config.condition_dropout > 0
-    return ModelCard(model=model, flow=flow, trained_unconditional=config.label_dropout > 0, **described)
+    parts += [*(f"condition {name}" for name in model.conditions), *sampler_parts]
+    return ModelCard(
+        model=model,
+        flow=FlowConfig.parse(config.part(FlowConfig)),
+        vae=examples.vae,
+        vae_encoder=examples.encoder,
+        scaling=examples.scaling,
+        image_size=examples.image_size,
+        bucket_budget=examples.budget,
+        class_names=examples.class_names,
+        named_classes=examples.named_classes,
+        trained_unconditional=config.label_dropout > 0,
+        trained_without_conditions=config.condition_dropout > 0,
+        objective=objective,
+        objective_options=OBJECTIVES[objective].with_defaults(config.objective_options),
+        objective_has_parameters=bool(list(loss.objective.parameters())),
+        recipe=_recipe_in_effect(config, model),
+        sampling=sampling,
+        plugins=plugin_names(parts),
+    )
 
 
-@dataclass
+@dataclass(kw_only=True)
 class Plan:
-    """A checked run that is ready to start: its settings, model card, data, objective and range of steps."""
+    """A checked run that is ready to start. Nothing below it infers, inherits or rewrites a setting."""
 
     config: TrainConfig
     card: ModelCard
     examples: Dataset
     held_out: Dataset | None
-    objective: Objective
+    loss: Loss
     start: LoadedWeights | None
     """The weights that a new run fine-tunes."""
-    step: int
+    first_step: int
     end: int
     record: dict[str, Any]
     """What each checkpoint says about the run, besides its progress."""
 
     def all_settings(self) -> dict[str, Any]:
         """Every setting of the run, as written to its config.yaml."""
-        card, settings = self.card, self.config.model_dump(mode="json", include=set(RunConfig.model_fields))
+        config, card = self.config, self.card
+        settings = config.model_dump(mode="json", include=set(RunConfig.model_fields)) | self.record["settings"]
         # A step count derived from this run's length is left empty, so that a run of another length derives its own.
         # One derived from an earlier length is written out, or the file would not reproduce this run.
-        derived = _derived_steps(self.config, self.end)
-        settings |= dict.fromkeys(derived) | self.record["settings"] | {"vae": card.vae}
-        settings |= {"image_size": card.bucket_budget or card.image_size, "buckets": bool(card.bucket_budget)}
-        settings |= {
-            name: getattr(self.config, name) for name, step in derived.items() if getattr(self.config, name) != step
-        }
-        settings |= {"lr": None} if self.config.lr_by_width else {}
-        settings["plugin"] = self.config.load_plugins()
-        return settings | ({"channels": card.model.in_channels} if card.model.in_channels in (1, 3) else {})
+        for name, step in _steps_by_length(config, self.end).items():
+            if getattr(config, name) == step:
+                settings[name] = self.record["settings"].get(name)
+            else:
+                settings[name] = getattr(config, name)
+        settings |= {"vae": card.vae, "image_size": card.bucket_budget or card.image_size}
+        settings |= {"buckets": bool(card.bucket_budget), "plugin": config.load_plugins()}
+        if config.lr_by_width:
+            settings["lr"] = None
+        if card.model.in_channels in (1, 3):
+            settings["channels"] = card.model.in_channels
+        return settings
 
     def headline(self) -> str:
         model = self.card.model
@@ -173,94 +188,57 @@ class Plan:
 
     def describe(self) -> str:
         card, size = self.card, self.config.global_batch_size
-        names = ", ".join(card.class_names[:8]) + ", ..." * (len(card.class_names) > 8)
         epochs = self.end * size / len(self.examples)
         lines = [
             self.headline(),
-            f"Classes: {names}",
+            f"Classes: {first_few(card.class_names, 8)}",
             f"The model sees {' x '.join(map(str, self.examples.shape))}, from {card.image_size} px images.",
-            f"Steps {self.step:,} to {self.end:,} at batch {size:,}: {epochs:,.1f} epochs.",
+            f"Steps {self.first_step:,} to {self.end:,} at batch {size:,}: {epochs:,.1f} epochs.",
             f"The learning rate is {self.config.lr:.3g}.",
             "This was a dry run: no run folder was made or changed.",
         ]
         return yaml.safe_dump(self.all_settings(), allow_unicode=True) + "\n" + "\n".join(lines)
 
 
-def objective_plan(config: RunConfig, card: ModelCard) -> ObjectivePlan:
-    recipes = RecipeConfig.parse(config.part(RecipeConfig))
-    return ObjectivePlan(name=card.objective, options=card.objective_options, flow=card.flow, recipes=recipes)
-
-
-def job_parts(config: RunConfig, objective: ObjectivePlan) -> dict[str, Any]:
-    """The fields of the self-check's `Job` that come from a run's objective and optimiser. doctor uses them too."""
-    return {
-        "objective": objective,
-        "optimizer": config.optimizer,
-        "posthoc_ema": config.posthoc_ema,
-        "clips_gradients": bool(config.max_grad_norm),
-        "decays_weights": bool(config.weight_decay),
-    }
-
-
-def _derived_steps(config: RunConfig, end: int) -> dict[str, int]:
-    derived = {"decay_steps": end} if config.lr_schedule == "cosine" else {}
-    return derived | ({"route_until": max(1, end * 4 // 5)} if config.route else {})
-
-
-def _with_derived_steps(config: TrainConfig, saved: Checkpoint | None, end: int) -> TrainConfig:
-    """Fills in `decay_steps` and `route_until` where unset. They follow the length that the run was first given, so
-    that extending it does not change the schedule of steps already taken."""
-    derived = _derived_steps(config, end)
-    first = saved.training["identity"] if saved else derived
-    return config.replace(**{name: first.get(name) for name in derived if getattr(config, name) is None})
-
-
-def _check_resume(saved: Checkpoint, now: dict[str, Any], config: TrainConfig, examples: Dataset) -> None:
-    allowed, seen = set(config.allow_changed), saved.training.get("seen")
-    # After a stop at a broken image, allow changed data if every file read so far is unchanged: the run is then the
-    # same as if it had started on the repaired data.
-    mendable = seen and (saved.path.parents[1] / AWAITS_AN_IMAGE).exists()
-    if mendable and seen == seen_so_far(examples, config, saved.card.step or 0):
-        allowed.add("data")
-    check_resume(saved, now, allowed)
-
-
 def _parsed(settings: Mapping[str, Any], saved: Checkpoint | None, processes: Processes) -> TrainConfig:
+    if saved:
+        require_plugins(saved.card.plugins, "objective", "optimizer", "autoencoder")
     config = TrainConfig.parse(continue_settings(saved.training["settings"] if saved else {}, dict(settings)))
     check_output(config.run_dir or config.results_dir, "--run-dir" if config.run_dir else "--results-dir", folder=True)
     config.require_trackers()
     config.warn_of_idle_settings()
-    config.on_device(processes.device)
-    OPTIMIZERS[config.optimizer]
+    config.asked_path(processes.device)
+    resolve_precision(config.precision, processes.device)
+    OPTIMIZERS.require(config.optimizer)
     if config.global_batch_size < processes.count:
         raise UserError(f"--global-batch-size {config.global_batch_size} is less than the {processes.count} processes.")
     return config
 
 
-def _open_data(
-    config: TrainConfig, saved: Checkpoint | None, start: LoadedWeights | None, patch_size: int
-) -> tuple[TrainConfig, Dataset, Dataset | None]:
-    """Returns the settings, the training set and the held-out set. Resuming a run of an earlier release may add
-    `labels` or `val_labels` to the settings, so that the data has the classes that the run recorded."""
-    patch_size *= 2 if config.route else 1  # A route takes one token of each 2 x 2 cell.
-    if saved is None:
-        return config, *open_data(config, inherited_scaling(config, start), patch_size)
-
-    def attempt(by_top_folders: bool) -> tuple[TrainConfig, Dataset, Dataset | None]:
-        sets = {"labels": config.data_path, "val_labels": config.val_path} if by_top_folders else {}
-        unsaid = [name for name, path in sets.items() if path and not is_cache(path) and not getattr(config, name)]
-        tried = config.replace(**dict.fromkeys(unsaid, TOP_FOLDERS))
-        return tried, *open_data(tried, saved.card.scaling, patch_size)
-
-    if "path" in saved.training:  # Only releases that look through a data set's wrapper folders save this key.
-        return attempt(False)
-    recorded = saved.training["identity"].get("data_path"), len(saved.card.class_names)
-    return as_first_recorded(
-        attempt, lambda found: (found[1].identity.get("data_path"), len(found[1].class_names)) == recorded
-    )
+def _steps_by_length(config: RunConfig, end: int) -> dict[str, int]:
+    """The default `decay_steps` and `route_until` of a run of that length, where it uses them."""
+    steps = {}
+    if config.lr_schedule == "cosine":
+        steps["decay_steps"] = end
+    if config.route:
+        steps["route_until"] = max(1, end * 4 // 5)
+    return steps
 
 
-def _check_learned_guidance(config: TrainConfig, learned: float, start: LoadedWeights | None) -> None:
+def _derived_settings(config: TrainConfig, model: ModelConfig, saved: Checkpoint | None, end: int) -> dict[str, Any]:
+    """The settings that follow from the model's width and the run's length. The length is the one that the run was
+    first given, so that extending it does not change the schedule of steps already taken."""
+    steps = _steps_by_length(config, end)
+    first = saved.training["identity"] if saved else steps
+    derived = {name: first.get(name) for name in steps if getattr(config, name) is None}
+    if config.lr_by_width:
+        derived["lr"] = config.lr_by_width / model.width
+    return derived
+
+
+def _check_flow_map(plan: Plan, learned: float) -> None:
+    config, start = plan.config, plan.start
+    require_repeatable(empty_model(plan.card.model))
     if learned != 1 and not (config.label_dropout > 0 and (start is None or start.card.trained_unconditional)):
         raise UserError("Folding guidance into a flow map needs a model that is trained with --label-dropout above 0.")
     if "cfg_scale" in config.changed(RunConfig) and config.cfg_scale != learned:
@@ -270,69 +248,66 @@ def _check_learned_guidance(config: TrainConfig, learned: float, start: LoadedWe
         )  # fmt: skip
 
 
-def _checked_sampling(sampling: Mapping[str, Any], card: ModelCard) -> SamplerConfig:
-    """What an objective's `sampling()` gave, checked now so that a mistake does not wait until training has ended."""
-    try:
-        own = SamplerConfig.parse({name: value for name, value in sampling.items() if name != "cfg_scale"})
-        return own.resolved(card.model.family, False) if sampling else own
-    except UserError as error:
-        raise UserError(f"The sampling() of the objective {card.objective_name} is wrong: {error}") from None
-
-
-def _objective_for(config: TrainConfig, card: ModelCard, examples: Dataset) -> Objective:
-    model, counts = card.model, [len(each) for each in examples.buckets]
-
-    def grid_at(step: int) -> tuple[int, int]:
-        return model.grid_of(model.buckets[bucket_turn(counts, config.global_seed, step)[0]])
-
-    objective = objective_plan(config, card).build(model, config.global_seed, grid_at if model.buckets else None)
-    if model.buckets and isinstance(objective, Alignment):
-        objective.teacher.token_side = sides_of(card.image_size)[0] // model.grid[0]
-    if not model.conditions:
+def _check(plan: Plan) -> None:
+    """The checks and warnings that need the whole plan."""
+    config, card = plan.config, plan.card
+    empty_model(card.model)  # A mixer that cannot take an option says so here.
+    require_every_size(card.model)
+    card.flow.warn_of_idle_margins("train_eps", "sample_eps")
+    if card.fixed_guidance:
+        _check_flow_map(plan, card.fixed_guidance)
+    if plan.start:
+        warn_of_other_meaning(plan.start, card)
+    if not card.model.conditions:
         config.warn_of_idle(["condition_dropout"], "without conditions")
-    return objective
+    if config.route and plan.first_step < plan.end <= (config.route_until or 0):
+        log.warning(
+            "This run ends at step %d and is routed until step %d, so it takes no dense step, and sampling is dense. "
+            "Train past that step, or fine-tune with --init-from and --no-route.", plan.end, config.route_until,
+        )  # fmt: skip
+    if plan.loss.wants_images(plan.first_step):
+        plan.examples.find_images(config.align_images)
 
 
 def plan_run(settings: Mapping[str, Any], saved: Checkpoint | None, processes: Processes) -> Plan:
-    require_plugins(saved.card.plugins if saved else {}, "objective", "optimizer", "autoencoder")
-    config = _parsed(settings, saved, processes)
-    start = None if saved else load_start(config)
-    shifts_time = "time_shift" not in config.model_fields_set
-    config = inherit(config, start.card) if start else config
-    shape = plan_shape(config, saved.card if saved else start.card if start else None)
-    config, examples, held_out = _open_data(config, saved, start, shape["patch_size"])
+    """Resolves the settings that the user chose, over those of the run's newest checkpoint, `saved`, if it has one."""
+    typed = _parsed(settings, saved, processes)
+    start = None if saved else load_start(typed)
+    inherited, parent = inherit(typed, start.card) if start else typed, saved or start
+    shape = plan_shape(inherited, parent.card if parent else None)
+
+    scaling = saved.card.scaling if saved else inherited_scaling(inherited, start)
+    cell = 2 * shape["patch_size"] if inherited.route else shape["patch_size"]  # A route's cells are 2 x 2 patches.
+    examples, held_out = open_data(inherited, scaling, cell)
+    model, chosen = _model_for(shape, examples), inherited
     if start:
-        config, shape = at_new_size(config, shape, start.card, examples.shape[1:], shifts_time)
-    end, given = config.total_steps(len(examples)), given_settings(config)
-    config = _with_derived_steps(config, saved, end)
-    card = plan_card(config, shape, examples)
-    card.flow.warn_of_idle_margins("train_eps", "sample_eps")
-    if config.route and (config.route_until or 0) >= end > ((saved and saved.card.step) or 0):
-        log.warning(
-            "This run ends at step %d and is routed until step %d, so it takes no dense step, and sampling is dense. "
-            "Train past that step, or fine-tune with --init-from and --no-route.", end, config.route_until,
-        )  # fmt: skip
-    if start:
-        warn_of_other_meaning(start, card)
-    config = config.replace(lr=config.lr_by_width / card.model.width) if config.lr_by_width else config
-    model = empty_model(card.model)  # A mixer that cannot take an option says so here.
-    if card.model.flow_map:
-        require_repeatable(model)
-    require_every_bucket(card.model)
-    objective = _objective_for(config, card, examples)
-    own = [name for name, _ in objective.named_parameters() if "projector." not in name]
-    sampling = base_of(objective).sampling()
-    if card.model.flow_map:
-        _check_learned_guidance(config, sampling.get("cfg_scale", 1), start)
-    plugins = card.plugins | plugin_names(_checked_sampling(sampling, card).parts())
-    card = card.replace(objective_has_parameters=bool(own), sampling=sampling, plugins=plugins)
-    if objective.wants_images((saved and saved.card.step) or 0):
-        examples.find_images(config.align_images)
-    teacher = {TEACHER: objective.teacher.fingerprint if isinstance(objective, Alignment) else None}
-    record: dict[str, Any] = {"identity": identity(config, card, examples) | teacher, "settings": given}
-    record["start"] = saved.training.get("start") if saved else start and describe_start(start)
+        model = grown(model, start.card.model, inherited)
+        if "time_shift" not in typed.model_fields_set:
+            chosen = inherited.replace(**grown_time_shift(model, start.card.model, inherited))
+
+    end = chosen.total_steps(len(examples))
+    config = chosen.replace(**_derived_settings(chosen, model, saved, end))
+    loss = config.loss_plan().build(model, config.global_seed)
+    card = _card_for(config, model, examples, loss)
+    record = {
+        "identity": run_fingerprint(config, card, examples, loss),
+        "settings": given_settings(chosen),
+        "start": saved.training["start"] if saved else start and describe_start(start),
+    }
+    plan = Plan(
+        config=config,
+        card=card,
+        examples=examples,
+        held_out=held_out,
+        loss=loss,
+        start=start,
+        first_step=saved.step if saved else 0,
+        end=end,
+        record=record,
+    )
+    _check(plan)
     if saved:
         if init_from := settings.get("init_from"):
             processes.on_main(lambda: check_start(saved, str(init_from), config))
-        _check_resume(saved, record["identity"], config, examples)
-    return Plan(config, card, examples, held_out, objective, start, (saved and saved.card.step) or 0, end, record)
+        check_resume(saved, plan.record["identity"], config, examples)
+    return plan

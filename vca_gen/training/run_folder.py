@@ -9,13 +9,12 @@ from typing import Any
 
 import yaml
 
-from vca_gen.data.caches.latent_cache import is_cache
-from vca_gen.data.own_folders import RUN_CONFIG, RUN_HEADING, is_run_folder
+from vca_gen.data.opening import is_cache
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import remove_partial_files, write_text
+from vca_gen.runtime.outputs import RUN_CONFIG, RUN_HEADING, is_run_folder
 from vca_gen.training.checkpoints import Checkpoint, Checkpoints
-from vca_gen.training.monitors import Monitors
-from vca_gen.training.tracking import EARLIER_METRICS, METRICS, PLOT, read_json_lines, read_metrics
+from vca_gen.training.tracking import EARLIER_METRICS, METRICS, PLOT, read_json_lines
 from vca_gen.weights.native import checkpoints_in, step_of
 from vca_gen.weights.posthoc import SNAPSHOTS
 
@@ -55,7 +54,7 @@ def tidy_folder(folder: Path, saved: Checkpoint | None) -> None:
         remove_partial_files(place)
     Checkpoints(folder).tidy(saved)
     for snapshot in checkpoints_in(folder / SNAPSHOTS):
-        if step_of(snapshot) > ((saved and saved.card.step) or 0):  # Its steps will be taken again.
+        if step_of(snapshot) > (saved.step if saved else 0):  # Its steps will be taken again.
             snapshot.unlink()
 
 
@@ -76,17 +75,3 @@ def record_start(folder: Path, facts: dict[str, Any]) -> None:
 
 def read_starts(folder: Path) -> list[dict[str, Any]]:
     return read_json_lines(folder / STARTS)
-
-
-def unfinished_side_jobs(folder: Path, step: int, last: bool, monitors: Monitors) -> dict[str, Any]:
-    """The side jobs left undone by a kill just after this step's save, as keyword arguments for `Loop._run_side_jobs`.
-    Empty if there are none."""
-    lines = [line for line in read_metrics(folder) if line["step"] == step]
-    preview, plot = monitors.preview_at(step, last, folder / "samples"), folder / PLOT
-    lacks_figures = bool(lines) and not set(monitors.figures_at(step, last)) <= lines[0].keys()
-    lacks_preview = preview is not None and not preview.exists()
-    saved_at = checkpoints_in(folder / "checkpoints")[-1].stat().st_mtime
-    lacks_plot = last and bool(lines) and (not plot.exists() or plot.stat().st_mtime < saved_at)
-    logged = list(lines[0]) if lines else monitors.figures_at(step, last)
-    owed = {"plots": last, "logged": logged, "previews": lacks_preview}
-    return owed if lacks_figures or lacks_preview or lacks_plot else {}

@@ -2,18 +2,19 @@
 
 import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
-from types import MappingProxyType
 from typing import Any
 
 import numpy as np
 from PIL.Image import Image
 
+from vca_gen.evaluation.metrics.features import is_distance
 from vca_gen.runtime.errors import UserError, first_line, import_extra, side_job
-from vca_gen.runtime.files import digest_of, write_text
-from vca_gen.runtime.plots import figure, log_scale_if_wide
+from vca_gen.runtime.files import write_text
+from vca_gen.runtime.fingerprints import digest_of
+from vca_gen.runtime.plots import Curve, Panel, plot_curves
 from vca_gen.runtime.settings import Settings
 
 METRICS, PLOT = "metrics.jsonl", "loss.png"
@@ -53,6 +54,16 @@ def read_json_lines(path: Path) -> list[dict[str, Any]]:
 
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     return read_json_lines(folder / METRICS)
+
+
+def logged_curve(lines: Iterable[dict[str, Any]], key: str) -> list[tuple[int, float]]:
+    return [(line["step"], line[key]) for line in lines if line.get(key) is not None]
+
+
+def is_periodic_score(key: str) -> bool:
+    """Whether a key of a run's log is a distance, which ends in its number of samples."""
+    name, _, count = key.rpartition("_")
+    return is_distance(name) and count.isdecimal()
 
 
 def _write_metrics(folder: Path, lines: list[dict[str, Any]]) -> None:
@@ -116,38 +127,38 @@ class RunLog:
             with side_job(f"{tracker.name} entry at step {step}"):
                 tracker.log(values, step)
 
-    def plot(self, added: Mapping[str, float] | None = MappingProxyType({})) -> None:
+    def plot(self, weights: Mapping[str, float] | None) -> None:
         """Draws loss.png: the plain loss in training and on held-out data, and a panel for the total loss and its parts
         where that differs.
 
         Args:
-            added: The weight of each logged loss that a recipe adds to the plain one. None for a plugin's objective,
-                whose loss does not compare with the held-out one at all.
+            weights: The weight of each term that is added to the plain loss. None for a plugin's objective, whose loss
+                does not compare with the held-out one at all.
         """
-        lines = read_metrics(self._folder)
-
-        def curve(key: str) -> list[tuple[int, float]]:
-            return [(line["step"], line[key]) for line in lines if line.get(key) is not None]
-
-        if not curve("loss"):
+        lines = [line for line in read_metrics(self._folder) if line.get("loss") is not None]
+        if not lines:
             return
-        plain = {"held out, EMA": curve("val_loss")}
-        parts = {key.removeprefix("loss_"): curve(key) for key in lines[-1] if key.startswith("loss_")}
-        if added is not None:
-            extra = {
-                line["step"]: sum(weight * (line.get(key) or 0) for key, weight in added.items()) for line in lines
-            }
-            plain = {"training": [(step, loss - extra[step]) for step, loss in curve("loss")]} | plain
-        panels = {"plain loss": plain} if any(plain.values()) else {}
-        panels |= {"trained loss and its parts": {"total": curve("loss")} | parts} if parts or added is None else {}
-        with figure(self._folder / PLOT, columns=len(panels)) as all_axes:
-            for axes, (title, curves) in zip(all_axes, panels.items(), strict=True):
-                for label, points in curves.items():
-                    if points:
-                        axes.plot(*zip(*points, strict=True), marker="." if len(points) < 50 else "", label=label)
-                log_scale_if_wide(axes, "y", [loss for points in curves.values() for _, loss in points])
-                axes.set(xlabel="step", ylabel=title, title=self._folder.name)
-                axes.legend()
+        plain = [Curve("held out, EMA", logged_curve(lines, "val_loss"))]
+        if weights is not None:
+            added = [
+                sum(weight * (line.get(f"loss_{name}") or 0) for name, weight in weights.items()) for line in lines
+            ]
+            plain.insert(
+                0,
+                Curve(
+                    "training", [(line["step"], line["loss"] - each) for line, each in zip(lines, added, strict=True)]
+                ),
+            )
+        parts = [
+            Curve(key.removeprefix("loss_"), logged_curve(lines, key)) for key in lines[-1] if key.startswith("loss_")
+        ]
+        panels = []
+        if any(curve.points for curve in plain):
+            panels.append(Panel("step", "plain loss", plain, self._folder.name))
+        if parts or weights is None:
+            total = Curve("total", logged_curve(lines, "loss"))
+            panels.append(Panel("step", "trained loss and its parts", [total, *parts], self._folder.name))
+        plot_curves(self._folder / PLOT, panels)
 
     def close(self) -> None:
         for tracker in self._trackers:

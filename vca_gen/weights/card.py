@@ -9,15 +9,16 @@ import torch
 from pydantic import ValidationInfo, field_validator
 from torch import Tensor
 
-from vca_gen.autoencoders.base import Autoencoder, Scaling
-from vca_gen.autoencoders.names import PIXELS, UNNAMED_VAE, is_stable_diffusion
+from vca_gen.diffusion.families import PLAIN_NAMES
 from vca_gen.diffusion.flow import FlowConfig
-from vca_gen.diffusion.objective import PLAIN_NAMES
-from vca_gen.models.backbone import Backbone, empty_model
+from vca_gen.models.autoencoders.base import Autoencoder, Scaling
+from vca_gen.models.autoencoders.names import PIXELS, UNNAMED_VAE, is_stable_diffusion
+from vca_gen.models.building import empty_model
 from vca_gen.models.config import ModelConfig
+from vca_gen.models.transformer import Backbone
+from vca_gen.runtime.devices import usual_torch_state
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.image_size import ImageSize, size_of
-from vca_gen.runtime.precision import usual_torch_state
 from vca_gen.runtime.registry import require_plugins
 from vca_gen.runtime.settings import Settings
 
@@ -66,7 +67,7 @@ class ModelCard(Settings):
     @field_validator("image_size")
     @classmethod
     def _in_the_model_s_shape(cls, size: ImageSize, info: ValidationInfo) -> ImageSize:
-        """Completes a bare height, which is all that earlier releases recorded of an oblong model."""
+        """Completes a bare height, which is all that some files record of an oblong model."""
         if isinstance(size, int) and "model" in info.data:
             height, width = info.data["model"].input_size
             return size_of(size, size * width // height)
@@ -80,6 +81,16 @@ class ModelCard(Settings):
     @property
     def has_plain_objective(self) -> bool:
         return self.objective_name == PLAIN_NAMES[self.model.family]
+
+    @property
+    def fixed_guidance(self) -> float | None:
+        """The guidance that a flow map has learned, and is always sampled with. None for any other model."""
+        return self.sampling.get("cfg_scale", 1) if self.model.flow_map else None
+
+    @property
+    def knows_no_class(self) -> bool:
+        """Whether the model was trained to draw without a class, which guidance needs."""
+        return self.model.null_class and self.trained_unconditional
 
     @property
     def objective_name(self) -> str:
@@ -126,7 +137,7 @@ class LoadedWeights:
             if found.get(name, shape) != shape
         ]
         if problems:
-            more = f", and {len(problems) - 3} more" * (len(problems) > 3)
+            more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
             raise UserError(
                 f"The tensors in {self.path} do not fit a {self.card.model.name}: {'; '.join(problems[:3])}{more}."
             )

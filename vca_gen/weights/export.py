@@ -8,9 +8,10 @@ from pathlib import Path
 
 from torch import Tensor
 
-from vca_gen.data.own_folders import is_run_folder
 from vca_gen.runtime.errors import UserError, side_job
-from vca_gen.runtime.files import atomic_write, check_output, sha256_of
+from vca_gen.runtime.files import atomic_write
+from vca_gen.runtime.fingerprints import sha256_of
+from vca_gen.runtime.outputs import check_output, is_run_folder
 from vca_gen.runtime.tensor_files import DamagedFile
 from vca_gen.weights.card import ModelCard, WeightsKind
 from vca_gen.weights.model_card import write_model_card

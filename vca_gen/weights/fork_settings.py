@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from vca_gen.autoencoders.base import Scaling
-from vca_gen.autoencoders.names import UNNAMED_VAE
+from vca_gen.models.autoencoders.base import Scaling
+from vca_gen.models.autoencoders.names import UNNAMED_VAE
 from vca_gen.models.config import ModelConfig
 from vca_gen.runtime.errors import UserError, first_line
 

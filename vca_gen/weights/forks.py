@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vca_gen.autoencoders.base import Scaling
-from vca_gen.models.embeddings import TIME_FEATURES
+from vca_gen.models.autoencoders.base import Scaling
+from vca_gen.models.layers import TIME_FEATURES
 from vca_gen.runtime.errors import UserError
 
 _TIME_LAYER = "t_embedder.mlp.0.weight"

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from vca_gen.models.config import ModelConfig
-from vca_gen.models.embeddings import position_table
+from vca_gen.models.layers import position_table
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import read_json_object
 from vca_gen.runtime.tensor_files import read_foreign_file

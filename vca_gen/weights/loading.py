@@ -10,17 +10,17 @@ from typing import Annotated, Any, ClassVar
 from pydantic import BeforeValidator, Field, PositiveInt
 
 from vca_gen.attention.registry import MixerPattern
-from vca_gen.autoencoders.base import read_scaling
+from vca_gen.diffusion.families import has_flow
 from vca_gen.diffusion.flow import FlowConfig
-from vca_gen.diffusion.objective import has_flow
-from vca_gen.models.backbone import Backbone
+from vca_gen.models.autoencoders.base import read_scaling
 from vca_gen.models.config import Family, ModelName, shape_of
+from vca_gen.models.transformer import Backbone
+from vca_gen.runtime.devices import usual_torch_state
 from vca_gen.runtime.errors import UserError, first_line
 from vca_gen.runtime.files import user_path
 from vca_gen.runtime.image_size import ImageSize
 from vca_gen.runtime.limits import ClassCount
 from vca_gen.runtime.plugins import PluginConfig
-from vca_gen.runtime.precision import usual_torch_state
 from vca_gen.runtime.settings import UserPath, as_items, flag
 from vca_gen.weights.card import LoadedWeights, WeightsKind
 from vca_gen.weights.from_diffusers import read_diffusers, transformer_folder

@@ -4,8 +4,10 @@ import logging
 from pathlib import Path
 
 from vca_gen.data.labels.classes import caption
-from vca_gen.models.network import TRANSFORMER
-from vca_gen.runtime.files import digest_of, write_text
+from vca_gen.models.config import TRANSFORMER
+from vca_gen.runtime.errors import first_few
+from vca_gen.runtime.files import write_text
+from vca_gen.runtime.fingerprints import digest_of
 from vca_gen.runtime.tables import markdown_table
 from vca_gen.weights.card import ModelCard, WeightsKind
 
@@ -19,7 +21,7 @@ def _signed(text: str) -> str:
 
 def _text(card: ModelCard, kind: WeightsKind, parameters: int) -> str:
     names = [" ".join(caption(name).split()).replace("`", "'") for name in card.class_names]
-    shown = ", ".join(f"`{name}`" for name in names[:_MOST_CLASSES]) + ", ..." * (len(names) > _MOST_CLASSES)
+    shown = first_few([f"`{name}`" for name in names], _MOST_CLASSES)
     model = card.model
     needed = [plugin for part, plugin in card.plugins.items() if not part.startswith(("objective ", "optimizer "))]
     plugins = f", plugin={sorted(set(needed))!r}" if needed else ""
@@ -32,7 +34,7 @@ def _text(card: ModelCard, kind: WeightsKind, parameters: int) -> str:
         "VAE": f"`{Path(card.vae).name if Path(card.vae).is_absolute() else card.vae}`",
         "Classes": f"{len(names):,}: {shown}",
     }
-    guidance = "" if (card.model.null_class and card.trained_unconditional) or card.model.flow_map else ", cfg_scale=1"
+    guidance = "" if card.knows_no_class or card.fixed_guidance else ", cfg_scale=1"
     return (
         "---\nlibrary_name: vca-gen\ntags: [image-generation, class-conditional]\n---\n\n"
         f"# {card.model.name}\n\nA class-conditional image generator, exported by vca-gen.\n\n"

@@ -11,8 +11,9 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import require_known_version, sha256_of
-from vca_gen.runtime.tensor_files import DamagedFile, checksum_of, opened, write_tensors
+from vca_gen.runtime.files import require_known_version
+from vca_gen.runtime.fingerprints import sha256_of
+from vca_gen.runtime.tensor_files import DamagedFile, checksum_of, open_tensors, write_tensors
 from vca_gen.weights.card import LoadedWeights, ModelCard, WeightsKind
 
 log = logging.getLogger(__name__)
@@ -53,7 +54,7 @@ def write_weights(
 
 
 def is_native(path: Path) -> bool:
-    with opened(path) as file:
+    with open_tensors(path) as file:
         return not {_HEADER, _HEADER_CHECKSUM}.isdisjoint(file.metadata() or {})
 
 
@@ -73,8 +74,22 @@ def _first_version_is_whole(layout: dict[str, tuple[str, list[int]]], header: di
     return {name: entry for name, entry in layout.items() if name not in counters} == expected
 
 
+def _upgrade(header: dict[str, Any]) -> None:
+    """Turns a header of any earlier version into today's, in place. Nothing further in knows of versions."""
+    header["checksums_cover_layout"] = header["format_version"] > 1
+    header.setdefault("companions", {})
+    if header["format_version"] == 1:
+        # Folder names sorted as text never put 10 after 9, so such names are placeholders.
+        names = header["card"]["class_names"]
+        header["card"]["named_classes"] = len(names) <= 10 or names != [str(index) for index in range(len(names))]
+    if header["training"]:
+        # A run that recorded no fast path took the plain one, if it was on a CPU.
+        absent = {"start": None, "seen": None, "monitors": {}, "path": {"device": "cpu", "path": {}}}
+        header["training"] = absent | header["training"]
+
+
 def read_header(path: Path) -> dict[str, Any]:
-    with opened(path) as file:
+    with open_tensors(path) as file:
         metadata = file.metadata() or {}
         slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
         layout = {name: (each.get_dtype(), each.get_shape()) for name, each in slices.items()}
@@ -82,20 +97,17 @@ def read_header(path: Path) -> dict[str, Any]:
         raise DamagedFile(f"{path} is damaged: its header fails its checksum.")
     header = json.loads(metadata[_HEADER])
     require_known_version(header["format_version"], FORMAT_VERSION, path)
-    if header["format_version"] == 1:
-        if not _first_version_is_whole(layout, header):
-            raise DamagedFile(f"{path} is damaged: the names or shapes of its tensors do not agree.")
-        # Folder names sorted as text never put 10 after 9, so such names are placeholders.
-        names = header["card"]["class_names"]
-        header["card"]["named_classes"] = len(names) <= 10 or names != [str(index) for index in range(len(names))]
+    if header["format_version"] == 1 and not _first_version_is_whole(layout, header):
+        raise DamagedFile(f"{path} is damaged: the names or shapes of its tensors do not agree.")
+    _upgrade(header)
     return header
 
 
 def read_group(path: Path, header: dict[str, Any], group: str) -> dict[str, Tensor]:
-    with opened(path) as file:
+    with open_tensors(path) as file:
         names = [name for name in file.keys() if name.startswith(f"{group}.")]  # noqa: SIM118 (not a dict)
         tensors = {name.removeprefix(f"{group}."): file.get_tensor(name) for name in names}
-    if checksum_of(tensors, with_layout=header["format_version"] > 1) != header["crc32"][group]:
+    if checksum_of(tensors, with_layout=header["checksums_cover_layout"]) != header["crc32"][group]:
         raise DamagedFile(f"{path} is damaged: its {group} tensors fail their checksum.")
     return tensors
 
@@ -109,7 +121,7 @@ def read_native(path: Path, kind: WeightsKind) -> LoadedWeights:
         kind = "raw"
     card = ModelCard.parse(header["card"])
     if (path.parent / "vae").is_dir() and card.vae == "./vae":
-        for name, digest in header.get("companions", {}).items():
+        for name, digest in header["companions"].items():
             if not (path.parent / name).is_file() or sha256_of(path.parent / name) != digest:
                 raise DamagedFile(f"{path.parent / name} is missing or damaged. Copy or export the model again.")
         card = card.replace(vae=str((path.parent / "vae").resolve()))

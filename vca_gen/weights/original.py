@@ -9,12 +9,12 @@ from typing import Any
 
 from torch import Tensor
 
-from vca_gen.autoencoders.names import usual_vae
 from vca_gen.data.labels.classes import default_class_names
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.flow_map import BARE_FLOW_MAP
+from vca_gen.models.autoencoders.names import usual_vae
 from vca_gen.models.config import MODEL_NAMES, SIZES, Family, ModelConfig, model_changes, shape_of
-from vca_gen.models.embeddings import position_table
+from vca_gen.models.layers import position_table
 from vca_gen.runtime.config_files import merge_options
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.tensor_files import read_foreign_file

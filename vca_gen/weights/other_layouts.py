@@ -8,17 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vca_gen.autoencoders.base import Autoencoder
-from vca_gen.autoencoders.diffusers_vae import VAE
+from vca_gen.attention.mixer import BLOCK_NORM_EPS
 from vca_gen.data.labels.classes import caption
 from vca_gen.diffusion.ddpm import TRAINING_STEPS
 from vca_gen.diffusion.flow import FlowConfig
-from vca_gen.models.backbone import Backbone
-from vca_gen.models.config import BlockOptions
-from vca_gen.models.network import TRANSFORMER
-from vca_gen.ops.adaln import NORM_EPS
+from vca_gen.models.autoencoders.base import Autoencoder
+from vca_gen.models.autoencoders.diffusers_vae import VAE
+from vca_gen.models.config import TRANSFORMER, BlockOptions
+from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import atomic_write, check_output, sibling_of
+from vca_gen.runtime.files import atomic_write, sibling_of
+from vca_gen.runtime.outputs import check_output
 from vca_gen.runtime.seeds import generator_for
 from vca_gen.weights.card import ModelCard
 from vca_gen.weights.from_diffusers import COPIED, IN_BLOCK, OUTER
@@ -54,14 +54,18 @@ def _check(card: ModelCard, out: Path, layout: str, own_reasons: dict[str, bool]
 
 def export_original(out: Path, card: ModelCard, model: Backbone) -> Path:
     """Writes a bare state_dict, which is what the original samplers take as --ckpt."""
-    imported = card.model.time_frequency_shift != 0 or card.model.mlp_norm_eps != NORM_EPS
+    imported = card.model.time_frequency_shift != 0 or card.model.mlp_norm_eps != BLOCK_NORM_EPS
     _check(
         card, out, "original", {"diffusers' time features": imported, "data prediction": card.flow.prediction == "data"}
     )
     if out.suffix != ".pt":
         raise UserError(f"The original layout is one file whose name ends in .pt, which {out} does not.")
-    lost = ["scaling of the latents"] * bool(card.scaling) + ["way of sampling"] * bool(card.sampling)
-    if changed := card.flow.changed(FlowConfig) + lost:
+    changed = card.flow.changed(FlowConfig)
+    if card.scaling:
+        changed.append("scaling of the latents")
+    if card.sampling:
+        changed.append("way of sampling")
+    if changed:
         log.warning(
             "That file does not record the model's %s. Give it to the script that reads it.", ", ".join(changed)
         )

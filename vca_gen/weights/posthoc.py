@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.progress import Progress
+from vca_gen.runtime.progress import progress
 from vca_gen.weights.card import ModelCard
 from vca_gen.weights.native import checkpoints_in, read_group, read_header, step_of, write_weights
 
@@ -64,9 +64,7 @@ def averaged_at(checkpoint: Path, width: float) -> dict[str, Tensor]:
     shares = mixture([(at, exponent_of(TRACKED_WIDTHS[group])) for at, _, group in parts], (step, exponent_of(width)))
     mixed = {name: each.clone() for name, each in read_group(checkpoint, header, "ema_narrow").items()}
     own = {name: each.clone() for name, each in mixed.items() if each.is_floating_point()}
-    for share, (_, path, group) in zip(
-        shares, Progress(parts, desc="mixing averages", delay=2, leave=False), strict=True
-    ):
+    for share, (_, path, group) in zip(shares, progress(parts, desc="mixing averages"), strict=True):
         tensors = read_group(path, read_header(path), group)
         for name, centre in own.items():
             # The shares add up to 1, so differences from one average give the same sum with less cancellation.

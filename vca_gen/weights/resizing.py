@@ -6,19 +6,14 @@ from dataclasses import replace
 
 import torch
 
-from vca_gen.diffusion.objective import has_flow
+from vca_gen.diffusion.families import has_flow
 from vca_gen.models.config import ModelConfig
-from vca_gen.models.embeddings import position_table
+from vca_gen.models.layers import position_table
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.image_size import ImageSize, sides_of, size_of
 from vca_gen.weights.card import LoadedWeights
 
 log = logging.getLogger(__name__)
-
-
-def stretched_from(source: ModelConfig, grid: tuple[int, int]) -> tuple[int, int] | None:
-    """`ModelConfig.stretched_from` for a model on `grid` that starts from `source`, which may be stretched itself."""
-    return source.stretch_at(grid)
 
 
 def shift_factor(source: ModelConfig, input_size: tuple[int, ...]) -> float:

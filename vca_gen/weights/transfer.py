@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from vca_gen.data.labels.classes import match_classes
-from vca_gen.models.backbone import Backbone
+from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.errors import UserError
 from vca_gen.weights.card import LoadedWeights, ModelCard
 

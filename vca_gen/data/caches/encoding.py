@@ -5,45 +5,43 @@ Each shard is a fixed range of images, so any number of processes writes, or res
 
 import logging
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import torch
 from pydantic import Field
 from torch import Tensor
 
-from vca_gen.data.buckets import sorted_into_buckets
-from vca_gen.data.caches.bucket_cache import bucket_folder, write_bucket_list
-from vca_gen.data.caches.latent_cache import FORMAT_VERSION, MANIFEST, PLAIN_VERSION, PLAN, Manifest, has_crops
+from vca_gen.data.buckets import bucket_folder, sorted_into_buckets, write_bucket_list
+from vca_gen.data.caches.latent_cache import MANIFEST, PLAN, Manifest, has_crops
 from vca_gen.data.caches.shards import (
-    ConditionRows,
     Crops,
+    InputRows,
     Shard,
-    condition_path,
     crops_path,
+    input_path,
     shard_path,
-    write_conditions,
     write_crops,
+    write_inputs,
     write_shard,
 )
-from vca_gen.data.conditions import encoded
-from vca_gen.data.dataset import CONTENT, ImageConfig, ImageDataset, as_first_recorded, content_of
+from vca_gen.data.dataset import CONTENT, ImageConfig, ImageDataset, Subset, content_of, encoded_inputs
 from vca_gen.data.images import BrokenImage
-from vca_gen.data.labels.decision import TOP_FOLDERS
+from vca_gen.runtime.devices import usual_torch_state
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import check_output, remove_partial_files, sole_writer
+from vca_gen.runtime.files import remove_partial_files, sole_writer
+from vca_gen.runtime.fingerprints import check_unchanged
 from vca_gen.runtime.image_size import sides_of
 from vca_gen.runtime.limits import MOST_BATCH, BatchSize, Workers
+from vca_gen.runtime.outputs import check_output
 from vca_gen.runtime.plugins import PluginConfig
-from vca_gen.runtime.precision import usual_torch_state
 from vca_gen.runtime.prefetch import prefetch
 from vca_gen.runtime.processes import current_processes
-from vca_gen.runtime.progress import Progress
-from vca_gen.runtime.settings import UserPath, differences
+from vca_gen.runtime.progress import progress
+from vca_gen.runtime.settings import UserPath
 from vca_gen.runtime.tensor_files import DamagedFile
 
 log = logging.getLogger(__name__)
@@ -82,7 +80,11 @@ def _recorded_plan(folder: Path) -> Manifest | None:
     shards = set(folder.glob("shard-[0-9]*.safetensors"))
     beside = {*folder.glob("crops-[0-9]*.safetensors"), *folder.glob("condition-*-[0-9]*.safetensors")}
     others = set(folder.glob("[!.]*")) - shards - (beside if shards else set())
-    if (others - {folder / PLAN, folder / MANIFEST}) if any(map(_is_our_shard, shards)) else (others or shards):
+    if any(map(_is_our_shard, shards)):
+        others -= {folder / PLAN, folder / MANIFEST}
+    else:
+        others |= shards
+    if others:
         raise UserError(f"{folder} holds other files. Choose an empty folder for --out.")
     if shards:
         log.warning("%s has no whole manifest, so its shards are checked against the images.", folder)
@@ -95,258 +97,256 @@ def _is_our_shard(path: Path) -> bool:
     return False
 
 
-def _hold_to(recorded: Manifest, plan: Manifest, folder: Path) -> Manifest:
-    """Returns `plan` in the folder's format version, or raises if the folder was encoded with other settings."""
-    before, now = (each.identity | {"shard_size": each.shard_size} for each in (recorded, plan))
-    if changed := differences(before, {"conditions": None} | now):
-        raise UserError(f"{folder} was encoded with other settings: {'; '.join(changed)}. Choose another --out.")
-    if recorded.format_version == 1:
-        log.warning("%s has format version 1, which has no checksums. For those, encode to a new --out.", folder)
-    return plan.replace(format_version=recorded.format_version)
-
-
-@dataclass
 class _Encoder:
-    """Checks a cache's existing shards against the images, and encodes and writes the missing ones."""
+    """Checks one cache's shards against its images, and encodes and writes the missing ones.
 
-    examples: ImageDataset
-    config: EncodeConfig
-    device: torch.device
-    stores_crops: bool
+    A row's source is its index in `examples`, which are all of the images, or those of one shape.
+    """
 
-    def _load(self, indices: Sequence[int]) -> list[tuple[int, np.ndarray]]:
-        wanted = filter(self._has_whole_conditions, indices) if self.config.skip_broken else indices
-        return [(index, pixels) for index in wanted if (pixels := self.examples.pixels(index)) is not None]
+    def __init__(self, examples: Subset, config: EncodeConfig) -> None:
+        self.examples, self.config, self.out = examples, config, config.out
+        self.images = cast(ImageDataset, examples.whole)
+        self.digests, self.labels = self.images.digests[examples.indices], self.images.source.labels[examples.indices]
+        self.spans = self._batches(range(len(examples)), config.shard_size)
+        self.crop_shape = self.images.autoencoder.image_channels, *sides_of(examples.image_size)
+        self.device = current_processes().device
 
-    def _has_whole_conditions(self, index: int) -> bool:
-        try:
-            self._load_conditions([index])
-        except BrokenImage as error:
-            log.error("Skipping %s: %s.", self.examples.folder.files[index], error)
-            return False
-        return True
+    @staticmethod
+    def _batches(sources: Any, size: int) -> list[Any]:
+        return [sources[start : start + size] for start in range(0, len(sources), size)]
 
-    def _moments(self, loaded: list[tuple[int, np.ndarray]]) -> Tensor:
-        images = torch.from_numpy(np.stack([pixels for _, pixels in loaded])).to(self.device)
-        return torch.stack([self.examples.autoencoder.moments(view) for view in (images, images.flip(-1))], 1).cpu()
+    def _name_of(self, source: int) -> Path:
+        return self.images.source.root / self.images.source.files[self.examples.indices[source]]
 
-    def _load_conditions(self, indices: list[int]) -> dict[str, Tensor]:
-        return self.examples.read_conditions(indices, [False] * len(indices))
+    def _load_inputs(self, sources: list[int]) -> dict[str, Tensor]:
+        return self.examples.read_inputs(sources, [False] * len(sources))
 
-    def _write_conditions(self, shard: Path, kept: list[int]) -> None:
-        examples, size = self.examples, self.config.batch_size
-        rows = {
-            name: [torch.empty(0, 2, each.size, *(examples.shape[1:] if each.is_picture else ()))]
-            for name, each in examples.conditions.items()
-        }
-        batches = [kept[start : start + size] for start in range(0, len(kept), size)] if rows else []
-        shown = Progress(batches, desc="encoding conditions", unit=" batches", delay=2, leave=False)
-        for loaded in prefetch(self._load_conditions, shown, self.config.num_workers):
-            for name, batch in loaded.items():
-                views = batch, batch.flip(-1) if examples.conditions[name].is_picture else batch
-                rows[name].append(
-                    torch.stack([encoded(view.to(self.device), examples.autoencoder) for view in views], 1).cpu()
-                )
-        for name, values in examples.condition_values.items():
-            digests = examples.digests[kept], values.digests[kept]
-            write_conditions(condition_path(shard, name), torch.cat(rows[name]), *digests)
+    def _load(self, sources: Sequence[int]) -> dict[int, np.ndarray]:
+        """The pixels of those images, less the broken ones that the user asked to skip."""
+        loaded = {}
+        for source in sources:
+            try:
+                if self.config.skip_broken:
+                    self._load_inputs([source])
+            except BrokenImage as error:
+                log.error("Skipping %s: %s.", self._name_of(source), error)
+                continue
+            if example := self.examples.read(source, False):
+                loaded[source] = example[0]
+        return loaded
 
-    def _refuse(self, index: int) -> UserError:
-        image = self.examples.folder.root / self.examples.folder.files[index]
-        return UserError(f"{self.config.out} was encoded from other images: {image} has changed. Choose another --out.")
+    def _moments(self, loaded: dict[int, np.ndarray]) -> Tensor:
+        """The posteriors of both flips, as (images, 2, 2 x channels, height, width)."""
+        images = torch.from_numpy(np.stack(list(loaded.values()))).to(self.device)
+        return torch.stack([self.images.autoencoder.moments(view) for view in (images, images.flip(-1))], 1).cpu()
 
-    def _check_by_encoding(self, shard: Shard, sources: Sequence[int]) -> None:
+    def _input_digests(self, name: str, sources: list[int]) -> np.ndarray:
+        return self.images.input_values[name].digests[self.examples.indices[sources]]
+
+    def _refusal(self, source: int) -> UserError:
+        changed = self._name_of(source)
+        return UserError(f"{self.out} was encoded from other images: {changed} has changed. Choose another --out.")
+
+    def check_by_encoding(self, shard: Shard, sources: Sequence[int]) -> None:
         """Encodes a few rows again and raises if they differ. For a shard with no digests or lost settings."""
         for row in range(0, len(shard), len(shard) // _ROWS_ENCODED_AGAIN + 1):
             stored, loaded = shard.read(row, False), self._load([sources[row]])
             fresh = self._moments(loaded)[0, 0].numpy() if loaded else np.empty(0)
             if fresh.shape != stored.shape or np.linalg.norm(fresh - stored) > _SAME_LATENT * np.linalg.norm(stored):
-                raise self._refuse(sources[row])
+                raise self._refusal(sources[row])
 
-    def is_done(self, number: int, span: range, version: int, trusts_settings: bool) -> bool:
-        """Whether a shard is whole and holds all of its images that can be read now."""
+    def is_missing(self, number: int, trusts_settings: bool) -> bool:
+        """Whether a shard is absent or damaged, or lacks an image that can be read now."""
         try:
-            shard = Shard.open(shard_path(self.config.out, number), checked=version > 1)
-            shard.check_rows()
-            conditions = [ConditionRows.open_beside(shard, *each) for each in self.examples.conditions.items()]
-            for rows in conditions:
+            shard = Shard.open(shard_path(self.out, number))
+            inputs = {name: InputRows.open_beside(shard, name, form) for name, form in self.examples.inputs.items()}
+            for rows in (shard, *inputs.values()):
                 rows.check_rows()
         except DamagedFile:
-            return False
-        if version == 1 and len(shard) != len(span):
-            return False  # It does not say which images it skipped.
-        sources = list(span) if version == 1 else shard.columns["sources"].tolist()
-        labels = self.examples.folder.labels
-        if not set(sources) <= set(span) or not np.array_equal(shard.columns["labels"], labels[sources]):
-            return False
-        if (
-            version > 1
-            and (changed := np.flatnonzero(shard.columns["source_digests"] != self.examples.digests[sources])).size
-        ):
-            raise self._refuse(sources[changed[0]])
-        for rows, values in zip(conditions, self.examples.condition_values.values(), strict=True):
-            if not np.array_equal(rows.columns["value_digests"], values.digests[sources]):
-                return False
-        if version == 1 or not trusts_settings:
-            self._check_by_encoding(shard, sources)
-        return not self._load(sorted(set(span) - set(sources)))
+            return True
+        sources, span = shard.columns["sources"].tolist(), set(self.spans[number])
+        if not span.issuperset(sources) or not np.array_equal(shard.columns["labels"], self.labels[sources]):
+            return True
+        if len(changed := np.flatnonzero(shard.columns["source_digests"] != self.digests[sources])):
+            raise self._refusal(sources[changed[0]])
+        for name, rows in inputs.items():
+            if not np.array_equal(rows.columns["value_digests"], self._input_digests(name, sources)):
+                return True
+        if not trusts_settings:
+            self.check_by_encoding(shard, sources)
+        return bool(self._load(sorted(span - set(sources))))
 
     def lacks_crops(self, number: int) -> bool:
         """Whether the crops file of an intact shard is missing or damaged."""
         try:
-            Crops.open_beside(Shard.open(shard_path(self.config.out, number)), self._crop_shape).check_rows()
+            Crops.open_beside(Shard.open(shard_path(self.out, number)), self.crop_shape).check_rows()
         except DamagedFile:
             return True
         return False
 
-    @property
-    def _crop_shape(self) -> tuple[int, int, int]:
-        return self.examples.autoencoder.image_channels, *sides_of(self.examples.image_size)
+    def stores_crops(self) -> bool:
+        if has_crops(self.out):  # They must follow the shards, or a mended shard would no longer match its crops.
+            if self.config.crops is False:
+                log.warning("%s has crops, which are kept. To free their space, delete its crops-* files.", self.out)
+            return True
+        return not self.images.source.reads_at_random if self.config.crops == "auto" else self.config.crops
 
-    def write(self, shards: dict[int, range], crops_only: Collection[int], show: bool) -> None:
-        """Writes these shards and their crops. Those of `crops_only` have their latents already."""
-        examples, size = self.examples, self.config.batch_size
-        channels, *sides = examples.shape
-        with Progress(total=sum(map(len, shards.values())), desc="encoding", unit=" images", disable=not show) as bar:
-            for number, span in shards.items():
-                batches = [span[start : start + size] for start in range(0, len(span), size)]
-                rows = [torch.empty(0, 2, 2 * channels, *sides)]
-                kept: list[int] = []
-                crops = np.empty((len(span) * self.stores_crops, *self._crop_shape), np.uint8)
-                for batch, loaded in zip(batches, prefetch(self._load, batches, self.config.num_workers), strict=True):
-                    if loaded and number not in crops_only:
-                        rows.append(self._moments(loaded))
-                    for index, pixels in loaded:
-                        if self.stores_crops:
-                            crops[len(kept)] = pixels
-                        kept.append(index)
-                    bar.update(len(batch))
-                moments, digests = torch.cat(rows), examples.digests[kept]
-                if not moments.isfinite().all():
-                    raise UserError("The VAE gave values that are not finite. Try --vae-precision fp32.")
-                if self.stores_crops:
-                    write_crops(crops_path(self.config.out, number), torch.from_numpy(crops[: len(kept)]), digests)
-                if number not in crops_only:
-                    columns = examples.folder.labels[kept], np.array(kept), digests
-                    write_shard(shard_path(self.config.out, number), moments, *columns)
-                    self._write_conditions(shard_path(self.config.out, number), kept)
+    def _write_inputs(self, shard: Path, sources: list[int]) -> None:
+        forms, sides = self.examples.inputs, self.examples.shape[1:]
+        rows = {
+            name: [torch.empty(0, 2, form.size, *(sides if form.is_picture else ()))] for name, form in forms.items()
+        }
+        batches = progress(self._batches(sources, self.config.batch_size), desc="encoding inputs", unit=" batches")
+        for loaded in prefetch(self._load_inputs, batches, self.config.num_workers):
+            plain = {name: batch.to(self.device) for name, batch in loaded.items()}
+            flipped = {name: batch.flip(-1) if forms[name].is_picture else batch for name, batch in plain.items()}
+            views = [encoded_inputs(each, self.images.autoencoder) for each in (plain, flipped)]
+            for name in forms:
+                rows[name].append(torch.stack([view[name] for view in views], 1).cpu())
+        for name in forms:
+            digests = self.digests[sources], self._input_digests(name, sources)
+            write_inputs(input_path(shard, name), torch.cat(rows[name]), *digests)
 
+    def write(self, number: int, with_latents: bool, with_crops: bool, bar: Any) -> None:
+        channels, *sides = self.examples.shape
+        rows = [torch.empty(0, 2, 2 * channels, *sides)]
+        crops = np.empty((len(self.spans[number]) if with_crops else 0, *self.crop_shape), np.uint8)
+        kept: list[int] = []
+        batches = self._batches(self.spans[number], self.config.batch_size)
+        for batch, loaded in zip(batches, prefetch(self._load, batches, self.config.num_workers), strict=True):
+            if loaded and with_latents:
+                rows.append(self._moments(loaded))
+            if loaded and with_crops:
+                crops[len(kept) : len(kept) + len(loaded)] = list(loaded.values())
+            kept += loaded
+            bar.update(len(batch))
+        moments, path = torch.cat(rows), shard_path(self.out, number)
+        if not moments.isfinite().all():
+            raise UserError("The VAE gave values that are not finite. Try --vae-precision fp32.")
+        if with_crops:
+            write_crops(crops_path(self.out, number), torch.from_numpy(crops[: len(kept)]), self.digests[kept])
+        if with_latents:
+            write_shard(path, moments, self.labels[kept], np.array(kept), self.digests[kept])
+            if self.examples.inputs:
+                self._write_inputs(path, kept)
 
-def _stores_crops(config: EncodeConfig, examples: ImageDataset, first_format: bool) -> bool:
-    if first_format and config.crops is True:
-        raise UserError(f"{config.out} has format version 1, which cannot take --crops. Encode to a new --out.")
-    if has_crops(config.out):  # They must follow the shards, or a mended shard would no longer match its crops.
-        if config.crops is False:
-            log.warning("%s has crops, which are kept. To free their space, delete its crops-* files.", config.out)
-        return True
-    return not (first_format or examples.folder.reads_at_random) if config.crops == "auto" else config.crops
+    def plan(self) -> Manifest:
+        """The manifest, but for what only the finished shards can tell."""
+        examples, autoencoder = self.examples, self.images.autoencoder
+        return Manifest(
+            vae=examples.vae,
+            image_size=examples.image_size,
+            shape=examples.shape,
+            conditions=examples.inputs,
+            class_names=examples.class_names,
+            named_classes=examples.named_classes,
+            # The shards record the content, so that a broken image can be replaced before its turn.
+            identity={name: value for name, value in examples.fingerprint.items() if name != CONTENT},
+            source=os.fsencode(self.config.data_path.resolve()).decode(errors="replace"),
+            latent_shift=autoencoder.shift,
+            latent_scale=autoencoder.scale,
+            scaled_by_channel=autoencoder.scaling is not None,
+            shard_size=self.config.shard_size,
+            shard_rows=[],
+            shard_bytes=[],
+        )
 
-
-def _finish(folder: Path, plan: Manifest, count: int) -> Manifest:
-    shards = [Shard.open(shard_path(folder, number), checked=plan.format_version > 1) for number in range(count)]
-    rows = [len(shard) for shard in shards]
-    if not any(rows):
-        raise UserError("No image could be read, so the cache is empty.")
-    manifest = plan.replace(shard_rows=rows, shard_bytes=[shard.path.stat().st_size for shard in shards])
-    if plan.format_version > 1:
+    def finish(self) -> None:
+        plan, shards = self.plan(), [Shard.open(shard_path(self.out, number)) for number in range(len(self.spans))]
+        rows = [len(shard) for shard in shards]
+        if not any(rows):
+            raise UserError("No image could be read, so the cache is empty.")
         values = 2 * sum(rows) * plan.shape[1] * plan.shape[2]
         mean, mean_square = np.sum([shard.columns["channel_sums"] for shard in shards], axis=0) / values
-        digests = np.concatenate([shard.columns["source_digests"] for shard in shards])
-        of_conditions = [
-            ConditionRows.open_beside(shard, *each).columns["value_digests"]
-            for each in plan.conditions.items()
-            for shard in shards
-        ]
-        manifest = manifest.replace(
-            identity=plan.identity | {CONTENT: content_of(digests, of_conditions)},
+        sources = np.concatenate([shard.columns["sources"] for shard in shards]).tolist()
+        content = content_of(
+            self.digests[sources], [self._input_digests(name, sources) for name in self.examples.inputs]
+        )
+        plan.replace(
+            identity=plan.identity | {CONTENT: content},
+            shard_rows=rows,
+            shard_bytes=[shard.path.stat().st_size for shard in shards],
             shard_crc32=[shard.checksum for shard in shards],
             channel_mean=mean.tolist(),
             channel_std=np.sqrt((mean_square - mean**2).clip(min=0)).tolist(),
+        ).write(self.out / MANIFEST)
+        (self.out / PLAN).unlink(missing_ok=True)
+        log.info("%s holds %d rows in %d class(es).", self.out, sum(rows), len(plan.class_names))
+
+    def check_settings(self, recorded: Manifest) -> None:
+        before, now = (each.identity | {"shard_size": each.shard_size} for each in (recorded, self.plan()))
+        advice = "Choose another --out."
+        if recorded.class_names != self.examples.class_names:
+            advice += " If its classes were the top folders, pass --labels folders."
+        check_unchanged(before, {"conditions": None} | now, f"{self.out} was encoded with other settings", advice)
+
+
+def _confirm_first_version(config: EncodeConfig, manifest: Manifest) -> None:
+    """A cache of format version 1 is only read. Raises unless it is already all that the command asks for."""
+    images = ImageDataset(config, scaling=None)
+    encoder = _Encoder(Subset(images, np.arange(len(images))), config)
+    encoder.check_settings(manifest)
+    with suppress(DamagedFile):
+        if (config.out / MANIFEST).is_file() and config.crops is not True:
+            for number, span in enumerate(encoder.spans):
+                shard = Shard.open(shard_path(config.out, number), checked=False)
+                shard.check_rows()
+                if len(shard) == len(span):  # Otherwise it skipped images, and does not say which.
+                    encoder.check_by_encoding(shard, span)
+            log.info("%s is whole. It has format version 1: for checksums, encode to a new --out.", config.out)
+            return
+    raise UserError(
+        f"{config.out} has format version 1, which cannot be mended or take --crops. Encode to a new --out."
+    )
+
+
+def _encode(examples: Subset, config: EncodeConfig) -> None:
+    processes, out, encoder = current_processes(), config.out, _Encoder(examples, config)
+
+    def shards_where(holds: Callable[[int], bool], among: Sequence[int], what: str) -> set[int]:
+        mine = progress(
+            among[processes.rank :: processes.count], desc=f"checking {what}", disable=not processes.is_main
         )
-    manifest.write(folder / MANIFEST)
-    (folder / PLAN).unlink(missing_ok=True)
-    log.info("%s holds %d rows in %d class(es).", folder, sum(rows), len(plan.class_names))
-    return manifest
+        return set().union(*processes.on_each(lambda: set(filter(holds, mine))))
 
+    def write_mine(numbers: list[int]) -> None:
+        total = sum(len(encoder.spans[number]) for number in numbers)
+        with progress(total=total, desc="encoding", unit=" images", disable=not processes.is_main) as bar:
+            for number in numbers:
+                encoder.write(number, number in missing, with_crops, bar)
 
-def _plan_for(examples: ImageDataset, config: EncodeConfig) -> Manifest:
-    described = {
-        name: getattr(examples, name) for name in ("vae", "image_size", "shape", "class_names", "named_classes")
-    }
-    autoencoder = examples.autoencoder
-    return Manifest(
-        **described,
-        format_version=FORMAT_VERSION if examples.conditions else PLAIN_VERSION,
-        conditions=examples.conditions,
-        # The shards record the content, so that a broken image can be replaced before its turn.
-        identity={name: value for name, value in examples.identity.items() if name != CONTENT},
-        source=os.fsencode(config.data_path.resolve()).decode(errors="replace"),
-        latent_shift=autoencoder.shift,
-        latent_scale=autoencoder.scale,
-        scaled_by_channel=autoencoder.scaling is not None,
-        shard_size=config.shard_size, shard_rows=[], shard_bytes=[],
-    )  # fmt: skip
-
-
-def _open_images(config: EncodeConfig, earlier: Manifest | None) -> ImageDataset:
-    if earlier is None:
-        return ImageDataset(config)
-
-    def attempt(by_top_folders: bool) -> ImageDataset:
-        # A cache of the first release is finished with the scaling that it began with.
-        labels = config.labels or (TOP_FOLDERS if by_top_folders else None)
-        return ImageDataset(config.replace(labels=labels), scaling=None if earlier.format_version == 1 else "config")
-
-    recorded = earlier.identity.get("data_path"), earlier.class_names
-    return as_first_recorded(attempt, lambda found: (found.identity["data_path"], found.class_names) == recorded)
-
-
-def _encode_buckets(config: EncodeConfig) -> Manifest:
-    processes, out, buckets = current_processes(), config.out, sorted_into_buckets(ImageDataset(config))
     with ExitStack() as stack:
         processes.on_main(lambda: stack.enter_context(sole_writer(out)))
-        processes.on_main(lambda: write_bucket_list(out, config.image_size, [each.image_size for each in buckets]))
-        manifests = [_encode(each, config.replace(out=bucket_folder(out, each.image_size)), False) for each in buckets]
-    return max(manifests, key=lambda each: sum(each.shard_rows))
+        with_crops = processes.on_main(encoder.stores_crops)
+        if recorded := processes.on_main(lambda: _recorded_plan(out)):
+            encoder.check_settings(recorded)
+        # Nothing is written until every shard that is there has been found to come from these images.
+        numbers = range(len(encoder.spans))
+        missing = shards_where(lambda number: encoder.is_missing(number, bool(recorded)), numbers, "shards")
+        whole = [number for number in numbers if number not in missing]
+        without_crops = shards_where(encoder.lacks_crops, whole, "crops") if with_crops else set()
+        if whole:
+            log.info("%d of %d shards are already there.", len(whole), len(numbers))
+        processes.on_main(lambda: remove_partial_files(out))
+        processes.on_main(lambda: encoder.plan().write(out / PLAN))
+        processes.on_each(lambda: write_mine(sorted(missing | without_crops)[processes.rank :: processes.count]))
+        processes.on_main(encoder.finish)
 
 
 @usual_torch_state()
-def encode(config: EncodeConfig) -> Manifest:
-    """Writes or finishes the cache, and returns its manifest. Under --buckets that is the largest bucket's."""
-    config.load_plugins()
-    check_output(config.out, "--out", [config.data_path, config.condition_images], folder=True)
-    if config.buckets:
-        return _encode_buckets(config)
-    earlier = _whole_manifest(config.out)
-    return _encode(_open_images(config, earlier), config, earlier is not None and earlier.format_version == 1)
-
-
-def _encode(examples: ImageDataset, config: EncodeConfig, first_format: bool) -> Manifest:
+def encode(config: EncodeConfig) -> None:
+    """Writes, finishes or mends the cache."""
     processes, out = current_processes(), config.out
-    stores_crops = processes.on_main(lambda: _stores_crops(config, examples, first_format))
-    encoder, size = _Encoder(examples, config, processes.device, stores_crops), config.shard_size
-    spans = [range(len(examples))[start : start + size] for start in range(0, len(examples), size)]
+    config.load_plugins()
+    check_output(out, "--out", [config.data_path, config.condition_images], folder=True)
+    if (earlier := _whole_manifest(out)) and not earlier.has_checksums:
+        return _confirm_first_version(config, earlier)
+    images = ImageDataset(config)
+    if not config.buckets:
+        return _encode(Subset(images, np.arange(len(images))), config)
+    buckets = sorted_into_buckets(images)
     with ExitStack() as stack:
         processes.on_main(lambda: stack.enter_context(sole_writer(out)))
-        recorded, plan = processes.on_main(lambda: _recorded_plan(out)), _plan_for(examples, config)
-        plan = _hold_to(recorded, plan, out) if recorded else plan
-
-        def numbers_where(holds: Callable[[int], bool], among: Sequence[int], what: str) -> list[int]:
-            mine = among[processes.rank :: processes.count]
-            shown = Progress(mine, desc=f"checking {what}", delay=2, leave=False, disable=not processes.is_main)
-            return sorted(number for share in processes.on_each(lambda: list(filter(holds, shown))) for number in share)
-
-        def is_missing(number: int) -> bool:
-            return not encoder.is_done(number, spans[number], plan.format_version, bool(recorded))
-
-        # Nothing is written until every shard that is there has been found to come from these images.
-        missing = numbers_where(is_missing, range(len(spans)), "shards")
-        whole = sorted(set(range(len(spans))) - set(missing))
-        crops_only = numbers_where(encoder.lacks_crops, whole, "crops") if stores_crops else []
-        if len(missing) < len(spans):
-            log.info("%d of %d shards are already there.", len(spans) - len(missing), len(spans))
-        processes.on_main(lambda: remove_partial_files(out))
-        processes.on_main(lambda: plan.write(out / PLAN))
-        mine = {number: spans[number] for number in sorted(missing + crops_only)[processes.rank :: processes.count]}
-        processes.on_each(lambda: encoder.write(mine, crops_only, processes.is_main))
-        return processes.on_main(lambda: _finish(out, plan, len(spans)))
+        processes.on_main(lambda: write_bucket_list(out, config.image_size, [each.image_size for each in buckets]))
+        for bucket in buckets:
+            _encode(bucket, config.replace(out=bucket_folder(out, bucket.image_size)))

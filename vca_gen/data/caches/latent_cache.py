@@ -11,27 +11,25 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vca_gen.autoencoders.base import Scaling
-from vca_gen.autoencoders.names import PIXELS
-from vca_gen.conditions.base import ConditionInput
-from vca_gen.data.caches.shards import ConditionRows, Crops, Shard, damaged, shard_path
+from vca_gen.data.caches.shards import Crops, InputRows, Shard, damaged, shard_path
 from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.containers import open_images
 from vca_gen.data.sources.shard_sets import matching
-from vca_gen.runtime.content import digest_array
+from vca_gen.models.autoencoders.base import Scaling
+from vca_gen.models.autoencoders.names import PIXELS
+from vca_gen.models.config import ConditionInput
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import read_json_object, require_known_version, with_checksum, write_json
+from vca_gen.runtime.files import read_json_object, require_known_version, write_json
+from vca_gen.runtime.fingerprints import digest_array, with_checksum
 from vca_gen.runtime.image_size import ImageSize, sides_of
 from vca_gen.runtime.limits import ImageSide
 from vca_gen.runtime.settings import Settings
 from vca_gen.runtime.tensor_files import DamagedFile
 
 log = logging.getLogger(__name__)
-FORMAT_VERSION = 3
-# A cache with no conditions keeps this version, so that the release before still opens it.
-PLAIN_VERSION = 2
-MANIFEST, BUCKET_LIST = "manifest.json", "buckets.json"
+CACHE_VERSION = 3
+MANIFEST = "manifest.json"
 # Written first, to mark an unfinished cache and to let it resume only under the same settings.
 PLAN = "encoding.json"
 _ROWS_THAT_STAND_IN = 32
@@ -40,7 +38,7 @@ _ROWS_THAT_STAND_IN = 32
 class Manifest(Settings):
     """A latent cache's manifest.json: how the cache was encoded, and its shards' sizes and checksums."""
 
-    format_version: int = PLAIN_VERSION
+    format_version: int = CACHE_VERSION
     vae: str
     crop: str = "adm-centre"
     pixel_range: tuple[int, int] = (-1, 1)
@@ -51,7 +49,7 @@ class Manifest(Settings):
     shard_size: int
     shard_rows: list[int]
     shard_bytes: list[int]
-    # Format version 2 added the rest.
+    # A manifest of an earlier version lacks some of the rest, and gets these defaults.
     shard_crc32: list[int] = []
     named_classes: bool = True
     source: str | None = None
@@ -64,7 +62,6 @@ class Manifest(Settings):
     channel_mean: list[float] | None = None
     channel_std: list[float] | None = None
     """For each channel, the statistics of latents sampled from the stored posteriors."""
-    # Format version 3 added this.
     conditions: dict[str, ConditionInput] = {}
 
     @classmethod
@@ -77,40 +74,23 @@ class Manifest(Settings):
         is_first_version = content.get("format_version") == 1 and "shard_crc32" not in content
         if not is_first_version and with_checksum(content) != content:
             raise DamagedFile(f"{path} is damaged: it fails its checksum. {mend}")
-        require_known_version(content["format_version"], FORMAT_VERSION, path)
+        require_known_version(content["format_version"], CACHE_VERSION, path)
         try:
             return cls.parse({key: value for key, value in content.items() if key != "checksum"})
         except UserError as error:
             raise DamagedFile(f"{path} is damaged: {error} {mend}") from None
 
+    @property
+    def has_checksums(self) -> bool:
+        """Whether the shards have checksums and record their rows' images, which those of format version 1 do not."""
+        return self.format_version > 1
+
     def write(self, path: Path) -> None:
-        content = self.model_dump(mode="json", exclude=set() if self.conditions else {"conditions"})
-        first_fields = itertools.takewhile(lambda name: name != "shard_crc32", content)
-        write_json(
-            path, {name: content[name] for name in first_fields} if self.format_version == 1 else with_checksum(content)
-        )
-
-
-def is_bucket_cache(folder: Path) -> bool:
-    """Whether the folder holds one latent cache for each bucket."""
-    return (folder / BUCKET_LIST).is_file() and b'"bucket_sizes"' in (folder / BUCKET_LIST).read_bytes()
-
-
-def is_cache(folder: Path) -> bool:
-    """Whether the folder is a latent cache. A manifest.json is not proof, since an image folder may have its own."""
-    if not (folder / MANIFEST).is_file():
-        return is_bucket_cache(folder)
-    return shard_path(folder, 0).exists() or b'"shard_rows"' in (folder / MANIFEST).read_bytes()
+        write_json(path, with_checksum(self.model_dump(mode="json")))
 
 
 def has_crops(folder: Path) -> bool:
     return any(folder.glob("crops-[0-9]*.safetensors"))
-
-
-def shard_index(path: Path) -> tuple[int, np.ndarray]:
-    """The file offset of the first row, and the labels."""
-    shard = Shard.open(path, checked=False)
-    return shard.offset, shard.columns["labels"]
 
 
 class LatentCache(Dataset):
@@ -122,34 +102,34 @@ class LatentCache(Dataset):
     def __init__(self, folder: Path) -> None:
         manifest = self.manifest = Manifest.read(folder / MANIFEST)
         self.class_names, self.image_size, self.vae = manifest.class_names, manifest.image_size, manifest.vae
-        self.shape, self.identity, self.named_classes = manifest.shape, manifest.identity, manifest.named_classes
+        self.shape, self.fingerprint, self.named_classes = manifest.shape, manifest.identity, manifest.named_classes
         self._stored_scaling = Scaling(manifest.latent_shift or [], manifest.latent_scale or [])
         self.scaling = self._stored_scaling if manifest.scaled_by_channel else None
         self._change: tuple[np.ndarray, np.ndarray] | None = None
         self._paths = [shard_path(folder, index) for index in range(len(manifest.shard_rows))]
         self._starts = list(itertools.accumulate(manifest.shard_rows, initial=0))
         self._shards: dict[int, Shard] = {}
-        self._folder, self.conditions = folder, manifest.conditions
-        self._condition_rows: dict[tuple[Path, str], ConditionRows] = {}
+        self._folder, self.inputs = folder, manifest.conditions
+        self._input_rows: dict[tuple[Path, str], InputRows] = {}
         self._crops: dict[Path, Crops] | None = None
         for path, size in zip(self._paths, manifest.shard_bytes, strict=True):
             if not path.is_file() or path.stat().st_size != size:
                 raise damaged(path, "it is missing or cut short")
-        if manifest.format_version == 1:
-            # Version 1 has no digests of its images, so evenly spaced rows are hashed instead.
+        if CONTENT not in self.fingerprint:
+            # With no digests of the images, evenly spaced rows are hashed instead.
             rows = [self.read(index, False)[0] for index in range(0, len(self), len(self) // _ROWS_THAT_STAND_IN + 1)]
-            self.identity = self.identity | {CONTENT: f"{len(self)} rows, {digest_array(np.stack(rows))}"}
+            self.fingerprint = self.fingerprint | {CONTENT: f"{len(self)} rows, {digest_array(np.stack(rows))}"}
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def _open(self, number: int) -> Shard:
         manifest, (channels, *sides) = self.manifest, self.shape
-        shard = Shard.open(self._paths[number], checked=manifest.format_version > 1)
+        shard = Shard.open(self._paths[number], checked=manifest.has_checksums)
         labels = shard.columns["labels"]
         fits = shard.row_shape == (2 * channels, *sides) and len(shard) >= manifest.shard_rows[number]
         fits &= labels.min() >= 0 and labels.max() < len(self.class_names)
-        if not fits or (manifest.format_version > 1 and shard.checksum != manifest.shard_crc32[number]):
+        if not fits or (manifest.has_checksums and shard.checksum != manifest.shard_crc32[number]):
             raise damaged(shard.path, f"it is not the file that {MANIFEST} describes")
         return shard
 
@@ -163,15 +143,11 @@ class LatentCache(Dataset):
         rows, labels = self.read_batch([index], [flip])
         return rows[0].numpy(), int(labels)
 
-    def empty_batch(self, size: int, pinned: bool = False) -> Tensor:
-        """An empty (size, 2 x channels, height, width) buffer. A pinned one reaches a GPU with no extra copy."""
-        shape = size, 2 * self.shape[0], *self.shape[1:]
-        return torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=pinned)
-
-    def read_batch(self, indices: list[int], flips: list[bool], out: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Posteriors, (batch, 2 x channels, height, width), and labels. Fills `out`, from `empty_batch`, if given."""
-        out, labels = self.empty_batch(len(indices)) if out is None else out, []
-        rows = out.numpy()
+    def read_batch(self, indices: list[int], flips: list[bool], pinned: bool = False) -> tuple[Tensor, Tensor]:
+        """Posteriors, (batch, 2 x channels, height, width), and labels. Pinned ones reach a GPU with no extra copy."""
+        channels, *sides = self.shape
+        batch = torch.empty(len(indices), 2 * channels, *sides, dtype=torch.float32, device="cpu", pin_memory=pinned)
+        rows, labels = batch.numpy(), []
         for values, index, flip in zip(rows, indices, flips, strict=True):
             shard, row = self._locate(index)
             shard.read_into(values, row, int(flip))
@@ -179,24 +155,7 @@ class LatentCache(Dataset):
         if self._change is not None:
             rows *= self._change[0]
             rows += self._change[1]
-        return out, torch.tensor(labels)
-
-    def _read_condition(self, name: str, index: int, flip: bool) -> np.ndarray:
-        shard, row = self._locate(index)
-        if (key := (shard.path, name)) not in self._condition_rows:
-            self._condition_rows[key] = ConditionRows.open_beside(shard, name, self.conditions[name])
-        values = np.empty(self._condition_rows[key].row_shape, np.float32)
-        self._condition_rows[key].read_into(values, row, int(flip))
-        if self._change is not None and self.conditions[name].is_picture:
-            return values * self._change[0][: len(values)] + self._change[1][: len(values)]
-        return values
-
-    def read_conditions(self, indices: list[int], flips: list[bool]) -> dict[str, Tensor]:
-        chosen = list(zip(indices, flips, strict=True))
-        return {
-            name: torch.from_numpy(np.stack([self._read_condition(name, *each) for each in chosen]))
-            for name in self.conditions
-        }
+        return batch, torch.tensor(labels)
 
     def measured_scaling(self, others: Sequence["LatentCache"] = ()) -> Scaling:
         """The scaling that gives each channel a mean of 0 and a standard deviation of 1, here and in `others`."""
@@ -219,15 +178,29 @@ class LatentCache(Dataset):
         self._change = factor.astype(np.float32)[:, None, None], offset.astype(np.float32)[:, None, None]
         self.scaling = scaling
 
-    def source_of(self, index: int) -> tuple[int, int]:
-        """The place of a row's image in the listing of the images, and the digest of its file."""
-        if self.manifest.format_version == 1:
-            raise UserError("A cache of format version 1 does not record its rows' images. Encode it again.")
+    def _read_input(self, name: str, index: int, flip: bool) -> np.ndarray:
         shard, row = self._locate(index)
-        return int(shard.columns["sources"][row]), int(shard.columns["source_digests"][row])
+        if (key := (shard.path, name)) not in self._input_rows:
+            self._input_rows[key] = InputRows.open_beside(shard, name, self.inputs[name])
+        values = np.empty(self._input_rows[key].row_shape, np.float32)
+        self._input_rows[key].read_into(values, row, int(flip))
+        if self._change is not None and self.inputs[name].is_picture:
+            return values * self._change[0][: len(values)] + self._change[1][: len(values)]
+        return values
+
+    def read_inputs(self, indices: list[int], flips: list[bool]) -> dict[str, Tensor]:
+        chosen = list(zip(indices, flips, strict=True))
+        return {
+            name: torch.from_numpy(np.stack([self._read_input(name, *each) for each in chosen])) for name in self.inputs
+        }
+
+    def source_of(self, index: int) -> int:
+        """The digest of the image file that a row was encoded from."""
+        shard, row = self._locate(index)
+        return int(shard.columns["source_digests"][row])
 
     def find_images(self, folder: Path | None) -> None:
-        if self.manifest.format_version == 1:
+        if not self.manifest.has_checksums:
             super().find_images(folder)
         if has_crops(self._folder):
             if folder:
@@ -239,7 +212,7 @@ class LatentCache(Dataset):
             raise UserError(f"This cache's images were in {folder}. Say where they are now with --align-images.")
         # Each image is found by its digest, so the container and its labels may have changed.
         config = ReadConfig.parse(
-            {name: each for name, each in self.identity.items() if name in ReadConfig.model_fields}
+            {name: each for name, each in self.fingerprint.items() if name in ReadConfig.model_fields}
         )
         self._images = open_images(folder, config, by_class=False)
         try:
@@ -250,7 +223,7 @@ class LatentCache(Dataset):
                 "encode command with --crops, which leaves the latents as they are.", folder,
             )  # fmt: skip
         self._places = {digest: place for place, digest in enumerate(self._images.digests.tolist())}
-        if self.source_of(0)[1] not in self._places:
+        if self.source_of(0) not in self._places:
             raise UserError(f"{folder} does not hold the images that this cache was encoded from.")
 
     def decodes_files(self, with_images: bool) -> bool:
@@ -262,12 +235,12 @@ class LatentCache(Dataset):
             if shard.path not in self._crops:
                 self._crops[shard.path] = Crops.open_beside(shard, pixels.shape)
             self._crops[shard.path].read_into(pixels, row)
-        elif (place := self._places.get(self.source_of(index)[1])) is not None:
+        elif (place := self._places.get(self.source_of(index))) is not None:
             pixels[:] = self._images.read(place, self.image_size, len(pixels))
         else:
             raise UserError(f"The image of row {index} has changed since it was encoded from {self._images.root}.")
 
-    def images_of(self, indices: list[int], flips: list[bool], rows: Tensor) -> Tensor:
+    def images_of(self, indices: list[int], flips: list[bool]) -> Tensor:
         channels = self.shape[0] if self.vae == PIXELS else 3
         images = torch.empty(len(indices), channels, *sides_of(self.image_size), dtype=torch.uint8)
         for image, index, flip in zip(images, indices, flips, strict=True):

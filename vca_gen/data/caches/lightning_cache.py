@@ -6,14 +6,15 @@ from pathlib import Path
 
 import numpy as np
 
-from vca_gen.autoencoders.base import Autoencoder, read_scaling
 from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.data.labels.classes import default_class_names
-from vca_gen.runtime.content import digest_array, file_digests, remembered
+from vca_gen.models.autoencoders.base import Autoencoder, read_scaling
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.file_digests import file_digests, remembered
+from vca_gen.runtime.fingerprints import digest_array
 from vca_gen.runtime.image_size import size_of
-from vca_gen.runtime.progress import Progress
-from vca_gen.runtime.tensor_files import opened
+from vca_gen.runtime.progress import progress
+from vca_gen.runtime.tensor_files import open_tensors
 
 _STATISTICS = "latents_stats.pt"
 
@@ -27,8 +28,8 @@ class LightningCache(Dataset):
 
     def __init__(self, folder: Path, autoencoder: Autoencoder, num_classes: int | None) -> None:
         self._paths, labels, shapes, digests = lightning_shards(folder), [], set(), []
-        for path in Progress(self._paths, desc="opening shards", delay=2, leave=False):
-            with opened(path) as file:
+        for path in progress(self._paths, desc="opening shards"):
+            with open_tensors(path) as file:
                 if not {"latents", "latents_flip", "labels"} <= set(file.keys()):
                     raise UserError(f"{path} needs the tensors latents, latents_flip and labels.")
                 labels.append(file.get_tensor("labels").numpy())
@@ -51,7 +52,7 @@ class LightningCache(Dataset):
         self.scaling = read_scaling(folder / _STATISTICS, self.shape[0]) if has_own else autoencoder.scaling
         shift, scale = self.scaling or (autoencoder.shift, autoencoder.scale)
         self._shift, self._scale = np.array([shift, scale], np.float32)[..., None, None]
-        self.identity = {
+        self.fingerprint = {
             "data_path": f"{len(self)} rows",
             CONTENT: digest_array(np.concatenate(digests)),
             "image_size": self.image_size,
@@ -64,7 +65,7 @@ class LightningCache(Dataset):
 
     def read(self, index: int, flip: bool) -> tuple[np.ndarray, int]:
         number = bisect.bisect_right(self._starts, index) - 1
-        with opened(self._paths[number]) as file:
+        with open_tensors(self._paths[number]) as file:
             stored = file.get_slice("latents_flip" if flip else "latents")[index - self._starts[number]].float().numpy()
         if not (stored.any() and np.isfinite(stored).all()):
             raise UserError(f"{self._paths[number]} is damaged: a row is all zeros or not finite.")

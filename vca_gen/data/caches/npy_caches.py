@@ -5,16 +5,18 @@ from pathlib import Path
 
 import numpy as np
 
-from vca_gen.autoencoders.names import SD_CHANNELS, SD_SCALE, SD_STRIDE, SD_VAES
 from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.data.labels.classes import default_class_names
-from vca_gen.data.labels.files import rows_of
-from vca_gen.data.sources.members import ArchiveMembers, FolderMembers, Members
-from vca_gen.runtime.content import digest_array, file_digests
+from vca_gen.data.labels.files import read_table
+from vca_gen.data.sources.archives import ArchiveMembers
+from vca_gen.data.sources.folder import FolderMembers
+from vca_gen.data.sources.members import Members
+from vca_gen.models.autoencoders.names import SD_CHANNELS, SD_SCALE, SD_STRIDE, SD_VAES
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import digest_of
+from vca_gen.runtime.file_digests import file_digests
+from vca_gen.runtime.fingerprints import digest_array, digest_of
 from vca_gen.runtime.limits import MOST_CLASSES
-from vca_gen.runtime.progress import Progress
+from vca_gen.runtime.progress import progress
 
 FAST_DIT_FEATURES, FAST_DIT_LABELS = "imagenet256_features", "imagenet256_labels"
 
@@ -53,7 +55,7 @@ class _ArrayFiles(Dataset):
         content = digest_array(
             np.stack([self._archive.digests(names) if self._archive else file_digests(folder, names), labels])
         )
-        self.identity = {"data_path": files, CONTENT: content, "image_size": self.image_size, "vae": self.vae}
+        self.fingerprint = {"data_path": files, CONTENT: content, "image_size": self.image_size, "vae": self.vae}
 
     def __len__(self) -> int:
         return len(self._names)
@@ -91,7 +93,7 @@ class FastDiTCache(_ArrayFiles):
                 f"{folder} has {len(names)} feature and {len(label_names)} label files, which do not pair up."
             )
         if num_classes is None:
-            scan = Progress(names, desc="counting classes (--num-classes skips this)", delay=2, leave=False)
+            scan = progress(names, desc="counting classes (--num-classes skips this)")
             num_classes = 1 + max(int(_load(self._labels / name).max()) for name in scan)
         super().__init__(features, names, (1, SD_CHANNELS), num_classes, file_digests(self._labels, names))
 
@@ -116,7 +118,8 @@ class RepaCache(_ArrayFiles):
     def __init__(self, folder: Path, num_classes: int | None) -> None:
         self._archive = ArchiveMembers(folder, [folder]) if folder.is_file() else None
         content = self._archive.read("dataset.json") if self._archive else (folder / "dataset.json").read_bytes()
-        labelled = dict(rows_of(content, ".json", folder / "dataset.json") or [])
+        table = read_table(content, ".json", folder / "dataset.json")
+        labelled = dict(zip(table.names, table.fields["label"], strict=True)) if table else {}
         if not labelled:
             listed = (self._archive or FolderMembers(folder)).names
             labelled = {name: 0 for name in listed if "/" in name and name.endswith(".npy")}

@@ -1,19 +1,20 @@
-"""The files of a latent cache: shards of latents, with crops and conditions beside them. See docs/files.md."""
+"""The files of a latent cache: shards of latents, with crops and further inputs beside them. See docs/files.md."""
 
+import functools
 import json
 import math
 import os
-from dataclasses import dataclass, field
+import resource
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import IO, Any, ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 from zlib_ng.zlib_ng import crc32  # zlib's own CRC-32, at eight times its speed.
 
-from vca_gen.conditions.base import ConditionInput
-from vca_gen.runtime.descriptors import KeptOpen
 from vca_gen.runtime.tensor_files import DamagedFile, write_tensors
 
 _DTYPES = {"I32": "<i4", "I64": "<i8", "F64": "<f8", "F32": "<f4", "U8": "u1"}
@@ -28,7 +29,7 @@ def crops_path(folder: Path, index: int) -> Path:
     return folder / f"crops-{index:05d}.safetensors"
 
 
-def condition_path(shard: Path, name: str) -> Path:
+def input_path(shard: Path, name: str) -> Path:
     return shard.with_name(shard.name.replace("shard", f"condition-{name}"))
 
 
@@ -66,7 +67,7 @@ def write_crops(path: Path, pixels: Tensor, digests: np.ndarray) -> None:
     _write_rows(path, "pixels", pixels.contiguous()[:, None], {"source_digests": digests.astype(np.int64)})
 
 
-def write_conditions(path: Path, rows: Tensor, digests: np.ndarray, value_digests: np.ndarray) -> None:
+def write_inputs(path: Path, rows: Tensor, digests: np.ndarray, value_digests: np.ndarray) -> None:
     """`rows` is (rows, 2 flips, ...): one condition of a shard's rows, as the model takes it."""
     _write_rows(path, "values", rows.float().contiguous(), {"source_digests": digests, "value_digests": value_digests})
 
@@ -75,7 +76,19 @@ def damaged(path: Path, how: str) -> DamagedFile:
     return DamagedFile(f"{path} is damaged: {how}. Run the same vca-gen encode command to mend it.")
 
 
-@dataclass(frozen=True)
+@functools.cache
+def _file_opener() -> Callable[["_RowFile"], IO[bytes]]:
+    """A function that opens a file of rows and keeps it open, since opening is slow on a network file system.
+
+    The usual limit of 1,024 descriptors is too low for ImageNet's shards, so it is raised. Half stay free.
+    """
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    limit = max(soft, min(hard, 8192))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
+    return functools.lru_cache(limit // 2)(lambda rows: rows.path.open("rb", buffering=0))
+
+
+@dataclass(frozen=True, eq=False)
 class _RowFile:
     """A safetensors file of fixed-size rows, with its small columns held in memory.
 
@@ -92,11 +105,7 @@ class _RowFile:
     row_shape: tuple[int, ...]
     columns: dict[str, np.ndarray]
     checksum: int | None
-    """The CRC-32 of the columns, which covers the rows too through `row_crc32`. None in format version 1."""
-    _file: KeptOpen = field(init=False, repr=False, compare=False)
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "_file", KeptOpen(self.path))
+    """The CRC-32 of the columns, which covers the rows too through `row_crc32`. None if the cache has no checksums."""
 
     @classmethod
     def open(cls, path: Path, checked: bool = True) -> Self:
@@ -126,7 +135,8 @@ class _RowFile:
 
     def read_into(self, values: np.ndarray, row: int, view: int = 0) -> None:
         """Fills `values`, a contiguous array of `row_shape`, and checks it."""
-        if self._file.read_into(values, self.offset + (self.views * row + view) * values.nbytes) != values.nbytes:
+        file, offset = _file_opener()(self), self.offset + (self.views * row + view) * values.nbytes
+        if os.preadv(file.fileno(), [values.data], offset) != values.nbytes:
             raise damaged(self.path, "it is cut short")
         if self.checksum is None:
             # No image gives a row of zeros, which is what a lost block of a disk reads as.
@@ -176,12 +186,12 @@ class Crops(_BesideShard):
         return cls._open_matching(shard.path.with_name(shard.path.name.replace("shard", "crops")), shard, image_shape)
 
 
-class ConditionRows(_BesideShard):
+class InputRows(_BesideShard):
     """Each row is one condition of the same row of a shard, unflipped and flipped: a picture's latents, or a vector."""
 
     rows_name, dtype, views = "values", "F32", 2
 
     @classmethod
-    def open_beside(cls, shard: Shard, name: str, form: ConditionInput) -> Self:
+    def open_beside(cls, shard: Shard, name: str, form: Any) -> Self:
         row_shape = (form.size, *shard.row_shape[1:]) if form.is_picture else (form.size,)
-        return cls._open_matching(condition_path(shard.path, name), shard, row_shape)
+        return cls._open_matching(input_path(shard.path, name), shard, row_shape)

@@ -20,12 +20,12 @@ from vca_gen.data.labels.columns import (
     label_column,
     loosely,
 )
-from vca_gen.data.labels.files import Table, class_cells, read_table, rows_of_images
+from vca_gen.data.labels.files import LabelTable, class_cells, read_table, rows_of_images
 from vca_gen.data.labels.layouts import SPLITS, Layout, are_splits, layout_of, split_named_by, top_of
 from vca_gen.data.labels.values import Labelling, labelling_of
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.listing import composed
-from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.errors import UserError, first_few
 from vca_gen.runtime.files import user_path
 
 log = logging.getLogger(__name__)
@@ -37,7 +37,7 @@ class Stated(NamedTuple):
     """The label data that a container provides: its own columns, or a table that names its images."""
 
     where: object
-    content: Fields | Table | None
+    content: Fields | LabelTable | None
     """None where a file says that there are no labels."""
     class_lists: Mapping[str, list[str]] = {}
     """For each column that the container marks as a class, the names that its numbers stand for."""
@@ -81,7 +81,7 @@ def is_label_file(labels: str | None) -> bool:
 
 
 def describe_classes(count: int, class_names: Sequence[str], where: object, origin: str) -> str:
-    names = ", ".join(map(caption, class_names[:5])) + ", ..." * (len(class_names) > 5)
+    names = first_few([caption(name) for name in class_names], 5)
     classes = "1 class" if len(class_names) == 1 else f"{len(class_names):,} classes"
     return f"{where} has {count:,} images in {classes}, from {origin}: {names}"
 
@@ -181,9 +181,9 @@ class _Decider:
             return  # A set whose classes do not matter may have a label file that cannot be read.
         if stated and stated.content is not None:
             content, rows = stated.content, self.chosen
-            fields = content.fields if isinstance(content, Table) else content
+            fields = content.fields if isinstance(content, LabelTable) else content
             columns = {name: fields[name] for name in self._split_columns(fields)}
-            if columns and isinstance(content, Table):
+            if columns and isinstance(content, LabelTable):
                 rows = rows_of_images(content.names, next(iter(columns.values())), self.paths, stated.where)
             self._of_the_split_column(columns, rows, stated.where)
 
@@ -191,10 +191,12 @@ class _Decider:
         where, content = stated.where, stated.content
         if content is None:
             return Labelling(np.zeros(len(self.chosen), int), ["0"], False), f"{where}, which gives none"
-        fields = content.fields if isinstance(content, Table) else content
-        candidates = content.likely_classes() if isinstance(content, Table) and not self.config.label_column else fields
+        fields = content.fields if isinstance(content, LabelTable) else content
+        candidates = (
+            content.likely_classes() if isinstance(content, LabelTable) and not self.config.label_column else fields
+        )
         by_elimination = stated.beats_folders and (self.file is not None or not has_class_folders)
-        if (taken := self.config.columns_of_conditions()) is not None and not self.config.label_column:
+        if (taken := self.config.input_columns()) is not None and not self.config.label_column:
             candidates = {name: candidates[name] for name in candidates if loosely(name) not in map(loosely, taken)}
             by_elimination = stated.beats_folders and not has_class_folders
             if candidates and not (stated.class_lists or column_among(list(candidates), LABEL_COLUMNS)):
@@ -205,7 +207,7 @@ class _Decider:
                 )  # fmt: skip
         column = label_column(candidates, self.config.label_column, list(stated.class_lists), where, by_elimination)
         cells, rows = class_cells(column, fields[column]), self.chosen
-        if isinstance(content, Table):
+        if isinstance(content, LabelTable):
             rows = rows_of_images(content.names, cells, self.paths, where)
         rows = self._of_the_split_column(
             {name: fields[name] for name in self._split_columns(fields) if name != column}, rows, where
@@ -222,9 +224,9 @@ class _Decider:
         """Each chosen image's cell in the named column."""
         if (stated := self._table_of_columns) is None or (content := stated.content) is None:
             raise UserError(f"{self.root} has no table to take the column '{name}' from. Pass one as --labels.")
-        fields = content.fields if isinstance(content, Table) else content
+        fields = content.fields if isinstance(content, LabelTable) else content
         cells, rows = fields[asked_column(list(fields), name, "a condition", stated.where)], self.chosen
-        if isinstance(content, Table):
+        if isinstance(content, LabelTable):
             rows = rows_of_images(content.names, cells, self.paths, stated.where, warns=False)
         return [cells[row] for row in rows]
 
@@ -261,7 +263,7 @@ class _Decider:
                 labelling, origin = self.from_fields(stated, has_class_folders)
                 return Decision(self.chosen, labelling, origin)
             except NoLabelColumn:
-                if self.config.columns_of_conditions() is not None:  # The table may be there for those alone.
+                if self.config.input_columns() is not None:  # The table may be there for those alone.
                     places = dict(zip(self.chosen, layout.paths, strict=True))
                     self._of_one_split_without_classes(stated)
                     return self.from_folders(Layout([places[index] for index in self.chosen]))
@@ -314,4 +316,4 @@ def decide_classes(catalogue: Catalogue, config: ReadConfig, labels: str | None,
         log.warning(
             "%s has no image in %d class(es), such as class %s.%s", root, len(empty), found.class_names[empty[0]], hint
         )
-    return decision._replace(column=decider.column if config.columns_of_conditions() is not None else None)
+    return decision._replace(column=decider.column if config.input_columns() is not None else None)

@@ -17,20 +17,17 @@ from vca_gen.data.labels.columns import (
     LABEL_COLUMNS,
     asked_column,
     column_among,
-    label_column,
     loosely,
 )
-from vca_gen.data.labels.values import Labelling, labelling_of
 from vca_gen.data.sources.listing import composed
 from vca_gen.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
-Row = tuple[str, Any]
 _DELIMITERS = "\t;,"
 _MOST_TITLE_LINES, _LINES_SNIFFED = 10, 50
 
 
-class Table(NamedTuple):
+class LabelTable(NamedTuple):
     """A label file's cells, by column."""
 
     names: list[str]
@@ -84,11 +81,11 @@ def _image_column(fields: dict[str, list[Any]], images: ImageNames, where: objec
     )
 
 
-def _table_of(records: list[dict[str, Any]], asked: str | None, images: ImageNames, where: object) -> Table:
+def _table_of(records: list[dict[str, Any]], asked: str | None, images: ImageNames, where: object) -> LabelTable:
     columns = list(dict.fromkeys(column for record in records for column in record))
     fields = {column: [record.get(column) for record in records] for column in columns}
     chosen = asked_column(columns, asked, "--image-column", where) if asked else _image_column(fields, images, where)
-    return Table(list(map(str, fields.pop(chosen))), fields)
+    return LabelTable(list(map(str, fields.pop(chosen))), fields)
 
 
 def _first_row_of_data(rows: list[list[str]], headings: set[str], images: ImageNames, where: object) -> int:
@@ -101,7 +98,7 @@ def _first_row_of_data(rows: list[list[str]], headings: set[str], images: ImageN
     raise UserError(f"{where} needs an image's name and its label on each line. It names none of these images.")
 
 
-def _read_text(text: str, asked: str | None, images: ImageNames, where: object) -> Table:
+def _read_text(text: str, asked: str | None, images: ImageNames, where: object) -> LabelTable:
     lines = [line for line in io.StringIO(text, newline=None) if line.strip(f' "\n{_DELIMITERS}')]
     headings = {*IMAGE_COLUMNS, loosely(asked or "file")}
 
@@ -135,12 +132,12 @@ def _read_text(text: str, asked: str | None, images: ImageNames, where: object) 
     records = [dict(zip(header, row + [""] * len(header), strict=False)) for row in rows[start:]]
     table = _table_of(records, asked, images, where)
     fields = {name: cells for name, cells in table.fields.items() if name or any(cells)}
-    return Table(table.names, fields, has_header)
+    return LabelTable(table.names, fields, has_header)
 
 
 def read_table(
     content: bytes, ending: str, where: object, images: Sequence[str] = (), image_column: str | None = None
-) -> Table | None:
+) -> LabelTable | None:
     """Parses a label file by its extension. Returns None for a dataset.json whose labels are null."""
     names = ImageNames(images)
     try:
@@ -152,7 +149,7 @@ def read_table(
         if ending == ".json":
             if (pairs := json.loads(text)["labels"]) is None:
                 return None
-            return Table([str(name) for name, _ in pairs], {"label": [label for _, label in pairs]})
+            return LabelTable([str(name) for name, _ in pairs], {"label": [label for _, label in pairs]})
         if ending == ".jsonl":
             records = [dict(json.loads(line)) for line in text.split("\n") if line.strip()]
             return _table_of(records, image_column, names, where)
@@ -191,17 +188,3 @@ def class_cells(column: str, cells: Sequence[Any]) -> Sequence[Any]:
     Kaggle's ImageNet lists a synset and a box for each object, and the first synset is the image's class.
     """
     return [str(cell).partition(" ")[0] for cell in cells] if loosely(column) == "predictionstring" else cells
-
-
-def rows_of(content: bytes, ending: str, where: object) -> list[Row] | None:
-    """(image, label) pairs. None for a dataset.json that says that there are no labels."""
-    if (table := read_table(content, ending, where)) is None:
-        return None
-    column = label_column(table.likely_classes(), None, (), where, by_elimination=True)
-    return list(zip(table.names, class_cells(column, table.fields[column]), strict=True))
-
-
-def labels_from(rows: list[Row], images: Sequence[str], where: object) -> Labelling:
-    """The images' classes, from (image, label) pairs in any order."""
-    names, labels = [name for name, _ in rows], [label for _, label in rows]
-    return labelling_of([labels[row] for row in rows_of_images(names, labels, images, where)], images, where)

@@ -10,7 +10,7 @@ from PIL import Image
 
 from vca_gen.data.images import BrokenImage, to_array
 from vca_gen.runtime.image_size import ImageSize
-from vca_gen.runtime.progress import Progress
+from vca_gen.runtime.progress import progress
 from vca_gen.runtime.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -30,8 +30,8 @@ class ReadConfig(Settings):
     split: str | None = None
     """Read only this split, such as train, of a set whose folders, shards or split column have several."""
 
-    def columns_of_conditions(self) -> list[str] | None:
-        """The columns that hold conditions and so no classes. None for a job that reads no conditions."""
+    def input_columns(self) -> list[str] | None:
+        """The columns that hold further inputs of the model, and so no classes. None for a job that reads none."""
         return None
 
 
@@ -67,14 +67,14 @@ class ImageSource:
         raise NotImplementedError
 
     def all_sides(self) -> list[tuple[int, int] | None]:
-        return [self.sides(index) for index in Progress(range(len(self)), desc="reading sizes", delay=2, leave=False)]
+        return [self.sides(index) for index in progress(range(len(self)), desc="reading sizes")]
 
     @property
     def digests(self) -> np.ndarray:
         """An int64 digest of each image's encoded bytes."""
         raise NotImplementedError
 
-    def fingerprint(self) -> str:
+    def listing(self) -> str:
         """A hash of everything that fixes the images' order and classes."""
         raise NotImplementedError
 

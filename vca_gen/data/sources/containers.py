@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from vca_gen.data.own_folders import is_run_folder
+from vca_gen.data.sources.archives import COMPRESSED_TAR, ArchiveMembers
 from vca_gen.data.sources.base import ImageSource, ReadConfig
-from vca_gen.data.sources.folder import ImageFolder
-from vca_gen.data.sources.members import COMPRESSED_TAR, ArchiveMembers, FolderMembers
+from vca_gen.data.sources.folder import FolderMembers, ImageFolder
 from vca_gen.data.sources.parquet import ParquetImages, holds_paths
 from vca_gen.data.sources.shard_sets import matching, of_one_split, refuse_copies, refuse_gaps
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.outputs import is_run_folder
 
 
 def _kind_of(name: str) -> str | None:

@@ -2,22 +2,26 @@
 
 import functools
 import logging
+import os
+from collections.abc import Sequence
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from PIL import Image
 
-from vca_gen.data.images import is_unreadable_picture, open_image, upright_sides
+from vca_gen.data.images import is_unreadable_picture, looks_like_image, open_image, upright_sides
 from vca_gen.data.labels.decision import TOP_FOLDERS, decide_classes
 from vca_gen.data.labels.layouts import one_picture_each, shared_folder, top_of
-from vca_gen.data.own_folders import is_run_folder
 from vca_gen.data.sources.base import ImageSource, ReadConfig
-from vca_gen.data.sources.listing import composed
-from vca_gen.data.sources.members import FolderMembers, Members
+from vca_gen.data.sources.listing import composed, walk
+from vca_gen.data.sources.members import Members
 from vca_gen.data.sources.sidecars import catalogue_of
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import digest_of
-from vca_gen.runtime.pictures import is_picture_of
+from vca_gen.runtime.file_digests import file_digests
+from vca_gen.runtime.fingerprints import digest_of
+from vca_gen.runtime.outputs import is_own, is_run_folder
+from vca_gen.runtime.progress import progress
 
 log = logging.getLogger(__name__)
 _MOST_GRIDS = 100
@@ -49,17 +53,12 @@ class ImageFolder(ImageSource):
                 f"{root} holds no images. Expected JPEG, PNG, WebP, BMP, GIF, TIFF, PPM or AVIF files, in folders or "
                 "in zip, tar or parquet files."
             )
-        pictures = (
-            one_picture_each(self.files, set(others), config.image_column, root)
-            if labels != TOP_FOLDERS
-            else self.files
-        )
+        pictures = self.files
+        if labels != TOP_FOLDERS:
+            pictures = one_picture_each(self.files, set(others), config.image_column, root)
         decision = decide_classes(catalogue_of(self._members, pictures, others, config), config, labels, by_class)
-        self.files, self.origin, self.by_folders = (
-            [pictures[index] for index in decision.chosen],
-            decision.origin,
-            decision.by_folders,
-        )
+        self.files = [pictures[index] for index in decision.chosen]
+        self.origin, self.by_folders = decision.origin, decision.by_folders
         self.labels, self.class_names, self.named_classes = decision.labelling
         self.column = decision.column
         if self.by_folders and others:
@@ -69,7 +68,7 @@ class ImageFolder(ImageSource):
         """Drops preview grids that vca-gen wrote beside its numbered samples. Only a few files are opened to check."""
         unnumbered = [name for name in self.files if "/" not in name and not name[:6].isdecimal()]
         if len(unnumbered) <= _MOST_GRIDS:
-            grids = {name for name in unnumbered if is_picture_of("grid")(self.root / name)}
+            grids = {name for name in unnumbered if is_own(self.root / name, "grid")}
             self.files = [name for name in self.files if name not in grids]
 
     def _check_unreadable(self, names: list[str]) -> None:
@@ -93,7 +92,7 @@ class ImageFolder(ImageSource):
         """The digest of each file's content."""
         return self._members.digests(self.files)
 
-    def fingerprint(self) -> str:
+    def listing(self) -> str:
         """A hash of the files' names, and of their classes where those are not simply their folders."""
         names = [composed(name) for name in self.files]
         classes = [self.class_names[label] for label in self.labels]
@@ -108,3 +107,20 @@ class ImageFolder(ImageSource):
 
     def sides(self, index: int) -> tuple[int, int] | None:
         return upright_sides(lambda: self._members.open(self.files[index]), self.config.exif_rotate)
+
+
+class FolderMembers(Members):
+    """The visible files under a folder on disk."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.names = list(progress(walk(str(root)), desc=f"listing {root.name}", unit=" files"))
+
+    def open(self, name: str) -> IO[bytes]:
+        return open(os.path.join(self.root, name), "rb")
+
+    def digests(self, names: Sequence[str]) -> np.ndarray:
+        return file_digests(self.root, names)
+
+    def is_image(self, name: str) -> bool:
+        return looks_like_image(os.path.join(self.root, name))

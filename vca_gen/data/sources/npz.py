@@ -4,7 +4,7 @@ import io
 import math
 import zipfile
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
@@ -16,10 +16,10 @@ from torch import Tensor
 from vca_gen.runtime.errors import UserError, first_line
 from vca_gen.runtime.files import atomic_write
 from vca_gen.runtime.limits import MOST_IMAGE_SIDE
+from vca_gen.runtime.outputs import tag_of
 
 IMAGES = "arr_0"
 MOST_ARRAY_BYTES = 4 * 2**30
-_SAMPLES_COMMENT = b"vca-gen samples"
 
 
 @contextmanager
@@ -82,18 +82,11 @@ def read_images(path: Path, batch_size: int, count: int) -> Iterator[Tensor]:
             pass
 
 
-def holds_our_samples(path: Path) -> bool:
-    with suppress(UserError), reading_npz(path) as archive:
-        # The first release left no comment, but it wrote the labels before the images, which numpy never does.
-        return archive.comment == _SAMPLES_COMMENT or archive.namelist() == ["arr_1.npy", f"{IMAGES}.npy"]
-    return False
-
-
 @contextmanager
 def writing_images(path: Path, labels: Tensor, height: int, width: int) -> Iterator[Callable[[Tensor], object]]:
     """Yields a function that appends a batch. The labels go in `arr_1`, as ADM's own sampler has them."""
     with atomic_write(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
-        archive.comment = _SAMPLES_COMMENT
+        archive.comment = tag_of("samples").encode()
         with archive.open("arr_1.npy", "w") as file:
             npy.write_array(file, labels.numpy())
         with archive.open(f"{IMAGES}.npy", "w", force_zip64=True) as file:

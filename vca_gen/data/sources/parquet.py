@@ -19,9 +19,10 @@ from vca_gen.data.images import open_image, upright_sides
 from vca_gen.data.labels.columns import LABEL_COLUMNS, SPLIT_COLUMNS, asked_column, column_among, loosely
 from vca_gen.data.labels.decision import Catalogue, Stated, decide_classes, is_label_file
 from vca_gen.data.sources.base import ImageSource, ReadConfig
-from vca_gen.runtime.content import digest_array, digest_bytes, remembered
 from vca_gen.runtime.errors import UserError, first_line
-from vca_gen.runtime.progress import Progress
+from vca_gen.runtime.file_digests import remembered
+from vca_gen.runtime.fingerprints import digest_array, digest_bytes
+from vca_gen.runtime.progress import progress
 
 # A row can be read only with its whole group. A set of up to this size is held in memory for training.
 MOST_HELD_BYTES = 2**30
@@ -129,7 +130,7 @@ class ParquetImages(ImageSource):
         super().__init__(root, config)
         self._shards, self._groups = shards, []
         rows, sizes, schemas = [], [0], []
-        for path in Progress(shards, desc="opening shards", delay=2, leave=False):
+        for path in progress(shards, desc="opening shards"):
             with _reading(path) as file:
                 rows += [f"{path.name}, row {row}" for row in range(file.metadata.num_rows)]
                 self._groups += [(path, group) for group in range(file.num_row_groups)]
@@ -192,11 +193,11 @@ class ParquetImages(ImageSource):
 
     @property
     def digests(self) -> np.ndarray:
-        shards = Progress(self._shards, desc="fingerprinting shards", delay=2, leave=False)
+        shards = progress(self._shards, desc="fingerprinting shards")
         read = functools.partial(_digests, column=self._column)
         # The files that a shard only names can change while it does not.
         found = [read(path) if holds_paths(path) else remembered(path, read, kind=self._column) for path in shards]
         return np.concatenate([each["digests"] for each in found])[self._rows]
 
-    def fingerprint(self) -> str:
+    def listing(self) -> str:
         return f"{len(self)} rows, {digest_array(self.labels)[:12]}"

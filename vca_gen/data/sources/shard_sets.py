@@ -9,7 +9,7 @@ from pathlib import Path
 
 from braceexpand import braceexpand
 
-from vca_gen.data.sources.members import archive_stem
+from vca_gen.data.sources.archives import archive_stem
 from vca_gen.runtime.errors import UserError
 
 _SPLIT = re.compile(r"(?<![a-z])(train|validation|valid|val|test|dev(?=-\d)|extra(?=-\d)|unlabell?ed)(?![a-z])")

@@ -6,14 +6,13 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from vca_gen.data.labels.decision import Catalogue, Stated, decide_classes
+from vca_gen.data.labels.decision import Catalogue, Stated
 from vca_gen.data.labels.files import read_table
 from vca_gen.data.labels.layouts import sample_key, shared_folder, split_named_by
-from vca_gen.data.labels.values import Labelling
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.members import Members
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.progress import Progress
+from vca_gen.runtime.progress import progress
 
 _STANDARD_FILES = ("dataset.json", "metadata.csv", "metadata.jsonl", "metadata.parquet")
 _LABEL_FILE = re.compile(r".*\.(csv|tsv|jsonl)|.*(label|class|annotation|ground_truth).*\.(txt|json)", re.I)
@@ -21,7 +20,7 @@ _LABEL_FILE = re.compile(r".*\.(csv|tsv|jsonl)|.*(label|class|annotation|ground_
 
 def _sidecars(members: Members, images: Sequence[str], others: Collection[str], ending: str) -> list[bytes]:
     contents = []
-    for image in Progress(images, desc=f"reading {ending} files", unit=" files", delay=2, leave=False):
+    for image in progress(images, desc=f"reading {ending} files", unit=" files"):
         names = (os.path.splitext(image)[0] + ending, sample_key(image) + ending)
         if (name := next((name for name in names if name in others), None)) is None:
             raise UserError(f"{members.root / image} has no {ending} file beside it, as the other images have.")
@@ -75,11 +74,3 @@ def catalogue_of(members: Members, images: Sequence[str], others: Collection[str
     tables = [name for name in beside if _LABEL_FILE.fullmatch(os.path.basename(name)) and "submission" not in name]
     possible = min(tables, key=lambda name: split_named_by(name) != (config.split or "train"), default=None)
     return Catalogue(members.root, images, known, members.tops_are_archives, table, sidecars, possible)
-
-
-def stated_labels(
-    members: Members, images: Sequence[str], others: Sequence[str], asked: str | None
-) -> Labelling | None:
-    """The classes that a label file or sidecars give. None where they come from the folders."""
-    decision = decide_classes(catalogue_of(members, images, others, ReadConfig()), ReadConfig(), asked)
-    return None if decision.by_folders else decision.labelling

@@ -1,0 +1,111 @@
+import numpy as np
+import pytest
+from helpers import cli, refusal, train, write_images
+from PIL import Image
+
+from vca_gen import Pipeline
+
+
+@pytest.fixture(scope="module")
+def pipelines(sit_run, dit_run):
+    return {"SiT": Pipeline.from_pretrained(sit_run), "DiT": Pipeline.from_pretrained(dit_run)}
+
+
+@pytest.mark.parametrize("sampler", ["ddpm", "ddim", "euler", "heun", "sde", "sde_heun"])
+def test_an_image_depends_on_the_seed_and_its_number_and_not_on_its_batch(pipelines, sampler):
+    def draw(labels, **options):
+        pipeline = pipelines["DiT" if sampler.startswith("dd") else "SiT"]
+        return np.stack(pipeline(labels, sampler=sampler, num_steps=4, **options).images).astype(int)
+
+    whole = draw([0, 1, 2, 1, 1])
+    assert np.abs(draw([2, 1, 2, 1], batch_size=3)[1:] - whole[1:4]).max() <= 1
+    assert np.abs(whole[3] - whole[4]).max() > 10 < np.abs(draw([0], seed=1)[0] - whole[0]).max()
+
+
+@pytest.mark.parametrize(
+    ("options", "sizes"),
+    [
+        ({"cfg_scale": 1}, [3] * 4),
+        ({"cfg_scale": 2}, [6] * 4),
+        ({"cfg_scale": 2, "guidance_interval": (0.4, 0.8)}, [3, 6, 6, 3]),
+        ({"cfg_scale": 1, "sampler": "sde"}, [3] * 4),
+    ],
+)
+def test_one_network_call_an_evaluation_and_no_idle_unconditional_half(pipelines, options, sizes):
+    seen = []
+    with pipelines["SiT"].model.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0]))):
+        result = pipelines["SiT"]([0, 1, 2], num_steps=4, **{"sampler": "euler"} | options)
+    assert seen == sizes and result.network_calls == 4
+
+
+@pytest.mark.slow
+def test_samples_take_their_class_s_colour(data, tmp_path):
+    run = train(data, tmp_path / "run", "--max-steps", 200, "--lr", 3e-3, "--attention", "softmax")
+    names = ["cat", "dog", "red panda"]
+    real = np.array([np.mean([Image.open(path) for path in (data / name).iterdir()], (0, 1, 2)) for name in names])
+    drawn = np.mean(Pipeline.from_pretrained(run)(names, 2, sampler="dopri5").images, (1, 2))
+    assert np.linalg.norm(drawn[:, None] - real, axis=2).argmin(1).tolist() == [0, 1, 2]
+
+
+def test_a_grid_and_single_files_keep_awkward_names_as_text(tmp_path):
+    names = ["$x^2$ {0} %s", "no", "猫:*?", "long " * 40 + "name"]
+    run = train(write_images(tmp_path / "set", dict.fromkeys(names, 1)), tmp_path / "$r$n_^", "--max-steps", 1)
+    cli("sample", "--ckpt", run, "--class-labels", *names, "--num-sampling-steps", 2, "--sample-dir", "singles")
+    files = sorted(path.name for path in (tmp_path / "singles").glob("*.png"))
+    assert files[:3] == ["000000-$x^2$ {0} %s.png", "000001-no.png", "000002-猫___.png"] and len(files) == 4
+    grid, first = np.asarray(Image.open("sample.png")), np.asarray(Image.open(tmp_path / "singles" / files[0]))
+    assert np.array_equal(grid[4:92:11, 4:92:11], first)
+
+
+def test_the_original_samplers_command_lines(sit_run, dit_run, capsys):
+    shared = ["--image-size", 8, "--num-classes", 3, "--cfg-scale", 4.0, "--num-sampling-steps", 3, "--seed", 0]
+    cli("sample", "--model", "DiT-Nano/2", "--ckpt", dit_run, *shared)
+    solver = ["--diffusion-form", "SBDM", "--diffusion-norm", 1.0, "--last-step", "Tweedie", "--last-step-size", 0.04]
+    cli("sample", "--ckpt", sit_run, "--path-type", "Linear", "--sampling-method", "Heun", *solver, *shared)
+    cli("sample", "--ckpt", sit_run, "--sampling-method", "dopri5", "--atol", 1e-3, "--rtol", 1e-2, *shared)
+    assert [line.split(", ")[2] for line in capsys.readouterr().err.splitlines() if "Backend" in line] == [
+        "ddpm", "sde_heun", "dopri5",
+    ]  # fmt: skip
+
+
+def test_guidance_below_one_warns(sit_run, capsys):
+    cli("sample", "--ckpt", sit_run, "--cfg-scale", 0, "--num-sampling-steps", 2)
+    assert "It is 1, not 0" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        (["--class-labels", 3], "classes 0 to 2"),
+        (["--class-labels", -1], "out of range"),
+        (["--class-labels", "red pnada"], "Did you mean 'red panda'"),
+        (["--sampler", "ddpm"], "not for a SiT model"),
+        (["--out", "grid.txt"], "ends in .png"),
+        (["--guidance-interval", 0.9, 0.1], "lower level comes first"),
+        (["--num-sampling-steps", 0], "num_sampling_steps"),
+        (["ODE"], "--sampler heun"),
+        (["--ckpt", "nowhere"], "nowhere does not exist"),
+    ],
+)
+def test_mistakes(sit_run, capsys, flags, reason):
+    assert reason in refusal(capsys, "sample", "--ckpt", sit_run, *flags)
+
+
+def test_an_option_of_another_sampler_is_warned_of(dit_run, capsys):
+    flags = ["--ckpt", dit_run, "--num-sampling-steps", 2, "--eta", 0.5]
+    cli("sample", *flags)
+    assert capsys.readouterr().err.count("--eta has no effect on --sampler ddpm") == 1
+    cli("sample", *flags, "--sampler", "ddim")
+    assert "no effect" not in capsys.readouterr().err
+
+
+def test_labels_may_have_commas_between_them_or_inside(tmp_path):
+    run = train(write_images(tmp_path / "set", {"a": 1, "b": 1, "tench, Tinca": 1}), "run", "--max-steps", 1)
+    cli("sample", run, "--class-labels", "1,0", "tench, Tinca", "--num-sampling-steps", 1, "--sample-dir", "s")
+    assert [path.stem[7:] for path in sorted((tmp_path / "s").glob("*.png"))] == ["b", "a", "tench, Tinca"]
+
+
+def test_diffusers_names_for_arguments_point_to_ours(pipelines):
+    for theirs, ours in (("guidance_scale", "cfg_scale"), ("num_inference_steps", "num_steps")):
+        with pytest.raises(ValueError, match=f"Did you mean '{ours}'"):
+            pipelines["SiT"]([0], **{theirs: 2})

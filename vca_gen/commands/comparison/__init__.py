@@ -1,0 +1,1 @@
+"""Trains and scores variants side by side, on the same data and seeds."""

@@ -1,0 +1,154 @@
+"""The settings of a comparison, and what it trains: each variant's settings, at each learning rate."""
+
+import logging
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, PositiveFloat
+
+from vca_gen.attention.registry import list_attentions, options_by_mixer
+from vca_gen.diffusion.sampling import SamplerConfig
+from vca_gen.runtime.config_files import lay_over, merge, settings_from_file, shipped_configs
+from vca_gen.runtime.errors import UserError, suggestion
+from vca_gen.runtime.limits import BatchSize, SampleCount, SamplingSteps, Seed
+from vca_gen.runtime.settings import UserPath, as_items, as_list, flag
+from vca_gen.runtime.tables import Figure
+from vca_gen.training.config import RunConfig
+
+log = logging.getLogger(__name__)
+
+
+_HELD_OUT_IMAGES = "held-out.npz"
+
+
+class CompareConfig(SamplerConfig, RunConfig):
+    """The settings of `vca-gen compare`: the variants, seeds and scoring, and the training settings that they share."""
+
+    variants: Annotated[list[str], BeforeValidator(as_list), Field(min_length=1)] = ["softmax", "vca"]
+    """Mixers' names, shipped configs such as vca-no-local or fast, or config files. The first is the baseline."""
+    seeds: Annotated[list[Seed], BeforeValidator(as_items), Field(min_length=1)] = [0, 1, 2]
+    """Each variant trains once with each."""
+    lrs: Annotated[list[PositiveFloat], BeforeValidator(as_items)] = []
+    """Train each variant at each of these learning rates, and mark its best."""
+    single_seed_variants: Annotated[list[str], BeforeValidator(as_list)] = []
+    """More variants, which train with the first seed only."""
+    val_path: UserPath | None = None
+    """Held-out images or their cache, for the loss and by default for the distance."""
+    ref: str | None = None
+    """The distance's reference, as evaluate's --ref. By default --val-path."""
+    num_fid_samples: SampleCount = 5000
+    """Unguided samples in each distance."""
+    num_sampling_steps: SamplingSteps = 25
+    """Their sampling steps."""
+    batch_size: BatchSize = 250
+    """Samples at a time."""
+    report: bool = True
+    """Time the variants and write the report. Turn it off in jobs that share out the runs, then run once more."""
+    out: UserPath = Path("results/compare")
+    """The folder for the runs and the report. The same command again continues it."""
+
+    @property
+    def reference(self) -> str:
+        return self.ref or str(self.val_path or self.out / _HELD_OUT_IMAGES)
+
+
+# A variant's file may be a whole recipe, but a comparison means nothing unless these are the same for all.
+_ALWAYS_SHARED = (
+    *("data_path", "labels", "split", "label_column", "image_column", "max_steps", "epochs"),
+    *("val_path", "val_labels", "val_split", "val_share", "val_samples"),
+)
+
+
+def _variant(name: str) -> tuple[str, dict[str, Any]]:
+    """A folder name, and the training settings that make the variant."""
+    shipped = {key.removeprefix("attention/"): path for key, path in shipped_configs().items() if "attention/" in key}
+    if all(part in list_attentions() for part in name.split(",")):
+        return name, {"attention": name}
+    if name in shipped_configs() and not Path(name).is_file():
+        return name.rpartition("/")[2], settings_from_file(name, RunConfig)
+    if name.removeprefix("attention/") in shipped or Path(name).is_file():
+        path = shipped.get(name.removeprefix("attention/"), Path(name))
+        return path.stem, settings_from_file(str(path), RunConfig)
+    raise UserError(
+        f"The variant '{name}' is no mixer, shipped ablation or file.{suggestion(name, [*list_attentions(), *shipped])}"
+    )
+
+
+def _warn_of_overruled(name: str, variant: RunConfig, shared: dict[str, Any], swept: bool) -> None:
+    """Warns where a variant's own setting overrides a shared one, since elsewhere a flag wins over a file."""
+    own = variant.model_dump()
+    wanted = merge(own, shared)
+    lost = {key for key in shared if key not in variant.model_fields_set or own[key] != wanted[key]}
+    if lost := lost - ({"lr", "lr_by_width"} if swept else set()):
+        log.warning("The variant %s has its own %s, in place of the shared.", name, ", ".join(map(flag, sorted(lost))))
+
+
+def _variant_settings(config: CompareConfig) -> dict[str, dict[str, Any]]:
+    """Each variant's training settings, by name. All are checked here, before the first one trains."""
+    shared = config.model_dump(
+        exclude_unset=True, include=RunConfig.model_fields.keys() - {"attention", "attention_options"}
+    )
+    variants, used = {}, set()
+    for name, own in map(_variant, [*config.variants, *config.single_seed_variants]):
+        if name in variants:
+            raise UserError(f"Two variants are named '{name}'. Give each its own name.")
+        mixers = as_items(own.get("attention", "vca"))
+        known = options_by_mixer(mixers, {})
+        # A shared option goes to the variants that have it, under the mixer's name, so that a variant's own wins.
+        options = {
+            mixer: {key: value for key, value in config.attention_options.items() if key in known[mixer]}
+            for mixer in known
+        }
+        options = merge(options, {mixer: config.attention_options.get(mixer, {}) for mixer in known})
+        used |= {*known, *(key for each in known.values() for key in each)}
+        own = {key: value for key, value in own.items() if key not in _ALWAYS_SHARED}
+        variants[name] = lay_over(shared | {"attention": "vca", "attention_options": options}, own)
+        parsed = RunConfig.parse(variants[name])
+        options_by_mixer(mixers, parsed.attention_options)
+        if config.internal_guidance != 1 and not parsed.early_head and not parsed.init_from:
+            raise UserError(f"--internal-guidance needs --early-head in every variant, and {name} has none.")
+        _warn_of_overruled(name, parsed, shared, swept=bool(config.lrs))
+    if unused := config.attention_options.keys() - used - set(list_attentions()):
+        raise UserError(f"No variant has the option '{min(unused)}'.")
+    if "score_every" in config.model_fields_set and not config.score_ref:
+        variants = {name: own | {"score_ref": config.reference} for name, own in variants.items()}
+    return variants
+
+
+@dataclass
+class Entry:
+    """One variant at one learning rate, and what has been found of it."""
+
+    name: str
+    variant: str
+    settings: dict[str, Any]
+    seeds: list[int]
+    runs: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """Each finished seed's record, as comparison.json holds it."""
+    costs: dict[str, Any] = field(default_factory=dict)
+    diverged_with: int | None = None
+
+    def described(self) -> dict[str, Any]:
+        if self.name == self.variant:
+            return {"name": self.name}
+        return {"name": self.name, "recipe": self.variant, "lr": self.settings["lr"]}
+
+    def by_seed(self, key: str) -> dict[int, Any]:
+        return {seed: run[key] for seed, run in self.runs.items()}
+
+    def figure(self, key: str) -> Figure:
+        return Figure.over(list(self.by_seed(key).values()))
+
+    @property
+    def first_run(self) -> dict[str, Any]:
+        return self.runs[self.seeds[0]]
+
+
+def entries_of(config: CompareConfig) -> list[Entry]:
+    entries, seeds = [], list(dict.fromkeys(config.seeds))
+    for number, (recipe, own) in enumerate(_variant_settings(config).items()):
+        rates = {f"{recipe}@{lr:g}": lay_over(own, {"lr": lr}) for lr in config.lrs} or {recipe: own}
+        its_seeds = seeds if number < len(config.variants) else seeds[:1]
+        entries += [Entry(name, recipe, settings, its_seeds) for name, settings in rates.items()]
+    return entries

@@ -1,0 +1,167 @@
+"""A comparison as JSON, a table, plots and sample grids side by side."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from vca_gen.commands.comparison.entries import CompareConfig, Entry
+from vca_gen.commands.comparison.race import share_of_time
+from vca_gen.data.labels.classes import caption
+from vca_gen.diffusion.sampling import SamplerConfig
+from vca_gen.evaluation.results import describe_sampling
+from vca_gen.runtime.errors import side_job
+from vca_gen.runtime.files import write_json
+from vca_gen.runtime.outputs import is_own
+from vca_gen.runtime.pictures import save_picture
+from vca_gen.runtime.plots import Curve, Panel, figure, plot_curves
+from vca_gen.runtime.tables import Figure, Row, Table
+from vca_gen.sampling.grid import draw_grid
+from vca_gen.sampling.pipeline import Pipeline
+
+_MOST_CLASSES = 10
+REPORT_FILES = ("table.md", "comparison.json", "comparison.png", "curves.png", "grids.png", "time.png", "rates.png")
+# Each cost's title, with its key and unit.
+_COSTS = {
+    "M parameters": ("parameters", 1e6),
+    "G multiply-adds": ("multiply_adds", 1e9),
+    "images/s": ("images_per_second", 1),
+    "GiB": ("peak_gib", 1),
+}
+
+
+def _by_variant(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
+    """Each variant's entries, in order of learning rate. Without --lrs each has one."""
+    found = defaultdict(list)
+    for entry in entries:
+        found[entry.variant].append(entry)
+    return {name: sorted(rates, key=lambda each: each.described().get("lr", 0)) for name, rates in found.items()}
+
+
+def _is_timed(entries: list[Entry]) -> bool:
+    return all(curve for entry in entries for curve in entry.by_seed("distance_curve").values())
+
+
+def _paired(entry: Entry, baseline: Entry, key: str) -> list[tuple[Any, Any]]:
+    """Each seed's value beside the baseline's, so that what the two runs share cancels."""
+    return [(value, baseline.runs[seed][key]) for seed, value in entry.by_seed(key).items()]
+
+
+def _signed(gap: Figure) -> str:
+    return f"{gap.value:+.3g}" if gap.spread is None else f"{gap.value:+.3g} ± {gap.spread:.2g}"
+
+
+def _rows(entries: list[Entry], best: list[Entry], distance: str) -> Iterator[Row]:
+    baseline = best[0]
+    for entry in entries:
+        is_best = entry in best and len(best) < len(entries)
+        row: Row = {"variant": f"{entry.name} (best rate)" if is_best else entry.name, "seeds": len(entry.runs)}
+        for title, word, key in (("held-out loss", "loss", "val_loss"), (distance, "distance", "distance")):
+            gap = Figure.over([ours - theirs for ours, theirs in _paired(entry, baseline, key)])
+            row |= {
+                title: entry.figure(key),
+                f"{word} against {baseline.name}": "-" if entry is baseline else _signed(gap),
+            }
+        if _is_timed(entries):
+            share = share_of_time(_paired(entry, baseline, "distance_curve"))
+            row[f"share of the time to {baseline.name}'s last score"] = "-" if entry is baseline else share
+        yield row | {title: Figure(entry.costs[key] / unit) for title, (key, unit) in _COSTS.items()}
+
+
+def _notes(entries: list[Entry], best: list[Entry]) -> Iterator[str]:
+    for entry in entries:
+        if entry.diverged_with is not None:
+            yield f"{entry.name} diverged with seed {entry.diverged_with}, and is left out."
+    for entry in best:
+        rates = _by_variant(entries)[entry.variant]
+        if len(rates) > 1 and entry in (rates[0], rates[-1]):
+            end = "lowest" if entry is rates[0] else "highest"
+            yield f"{entry.variant} was best at the {end} rate tried, so widen --lrs before you trust it."
+    protocols = {entry.name: entry.first_run["protocol"] for entry in entries if entry.diverged_with is None}
+    if len({(each["sampler"], each["cfg_scale"]) for each in protocols.values()}) > 1:
+        ways = "; ".join(f"{name} by {describe_sampling(each)}" for name, each in protocols.items())
+        yield f"The variants were not sampled alike: {ways}."
+
+
+def _plot_figures(entries: list[Entry], distance: str, path: Path) -> None:
+    names = [entry.name for entry in entries]
+    with figure(path, 2, 3, panel=(4.2, 1.4 + 0.2 * len(names))) as panels:
+        for axes, key, title in zip(panels, ("val_loss", "distance"), ("held-out loss", distance), strict=False):
+            dots = [(value, row) for row, entry in enumerate(entries) for value in entry.by_seed(key).values()]
+            axes.plot(*zip(*dots, strict=True), "o", alpha=0.6)
+            axes.set_title(f"{title}\none dot a seed", fontsize=10)
+        for axes, (title, (key, unit)) in zip(panels[2:], _COSTS.items(), strict=True):
+            axes.barh(range(len(names)), [entry.costs[key] / unit for entry in entries])
+            axes.set_title(title, fontsize=10)
+        for axes in panels:
+            axes.locator_params(axis="x", nbins=4)
+            axes.set_yticks(range(len(names)), names)
+            axes.set_ylim(len(names) - 0.5, -0.5)
+
+
+def _panels(entries: list[Entry], best: list[Entry], distance: str) -> dict[str, Panel]:
+    """The plots of curves, by file name. A sweep's other rates would bury the lines that matter."""
+
+    def curves(key: str) -> list[Curve]:
+        return [Curve(entry.name, points) for entry in best for points in entry.by_seed(key).values()]
+
+    panels = {"curves.png": Panel("step", "held-out loss", curves("val_curve"), "one line a seed")}
+    if _is_timed(entries):
+        panels["time.png"] = Panel(
+            "seconds of training", "Fréchet distance", curves("distance_curve"), "one line a seed", True
+        )
+    if len(best) < len(entries):
+        sweeps = []
+        for name, rates in _by_variant(entries).items():
+            figures = {each.settings["lr"]: each.figure("distance") for each in rates}
+            sweeps.append(Curve(name, [(lr, each.value, each.spread or 0) for lr, each in figures.items()]))
+        panels["rates.png"] = Panel("learning rate", distance, sweeps, log_x=True)
+    return panels
+
+
+def _draw_grids(entries: list[Entry], config: CompareConfig, path: Path) -> None:
+    """A row for each variant, from its first seed, all from the same noise."""
+    images, captions = [], []
+    for entry in entries:
+        pipeline = Pipeline.from_pretrained(entry.first_run["run"])
+        names = pipeline.class_names
+        labels = [index * len(names) // _MOST_CLASSES for index in range(_MOST_CLASSES)]
+        scored = {name: entry.first_run["protocol"][name] for name in ("sampler", "num_sampling_steps")}
+        scale = pipeline.card.sampling.get("cfg_scale", config.cfg_scale if config.label_dropout else 1)
+        images += pipeline(labels, scale, **config.part(SamplerConfig) | scored).images
+        captions += [f"{entry.name}: {caption(names[0])}", *(caption(names[label]) for label in labels[1:])]
+    save_picture(draw_grid(images, captions, _MOST_CLASSES), path)
+
+
+def write_report(entries: list[Entry], config: CompareConfig, device: str) -> str:
+    folder, whole = config.out, [entry for entry in entries if entry.diverged_with is None]
+    best = [min(rates, key=lambda each: each.figure("distance").value) for rates in _by_variant(whole).values()]
+    summary = {
+        "device": device,
+        "batch": config.global_batch_size,
+        "variants": [entry.described() | entry.costs | {"runs": list(entry.runs.values())} for entry in whole],
+        "diverged": [entry.described() | {"seed": entry.diverged_with} for entry in entries if entry not in whole],
+    }
+    write_json(folder / "comparison.json", summary)
+    protocol = whole[0].first_run["protocol"]
+    distance = protocol["name"]
+    heading = (
+        f"{whole[0].costs['model']}, {protocol['step']} steps at batch {config.global_batch_size}. Speed and memory on "
+        f"{device}. ± is the standard deviation over seeds."
+    )
+    table = Table(list(_rows(whole, best, distance)), [heading, *_notes(entries, best)])
+    table.write(folder / "table.md")
+    pictures = {
+        "comparison.png": partial(_plot_figures, whole, distance),
+        "grids.png": partial(_draw_grids, best, config),
+    }
+    pictures |= {name: partial(plot_curves, panels=[panel]) for name, panel in _panels(whole, best, distance).items()}
+    for name in REPORT_FILES:
+        if name in pictures:
+            with side_job(name):
+                pictures[name](folder / name)
+        elif is_own(folder / name, "plot"):
+            (folder / name).unlink()  # It would show variants that the table no longer has.
+    written = [name for name in REPORT_FILES if (folder / name).exists()]
+    return f"{table.as_text()}\n\nWrote {', '.join(written)} in {folder}"

@@ -1,0 +1,124 @@
+"""Fetches all that a job will load, so that it can then run on nodes with no network."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+
+from vca_gen.commands.parsing import over_configs
+from vca_gen.data.opening import DataConfig, is_cache, open_examples
+from vca_gen.evaluation.config import EvaluateConfig
+from vca_gen.evaluation.metrics.features import INCEPTION_WEIGHTS, ExtractorFiles, load_dinov2
+from vca_gen.evaluation.metrics.pretrained import is_timm, load_pretrained
+from vca_gen.evaluation.reference import locate
+from vca_gen.models.autoencoders.names import PIXELS, vae_source
+from vca_gen.models.autoencoders.registry import load_autoencoder
+from vca_gen.models.config import ModelConfig, ModelName, model_changes, shape_of
+from vca_gen.runtime.config_files import settings_from_file
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.files import cache_folder
+from vca_gen.runtime.settings import UserPath, as_items, as_list
+from vca_gen.training.config import RunConfig, TrainConfig
+from vca_gen.training.loss import RecipeConfig
+from vca_gen.weights.loading import LoadConfig, load_weights
+
+log = logging.getLogger(__name__)
+Names = Annotated[list[str], BeforeValidator(as_list)]
+
+
+class DownloadConfig(ExtractorFiles):
+    """The settings of train and evaluate that name something to download."""
+
+    model: ModelName | None = None
+    """It decides which teacher --align-teacher auto takes."""
+    model_options: dict[str, Any] = {}
+    """Changes to that model."""
+    vae: Names = []
+    """By default that of the cache or the weights, or else ema."""
+    data_path: UserPath | None = None
+    """A latent cache, which names its own VAE."""
+    align_teacher: str | None = None
+    """As for train."""
+    features: Annotated[list[str], BeforeValidator(as_items)] = []
+    """The feature extractors. By default inception, where there is a reference."""
+    ref: Names = []
+    """Such as imagenet256."""
+    score_ref: str | None = None
+    """As for train."""
+    ckpt: Names = []
+    """Weights, such as a hub id."""
+    init_from: str | None = None
+    """As for train."""
+    guide: str | None = None
+    """As for evaluate."""
+
+
+def download_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Builds the download's settings from flags and the configs that they name, which may hold any of train's and
+    evaluate's settings. Each config adds its own VAE and reference, since one may be for training and the next for
+    evaluation."""
+    others = {*TrainConfig.model_fields, *EvaluateConfig.model_fields} - DownloadConfig.model_fields.keys()
+    others |= {f"no_{name}" for name in others}
+    own = {name: value for name, value in over_configs(given, DownloadConfig).items() if name not in others}
+    files = [settings_from_file(name, DownloadConfig) for name in as_list(given.get("config") or [])]
+    for name in {"vae", "ref", "features"} - given.keys():
+        own[name] = [item for file in files for item in as_list(file.get(name) or [])]
+    return own
+
+
+def _needs(config: DownloadConfig) -> Iterator[tuple[str, Callable[[], object]]]:
+    """Yields each download's name and a call that loads it as the job will. Weights come first: they name their VAE."""
+    vaes, models = list(config.vae), []
+
+    def load(source: str) -> None:
+        card = load_weights(source, LoadConfig()).card
+        vaes.append(card.vae)
+        models.append(card.model)
+
+    for source in filter(None, [config.init_from, *config.ckpt, config.guide]):
+        yield f"the weights {source}", partial(load, source)
+    if config.data_path and is_cache(config.data_path):
+        vaes.append(open_examples(DataConfig(data_path=config.data_path)).vae)
+    for source in dict.fromkeys(map(vae_source, vaes or ["ema"])):
+        if source != PIXELS:
+            yield f"the VAE {source}", partial(load_autoencoder, source)
+    shape = shape_of(config.model or RunConfig.model_fields["model"].default) | model_changes(config.model_options)
+    model = models[0] if models and not config.model else ModelConfig.parse(shape)
+    if teacher := RecipeConfig.parse({"align_teacher": config.align_teacher}).teacher_of(model):
+        yield f"the teacher {teacher}", partial(load_dinov2, teacher, "--align-teacher")
+    references = list(dict.fromkeys(filter(None, [*config.ref, config.score_ref])))
+    features = config.features or (["inception"] if references else [])
+    if "inception" in features and not config.inception_weights:
+        yield "the Inception weights", INCEPTION_WEIGHTS.fetch
+    if "dinov2" in features:
+        yield f"the extractor {config.dinov2_model}", partial(load_dinov2, config.dinov2_model, "--dinov2-model")
+    for name in filter(is_timm, features):
+        yield f"the extractor {name}", partial(load_pretrained, name)
+    for name in references:
+        yield f"the reference {name}", partial(locate, name)
+
+
+def download(config: DownloadConfig) -> str:
+    """Fetches all that the settings need, and returns a report. Failures are raised only after the rest is fetched."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    fetched, failures = [], []
+    for name, fetch in _needs(config):
+        log.info("Fetching %s.", name)
+        try:
+            fetch()
+            fetched.append(name)
+        except UserError as error:
+            failures.append(str(error))
+    if failures:
+        if fetched:
+            failures.append(f"Fetched all the same: {', '.join(fetched)}.")
+        raise UserError(" ".join(failures))
+    if not fetched:
+        return "These settings need no download."
+    return (
+        f"Ready: {', '.join(fetched)}.\nA node with no network must see {HF_HUB_CACHE} and {cache_folder()}. "
+        "Set HF_HUB_OFFLINE=1 there, so that it does not wait for the hub."
+    )

@@ -1,0 +1,30 @@
+"""The original SiT sampler's --sampling-method, which sample and evaluate accept."""
+
+from typing import Any
+
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.settings import Settings
+
+
+class OriginalFlags(Settings):
+    """The original SiT sampler's --sampling-method flag, which `with_sampler` turns into --sampler."""
+
+    sampling_method: str | None = None
+    """SiT's name for the solver: dopri5, euler or heun for the ODE, and Euler or Heun for the SDE."""
+
+
+def with_sampler(values: dict[str, Any]) -> dict[str, Any]:
+    """Folds --sampling-method into --sampler. As in SiT, a capital letter marks the SDE's solvers."""
+    method = values.pop("sampling_method", None)
+    if method is None:
+        return values
+    sampler = str(values.get("sampler") or "").lower()
+    stochastic = sampler.startswith("sde") or (not sampler and method in ("Euler", "Heun"))
+    choices = (
+        {"euler": "sde", "heun": "sde_heun"} if stochastic else {name: name for name in ("euler", "heun", "dopri5")}
+    )
+    if method.lower() not in choices:
+        raise UserError(f"--sampling-method cannot be '{method}' here. Use {', '.join(choices)}.")
+    if sampler not in ("", "sde", choices[method.lower()]):
+        raise UserError(f"--sampling-method {method} contradicts --sampler {sampler}. Give only one.")
+    return values | {"sampler": choices[method.lower()]}

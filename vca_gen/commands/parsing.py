@@ -1,0 +1,149 @@
+"""Flags and config files, made from a class of settings. Values stay text until the settings convert them."""
+
+import argparse
+import logging
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
+
+from vca_gen.attention.registry import list_attentions, mixer_names
+from vca_gen.commands.help import HELP, REPEATABLE
+from vca_gen.runtime.config_files import lay_over, merge, parse_yaml, settings_from_file, spelt_out
+from vca_gen.runtime.errors import UserError, suggestion
+from vca_gen.runtime.plugins import PluginConfig
+from vca_gen.runtime.settings import Settings, alternatives, as_items, as_list, flag
+
+log = logging.getLogger(__name__)
+
+_EVERY_VERB_S = {
+    "config": "A YAML file of these same settings, or a name from vca-gen configs. Flags beat it. May repeat.",
+    "plugin": "A module or .py file that registers parts of your own, such as a mixer or a sampler. May repeat.",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    """An argument parser that raises a UserError on a bad argument instead of exiting."""
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}. See {self.prog} --help.")
+
+
+def _add_flag(group: Any, name: str, field: Any, aliases: Sequence[str]) -> None:
+    kinds = list(alternatives(field.annotation))
+    default = " ".join(map(str, field.default)) if isinstance(field.default, list | tuple) else field.default
+    shown = "" if field.is_required() or default in (None, "", {}) else f" [{default}]"
+    options: dict[str, Any] = {"dest": name, "help": f"{field.description or ''}{shown}".replace("%", "%%")}
+    if bool in kinds:
+        group.add_argument(flag(name), nargs="?", const="true", metavar="on|off", **options)
+        group.add_argument(flag(f"no_{name}"), dest=name, action="store_const", const="false", help=argparse.SUPPRESS)
+        return
+    if {list, tuple, dict} & set(kinds):
+        options |= {"nargs": "+", "action": "extend" if dict in kinds or name in REPEATABLE else "store"}
+    choices = [kind for kind in kinds if isinstance(kind, str)]
+    group.add_argument(flag(name), *aliases, metavar="|".join(choices) or name.rpartition("_")[2].upper(), **options)
+
+
+def _mapping(items: list[str], name: str) -> dict[str, Any]:
+    """Parses items such as `pool=4,4`, `vca.local=false` or a whole YAML mapping into one nested dict."""
+    mapping: dict[str, Any] = {}
+    for item in items:
+        if keyed := re.fullmatch(r"([\w.-]+)=(.*)", item):
+            value = parse_yaml(keyed[2], flag(name))
+            for key in reversed(keyed[1].replace("-", "_").split(".")):
+                value = {key: value}
+        elif not isinstance(value := parse_yaml(item, flag(name)), dict):
+            raise UserError(f"{flag(name)} takes items such as pool=4,4 local=false, not '{item}'.")
+        mapping = merge(mapping, value)
+    return mapping
+
+
+def _respelt(arguments: Sequence[str]) -> list[str]:
+    """Underscores in a flag count as hyphens, and `--options.key value` as `--options key=value`."""
+    words, pending = [], list(arguments)
+    while pending:
+        word = pending.pop(0)
+        if match := re.fullmatch(r"--([\w-]+)(?:\.([\w.-]+))?(=.*)?", word):
+            name, key, value = match.groups()
+            if key and not value:
+                following = []
+                while pending and not pending[0].startswith("--"):
+                    following.append(pending.pop(0))
+                value = "=" + " ".join(following)
+            word = flag(name) + (f"={key}{value}" if key else value or "")
+        words.append(word)
+    return words
+
+
+def _parser_for(verb: str, settings: type[Settings]) -> _Parser:
+    summary, positional, groups, _, aliases = HELP[verb]
+    parser = _Parser(
+        prog=f"vca-gen {verb}", usage=f"%(prog)s {f'[{positional.upper()}] ' if positional else ''}[flags]",
+        description=f"{summary} An on|off flag also has a --no- form.",
+        allow_abbrev=False, argument_default=argparse.SUPPRESS,
+    )  # fmt: skip
+    # torch.distributed.launch passes it, and sets LOCAL_RANK too.
+    parser.add_argument("--local-rank", help=argparse.SUPPRESS)
+    if positional:
+        count = "*" if list in alternatives(settings.model_fields[positional].annotation) else "?"
+        parser.add_argument(
+            "positional", nargs=count, metavar=positional.upper(), help=f"The same as {flag(positional)}."
+        )
+    left = list(dict.fromkeys([*reversed(settings.model_fields), *_EVERY_VERB_S]))
+    for title, names in {**groups, "Other flags" if groups else "Flags": " ".join(left)}.items():
+        group = parser.add_argument_group(title)
+        for name in (name for name in names.split() if name in left):
+            left.remove(name)
+            if name in _EVERY_VERB_S:
+                group.add_argument(flag(name), action="append", help=_EVERY_VERB_S[name])
+            else:
+                _add_flag(group, name, settings.model_fields[name], aliases.get(name, ()))
+    return parser
+
+
+def read_flags(verb: str, settings: type[Settings], arguments: Sequence[str]) -> dict[str, Any]:
+    """The flags that the user typed, by their settings' names."""
+    parser, positional, hints = _parser_for(verb, settings), HELP[verb].positional, HELP[verb].hints
+    namespace, unknown = parser.parse_known_args(_respelt(arguments))
+    if unknown:
+        word = unknown[0].partition("=")[0]
+        flags = [option for action in parser._actions for option in action.option_strings]
+        raise UserError(
+            f"Unknown argument '{word}'." + (f" {hints[word]}" if word in hints else suggestion(word, flags))
+        )
+    given = vars(namespace)
+    if positional and "positional" in given:
+        value = given.pop("positional")
+        if isinstance(value, list):
+            value = [*value, *given.get(positional, [])]
+        elif value in hints or positional in given:
+            raise UserError(f"Unknown argument '{value}'. {hints.get(value, f'{flag(positional)} is already given.')}")
+        given[positional] = value
+    given.pop("local_rank", None)
+    for name in given.keys() & settings.model_fields.keys():
+        if dict in alternatives(settings.model_fields[name].annotation):
+            given[name] = _mapping(given[name], name)
+    return given
+
+
+def _options_that_apply(file: dict[str, Any], attention: str) -> dict[str, Any]:
+    """The file's attention options that still apply when a flag sets `attention`. Plain options were written for the
+    file's mixers, so they are dropped unless all of those remain. Options under a mixer's name stay."""
+    stays = set(as_items(mixer_names(file.get("attention", "vca")))) <= set(as_items(attention))
+    return {key: value for key, value in file["attention_options"].items() if stays or key in list_attentions()}
+
+
+def over_configs(given: Mapping[str, Any], settings: type[Settings]) -> dict[str, Any]:
+    """Merges `given` over the config files that its `config` names. It also loads the plugins that either names, since
+    the other settings may need them."""
+    given = spelt_out(given, settings)
+    values: dict[str, Any] = {}
+    for name in as_list(given.pop("config", None) or []):
+        values = lay_over(values, settings_from_file(name, settings))
+    names = [*as_list(values.pop("plugin", None)), *as_list(given.pop("plugin", None))]
+    if (plugins := PluginConfig.parse({"plugin": names}).load_plugins()) and "plugin" in settings.model_fields:
+        given["plugin"] = plugins
+    if given.get("run_dir") and given.get("results_dir"):
+        log.warning("--run-dir is given, so --results-dir has no effect.")
+    if "attention" in given and isinstance(values.get("attention_options"), dict):
+        values["attention_options"] = _options_that_apply(values, mixer_names(given["attention"]))
+    return lay_over(values, given)

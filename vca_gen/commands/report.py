@@ -1,0 +1,131 @@
+"""`vca-gen report`: results and run folders as one table, and their curves as a PDF."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import BeforeValidator, Field, field_validator
+
+from vca_gen.commands.report_rows import LOG_TITLES, Source, build_table
+from vca_gen.evaluation.metrics.features import is_distance
+from vca_gen.evaluation.results import Result, distance_key, sweep_panel
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.files import read_json_object
+from vca_gen.runtime.outputs import Outputs, is_own, is_run_folder
+from vca_gen.runtime.plots import Curve, Panel, plot_curves
+from vca_gen.runtime.settings import Settings, UserPath, as_items, as_list
+from vca_gen.runtime.tables import TABLE_FORMATS
+from vca_gen.training.tracking import logged_curve, read_metrics
+from vca_gen.weights.loading import run_checkpoints
+from vca_gen.weights.native import read_header
+
+
+class ReportConfig(Settings):
+    """The settings of `vca-gen report`."""
+
+    results: Annotated[list[UserPath], BeforeValidator(as_list), Field(min_length=1)]
+    """Result files of evaluate, and run folders. A run folder gives its curves, and any result files that it holds."""
+    names: Annotated[list[str], BeforeValidator(as_list)] = []
+    """A name for each of those, in order. By default the names of the files and folders."""
+    metrics: Annotated[list[str], BeforeValidator(as_items)] = []
+    """The table's metrics, by their keys in a result, such as fid kid. By default all."""
+    out: UserPath = Path("table.md")
+    """The table, as .md, .csv or .tex. The curves go beside it, in NAME-curves.pdf."""
+
+    @field_validator("out")
+    @classmethod
+    def _in_a_known_format(cls, path: Path) -> Path:
+        if path.suffix.lower() not in TABLE_FORMATS:
+            raise ValueError(f"it must end in {', '.join(TABLE_FORMATS)}")
+        return path
+
+    @property
+    def curves(self) -> Path:
+        return self.out.with_name(f"{self.out.stem}-curves.pdf")
+
+
+def _points(path: Path) -> list[Result]:
+    result = read_json_object(path)
+    points = result.get("sweep", [result])
+    for point in points:
+        metrics, protocol = point.get("metrics"), point.get("protocol")
+        if not (
+            isinstance(metrics, dict)
+            and isinstance(protocol, dict)
+            and "extractor" in protocol
+            and any(map(is_distance, metrics))
+        ):
+            raise UserError(f"{path} is not a result of vca-gen evaluate.")
+    return points
+
+
+def _usual_names(paths: Sequence[Path]) -> list[str]:
+    """Each path's last part, with as many of its folders as tell it from the others of its kind."""
+    parts = [
+        (path if path.is_dir() else path.parent if path.stem == "result" else path.with_suffix("")).parts
+        for path in paths
+    ]
+    names = []
+    for own in parts:
+        rivals = [other for other in parts if other != own]
+        depth = next(n for n in range(1, len(own) + 1) if all(other[-n:] != own[-n:] for other in rivals))
+        names.append("/".join(own[-depth:]))
+    return names
+
+
+def read_sources(paths: Sequence[Path], names: Sequence[str]) -> list[Source]:
+    if names and len(names) != len(paths):
+        raise UserError(f"Give one of --names for each of the {len(paths)} results and runs, not {len(names)}.")
+    sources, given = [], [path.resolve() for path in paths]
+    for path, name in zip(paths, names or _usual_names(given), strict=True):
+        source = Source(name, path.resolve())
+        if path.is_file():
+            source.points = _points(path)
+        elif is_run_folder(path):
+            inside = [
+                file for file in sorted(path.glob("*.json")) if is_own(file, "result") and file.resolve() not in given
+            ]
+            source.points, source.log = [point for file in inside for point in _points(file)], read_metrics(path)
+            if checkpoints := run_checkpoints(path):
+                header = read_header(checkpoints[-1])
+                source.card, source.monitors = header["card"], header["training"]["monitors"]
+        else:
+            problem = (
+                "is neither a result file nor a run folder. Name those inside it" if path.exists() else "does not exist"
+            )
+            raise UserError(f"{path} {problem}.")
+        sources.append(source)
+    return sources
+
+
+def _panels(sources: Sequence[Source]) -> list[Panel]:
+    """One panel for each loss and score in the runs' logs, and one for each distance that a sweep has."""
+    panels = []
+    for key in dict.fromkeys(key for source in sources for key in source.last_logged()):
+        curves = [Curve(source.name, logged_curve(source.log, key)) for source in sources]
+        panels.append(Panel("step", LOG_TITLES.get(key, key), curves))
+    sweeps = defaultdict(list)
+    for source in sources:
+        for point in source.points:
+            if len(source.points) > 1 and "sampler" in point["protocol"]:
+                sweeps[distance_key(point["metrics"]), point["protocol"]["num_samples"]].append((point, source.name))
+    return panels + [
+        sweep_panel([point for point, _ in pairs], [name for _, name in pairs]) for pairs in sweeps.values()
+    ]
+
+
+def report(config: ReportConfig) -> str:
+    """Writes the table and any curves, and returns the table with the names of what was written."""
+    sources = read_sources(config.results, config.names)
+    table, panels = build_table(sources, config.metrics), _panels(sources)
+    with Outputs(path for path in config.results if path.is_file()) as outputs:
+        outputs.file(config.out, "--out", "table")
+        outputs.file(config.curves, "The curves' file", "plot")
+        table.write(config.out)
+        if panels:
+            plot_curves(config.curves, panels, size=(4.2, 3.2))
+        else:
+            config.curves.unlink(missing_ok=True)  # It would show an earlier table's runs.
+    curves = f" and {config.curves}" if panels else ". There are no curves without a run folder or a sweep."
+    return f"{table.as_text()}\n\nWrote {config.out}{curves}"

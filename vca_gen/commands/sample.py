@@ -1,0 +1,155 @@
+"""vca-gen sample"""
+
+import logging
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, PositiveInt
+
+from vca_gen.commands.original_flags import OriginalFlags
+from vca_gen.data.labels.classes import caption, class_index, imagenet_classes
+from vca_gen.data.opening import is_cache
+from vca_gen.diffusion.sampling import SamplerConfig
+from vca_gen.runtime.download import RemoteFile
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.limits import MOST_GRID_IMAGES, BatchSize
+from vca_gen.runtime.outputs import Outputs, is_run_folder, keep_out_of
+from vca_gen.runtime.pictures import picture_format, save_picture
+from vca_gen.runtime.settings import UserPath, as_list
+from vca_gen.sampling.grid import USUAL_GAP, check_grid, draw_grid
+from vca_gen.sampling.pipeline import Pipeline, PipelineConfig
+from vca_gen.sampling.sample_folder import SampleFolder
+from vca_gen.weights.loading import load_weights
+from vca_gen.weights.native import is_native, read_header
+
+log = logging.getLogger(__name__)
+_ORIGINAL_LABELS = [207, 360, 387, 974, 88, 979, 417, 279]
+_MOST_DEFAULT_CLASSES = 16
+_LONGEST_NAME_BYTES = 200
+
+
+def _as_assignments(value: Any) -> Any:
+    items = [f"{name}={each}" for name, each in value.items()] if isinstance(value, dict) else as_list(value)
+    names = [str(item).partition("=")[0].strip() for item in items]
+    if not all("=" in str(item) for item in items) or len(set(names)) < len(names):
+        raise ValueError("give each condition once, as NAME=VALUE, such as age=0.3")
+    return items
+
+
+class SampleConfig(OriginalFlags, SamplerConfig, PipelineConfig):
+    """The settings of `vca-gen sample`."""
+
+    ckpt: str | None = None
+    """A run folder, checkpoint, export, hub id, original .pt file or diffusers folder. Without it, the released DiT."""
+    class_labels: Annotated[list[str], BeforeValidator(as_list)] = []
+    """Names or indices. By default the first 16 classes, or for ImageNet the original's eight."""
+    per_class: int = Field(1, gt=0, le=MOST_GRID_IMAGES)
+    """Images for each label."""
+    cfg_scale: float = 4.0
+    """Classifier-free guidance. 1 is none. A model whose file gives a scale of its own defaults to that."""
+    seed: int = 0
+    """The seed. Image i depends on it and on i."""
+    batch_size: BatchSize = 32
+    """Images at a time."""
+    columns: PositiveInt | None = None
+    """The grid's width in images."""
+    captions: bool = True
+    """Write each picture's class under it. Without captions, small pictures are not enlarged."""
+    gap: int = Field(USUAL_GAP, ge=0, le=1000)
+    """The pixels of white between the pictures and around them."""
+    out: UserPath = Path("sample.png")
+    """The grid."""
+    sample_dir: UserPath | None = None
+    """Also write each image here as a file of its own, in place of an earlier set."""
+    condition_image: UserPath | None = None
+    """For a model trained with --condition-images: the picture to follow. It is scaled and cropped to the size."""
+    condition: Annotated[list[str], BeforeValidator(_as_assignments)] = []
+    """For a model trained with other conditions: their values, such as age=0.3. Any may be left out."""
+    image: UserPath | None = None
+    """A picture to edit towards each label. It is scaled and cropped to the model's size."""
+    strength: float | None = Field(None, ge=0, le=1)
+    """The noise level that --image is raised to: 0 keeps it and 1 replaces it. By default 0.6, or 1 with --mask."""
+    mask: UserPath | None = None
+    """A black and white picture of the size of --image. White is redrawn, and black is kept."""
+
+
+def _released_model(config: SampleConfig) -> Path:
+    """Downloads the released DiT-XL/2 and returns its path, as the original sample.py does when it is given no file."""
+    size = config.image_size or 256
+    if config.model not in (None, "DiT-XL/2") or config.family == "SiT" or size not in (256, 512):
+        raise UserError("--ckpt is required: only DiT-XL/2 at 256 and 512 px can be downloaded.")
+    log.info("No --ckpt was given, so this uses the released DiT-XL/2, whose licence is non-commercial.")
+    return RemoteFile(f"https://dl.fbaipublicfiles.com/DiT/models/DiT-XL-2-{size}x{size}.pt", "--ckpt").fetch()
+
+
+def _file_name(index: int, name: str) -> str:
+    safe = re.sub(r'[\x00-\x1f/\\:*?"<>|]', "_", name).encode()[:_LONGEST_NAME_BYTES].decode(errors="ignore")
+    return f"{index:06d}-{safe}.png"
+
+
+def _class_indices(words: Sequence[str], names: list[str]) -> list[int]:
+    """The index of each class, given by name or number. A word that is not a class may be a comma-separated list."""
+    indices = []
+    for word in words:
+        try:
+            indices.append(class_index(word, names))
+        except UserError:
+            if "," not in word:
+                raise
+            indices += [class_index(part.strip(), names) for part in word.strip("[]").split(",") if part.strip()]
+    return indices
+
+
+def _keep_out_of_the_data(config: SampleConfig, weights: Path) -> None:
+    training = read_header(weights)["training"] if weights.suffix == ".safetensors" and is_native(weights) else None
+    data = [training["settings"].get(name) for name in ("data_path", "val_path")] if training else []
+    for flag, path in (("--out", config.out), ("--sample-dir", config.sample_dir)):
+        if path and not any(map(is_run_folder, path.resolve().parents)):
+            keep_out_of(path, flag, [folder for folder in data if folder and not is_cache(Path(folder))])
+
+
+def _draw(config: SampleConfig, folder: SampleFolder | None) -> None:
+    pipeline = Pipeline(load_weights(config.ckpt or _released_model(config), config), config)
+    _keep_out_of_the_data(config, pipeline.source)
+    names = pipeline.class_names
+    usual = _ORIGINAL_LABELS if names == list(imagenet_classes()) else range(min(len(names), _MOST_DEFAULT_CLASSES))
+    chosen = _class_indices(config.class_labels, names) if config.class_labels else list(usual)
+    if len(chosen) * config.per_class > MOST_GRID_IMAGES:
+        raise UserError(
+            f"That is {len(chosen) * config.per_class:,} images. The limit for a grid is {MOST_GRID_IMAGES:,}."
+        )
+    # A round of every label at a time: a class is a column, and a larger --per-class only adds rows.
+    labels = chosen * config.per_class
+    captions = [caption(names[label]) for label in labels]
+    shown = captions if config.captions else [""] * len(labels)
+    by_column = config.per_class > 1 and 1 < len(chosen) <= _MOST_DEFAULT_CLASSES
+    columns = config.columns or (len(chosen) if by_column else None)
+    height, width = (side * pipeline.autoencoder.stride for side in pipeline.card.model.input_size)
+    if labels:
+        check_grid((width, height), shown, columns, config.out, config.gap)
+    given = config.model_dump(include=config.model_fields_set & {"cfg_scale", *SamplerConfig.model_fields})
+    given |= {"image": config.image, "strength": config.strength, "mask_image": config.mask}
+    given["condition_image"] = config.condition_image
+    given["condition"] = {name.strip(): value for name, _, value in (each.partition("=") for each in config.condition)}
+    result = pipeline(labels, seed=config.seed, batch_size=config.batch_size, **given)
+    if folder:
+        folder.write([_file_name(index, name) for index, name in enumerate(captions)], result.images, labels, names)
+    save_picture(draw_grid(result.images, shown, columns, config.gap), config.out)
+
+
+def draw_samples(config: SampleConfig) -> str:
+    picture_format(config.out)
+    folder = SampleFolder(config.sample_dir, "sample") if config.sample_dir else None
+    with Outputs([config.ckpt, config.image, config.mask, config.condition_image]) as outputs:
+        outputs.file(config.out, "--out", "grid")
+        if folder:
+            for picture in filter(None, (config.image, config.mask, config.condition_image)):
+                if picture.resolve().parent == folder.path.resolve():
+                    raise UserError(
+                        f"{picture} is in --sample-dir, whose pictures are replaced. Choose another folder."
+                    )
+            folder.claim(outputs)
+        _draw(config, folder)
+    return f"Wrote {config.out}"

@@ -1,1 +1,0 @@
-"""Trains and scores variants side by side, under the same conditions."""

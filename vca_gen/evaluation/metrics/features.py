@@ -1,0 +1,301 @@
+"""From uint8 images to the features that distances are measured on. Always in true fp32."""
+
+import io
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import torch.nn.functional as F
+from pydantic import AfterValidator
+from torch import Tensor
+
+from vca_gen.evaluation.metrics.pretrained import TIMM, is_timm, load_pretrained
+from vca_gen.runtime.devices import computing_in
+from vca_gen.runtime.download import RemoteFile
+from vca_gen.runtime.errors import UserError, first_line, import_extra, suggestion
+from vca_gen.runtime.fingerprints import digest_of, digest_tensors, sha256_of
+from vca_gen.runtime.registry import Builder, NoOptions, Registry, digests_behind
+from vca_gen.runtime.settings import Settings, UserPath
+from vca_gen.runtime.tensor_files import read_foreign_file
+
+log = logging.getLogger(__name__)
+
+INCEPTION_WEIGHTS = RemoteFile(
+    "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/weights-inception-2015-12-05-6726825d.pth",
+    "--inception-weights",
+    "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2",
+)
+_CHUNK, _CPU = 64, torch.device("cpu")
+METRIC_NAMES = {"inception": "fid", "dinov2": "fd_dinov2", "pixels": "fd_pixels"}
+
+
+FEATURES = Registry("features")
+
+
+def register_features(name: str, options: type[Settings] = NoOptions) -> Callable[[Builder], Builder]:
+    """A decorator for a function that takes its options and gives a callable from uint8 images, as (batch, 3, height,
+    width), to (batch, features). A module is moved to the job's device, and its weights become part of its identity.
+
+    Args:
+        name: What `--features` calls it, in lower case. Its distance is `fd_NAME`.
+        options: The class of its `--features-options`.
+    """
+    if name != name.lower():
+        raise UserError(f"A feature extractor's name must be in lower case, such as '{name.lower()}'.")
+    return FEATURES.register(name, options)
+
+
+def metric_name(features: str) -> str:
+    """The key of the Fréchet distance on those features."""
+    return METRIC_NAMES.get(features, f"fd_{features}")
+
+
+def is_distance(key: str) -> bool:
+    return key == METRIC_NAMES["inception"] or (key.startswith("fd_") and not key.startswith("fd_ratio"))
+
+
+def metric_on(metric: str, distance: str) -> str:
+    """The key of a metric such as kid, on the features of the distance with the key `distance`."""
+    return metric if distance == METRIC_NAMES["inception"] else f"{metric}_{distance.removeprefix('fd_')}"
+
+
+def features_name(typed: str) -> str:
+    """A value of --features in its usual spelling. It raises for an unknown one."""
+    if is_timm(typed.lower()):
+        return TIMM + typed[len(TIMM) :]
+    return FEATURES.require(typed.lower())
+
+
+class ExtractorFiles(Settings):
+    """The settings that feature extractors are built from: where their weights are, and a plugin's options."""
+
+    inception_weights: UserPath | None = None
+    """A local copy of torch-fidelity's or pytorch-fid's Inception weights."""
+    dinov2_model: str = "facebook/dinov2-large"
+    """A hub id or a folder."""
+    features_options: dict[str, Any] = {}
+    """The options of a plugin's features, as name=value."""
+
+
+class FeatureConfig(ExtractorFiles):
+    """The choice of one feature extractor, with its settings."""
+
+    features: Annotated[str, AfterValidator(features_name)] = "inception"
+    """inception gives FID and the rest of ADM's suite. pixels needs no download and is not FID. timm:NAME takes
+    any of timm's models."""
+
+
+class Extractor:
+    """Maps uint8 images (batch, channels, height, width) to a dict of (batch, features) tensors.
+
+    `main` holds the features of the Fréchet distance. Inception also gives `spatial` and `logits`.
+    """
+
+    metric: str
+    size: int | None
+    """The number of features, where it is known beforehand."""
+    fingerprint: dict[str, Any]
+    """Describes the extractor. Statistics are comparable only where `name` and `weights` agree."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def to(self, device: torch.device) -> "Extractor":
+        self.device = device
+        if isinstance(network := getattr(self, "network", None), torch.nn.Module):
+            network.to(device)
+        return self
+
+    def _features(self, rgb: Tensor) -> dict[str, Tensor]:
+        raise NotImplementedError
+
+    def __call__(self, images: Tensor) -> dict[str, Tensor]:
+        with torch.no_grad(), computing_in("fp32", self.device):
+            chunk = _CHUNK if self.device.type == "cuda" else _CHUNK // 8
+            parts = [self._features(part.to(self.device).expand(-1, 3, -1, -1)) for part in images.split(chunk)]
+        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+class Pixels(Extractor):
+    """Uses the image itself, averaged down to 8 x 8, as its features."""
+
+    metric, size = METRIC_NAMES["pixels"], 3 * 8 * 8
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.fingerprint = {"name": "pixels", "weights": None, "resize": "area, to 8 x 8"}
+
+    def _features(self, rgb: Tensor) -> dict[str, Tensor]:
+        return {"main": F.adaptive_avg_pool2d(rgb / 255, 8).flatten(1)}
+
+
+class Inception(Extractor):
+    """The Inception-v3 of FID, which gives 2,048 pooled features, sFID's spatial features and the logits."""
+
+    metric, size = METRIC_NAMES["inception"], 2048
+
+    def __init__(self, device: torch.device, weights: Path | None) -> None:
+        from torch_fidelity import FeatureExtractorInceptionV3
+
+        super().__init__(device)
+        path = weights or INCEPTION_WEIGHTS.fetch()
+        if not path.is_file():
+            raise UserError(f"--inception-weights {path} is not a file.")
+        # torch-fidelity unpickles without limits, so it only gets what has passed the safe reader.
+        checked = io.BytesIO()
+        torch.save(read_foreign_file(path), checked)
+        checked.seek(0)
+        try:
+            self.network = FeatureExtractorInceptionV3("inception", ["2048", "logits_unbiased"], checked).to(device)
+        except (RuntimeError, TypeError):
+            raise UserError(
+                f"{path} does not hold the Inception of FID. Use the file {INCEPTION_WEIGHTS.url}"
+            ) from None
+        self.network.Mixed_6d.branch1x1.register_forward_hook(self._keep_spatial)
+        digest = sha256_of(path)
+        standard = digest == INCEPTION_WEIGHTS.sha256
+        self.fingerprint = {
+            "name": "inception",
+            "weights": digest,
+            "standard_weights": standard,
+            "resize": "TF1 bilinear",
+        }
+        if not standard:
+            log.warning("%s has an unknown hash. Its scores cannot be compared with published ones.", path)
+
+    def _keep_spatial(self, _module: Any, _inputs: Any, output: Tensor) -> None:
+        # TensorFlow keeps channels last, and ADM's statistics are flattened in that order.
+        self._spatial = output[:, :7].permute(0, 2, 3, 1).flatten(1)
+
+    def _features(self, rgb: Tensor) -> dict[str, Tensor]:
+        pooled, logits = self.network(rgb)
+        return {"main": pooled, "spatial": self._spatial, "logits": logits}
+
+
+def load_dinov2(model: str, flag: str) -> Any:
+    transformers = import_extra("transformers", flag)
+    transformers.logging.disable_progress_bar()
+    try:
+        network = transformers.AutoModel.from_pretrained(model, use_safetensors=True, trust_remote_code=False)
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Could not load '{model}'. It needs config.json and model.safetensors: put both in a folder and pass "
+            f"{flag} FOLDER. ({first_line(error)[:200]})"
+        ) from None
+    if not network.config.model_type.startswith("dinov2"):
+        raise UserError(f"{flag} {model} is a {network.config.model_type} model, not DINOv2.")
+    return network.float().eval()
+
+
+def imagenet_normalised(rgb: Tensor) -> Tensor:
+    """Normalises (batch, 3, height, width) in [0, 1] by ImageNet's mean and standard deviation.
+
+    The constants are Python floats, since copying a tensor to the GPU would make the host wait.
+    """
+    channels = zip(rgb.unbind(1), (0.485, 0.456, 0.406), (0.229, 0.224, 0.225), strict=True)
+    return torch.stack([(channel - mean) / deviation for channel, mean, deviation in channels], dim=1)
+
+
+class Dinov2(Extractor):
+    """Uses DINOv2's pooled output at 224 px as the features."""
+
+    metric = METRIC_NAMES["dinov2"]
+
+    def __init__(self, device: torch.device, model: str) -> None:
+        super().__init__(device)
+        self.network = load_dinov2(model, "--dinov2-model").to(device)
+        self.size = self.network.config.hidden_size
+        weights = digest_tensors(self.network.parameters())
+        self.fingerprint = {
+            "name": "dinov2",
+            "weights": weights,
+            "model": model,
+            "resize": "antialiased bicubic, to 224",
+        }
+
+    def _features(self, rgb: Tensor) -> dict[str, Tensor]:
+        resized = F.interpolate(rgb / 255, (224, 224), mode="bicubic", antialias=True)
+        return {"main": self.network(pixel_values=imagenet_normalised(resized)).pooler_output}
+
+
+class Timm(Extractor):
+    """Uses the pooled output of a pretrained model that --features timm:NAME names."""
+
+    size = None
+
+    def __init__(self, name: str) -> None:
+        super().__init__(_CPU)
+        self.metric, self._model = metric_name(name), load_pretrained(name)
+        self.network, side = self._model.network, self._model.side
+        weights = digest_of([digest_tensors(self.network.state_dict().values()), side])
+        self.fingerprint = {
+            "name": "timm",
+            "weights": weights,
+            "model": name,
+            "resize": f"antialiased bicubic, to {side}",
+        }
+
+    def _features(self, rgb: Tensor) -> dict[str, Tensor]:
+        model = self._model
+        resized = F.interpolate(rgb / 255, (model.side, model.side), mode="bicubic", antialias=True)
+        mean, deviation = resized.new_tensor([model.mean, model.deviation])[..., None, None]
+        return {"main": model.pooled((resized - mean) / deviation)}
+
+
+class _PluginFeatures(Extractor):
+    """An extractor around a plugin's callable, identified by the plugin's source, its options and its weights."""
+
+    size = None
+
+    def __init__(self, name: str, network: Callable[[Tensor], Tensor], options: Settings) -> None:
+        super().__init__(_CPU)
+        self.metric, self.network, stated = metric_name(name), network, options.model_dump(mode="json")
+        weights = network.eval().state_dict().values() if isinstance(network, torch.nn.Module) else ()
+        known_by = [digests_behind([f"features {name}"]), stated, digest_tensors(weights)]
+        self.fingerprint = {"name": name, "weights": digest_of(known_by), "options": stated}
+
+    def _features(self, rgb: Tensor) -> dict[str, Tensor]:
+        features = torch.as_tensor(self.network(rgb))
+        if features.ndim != 2 or len(features) != len(rgb):
+            raise UserError(
+                f"--features {self.fingerprint['name']} must give (batch, features), not {tuple(features.shape)}."
+            )
+        return {"main": features.float()}
+
+
+register_features("inception", ExtractorFiles)(lambda files: Inception(_CPU, files.inception_weights))
+register_features("dinov2", ExtractorFiles)(lambda files: Dinov2(_CPU, files.dinov2_model))
+register_features("pixels", ExtractorFiles)(lambda _files: Pixels(_CPU))
+
+
+def load_extractors(names: Sequence[str], files: ExtractorFiles, device: torch.device) -> list[Extractor]:
+    """Builds the named extractors. Built-in ones take their options as flags, and plugins from `features_options`."""
+    of_plugins = [name for name in names if not is_timm(name) and FEATURES[name].options is not ExtractorFiles]
+    read = (*names, "features_options") if of_plugins else tuple(names)
+    idle = [name for name in ExtractorFiles.model_fields if not name.startswith(read)]
+    files.warn_of_idle(idle, f"with --features {' '.join(names)}")
+    known = {key for name in of_plugins for key in FEATURES[name].options.model_fields}
+    if len(of_plugins) > 1 and (unknown := sorted(files.features_options.keys() - known)):
+        raise UserError(f"None of the features has the option '{unknown[0]}'.{suggestion(unknown[0], known)}")
+    extractors = []
+    for name in names:
+        if is_timm(name):
+            extractors.append(Timm(name).to(device))
+            continue
+        builder, options = FEATURES[name].build, FEATURES[name].options
+        # Among several plugins, each takes the options that it has.
+        given = {
+            key: each
+            for key, each in files.features_options.items()
+            if len(of_plugins) == 1 or key in options.model_fields
+        }
+        own = options.parse(given) if name in of_plugins else files
+        built = builder(own)
+        extractors.append((built if isinstance(built, Extractor) else _PluginFeatures(name, built, own)).to(device))
+    return extractors
+
+
+def load_extractor(config: FeatureConfig, device: torch.device) -> Extractor:
+    return load_extractors([config.features], config, device)[0]

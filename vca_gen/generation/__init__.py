@@ -1,1 +1,0 @@
-"""Generates images from trained weights."""

@@ -1,1 +1,0 @@
-"""Looks inside a model: its size, and its contrast maps."""

@@ -1,0 +1,73 @@
+"""The autoencoders that --vae names."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from vca_gen.models.autoencoders.base import Autoencoder, PlainPixels, Scaling
+from vca_gen.models.autoencoders.diffusers_vae import VAE, ScalingChoice
+from vca_gen.models.autoencoders.names import (
+    PIXELS,
+    SD_CHANNELS,
+    SD_STRIDE,
+    UNNAMED_VAE,
+    is_stable_diffusion,
+    vae_source,
+)
+from vca_gen.runtime.devices import Precision
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.registry import Builder, NoOptions, Registry
+
+AUTOENCODERS = Registry("autoencoder")
+
+
+@dataclass(frozen=True)
+class AutoencoderSite:
+    """The arguments that an autoencoder's builder is given."""
+
+    source: str
+    """What --vae named."""
+    image_channels: int
+    precision: Precision
+    scaling: ScalingChoice
+    """The scaling that a model or a cache has recorded for its latents."""
+
+
+def register_autoencoder(name: str) -> Callable[[Builder], Builder]:
+    """A decorator for a class or function that takes (site, options) and gives an `Autoencoder`. It has no options of
+    its own, since a cache or a model records only its name.
+
+    Args:
+        name: What `--vae` calls it.
+    """
+    return AUTOENCODERS.register(name, NoOptions)
+
+
+register_autoencoder(PIXELS)(lambda site, _options: PlainPixels(site.image_channels))
+
+
+def load_autoencoder(
+    name: str, pixel_channels: int = 3, precision: Precision = "auto", scaling: ScalingChoice = "config"
+) -> Autoencoder:
+    source = vae_source(name)
+    if source == UNNAMED_VAE:
+        raise UserError(
+            "This model was trained with a VAE of its own, which is not in diffusers' format in its file. Pass that "
+            "VAE as --vae. REPA-E publishes its tuned ones on the hub, such as REPA-E/e2e-sdvae-hf."
+        )
+    if source not in AUTOENCODERS:
+        return VAE(source, precision, scaling)
+    autoencoder = AUTOENCODERS[source].create(AutoencoderSite(source, pixel_channels, precision, scaling), options={})
+    autoencoder.source = source
+    if not hasattr(autoencoder, "scale"):
+        autoencoder.shift, autoencoder.scale = [0.0] * autoencoder.channels, [1.0] * autoencoder.channels
+    if isinstance(scaling, Scaling) and source != PIXELS and autoencoder.scaling != scaling:
+        raise UserError(f"These latents are scaled by channel, and --vae {source} does not follow site.scaling.")
+    return autoencoder
+
+
+def latent_shape(name: str, pixel_channels: int = 3) -> tuple[int, int]:
+    """The channels and the stride, with no download where the name tells them."""
+    if is_stable_diffusion(vae_source(name)):
+        return SD_CHANNELS, SD_STRIDE
+    autoencoder = load_autoencoder(name, pixel_channels)
+    return autoencoder.channels, autoencoder.stride

@@ -1,1 +1,0 @@
-"""Each fused op: a plain PyTorch reference beside its Triton kernels."""

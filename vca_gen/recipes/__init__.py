@@ -1,1 +1,0 @@
-"""Training recipes. Each is off by default, and wraps whichever objective the run has."""

@@ -1,1 +1,0 @@
-"""Turns results and run folders into a table and curves for a paper."""

@@ -1,0 +1,130 @@
+"""Devices and number formats: which ones a job gets, and the contexts that apply them."""
+
+import functools
+import logging
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, Literal, cast
+
+import torch
+from torch import Tensor
+from torch._functorch import config as compiler_config
+
+from vca_gen.runtime.errors import first_line
+from vca_gen.runtime.launchers import launcher_precision
+
+log = logging.getLogger(__name__)
+_CARD_DEVICE = Path("/dev/nvidiactl")
+Precision = Literal["auto", "fp32", "tf32", "bf16", "fp16"]
+DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def why_no_gpu() -> str | None:
+    """Where the machine has an NVIDIA card that PyTorch cannot use, the reason."""
+    if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not _CARD_DEVICE.exists():
+        return None
+    try:
+        torch.cuda.init()
+    except (RuntimeError, AssertionError) as error:  # The second is what a build without CUDA raises.
+        return first_line(error)
+    return None
+
+
+@functools.cache
+def _warn_of_an_unusable_gpu() -> None:
+    if reason := why_no_gpu():
+        log.warning("Working on the CPU, because PyTorch %s cannot use the GPU: %s", torch.__version__, reason)
+
+
+def default_device() -> torch.device:
+    _warn_of_an_unusable_gpu()
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def device_name(device: torch.device) -> str:
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
+
+
+def resolve_precision(precision: Precision, device: torch.device) -> Precision:
+    if precision != "auto":
+        return precision
+    if asked := launcher_precision():
+        return cast(Precision, asked)
+    if device.type != "cuda":
+        return "fp32"
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+def cast_linear_layers(model: torch.nn.Module, precision: Precision) -> None:
+    """Casts a frozen model's linear layers once, which autocast would otherwise do in every call."""
+    for layer in model.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.to(DTYPES[precision])
+
+
+def _fp32_switches() -> list[Any]:
+    """PyTorch's fp32 precision switches: CUDA's matmul, cuDNN's two, and then oneDNN's two, through which a CPU may
+    compute fp32 in bf16."""
+    backends: Any = torch.backends
+    of_cpu = [backends.mkldnn.matmul, backends.mkldnn.conv]
+    return [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn, *of_cpu]
+
+
+def _set_fp32_precisions(of_products: str, precisions: list[str]) -> None:
+    """Sets the fp32 precisions through both of PyTorch's interfaces: reading the older raises while they disagree."""
+    torch.set_float32_matmul_precision(of_products)
+    torch.backends.cudnn.allow_tf32 = precisions[1] == "tf32"
+    for switch, precision in zip(_fp32_switches(), precisions, strict=True):
+        switch.fp32_precision = precision
+
+
+def _older_switch(precisions: list[str]) -> str:
+    try:
+        return torch.get_float32_matmul_precision()
+    except RuntimeError:  # The caller has used the newer switches.
+        return "high" if precisions[0] == "tf32" else "highest"
+
+
+@contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    """Allows or forbids TF32 on a GPU, and holds a CPU to true fp32, whatever the caller has set."""
+    before = [switch.fp32_precision for switch in _fp32_switches()]
+    of_products = _older_switch(before)
+    _set_fp32_precisions("high" if allowed else "highest", ["tf32" if allowed else "ieee"] * 3 + ["ieee"] * 2)
+    try:
+        yield
+    finally:
+        _set_fp32_precisions(of_products, before)
+
+
+@contextmanager
+def usual_torch_state() -> Iterator[None]:
+    """Resets grad mode, the default dtype, CPU autocast and TF32, so that a job does not depend on what its caller has
+    set. It also works as a decorator."""
+    dtype = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float32)
+    try:
+        with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False), tf32(False):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+
+
+@contextmanager
+def computing_in(precision: Precision, device: torch.device) -> Iterator[None]:
+    dtype = DTYPES[precision]
+    # A cached cast would be baked into a CUDA graph and go stale.
+    autocast = torch.autocast(device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False)
+    # Backward passes run outside autocast. The compiler assumes otherwise, and would halve a layer's fp32 regions.
+    with tf32(precision != "fp32"), autocast, compiler_config.patch(backward_pass_autocast="off"):
+        yield
+
+
+def at_least_fp32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))

@@ -1,0 +1,190 @@
+"""Tries each part of the fast path in turn, on top of those already kept, and keeps what is right and faster."""
+
+import logging
+import math
+import uuid
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from vca_gen.runtime.selfcheck.findings import CachedFinding, findings_folder
+from vca_gen.runtime.selfcheck.paths import FastPath, FastPathConfig, Finding, Job, Trial
+from vca_gen.runtime.selfcheck.worker import Worker, run_in_this_process
+
+log = logging.getLogger(__name__)
+# CUDA's words for a card in exclusive-process mode that another process holds.
+_CARD_TAKEN = "busy or unavailable"
+Gather = Callable[[Any], list[Any]]
+
+
+def alone(value: Any) -> list[Any]:
+    """The `Gather` of a job with one process."""
+    return [value]
+
+
+@dataclass
+class Verdict:
+    """The self-check's result: the fast path to take, why other parts were left out, and each trial's finding."""
+
+    path: FastPath
+    left_out: dict[str, str] = field(default_factory=dict)
+    """The reason for each part that `auto` did not take."""
+    findings: dict[str, Finding] = field(default_factory=dict)
+    """Each trial's finding, by the trial's name."""
+
+    def log(self) -> None:
+        for part, reason in self.left_out.items():
+            if not reason.endswith("GPU"):  # On a CPU, that a part needs a GPU is no news.
+                log.warning("Going without %s: %s.", part, reason)
+        if any(finding.problem and finding.lasting for finding in self.findings.values()):
+            log.info("To check again, delete %s. vca-gen doctor prints a report.", findings_folder())
+
+
+@dataclass
+class _Check:
+    """One self-check in progress, which runs trials and builds up `verdict`."""
+
+    job: Job
+    device: torch.device
+    worker: Worker
+    gather: Gather
+    afresh: bool
+    verdict: Verdict
+    card_is_exclusive: bool = False
+
+    def find(self, name: str, scope: Any, base: FastPath, candidate: FastPath, job: Job | None = None) -> Finding:
+        """Runs a trial or reads it from the cache, and returns the worst finding of all ranks. One rank does so for all
+        that have the same card and shape."""
+        trial = Trial(job or self.job, scope, base, candidate)
+        cached = CachedFinding(trial, self.device)
+        me = cached.key, uuid.uuid4().hex
+        finding = None
+        if me == next(rank for rank in self.gather(me) if rank[0] == cached.key):
+            finding = None if self.afresh else cached.read()
+            if finding is None:
+                log.info("Self-check: trying %s.", name)
+                finding = self._run(trial, cached)
+                if finding.lasting:
+                    cached.write(finding)
+        findings = [each for each in self.gather(finding) if each]
+        worst = max(findings, key=lambda each: math.inf if each.problem else each.ms / each.base_ms)
+        self.verdict.findings[name] = worst
+        return worst
+
+    def _run(self, trial: Trial, cached: CachedFinding) -> Finding:
+        if not self.card_is_exclusive:
+            finding = self.worker.run(trial)
+            if _CARD_TAKEN not in (finding.problem or ""):
+                return finding
+            log.info("This GPU takes one process at a time, so the trials run in the job's own.")
+            self.card_is_exclusive = True
+        # Cache a failure first: if the trial crashes or hangs this process, the next start goes without the part.
+        cached.write(Finding(problem="an earlier start did not survive its trial", uncertain=True))
+        finding = run_in_this_process(trial, self.device)
+        return finding if finding.lasting else finding.replace(lasting=True, uncertain=True)
+
+    def keep_best(self, part: str, scope: str, candidates: dict[str, FastPath], all_reduce_ms: float = 0) -> bool:
+        ratios, reasons = {}, []
+        for name, candidate in candidates.items():
+            finding = self.find(name, scope, self.verdict.path, candidate)
+            if finding.problem:
+                reasons.append(finding.problem)
+            else:
+                # DDP hides the all-reduce behind the backward pass, two thirds of a step. The graphs wait for it.
+                base_ms = max(finding.base_ms, finding.base_ms / 3 + all_reduce_ms)
+                ratios[name] = (finding.ms + all_reduce_ms) / base_ms
+        best = min(ratios, key=ratios.__getitem__, default=None)
+        if best is not None and ratios[best] < 1:
+            self.verdict.path = candidates[best]
+            return True
+        if best is not None:
+            reasons.append(f"it is slower, at {ratios[best]:.2f} times the time")
+        self.verdict.left_out[part] = "; ".join(dict.fromkeys(reasons))
+        return False
+
+    def try_kernels(self) -> None:
+        for kernel in self.job.kernels(self.device):
+            part, path = f"the {kernel.name} kernel", self.verdict.path
+            if obstacle := next(filter(None, self.gather(kernel.obstacle)), None):
+                self.verdict.left_out[part] = obstacle
+                continue
+            ways = {
+                f"{part} ({way})": path.replace(tiles=path.tiles | {kernel.name: way}) for way in kernel.tile_choices
+            }
+            self.keep_best(part, "blocks", ways)
+
+    def try_other_shapes(self, fallback: FastPath) -> None:
+        """Checks the chosen path on each further shape, and gives it up for all if it is wrong on one."""
+        verdict = self.verdict
+        for name, job in self.job.at_other_shapes().items():
+            if verdict.path != fallback and (problem := self.find(name, "blocks", fallback, verdict.path, job).problem):
+                verdict.left_out[f"the path {verdict.path.describe()}"] = f"on {name}, {problem}"
+                verdict.path = fallback
+
+    def run(self, config: FastPathConfig, all_reduce_ms: float) -> None:
+        verdict = self.verdict
+        whole = verdict.path  # The fallback: the last path that the flags asked for, or that passed a whole step.
+        if config.compile == "auto":
+            self.keep_best("compilation", "blocks", {"compilation": verdict.path.replace(compile=True)})
+        # Try the graph before the kernels, since it removes the launch overhead that would count against them.
+        if config.cuda_graph == "auto" and self.device.type != "cuda":
+            verdict.left_out["the CUDA graph"] = "it needs a GPU"
+        elif config.cuda_graph == "auto" and self.job.at_other_shapes():
+            verdict.left_out["the CUDA graph"] = "each shape's would hold its own memory. --cuda-graph takes them"
+        elif config.cuda_graph == "auto":
+            graphed = {"the CUDA graph": verdict.path.replace(cuda_graph=True)}
+            if self.keep_best("the CUDA graph", "step", graphed, all_reduce_ms):
+                whole = verdict.path
+        if config.backend == "auto":
+            self.try_kernels()
+        if verdict.path != whole:
+            problem = self.find("the whole step", "step", verdict.path.replace(cuda_graph=False), verdict.path).problem
+            if problem:
+                verdict.left_out[f"the whole step as {verdict.path.describe()}"] = problem
+                verdict.path = whole
+        self.try_other_shapes(config.asked_path(self.device))
+
+
+def self_check(
+    job: Job,
+    config: FastPathConfig,
+    device: torch.device,
+    gather: Gather = alone,
+    all_reduce_ms: float = 0,
+    afresh: bool = False,
+) -> Verdict:
+    """Settles all that `config` leaves to `auto`. Every rank must call it, and every rank gets the same verdict.
+
+    Args:
+        job: The model and shape to try.
+        config: What is already decided, and what is left to `auto`.
+        device: This rank's device.
+        gather: Gives every rank's value on every rank.
+        all_reduce_ms: The time that sharing one step's gradients takes, the same on every rank.
+        afresh: Pass over the cached findings, and replace them.
+    """
+    verdict = Verdict(config.asked_path(device))
+    with Worker(device) as worker:
+        _Check(job.as_tried(device), device, worker, gather, afresh, verdict).run(config, all_reduce_ms)
+    return verdict
+
+
+def choose_path(
+    job: Job,
+    config: FastPathConfig,
+    device: torch.device,
+    images: int,
+    gather: Gather = alone,
+    time_all_reduce: Callable[[], float] = lambda: 0.0,
+) -> Verdict:
+    """The fast path for a job that puts `images` images through the model in each process.
+
+    It comes from the self-check if the job is long enough to repay that, and otherwise from the flags alone.
+    """
+    if not (config.leaves_a_choice() and any(gather(job.repays_checking(images, device)))):
+        return Verdict(config.asked_path(device))
+    verdict = self_check(job, config, device, gather, time_all_reduce())
+    verdict.log()
+    return verdict

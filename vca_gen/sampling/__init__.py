@@ -1,0 +1,1 @@
+"""Draws images from trained weights: the pipeline, editing, grids and folders."""

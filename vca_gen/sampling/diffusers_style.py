@@ -1,0 +1,42 @@
+"""The pipeline's `latents`, `generator` and step callback, which follow diffusers."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vca_gen.diffusion.editing import StepCallback
+from vca_gen.runtime.errors import UserError
+
+
+def starting_noise(
+    shape: tuple[int, ...], latents: Tensor | None, generator: torch.Generator | Sequence[torch.Generator] | None
+) -> tuple[Tensor | None, list[torch.Generator]]:
+    """The starting noise and each image's generator, from the user's arguments. None and [] leave them to the seed."""
+    if latents is not None and tuple(latents.shape) != shape:
+        raise UserError(f"latents must have the shape {shape}, not {tuple(latents.shape)}.")
+    if not isinstance(generator, torch.Generator):
+        if generator is not None and len(generator) != shape[0]:
+            raise UserError(f"Give one generator, or one for each of the {shape[0]} images, not {len(generator)}.")
+        return latents, list(generator or [])
+    if latents is None:
+        latents = torch.randn(shape, generator=generator, device=generator.device)
+    # A stream for each image keeps it independent of the batch size.
+    seeds = torch.randint(2**32, shape[:1], generator=generator, device=generator.device).tolist()
+    return latents, [torch.Generator().manual_seed(seed) for seed in seeds]
+
+
+def step_callback(pipeline: object, callback: Callable[..., Any]) -> StepCallback:
+    """Calls a user's `callback_on_step_end`, and takes over the latents that it returns, if any."""
+
+    def on_step(step: int, noise_level: float, latents: Tensor) -> Tensor:
+        returned = callback(pipeline, step, noise_level, {"latents": latents})
+        if returned is None:
+            return latents
+        changed = returned.get("latents", latents) if isinstance(returned, dict) else None
+        if not isinstance(changed, Tensor) or changed.shape != latents.shape:
+            raise UserError(f"The callback must return None, or a dict with 'latents' of shape {tuple(latents.shape)}.")
+        return changed.to(latents)
+
+    return on_step

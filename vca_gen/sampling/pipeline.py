@@ -1,0 +1,442 @@
+"""Class labels to pictures, in diffusers' manner."""
+
+import copy
+import dataclasses
+import inspect
+import logging
+import numbers
+import os
+import typing
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self, cast
+
+import torch
+from torch import Tensor
+
+from vca_gen.data.images import to_pil
+from vca_gen.diffusion.families import FAMILIES
+from vca_gen.diffusion.flow import FlowConfig
+from vca_gen.diffusion.sampling import SamplerConfig
+from vca_gen.models.autoencoders.base import Autoencoder
+from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
+from vca_gen.models.autoencoders.names import UNNAMED_VAE, is_stable_diffusion
+from vca_gen.models.autoencoders.registry import load_autoencoder
+from vca_gen.models.building import empty_model
+from vca_gen.models.network import Network
+from vca_gen.models.transformer import Backbone
+from vca_gen.runtime.devices import Precision, default_device, resolve_precision, usual_torch_state
+from vca_gen.runtime.errors import UserError, suggestion
+from vca_gen.runtime.files import user_path
+from vca_gen.runtime.image_size import ImageSize, sides_of
+from vca_gen.runtime.limits import MOST_BATCH
+from vca_gen.runtime.registry import digests_behind, require_plugins
+from vca_gen.runtime.selfcheck.decide import Gather, alone, choose_path
+from vca_gen.runtime.selfcheck.paths import FastPath, FastPathConfig
+from vca_gen.sampling.conditions import given_conditions
+from vca_gen.sampling.denoiser import Denoiser, SamplingJob
+from vca_gen.sampling.diffusers_style import starting_noise, step_callback
+from vca_gen.sampling.generator import ImageGenerator
+from vca_gen.sampling.labels import Label, read_labels
+from vca_gen.sampling.live_model import LiveModel, is_plain, unwrapped
+from vca_gen.sampling.originals import Originals, Pictures
+from vca_gen.sampling.request import Request, check_guide, resolve_sampling
+from vca_gen.weights.card import LoadedWeights, ModelCard
+from vca_gen.weights.export import export_weights
+from vca_gen.weights.loading import LoadConfig, load_weights
+from vca_gen.weights.original import foreign_card
+from vca_gen.weights.resizing import at_image_size
+
+log = logging.getLogger(__name__)
+USUAL_CFG_SCALE = 4.0
+OutputType = Literal["pil", "np", "pt", "latent"]
+GivenLabel = int | str | None | Mapping[Any, float]
+
+
+class PipelineConfig(FastPathConfig, LoadConfig):
+    """The settings for loading a model to sample from: its weights, decoder, guide, precision and fast path."""
+
+    can_resize: ClassVar[bool] = True
+
+    image_size: ImageSize | None = None
+    """The size to draw, such as 512 or 256x384. By default the one that the model was trained at."""
+    vae: str | None = None
+    """Another decoder: ema, mse, a hub id or a folder. By default the one the model was trained with."""
+    guide: str | None = None
+    """Autoguidance: a smaller or less trained model, which --cfg-scale then pushes away from."""
+    precision: Precision = "auto"
+    """auto is bf16 on a GPU and fp32 on a CPU."""
+    vae_precision: Precision = "auto"
+    """The VAE's number format. auto is tf32."""
+
+
+@dataclass(frozen=True)
+class PipelineOutput:
+    """What calling a `Pipeline` returns: the images, their class indices and the number of network calls."""
+
+    images: Any
+    """A list of PIL images, or as `output_type` asked."""
+    labels: list[Any]
+    """Each image's class index. It is None for no class, and a dict of weights for a mixture."""
+    network_calls: int
+
+
+def _as_output(batches: Iterable[Tensor], output_type: OutputType) -> Any:
+    """Converts batches of uint8 images, or of latents, to `output_type`."""
+    if output_type == "pil":
+        return [to_pil(image) for batch in batches for image in batch.cpu()]
+    joined = torch.cat(list(batches))
+    if output_type == "latent":
+        return joined
+    return joined / 255 if output_type == "pt" else (joined / 255).permute(0, 2, 3, 1).cpu().numpy()
+
+
+class Pipeline:
+    """Draws pictures by class. Make one with `from_pretrained` or `from_model`. It takes the GPU if there is one."""
+
+    @usual_torch_state()
+    def __init__(self, loaded: LoadedWeights, config: PipelineConfig) -> None:
+        self.card, self.source, self.kind, self.config = loaded.card, loaded.path, loaded.kind, config
+        self.model = loaded.build()
+        self._loaded = dataclasses.replace(loaded, tensors={})
+        self._live: Network | None = None
+        self._custom: LiveModel | None = None
+        self._autoencoder: Autoencoder | None = None
+        self.guide: Pipeline | None = None
+        if config.guide:
+            shared = config.model_dump(include={"precision", "image_size", *FastPathConfig.model_fields})
+            self.guide = Pipeline.from_pretrained(config.guide, **shared)
+            check_guide(self.card, self.guide.card)
+            ours, theirs = self.model.state_dict(), self.guide.model.state_dict()
+            if ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name].cpu()) for name in ours):
+                log.warning("--guide has the very weights of --ckpt, so guidance has no effect. Give a weaker model.")
+        if not self.card.has_plain_objective and self.card.objective_has_parameters is not False:
+            log.warning(
+                "Only the model is sampled. Any head or other parameter of its objective, '%s', is left out.",
+                self.card.objective,
+            )
+        self.to(default_device())
+        if self.kind == "ema" and self.card.ema_initial_share > 0.01:
+            share = self.card.ema_initial_share
+            log.warning("The EMA is still %.0f%% the initial weights, so expect noise. Try --weights raw.", 100 * share)
+
+    @classmethod
+    def from_pretrained(cls, path: str | os.PathLike[str], **options: Any) -> Self:
+        """Opens trained weights.
+
+        Args:
+            path: A run folder, a checkpoint, an export, a hub id or another tool's file.
+            **options: `weights`, `vae`, `precision`, `compile` and the other fields of `PipelineConfig`.
+        """
+        config = PipelineConfig.parse(options)
+        return cls(load_weights(path, config), config)
+
+    @classmethod
+    def from_model(
+        cls, model: torch.nn.Module, vae: str | None = None, class_names: Sequence[str] | None = None,
+        flow: FlowConfig | None = None, **options: Any,
+    ) -> Self:  # fmt: skip
+        """Draws from a model in memory, with the weights that it has at each call. The model itself is never changed.
+
+        Args:
+            model: One from `create_model` or `load_model`, also under DDP or `torch.compile`. A subclass or a wrapper
+                of one is called as `model(x, t, y)`. For a loaded one, the next three default to what its file said.
+            vae: As `--vae`. By default `none` for one or three channels, and else `ema`.
+            class_names: One for each class. By default classes go by index.
+            flow: A SiT's path and prediction, where its objective had other than the default.
+            **options: `precision`, `compile` and the other fields of `PipelineConfig`.
+        """
+        model = unwrapped(model)
+        live = next((module for module in model.modules() if isinstance(module, Network)), None)
+        if live is None:
+            raise UserError(f"from_model takes a model from create_model or load_model, not a {type(model).__name__}.")
+        if class_names is not None and len(class_names) != live.config.num_classes:
+            raise UserError(
+                f"The model has {live.config.num_classes} classes, and {len(class_names)} names were given."
+            )
+        card = live.card or foreign_card(live.config)
+        config = PipelineConfig.parse(options | {"vae": vae or card.vae})
+        flow = flow or card.flow.replace(**config.model_dump(include=options.keys() & FlowConfig.model_fields.keys()))
+        names = {} if class_names is None else {"class_names": list(class_names), "named_classes": True}
+        card = card.replace(flow=flow, step=None, **names)
+        guessed = frozenset(() if live.card and vae is None else ("vae", "image_size"))
+        own, tensors = live.state_dict(), empty_model(live.config).state_dict()
+        tensors = {name: own[name] if name in own else torch.zeros(each.shape) for name, each in tensors.items()}
+        pipeline = cls(LoadedWeights(card, tensors, Path("the model"), "raw", guessed), config).to(live.device)
+        pipeline._live = live
+        if not is_plain(model):
+            pipeline._custom = LiveModel(model, live)
+            config.warn_of_idle(FastPathConfig.model_fields, "on a model of your own, which is called as it is")
+        return pipeline
+
+    def _follow_the_live_model(self) -> None:
+        if self._live is not None:
+            self.model.load_state_dict(self._live.state_dict(), strict=self._custom is None)
+            self._denoisers.clear()  # A compiled one holds a copy of the weights.
+
+    def exported_card(self) -> ModelCard:
+        """The model card to export. If another VAE was asked for, it is loaded to check that it fits, and recorded."""
+        source = self.autoencoder.source if self.config.vae else self.card.vae
+        return self.card.replace(vae=source)
+
+    def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
+        """Writes an export, which `from_pretrained` and every verb can open.
+
+        Args:
+            folder: A folder of its own, or a file that ends in .safetensors.
+        """
+        self._follow_the_live_model()
+        if self._custom and not self._custom.agrees_with(self.model):
+            raise UserError("An export holds only the inner model, and yours gives other outputs. Save its state_dict.")
+        export_weights(user_path(folder), self.exported_card(), self.model.state_dict(), self.kind)
+
+    def to(self, device: torch.device | str) -> Self:
+        """Moves the model, and returns the pipeline.
+
+        Args:
+            device: Such as `cpu` or `cuda:1`. The VAE follows.
+        """
+        if isinstance(device, torch.dtype):
+            raise UserError("The weights stay in fp32. Choose a format with from_pretrained(path, precision='bf16').")
+        self.model.to(device)
+        if self.guide:
+            self.guide.to(device)
+        self._paths: dict[tuple[int, int], FastPath] = {}
+        self._denoisers: dict[str, Denoiser] = {}
+        self._resized: Self | None = None
+        return self
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @property
+    def class_names(self) -> list[str]:
+        return self.card.class_names
+
+    def plugin_digests(self, sampling: SamplerConfig) -> list[str]:
+        """The digests of the plugins whose parts generate this pipeline's images under those settings."""
+        parts = [*self.card.model.parts(), *(self.guide.card.model.parts() if self.guide else ())]
+        return digests_behind([*parts, *sampling.parts(), f"autoencoder {self.autoencoder.source}"])
+
+    @property
+    @usual_torch_state()
+    def autoencoder(self) -> Autoencoder:
+        if self._autoencoder is None:
+            channels = self.card.model.in_channels
+            if not self.config.vae:
+                require_plugins(self.card.plugins, "autoencoder")
+            scaling: ScalingChoice = self.card.scaling
+            if not scaling and ("vae" in self._loaded.guessed or self._loaded.card.vae == UNNAMED_VAE):
+                scaling = "config"  # The weight file names no VAE, so the VAE's own config gives the whole scaling.
+            found = load_autoencoder(self.config.vae or self.card.vae, channels, self.config.vae_precision, scaling)
+            if self.card.scaling is None and self.card.latent_multiplier != 1 and found.scaling:
+                scaling = found.scaling.times(self.card.latent_multiplier)
+                found = load_autoencoder(found.source, channels, self.config.vae_precision, scaling)
+            self.card = self._loaded.card_under(found, chosen=bool(self.config.vae))
+            if not is_stable_diffusion(found.source) and not found.has_encoder(self.card.vae_encoder):
+                log.warning("The VAE %s has another encoder than the one this model was trained on.", found.source)
+            self._autoencoder = found
+        return self._autoencoder
+
+    def resolve(self, asked: SamplerConfig, cfg_scales: Sequence[float]) -> SamplerConfig:
+        """The settings with nothing left to decide. Raises now what sampling at those scales would raise later."""
+        self.autoencoder  # noqa: B018 (loading it settles the card)
+        return resolve_sampling(asked, self.card, cfg_scales, has_guide=self.guide is not None)
+
+    def _denoiser(self, batch: int, image_calls: int, gather: Gather) -> Denoiser:
+        """The denoiser for a job of that size. Jobs that get the same fast path share one, and so its compilation."""
+        if self._custom:
+            return Denoiser(cast(Backbone, self._custom), self.config.precision)
+        if (batch, image_calls) not in self._paths:
+            job = SamplingJob(
+                model=self.card.model, precision=resolve_precision(self.config.precision, self.device), batch=batch
+            )
+            self._paths[batch, image_calls] = choose_path(
+                job, self.config, self.device, image_calls // len(gather(None)), gather
+            ).path
+        path = self._paths[batch, image_calls]
+        if (key := path.model_dump_json()) not in self._denoisers:
+            self._denoisers[key] = Denoiser(self.model, self.config.precision, path)
+        return self._denoisers[key]
+
+    def generator(self, request: Request, gather: Gather = alone) -> ImageGenerator:
+        """The request's size decides whether the self-check is worth its time. Ranks agree on that through `gather`."""
+        count, sampling = len(request.labels), request.sampling
+        request = dataclasses.replace(request, batch_size=min(request.batch_size, count))
+        is_guided = request.cfg_scale != 1
+        halves = 2 if is_guided and not (self.guide or self.card.fixed_guidance) else 1
+        calls = sampling.traits.calls(sampling) or sampling.num_sampling_steps
+        size = request.batch_size * halves, count * calls * halves, gather
+        guide = self.guide._denoiser(*size) if self.guide and is_guided else None
+        return ImageGenerator(request, self.card, self.autoencoder, self._denoiser(*size), guide)
+
+    def _labels(self, class_labels: object, batch_size: int) -> list[Label]:
+        labels = read_labels(class_labels, self.card, self.guide.card if self.guide else None)
+        if not labels or not 1 <= batch_size <= MOST_BATCH:
+            raise UserError(f"Give at least one class label, and a batch size from 1 to {MOST_BATCH:,}.")
+        return labels
+
+    def _at_size(self, height: int | None, width: int | None) -> Self:
+        """This pipeline, or a copy that draws another size. A side that is left out stays as it is."""
+        if height is None and width is None:
+            return self
+        autoencoder, usual = self.autoencoder, sides_of(self.card.image_size)
+        sides = [own if asked is None else asked for asked, own in zip((height, width), usual, strict=True)]
+        size = PipelineConfig.parse({"image_size": sides}).image_size
+        if size is None or size == self.card.image_size:
+            return self
+        if self._custom:
+            raise UserError(f"A model of your own is called as it is, so it draws only {self.card.image_size} px.")
+        if self._resized is None or self._resized.card.image_size != size or self._live:
+            self._resized = None  # Frees the last one's weights first.
+            loaded = dataclasses.replace(self._loaded, card=self.card, tensors=self.model.state_dict())
+            loaded, resized = at_image_size(loaded, size), copy.copy(self)
+            resized.card, resized.model, resized._live = loaded.card, loaded.build().to(self.device), None
+            resized.guide = self.guide and self.guide._at_size(height, width)
+            resized._autoencoder, resized._paths, resized._denoisers = autoencoder, {}, {}
+            self._resized = resized
+        return self._resized
+
+    @usual_torch_state()
+    def __call__(
+        self,
+        class_labels: Iterable[GivenLabel] | GivenLabel,
+        cfg_scale: float | None = None,
+        seed: int = 0,
+        num_steps: int | None = None,
+        sampler: str | None = None,
+        batch_size: int = 32,
+        latents: torch.Tensor | None = None,
+        generator: torch.Generator | Sequence[torch.Generator] | None = None,
+        output_type: OutputType = "pil",
+        *,
+        height: int | None = None,
+        width: int | None = None,
+        condition_image: Pictures | None = None,
+        condition: Mapping[str, Any] | None = None,
+        image: Pictures | None = None,
+        strength: float | None = None,
+        mask_image: Pictures | None = None,
+        callback_on_step_end: Callable[..., Any] | None = None,
+        **options: Any,
+    ) -> PipelineOutput:
+        """One image for each label.
+
+        Args:
+            class_labels: Names or indices. An int is always an index. None is no class, and a dict of weights,
+                such as `{"cat": 0.5, "dog": 0.5}`, is a mixture.
+            cfg_scale: The strength of guidance. 1 is none. By default the model's own, or else 4.
+            seed: Image i depends on this, on i and on its label.
+            num_steps: The number of solver steps. By default the model's own, or else 250.
+            sampler: As `--sampler`. By default `ddpm` for DiT and `heun` for SiT.
+            batch_size: Images at a time.
+            latents: The noise to start from, as (images, channels, height, width), in place of the seed's.
+            generator: One for all images or one for each, in place of `seed`.
+            output_type: `pil`; `np` or `pt` for floats in [0, 1], with channels last or first; or `latent`.
+            height: The pictures' height in pixels. By default the model's own.
+            width: Their width.
+            condition_image: For a model trained with `--condition-images`: one picture, or one for each label.
+            condition: Its other conditions, such as `{"age": 0.3}`. Each is one value, or a list with one a label.
+            image: A picture to edit, or one for each label, as PIL images or paths.
+            strength: The noise level that `image` is raised to, from 0 to 1. By default 0.6, or 1 with a mask.
+            mask_image: A mask of the picture's size, or one for each label. White is redrawn, and black is kept.
+            callback_on_step_end: Called after each step of each batch as (pipeline, step, noise_level, tensors),
+                where `tensors["latents"]` is the state. It may return such a dict to replace the state.
+            **options: The other fields of `SamplerConfig`, such as `guidance_interval`.
+        """
+        if output_type not in typing.get_args(OutputType):
+            raise UserError(f"output_type cannot be {output_type!r}. Use {', '.join(typing.get_args(OutputType))}.")
+        if unknown := options.keys() - SamplerConfig.model_fields.keys():
+            known = [*inspect.signature(self.__call__).parameters, *SamplerConfig.model_fields]
+            raise UserError(f"Unknown argument '{min(unknown)}'.{suggestion(min(unknown), known)}")
+        if cfg_scale is None:
+            cfg_scale = self.card.sampling.get("cfg_scale", USUAL_CFG_SCALE)
+        if not isinstance(cfg_scale, numbers.Real):
+            raise UserError(f"cfg_scale takes one number, not {cfg_scale!r}.")
+        if image is None and (strength is not None or mask_image is not None):
+            raise UserError("A strength or a mask needs a picture to edit. Pass --image.")
+        if num_steps is not None:
+            options.setdefault("num_sampling_steps", num_steps)
+        self._follow_the_live_model()
+        labels = self._labels(class_labels, batch_size)
+        sampling = self.resolve(SamplerConfig.parse({"sampler": sampler} | options), [float(cfg_scale)])
+        if (image is not None or callback_on_step_end) and not sampling.traits.stepwise:
+            usual = FAMILIES[self.card.model.family].samplers[0]
+            raise UserError(
+                f"--sampler {sampling.sampler} cannot edit a picture or report its steps. Use {usual}, for example."
+            )
+
+        sized = self._at_size(height, width)
+        card, count = sized.card, len(labels)
+        inputs = noise = originals = None
+        generators: Sequence[torch.Generator] = ()
+        if card.model.conditions or condition or condition_image is not None:
+            inputs = given_conditions(card, self.autoencoder, condition_image, condition, count)
+        if inputs is None:
+            sampling.warn_of_idle(["condition_scale"], "where no condition is given")
+        if latents is not None or generator is not None:
+            noise, generators = starting_noise(
+                (count, card.model.in_channels, *card.model.input_size), latents, generator
+            )
+        if image is not None:
+            originals = Originals.read(
+                image, mask_image, strength, count, card.image_size, self.autoencoder.image_channels
+            )
+        request = Request(
+            labels,
+            sampling,
+            float(cfg_scale),
+            seed,
+            batch_size,
+            noise=noise,
+            generators=generators,
+            inputs=inputs,
+            originals=originals,
+            on_step=step_callback(self, callback_on_step_end) if callback_on_step_end else None,
+        )
+
+        drawing = sized.generator(request)
+        denoiser, before = drawing.denoiser, drawing.denoiser.calls
+        log.info(
+            "%s, %s weights, %s, %s. Backend: %s",
+            card.model.name,
+            self.kind,
+            sampling.sampler,
+            denoiser.precision,
+            denoiser.backend,
+        )
+        takes_every_step = sampling.condition_scale == 1 and not (originals and originals.strength < 1)
+        calls = sampling.traits.calls(sampling) if takes_every_step else None
+        batches = drawing.in_batches(drawing.latents if output_type == "latent" else drawing.images, calls)
+        return PipelineOutput(_as_output(batches, output_type), labels, denoiser.calls - before)
+
+    @usual_torch_state()
+    def invert(
+        self,
+        image: Pictures,
+        class_labels: Iterable[GivenLabel] | GivenLabel,
+        num_steps: int = 50,
+        batch_size: int = 32,
+    ) -> torch.Tensor:
+        """The noise that leads to each picture without guidance, to be passed as `latents` under another label.
+
+        Args:
+            image: A picture, or one for each label, as PIL images or paths.
+            class_labels: What each picture shows now.
+            num_steps: The number of solver steps, each of two network calls.
+            batch_size: Images at a time.
+        """
+        self._follow_the_live_model()
+        labels = self._labels(class_labels, batch_size)
+        channels = self.autoencoder.image_channels  # Loading the VAE settles the card's image size.
+        originals = Originals.read(image, None, 0, len(labels), self.card.image_size, channels)
+        family = self.card.model.family
+        sampling = SamplerConfig.parse(
+            {"sampler": "ddim" if family == "DiT" else "heun", "num_sampling_steps": num_steps}
+        )
+        drawing = self.generator(
+            Request(labels, sampling.resolved(family, False), batch_size=batch_size, originals=originals)
+        )
+        return torch.cat(list(drawing.in_batches(drawing.inverted, 2 * num_steps)))

@@ -1,0 +1,134 @@
+"""One request for images, with the settings of sampling resolved against the model's card."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from vca_gen.data.dataset import Dataset
+from vca_gen.diffusion.editing import StepCallback
+from vca_gen.diffusion.flow_map import FLOW_MAP
+from vca_gen.diffusion.sampling import SamplerConfig
+from vca_gen.models.autoencoders.names import PIXELS
+from vca_gen.models.config import meanings
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.registry import require_plugins
+from vca_gen.runtime.seeds import batch_indices
+from vca_gen.runtime.settings import flag
+from vca_gen.sampling.labels import Label
+from vca_gen.sampling.originals import Originals
+from vca_gen.weights.card import ModelCard
+
+log = logging.getLogger(__name__)
+
+InputReader = Callable[[Sequence[int]], dict[str, Tensor]]
+"""From the numbers of generated images to a batch of each further input, as `Dataset.read_inputs` gives."""
+
+
+@dataclass(frozen=True)
+class Request:
+    """All that decides a set of numbered images. Image i has `labels[i]`, and does not depend on its batch."""
+
+    labels: Sequence[Label]
+    sampling: SamplerConfig
+    """As `resolve_sampling` gives it."""
+    cfg_scale: float = 1.0
+    seed: int = 0
+    batch_size: int = 32
+    noise: Tensor | None = None
+    """Each image's first noise, (images, channels, height, width), in place of the seed's."""
+    generators: Sequence[torch.Generator] = ()
+    """Each image's source of noise, in place of the seed's."""
+    inputs: InputReader | None = None
+    originals: Originals | None = None
+    """The pictures to edit."""
+    on_step: StepCallback | None = None
+
+    def batches(self) -> list[range]:
+        numbers = range(len(self.labels))
+        return [numbers[start : start + self.batch_size] for start in numbers[:: self.batch_size]]
+
+
+def lent_by(examples: Dataset, count: int, seed: int) -> tuple[list[int], InputReader]:
+    """For each of `count` generated images, the label and the inputs of one example, in a seeded order."""
+    chosen = batch_indices(len(examples), count, seed, 0)
+    labels = [examples.read_batch(each.tolist(), [False] * len(each))[1] for each in chosen.split(64)]
+
+    def rows(numbers: Sequence[int]) -> dict[str, Tensor]:
+        return examples.read_inputs(chosen[list(numbers)].tolist(), [False] * len(numbers))
+
+    return torch.cat(labels).tolist(), rows
+
+
+def _over_the_card(asked: SamplerConfig, card: ModelCard) -> SamplerConfig:
+    """The settings, with those that were left out taken from the card where it has any."""
+    given = {name: value for name, value in asked.given(SamplerConfig).items() if value is not None}
+    own = {name: value for name, value in card.sampling.items() if name in SamplerConfig.model_fields}
+    if "sampler" not in given:
+        require_plugins(card.plugins, "sampler")
+    elif given["sampler"] != own.get("sampler"):
+        of_its_sampler = {"atol", "rtol", "sampler_options"}
+        if card.fixed_guidance:
+            of_its_sampler.add("num_sampling_steps")
+        own = {name: value for name, value in own.items() if name not in of_its_sampler}
+    return SamplerConfig.parse(own | given)
+
+
+def _check_scale(card: ModelCard, scale: float, has_guide: bool) -> None:
+    if card.fixed_guidance:
+        if scale != card.fixed_guidance or has_guide:
+            raise UserError(
+                f"This flow map was trained with its guidance of {card.fixed_guidance:g} folded in, and takes no "
+                "other. Leave out --cfg-scale and --guide, or train one with --objective-options cfg_scale=SCALE."
+            )
+    elif scale != 1 and not (has_guide or card.knows_no_class):
+        raise UserError("This model was trained without label dropout, so it cannot be guided. Pass --cfg-scale 1.")
+    if scale < 1:
+        log.warning("Guidance %g pushes away from the class. It is 1, not 0, that turns guidance off.", scale)
+
+
+def resolve_sampling(
+    asked: SamplerConfig, card: ModelCard, cfg_scales: Sequence[float], has_guide: bool = False
+) -> SamplerConfig:
+    """The settings with nothing left to decide. Raises now what sampling at those scales would raise later."""
+    merged = _over_the_card(asked, card)
+    sampling = merged.resolved(card.model.family, card.vae == PIXELS)
+    for name in set(sampling.idle_options()) & set(merged.changed(SamplerConfig)):
+        log.warning("%s has no effect on --sampler %s.", flag(name), sampling.sampler)
+    if card.fixed_guidance:
+        asked.warn_of_idle(["guidance_interval", "guidance", "cfg_channels"], "on a flow map")
+    elif sampling.sampler == FLOW_MAP:
+        raise UserError(f"--sampler {FLOW_MAP} needs a model that was trained with --objective {FLOW_MAP}.")
+    elif set(cfg_scales) == {1} and sampling.condition_scale == 1:
+        asked.warn_of_idle(["guidance_interval", "guidance"], "at --cfg-scale 1")
+        if has_guide:
+            log.warning("--guide has no effect at --cfg-scale 1.")
+    if sampling.internal_guidance != 1 and not card.model.early_head:
+        raise UserError("--internal-guidance needs a model that was trained with --early-head.")
+    can_drop = card.model.conditions and card.trained_without_conditions and card.trained_unconditional
+    if sampling.condition_scale != 1 and (card.fixed_guidance or not can_drop):
+        raise UserError(
+            "--condition-scale needs a model with conditions that is no flow map, and was trained with "
+            "--condition-dropout and --label-dropout above 0."
+        )
+    sampling.traits.check(card.flow, sampling.num_sampling_steps)
+    for scale in cfg_scales:
+        _check_scale(card, scale, has_guide)
+    return sampling
+
+
+def check_guide(card: ModelCard, guide: ModelCard) -> None:
+    def task(each: ModelCard) -> dict[str, object]:
+        shape = each.model.model_dump(include={"family", "input_size", "in_channels", "num_classes"})
+        return shape | each.flow.meaning() | {"conditions": meanings(each.model.conditions)}
+
+    ours, theirs = task(card), task(guide)
+    differing = [name for name in ours if ours[name] != theirs[name]]
+    if card.named_classes and guide.named_classes and card.class_names != guide.class_names:
+        differing.append("class names")
+    if card.vae_encoder and guide.vae_encoder and card.vae_encoder != guide.vae_encoder:
+        differing.append("VAE")
+    if differing:
+        raise UserError(f"--guide must be a weaker model of the same task, and differs in its {', '.join(differing)}.")

@@ -1,0 +1,79 @@
+"""A folder of generated images.
+
+Each is tagged with the command that drew it, so that a later set replaces exactly the earlier one.
+"""
+
+import json
+import logging
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from PIL import Image
+
+from vca_gen.data.images import has_picture_ending
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.files import write_text
+from vca_gen.runtime.outputs import Outputs, is_own, require_own
+from vca_gen.runtime.pictures import exif_of
+
+log = logging.getLogger(__name__)
+# The name under which our reader, and Hugging Face's, find a folder's labels.
+LABEL_FILE = "metadata.jsonl"
+
+
+def recorded_classes(folder: Path) -> dict[str, tuple[int, str]] | None:
+    """Each image's class index and name, if the folder is one that a command wrote its samples to."""
+    if not is_own(path := folder / LABEL_FILE, "list of samples"):
+        return None
+    try:
+        rows = map(json.loads, path.read_bytes().splitlines())
+        return {row["file_name"]: (row["class_index"], row["label"]) for row in rows}
+    except (ValueError, KeyError, TypeError):
+        raise UserError(f"{path} is damaged. Delete it, or draw the samples again.") from None
+
+
+@dataclass(frozen=True)
+class SampleFolder:
+    """The --sample-dir of one command (`verb`), which replaces its own earlier images and no other files."""
+
+    path: Path
+    verb: str
+
+    def _is_earlier(self, path: Path) -> bool:
+        if not (re.fullmatch(r"\d{6,}(-.*)?\.png", path.name, re.DOTALL) and path.is_file()):
+            return False
+        return not path.stat().st_size or is_own(path, f"{self.verb} image")
+
+    def claim(self, outputs: Outputs) -> None:
+        outputs.folder(self.path, "--sample-dir")
+        require_own(self.path / LABEL_FILE, "--sample-dir's", "list of samples")
+        for path in self.path.glob("[!.]*"):
+            mixes = (path.is_dir() and path.suffix != ".work") or has_picture_ending(path.name)
+            if mixes and not self._is_earlier(path) and not is_own(path, "grid"):
+                raise UserError(
+                    f"--sample-dir {self.path} holds other files, such as {path.name}, which these samples would "
+                    "overwrite or mix with. Choose an empty folder."
+                )
+
+    def write(
+        self,
+        names: Sequence[str],
+        images: Iterable[Image.Image],
+        labels: Sequence[int] = (),
+        class_names: Sequence[str] = (),
+    ) -> None:
+        """Replaces the earlier set. With `labels`, it records each image's class in the folder's label file."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        if earlier := list(filter(self._is_earlier, self.path.iterdir())):
+            log.info("Replacing the %d earlier samples in %s.", len(earlier), self.path)
+        for path in earlier:
+            path.unlink()
+        (self.path / LABEL_FILE).unlink(missing_ok=True)
+        for name, image in zip(names, images, strict=True):
+            image.save(self.path / name, compress_level=1, exif=exif_of(f"{self.verb} image"))
+        if labels:
+            pairs = zip(names, labels, strict=True)
+            rows = ({"file_name": name, "label": class_names[label], "class_index": label} for name, label in pairs)
+            write_text(self.path / LABEL_FILE, "".join(json.dumps(row) + "\n" for row in rows))
