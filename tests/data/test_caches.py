@@ -1,7 +1,10 @@
 """The VAE, our latent cache, and other people's caches."""
 
 import json
+import os
+import resource
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -79,6 +82,36 @@ def test_encoding_picks_up_where_it_stopped(data, cache, vae_folder, tmp_path, m
     cli(*arguments)
     assert written == ["0", "1", "1", "2", "2"]
     assert all(path.read_bytes() == (tmp_path / "cache" / path.name).read_bytes() for path in cache.iterdir())
+
+
+def open_files_in(folder):
+    links = [os.path.realpath(link) for link in Path("/proc/self/fd").iterdir()]
+    return [link for link in links if link.startswith(f"{folder.resolve()}/")]
+
+
+@pytest.mark.skipif(not Path("/proc/self/fd").is_dir(), reason="It lists the open files through /proc.")
+def test_shards_stay_open_only_as_long_as_their_dataset(data, tmp_path):
+    """A deleted cache frees no disk space while its shards are open."""
+    folder = tmp_path / "cache"
+    for _ in range(2):  # The second time, every row is read to check it.
+        cli(*encoding_of(data, "none", folder))
+    assert not open_files_in(folder)
+    examples = opened(folder)
+    examples.read_batch(range(21), [False] * 21)
+    assert len(open_files_in(folder)) == 3
+    del examples
+    assert not open_files_in(folder)
+
+
+def test_shards_beyond_the_limit_of_open_files_are_still_read(cache, monkeypatch):
+    expected = opened(cache).read_batch(range(21), [True] * 21)[0]
+    monkeypatch.setattr(resource, "getrlimit", lambda _: (2, 2))
+    assert torch.equal(opened(cache).read_batch(range(21), [True] * 21)[0], expected)
+
+
+def test_a_version_1_cache_is_not_taken_for_one_with_buckets(data, capsys):
+    shutil.copytree(Path(__file__).parents[1] / "formats" / "v1" / "cache", "cache")
+    assert "none of these buckets" in refusal(capsys, *encoding_of(data, "none", "cache"), "--buckets")
 
 
 def test_a_skipped_image_leaves_the_other_labels_right(tmp_path):

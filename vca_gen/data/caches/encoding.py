@@ -17,17 +17,7 @@ from torch import Tensor
 
 from vca_gen.data.buckets import bucket_folder, sorted_into_buckets, write_bucket_list
 from vca_gen.data.caches.latent_cache import MANIFEST, PLAN, Manifest, has_crops
-from vca_gen.data.caches.shards import (
-    Crops,
-    InputRows,
-    Shard,
-    crops_path,
-    input_path,
-    shard_path,
-    write_crops,
-    write_inputs,
-    write_shard,
-)
+from vca_gen.data.caches.shards import Shard, input_shape, shard_path, write_crops, write_inputs, write_shard
 from vca_gen.data.dataset import CONTENT, ImageConfig, ImageDataset, Subset, content_of, encoded_inputs
 from vca_gen.data.images import BrokenImage
 from vca_gen.runtime.devices import usual_torch_state
@@ -48,6 +38,8 @@ log = logging.getLogger(__name__)
 _ROWS_ENCODED_AGAIN = 8
 # Above the rounding of a VAE in bf16, and far below the gap between two images.
 _SAME_LATENT = 0.05
+_SHARDS = "shard-[0-9]*.safetensors"
+_OWN_FILES = (PLAN, MANIFEST, _SHARDS, "crops-[0-9]*.safetensors", "condition-*-[0-9]*.safetensors")
 
 
 class EncodeConfig(PluginConfig, ImageConfig):
@@ -77,16 +69,10 @@ def _recorded_plan(folder: Path) -> Manifest | None:
     """The manifest or plan stored in the folder. None for a new folder, or if it is damaged or lost."""
     if recorded := _whole_manifest(folder):
         return recorded
-    shards = set(folder.glob("shard-[0-9]*.safetensors"))
-    beside = {*folder.glob("crops-[0-9]*.safetensors"), *folder.glob("condition-*-[0-9]*.safetensors")}
-    others = set(folder.glob("[!.]*")) - shards - (beside if shards else set())
-    if any(map(_is_our_shard, shards)):
-        others -= {folder / PLAN, folder / MANIFEST}
-    else:
-        others |= shards
-    if others:
-        raise UserError(f"{folder} holds other files. Choose an empty folder for --out.")
-    if shards:
+    if found := set(folder.glob("[!.]*")):
+        own = {path for pattern in _OWN_FILES for path in folder.glob(pattern)}
+        if found - own or not any(map(_is_our_shard, folder.glob(_SHARDS))):
+            raise UserError(f"{folder} holds other files. Choose an empty folder for --out.")
         log.warning("%s has no whole manifest, so its shards are checked against the images.", folder)
     return None
 
@@ -95,6 +81,10 @@ def _is_our_shard(path: Path) -> bool:
     with suppress(DamagedFile):
         return "sources" in Shard.open(path).columns
     return False
+
+
+def _batches(sources: Any, size: int) -> list[Any]:
+    return [sources[start : start + size] for start in range(0, len(sources), size)]
 
 
 class _Encoder:
@@ -107,13 +97,9 @@ class _Encoder:
         self.examples, self.config, self.out = examples, config, config.out
         self.images = cast(ImageDataset, examples.whole)
         self.digests, self.labels = self.images.digests[examples.indices], self.images.source.labels[examples.indices]
-        self.spans = self._batches(range(len(examples)), config.shard_size)
+        self.spans = _batches(range(len(examples)), config.shard_size)
         self.crop_shape = self.images.autoencoder.image_channels, *sides_of(examples.image_size)
         self.device = current_processes().device
-
-    @staticmethod
-    def _batches(sources: Any, size: int) -> list[Any]:
-        return [sources[start : start + size] for start in range(0, len(sources), size)]
 
     def _name_of(self, source: int) -> Path:
         return self.images.source.root / self.images.source.files[self.examples.indices[source]]
@@ -150,7 +136,7 @@ class _Encoder:
     def check_by_encoding(self, shard: Shard, sources: Sequence[int]) -> None:
         """Encodes a few rows again and raises if they differ. For a shard with no digests or lost settings."""
         for row in range(0, len(shard), len(shard) // _ROWS_ENCODED_AGAIN + 1):
-            stored, loaded = shard.read(row, False), self._load([sources[row]])
+            stored, loaded = shard.read(row), self._load([sources[row]])
             fresh = self._moments(loaded)[0, 0].numpy() if loaded else np.empty(0)
             if fresh.shape != stored.shape or np.linalg.norm(fresh - stored) > _SAME_LATENT * np.linalg.norm(stored):
                 raise self._refusal(sources[row])
@@ -159,7 +145,7 @@ class _Encoder:
         """Whether a shard is absent or damaged, or lacks an image that can be read now."""
         try:
             shard = Shard.open(shard_path(self.out, number))
-            inputs = {name: InputRows.open_beside(shard, name, form) for name, form in self.examples.inputs.items()}
+            inputs = {name: shard.open_inputs(name, form) for name, form in self.examples.inputs.items()}
             for rows in (shard, *inputs.values()):
                 rows.check_rows()
         except DamagedFile:
@@ -167,7 +153,8 @@ class _Encoder:
         sources, span = shard.columns["sources"].tolist(), set(self.spans[number])
         if not span.issuperset(sources) or not np.array_equal(shard.columns["labels"], self.labels[sources]):
             return True
-        if len(changed := np.flatnonzero(shard.columns["source_digests"] != self.digests[sources])):
+        changed = np.flatnonzero(shard.columns["source_digests"] != self.digests[sources])
+        if len(changed):
             raise self._refusal(sources[changed[0]])
         for name, rows in inputs.items():
             if not np.array_equal(rows.columns["value_digests"], self._input_digests(name, sources)):
@@ -179,7 +166,7 @@ class _Encoder:
     def lacks_crops(self, number: int) -> bool:
         """Whether the crops file of an intact shard is missing or damaged."""
         try:
-            Crops.open_beside(Shard.open(shard_path(self.out, number)), self.crop_shape).check_rows()
+            Shard.open(shard_path(self.out, number)).open_crops(self.crop_shape).check_rows()
         except DamagedFile:
             return True
         return False
@@ -189,14 +176,14 @@ class _Encoder:
             if self.config.crops is False:
                 log.warning("%s has crops, which are kept. To free their space, delete its crops-* files.", self.out)
             return True
-        return not self.images.source.reads_at_random if self.config.crops == "auto" else self.config.crops
+        if self.config.crops == "auto":
+            return not self.images.source.reads_at_random
+        return self.config.crops
 
     def _write_inputs(self, shard: Path, sources: list[int]) -> None:
-        forms, sides = self.examples.inputs, self.examples.shape[1:]
-        rows = {
-            name: [torch.empty(0, 2, form.size, *(sides if form.is_picture else ()))] for name, form in forms.items()
-        }
-        batches = progress(self._batches(sources, self.config.batch_size), desc="encoding inputs", unit=" batches")
+        forms = self.examples.inputs
+        rows = {name: [torch.empty(0, 2, *input_shape(form, self.examples.shape))] for name, form in forms.items()}
+        batches = progress(_batches(sources, self.config.batch_size), desc="encoding inputs", unit=" batches")
         for loaded in prefetch(self._load_inputs, batches, self.config.num_workers):
             plain = {name: batch.to(self.device) for name, batch in loaded.items()}
             flipped = {name: batch.flip(-1) if forms[name].is_picture else batch for name, batch in plain.items()}
@@ -204,15 +191,14 @@ class _Encoder:
             for name in forms:
                 rows[name].append(torch.stack([view[name] for view in views], 1).cpu())
         for name in forms:
-            digests = self.digests[sources], self._input_digests(name, sources)
-            write_inputs(input_path(shard, name), torch.cat(rows[name]), *digests)
+            write_inputs(shard, name, torch.cat(rows[name]), self.digests[sources], self._input_digests(name, sources))
 
     def write(self, number: int, with_latents: bool, with_crops: bool, bar: Any) -> None:
         channels, *sides = self.examples.shape
         rows = [torch.empty(0, 2, 2 * channels, *sides)]
         crops = np.empty((len(self.spans[number]) if with_crops else 0, *self.crop_shape), np.uint8)
         kept: list[int] = []
-        batches = self._batches(self.spans[number], self.config.batch_size)
+        batches = _batches(self.spans[number], self.config.batch_size)
         for batch, loaded in zip(batches, prefetch(self._load, batches, self.config.num_workers), strict=True):
             if loaded and with_latents:
                 rows.append(self._moments(loaded))
@@ -224,7 +210,7 @@ class _Encoder:
         if not moments.isfinite().all():
             raise UserError("The VAE gave values that are not finite. Try --vae-precision fp32.")
         if with_crops:
-            write_crops(crops_path(self.out, number), torch.from_numpy(crops[: len(kept)]), self.digests[kept])
+            write_crops(path, torch.from_numpy(crops[: len(kept)]), self.digests[kept])
         if with_latents:
             write_shard(path, moments, self.labels[kept], np.array(kept), self.digests[kept])
             if self.examples.inputs:
@@ -252,18 +238,17 @@ class _Encoder:
         )
 
     def finish(self) -> None:
-        plan, shards = self.plan(), [Shard.open(shard_path(self.out, number)) for number in range(len(self.spans))]
+        plan = self.plan()
+        shards = [Shard.open(shard_path(self.out, number)) for number in range(len(self.spans))]
         rows = [len(shard) for shard in shards]
         if not any(rows):
             raise UserError("No image could be read, so the cache is empty.")
         values = 2 * sum(rows) * plan.shape[1] * plan.shape[2]
         mean, mean_square = np.sum([shard.columns["channel_sums"] for shard in shards], axis=0) / values
         sources = np.concatenate([shard.columns["sources"] for shard in shards]).tolist()
-        content = content_of(
-            self.digests[sources], [self._input_digests(name, sources) for name in self.examples.inputs]
-        )
+        of_inputs = [self._input_digests(name, sources) for name in self.examples.inputs]
         plan.replace(
-            identity=plan.identity | {CONTENT: content},
+            identity=plan.identity | {CONTENT: content_of(self.digests[sources], of_inputs)},
             shard_rows=rows,
             shard_bytes=[shard.path.stat().st_size for shard in shards],
             shard_crc32=[shard.checksum for shard in shards],
@@ -304,10 +289,9 @@ def _encode(examples: Subset, config: EncodeConfig) -> None:
     processes, out, encoder = current_processes(), config.out, _Encoder(examples, config)
 
     def shards_where(holds: Callable[[int], bool], among: Sequence[int], what: str) -> set[int]:
-        mine = progress(
-            among[processes.rank :: processes.count], desc=f"checking {what}", disable=not processes.is_main
-        )
-        return set().union(*processes.on_each(lambda: set(filter(holds, mine))))
+        mine = among[processes.rank :: processes.count]
+        shown = progress(mine, desc=f"checking {what}", disable=not processes.is_main)
+        return set().union(*processes.on_each(lambda: set(filter(holds, shown))))
 
     def write_mine(numbers: list[int]) -> None:
         total = sum(len(encoder.spans[number]) for number in numbers)
@@ -339,7 +323,8 @@ def encode(config: EncodeConfig) -> None:
     processes, out = current_processes(), config.out
     config.load_plugins()
     check_output(out, "--out", [config.data_path, config.condition_images], folder=True)
-    if (earlier := _whole_manifest(out)) and not earlier.has_checksums:
+    earlier = _whole_manifest(out)
+    if earlier and not earlier.has_checksums and not config.buckets:
         return _confirm_first_version(config, earlier)
     images = ImageDataset(config)
     if not config.buckets:

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vca_gen.data.caches.shards import Crops, InputRows, Shard, damaged, shard_path
+from vca_gen.data.caches.shards import RowFile, Shard, damaged, shard_path
 from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.containers import open_images
@@ -110,8 +110,8 @@ class LatentCache(Dataset):
         self._starts = list(itertools.accumulate(manifest.shard_rows, initial=0))
         self._shards: dict[int, Shard] = {}
         self._folder, self.inputs = folder, manifest.conditions
-        self._input_rows: dict[tuple[Path, str], InputRows] = {}
-        self._crops: dict[Path, Crops] | None = None
+        self._input_rows: dict[tuple[Shard, str], RowFile] = {}
+        self._crops: dict[Shard, RowFile] | None = None
         for path, size in zip(self._paths, manifest.shard_bytes, strict=True):
             if not path.is_file() or path.stat().st_size != size:
                 raise damaged(path, "it is missing or cut short")
@@ -136,7 +136,7 @@ class LatentCache(Dataset):
     def _locate(self, index: int) -> tuple[Shard, int]:
         number = bisect.bisect_right(self._starts, index) - 1
         if number not in self._shards:
-            self._shards[number] = self._open(number)
+            self._shards.setdefault(number, self._open(number))  # Threads that race here must agree on one.
         return self._shards[number], index - self._starts[number]
 
     def read(self, index: int, flip: bool) -> tuple[np.ndarray, int]:
@@ -157,7 +157,7 @@ class LatentCache(Dataset):
             rows += self._change[1]
         return batch, torch.tensor(labels)
 
-    def measured_scaling(self, others: Sequence["LatentCache"] = ()) -> Scaling:
+    def measured_scaling(self, others: Sequence["LatentCache"]) -> Scaling:
         """The scaling that gives each channel a mean of 0 and a standard deviation of 1, here and in `others`."""
         caches, (shift, scale) = [self, *others], map(np.array, self._stored_scaling)
         if self.manifest.channel_mean is None or self.vae == PIXELS:
@@ -170,7 +170,7 @@ class LatentCache(Dataset):
         return Scaling.normalising(mean + shift, deviation, len(shift), MANIFEST)
 
     def rescale(self, scaling: Scaling) -> None:
-        """From now on, rows are read as if they had been stored under this scaling."""
+        """Makes rows read as if they had been stored under this scaling."""
         if not self._stored_scaling.scale:
             raise UserError("A cache of format version 1 cannot be scaled by channel. Encode it again.")
         (old_shift, old_scale), (shift, scale) = np.array(self._stored_scaling), np.array(scaling)
@@ -180,19 +180,19 @@ class LatentCache(Dataset):
 
     def _read_input(self, name: str, index: int, flip: bool) -> np.ndarray:
         shard, row = self._locate(index)
-        if (key := (shard.path, name)) not in self._input_rows:
-            self._input_rows[key] = InputRows.open_beside(shard, name, self.inputs[name])
-        values = np.empty(self._input_rows[key].row_shape, np.float32)
-        self._input_rows[key].read_into(values, row, int(flip))
+        if (shard, name) not in self._input_rows:
+            self._input_rows[shard, name] = shard.open_inputs(name, self.inputs[name])
+        values = self._input_rows[shard, name].read(row, int(flip))
         if self._change is not None and self.inputs[name].is_picture:
             return values * self._change[0][: len(values)] + self._change[1][: len(values)]
         return values
 
     def read_inputs(self, indices: list[int], flips: list[bool]) -> dict[str, Tensor]:
-        chosen = list(zip(indices, flips, strict=True))
-        return {
-            name: torch.from_numpy(np.stack([self._read_input(name, *each) for each in chosen])) for name in self.inputs
-        }
+        batches = {}
+        for name in self.inputs:
+            rows = [self._read_input(name, index, flip) for index, flip in zip(indices, flips, strict=True)]
+            batches[name] = torch.from_numpy(np.stack(rows))
+        return batches
 
     def source_of(self, index: int) -> int:
         """The digest of the image file that a row was encoded from."""
@@ -211,10 +211,8 @@ class LatentCache(Dataset):
         if not (folder.exists() or matching(folder)):
             raise UserError(f"This cache's images were in {folder}. Say where they are now with --align-images.")
         # Each image is found by its digest, so the container and its labels may have changed.
-        config = ReadConfig.parse(
-            {name: each for name, each in self.fingerprint.items() if name in ReadConfig.model_fields}
-        )
-        self._images = open_images(folder, config, by_class=False)
+        recorded = {name: each for name, each in self.fingerprint.items() if name in ReadConfig.model_fields}
+        self._images = open_images(folder, ReadConfig.parse(recorded), by_class=False)
         try:
             self._images.expect_any_order()
         except UserError:
@@ -232,9 +230,9 @@ class LatentCache(Dataset):
     def _read_crop(self, index: int, pixels: np.ndarray) -> None:
         shard, row = self._locate(index)
         if self._crops is not None:
-            if shard.path not in self._crops:
-                self._crops[shard.path] = Crops.open_beside(shard, pixels.shape)
-            self._crops[shard.path].read_into(pixels, row)
+            if shard not in self._crops:
+                self._crops[shard] = shard.open_crops(pixels.shape)
+            self._crops[shard].read_into(pixels, row)
         elif (place := self._places.get(self.source_of(index))) is not None:
             pixels[:] = self._images.read(place, self.image_size, len(pixels))
         else:

@@ -1,36 +1,34 @@
 """The files of a latent cache: shards of latents, with crops and further inputs beside them. See docs/files.md."""
 
-import functools
 import json
 import math
 import os
 import resource
-from collections.abc import Callable
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any, ClassVar, Self
+from typing import IO, ClassVar, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 from zlib_ng.zlib_ng import crc32  # zlib's own CRC-32, at eight times its speed.
 
+from vca_gen.models.config import ConditionInput
 from vca_gen.runtime.tensor_files import DamagedFile, write_tensors
 
 _DTYPES = {"I32": "<i4", "I64": "<i8", "F64": "<f8", "F32": "<f4", "U8": "u1"}
 _LONGEST_HEADER = 2**16
+# Opening is slow on a network file system, so a file stays open for as long as its `RowFile` lives.
+_KEPT_OPEN: weakref.WeakKeyDictionary["RowFile", IO[bytes]] = weakref.WeakKeyDictionary()
 
 
 def shard_path(folder: Path, index: int) -> Path:
     return folder / f"shard-{index:05d}.safetensors"
 
 
-def crops_path(folder: Path, index: int) -> Path:
-    return folder / f"crops-{index:05d}.safetensors"
-
-
-def input_path(shard: Path, name: str) -> Path:
-    return shard.with_name(shard.name.replace("shard", f"condition-{name}"))
+def _beside(shard: Path, kind: str) -> Path:
+    return shard.with_name(shard.name.replace("shard", kind))
 
 
 def _checksum(columns: dict[str, np.ndarray], rows_shape: list[int]) -> int:
@@ -42,6 +40,7 @@ def _checksum(columns: dict[str, np.ndarray], rows_shape: list[int]) -> int:
 
 def _write_rows(path: Path, name: str, rows: Tensor, columns: dict[str, np.ndarray]) -> None:
     """`rows` is (examples, views, channels, height, width). Each view gets a checksum of its own."""
+    rows = rows.contiguous()
     checksums = [crc32(view.data) for view in rows.flatten(0, 1).numpy()]
     columns = columns | {"row_crc32": np.array(checksums, np.uint32).view(np.int32).reshape(rows.shape[:2])}
     tensors = {name: rows} | {name: torch.from_numpy(values) for name, values in columns.items()}
@@ -50,8 +49,7 @@ def _write_rows(path: Path, name: str, rows: Tensor, columns: dict[str, np.ndarr
 
 def write_shard(path: Path, moments: Tensor, labels: np.ndarray, sources: np.ndarray, digests: np.ndarray) -> None:
     """`moments` is (rows, 2 flips, 2C, h, w). A row's source is its image's place in the listing of the images."""
-    moments = moments.contiguous()
-    means, spreads = moments.double().chunk(2, dim=2)
+    means, spreads = moments.contiguous().double().chunk(2, dim=2)
     sums = [values.sum((0, 1, 3, 4)) for values in (means, means.square() + spreads.square())]
     columns: dict[str, np.ndarray] = {
         "labels": labels.astype(np.int32),
@@ -62,34 +60,40 @@ def write_shard(path: Path, moments: Tensor, labels: np.ndarray, sources: np.nda
     _write_rows(path, "moments", moments, columns)
 
 
-def write_crops(path: Path, pixels: Tensor, digests: np.ndarray) -> None:
+def write_crops(shard: Path, pixels: Tensor, digests: np.ndarray) -> None:
     """`pixels` is uint8 (rows, channels, height, width): the unflipped crops behind one shard's rows."""
-    _write_rows(path, "pixels", pixels.contiguous()[:, None], {"source_digests": digests.astype(np.int64)})
+    _write_rows(_beside(shard, "crops"), "pixels", pixels[:, None], {"source_digests": digests})
 
 
-def write_inputs(path: Path, rows: Tensor, digests: np.ndarray, value_digests: np.ndarray) -> None:
+def write_inputs(shard: Path, name: str, rows: Tensor, digests: np.ndarray, value_digests: np.ndarray) -> None:
     """`rows` is (rows, 2 flips, ...): one condition of a shard's rows, as the model takes it."""
-    _write_rows(path, "values", rows.float().contiguous(), {"source_digests": digests, "value_digests": value_digests})
+    columns = {"source_digests": digests, "value_digests": value_digests}
+    _write_rows(_beside(shard, f"condition-{name}"), "values", rows.float(), columns)
+
+
+def input_shape(form: ConditionInput, latent_shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The shape of one stored value: (channels, height, width) for a picture, and (size,) for a vector."""
+    return (form.size, *latent_shape[1:]) if form.is_picture else (form.size,)
 
 
 def damaged(path: Path, how: str) -> DamagedFile:
     return DamagedFile(f"{path} is damaged: {how}. Run the same vca-gen encode command to mend it.")
 
 
-@functools.cache
-def _file_opener() -> Callable[["_RowFile"], IO[bytes]]:
-    """A function that opens a file of rows and keeps it open, since opening is slow on a network file system.
+def _may_keep_another_open() -> bool:
+    """Whether half of the process's descriptors would still be free.
 
-    The usual limit of 1,024 descriptors is too low for ImageNet's shards, so it is raised. Half stay free.
+    The usual soft limit of 1,024 is too low for ImageNet's shards, so it is raised as needed, up to the hard limit.
     """
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    limit = max(soft, min(hard, 8192))
-    resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
-    return functools.lru_cache(limit // 2)(lambda rows: rows.path.open("rb", buffering=0))
+    if len(_KEPT_OPEN) >= soft // 2 and soft < hard:
+        soft = min(2 * soft, hard)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
+    return len(_KEPT_OPEN) < soft // 2
 
 
 @dataclass(frozen=True, eq=False)
-class _RowFile:
+class RowFile:
     """A safetensors file of fixed-size rows, with its small columns held in memory.
 
     Rows are read straight from the file, since a memory map would count each page touched as the process's memory.
@@ -98,7 +102,7 @@ class _RowFile:
     rows_name: ClassVar[str]
     dtype: ClassVar[str]
     views: ClassVar[int]
-    counted_column: ClassVar[str]
+    counted_column: ClassVar[str] = "source_digests"
 
     path: Path
     offset: int
@@ -133,10 +137,21 @@ class _RowFile:
     def __len__(self) -> int:
         return len(self.columns[self.counted_column])
 
+    def _fill(self, buffer: memoryview, offset: int) -> int:
+        """Reads by position, so that threads and forked processes can share the file. Returns the bytes read."""
+        file = _KEPT_OPEN.get(self)
+        if file is None:
+            file = self.path.open("rb", buffering=0)
+            if not _may_keep_another_open():
+                with file:
+                    return os.preadv(file.fileno(), [buffer], offset)
+            _KEPT_OPEN[self] = file
+            weakref.finalize(self, file.close)
+        return os.preadv(file.fileno(), [buffer], offset)
+
     def read_into(self, values: np.ndarray, row: int, view: int = 0) -> None:
         """Fills `values`, a contiguous array of `row_shape`, and checks it."""
-        file, offset = _file_opener()(self), self.offset + (self.views * row + view) * values.nbytes
-        if os.preadv(file.fileno(), [values.data], offset) != values.nbytes:
+        if self._fill(values.data, self.offset + (self.views * row + view) * values.nbytes) != values.nbytes:
             raise damaged(self.path, "it is cut short")
         if self.checksum is None:
             # No image gives a row of zeros, which is what a lost block of a disk reads as.
@@ -145,53 +160,40 @@ class _RowFile:
         elif crc32(values.data) != self.columns["row_crc32"].item(row, view) % 2**32:
             raise damaged(self.path, f"row {row} fails its checksum")
 
-    def check_rows(self) -> None:
+    def read(self, row: int, view: int = 0) -> np.ndarray:
         values = np.empty(self.row_shape, _DTYPES[self.dtype])
+        self.read_into(values, row, view)
+        return values
+
+    def check_rows(self) -> None:
         for row in range(len(self)):
             for view in range(self.views):
-                self.read_into(values, row, view)
+                self.read(row, view)
 
 
-class Shard(_RowFile):
+class _Crops(RowFile):
+    rows_name, dtype, views = "pixels", "U8", 1
+
+
+class _Inputs(RowFile):
+    rows_name, dtype, views = "values", "F32", 2
+
+
+class Shard(RowFile):
     """Each row is one image's posterior, as (2 x channels, height, width), unflipped and flipped."""
 
     rows_name, dtype, views, counted_column = "moments", "F32", 2, "labels"
 
-    def read(self, row: int, flip: bool) -> np.ndarray:
-        self.read_into(values := np.empty(self.row_shape, np.float32), row, int(flip))
-        return values
+    def open_crops(self, image_shape: tuple[int, ...]) -> RowFile:
+        """The file of the uint8 crops, (channels, height, width), that these rows were encoded from."""
+        return self._matching(_Crops.open(_beside(self.path, "crops")), image_shape)
 
+    def open_inputs(self, name: str, form: ConditionInput) -> RowFile:
+        """The file of one condition of these rows, unflipped and flipped: a picture's latents, or a vector."""
+        return self._matching(_Inputs.open(_beside(self.path, f"condition-{name}")), input_shape(form, self.row_shape))
 
-class _BesideShard(_RowFile):
-    """A file with one row for each row of a shard."""
-
-    counted_column = "source_digests"
-
-    @classmethod
-    def _open_matching(cls, path: Path, shard: Shard, row_shape: tuple[int, ...]) -> Self:
-        found = cls.open(path)
-        same_images = np.array_equal(found.columns["source_digests"], shard.columns["source_digests"])
+    def _matching(self, found: RowFile, row_shape: tuple[int, ...]) -> RowFile:
+        same_images = np.array_equal(found.columns["source_digests"], self.columns["source_digests"])
         if not same_images or found.row_shape != row_shape:
-            raise damaged(path, f"it does not hold the images of {shard.path.name}")
+            raise damaged(found.path, f"it does not hold the images of {self.path.name}")
         return found
-
-
-class Crops(_BesideShard):
-    """Each row is the uint8 crop, as (channels, height, width), that the same row of a shard was encoded from."""
-
-    rows_name, dtype, views = "pixels", "U8", 1
-
-    @classmethod
-    def open_beside(cls, shard: Shard, image_shape: tuple[int, ...]) -> Self:
-        return cls._open_matching(shard.path.with_name(shard.path.name.replace("shard", "crops")), shard, image_shape)
-
-
-class InputRows(_BesideShard):
-    """Each row is one condition of the same row of a shard, unflipped and flipped: a picture's latents, or a vector."""
-
-    rows_name, dtype, views = "values", "F32", 2
-
-    @classmethod
-    def open_beside(cls, shard: Shard, name: str, form: Any) -> Self:
-        row_shape = (form.size, *shard.row_shape[1:]) if form.is_picture else (form.size,)
-        return cls._open_matching(input_path(shard.path, name), shard, row_shape)
