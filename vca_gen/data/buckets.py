@@ -85,7 +85,7 @@ class Buckets(Dataset):
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         index, ends = range(len(self))[index], np.cumsum(self._counts)
         number = int(ends.searchsorted(index, side="right"))
-        return self._buckets[number][index - int(ends[number])]
+        return self._buckets[number][index - int(ends[number])]  # A negative index, from the bucket's end.
 
     def step_examples(self, batch_size: int, seed: int, step: int) -> tuple[Dataset, Tensor]:
         """Steps come in shuffled rounds that give a bucket one step for each of its examples, so that every example is
@@ -147,7 +147,8 @@ def is_bucket_cache(folder: Path) -> bool:
 
 
 def open_bucket_cache(folder: Path) -> Buckets:
-    content, mend = read_json_object(folder / BUCKET_LIST), "Run the same vca-gen encode command to finish it."
+    content = read_json_object(folder / BUCKET_LIST)
+    mend = "Run the same vca-gen encode command to finish it."
     if with_checksum(content) != content:
         raise DamagedFile(f"{folder / BUCKET_LIST} is damaged: it fails its checksum. {mend}")
     require_known_version(content["format_version"], CACHE_VERSION, folder / BUCKET_LIST)

@@ -1,6 +1,5 @@
 """The reader of conditions: their interface, the two built-in kinds, each example's values, and their dropout."""
 
-import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -108,10 +107,12 @@ def _partners(targets: ImageSource, partners: ImageSource) -> list[int]:
     for name in targets.files:
         parts = _parts(name)
         candidates = [by_path.get(parts), by_tail.get(parts), *(by_path.get(parts[at:]) for at in range(len(parts)))]
-        if not (found := next(filter(None, candidates), None)):
+        found = next(filter(None, candidates), None)
+        if not found:
             raise UserError(f"{targets.root / name} has no picture of the same name in {partners.root}.")
-        first, last = (partners.root / partners.files[found[at]] for at in (0, -1))
+        first = partners.root / partners.files[found[0]]
         if len(found) > 1:
+            last = partners.root / partners.files[found[-1]]
             raise UserError(f"The partner of {targets.root / name} could be {first} or {last}. Remove one.")
         if (other := taken.setdefault(found[0], name)) != name:
             raise UserError(f"{first} could belong to {other} or to {name}. Give it the same folders as its image.")
@@ -161,10 +162,10 @@ def as_number(cell: Any) -> float | None:
     """A cell's finite value, with true and yes as 1 and false and no as 0. None for anything else."""
     text = str(cell).strip().lower()
     try:
-        number = _TRUTH_VALUES[text] if text in _TRUTH_VALUES else float(text)
+        number = float(_TRUTH_VALUES.get(text, text))
     except ValueError:
         return None
-    return number if math.isfinite(number) and abs(number) < _LARGEST else None
+    return number if abs(number) < _LARGEST else None  # NaN fails the comparison too.
 
 
 @register_condition(COLUMNS, ColumnOptions)
@@ -178,9 +179,11 @@ class Columns(Condition):
         columns = []
         for name in self.names:
             cells = images.column(name)
-            columns.append(numbers := list(map(as_number, cells)))
+            numbers = list(map(as_number, cells))
+            columns.append(numbers)
             if None in numbers:
-                cell, image = cells[numbers.index(None)], images.root / images.files[numbers.index(None)]
+                at = numbers.index(None)
+                cell, image = cells[at], images.root / images.files[at]
                 problem = "is blank" if cell is None or not str(cell).strip() else f"is '{cell}'"
                 raise UserError(f"The '{name}' of {image} {problem}. A condition needs a number, such as 0.5.")
         return [list(row) for row in zip(*columns, strict=True)]
@@ -275,7 +278,8 @@ class ConditionValues:
     @classmethod
     def find(cls, name: str, options: dict[str, Any], images: ImageSource, latent_channels: int) -> Self:
         condition = CONDITIONS[name].create(options=options)
-        if len(values := condition.values(images)) != len(images):
+        values = condition.values(images)
+        if len(values) != len(images):
             raise UserError(f"The condition '{name}' gave {len(values)} values for {len(images)} images.")
         first = _first_readable(condition, values)
         facts: dict[str, Any] = {"options": {} if name in (IMAGE, COLUMNS) else options}

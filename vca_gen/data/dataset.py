@@ -28,6 +28,9 @@ from vca_gen.runtime.settings import UserPath
 log = logging.getLogger(__name__)
 # The key in `Dataset.fingerprint` that holds the fingerprint of the examples themselves.
 CONTENT = "the data's content"
+_DESCRIPTION = (
+    "class_names", "named_classes", "image_size", "shape", "inputs", "vae", "autoencoder", "scaling", "fingerprint",
+)  # fmt: skip
 
 
 class ImageConfig(ConditionConfig):
@@ -77,13 +80,8 @@ class Dataset(torch.utils.data.Dataset):
 
     def describe_as(self, other: "Dataset") -> None:
         """Takes over the description of a dataset that this one is made from."""
-        self.class_names, self.named_classes, self.fingerprint = (
-            other.class_names,
-            other.named_classes,
-            other.fingerprint,
-        )
-        self.image_size, self.shape, self.inputs = other.image_size, other.shape, other.inputs
-        self.vae, self.autoencoder, self.scaling = other.vae, other.autoencoder, other.scaling
+        for name in _DESCRIPTION:
+            setattr(self, name, getattr(other, name))
 
     def __len__(self) -> int:
         raise NotImplementedError
@@ -149,7 +147,8 @@ class Dataset(torch.utils.data.Dataset):
 
     def latents(self, rows: Tensor, noise: Tensor) -> Tensor:
         """Samples latents, in the shape of `noise`, from the posteriors of rows that `read_batch` gave."""
-        mean, spread = (rows if self.autoencoder is None else self.autoencoder.moments(rows)).chunk(2, dim=1)
+        moments = rows if self.autoencoder is None else self.autoencoder.moments(rows)
+        mean, spread = moments.chunk(2, dim=1)
         return torch.addcmul(mean, spread, noise)
 
 
@@ -236,8 +235,8 @@ class ImageDataset(Dataset):
             self.fingerprint["conditions"] = meanings(self.inputs)
 
     def read_inputs(self, indices: list[int], flips: list[bool]) -> dict[str, Tensor]:
-        size = self.image_size, self.autoencoder.image_channels
-        return {name: each.read(indices, flips, *size) for name, each in self.input_values.items()}
+        size, channels = self.image_size, self.autoencoder.image_channels
+        return {name: each.read(indices, flips, size, channels) for name, each in self.input_values.items()}
 
     def __len__(self) -> int:
         return len(self.digests)
@@ -259,7 +258,9 @@ class ImageDataset(Dataset):
         pixels = self.source.read(index, self.image_size, self.autoencoder.image_channels)
         if pixels is None:
             return None
-        return pixels[..., ::-1] if flip else pixels, int(self.source.labels[index])
+        if flip:
+            pixels = pixels[..., ::-1]
+        return pixels, int(self.source.labels[index])
 
     def expect_any_order(self) -> None:
         """Prepares for training, which reads at random, or raises where that cannot be done."""

@@ -45,8 +45,8 @@ def _open_cache(config: DataConfig) -> Dataset | None:
         if "vae" not in config.model_fields_set:
             raise UserError(f"{path} holds LightningDiT's latents, which do not name their VAE. Give it with --vae.")
         return LightningCache(path, load_autoencoder(config.vae), config.num_classes)
-    if fast_dit_features(path):
-        return FastDiTCache(path, config.num_classes)
+    if features := fast_dit_features(path):
+        return FastDiTCache(features, config.num_classes)
     if (folder := repa_folder(path)) is None:
         return None
     if config.cache_source is None:
@@ -71,6 +71,17 @@ def rescale(examples: Dataset, scaling: Scaling) -> None:
     examples.scaling = scaling
 
 
+def _could_have_encoded(vae: str, cache: Dataset) -> bool:
+    if vae == cache.vae:
+        return True
+    if PIXELS in (vae, cache.vae):
+        return False
+    # The two SD VAEs share an encoder, and the VAE behind another tool's cache may be stored anywhere.
+    if is_stable_diffusion(vae, cache.vae) or not own_caches(cache):
+        return True
+    return load_autoencoder(vae).has_encoder(cache.fingerprint["vae"])
+
+
 def _check_settings(cache: Dataset, config: DataConfig) -> None:
     """Raises for a setting that contradicts what the cache recorded."""
     config.check_stored(cache.inputs, config.data_path)
@@ -85,12 +96,9 @@ def _check_settings(cache: Dataset, config: DataConfig) -> None:
                 f"{config.data_path} was encoded with {name} {recorded[name]}, not {getattr(config, name)}. "
                 f"Encode it again, or make {flag(name)} agree."
             )
-    if "vae" in config.model_fields_set and (asked := vae_source(config.vae)) != cache.vae:
-        # The two SD VAEs share an encoder, and the VAE behind another tool's cache may be stored anywhere.
-        trusted = is_stable_diffusion(asked, cache.vae) or not own_caches(cache)
-        if PIXELS in (asked, cache.vae) or not (
-            trusted or load_autoencoder(asked).has_encoder(cache.fingerprint["vae"])
-        ):
+    if "vae" in config.model_fields_set:
+        asked = vae_source(config.vae)
+        if not _could_have_encoded(asked, cache):
             raise UserError(f"{config.data_path} was encoded with the VAE '{cache.vae}', and this run uses '{asked}'.")
         cache.vae = asked
 

@@ -27,7 +27,8 @@ class LightningCache(Dataset):
     """The dataset of LightningDiT's shards, scaled by their latents_stats.pt if present, or else as the VAE says."""
 
     def __init__(self, folder: Path, autoencoder: Autoencoder, num_classes: int | None) -> None:
-        self._paths, labels, shapes, digests = lightning_shards(folder), [], set(), []
+        self._paths = lightning_shards(folder)
+        labels, shapes, digests = [], set(), []
         for path in progress(self._paths, desc="opening shards"):
             with open_tensors(path) as file:
                 if not {"latents", "latents_flip", "labels"} <= set(file.keys()):

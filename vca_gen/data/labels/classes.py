@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from vca_gen.runtime.errors import UserError, suggestion
+from vca_gen.runtime.errors import UserError, first_few, suggestion
 
 
 @functools.cache
@@ -65,20 +65,28 @@ def class_index(label: Any, names: Sequence[str]) -> int:
             return matches[0]
         if not text.strip().removeprefix("-").isdecimal():
             captions = [caption(name) for name in names]
-            hint = suggestion(text, captions) or f" Classes: {', '.join(captions[:12])}{', ...' * (len(names) > 12)}"
+            hint = suggestion(text, captions) or f" Classes: {first_few(captions, 12)}"
             raise UserError(f"This model has no class '{text}'.{hint}")
     if not 0 <= int(label) < len(names):
         raise UserError(f"Class {label} is out of range: this model has classes 0 to {len(names) - 1}.")
     return int(label)
 
 
+def _as_python(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
 def class_indices(labels: Any, names: Sequence[str]) -> list[int]:
     """The indices of one label or several: names, ints, or a tensor or array of shape (count,) or (count, 1)."""
-    labels = labels.tolist() if hasattr(labels, "tolist") else labels
-    labels = [labels] if isinstance(labels, int | str) else labels
-    index_of, indices = functools.cache(lambda label: class_index(label, names)), []
-    for label in (each.tolist() if hasattr(each, "tolist") else each for each in labels):
-        if isinstance(label, list | tuple | dict) and (len(label) != 1 or isinstance(label, dict)):
+    labels = _as_python(labels)
+    if isinstance(labels, int | str):
+        labels = [labels]
+    index_of = functools.cache(lambda label: class_index(label, names))
+    indices = []
+    for label in map(_as_python, labels):
+        if isinstance(label, list | tuple) and len(label) == 1:
+            label = label[0]
+        if isinstance(label, list | tuple | dict):
             raise UserError(f"Each image takes one class label, not {label}.")
-        indices.append(index_of(label[0] if isinstance(label, list | tuple) else label))
+        indices.append(index_of(label))
     return indices

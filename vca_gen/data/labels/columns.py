@@ -41,7 +41,9 @@ def column_among(columns: Sequence[str], wanted: Sequence[str]) -> str | None:
 
 
 def asked_column(columns: Sequence[str], asked: str, flag: str, where: object) -> str:
-    if (found := asked if asked in columns else column_among(columns, [loosely(asked)])) is None:
+    if asked in columns:
+        return asked
+    if (found := column_among(columns, [loosely(asked)])) is None:
         raise UserError(
             f"{where} has no column '{asked}' for {flag}.{suggestion(asked, columns)} It has {_listed(columns)}."
         )
@@ -57,16 +59,20 @@ def _group_alike(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return len(pairs) == len({one for one, _ in pairs}) == len({other for _, other in pairs})
 
 
-def label_column(fields: Fields, asked: str | None, marked: Sequence[str], where: object, by_elimination: bool) -> str:
-    """The column of classes: the one the user asked for, else one with a name such as `label`, else the marked one.
+def _could_be_classes(column: str, values: Sequence[Any]) -> bool:
+    if loosely(column) in _NEVER_CLASSES:
+        return False
+    return len(values) <= _MOST_CLASSES_OF_ONE or len(set(map(str, values))) < len(values)
+
+
+def label_column(fields: Fields, marked: Sequence[str], where: object, by_elimination: bool) -> str:
+    """The column of classes: one with a name such as `label`, else the marked one.
 
     Args:
         marked: The columns that the container itself marks as classes, such as parquet's ClassLabel columns.
         by_elimination: Whether a column that is neither may be taken when it is the only one left.
     """
     columns = list(fields)
-    if asked:
-        return asked_column(columns, asked, "--label-column", where)
     if named := column_among(columns, LABEL_COLUMNS):
         rivals = [each for each in columns if loosely(each) in LABEL_COLUMNS or each in marked]
         differing = [each for each in rivals if each != named and not _group_alike(fields[each], fields[named])]
@@ -75,12 +81,7 @@ def label_column(fields: Fields, asked: str | None, marked: Sequence[str], where
                 "The classes of %s come from '%s'. --label-column would take %s.", where, named, _listed(differing)
             )
         return named
-    candidates = list(marked) or [
-        column
-        for column, values in fields.items()
-        if loosely(column) not in _NEVER_CLASSES
-        and not _MOST_CLASSES_OF_ONE < len(values) == len(set(map(str, values)))
-    ]
+    candidates = list(marked) or [column for column in columns if _could_be_classes(column, fields[column])]
     if len(candidates) == 1 and (marked or by_elimination):
         if not marked and len(columns) > 1:
             log.warning(

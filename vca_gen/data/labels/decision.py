@@ -2,8 +2,7 @@
 
 import functools
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,7 +12,6 @@ from vca_gen.data.labels.classes import caption, imagenet_classes
 from vca_gen.data.labels.columns import (
     LABEL_COLUMNS,
     SPLIT_COLUMNS,
-    Fields,
     NoLabelColumn,
     asked_column,
     column_among,
@@ -21,7 +19,7 @@ from vca_gen.data.labels.columns import (
     loosely,
 )
 from vca_gen.data.labels.files import LabelTable, class_cells, read_table, rows_of_images
-from vca_gen.data.labels.layouts import SPLITS, Layout, are_splits, layout_of, split_named_by, top_of
+from vca_gen.data.labels.layouts import SPLITS, Layout, are_splits, layout_of, split_named_by, top_folders, top_of
 from vca_gen.data.labels.values import Labelling, labelling_of
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.listing import composed
@@ -33,33 +31,20 @@ log = logging.getLogger(__name__)
 NO_LABELS, TOP_FOLDERS, SUBFOLDERS = "none", "folders", "subfolders"
 
 
-class Stated(NamedTuple):
-    """The label data that a container provides: its own columns, or a table that names its images."""
-
-    where: object
-    content: Fields | LabelTable | None
-    """None where a file says that there are no labels."""
-    class_lists: Mapping[str, list[str]] = {}
-    """For each column that the container marks as a class, the names that its numbers stand for."""
-    beats_folders: bool = True
-    """False for fields that are read only where the paths give no classes."""
-
-
-@dataclass
-class Catalogue:
+class Catalogue(NamedTuple):
     """All that a container knows of its images, before anything is decided."""
 
     root: Path
     paths: Sequence[str]
     """Each image's path in the container. One that has none is named by its place, without a slash."""
+    table: Callable[[], LabelTable | None]
+    """Reads the container's own columns, or its standard label file."""
+    sidecars: Callable[[bool], LabelTable | None] = lambda _has_class_folders: None
+    """Reads a file beside each image, which is costly."""
     others: Collection[str] = ()
-    """The images' paths in the container. An image with no path is named by its position, without a slash."""
+    """The paths of the files that are not images."""
     archives: bool = False
     """Whether each top folder stands for an archive of that name."""
-    table: Callable[[], Stated | None] = field(default=lambda: None)
-    """Reads the container's own columns, or its standard label file."""
-    sidecars: Callable[[bool], Stated | None] = field(default=lambda _has_class_folders: None)
-    """Reads a file beside each image, which is costly."""
     possible_label_file: str | None = None
 
 
@@ -71,9 +56,9 @@ class Decision(NamedTuple):
     labelling: Labelling
     origin: str
     """Where the classes came from, as words that follow "from"."""
-    by_folders: bool = False
-    column: Any = None
-    """A function from a column's name to each chosen image's cell in it."""
+    by_folders: bool
+    column: Any
+    """A function from a column's name to each chosen image's cell in it. None for a job that reads no columns."""
 
 
 def is_label_file(labels: str | None) -> bool:
@@ -86,17 +71,8 @@ def describe_classes(count: int, class_names: Sequence[str], where: object, orig
     return f"{where} has {count:,} images in {classes}, from {origin}: {names}"
 
 
-def _of_one_split(splits: Sequence[str], asked: str | None, where: object, example: str) -> list[int]:
-    """The indices of the images in the asked split. `splits` gives each image's split."""
-    found = sorted(set(splits) - {""})
-    if asked is None and len(found) > 1:
-        raise UserError(f"{where} holds the splits {', '.join(found)}. Give one{example}.")
-    wanted = [name for name in found if asked is None or name.lower() == asked.lower()]
-    wanted = wanted or [name for name in found if split_named_by(name) == str(asked).lower()]
-    chosen = [index for index, split in enumerate(splits) if split in wanted]
-    if not chosen:
-        raise UserError(f"{where} has no split '{asked}'. It has {', '.join(found)}.")
-    return chosen
+def _split_columns(table: LabelTable) -> list[str]:
+    return [name for name in table.fields if loosely(name) in SPLIT_COLUMNS]
 
 
 class _Decider:
@@ -112,6 +88,20 @@ class _Decider:
     def _keep(self, places: Sequence[int]) -> None:
         self.chosen = [self.chosen[place] for place in places]
 
+    def _keep_one_split(self, splits: Sequence[str], where: object, example: str) -> list[int]:
+        """Keeps the images of the asked split, and returns their places. `splits` gives each image's split."""
+        found, asked = sorted(set(splits) - {""}), self.config.split
+        if asked is None and len(found) > 1:
+            raise UserError(f"{where} holds the splits {', '.join(found)}. Give one{example}.")
+        wanted = [name for name in found if asked is None or name.lower() == asked.lower()]
+        wanted = wanted or [name for name in found if split_named_by(name) == str(asked).lower()]
+        places = [place for place, split in enumerate(splits) if split in wanted]
+        if not places:
+            raise UserError(f"{where} has no split '{asked}'. It has {', '.join(found)}.")
+        self._keep(places)
+        self.used_split = True
+        return places
+
     @property
     def paths(self) -> list[str]:
         return [self.catalogue.paths[index] for index in self.chosen]
@@ -119,51 +109,51 @@ class _Decider:
     def _layout(self, paths: Sequence[str], archives: bool) -> Layout:
         if self.word == TOP_FOLDERS:
             return Layout(list(paths))
-        others, states_classes = self.catalogue.others, self.file is not None or not self.by_class
-        return layout_of(paths, others, archives, self.root, self.word == SUBFOLDERS or (states_classes and archives))
+        folders_are_no_classes = self.file is not None or not self.by_class
+        inner = self.word == SUBFOLDERS or (archives and folders_are_no_classes)
+        return layout_of(paths, self.catalogue.others, archives, self.root, inner)
 
     def of_one_split(self) -> Layout:
         """The layout, after leaving out any split folders but the asked one."""
         layout, asked = self._layout(self.paths, self.catalogue.archives), self.config.split
         tops = [top_of(path) for path in layout.paths]
         folders = set(tops) - {""}
-        if not (are_splits(folders) and len(folders) > (asked is None)):
+        if not are_splits(folders) or (asked is None and len(folders) == 1):
             return layout
         if asked is None and not self.by_class:
             self._warn_of_all_splits(folders)
             return layout
         first = next((top for top in sorted(folders) if "train" in top.lower()), min(folders))
         example = f", such as {self.root / first}, or pass --split" if (self.root / first).is_dir() else " with --split"
-        places = _of_one_split(tops, asked, self.root, example)
-        self._keep(places)
-        self.used_split = True
+        places = self._keep_one_split(tops, self.root, example)
         return self._layout([layout.paths[place].partition("/")[2] for place in places], archives=False)
 
-    def _stated(self, has_class_folders: bool) -> Stated | None:
-        if self.word:
-            return None
+    def _read_table(self, has_class_folders: bool) -> LabelTable | None:
+        """The user's label file, or else the container's own fields."""
         if self.file is None:
             return self.catalogue.table() or self.catalogue.sidecars(has_class_folders and not self.config.label_column)
         if not self.file.is_file():
             raise UserError(f"The label file {self.file} does not exist.")
         content, ending = self.file.read_bytes(), self.file.suffix.lower()
-        return Stated(self.file, read_table(content, ending, self.file, self.paths, self.config.image_column))
+        return read_table(content, ending, self.file, self.paths, self.config.image_column)
 
-    @staticmethod
-    def _split_columns(fields: Fields) -> list[str]:
-        return [name for name in fields if loosely(name) in SPLIT_COLUMNS]
+    def _rows(self, table: LabelTable, cells: Sequence[Any], warns: bool = True) -> list[int]:
+        """Each chosen image's row. The rows of an image that has several must agree in `cells`."""
+        if table.names is None:
+            return self.chosen
+        return rows_of_images(table.names, cells, self.paths, table.where, warns)
 
-    def _of_the_split_column(self, columns: Fields, rows: list[int], where: object) -> list[int]:
+    def _of_the_split_column(self, table: LabelTable, rows: list[int], class_column: str | None = None) -> list[int]:
         """Keeps the images of the asked split, where a column names splits. `rows` holds each image's row."""
-        for cells in columns.values():
-            if SPLITS.isdisjoint(splits := [str(cells[row]).lower() for row in rows]):
+        for name in _split_columns(table):
+            cells = table.fields[name]
+            splits = [str(cells[row]).lower() for row in rows]
+            if name == class_column or SPLITS.isdisjoint(splits):
                 continue
             if not (self.by_class or self.config.split) and len(set(splits)) > 1:
                 self._warn_of_all_splits(set(splits))
                 return rows
-            places = _of_one_split(splits, self.config.split, where, " with --split")
-            self._keep(places)
-            self.used_split = True
+            places = self._keep_one_split(splits, table.where, " with --split")
             return [rows[place] for place in places]
         return rows
 
@@ -174,100 +164,97 @@ class _Decider:
             ", ".join(sorted(splits)),
         )
 
-    def _of_one_split_without_classes(self, stated: Stated | None = None) -> None:
+    def _of_one_split_without_classes(self, table: LabelTable | None = None) -> None:
         try:
-            stated = stated or self.catalogue.table()
+            table = table or self.catalogue.table()
         except UserError:
             return  # A set whose classes do not matter may have a label file that cannot be read.
-        if stated and stated.content is not None:
-            content, rows = stated.content, self.chosen
-            fields = content.fields if isinstance(content, LabelTable) else content
-            columns = {name: fields[name] for name in self._split_columns(fields)}
-            if columns and isinstance(content, LabelTable):
-                rows = rows_of_images(content.names, next(iter(columns.values())), self.paths, stated.where)
-            self._of_the_split_column(columns, rows, stated.where)
+        if table and (columns := _split_columns(table)):
+            self._of_the_split_column(table, self._rows(table, table.fields[columns[0]]))
 
-    def from_fields(self, stated: Stated, has_class_folders: bool) -> tuple[Labelling, str]:
-        where, content = stated.where, stated.content
-        if content is None:
-            return Labelling(np.zeros(len(self.chosen), int), ["0"], False), f"{where}, which gives none"
-        fields = content.fields if isinstance(content, LabelTable) else content
-        candidates = (
-            content.likely_classes() if isinstance(content, LabelTable) and not self.config.label_column else fields
-        )
-        by_elimination = stated.beats_folders and (self.file is not None or not has_class_folders)
-        if (taken := self.config.input_columns()) is not None and not self.config.label_column:
+    def _decision(self, labelling: Labelling, origin: str, by_folders: bool = True) -> Decision:
+        return Decision(self.chosen, labelling, origin, by_folders, self.column)
+
+    def _one_class(self, name: str) -> Labelling:
+        return Labelling(np.zeros(len(self.chosen), int), [name], False)
+
+    def _class_column(self, table: LabelTable, has_class_folders: bool) -> str:
+        if self.config.label_column:
+            return asked_column(list(table.fields), self.config.label_column, "--label-column", table.where)
+        candidates, taken = table.likely_classes(), self.config.input_columns()
+        by_elimination = table.beats_folders and not has_class_folders
+        if taken is None:
+            by_elimination = by_elimination or self.file is not None
+        else:
             candidates = {name: candidates[name] for name in candidates if loosely(name) not in map(loosely, taken)}
-            by_elimination = stated.beats_folders and not has_class_folders
-            if candidates and not (stated.class_lists or column_among(list(candidates), LABEL_COLUMNS)):
+            if candidates and not (table.class_lists or column_among(list(candidates), LABEL_COLUMNS)):
                 log.warning(
                     "%s has no column named as the class, and also has %s. If that should be the class, name it with "
                     "--label-column. The next line says where the classes came from.",
-                    where, ", ".join(list(candidates)[:5]),
+                    table.where, ", ".join(list(candidates)[:5]),
                 )  # fmt: skip
-        column = label_column(candidates, self.config.label_column, list(stated.class_lists), where, by_elimination)
-        cells, rows = class_cells(column, fields[column]), self.chosen
-        if isinstance(content, LabelTable):
-            rows = rows_of_images(content.names, cells, self.paths, where)
-        rows = self._of_the_split_column(
-            {name: fields[name] for name in self._split_columns(fields) if name != column}, rows, where
-        )
+        return label_column(candidates, list(table.class_lists), table.where, by_elimination)
+
+    def from_table(self, table: LabelTable, has_class_folders: bool) -> Decision:
+        where = table.where
+        if table.unlabelled:
+            return self._decision(self._one_class("0"), f"{where}, which gives none", by_folders=False)
+        column = self._class_column(table, has_class_folders)
+        cells = class_cells(column, table.fields[column])
+        rows = self._of_the_split_column(table, self._rows(table, cells), column)
         self.used_column = True
         found = labelling_of([cells[row] for row in rows], self.paths, where)
-        return _named(found, stated.class_lists.get(column), where), f"the column '{column}' of {where}"
+        labelling = _named(found, table.class_lists.get(column), where)
+        return self._decision(labelling, f"the column '{column}' of {where}", by_folders=False)
 
     @functools.cached_property
-    def _table_of_columns(self) -> Stated | None:
-        return self._stated(False) if self.file else self.catalogue.table() or self.catalogue.sidecars(False)
+    def _table_of_columns(self) -> LabelTable | None:
+        return self._read_table(has_class_folders=False)
 
     def column(self, name: str) -> list[Any]:
         """Each chosen image's cell in the named column."""
-        if (stated := self._table_of_columns) is None or (content := stated.content) is None:
+        table = self._table_of_columns
+        if table is None or table.unlabelled:
             raise UserError(f"{self.root} has no table to take the column '{name}' from. Pass one as --labels.")
-        fields = content.fields if isinstance(content, LabelTable) else content
-        cells, rows = fields[asked_column(list(fields), name, "a condition", stated.where)], self.chosen
-        if isinstance(content, LabelTable):
-            rows = rows_of_images(content.names, cells, self.paths, stated.where, warns=False)
-        return [cells[row] for row in rows]
+        cells = table.fields[asked_column(list(table.fields), name, "a condition", table.where)]
+        return [cells[row] for row in self._rows(table, cells, warns=False)]
 
     def from_folders(self, layout: Layout) -> Decision:
         """Takes each image's top folder as its class. A set with no folders is one class, named after the set."""
         root, tops = self.root, [top_of(path) for path in layout.paths]
         if not any(tops):
             name = composed(root.resolve().name if root.is_dir() else root.stem)
-            return Decision(self.chosen, Labelling(np.zeros(len(tops), int), [name], False), "its own name", True)
+            return self._decision(self._one_class(name), "its own name")
         if "" in tops:
             example = root / self.paths[tops.index("")]
             log.warning("Passing over %d image(s) outside any class folder, such as %s", tops.count(""), example)
         # The order is that of the same images in one folder of class folders.
-        order = sorted(
-            (place for place, top in enumerate(tops) if top), key=lambda at: composed(layout.paths[at]).split("/")
-        )
+        order = [place for place, top in enumerate(tops) if top]
+        order.sort(key=lambda place: composed(layout.paths[place]).split("/"))
         self._keep(order)
-        indices = {top: index for index, top in enumerate(dict.fromkeys(composed(tops[place]) for place in order))}
-        labels = np.array([indices[composed(tops[place])] for place in order])
-        return Decision(self.chosen, Labelling(labels, list(indices), True), "its folders", True)
+        classes = [composed(tops[place]) for place in order]
+        indices = {name: index for index, name in enumerate(dict.fromkeys(classes))}
+        labels = np.array([indices[name] for name in classes])
+        return self._decision(Labelling(labels, list(indices), True), "its folders")
 
     def decide(self) -> Decision:
         layout, root = self.of_one_split(), self.root
         if not self.by_class:
             self._of_one_split_without_classes()
-            return Decision(
-                self.chosen, Labelling(np.zeros(len(self.chosen), int), [root.name], False), "nothing", True
-            )
-        has_class_folders = len(set(map(top_of, layout.paths)) - {""}) > 1
+            return self._decision(self._one_class(root.name), "nothing")
+        has_class_folders = len(top_folders(layout.paths)) > 1
         if self.word == SUBFOLDERS and layout.paths == self.paths:
             raise UserError(f"--labels subfolders needs class folders inside each top folder or archive of {root}.")
-        if stated := self._stated(has_class_folders):
+        table = None if self.word else self._read_table(has_class_folders)
+        if table:
             try:
-                labelling, origin = self.from_fields(stated, has_class_folders)
-                return Decision(self.chosen, labelling, origin)
+                return self.from_table(table, has_class_folders)
             except NoLabelColumn:
                 if self.config.input_columns() is not None:  # The table may be there for those alone.
                     places = dict(zip(self.chosen, layout.paths, strict=True))
-                    self._of_one_split_without_classes(stated)
+                    self._of_one_split_without_classes(table)
                     return self.from_folders(Layout([places[index] for index in self.chosen]))
-                if self.file or layout.in_shards or (stated.beats_folders and not has_class_folders):
+                if self.file or layout.in_shards or (table.beats_folders and not has_class_folders):
                     raise
         elif not self.word and (name := self.catalogue.possible_label_file):
             if not has_class_folders:
@@ -294,7 +281,7 @@ def _named(found: Labelling, names: list[str] | None, where: object) -> Labellin
     return Labelling(found.labels, list(imagenet_classes()) if is_imagenet else names, True)
 
 
-def decide_classes(catalogue: Catalogue, config: ReadConfig, labels: str | None, by_class: bool = True) -> Decision:
+def decide_classes(catalogue: Catalogue, config: ReadConfig, labels: str | None, by_class: bool) -> Decision:
     """Chooses a catalogue's examples and their classes, or raises a `UserError`.
 
     The classes come from the user's label file, else from the container's own fields, else from its folders, ignoring
@@ -311,9 +298,12 @@ def decide_classes(catalogue: Catalogue, config: ReadConfig, labels: str | None,
     if not decider.used_split:
         config.warn_of_idle(["split"], f"on {root}, which has no splits")
     found = decision.labelling
-    if len(empty := np.flatnonzero(np.bincount(found.labels, minlength=len(found.class_names)) == 0)):
+    empty = np.flatnonzero(np.bincount(found.labels, minlength=len(found.class_names)) == 0)
+    if len(empty):
         hint = "" if found.named else " Whole numbers are class indices, which count from 0."
         log.warning(
             "%s has no image in %d class(es), such as class %s.%s", root, len(empty), found.class_names[empty[0]], hint
         )
-    return decision._replace(column=decider.column if config.input_columns() is not None else None)
+    if config.input_columns() is None:
+        return decision._replace(column=None)  # Frees the catalogue, which is large for a large set.
+    return decision

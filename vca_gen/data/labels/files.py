@@ -6,7 +6,7 @@ import json
 import logging
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from vca_gen.data.labels.columns import (
     IMAGE_COLUMNS,
     INDEX_COLUMNS,
     LABEL_COLUMNS,
+    Fields,
     asked_column,
     column_among,
     loosely,
@@ -28,21 +29,30 @@ _MOST_TITLE_LINES, _LINES_SNIFFED = 10, 50
 
 
 class LabelTable(NamedTuple):
-    """A label file's cells, by column."""
+    """The cells of a label file, of parquet shards or of sidecars, by column."""
 
-    names: list[str]
-    """The image that each row is about."""
-    fields: dict[str, list[Any]]
-    """The other columns. Where the file has no header they are named by their numbers, from 1."""
+    where: object
+    fields: Fields
+    """The columns, but for that of the images. Where a file has no header they are named by their numbers, from 1."""
+    names: list[str] | None = None
+    """The image that each row is about. None where the rows are the container's images, in its own order."""
     has_header: bool = True
+    class_lists: Mapping[str, list[str]] = {}
+    """For each column that the container marks as a class, the names that its numbers stand for."""
+    beats_folders: bool = True
+    """False for fields that are read only where the paths give no classes."""
+    unlabelled: bool = False
+    """Whether the file says that there are no labels, as a dataset.json can."""
 
-    def likely_classes(self) -> dict[str, list[Any]]:
+    def likely_classes(self) -> Fields:
         """The columns that may hold the class.
 
         With no header, a single column of names among columns of numbers, such as a box's, is the class.
         """
+        if self.has_header:
+            return self.fields
         worded = {name: cells for name, cells in self.fields.items() if re.search(r"[^-\d.]", "".join(map(str, cells)))}
-        return worded if not self.has_header and len(worded) == 1 else self.fields
+        return worded if len(worded) == 1 else self.fields
 
 
 class ImageNames:
@@ -85,7 +95,8 @@ def _table_of(records: list[dict[str, Any]], asked: str | None, images: ImageNam
     columns = list(dict.fromkeys(column for record in records for column in record))
     fields = {column: [record.get(column) for record in records] for column in columns}
     chosen = asked_column(columns, asked, "--image-column", where) if asked else _image_column(fields, images, where)
-    return LabelTable(list(map(str, fields.pop(chosen))), fields)
+    names = list(map(str, fields.pop(chosen)))
+    return LabelTable(where, fields, names)
 
 
 def _first_row_of_data(rows: list[list[str]], headings: set[str], images: ImageNames, where: object) -> int:
@@ -114,8 +125,9 @@ def _read_text(text: str, asked: str | None, images: ImageNames, where: object) 
 
     # A title may stand above the table, and would mislead the sniffer.
     first = next((number for number, line in enumerate(lines[:_MOST_TITLE_LINES]) if is_of_the_table(line)), 0)
-    # A header has no notes and no ragged end, so it shows the delimiter best.
-    sample = lines[first : first + (1 if lines and is_header(lines[first]) else _LINES_SNIFFED)]
+    sample = lines[first : first + _LINES_SNIFFED]
+    if sample and is_header(sample[0]):
+        sample = sample[:1]  # A header has no notes and no ragged end, so it shows the delimiter best.
     sniffer = csv.Sniffer()
     sniffer.preferred = list(_DELIMITERS)
     try:
@@ -132,13 +144,13 @@ def _read_text(text: str, asked: str | None, images: ImageNames, where: object) 
     records = [dict(zip(header, row + [""] * len(header), strict=False)) for row in rows[start:]]
     table = _table_of(records, asked, images, where)
     fields = {name: cells for name, cells in table.fields.items() if name or any(cells)}
-    return LabelTable(table.names, fields, has_header)
+    return LabelTable(where, fields, table.names, has_header)
 
 
 def read_table(
     content: bytes, ending: str, where: object, images: Sequence[str] = (), image_column: str | None = None
-) -> LabelTable | None:
-    """Parses a label file by its extension. Returns None for a dataset.json whose labels are null."""
+) -> LabelTable:
+    """Parses a label file by its extension."""
     names = ImageNames(images)
     try:
         if ending == ".parquet":
@@ -148,8 +160,8 @@ def read_table(
         text = content.decode("utf-8-sig")
         if ending == ".json":
             if (pairs := json.loads(text)["labels"]) is None:
-                return None
-            return LabelTable([str(name) for name, _ in pairs], {"label": [label for _, label in pairs]})
+                return LabelTable(where, {}, unlabelled=True)
+            return LabelTable(where, {"label": [label for _, label in pairs]}, [str(name) for name, _ in pairs])
         if ending == ".jsonl":
             records = [dict(json.loads(line)) for line in text.split("\n") if line.strip()]
             return _table_of(records, image_column, names, where)
@@ -166,14 +178,17 @@ def rows_of_images(
     names: Sequence[str], labels: Sequence[Any], images: Sequence[str], where: object, warns: bool = True
 ) -> list[int]:
     """For each image, the number of its row. An image may have several rows, as long as they give it one label."""
-    known, found, strays = ImageNames(images), dict[int, int](), []
+    known, strays = ImageNames(images), []
+    found: dict[int, int] = {}
     for row, name in enumerate(names):
         places = known.places_of(name)
         if len(places) > 1:
             raise UserError(f"{name} in {where} could be {images[places[0]]} or {images[places[1]]}. Give its path.")
         if not places:
             strays.append(name)
-        elif (earlier := found.setdefault(places[0], row)) != row and labels[earlier] != labels[row]:
+            continue
+        earlier = found.setdefault(places[0], row)
+        if earlier != row and labels[earlier] != labels[row]:
             raise UserError(f"{where} gives {name} two labels, {labels[earlier]} and {labels[row]}.")
     if lacking := [image for index, image in enumerate(images) if index not in found]:
         raise UserError(f"{where} has no label for {len(lacking)} image(s), such as {lacking[0]}.")

@@ -13,10 +13,10 @@ from vca_gen.runtime.errors import UserError
 log = logging.getLogger(__name__)
 SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
 _MORE_SPLITS = {"dev", "eval", "pred", "extra", "holdout", "unlabeled", "unlabelled"}
-NUMBERED_SHARD = re.compile(r"(.*[-_.])?\d{3,}|.*-\d+")
+_NUMBERED_SHARD = re.compile(r"(.*[-_.])?\d{3,}|.*-\d+")
 _PART = re.compile(r"(.*[^a-z])?(part|shard|chunk|batch|vol|volume)[-_. ]?\d+", re.I)
 _SYNSET = re.compile(r"n\d{8}")
-SIDECAR_ENDINGS = (".cls", ".json", ".txt")
+_SIDECAR_ENDINGS = (".cls", ".json", ".txt")
 
 
 class Layout(NamedTuple):
@@ -33,7 +33,7 @@ def top_of(path: str) -> str:
     return path.partition("/")[0] if "/" in path else ""
 
 
-def _tops(paths: Sequence[str]) -> set[str]:
+def top_folders(paths: Sequence[str]) -> set[str]:
     return set(map(top_of, paths)) - {""}
 
 
@@ -55,15 +55,15 @@ def _below_top(paths: Sequence[str]) -> list[str]:
 def _unwrapped(paths: Sequence[str]) -> list[str]:
     """The paths without any folder that only wraps the set's folders. A few loose images may lie in or beside it."""
     inner = list(paths)
-    while len(_tops(inner)) == 1 and 2 * sum(path.count("/") > 1 for path in inner) > len(inner):
+    while len(top_folders(inner)) == 1 and 2 * sum(path.count("/") > 1 for path in inner) > len(inner):
         inner = [path.partition("/")[2] or path for path in inner]
-    return inner if len(_tops(inner)) > 1 else list(paths)
+    return inner if len(top_folders(inner)) > 1 else list(paths)
 
 
 def shared_folder(paths: Sequence[str]) -> str:
     """The deepest folder that holds all of the paths, with a trailing slash, or an empty string."""
     folder = os.path.commonpath([os.path.dirname(path) for path in (min(paths), max(paths))])
-    return folder and f"{folder}/"
+    return f"{folder}/" if folder else ""
 
 
 def _is_chunk(top: str, path: str, others: Collection[str]) -> bool:
@@ -85,18 +85,23 @@ def layout_of(
     """
     paths = _unwrapped(images)
     first_paths = {top_of(path): path for path in reversed(paths)}
-    nested = _tops([path for path in paths if path.count("/") > 1])
-    if len(nested) == 1 < len(_tops(paths)) and len(_tops(_below_top(paths))) > 1 and not are_splits(_tops(paths)):
+    nested = top_folders([path for path in paths if path.count("/") > 1])
+    if (
+        len(nested) == 1 < len(top_folders(paths))
+        and len(top_folders(_below_top(paths))) > 1
+        and not are_splits(top_folders(paths))
+    ):
         log.warning("%s is one class of %s. If the folders in it are the classes, give it instead.", min(nested), where)
     if "" in first_paths or len(first_paths) < 2:
         return Layout(paths)
-    tops, archives = list(first_paths), archives and paths == list(images)
+    tops = list(first_paths)
+    archives = archives and paths == list(images)
     repeats_top = all(top_of(below) == top_of(path) for path, below in zip(paths, _below_top(paths), strict=True))
     below = _unwrapped(_below_top(_below_top(paths) if repeats_top else paths))
-    is_nested = "" not in (folders := {top_of(path) for path in below}) and len(folders) > 1
+    folders = set(map(top_of, below))
     are_parts = all(_PART.fullmatch(top) or _is_chunk(top, first_paths[top], others) for top in tops)
-    are_parts |= archives and all(map(NUMBERED_SHARD.fullmatch, tops))
-    if not is_nested:
+    are_parts |= archives and all(map(_NUMBERED_SHARD.fullmatch, tops))
+    if "" in folders or len(folders) < 2:
         return Layout(list(map(os.path.basename, paths)), in_shards=True) if are_parts else Layout(paths)
     in_a_series = len({re.sub(r"[\d\W_]", "", top) for top in tops}) == 1 and not _SYNSET.fullmatch(tops[0])
     if inner or are_parts or (archives and in_a_series):
@@ -127,21 +132,23 @@ def one_picture_each(images: Sequence[str], others: Collection[str], asked: str 
     A sample is recognised by a label or caption beside it. The picture kept is the one with the ending that the user
     asked for, or else the one whose ending is a single word.
     """
-    keys = {name.rpartition(".")[0] for name in others if name.endswith(SIDECAR_ENDINGS)}
+    keys = {name.rpartition(".")[0] for name in others if name.endswith(_SIDECAR_ENDINGS)}
     # Real samples have many sidecars in a folder. A lone note, such as ant.txt beside ant.1.jpg, is not one.
     in_folder = Counter(map(os.path.dirname, keys))
     keys = {key for key in keys if in_folder[os.path.dirname(key)] > 1 or f"{key}.cls" in others}
+    if not keys:
+        return list(images)
     samples: dict[str, dict[str, str]] = defaultdict(dict)
-    for image in images if keys else ():
+    for image in images:
         if (key := sample_key(image)) in keys:
             samples[key][image[len(key) + 1 :]] = image
     passed_over: set[str] = set()
     for key, pictures in samples.items():
         if len(pictures) > 1:
-            fitting = (
-                [asked_column(list(pictures), asked, "--image-column", f"{where}'s sample {key}")] if asked else []
-            )
-            fitting = fitting or [ending for ending in pictures if "." not in ending]
+            if asked:
+                fitting = [asked_column(list(pictures), asked, "--image-column", f"{where}'s sample {key}")]
+            else:
+                fitting = [ending for ending in pictures if "." not in ending]
             if len(fitting) != 1:
                 raise UserError(
                     f"The sample {key} of {where} has the pictures {', '.join(pictures)}. Name one with --image-column."

@@ -64,11 +64,9 @@ def labelling_of(values: Sequence[Any], images: Sequence[str], where: object) ->
     else:
         names = sorted(distinct)
         indices = {name: index for index, name in enumerate(names)}
-        odd = (
-            words
-            if len(words) == 1 < len(distinct)
-            else [word for word in words if word in ("NA", "NULL", "null", "?")]
-        )
+        odd = [word for word in words if word in ("NA", "NULL", "null", "?")]
+        if len(words) == 1 and len(distinct) > 1:  # One word among numbers.
+            odd = words
         if odd:
             at = texts.index(odd[0])
             log.warning("%s gives %s the label '%s', which is taken for a class's name.", where, images[at], odd[0])

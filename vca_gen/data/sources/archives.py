@@ -99,7 +99,8 @@ def _index(path: Path, decompressed: IO[bytes] | None = None) -> dict[str, np.nd
 
 
 def archive_stem(path: Path) -> str:
-    return match[1] if (match := COMPRESSED_TAR.fullmatch(path.name)) else path.stem
+    match = COMPRESSED_TAR.fullmatch(path.name)
+    return match[1] if match else path.stem
 
 
 def _decompressed(path: Path) -> IO[bytes]:

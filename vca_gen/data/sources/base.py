@@ -2,13 +2,14 @@
 
 import logging
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from PIL import Image
 
-from vca_gen.data.images import BrokenImage, to_array
+from vca_gen.data.images import BrokenImage, open_image, to_array, upright_sides
 from vca_gen.runtime.image_size import ImageSize
 from vca_gen.runtime.progress import progress
 from vca_gen.runtime.settings import Settings
@@ -44,7 +45,7 @@ class ImageSource:
     class_names: list[str]
     named_classes: bool
     """False where the class names are placeholders."""
-    origin = "its own labels"
+    origin: str
     """Where the classes came from, as words that follow "from"."""
     column: Callable[[str], Sequence[Any]]
     """Gives each image's cell in the named column of the label file, the parquet shards or the sidecars."""
@@ -58,13 +59,17 @@ class ImageSource:
     def __len__(self) -> int:
         return len(self.files)
 
+    def opener(self, index: int) -> Callable[[], IO[bytes]]:
+        """A function that opens the encoded image. An error in that function counts as a broken image."""
+        raise NotImplementedError
+
     def open(self, index: int) -> Image.Image:
         """The whole image in 8-bit RGB, or a `BrokenImage` error."""
-        raise NotImplementedError
+        return open_image(self.root / self.files[index], self.config.exif_rotate, self.opener(index))
 
     def sides(self, index: int) -> tuple[int, int] | None:
         """The whole image's height and width, without decoding it. None for a broken one."""
-        raise NotImplementedError
+        return upright_sides(self.opener(index), self.config.exif_rotate)
 
     def all_sides(self) -> list[tuple[int, int] | None]:
         return [self.sides(index) for index in progress(range(len(self)), desc="reading sizes")]
@@ -97,8 +102,6 @@ class ImageSource:
         """The length of the short side, if an evenly spaced sample of the images all share it, or else None."""
         sides = set()
         for index in range(0, len(self), len(self) // 32 + 1):
-            try:
+            with suppress(BrokenImage):  # Reading it for real reports it.
                 sides.add(min(self.open(index).size))
-            except BrokenImage:
-                continue  # Reading it for real reports it.
         return sides.pop() if len(sides) == 1 else None

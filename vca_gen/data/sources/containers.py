@@ -4,7 +4,8 @@ from pathlib import Path
 
 from vca_gen.data.sources.archives import COMPRESSED_TAR, ArchiveMembers
 from vca_gen.data.sources.base import ImageSource, ReadConfig
-from vca_gen.data.sources.folder import FolderMembers, ImageFolder
+from vca_gen.data.sources.folder import ImageFolder
+from vca_gen.data.sources.members import FolderMembers
 from vca_gen.data.sources.parquet import ParquetImages, holds_paths
 from vca_gen.data.sources.shard_sets import matching, of_one_split, refuse_copies, refuse_gaps
 from vca_gen.runtime.errors import UserError
@@ -29,13 +30,29 @@ def _from_shards(root: Path, files: list[Path], config: ReadConfig, by_class: bo
     if len({_kind_of(path.name) for path in shards}) != 1:
         raise UserError(f"{root} must be a folder of images, or parquet, tar or zip files of one kind.")
     shards, took_split = of_one_split(root, shards, config.split)
-    config = config.model_copy(update={"split": None}) if took_split else config
+    if took_split:
+        config = config.model_copy(update={"split": None})
     refuse_copies(shards)
-    if not root.is_file() and (root.is_dir() or not set("{[") & set(root.name)):
+    is_chosen_by_name = root.is_file() or (not root.is_dir() and ("{" in root.name or "[" in root.name))
+    if not is_chosen_by_name:
         refuse_gaps(shards)
     if _kind_of(shards[0].name) == "parquet":
         return ParquetImages(root, shards, config, by_class, labels)
     return ImageFolder(root, config, by_class, labels, ArchiveMembers(root, shards))
+
+
+def _shards_in_folder(members: FolderMembers) -> list[Path]:
+    """The archives or parquet files that hold a folder's set. There are none where its own image files are the set."""
+    shards = [members.root / name for name in members.names if _kind_of(name)]
+    shards = [path for path in shards if path.name != "metadata.parquet"]
+    if not shards:
+        return []
+    # Beside shards, a dataset's page may have a picture or two. Beside class folders, an archive is only a leftover.
+    pictures = [name for name in members.names if members.is_image(name)]
+    if not any("/" in name for name in pictures) and len(pictures) <= min(2, len(shards)):
+        return shards
+    tables = [path for path in shards if _kind_of(path.name) == "parquet"]
+    return tables if tables and holds_paths(tables[0]) else []
 
 
 def open_images(path: Path, config: ReadConfig, by_class: bool = True, labels: str | None = None) -> ImageSource:
@@ -43,20 +60,14 @@ def open_images(path: Path, config: ReadConfig, by_class: bool = True, labels: s
 
     `by_class` is false where the labels do not matter, as for a reference. `labels` is the value of `--labels`.
     """
-    if files := [path] if path.is_file() else matching(path):
+    files = [path] if path.is_file() else matching(path)
+    if files:
         return _from_shards(path, files, config, by_class, labels)
-    if not path.is_dir() or is_run_folder(path):
-        return ImageFolder(path, config, by_class)  # Its constructor raises the fitting error.
+    if not path.is_dir():
+        raise UserError(f"{path} is not a folder." if path.exists() else f"The folder {path} does not exist.")
+    if is_run_folder(path):
+        raise UserError(f"{path} is a training run, not a folder of images.")
     members = FolderMembers(path)
-    shards = [name for name in members.names if _kind_of(name) and name.rpartition("/")[2] != "metadata.parquet"]
-    # Beside shards, a dataset's page may have a picture or two. Beside class folders, an archive is only a leftover.
-    pictures = [name for name in members.names if members.is_image(name)] if shards else []
-    if shards and not any("/" in name for name in pictures) and len(pictures) <= min(2, len(shards)):
-        return _from_shards(path, [path / name for name in shards], config, by_class, labels)
-    if (
-        pictures
-        and (tables := [path / name for name in shards if _kind_of(name) == "parquet"])
-        and holds_paths(tables[0])
-    ):
-        return _from_shards(path, tables, config, by_class, labels)
+    if shards := _shards_in_folder(members):
+        return _from_shards(path, shards, config, by_class, labels)
     return ImageFolder(path, config, by_class, labels, members)

@@ -2,26 +2,22 @@
 
 import functools
 import logging
-import os
-from collections.abc import Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO
 
 import numpy as np
-from PIL import Image
 
-from vca_gen.data.images import is_unreadable_picture, looks_like_image, open_image, upright_sides
+from vca_gen.data.images import is_unreadable_picture
 from vca_gen.data.labels.decision import TOP_FOLDERS, decide_classes
 from vca_gen.data.labels.layouts import one_picture_each, shared_folder, top_of
 from vca_gen.data.sources.base import ImageSource, ReadConfig
-from vca_gen.data.sources.listing import composed, walk
-from vca_gen.data.sources.members import Members
+from vca_gen.data.sources.listing import composed
+from vca_gen.data.sources.members import FolderMembers, Members
 from vca_gen.data.sources.sidecars import catalogue_of
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.file_digests import file_digests
 from vca_gen.runtime.fingerprints import digest_of
-from vca_gen.runtime.outputs import is_own, is_run_folder
-from vca_gen.runtime.progress import progress
+from vca_gen.runtime.outputs import is_own
 
 log = logging.getLogger(__name__)
 _MOST_GRIDS = 100
@@ -37,10 +33,6 @@ class ImageFolder(ImageSource):
         self, root: Path, config: ReadConfig, by_class: bool = True, labels: str | None = None,
         members: Members | None = None,
     ) -> None:  # fmt: skip
-        if members is None and not root.is_dir():
-            raise UserError(f"{root} is not a folder." if root.exists() else f"The folder {root} does not exist.")
-        if is_run_folder(root):
-            raise UserError(f"{root} is a training run, not a folder of images.")
         super().__init__(root, config)
         self._members, self.files = members or FolderMembers(root), []
         others: list[str] = []
@@ -58,10 +50,10 @@ class ImageFolder(ImageSource):
             pictures = one_picture_each(self.files, set(others), config.image_column, root)
         decision = decide_classes(catalogue_of(self._members, pictures, others, config), config, labels, by_class)
         self.files = [pictures[index] for index in decision.chosen]
-        self.origin, self.by_folders = decision.origin, decision.by_folders
+        self.origin, self._by_folders = decision.origin, decision.by_folders
         self.labels, self.class_names, self.named_classes = decision.labelling
         self.column = decision.column
-        if self.by_folders and others:
+        if self._by_folders and others:
             log.info("Passing over %d file(s) in %s that are not images, such as %s", len(others), root, others[0])
 
     def _pass_over_grids(self) -> None:
@@ -96,31 +88,9 @@ class ImageFolder(ImageSource):
         """A hash of the files' names, and of their classes where those are not simply their folders."""
         names = [composed(name) for name in self.files]
         classes = [self.class_names[label] for label in self.labels]
-        in_folders = self.by_folders or all(
-            name.startswith(f"{own}/") for name, own in zip(names, classes, strict=True)
-        )
-        return f"{len(self)} files, {digest_of(names if in_folders else [names, classes])[:12]}"
+        in_own_folder = (name.startswith(f"{own}/") for name, own in zip(names, classes, strict=True))
+        listed = names if self._by_folders or all(in_own_folder) else [names, classes]
+        return f"{len(self)} files, {digest_of(listed)[:12]}"
 
-    def open(self, index: int) -> Image.Image:
-        name = self.files[index]
-        return open_image(self.root / name, self.config.exif_rotate, lambda: self._members.open(name))
-
-    def sides(self, index: int) -> tuple[int, int] | None:
-        return upright_sides(lambda: self._members.open(self.files[index]), self.config.exif_rotate)
-
-
-class FolderMembers(Members):
-    """The visible files under a folder on disk."""
-
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        self.names = list(progress(walk(str(root)), desc=f"listing {root.name}", unit=" files"))
-
-    def open(self, name: str) -> IO[bytes]:
-        return open(os.path.join(self.root, name), "rb")
-
-    def digests(self, names: Sequence[str]) -> np.ndarray:
-        return file_digests(self.root, names)
-
-    def is_image(self, name: str) -> bool:
-        return looks_like_image(os.path.join(self.root, name))
+    def opener(self, index: int) -> Callable[[], IO[bytes]]:
+        return functools.partial(self._members.open, self.files[index])

@@ -1,12 +1,17 @@
-"""The interface of a tree of named files, wherever they lie: in a folder, or in archives."""
+"""A tree of files that are listed and read by name: the interface, and a folder on disk."""
 
+import functools
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import IO
 
 import numpy as np
 
-from vca_gen.data.images import has_picture_ending
+from vca_gen.data.images import has_picture_ending, looks_like_image
+from vca_gen.data.sources.listing import walk
+from vca_gen.runtime.file_digests import file_digests
+from vca_gen.runtime.progress import progress
 
 
 class Members:
@@ -30,3 +35,23 @@ class Members:
     def read(self, name: str) -> bytes:
         with self.open(name) as file:
             return file.read()
+
+
+class FolderMembers(Members):
+    """The visible files under a folder on disk."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+
+    @functools.cached_property
+    def names(self) -> list[str]:  # type: ignore[override]
+        return list(progress(walk(str(self.root)), desc=f"listing {self.root.name}", unit=" files"))
+
+    def open(self, name: str) -> IO[bytes]:
+        return open(os.path.join(self.root, name), "rb")
+
+    def digests(self, names: Sequence[str]) -> np.ndarray:
+        return file_digests(self.root, names)
+
+    def is_image(self, name: str) -> bool:
+        return looks_like_image(os.path.join(self.root, name))

@@ -19,6 +19,7 @@ from vca_gen.runtime.limits import MOST_IMAGE_SIDE
 from vca_gen.runtime.outputs import tag_of
 
 IMAGES = "arr_0"
+_IMAGES_FILE = f"{IMAGES}.npy"
 MOST_ARRAY_BYTES = 4 * 2**30
 
 
@@ -56,27 +57,25 @@ def _read_header(file: IO[bytes], archive: zipfile.ZipFile, path: Path) -> tuple
         )
     if max(shape[1:3]) > MOST_IMAGE_SIDE:
         raise UserError(f"The images in {path} are {shape[1]} x {shape[2]}. The limit is {MOST_IMAGE_SIDE:,} a side.")
-    if file.tell() + math.prod(shape) != archive.getinfo(f"{IMAGES}.npy").file_size:
+    if file.tell() + math.prod(shape) != archive.getinfo(_IMAGES_FILE).file_size:
         raise UserError(f"{path} is damaged: {IMAGES} is not as long as its shape {shape} says.")
     return shape
 
 
 def image_shape(path: Path) -> tuple[int, ...] | None:
     with reading_npz(path) as archive:
-        return (
-            _read_header(archive.open(f"{IMAGES}.npy"), archive, path)
-            if f"{IMAGES}.npy" in archive.namelist()
-            else None
-        )
+        if _IMAGES_FILE not in archive.namelist():
+            return None
+        return _read_header(archive.open(_IMAGES_FILE), archive, path)
 
 
 def read_images(path: Path, batch_size: int, count: int) -> Iterator[Tensor]:
     """The first `count` images, as uint8 (batch, channels, height, width)."""
-    with reading_npz(path) as archive, archive.open(f"{IMAGES}.npy") as file:
+    with reading_npz(path) as archive, archive.open(_IMAGES_FILE) as file:
         shape = _read_header(file, archive, path)
         for start in range(0, count, batch_size):
             size = min(batch_size, count - start)
-            batch = np.frombuffer(file.read(size * int(np.prod(shape[1:]))), np.uint8).reshape(size, *shape[1:3], -1)
+            batch = np.frombuffer(file.read(size * math.prod(shape[1:])), np.uint8).reshape(size, *shape[1:3], -1)
             yield torch.from_numpy(batch.copy()).permute(0, 3, 1, 2)
         while file.read(2**24):  # The checksum comes at the end.
             pass
@@ -89,7 +88,7 @@ def writing_images(path: Path, labels: Tensor, height: int, width: int) -> Itera
         archive.comment = tag_of("samples").encode()
         with archive.open("arr_1.npy", "w") as file:
             npy.write_array(file, labels.numpy())
-        with archive.open(f"{IMAGES}.npy", "w", force_zip64=True) as file:
+        with archive.open(_IMAGES_FILE, "w", force_zip64=True) as file:
             header = {"descr": "|u1", "fortran_order": False, "shape": (len(labels), height, width, 3)}
             npy.write_array_header_1_0(file, header)
             yield lambda batch: file.write(batch.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy().tobytes())

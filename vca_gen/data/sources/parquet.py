@@ -7,17 +7,16 @@ import os
 import re
 import threading
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
-from PIL import Image
 
-from vca_gen.data.images import open_image, upright_sides
 from vca_gen.data.labels.columns import LABEL_COLUMNS, SPLIT_COLUMNS, asked_column, column_among, loosely
-from vca_gen.data.labels.decision import Catalogue, Stated, decide_classes, is_label_file
+from vca_gen.data.labels.decision import Catalogue, decide_classes, is_label_file
+from vca_gen.data.labels.files import LabelTable
 from vca_gen.data.sources.base import ImageSource, ReadConfig
 from vca_gen.runtime.errors import UserError, first_line
 from vca_gen.runtime.file_digests import remembered
@@ -60,18 +59,22 @@ def _image_column(path: Path, file: Any, asked: str | None) -> str:
     raise UserError(f"{path} has images in the columns {', '.join(columns)}. Name one with --image-column.")
 
 
+def _is_path(cell: Any) -> bool:
+    return isinstance(cell, dict) and not cell["bytes"] and bool(cell.get("path"))
+
+
 def holds_paths(path: Path) -> bool:
     """Whether a shard's images are the paths of files, as datasets writes them unless it embeds them."""
     with suppress(UserError), _reading(path) as file:
         for batch in file.iter_batches(1, columns=_picture_columns(file)[:1]):
-            cell = batch.num_columns and batch[0][0].as_py()
-            return isinstance(cell, dict) and not cell["bytes"] and bool(cell.get("path"))
+            return batch.num_columns > 0 and _is_path(batch[0][0].as_py())
     return False
 
 
 def _bytes_of(cell: Any, shard: Path) -> bytes:
-    if not isinstance(cell, dict) or cell["bytes"] or not cell.get("path"):
-        return (cell["bytes"] if isinstance(cell, dict) else cell) or b""
+    if not _is_path(cell):
+        content = cell["bytes"] if isinstance(cell, dict) else cell
+        return content or b""
     for folder in (shard.parent, shard.parent.parent, Path()):
         if (file := folder / cell["path"]).is_file():
             return file.read_bytes()
@@ -79,9 +82,8 @@ def _bytes_of(cell: Any, shard: Path) -> bytes:
 
 
 def _encoded(path: Path, file: Any, group: int, column: str) -> list[bytes]:
-    return [
-        _bytes_of(cell, path) for cell in file.read_row_group(group, [column], use_threads=False)[column].to_pylist()
-    ]
+    cells = file.read_row_group(group, [column], use_threads=False)[column].to_pylist()
+    return [_bytes_of(cell, path) for cell in cells]
 
 
 def _digests(path: Path, column: str) -> dict[str, np.ndarray]:
@@ -97,11 +99,22 @@ def _class_lists(file: Any) -> dict[str, list[str]]:
     return {name: each["names"] for name, each in features.items() if isinstance(each, dict) and "names" in each}
 
 
+def _label_columns(file: Any, asked: str | None) -> list[str]:
+    """The columns that may hold classes, splits or conditions."""
+    pictures = _picture_columns(file)
+    columns = [name for name in file.schema_arrow.names if name not in pictures]
+    # A label that is a picture, such as a mask, leaves no other column to be taken for the class.
+    if column_among(pictures, LABEL_COLUMNS) and not asked:
+        return [name for name in columns if name in _class_lists(file) or loosely(name) in SPLIT_COLUMNS]
+    return columns
+
+
 class _Columns(Mapping[str, list[Any]]):
     """The shards' columns, each read when it is first asked for."""
 
     def __init__(self, shards: Sequence[Path], names: list[str]) -> None:
-        self._shards, self._names, self._read = shards, names, dict[str, list[Any]]()
+        self._shards, self._names = shards, names
+        self._read: dict[str, list[Any]] = {}
 
     def __getitem__(self, name: str) -> list[Any]:
         if name not in self._read:
@@ -125,7 +138,7 @@ class ParquetImages(ImageSource):
     reads_at_random = False
 
     def __init__(
-        self, root: Path, shards: Sequence[Path], config: ReadConfig, by_class: bool = True, labels: str | None = None
+        self, root: Path, shards: Sequence[Path], config: ReadConfig, by_class: bool, labels: str | None
     ) -> None:
         super().__init__(root, config)
         self._shards, self._groups = shards, []
@@ -136,26 +149,23 @@ class ParquetImages(ImageSource):
                 self._groups += [(path, group) for group in range(file.num_row_groups)]
                 sizes += [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
                 self._column = _image_column(path, file, None if is_label_file(labels) else config.image_column)
-                fields = [name for name in file.schema_arrow.names if name not in _picture_columns(file)]
-                # A label that is a picture, such as a mask, leaves no other column to be taken for the class.
-                if column_among(_picture_columns(file), LABEL_COLUMNS) and not config.label_column:
-                    fields = [name for name in fields if name in _class_lists(file) or loosely(name) in SPLIT_COLUMNS]
+                fields = _label_columns(file, config.label_column)
                 has_paths = "path:" in str(file.schema_arrow.field(self._column).type)
                 schemas.append((self._column, sorted(fields), _class_lists(file) if by_class else {}))
         if not rows or any(schema != schemas[0] for schema in schemas):
             raise UserError(f"{root} holds {'shards whose columns or classes differ' if rows else 'no images'}.")
         columns, names = _Columns(shards, fields), rows
-        if (
-            is_label_file(labels) and has_paths
-        ):  # A label file finds its images by the names that they were packed under.
+        # A label file finds its images by the names that they were packed under.
+        if is_label_file(labels) and has_paths:
             names = [os.path.basename(str(name)) for name in columns[f"{self._column}.path"]]
-        stated = Stated(root, columns, schemas[0][2])
-        decision = decide_classes(Catalogue(root, names, table=lambda: stated), config, labels, by_class)
+        table = LabelTable(root, columns, class_lists=schemas[0][2])
+        decision = decide_classes(Catalogue(root, names, lambda: table), config, labels, by_class)
         self._rows, self.origin = np.array(decision.chosen), decision.origin
         self.files = [rows[row] for row in decision.chosen]
         self.labels, self.class_names, self.named_classes = decision.labelling
         self.column = decision.column
-        self._starts, self._lock, self._most_kept = np.cumsum(sizes), threading.Lock(), _GROUPS_KEPT
+        self._starts = np.cumsum(sizes)
+        self._lock, self._most_kept = threading.Lock(), _GROUPS_KEPT
         self._kept: OrderedDict[int, list[bytes]] = OrderedDict()
 
     def expect_any_order(self) -> None:
@@ -165,7 +175,7 @@ class ParquetImages(ImageSource):
                 "first, and use that cache."
             )
         self._most_kept = len(self._groups)
-        for number in range(len(self._groups)):  # Now, so that forked workers share one copy.
+        for number in range(len(self._groups)):  # Read here, so that forked workers share one copy.
             self._group(number)
 
     def _group(self, number: int) -> list[bytes]:
@@ -179,17 +189,11 @@ class ParquetImages(ImageSource):
                 self._kept.popitem(last=False)
             return self._kept[number]
 
-    def _content(self, index: int) -> bytes:
+    def opener(self, index: int) -> Callable[[], IO[bytes]]:
+        """The row is read at once, since a damaged shard is no broken image that could be skipped."""
         number = int(self._starts.searchsorted(self._rows[index], side="right")) - 1
-        return self._group(number)[self._rows[index] - self._starts[number]]
-
-    def open(self, index: int) -> Image.Image:
-        content = self._content(index)
-        return open_image(self.root / self.files[index], self.config.exif_rotate, lambda: io.BytesIO(content))
-
-    def sides(self, index: int) -> tuple[int, int] | None:
-        content = self._content(index)
-        return upright_sides(lambda: io.BytesIO(content), self.config.exif_rotate)
+        content = self._group(number)[self._rows[index] - self._starts[number]]
+        return functools.partial(io.BytesIO, content)
 
     @property
     def digests(self) -> np.ndarray:

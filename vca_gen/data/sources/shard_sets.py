@@ -39,15 +39,16 @@ def of_one_split(root: Path, shards: list[Path], asked: str | None) -> tuple[lis
         str(path.relative_to(root)) if path.is_relative_to(root) and path != root else path.name for path in shards
     ]
     matches = [_SPLIT.search(name.lower()) for name in names]
-    splits = {
-        match[1]: name[: match.end()] for name, match in reversed(list(zip(names, matches, strict=True))) if match
-    }
+    splits: dict[str, str] = {}  # For each split, the name of its first shard, up to the split's word.
+    for name, match in zip(names, matches, strict=True):
+        if match:
+            splits.setdefault(match[1], name[: match.end()])
     if asked and splits:
         if asked.lower() not in splits:
             raise UserError(f"{root} has no split '{asked}'. It has {', '.join(sorted(splits))}.")
         return [path for path, match in zip(shards, matches, strict=True) if match and match[1] == asked.lower()], True
     if len(splits) > 1:
-        example = (root if root.is_dir() else root.parent) / (splits.get("train") or next(iter(splits.values())))
+        example = (root if root.is_dir() else root.parent) / (splits.get("train") or list(splits.values())[-1])
         pattern = f"{example}" if example.is_dir() else f"{example}*"
         raise UserError(
             f"{root} holds the splits {', '.join(sorted(splits))}. Give one with --split, or in quotes, such as "
@@ -65,12 +66,15 @@ def _ends_of(path: Path) -> tuple[int, bytes]:
 
 def refuse_copies(shards: list[Path]) -> None:
     """Raises if one shard is a copy of another, since a shard that was downloaded twice would count twice."""
-    by_name, by_content = {(path.parent, archive_stem(path)): path for path in shards}, dict[object, Path]()
+    by_name = {(path.parent, archive_stem(path)): path for path in shards}
+    by_content: dict[tuple[int, bytes], Path] = {}
     for path in sorted(shards, key=lambda each: len(each.name)):
         copied = _COPY.fullmatch(archive_stem(path))
         original = by_name.get((path.parent, copied[1])) if copied and _COUNTED.fullmatch(copied[1]) else None
         twin = by_content.setdefault(_ends_of(path), path)
-        if original := original or (twin if twin != path and filecmp.cmp(twin, path, shallow=False) else None):
+        if original is None and twin != path and filecmp.cmp(twin, path, shallow=False):
+            original = twin
+        if original:
             raise UserError(f"{path} is a second copy of {original.name}. Remove one of them.")
 
 
@@ -82,17 +86,21 @@ def refuse_gaps(shards: list[Path]) -> None:
         if match := _COUNTED.match(stem) or _SERIAL.fullmatch(stem):
             total = match[3] if match.re is _COUNTED else ""
             series[path.parent, match[1], total][int(match[2])] = match[2]
-    if len(whole_sets := sorted(f"{folder / prefix}*" for folder, prefix, total in series if total)) > 1:
+    whole_sets = sorted(f"{folder / prefix}*" for folder, prefix, total in series if total)
+    if len(whole_sets) > 1:
         raise UserError(f"These shards are of several sets, such as '{whole_sets[0]}' and '{whole_sets[1]}'. Give one.")
     for (folder, prefix, total), numbers in series.items():
-        digits = numbers[first := min(numbers)]
+        first = min(numbers)
+        digits = numbers[first]
         if total:
             start = int(first > 0 and int(total) in numbers)  # Some tools count from 1.
             expected = range(start, start + int(total))
         else:
             expected = range(first, max(numbers) if digits.startswith("0") else first)
         if lacking := [number for number in expected if number not in numbers]:
-            name = f"{prefix}{lacking[0]:0{len(digits)}d}" + f"-of-{total}" * bool(total)
+            name = f"{prefix}{lacking[0]:0{len(digits)}d}"
+            if total:
+                name += f"-of-{total}"
             raise UserError(
                 f"{folder} lacks {len(lacking)} shard(s), such as {name}. Download the rest. To read only some on "
                 "purpose, list their numbers in braces, as in 'train-{00000..00003}*'."

@@ -3,11 +3,12 @@
 import json
 import os
 import re
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from vca_gen.data.labels.decision import Catalogue, Stated
-from vca_gen.data.labels.files import read_table
+from vca_gen.data.labels.decision import Catalogue
+from vca_gen.data.labels.files import LabelTable, read_table
 from vca_gen.data.labels.layouts import sample_key, shared_folder, split_named_by
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.members import Members
@@ -28,16 +29,16 @@ def _sidecars(members: Members, images: Sequence[str], others: Collection[str], 
     return contents
 
 
-def _json_fields(contents: list[bytes], images: Sequence[str], members: Members) -> dict[str, list[Any]]:
-    fields: dict[str, list[Any]] = {}
-    for index, content in enumerate(contents):
+def _json_fields(members: Members, images: Sequence[str], others: Collection[str]) -> dict[str, list[Any]]:
+    fields: dict[str, list[Any]] = defaultdict(lambda: [None] * len(images))
+    for index, content in enumerate(_sidecars(members, images, others, ".json")):
         try:
             record = dict(json.loads(content))
         except (ValueError, TypeError):
             raise UserError(f"The .json file beside {members.root / images[index]} is not a JSON object.") from None
         for key, value in record.items():
-            fields.setdefault(key, [None] * len(contents))[index] = value
-    return fields
+            fields[key][index] = value
+    return dict(fields)
 
 
 def catalogue_of(members: Members, images: Sequence[str], others: Collection[str], config: ReadConfig) -> Catalogue:
@@ -45,32 +46,30 @@ def catalogue_of(members: Members, images: Sequence[str], others: Collection[str
     # A label file lies in the folder that holds all of the images, or above it.
     shared = shared_folder(images).split("/")[:-1]
     folders = ["".join(f"{part}/" for part in shared[:depth]) for depth in range(len(shared) + 1)]
-    folders += [f"{folders[-1]}{config.split}/"] if config.split else []
+    if config.split:
+        folders.append(f"{folders[-1]}{config.split}/")
     beside = [name for name in others if name[: name.rfind("/") + 1] in folders]
     known = set(others)
 
-    def table() -> Stated | None:
-        if name := next((name for each in _STANDARD_FILES for name in beside if os.path.basename(name) == each), None):
-            where, ending = members.root / name, os.path.splitext(name)[1]
-            return Stated(where, read_table(members.read(name), ending, where, images, config.image_column))
-        return None
+    def table() -> LabelTable | None:
+        name = next((name for each in _STANDARD_FILES for name in beside if os.path.basename(name) == each), None)
+        if name is None:
+            return None
+        ending = os.path.splitext(name)[1]
+        return read_table(members.read(name), ending, members.root / name, images, config.image_column)
 
-    def sidecars(has_class_folders: bool) -> Stated | None:
-        has_json = any(sample_key(image) + ".json" in known for image in images)
-        if any(name.endswith(".cls") for name in others) and not (
-            has_json and config.label_column not in (None, "cls")
-        ):
+    def has_json(image: str) -> bool:
+        return sample_key(image) + ".json" in known
+
+    def sidecars(has_class_folders: bool) -> LabelTable | None:
+        asks_for_json = config.label_column not in (None, "cls") and any(map(has_json, images))
+        if not asks_for_json and any(name.endswith(".cls") for name in others):
             labels = [content.decode(errors="replace") for content in _sidecars(members, images, known, ".cls")]
-            return Stated(members.root, {"cls": labels})
-        if (
-            has_json
-            and not has_class_folders
-            and all(sample_key(image) + ".json" in known for image in images[:: len(images) // 8 + 1])
-        ):
-            fields = _json_fields(_sidecars(members, images, known, ".json"), images, members)
-            return Stated(members.root / "*.json", fields, beats_folders=False)
+            return LabelTable(members.root, {"cls": labels})
+        if not has_class_folders and all(map(has_json, images[:: len(images) // 8 + 1])):
+            return LabelTable(members.root / "*.json", _json_fields(members, images, known), beats_folders=False)
         return None
 
     tables = [name for name in beside if _LABEL_FILE.fullmatch(os.path.basename(name)) and "submission" not in name]
     possible = min(tables, key=lambda name: split_named_by(name) != (config.split or "train"), default=None)
-    return Catalogue(members.root, images, known, members.tops_are_archives, table, sidecars, possible)
+    return Catalogue(members.root, images, table, sidecars, known, members.tops_are_archives, possible)
