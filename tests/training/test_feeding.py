@@ -27,6 +27,7 @@ from helpers import (
 )
 from torch.utils.data import DataLoader
 
+from vca_gen.commands.main import main
 from vca_gen.data.caches.latent_cache import LatentCache
 from vca_gen.data.sources import parquet
 from vca_gen.runtime.prefetch import prefetch
@@ -165,6 +166,28 @@ def test_a_killed_decoding_process_stops_the_run_with_a_save(data, monkeypatch, 
     message = refusal(capsys, *arguments)
     assert "--decode-workers" in message and "is saved" in message
     gc.collect()
+    assert set(multiprocessing.active_children()) <= before
+
+
+def test_ctrl_c_reaches_the_decoding_processes_too_and_the_caller_keeps_its_handlers(data, monkeypatch):
+    prepare, before = Averages.prepare, set(multiprocessing.active_children())
+
+    def signalling(averages, step):
+        if step == 2:
+            for process in set(multiprocessing.active_children()) - before:
+                os.kill(process.pid, signal.SIGINT)
+            signal.raise_signal(signal.SIGINT)
+        prepare(averages, step)
+
+    monkeypatch.setattr(Averages, "prepare", signalling)
+    arguments = train_arguments(data, "run", "--max-steps", 30, "--decode-workers", 2, "--model-options", "depth=1")
+    usual = signal.signal(signal.SIGCHLD, own := lambda *_: None)
+    try:
+        assert main([str(word) for word in arguments]) == 128 + signal.SIGINT
+        assert signal.getsignal(signal.SIGCHLD) is own
+    finally:
+        signal.signal(signal.SIGCHLD, usual)
+    assert Path("run/checkpoints/0000003.rolling.safetensors").exists()
     assert set(multiprocessing.active_children()) <= before
 
 

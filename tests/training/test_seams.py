@@ -102,6 +102,41 @@ def test_the_held_out_loss_is_the_plain_one_under_any_objective(data, sit_run):
     assert logged(plain, "val_loss") == logged(other, "val_loss") and logged(plain) != logged(other)
 
 
+@vca_gen.register_objective("own-names")
+class OwnNames(vca_gen.FlowObjective):
+    """Its extras have names that recipes might use."""
+
+    def __init__(self, site, options):
+        super().__init__(site.flow)
+        self.gain = torch.nn.Parameter(torch.ones(1))
+
+    def draw(self, size, generator, step):
+        return {"route": torch.zeros(size)}
+
+    def wants_images(self, step):
+        return True
+
+    def extras_from_images(self, images, step):
+        return {"pixels": images / 255}
+
+    def forward(self, model, batch):
+        return super().forward(model, batch) | {"t": batch.t, "light": batch.extras["pixels"].mean((1, 2, 3))}
+
+
+def test_the_run_s_time_shift_applies_under_any_objective_and_names_its_parameters(data):
+    flags = ["--objective", "own-names", "--max-steps", 1]
+    plain, shifted = train(data, Path("plain"), *flags), train(data, Path("shifted"), *flags, "--time-shift", 3)
+    assert logged(shifted, "loss_t")[0][1] < logged(plain, "loss_t")[0][1]
+    assert "objective.gain" in final_state(plain) and "objective.inner.gain" in final_state(shifted)
+
+
+def test_an_objective_s_extras_are_apart_from_alignment_s(data, teacher):
+    flags = ["--objective", "own-names", "--align-teacher", teacher, "--align-until", 1, "--log-every", 1]
+    run = train(data, Path("run"), *flags, "--max-steps", 2)
+    assert [loss != 0 for _, loss in logged(run, "loss_align")] == [True, False]
+    assert all(light <= 1 for _, light in logged(run, "loss_light"))
+
+
 def test_a_definition_may_be_registered_again_but_not_over_another():
     for _ in range(2):
         exec(JITTERED, {"__name__": "__main__"})

@@ -54,6 +54,16 @@ def test_training_outlives_its_monitors_and_a_rerun_makes_up_for_the_last(data, 
     assert_as_whole(Path("run"), whole)
 
 
+def test_a_rerun_plots_the_held_out_loss_that_it_makes_up_for(data, monkeypatch):
+    arguments = train_arguments(data, "run", "--val-path", data, "--max-steps", 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(Monitors, "held_out_loss", raising(RuntimeError("a bug")))
+        cli(*arguments)
+    without = Path("run/loss.png").read_bytes()
+    cli(*arguments)
+    assert Path("run/loss.png").read_bytes() != without
+
+
 @pytest.mark.parametrize(("step", "job"), [(2, "preview"), (4, "measure"), (4, "preview")])
 def test_the_step_is_saved_before_a_side_job_that_ends_the_process(data, whole, monkeypatch, step, job):
     usual = Loop._run_side_job

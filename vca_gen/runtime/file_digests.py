@@ -15,10 +15,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from filelock import FileLock
 
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import atomic_write, cache_folder
+from vca_gen.runtime.files import atomic_write, cache_folder, file_lock
 from vca_gen.runtime.fingerprints import digest_bytes
 from vca_gen.runtime.prefetch import prefetch
 from vca_gen.runtime.progress import progress
@@ -49,15 +48,16 @@ def _content(path: str) -> int:
         return _UNKNOWN  # Whoever needs the file reports it.
 
 
-def _remembered(memo: Path) -> np.ndarray:
-    """The cached (2, files) array: sorted stamps in row 0 and their digests in row 1. A damaged memo counts as empty,
-    which only costs reading the files again."""
+def _recall(memo: Path) -> dict[str, np.ndarray]:
+    """A memo's arrays. A missing or damaged memo has none, which only costs reading the files again."""
     with suppress(Exception), zipfile.ZipFile(memo) as archive:
-        return np.load(io.BytesIO(archive.read("pairs.npy")))
-    return np.zeros((2, 1), np.int64)
+        return {name.removesuffix(".npy"): np.load(io.BytesIO(archive.read(name))) for name in archive.namelist()}
+    return {}
 
 
 def _digests(root: str, names: Sequence[str], known: np.ndarray) -> np.ndarray:
+    """(2, files): each file's stamp, and its digest. `known` holds earlier such pairs, sorted by stamp."""
+
     def task(start: int) -> np.ndarray:
         paths = [os.path.join(root, name) for name in names[start : start + _FILES_A_TASK]]
         stamps = np.array([_stamp(path) for path in paths], np.int64)
@@ -83,7 +83,7 @@ def _taking_turns(memo: Path) -> ExitStack:
     stack = ExitStack()
     with suppress(OSError):
         memo.parent.mkdir(parents=True, exist_ok=True)
-        stack.enter_context(FileLock(memo.with_suffix(".lock")))
+        stack.enter_context(file_lock(memo.with_suffix(".lock"), waits=True))
     return stack
 
 
@@ -99,7 +99,7 @@ def file_digests(root: Path, names: Sequence[str]) -> np.ndarray:
         return np.array([_content(os.path.join(real, name)) for name in names], np.int64)
     memo = _memo_of(real)
     with _taking_turns(memo) as stack:
-        known = _remembered(memo)
+        known = _recall(memo).get("pairs", np.zeros((2, 1), np.int64))
         if memo.exists():
             stack.close()
         pairs = _digests(real, names, known)
@@ -118,10 +118,9 @@ def remembered(path: Path, compute: Callable[[Path], dict[str, np.ndarray]], kin
         return compute(path)
     memo = _memo_of(real + kind)
     with _taking_turns(memo):
-        with suppress(Exception), zipfile.ZipFile(memo) as archive:
-            arrays = {name[:-4]: np.load(io.BytesIO(archive.read(name))) for name in archive.namelist()}
-            if arrays.pop("stamp") == stamp:
-                return arrays
+        arrays = _recall(memo)
+        if arrays.pop("stamp", None) == stamp:
+            return arrays
         arrays = compute(path)
         _remember(memo, arrays | {"stamp": np.array(stamp)})
     return arrays

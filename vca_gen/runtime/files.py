@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 from safetensors import SafetensorError
 
 from vca_gen.runtime.errors import UserError
@@ -97,12 +97,18 @@ def require_known_version(found: int, newest: int, path: Path) -> None:
         )
 
 
+def file_lock(path: Path, waits: bool = False) -> BaseFileLock:
+    """A lock that the system frees however its holder ends. Where the file system has none, taking it raises OSError:
+    filelock's fallback is a marker file, which a killed job would leave for the next one to wait on."""
+    return FileLock(path, blocking=waits, fallback_to_soft=False)
+
+
 @contextmanager
 def sole_writer(folder: Path) -> Iterator[None]:
-    """Creates the folder and holds its lock, which the system frees however this process ends."""
+    """Creates the folder and holds its lock. Raises if another job holds it."""
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        lock = FileLock(folder / ".lock", blocking=False).acquire()
+        lock = file_lock(folder / ".lock").acquire()
     except Timeout:
         raise UserError(f"Another job is writing to {folder}. Stop it, or choose another folder.") from None
     except OSError as error:

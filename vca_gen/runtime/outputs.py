@@ -3,28 +3,30 @@
 Each output is checked before the work starts, and has one writer while it runs.
 """
 
+import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import Timeout
 
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import remove_partial_files, require_utf8, sibling_of, user_path, write_text
+from vca_gen.runtime.files import file_lock, remove_partial_files, require_utf8, sibling_of, user_path, write_text
 from vca_gen.runtime.fingerprints import sha256_of
 
 RUN_CONFIG = "config.yaml"
 RUN_HEADING = "# Written by vca-gen at each start. Edits count only when you pass this file as --config.\n"
 TABLE_MARK = "Written by vca-gen report."
-# Pictures, PDFs and sets of samples carry the tag that `tag_of` gives. These kinds have other marks.
+# Pictures, PDFs and sets of samples carry the tag that `tag_of` gives. JSON files are known by their top-level keys,
+# and a few more kinds by other marks.
+_JSON_KEYS = {"result": {"metrics", "protocol"}, "benchmark": {"rows", "matrix_tflops"}}
 _MARKS = {
-    "result": rb'\A\{(?=.*"metrics":)(?=.*"protocol":)',
-    "benchmark": rb'\A\{.*"matrix_tflops":',
     "statistics": rb"\A(?!.*arr_0\.npy).*provenance\.npy",
     "list of samples": rb'\A\{"file_name": "\d{6}[^\n]*"class_index": \d+\}',
-    "table": re.escape(TABLE_MARK.encode()),
+    # At the very start or end, since a user's document may have one of our tables pasted into it.
+    "table": rb"\A% MARK|<!-- MARK -->\s*\Z".replace(b"MARK", re.escape(TABLE_MARK.encode())),
 }
 # Every mark lies within this distance of the file's start or end, so that no large file need be read.
 _MARKED_BYTES = 2**14
@@ -35,15 +37,25 @@ def tag_of(kind: str) -> str:
 
 
 def mark_from_beside(path: Path) -> None:
-    """Marks a file whose format has no place for a mark, such as a CSV, by a hidden file that holds its digest."""
+    """Marks a table whose format has no place for a mark, as CSV has none, by a hidden file that holds its digest."""
     write_text(sibling_of(path, "mark"), sha256_of(path))
+
+
+def _top_level_keys(path: Path) -> set[str]:
+    """The keys of the JSON object in a file. A damaged file, or one of another format, has none."""
+    with path.open("rb") as file, suppress(ValueError):
+        if file.read(1) == b"{":
+            return set(json.loads(b"{" + file.read()))
+    return set()
 
 
 def is_own(path: Path, kind: str) -> bool:
     """Whether the file is an output of ours, of that kind."""
     if not path.is_file():
         return False
-    if (beside := sibling_of(path, "mark")).is_file():
+    if kind in _JSON_KEYS:
+        return _JSON_KEYS[kind] <= _top_level_keys(path)
+    if kind == "table" and (beside := sibling_of(path, "mark")).is_file():
         return beside.read_bytes() == sha256_of(path).encode()
     with path.open("rb") as file:
         start = file.read(_MARKED_BYTES)
@@ -113,17 +125,18 @@ class Outputs(ExitStack):
         self._claimed.append(path)
         for missing in reversed([folder for folder in path.parents if not folder.exists()]):
             missing.mkdir(exist_ok=True)
-            self.callback(_remove_if_empty, missing)
+            self.callback(_tidy_up, missing.rmdir)
         lock_file = sibling_of(path, "lock")
         try:
-            self.enter_context(FileLock(lock_file, blocking=False))
+            self.enter_context(file_lock(lock_file))
         except Timeout:
             raise UserError(f"Another job is writing {flag} {path}. Stop it, or choose another name.") from None
         except OSError:
             pass  # Where the file system has no locks, the output is still written whole.
-        self.callback(lock_file.unlink, missing_ok=True)
+        self.callback(_tidy_up, lock_file.unlink)
 
 
-def _remove_if_empty(folder: Path) -> None:
+def _tidy_up(remove: Callable[[], None]) -> None:
+    """Removes a lock file or an empty folder where it can. The job has done its work either way."""
     with suppress(OSError):
-        os.rmdir(folder)
+        remove()

@@ -13,7 +13,7 @@ from vca_gen.models.config import ModelConfig
 from vca_gen.models.network import Prediction
 from vca_gen.runtime.devices import Precision, cast_linear_layers, computing_in, resolve_precision
 from vca_gen.runtime.fingerprints import digest_tensors
-from vca_gen.training.loss import RecipeConfig, Term
+from vca_gen.training.loss import TERM_IMAGES, RecipeConfig, Term
 
 _CHUNK, _PROJECTOR_WIDTH, _MEAN_REMOVED = 64, 2048, 0.6
 
@@ -32,8 +32,9 @@ class Teacher:
         """Moves it to the training step's device and number format, and compiles its layers if the model's are."""
         self._precision = precision
         cast_linear_layers(self.network.to(device), precision)
-        for layer in self.network.encoder.layer if compiled else ():
-            layer.compile(dynamic=False)
+        if compiled:
+            for layer in self.network.encoder.layer:
+                layer.compile(dynamic=False)
 
     @torch.no_grad()
     def __call__(self, images: Tensor, grid: tuple[int, int]) -> Tensor:
@@ -64,12 +65,13 @@ class Alignment(Term):
         if self.spatial:
             self.projector = nn.Conv2d(model.width, teacher.width, 3, padding=1)
         else:
-            layers = [
+            self.projector = nn.Sequential(
                 nn.Linear(model.width, _PROJECTOR_WIDTH),
                 nn.SiLU(),
                 nn.Linear(_PROJECTOR_WIDTH, _PROJECTOR_WIDTH),
-            ]
-            self.projector = nn.Sequential(*layers, nn.SiLU(), nn.Linear(_PROJECTOR_WIDTH, teacher.width))
+                nn.SiLU(),
+                nn.Linear(_PROJECTOR_WIDTH, teacher.width),
+            )
 
     def wants_images(self, step: int) -> bool:
         return self.until is None or step < self.until
@@ -78,7 +80,7 @@ class Alignment(Term):
         self.teacher.prepare(device, precision, compiled)
 
     def model_arguments(self, batch: Batch) -> dict[str, Any]:
-        return {"hidden": self.block} if "pixels" in batch.extras else {}
+        return {"hidden": self.block} if TERM_IMAGES in batch.extras else {}
 
     def targets(self, images: Tensor, grid: tuple[int, int]) -> Tensor:
         """The teacher's (batch, tokens, width) features, which iREPA normalises over each image."""
@@ -89,9 +91,9 @@ class Alignment(Term):
         return features
 
     def forward(self, prediction: Prediction, batch: Batch) -> Tensor:
-        if "pixels" not in batch.extras:
+        if TERM_IMAGES not in batch.extras:
             return batch.data.new_zeros(len(batch.data))
         stream, grid = cast(Tensor, prediction.hidden), self.model_config.grid_of(batch.data.shape[2:])
-        targets = self.targets(batch.extras["pixels"], grid)
+        targets = self.targets(batch.extras[TERM_IMAGES], grid)
         projected = from_grid(self.projector(to_grid(stream, grid))) if self.spatial else self.projector(stream)
         return -F.cosine_similarity(projected.float(), targets, dim=-1).mean(1)

@@ -140,7 +140,7 @@ class Batches(torch.utils.data.Dataset):
         draws = torch.rand(3, size, generator=generator_for(seed, "choices", step))
         return examples, indices[self.mine].tolist(), ((draws[0, self.mine] < 0.5) & self.config.flip).tolist(), draws
 
-    def __getitem__(self, step: int) -> tuple[tuple[int, ...], list[int]] | UserError | None:
+    def __getitem__(self, step: int) -> tuple[tuple[int, ...], list[int]] | UserError | OSError | None:
         """In a decoding process: puts the step's pixels in its slot, and returns their shape and any labels."""
         examples, indices, flips, _ = self._choose(step)
         try:
@@ -150,7 +150,7 @@ class Batches(torch.utils.data.Dataset):
                 pixels, labels = examples.images_of(indices, flips), torch.empty(0)
             else:
                 return None
-        except UserError as error:
+        except (UserError, OSError) as error:
             return error  # The loader would bury its message in a traceback.
         self._slot(step, pixels.shape)[:] = pixels.numpy()
         return tuple(pixels.shape), labels.tolist()
@@ -217,7 +217,7 @@ class Batches(torch.utils.data.Dataset):
                 f"A process that decodes images failed, perhaps for lack of memory ({first_line(error)}). "
                 "Lower --decode-workers."
             ) from None
-        if isinstance(decoded, UserError):
+        if isinstance(decoded, UserError | OSError):
             raise decoded
         if decoded is None:
             return {}
@@ -240,14 +240,17 @@ class Batches(torch.utils.data.Dataset):
             multiprocessing_context="fork",
             generator=torch.Generator(),
         )
+        callers_handler = signal.getsignal(signal.SIGCHLD) or signal.SIG_DFL
         stream = iter(loader)
         if threading.current_thread() is threading.main_thread():
             # torch would raise for a killed worker at once, in the middle of a step. `next` lets the run save first.
-            signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+            signal.signal(signal.SIGCHLD, callers_handler)
         receiver = ThreadPoolExecutor(1)  # One thread keeps the batches in order.
         tasks = ((step, receiver.submit(self._receive, step, stream)) for step in self.steps)
+        # These threads decode any pictures among the model's inputs, and must keep up with the processes.
+        threads = max(self.config.num_workers, self._decoders)
         try:
-            yield from prefetch(lambda task: self._load(task[0], task[1].result()), tasks, self.config.num_workers)
+            yield from prefetch(lambda task: self._load(task[0], task[1].result()), tasks, threads)
         finally:
             receiver.shutdown(cancel_futures=True)
 

@@ -77,17 +77,18 @@ def _preview_path(folder: Path, step: int) -> Path:
 def unfinished_side_jobs(folder: Path, plan: Plan) -> list[str]:
     """The side jobs that a kill left undone just after the save that the run resumes from."""
     step, plot = plan.first_step, folder / PLOT
-    line = next((line for line in read_metrics(folder) if line["step"] == step), None)
-    saved_at = checkpoints_in(folder / "checkpoints")[-1].stat().st_mtime
-    is_done = {
-        _PREVIEW: _preview_path(folder, step).exists(),
-        _PLOT: line is None or (plot.exists() and plot.stat().st_mtime >= saved_at),
-    }
-    return [
-        job
-        for job in side_jobs_at(step, plan.end, side_job_intervals(plan))
-        if not is_done.get(job, line is None or job in line)
-    ]
+    due = side_jobs_at(step, plan.end, side_job_intervals(plan))
+    undone = set()
+    if not _preview_path(folder, step).exists():
+        undone.add(_PREVIEW)
+    if line := next((line for line in read_metrics(folder) if line["step"] == step), None):
+        figures = set(due) - {_PREVIEW, _PLOT} - line.keys()
+        undone |= figures
+        saved_at = checkpoints_in(folder / "checkpoints")[-1].stat().st_mtime
+        # The plot comes last, and shows the figures that are made up for.
+        if figures or not plot.exists() or plot.stat().st_mtime < saved_at:
+            undone.add(_PLOT)
+    return [job for job in due if job in undone]
 
 
 class Loop:

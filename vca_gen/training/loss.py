@@ -19,6 +19,8 @@ from vca_gen.runtime.limits import TrainingSteps
 from vca_gen.runtime.settings import Settings
 
 MOST_LOSSES = 16
+# The key in `batch.extras` of the pixels that terms get. An objective's own extras lie beside it.
+TERM_IMAGES = "the terms' images"
 _TEACHERS = {"none": None, "auto": "auto", "dinov2": "facebook/dinov2-base"}
 # The width of dinov2-base. A size S step has fewer multiply-adds than the teacher's pass, and REPA was not run on S.
 LEAST_ALIGNED_WIDTH = 768
@@ -64,7 +66,7 @@ class Term(nn.Module):
     weight: float
 
     def wants_images(self, step: int) -> bool:
-        """Whether it needs the examples' uint8 pixels in this step. It then finds them in `batch.extras["pixels"]`."""
+        """Whether it needs the examples' uint8 pixels in this step. They are then `batch.extras[TERM_IMAGES]`."""
         return False
 
     def prepare(self, device: torch.device, precision: Precision, compiled: bool) -> None:
@@ -144,16 +146,15 @@ class Loss(nn.Module):
 
     def __init__(self, objective: Objective, terms: Sequence[Term], recipes: RecipeConfig, model: ModelConfig) -> None:
         super().__init__()
-        self.objective, self.terms, self.recipes, self.model_config = objective, list(terms), recipes, model
-        self.term_modules = nn.ModuleList(terms)
+        self.objective, self.terms = objective, cast(Sequence[Term], nn.ModuleList(terms))
+        self.recipes, self.model_config = recipes, model
 
     def by_stored_name(self, tensors_of: Callable[[nn.Module], Iterable[tuple[str, Any]]]) -> dict[str, Any]:
         """The tensors of the objective and the terms, under their names in a checkpoint. There the objective's names
-        begin with `inner.` once for each recipe in use."""
-        warps_times = (
-            self.recipes.time_sampling != "uniform" or getattr(self.objective, "config", FlowConfig()).time_shift != 1
-        )
-        prefix = "inner." * (len(self.terms) + self.recipes.route + warps_times)
+        begin with `inner.` once for each term, once for a route, and once for times that are not uniform."""
+        is_shifted = isinstance(self.objective, FlowObjective) and self.objective.config.time_shift != 1
+        warps_times = is_shifted or self.recipes.time_sampling != "uniform"
+        prefix = "inner." * (len(self.terms) + sum([self.recipes.route, warps_times]))
         tensors = {prefix + name: tensor for name, tensor in tensors_of(self.objective)}
         return tensors | {name: tensor for term in self.terms for name, tensor in tensors_of(term)}
 
@@ -167,7 +168,7 @@ class Loss(nn.Module):
         """The random extras of a global batch whose examples have that height and width."""
         drawn = dict(self.objective.draw(size, generator, step))
         for name, rows in drawn.items():
-            if name in ("route", "pixels") or rows.shape[:1] != (size,):
+            if (name == "route" and self.recipes.route) or rows.shape[:1] != (size,):
                 raise UserError(f"The objective's draw of '{name}' needs another name, or {size} rows.")
         if self.recipes.route and step < (self.recipes.route_until or math.inf):
             drawn["route"] = random_route(self.model_config.grid_of(sides), size, generator)
@@ -180,15 +181,19 @@ class Loss(nn.Module):
         """Terms get the pixels themselves, so that their work on them lies inside the step's CUDA graph."""
         extras = self.objective.extras_from_images(images, step) if self.objective.wants_images(step) else {}
         if any(term.wants_images(step) for term in self.terms):
-            return {**extras, "pixels": images}
+            return {**extras, TERM_IMAGES: images}
         return extras
 
     def forward(self, model: Callable[..., Any], batch: Batch) -> dict[str, Tensor]:
         """Losses by name, each (batch,). `loss` is the total. The objective runs once, whatever the terms."""
-        needs = {"route": batch.extras["route"]} if "route" in batch.extras else {}
+        needs = {}
+        if self.recipes.route and "route" in batch.extras:
+            needs["route"] = batch.extras["route"]
         for term in self.terms:
             needs |= term.model_arguments(batch)
-        model, calls = with_inputs(model, batch.inputs) if batch.inputs else model, []
+        if batch.inputs:
+            model = with_inputs(model, batch.inputs)
+        calls = []
 
         def call(*arguments: Tensor, **own: Any) -> Any:
             result = Prediction.of(model(*arguments, **own | needs))
