@@ -1,4 +1,4 @@
-"""The exception that stands for a user's mistake."""
+"""The exceptions that the command line prints without a traceback, and parts of their messages."""
 
 import difflib
 import logging

@@ -63,7 +63,8 @@ def atomic_write(path: Path) -> Iterator[Path]:
 def remove_partial_files(folder: Path, of: Path | None = None) -> None:
     """Deletes the scratch files that killed writers left, ours and safetensors'. The caller must hold the folder's lock
     or, to clear only those of the file `of`, that file's lock."""
-    for pattern in [sibling_of(of, f"*{_PARTIAL}").name] if of else (f".*{_PARTIAL}", ".tmp??????"):
+    patterns = [sibling_of(of, f"*{_PARTIAL}").name] if of else [f".*{_PARTIAL}", ".tmp??????"]
+    for pattern in patterns:
         for leftover in folder.glob(pattern):
             leftover.unlink()
 

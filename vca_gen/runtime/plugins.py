@@ -32,9 +32,11 @@ def plugin_being_loaded() -> str | None:
 
 def _run(name: str) -> list[Path]:
     """Runs the plugin, and lists its files with those of the user's other modules that it imports."""
-    for stale, module in list(sys.modules.items()) if name in _LOADED else []:
-        if (file := getattr(module, "__dict__", {}).get("__file__")) and Path(file) in _SOURCES[name]:
-            del sys.modules[stale]  # Otherwise the old code of an edited helper would run under the new digest.
+    # Otherwise the old code of an edited helper would run under the new digest.
+    for stale, module in list(sys.modules.items()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if name in _LOADED and file and Path(file) in _SOURCES[name]:
+            del sys.modules[stale]
     before = set(sys.modules)
     if name.endswith(".py"):
         runpy.run_path(name, run_name=f"<plugin {name}>")  # The name tells two files' definitions apart.

@@ -1,4 +1,4 @@
-"""progress: a bar on a terminal, and now and then a plain line where the output goes to a file, as under Slurm."""
+"""Progress: a bar on a terminal, and now and then a plain line where the output goes to a file, as under Slurm."""
 
 import io
 import sys

@@ -54,7 +54,8 @@ class Registry(dict[str, Part]):
 
     def __init__(self, kind: str) -> None:
         super().__init__()
-        self.kind, REGISTRIES[kind] = kind, self
+        self.kind = kind
+        REGISTRIES[kind] = self
 
     def register(self, name: str, options: type[Settings], traits: Any = None) -> Callable[[Builder], Builder]:
         def add(builder: Builder) -> Builder:

@@ -34,8 +34,6 @@ log = logging.getLogger(__name__)
 _IMAGES_THAT_REPAY_FORKING = 2000
 # Each decoder holds two batches of pixels in memory, and this many already decode faster than one GPU trains.
 _MOST_DEFAULT_DECODERS = 32
-
-
 _TOLERATED_SHARE, _SECONDS_BEFORE_ADVICE = 0.1, 20
 
 
@@ -53,8 +51,8 @@ class DataWait:
     def __init__(self, device: torch.device, advice: str = "") -> None:
         self.advice = advice
         self._events: deque[list[Any]] = deque()
-        self._on_gpu, self._advised, self._waited = False, False, 0.0
-        self._totals = [0.0, 0.0]
+        self._on_gpu = self._advised = False
+        self._waited = self._window_waited = self._window_seconds = 0.0
         if device.type == "cuda":
             with side_job("timing on the GPU, so data_wait is the host's own wait"):
                 self._mark()
@@ -90,10 +88,12 @@ class DataWait:
     def advise(self, waited: float, elapsed: float) -> None:
         """Records that `waited` of `elapsed` seconds went on waiting. Warns, once, if that share is too high over a
         window of twenty seconds or more."""
-        self._totals = [self._totals[0] + waited, self._totals[1] + elapsed]
-        if self._totals[1] < _SECONDS_BEFORE_ADVICE:
+        self._window_waited += waited
+        self._window_seconds += elapsed
+        if self._window_seconds < _SECONDS_BEFORE_ADVICE:
             return
-        share, self._totals = self._totals[0] / self._totals[1], [0.0, 0.0]
+        share = self._window_waited / self._window_seconds
+        self._window_waited = self._window_seconds = 0.0
         if share > _TOLERATED_SHARE and not self._advised:
             self._advised = True
             log.warning("Training spends %.0f%% of its time waiting for data. %s", 100 * share, self.advice)
@@ -138,7 +138,8 @@ class Batches(torch.utils.data.Dataset):
         size, seed = self.config.global_batch_size, self.config.global_seed
         examples, indices = self.examples.step_examples(size, seed, step)
         draws = torch.rand(3, size, generator=generator_for(seed, "choices", step))
-        return examples, indices[self.mine].tolist(), ((draws[0, self.mine] < 0.5) & self.config.flip).tolist(), draws
+        flips = (draws[0, self.mine] < 0.5) & self.config.flip
+        return examples, indices[self.mine].tolist(), flips.tolist(), draws
 
     def __getitem__(self, step: int) -> tuple[tuple[int, ...], list[int]] | UserError | OSError | None:
         """In a decoding process: puts the step's pixels in its slot, and returns their shape and any labels."""
@@ -166,15 +167,14 @@ class Batches(torch.utils.data.Dataset):
                 main["rows"], main["labels"] = examples.read_batch(indices, flips, pinned=on_gpu)
             if self.loss.wants_images(step) and "images" not in main and not examples.autoencoder:
                 main["images"] = examples.images_of(indices, flips)
-            main["labels"] = main["labels"].masked_fill(
-                label_draw[mine] < config.label_dropout, len(examples.class_names)
-            )
+            is_dropped = label_draw[mine] < config.label_dropout
+            main["labels"] = main["labels"].masked_fill(is_dropped, len(examples.class_names))
             main["t"] = self.loss.times(time_draw[mine])
             generator = generator_for(config.global_seed, "objective", step)
             extras = self.loss.draw(config.global_batch_size, generator, step, examples.shape[1:])
-            dropped = (
-                config.dropped_inputs(examples.inputs, label_draw, config.global_seed, step) if examples.inputs else {}
-            )
+            dropped = {}
+            if examples.inputs:
+                dropped = config.dropped_inputs(examples.inputs, label_draw, config.global_seed, step)
             groups = {
                 "main": main,
                 "extras": {name: rows[mine] for name, rows in extras.items()},
@@ -182,9 +182,8 @@ class Batches(torch.utils.data.Dataset):
                 "dropped": {name: rows[mine] for name, rows in dropped.items()},
             }
             if on_gpu:
-                groups = {
-                    key: {name: each.pin_memory() for name, each in group.items()} for key, group in groups.items()
-                }
+                for group in groups.values():
+                    group.update({name: each.pin_memory() for name, each in group.items()})
         return examples, groups
 
     def _on_device(self, step: int, examples: Dataset, groups: dict[str, dict[str, Tensor]]) -> Batch:
@@ -223,7 +222,9 @@ class Batches(torch.utils.data.Dataset):
             return {}
         shape, labels = decoded
         pixels = torch.from_numpy(self._slot(step, shape).copy())
-        return {"rows": pixels, "labels": torch.tensor(labels)} if labels else {"images": pixels}
+        if labels:
+            return {"rows": pixels, "labels": torch.tensor(labels)}
+        return {"images": pixels}
 
     def _loaded_with_decoders(self) -> Generator[Any, None, None]:
         # Pixels come back through anonymous shared memory, since containers keep torch's /dev/shm too small. There is

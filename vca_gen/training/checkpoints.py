@@ -46,9 +46,10 @@ class Checkpoint:
         """Copies the saved tensors into those of `state`, then frees them. Copying in place from the CPU means that
         resuming needs no more GPU memory than starting."""
         for group, tensors in state.items():
-            # A run that switches to fp16 on resuming has no saved loss scale.
-            for name in tensors.keys() & self.groups[group].keys() if group == "guard" else tensors:
-                tensors[name].copy_(self.groups[group][name])
+            for name, tensor in tensors.items():
+                # A run that switches to fp16 on resuming has no saved loss scale.
+                if group != "guard" or name in self.groups[group]:
+                    tensor.copy_(self.groups[group][name])
         self.groups.clear()
 
 
@@ -67,8 +68,10 @@ class Checkpoints:
     def tidy(self, resumed: Checkpoint | None) -> None:
         """Clears half-written files, and moves the damaged checkpoints that were passed over out of the way."""
         remove_partial_files(self.folder)
+        if resumed is None:
+            return
         found = checkpoints_in(self.folder)
-        for path in found[found.index(resumed.path) + 1 :] if resumed else []:
+        for path in found[found.index(resumed.path) + 1 :]:
             log.warning("Keeping the damaged file as %s", path.rename(path.with_name(f"{path.name}.damaged")))
 
     def save(

@@ -20,7 +20,7 @@ from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.models.config import TRANSFORMER, Family, ModelName
 from vca_gen.runtime.limits import MOST_TRAINING_STEPS, TrainingSteps, Workers
 from vca_gen.runtime.plugins import PluginConfig
-from vca_gen.runtime.settings import Count, Settings, UserPath, as_items
+from vca_gen.runtime.settings import Settings, UserPath, as_items
 from vca_gen.training.datasets import RunDataConfig
 from vca_gen.training.loss import RecipeConfig
 from vca_gen.training.monitors import MonitorConfig
@@ -82,9 +82,9 @@ class RunConfig(
     """The length of the run in steps."""
     epochs: float = Field(1400, gt=0, le=MOST_TRAINING_STEPS)
     """The length of the run in passes over the data, where --max-steps is not given."""
-    log_every: Count = 100
+    log_every: PositiveInt = 100
     """Steps between lines of metrics.jsonl."""
-    ckpt_every: Count = 50_000
+    ckpt_every: PositiveInt = 50_000
     """Steps between checkpoints that stay."""
     save_every_minutes: NonNegativeFloat = 15
     """Time between rolling checkpoints, which newer ones replace. 0 turns them off."""
@@ -105,28 +105,31 @@ class RunConfig(
         return self
 
     def warn_of_idle_settings(self) -> None:
-        unused = {
-            "with --lr-schedule constant": (self.lr_schedule == "constant", ["decay_steps", "min_lr_ratio"]),
-            "with --prediction velocity or data": (self.prediction in ("velocity", "data"), ["loss_weight"]),
-            "with --time-sampling uniform": (self.time_sampling == "uniform", ["logit_mean", "logit_std"]),
-            "without --optimizer muon": (self.optimizer != "muon", ["muon_lr_ratio"]),
-            "without --route": (not self.route, ["route_until"]),
-            "without --align-teacher": (
-                not self.align_teacher,
-                [name for name in RunConfig.model_fields if name.startswith("align_")],
-            ),
-            "without --val-path or --val-share": (
-                not (self.val_path or self.val_share),
-                [name for name in RunConfig.model_fields if name.startswith("val_")],
-            ),
-            "without --score-ref": (not self.score_ref, ["score_every", "score_samples"]),
-            "without --init-from": (not self.init_from, ["family", "num_heads", "latent_stats", "resize"]),
-            "beside --lr-by-width": (bool(self.lr_by_width), ["lr"]),
-            "beside --max-steps": (bool(self.max_steps), ["epochs"]),
-        }
-        for circumstance, (holds, names) in unused.items():
-            if holds:
-                self.warn_of_idle(names, circumstance)
+        def fields_from(prefix: str) -> list[str]:
+            return [name for name in RunConfig.model_fields if name.startswith(prefix)]
+
+        if self.lr_schedule == "constant":
+            self.warn_of_idle(["decay_steps", "min_lr_ratio"], "with --lr-schedule constant")
+        if self.prediction in ("velocity", "data"):
+            self.warn_of_idle(["loss_weight"], "with --prediction velocity or data")
+        if self.time_sampling == "uniform":
+            self.warn_of_idle(["logit_mean", "logit_std"], "with --time-sampling uniform")
+        if self.optimizer != "muon":
+            self.warn_of_idle(["muon_lr_ratio"], "without --optimizer muon")
+        if not self.route:
+            self.warn_of_idle(["route_until"], "without --route")
+        if not self.align_teacher:
+            self.warn_of_idle(fields_from("align_"), "without --align-teacher")
+        if not (self.val_path or self.val_share):
+            self.warn_of_idle(fields_from("val_"), "without --val-path or --val-share")
+        if not self.score_ref:
+            self.warn_of_idle(["score_every", "score_samples"], "without --score-ref")
+        if not self.init_from:
+            self.warn_of_idle(["family", "num_heads", "latent_stats", "resize"], "without --init-from")
+        if self.lr_by_width:
+            self.warn_of_idle(["lr"], "beside --lr-by-width")
+        if self.max_steps:
+            self.warn_of_idle(["epochs"], "beside --max-steps")
 
     def loss_plan(self) -> LossPlan:
         flow, recipes = FlowConfig.parse(self.part(FlowConfig)), RecipeConfig.parse(self.part(RecipeConfig))

@@ -33,8 +33,9 @@ class Ranks:
             dist.all_gather(list(rows), rows[self.rank].clone())
 
     def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in tensors if self._joined else ():
-            dist.broadcast(tensor, 0)
+        if self._joined:
+            for tensor in tensors:
+                dist.broadcast(tensor, 0)
 
     def distribute(self, model: nn.Module, device: torch.device) -> nn.Module:
         """Wraps the model in DDP directly. Accelerate's wrapper depends on the user's config, and may be none."""

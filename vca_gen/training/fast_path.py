@@ -90,9 +90,8 @@ class TrainingJob(ModelJob):
         data, labels = self.synthetic_examples(size, device)
         extras = {name: each.to(device) for name, each in loss.draw(size, None, 0, self.model.input_size).items()}
         if loss.wants_images(0):
-            extras |= loss.extras_from_images(
-                torch.randint(256, (size, 3, 64, 64), dtype=torch.uint8, device=device), 0
-            )
+            images = torch.randint(256, (size, 3, 64, 64), dtype=torch.uint8, device=device)
+            extras |= loss.extras_from_images(images, 0)
         return Batch(data, torch.randn_like(data), loss.times(torch.rand(size)).to(device), labels, extras)
 
     def step_to_time(self, path: FastPath, size: int, device: torch.device) -> Work:
@@ -142,19 +141,20 @@ class TrainingJob(ModelJob):
         model, recipes = self.model, self.loss.recipes
         finding = super().try_blocks(base, candidate, device)
         if not finding.problem and recipes.route and model.backbone == TRANSFORMER:
-            blocks, share = TrialBlocks(self, device), len(model.routed_blocks) / model.depth
-            blocks.keep_tokens(
-                random_route(model.grid, self.batch, None).to(device), (model.grid[0] // 2, model.grid[1] // 2)
-            )
+            blocks = TrialBlocks(self, device)
+            half_grid = model.grid[0] // 2, model.grid[1] // 2
+            blocks.keep_tokens(random_route(model.grid, self.batch, None).to(device), half_grid)
             routed = blocks.attempt(base, candidate)
             if routed.problem:
                 return routed.replace(problem=f"{routed.problem} on a route's half grid")
+            share = len(model.routed_blocks) / model.depth
             finding = Finding(
                 base_ms=(1 - share) * finding.base_ms + share * routed.base_ms,
                 ms=(1 - share) * finding.ms + share * routed.ms,
                 error_share=max(finding.error_share, routed.error_share),
             )
-        if not finding.problem and candidate.compile and not base.compile and (teacher := recipes.teacher_of(model)):
+        teacher = recipes.teacher_of(model)
+        if teacher and not finding.problem and candidate.compile and not base.compile:
             found = self._try_teacher(teacher, device)
             return found if found.problem else finding
         return finding

@@ -53,10 +53,8 @@ def inherit(config: Config, source: ModelCard) -> Config:
     if "attention" not in given or config.attention == model.attention:
         changes["attention_options"] = merge_options(model.attention_options, config.attention_options)
     if model.flow_map and config.objective in (None, source.objective):
-        changes |= {
-            "objective": source.objective,
-            "objective_options": source.objective_options | config.objective_options,
-        }
+        changes["objective"] = source.objective
+        changes["objective_options"] = source.objective_options | config.objective_options
     return config.replace(**changes)
 
 
@@ -95,18 +93,12 @@ def grown(model: ModelConfig, source: ModelConfig, config: RunConfig) -> ModelCo
 
 def grown_time_shift(model: ModelConfig, source: ModelConfig, config: RunConfig) -> dict[str, float]:
     """The change to the settings that a flow needs at a new size, if any."""
-    is_new_size = model.input_size not in source.input_sizes
+    are_flows = has_flow(model.family) and has_flow(source.family)
     factor = shift_factor(source, model.input_size)
-    if (
-        config.resize == "stretch"
-        and is_new_size
-        and factor != 1
-        and has_flow(model.family)
-        and has_flow(source.family)
-    ):
-        log.info("At this size the time shift becomes %.3g. --time-shift sets another.", config.time_shift * factor)
-        return {"time_shift": config.time_shift * factor}
-    return {}
+    if config.resize != "stretch" or not are_flows or factor == 1 or model.input_size in source.input_sizes:
+        return {}
+    log.info("At this size the time shift becomes %.3g. --time-shift sets another.", config.time_shift * factor)
+    return {"time_shift": config.time_shift * factor}
 
 
 def inherited_scaling(config: RunConfig, start: LoadedWeights | None) -> ScalingChoice:

@@ -138,16 +138,13 @@ class Loop:
 
     def _after_step(self) -> None:
         config, step, end = self.config, self.step, self.plan.end
-        jobs = side_jobs_at(step, self.plan.end, self._intervals)
+        jobs = side_jobs_at(step, end, self._intervals)
         logs, is_milestone = self._logs_at(step), step == end or step % config.ckpt_every == 0
         if logs:
             self._write_line()
         self._bar.update()
-        if (
-            self._bar.disable
-            and self.processes.is_main
-            and (logs or time.monotonic() - self._said_time > _SECONDS_BETWEEN_LINES)
-        ):
+        line_is_due = logs or time.monotonic() - self._said_time > _SECONDS_BETWEEN_LINES
+        if line_is_due and self._bar.disable and self.processes.is_main:
             self._say_progress()
         # Reading the count of skipped steps makes the host wait for a GPU, which it does at a log anyway.
         if logs or is_milestone or self.processes.device.type == "cpu":
@@ -170,9 +167,7 @@ class Loop:
     def _open_log(self, stack: ExitStack) -> None:
         # Drop the line that a shorter run logged only because it ended here: an uninterrupted run would not have it.
         last_kept = self.step if self._logs_at(self.step) else self.step - 1
-        self._log = stack.enter_context(
-            closing(RunLog(self.folder, self.config, self.step, lambda step: step <= last_kept))
-        )
+        self._log = stack.enter_context(closing(RunLog(self.folder, self.config, self.step, last_kept)))
 
     def _write_line(self) -> None:
         """Writes this step's line of metrics.jsonl. Each loss is the mean since the last multiple of --log-every."""
@@ -183,26 +178,27 @@ class Loop:
         count, norm = totals.pop(1), trainer.grad_norm.item()
         if self.step % config.log_every == 0:
             trainer.loss_totals.zero_()
-        images, elapsed = (
-            (self.step - self._rate_from[0]) * config.global_batch_size,
-            time.monotonic() - self._rate_from[1],
-        )
+        since_step, since = self._rate_from
+        elapsed = time.monotonic() - since
+        rate = (self.step - since_step) * config.global_batch_size / elapsed
         wait.advise(max(waits), elapsed)  # Every rank waits for the slowest.
         line: dict[str, Any] = {"step": self.step}
         for name, total in zip(trainer.loss_names, totals, strict=False):
-            line[name if name == "loss" else f"loss_{name}"] = total / count if count and math.isfinite(total) else None
+            key = name if name == "loss" else f"loss_{name}"
+            line[key] = total / count if count and math.isfinite(total) else None
         line |= {
             "lr": config.lr_at(self.step - 1),
             "grad_norm": norm if math.isfinite(norm) else None,
             "skipped_steps": int(trainer.scaler.skipped),
             "epoch": self.step * config.global_batch_size / len(self.plan.examples),
-            "images_per_second": round(images / elapsed, 1),
+            "images_per_second": round(rate, 1),
             "data_wait": round(min(1, max(waits) / elapsed), 3),
         }
         self.processes.on_main(lambda: self._log.write(line))
         # A self-weighted loss stays near 1 throughout, so its plain error is what shows progress.
         shown = "loss_error" if "loss_error" in line else "loss"
-        self._news = f"{shown} {math.nan if line[shown] is None else line[shown]:.4f}, {images / elapsed:,.0f} images/s"
+        value = math.nan if line[shown] is None else line[shown]
+        self._news = f"{shown} {value:.4f}, {rate:,.0f} images/s"
         self._bar.set_postfix_str(self._news, refresh=False)
 
     def _say_progress(self) -> None:
@@ -250,13 +246,11 @@ class Loop:
     def _run_side_job(self, job: str) -> None:
         config, plan, step = self.config, self.plan, self.step
         if job == _PLOT:
-            self._log.plot(
-                {term.name: term.weight for term in plan.loss.terms} if plan.card.has_plain_objective else None
-            )
+            weights = {term.name: term.weight for term in plan.loss.terms}
+            self._log.plot(weights if plan.card.has_plain_objective else None)
             return
-        denoiser = Denoiser(
-            self.trainer.ema.current(), self.trainer.precision, FastPath(backend=self.trainer.path.backend)
-        )
+        trainer = self.trainer
+        denoiser = Denoiser(trainer.ema.current(), trainer.precision, FastPath(backend=trainer.path.backend))
         # Monitors put as many images through the model at a time as training does.
         chunk = config.micro_batch_size or config.global_batch_size // self.processes.count
         if job == _PREVIEW:
@@ -264,9 +258,8 @@ class Loop:
             save_picture(grid, _preview_path(self.folder, step), "preview")
             self._log.show(step, grid)
             return
-        value = (
-            self.monitors.held_out_loss(denoiser, chunk) if job == "val_loss" else self.monitors.score(denoiser, chunk)
-        )
+        measure = self.monitors.held_out_loss if job == "val_loss" else self.monitors.score
+        value = measure(denoiser, chunk)
         if self.processes.is_main:
             if not on_a_terminal():
                 say(f"step {step}: {job} {value:.5g}")

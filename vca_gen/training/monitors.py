@@ -92,13 +92,8 @@ class Monitors:
         held_out: Dataset | None,
         processes: Processes,
     ) -> None:
-        self.config, self.card, self.examples, self.held_out, self.processes = (
-            config,
-            card,
-            examples,
-            held_out,
-            processes,
-        )
+        self.config, self.card, self.processes = config, card, processes
+        self.examples, self.held_out = examples, held_out
         self.fingerprint: dict[str, Any] = {}
         """Digests and settings of the held-out data and the reference, so that a resumed run notices a change."""
         if held_out is not None:
@@ -126,19 +121,20 @@ class Monitors:
         """Runs `job` on every rank and gathers the results. Any error on one rank is raised on all, or the others would
         wait for that rank for ever."""
 
-        def told() -> T:
+        def guarded() -> T:
             try:
                 return job()
             except Exception as error:
                 raise UserError(first_line(error)) from None
 
-        return self.processes.on_each(told)
+        return self.processes.on_each(guarded)
 
     def _generator(self, denoiser: Denoiser, labels: list[int], scale: float, chunk: int) -> ImageGenerator:
         """A model that takes further inputs borrows them, and the labels too, from training examples."""
         own = {name: value for name, value in self.card.sampling.items() if name in SamplerConfig.model_fields}
         own["num_sampling_steps"] = min(self.config.preview_steps, own.get("num_sampling_steps", math.inf))
-        sampling, inputs = SamplerConfig.parse(own).resolved(self.card.model.family, self.card.vae == PIXELS), None
+        sampling = SamplerConfig.parse(own).resolved(self.card.model.family, self.card.vae == PIXELS)
+        inputs = None
         if self.examples.inputs:
             labels, inputs = lent_by(max(self.examples.by_shape, key=len), len(labels), 0)
         request = Request(labels, sampling, scale, batch_size=chunk, inputs=inputs)

@@ -9,12 +9,20 @@ from functools import partial
 from typing import Annotated, Literal
 
 import torch
-from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 from torch import Tensor, nn
 
 from vca_gen.runtime.limits import BatchSize, Seed
 from vca_gen.runtime.registry import Builder, NoOptions, Registry
-from vca_gen.runtime.settings import Count, Settings, as_items
+from vca_gen.runtime.settings import Settings, as_items
 from vca_gen.weights.posthoc import TRACKED_WIDTHS, decay_at, exponent_of
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -37,7 +45,7 @@ class OptimizationConfig(Settings):
     """What follows the warm-up."""
     warmup_steps: NonNegativeInt = 0
     """Steps over which the learning rate rises from zero."""
-    decay_steps: Count | None = None
+    decay_steps: PositiveInt | None = None
     """Where the cosine ends. By default the length that the run was first given."""
     min_lr_ratio: Fraction = 0.1
     """The cosine's floor, as a share of --lr."""
@@ -70,10 +78,10 @@ class OptimizationConfig(Settings):
 
     def decays(self) -> dict[str, Callable[[int], float]]:
         """For each average of the weights that the run keeps, its decay at a step."""
-        tracked = TRACKED_WIDTHS if self.posthoc_ema else {}
-        return {"ema": self.ema_decay_at} | {
-            name: partial(decay_at, exponent_of(width)) for name, width in tracked.items()
-        }
+        decays: dict[str, Callable[[int], float]] = {"ema": self.ema_decay_at}
+        if self.posthoc_ema:
+            decays |= {name: partial(decay_at, exponent_of(width)) for name, width in TRACKED_WIDTHS.items()}
+        return decays
 
     def ema_initial_share(self, steps: int) -> float:
         if not self.ema_warmup:

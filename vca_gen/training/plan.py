@@ -12,7 +12,6 @@ from vca_gen.attention.registry import options_by_mixer
 from vca_gen.data.dataset import Dataset
 from vca_gen.data.labels.decision import is_label_file
 from vca_gen.diffusion.families import OBJECTIVES, PLAIN_NAMES, model_fields_of
-from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.flow_map import require_repeatable
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.models.autoencoders.names import vae_source
@@ -57,7 +56,9 @@ def given_settings(config: TrainConfig) -> dict[str, Any]:
     words = [name for name in ("labels", "val_labels") if not is_label_file(given.get(name))]
     maybe_paths = {name: user_path(given[name]) for name in _PATHS_OR_NAMES if given.get(name) and name not in words}
     paths |= {name: str(path.resolve()) for name, path in maybe_paths.items() if path.exists()}
-    return given | paths | ({"vae": vae_source(config.vae)} if "vae" in given else {})
+    if "vae" in given:
+        paths["vae"] = vae_source(config.vae)
+    return given | paths
 
 
 def continue_settings(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
@@ -108,7 +109,7 @@ def _model_for(shape: dict[str, Any], examples: Dataset) -> ModelConfig:
 
 def _card_for(config: TrainConfig, model: ModelConfig, examples: Dataset, loss: Loss) -> ModelCard:
     objective, sampling = config.objective or PLAIN_NAMES[model.family], loss.objective.sampling()
-    try:  # Now, so that a mistake does not wait until training has ended.
+    try:  # Checked here, so that a mistake does not wait until training has ended.
         sampler = SamplerConfig.parse({name: value for name, value in sampling.items() if name != "cfg_scale"})
         sampler_parts = sampler.resolved(model.family, False).parts()
     except UserError as error:
@@ -117,7 +118,7 @@ def _card_for(config: TrainConfig, model: ModelConfig, examples: Dataset, loss: 
     parts += [*(f"condition {name}" for name in model.conditions), *sampler_parts]
     return ModelCard(
         model=model,
-        flow=FlowConfig.parse(config.part(FlowConfig)),
+        flow=config.loss_plan().flow,
         vae=examples.vae,
         vae_encoder=examples.encoder,
         scaling=examples.scaling,
@@ -273,13 +274,15 @@ def plan_run(settings: Mapping[str, Any], saved: Checkpoint | None, processes: P
     """Resolves the settings that the user chose, over those of the run's newest checkpoint, `saved`, if it has one."""
     typed = _parsed(settings, saved, processes)
     start = None if saved else load_start(typed)
-    inherited, parent = inherit(typed, start.card) if start else typed, saved or start
+    inherited = inherit(typed, start.card) if start else typed
+    parent = saved or start
     shape = plan_shape(inherited, parent.card if parent else None)
 
     scaling = saved.card.scaling if saved else inherited_scaling(inherited, start)
     cell = 2 * shape["patch_size"] if inherited.route else shape["patch_size"]  # A route's cells are 2 x 2 patches.
     examples, held_out = open_data(inherited, scaling, cell)
-    model, chosen = _model_for(shape, examples), inherited
+    model = _model_for(shape, examples)
+    chosen = inherited
     if start:
         model = grown(model, start.card.model, inherited)
         if "time_shift" not in typed.model_fields_set:
@@ -292,8 +295,10 @@ def plan_run(settings: Mapping[str, Any], saved: Checkpoint | None, processes: P
     record = {
         "identity": run_fingerprint(config, card, examples, loss),
         "settings": given_settings(chosen),
-        "start": saved.training["start"] if saved else start and describe_start(start),
+        "start": describe_start(start) if start else None,
     }
+    if saved:
+        record["start"] = saved.training["start"]
     plan = Plan(
         config=config,
         card=card,

@@ -1,9 +1,9 @@
 """Makes a run's folder, and never takes over one that holds someone else's files."""
 
-import itertools
 import json
 import logging
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -26,15 +26,12 @@ AWAITS_AN_IMAGE = ".stopped-at-a-broken-image"
 
 def numbered_folder(results: Path, model: str) -> Path:
     results.mkdir(parents=True, exist_ok=True)
-    numbers = [int(match[1]) for path in results.iterdir() if (match := re.match(r"(\d+)-", path.name))]
-    for number in itertools.count(max(numbers, default=-1) + 1):
-        folder = results / f"{number:03d}-{model.replace('/', '-')}"
-        try:
+    while True:
+        numbers = [int(match[1]) for path in results.iterdir() if (match := re.match(r"(\d+)-", path.name))]
+        folder = results / f"{max(numbers, default=-1) + 1:03d}-{model.replace('/', '-')}"
+        with suppress(FileExistsError):  # Another job took it a moment ago.
             folder.mkdir()
-        except FileExistsError:
-            continue  # Another job took it just now.
-        return folder
-    raise AssertionError
+            return folder
 
 
 def check_existing_folder(folder: Path) -> None:

@@ -122,20 +122,22 @@ class TrainStep:
     def _runner_for(self, batch: Batch) -> Callable[..., None]:
         """The function that takes a step on the batch's tensors. Each shape needs CUDA graphs of its own, and so do
         other extras, as when a recipe ends. The graphs of the old extras are then freed."""
+        if not self.path.cuda_graph:
+            return self._whole_step
         if self._extras != list(batch.extras):
             self._extras, self._runners = list(batch.extras), {}
         shape = tuple(batch.data.shape[1:])
         if shape not in self._runners:
-            if self._splits_graph:
-                self._runners[shape] = self._graphs_around_collectives()
-            else:
-                self._runners[shape] = Graphed(self._whole_step) if self.path.cuda_graph else self._whole_step
+            self._runners[shape] = (
+                self._graphs_around_collectives() if self._splits_graph else Graphed(self._whole_step)
+            )
         return self._runners[shape]
 
     def __call__(self, step: int, batch: Batch) -> None:
         self._lr.fill_(self.settings.lr_at(step))
         self.averages.prepare(step)
-        self._batch, run = batch, self._runner_for(batch)
+        self._batch = batch  # A CUDA graph takes flat tensors, and this gives them their form again.
+        run = self._runner_for(batch)
         if self.model.config.backbone == TRANSFORMER:
             run(*batch.tensors())
         else:

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -70,19 +70,29 @@ def _write_metrics(folder: Path, lines: list[dict[str, Any]]) -> None:
     write_text(folder / METRICS, "".join(json.dumps(line) + "\n" for line in lines))
 
 
+def _without_terms(line: dict[str, Any], weights: Mapping[str, float]) -> float:
+    """A line's loss, less the terms that were added to it at those weights."""
+    return line["loss"] - sum(weight * (line.get(f"loss_{name}") or 0) for name, weight in weights.items())
+
+
 class RunLog:
     """Writes a run's metrics.jsonl and loss plot, and passes its metrics and previews to the trackers."""
 
-    def __init__(self, folder: Path, config: TrackerConfig, start: int, keeps: Callable[[int], bool]) -> None:
-        """Moves aside the lines of steps that will be taken again, so that each step is logged once."""
+    def __init__(self, folder: Path, config: TrackerConfig, start: int, last_kept: int) -> None:
+        """Moves aside the lines after step `last_kept`, which will be taken again, so that each is logged once."""
         from accelerate.tracking import TensorBoardTracker, WandBTracker
 
         self._folder = folder
-        lines = _lines(folder / METRICS)
-        if dropped := [text + b"\n" for text, line in lines if not (line and keeps(line["step"]))]:
+        kept, dropped = [], []
+        for text, line in _lines(folder / METRICS):
+            if line and line["step"] <= last_kept:
+                kept.append(line)
+            else:
+                dropped.append(text + b"\n")
+        if dropped:
             with (folder / EARLIER_METRICS).open("ab") as file:
                 file.writelines(dropped)
-        _write_metrics(folder, [line for _, line in lines if line and keeps(line["step"])])
+        _write_metrics(folder, kept)
         self._trackers = []
         if config.tensorboard:
             self._trackers.append(TensorBoardTracker("tensorboard", folder, purge_step=start + 1))
@@ -109,9 +119,8 @@ class RunLog:
 
     def amend(self, step: int, more: dict[str, float]) -> None:
         """Adds metrics to the step's line, which was written before they were measured."""
-        _write_metrics(
-            self._folder, [line | more if line["step"] == step else line for line in read_metrics(self._folder)]
-        )
+        lines = [line | more if line["step"] == step else line for line in read_metrics(self._folder)]
+        _write_metrics(self._folder, lines)
         self._track(more, step)
 
     def show(self, step: int, preview: Image) -> None:
@@ -138,20 +147,12 @@ class RunLog:
         lines = [line for line in read_metrics(self._folder) if line.get("loss") is not None]
         if not lines:
             return
-        plain = [Curve("held out, EMA", logged_curve(lines, "val_loss"))]
+        plain = []
         if weights is not None:
-            added = [
-                sum(weight * (line.get(f"loss_{name}") or 0) for name, weight in weights.items()) for line in lines
-            ]
-            plain.insert(
-                0,
-                Curve(
-                    "training", [(line["step"], line["loss"] - each) for line, each in zip(lines, added, strict=True)]
-                ),
-            )
-        parts = [
-            Curve(key.removeprefix("loss_"), logged_curve(lines, key)) for key in lines[-1] if key.startswith("loss_")
-        ]
+            plain.append(Curve("training", [(line["step"], _without_terms(line, weights)) for line in lines]))
+        plain.append(Curve("held out, EMA", logged_curve(lines, "val_loss")))
+        keys = [key for key in lines[-1] if key.startswith("loss_")]
+        parts = [Curve(key.removeprefix("loss_"), logged_curve(lines, key)) for key in keys]
         panels = []
         if any(curve.points for curve in plain):
             panels.append(Panel("step", "plain loss", plain, self._folder.name))

@@ -61,7 +61,8 @@ class _Check:
         cached = CachedFinding(trial, self.device)
         me = cached.key, uuid.uuid4().hex
         finding = None
-        if me == next(rank for rank in self.gather(me) if rank[0] == cached.key):
+        first_alike = next(rank for rank in self.gather(me) if rank[0] == cached.key)
+        if me == first_alike:
             finding = None if self.afresh else cached.read()
             if finding is None:
                 log.info("Self-check: trying %s.", name)
@@ -107,8 +108,9 @@ class _Check:
     def try_kernels(self) -> None:
         for kernel in self.job.kernels(self.device):
             part, path = f"the {kernel.name} kernel", self.verdict.path
-            if obstacle := next(filter(None, self.gather(kernel.obstacle)), None):
-                self.verdict.left_out[part] = obstacle
+            obstacles = [each for each in self.gather(kernel.obstacle) if each]
+            if obstacles:
+                self.verdict.left_out[part] = obstacles[0]
                 continue
             ways = {
                 f"{part} ({way})": path.replace(tiles=path.tiles | {kernel.name: way}) for way in kernel.tile_choices
@@ -119,7 +121,9 @@ class _Check:
         """Checks the chosen path on each further shape, and gives it up for all if it is wrong on one."""
         verdict = self.verdict
         for name, job in self.job.at_other_shapes().items():
-            if verdict.path != fallback and (problem := self.find(name, "blocks", fallback, verdict.path, job).problem):
+            if verdict.path == fallback:
+                return
+            if problem := self.find(name, "blocks", fallback, verdict.path, job).problem:
                 verdict.left_out[f"the path {verdict.path.describe()}"] = f"on {name}, {problem}"
                 verdict.path = fallback
 
