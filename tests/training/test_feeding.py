@@ -32,7 +32,7 @@ from vca_gen.data.caches.latent_cache import LatentCache
 from vca_gen.data.sources import parquet
 from vca_gen.runtime.prefetch import prefetch
 from vca_gen.training import batches
-from vca_gen.training.averages import Averages
+from vca_gen.training.averages import MovingAverage
 from vca_gen.training.config import RunConfig
 
 ENCODE = ["--vae", "none", "--image-size", 8, "--shard-size", 8]
@@ -124,7 +124,7 @@ def test_a_run_that_waits_for_data_logs_the_share_and_says_once_what_to_change(d
     clock = mock.Mock(wraps=time, perf_counter=lambda: sum(now), monotonic=lambda: sum(now))
     monkeypatch.setattr(batches, "time", clock)
     monkeypatch.setattr("vca_gen.training.loop.time", clock)
-    monkeypatch.setattr("vca_gen.training.averages.Averages.prepare", lambda *_: now.append(9))
+    monkeypatch.setattr("vca_gen.training.averages.MovingAverage.prepare", lambda *_: now.append(9))
     for seconds, share, warnings in ((3, 0.25, 1), (0.5, 0.053, 0)):
         monkeypatch.setattr(
             LatentCache, "read_batch", lambda *given, cost=seconds, pinned: now.append(cost) or read(*given)
@@ -153,14 +153,14 @@ def test_a_gpu_s_wait_is_taken_from_its_own_stream(monkeypatch):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_a_killed_decoding_process_stops_the_run_with_a_save(data, monkeypatch, capsys, number):
-    prepare, before = Averages.prepare, set(multiprocessing.active_children())
+    prepare, before = MovingAverage.prepare, set(multiprocessing.active_children())
 
-    def signalling(averages, step):
+    def signalling(average, step):
         if step == 2:
             os.kill((set(multiprocessing.active_children()) - before).pop().pid, number)
-        prepare(averages, step)
+        prepare(average, step)
 
-    monkeypatch.setattr(Averages, "prepare", signalling)
+    monkeypatch.setattr(MovingAverage, "prepare", signalling)
     monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.1)
     arguments = train_arguments(data, "run", "--max-steps", 30, "--decode-workers", 2, "--model-options", "depth=1")
     message = refusal(capsys, *arguments)
@@ -170,16 +170,16 @@ def test_a_killed_decoding_process_stops_the_run_with_a_save(data, monkeypatch, 
 
 
 def test_ctrl_c_reaches_the_decoding_processes_too_and_the_caller_keeps_its_handlers(data, monkeypatch):
-    prepare, before = Averages.prepare, set(multiprocessing.active_children())
+    prepare, before = MovingAverage.prepare, set(multiprocessing.active_children())
 
-    def signalling(averages, step):
+    def signalling(average, step):
         if step == 2:
             for process in set(multiprocessing.active_children()) - before:
                 os.kill(process.pid, signal.SIGINT)
             signal.raise_signal(signal.SIGINT)
-        prepare(averages, step)
+        prepare(average, step)
 
-    monkeypatch.setattr(Averages, "prepare", signalling)
+    monkeypatch.setattr(MovingAverage, "prepare", signalling)
     arguments = train_arguments(data, "run", "--max-steps", 30, "--decode-workers", 2, "--model-options", "depth=1")
     usual = signal.signal(signal.SIGCHLD, own := lambda *_: None)
     try:

@@ -181,10 +181,12 @@ def test_any_optimiser_is_clipped_and_guarded():
 
 def test_a_second_average_does_not_freeze_the_first():
     model = nano()
-    averages, before = [MovingAverage(model, compiled=False) for _ in range(2)], model.final_layer.linear.bias.clone()
+    averages = {share: MovingAverage(model, lambda _, share=share: 1 - share, compiled=False) for share in (0.5, 0.25)}
+    before = model.final_layer.linear.bias.clone()
     model.final_layer.linear.bias.data += 1
-    for average, share in zip(averages, (0.5, 0.25), strict=True):
-        average.update(torch.tensor(share))
+    for share, average in averages.items():
+        average.prepare(0)
+        average.update(torch.tensor(True))
         assert torch.allclose(average.current().final_layer.linear.bias, before + share)
 
 

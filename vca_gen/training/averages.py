@@ -1,7 +1,7 @@
 """Moving averages of the weights, always in fp32."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -33,11 +33,13 @@ def _blend(average: Tensor, weights: Tensor, share: Tensor) -> None:
 
 
 class MovingAverage:
-    """An exponential moving average (EMA) of a model's trainable weights, held in a frozen copy of the model."""
+    """An exponential moving average (EMA) of a model's trainable weights, held in a frozen copy of the model.
+    `decay` gives its decay at a step."""
 
-    def __init__(self, model: Backbone, compiled: bool) -> None:
+    def __init__(self, model: Backbone, decay: Callable[[int], float], compiled: bool) -> None:
         self.model = copy.deepcopy(model).eval()
-        self._source = model
+        self._source, self._decay = model, decay
+        self._share = torch.zeros((), device=model.device)
         self._weights, self._average = (
             _flatten([parameter for parameter in each.parameters() if parameter.requires_grad])
             for each in (model, self.model)
@@ -45,30 +47,16 @@ class MovingAverage:
         self.model.requires_grad_(False)
         self._blend = torch.compile(_blend, dynamic=False) if compiled else _blend
 
-    def update(self, share: Tensor) -> None:
-        self._blend(self._average, self._weights, share)
+    def prepare(self, step: int) -> None:
+        """Sets the blend weight for this step. It changes every step, so this runs outside a CUDA graph."""
+        self._share.fill_(1 - self._decay(step))
+
+    def update(self, finite: Tensor) -> None:
+        """Moves towards the model's weights, unless the step was skipped because it was not `finite`."""
+        self._blend(self._average, self._weights, self._share * finite)
 
     def current(self) -> Backbone:
         """The averaged model, with the buffers that a user's mixer may keep."""
         for ours, theirs in zip(self.model.buffers(), self._source.buffers(), strict=True):
             ours.copy_(theirs)
         return self.model
-
-
-class Averages(dict[str, MovingAverage]):
-    """A run's moving averages, by the names that checkpoints save them under. `decays` gives each one's decay as a
-    function of the step."""
-
-    def __init__(self, model: Backbone, decays: Mapping[str, Callable[[int], float]], compiled: bool) -> None:
-        super().__init__({name: MovingAverage(model, compiled) for name in decays})
-        self._decays = decays
-        self._shares = {name: torch.zeros((), device=model.device) for name in decays}
-
-    def prepare(self, step: int) -> None:
-        """Sets each average's blend weight for this step. It changes every step, so this runs outside a CUDA graph."""
-        for name, decay in self._decays.items():
-            self._shares[name].fill_(1 - decay(step))
-
-    def follow(self, finite: Tensor) -> None:
-        for name, average in self.items():
-            average.update(self._shares[name] * finite)

@@ -16,7 +16,7 @@ from vca_gen.runtime.devices import DTYPES, Precision, computing_in, resolve_pre
 from vca_gen.runtime.graphs import Graphed
 from vca_gen.runtime.seeds import derive_seed
 from vca_gen.runtime.selfcheck.paths import FastPath, FastPathConfig
-from vca_gen.training.averages import Averages
+from vca_gen.training.averages import MovingAverage
 from vca_gen.training.distributed import Ranks, keeps_state
 from vca_gen.training.loss import MOST_LOSSES, Loss
 from vca_gen.training.optimizers import OPTIMIZERS, OptimizationConfig
@@ -89,10 +89,11 @@ class TrainStep:
         self._ranks = ranks or Ranks(joined=False)
         set_backend(model, path.backend, path.tiles)
         self.backend = describe_backend(model, device, DTYPES[self.precision])
-        self.averages = Averages(model, settings.decays(), compiled=path.compile)
+        self.averages = {name: MovingAverage(model, decay, path.compile) for name, decay in settings.decays().items()}
         self.ema = self.averages["ema"]
         self.scaler = LossScaler(device, scales_loss=self.precision == "fp16")
-        self._finite, self._divisor = torch.ones((), dtype=torch.bool, device=device), torch.ones((), device=device)
+        self._finite = torch.ones((), dtype=torch.bool, device=device)
+        self._divisor = torch.ones((), device=device) if settings.max_grad_norm or self.scaler.scales_loss else None
         self._lr, self.grad_norm = (torch.zeros((), device=device) for _ in range(2))
         self._losses = torch.zeros(MOST_LOSSES, device=device)
         self.loss_names = ["loss"]
@@ -135,7 +136,8 @@ class TrainStep:
 
     def __call__(self, step: int, batch: Batch) -> None:
         self._lr.fill_(self.settings.lr_at(step))
-        self.averages.prepare(step)
+        for average in self.averages.values():
+            average.prepare(step)
         self._batch = batch  # A CUDA graph takes flat tensors, and this gives them their form again.
         run = self._runner_for(batch)
         if self.model.config.backbone == TRANSFORMER:
@@ -213,18 +215,17 @@ class TrainStep:
         gradients = [parameter.grad for parameter in self._trained.values() if parameter.grad is not None]
         norm = self.grad_norm.copy_(torch.linalg.vector_norm(torch.stack(torch._foreach_norm(gradients))) / scale)
         self._finite.copy_(norm.isfinite())
-        self._divisor.copy_(scale * (norm / limit).clamp(min=1) if limit else scale)
+        if self._divisor is not None:
+            self._divisor.copy_(scale * (norm / limit).clamp(min=1) if limit else scale)
         if self._optimizer_shares is not None:
-            self.optimizer.compute_share(*self._finite_and_divisor())
-
-    def _finite_and_divisor(self) -> tuple[Tensor, Tensor | None]:
-        return self._finite, self._divisor if self.settings.max_grad_norm or self.scaler.scales_loss else None
+            self.optimizer.compute_share(self._finite, self._divisor)
 
     @torch.no_grad()
     def _finish_update(self) -> None:
         finite = self._finite
-        self.optimizer.step(*self._finite_and_divisor())
-        self.averages.follow(finite)
+        self.optimizer.step(self._finite, self._divisor)
+        for average in self.averages.values():
+            average.update(finite)
         losses = torch.where(finite, self._losses, 0)
         self.loss_totals += torch.cat([losses[:1], finite[None], losses[1:]])
         self.scaler.record(finite)

@@ -16,7 +16,7 @@ import torch
 from vca_gen.runtime.devices import device_name
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import cache_folder, write_json
-from vca_gen.runtime.fingerprints import digest_of, sha256_of
+from vca_gen.runtime.fingerprints import digest_of, sha256_of, with_checksum
 from vca_gen.runtime.plugins import loaded_plugins
 from vca_gen.runtime.selfcheck.paths import Finding, Trial
 
@@ -72,13 +72,12 @@ class CachedFinding:
             stored = json.loads(self._path.read_bytes())
             for_a_day = stored["finding"]["timed_out"] or stored["finding"]["uncertain"]
             expired = for_a_day and time.time() - self._path.stat().st_mtime > 24 * 3600
-            if stored["digest"] == digest_of(stored["finding"]) and not expired:
+            if stored == with_checksum(stored) and not expired:
                 return Finding.parse(stored["finding"])
         return None
 
     def write(self, finding: Finding) -> None:
-        found = finding.model_dump(mode="json")
         try:
-            write_json(self._path, self._subject | {"finding": found, "digest": digest_of(found)})
+            write_json(self._path, with_checksum(self._subject | {"finding": finding.model_dump(mode="json")}))
         except (UserError, OSError):
             log.warning("The self-check cannot keep its findings in %s. Set VCA_GEN_CACHE.", self._path.parent)
