@@ -126,3 +126,39 @@ def test_variants_that_are_scored_unalike_are_refused(data, tmp_path, capsys):
     (tmp_path / "own.yaml").write_text("score_samples: 8")
     arguments = comparison(data, "--variants", "vca", "own.yaml", "--score-every", 2, "--score-samples", 4)
     assert "scored alike" in refusal(capsys, *arguments)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "own", ["init_from: {start}", "global_batch_size: 4", "condition_images: {data}\nval_condition_images: {data}"]
+)
+def test_what_a_variant_has_of_its_own_does_not_stop_the_comparison_from_continuing(data, tmp_path, own):
+    start = train(data, tmp_path / "start", "--max-steps", 1, model="SiT-Nano/4")
+    (tmp_path / "own.yaml").write_text(own.format(start=start, data=data))
+    arguments = comparison(data, "--variants", "vca", "own.yaml", "--seeds", 0, "--no-report")
+    arguments[arguments.index("--max-steps") : arguments.index("--log-every")] = ["--epochs", 1]
+    cli(*arguments)
+    cli(*arguments)
+    cli(*arguments, "--variants", "softmax", "own.yaml")
+
+
+@pytest.mark.slow
+def test_changed_data_is_refused_under_buckets_before_another_seed_trains(tmp_path, capsys):
+    images, held_out = (write_images(tmp_path / name, {"cat": 8}) for name in ("images", "held-out"))
+    arguments = comparison(images, "--val-path", held_out, "--ref", images, "--buckets", "--variants", "softmax")
+    cli(*arguments, "--seeds", 0, "--no-report")
+    write_images(held_out, {"cat": 8}, seed=1)
+    assert "content of val_path was" in refusal(capsys, *arguments, "--seeds", 1)
+
+
+@pytest.mark.slow
+def test_a_saved_score_keeps_its_form_and_a_run_from_another_gpu_is_timed_on_the_plain_path(data, tmp_path):
+    arguments = comparison(data, "--variants", "softmax", "--seeds", 0, "--out", "out")
+    cli(*arguments, "--no-report")
+    run = tmp_path / "out" / "softmax" / "seed-0"
+    # A score is taken again if these differ, so every existing comparison depends on their form.
+    asked = json.loads((run / "result.json").read_text())["settings"]
+    assert (asked["ref"], asked["features"], asked["seed"]) == (str(data), "pixels", [0])
+    start = json.loads((run / "starts.jsonl").read_text())
+    (run / "starts.jsonl").write_text(json.dumps(start | {"device": "another", "backend": "triton"}) + "\n")
+    cli(*arguments)

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, PositiveFloat
 
 from vca_gen.attention.registry import list_attentions, options_by_mixer
+from vca_gen.data.opening import is_cache
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.runtime.config_files import lay_over, merge, settings_from_file, shipped_configs
 from vca_gen.runtime.errors import UserError, suggestion
@@ -17,8 +18,8 @@ from vca_gen.runtime.tables import Figure
 from vca_gen.training.config import RunConfig
 
 log = logging.getLogger(__name__)
-
-
+# Between a variant's name and its learning rate.
+RATE_MARK = "@"
 _HELD_OUT_IMAGES = "held-out.npz"
 
 
@@ -52,6 +53,11 @@ class CompareConfig(SamplerConfig, RunConfig):
     def reference(self) -> str:
         return self.ref or str(self.val_path or self.out / _HELD_OUT_IMAGES)
 
+    @property
+    def condition_cache(self) -> Path | None:
+        """The held-out cache, whose examples lend their conditions to the scored samples."""
+        return self.val_path if self.val_path and is_cache(self.val_path) else None
+
 
 # A variant's file may be a whole recipe, but a comparison means nothing unless these are the same for all.
 _ALWAYS_SHARED = (
@@ -80,7 +86,9 @@ def _warn_of_overruled(name: str, variant: RunConfig, shared: dict[str, Any], sw
     own = variant.model_dump()
     wanted = merge(own, shared)
     lost = {key for key in shared if key not in variant.model_fields_set or own[key] != wanted[key]}
-    if lost := lost - ({"lr", "lr_by_width"} if swept else set()):
+    if swept:
+        lost -= {"lr", "lr_by_width"}
+    if lost:
         log.warning("The variant %s has its own %s, in place of the shared.", name, ", ".join(map(flag, sorted(lost))))
 
 
@@ -147,8 +155,8 @@ class Entry:
 
 def entries_of(config: CompareConfig) -> list[Entry]:
     entries, seeds = [], list(dict.fromkeys(config.seeds))
-    for number, (recipe, own) in enumerate(_variant_settings(config).items()):
-        rates = {f"{recipe}@{lr:g}": lay_over(own, {"lr": lr}) for lr in config.lrs} or {recipe: own}
+    for number, (variant, own) in enumerate(_variant_settings(config).items()):
+        rates = {f"{variant}{RATE_MARK}{lr:g}": lay_over(own, {"lr": lr}) for lr in config.lrs} or {variant: own}
         its_seeds = seeds if number < len(config.variants) else seeds[:1]
-        entries += [Entry(name, recipe, settings, its_seeds) for name, settings in rates.items()]
+        entries += [Entry(name, variant, settings, its_seeds) for name, settings in rates.items()]
     return entries

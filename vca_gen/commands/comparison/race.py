@@ -71,4 +71,4 @@ def share_of_time(pairs: Sequence[tuple[TimedScores, TimedScores]]) -> str:
     mean = f"{statistics.fmean(shares):#.2g}"
     if any(curve[0][1] < baseline[-1][1] for curve, baseline in pairs):
         return f"at most {mean}"
-    return mean + (f" ± {statistics.stdev(shares):.2f}" if len(shares) > 1 else "")
+    return f"{mean} ± {statistics.stdev(shares):.2f}" if len(shares) > 1 else mean

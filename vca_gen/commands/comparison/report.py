@@ -1,5 +1,6 @@
 """A comparison as JSON, a table, plots and sample grids side by side."""
 
+import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from functools import partial
@@ -22,12 +23,12 @@ from vca_gen.sampling.pipeline import Pipeline
 
 _MOST_CLASSES = 10
 REPORT_FILES = ("table.md", "comparison.json", "comparison.png", "curves.png", "grids.png", "time.png", "rates.png")
-# Each cost's title, with its key and unit.
+# By each cost's key: its column's title, its plot's title, and its unit.
 _COSTS = {
-    "M parameters": ("parameters", 1e6),
-    "G multiply-adds": ("multiply_adds", 1e9),
-    "images/s": ("images_per_second", 1),
-    "GiB": ("peak_gib", 1),
+    "parameters": ("M parameters", "M parameters", 1e6),
+    "multiply_adds": ("G multiply-adds", "G multiply-adds", 1e9),
+    "images_per_second": ("images/s", "training images/s", 1),
+    "peak_gib": ("GiB", "peak GiB", 1),
 }
 
 
@@ -36,7 +37,7 @@ def _by_variant(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
     found = defaultdict(list)
     for entry in entries:
         found[entry.variant].append(entry)
-    return {name: sorted(rates, key=lambda each: each.described().get("lr", 0)) for name, rates in found.items()}
+    return {name: sorted(rates, key=lambda each: each.settings.get("lr") or 0) for name, rates in found.items()}
 
 
 def _is_timed(entries: list[Entry]) -> bool:
@@ -59,14 +60,12 @@ def _rows(entries: list[Entry], best: list[Entry], distance: str) -> Iterator[Ro
         row: Row = {"variant": f"{entry.name} (best rate)" if is_best else entry.name, "seeds": len(entry.runs)}
         for title, word, key in (("held-out loss", "loss", "val_loss"), (distance, "distance", "distance")):
             gap = Figure.over([ours - theirs for ours, theirs in _paired(entry, baseline, key)])
-            row |= {
-                title: entry.figure(key),
-                f"{word} against {baseline.name}": "-" if entry is baseline else _signed(gap),
-            }
+            row[title] = entry.figure(key)
+            row[f"{word} against {baseline.name}"] = "-" if entry is baseline else _signed(gap)
         if _is_timed(entries):
             share = share_of_time(_paired(entry, baseline, "distance_curve"))
             row[f"share of the time to {baseline.name}'s last score"] = "-" if entry is baseline else share
-        yield row | {title: Figure(entry.costs[key] / unit) for title, (key, unit) in _COSTS.items()}
+        yield row | {title: Figure(entry.costs[key] / unit) for key, (title, _, unit) in _COSTS.items()}
 
 
 def _notes(entries: list[Entry], best: list[Entry]) -> Iterator[str]:
@@ -91,7 +90,7 @@ def _plot_figures(entries: list[Entry], distance: str, path: Path) -> None:
             dots = [(value, row) for row, entry in enumerate(entries) for value in entry.by_seed(key).values()]
             axes.plot(*zip(*dots, strict=True), "o", alpha=0.6)
             axes.set_title(f"{title}\none dot a seed", fontsize=10)
-        for axes, (title, (key, unit)) in zip(panels[2:], _COSTS.items(), strict=True):
+        for axes, (key, (_, title, unit)) in zip(panels[2:], _COSTS.items(), strict=True):
             axes.barh(range(len(names)), [entry.costs[key] / unit for entry in entries])
             axes.set_title(title, fontsize=10)
         for axes in panels:
@@ -100,7 +99,7 @@ def _plot_figures(entries: list[Entry], distance: str, path: Path) -> None:
             axes.set_ylim(len(names) - 0.5, -0.5)
 
 
-def _panels(entries: list[Entry], best: list[Entry], distance: str) -> dict[str, Panel]:
+def _panels(entries: list[Entry], best: list[Entry], diverged: list[Entry], distance: str) -> dict[str, Panel]:
     """The plots of curves, by file name. A sweep's other rates would bury the lines that matter."""
 
     def curves(key: str) -> list[Curve]:
@@ -109,14 +108,15 @@ def _panels(entries: list[Entry], best: list[Entry], distance: str) -> dict[str,
     panels = {"curves.png": Panel("step", "held-out loss", curves("val_curve"), "one line a seed")}
     if _is_timed(entries):
         panels["time.png"] = Panel(
-            "seconds of training", "Fréchet distance", curves("distance_curve"), "one line a seed", True
+            "seconds of training", "Fréchet distance", curves("distance_curve"), "one line a seed", log_x=True
         )
     if len(best) < len(entries):
         sweeps = []
         for name, rates in _by_variant(entries).items():
             figures = {each.settings["lr"]: each.figure("distance") for each in rates}
             sweeps.append(Curve(name, [(lr, each.value, each.spread or 0) for lr, each in figures.items()]))
-        panels["rates.png"] = Panel("learning rate", distance, sweeps, log_x=True)
+        title = textwrap.fill(f"diverged: {', '.join(entry.name for entry in diverged)}", 55) if diverged else ""
+        panels["rates.png"] = Panel("learning rate", distance, sweeps, title, log_x=True)
     return panels
 
 
@@ -136,12 +136,13 @@ def _draw_grids(entries: list[Entry], config: CompareConfig, path: Path) -> None
 
 def write_report(entries: list[Entry], config: CompareConfig, device: str) -> str:
     folder, whole = config.out, [entry for entry in entries if entry.diverged_with is None]
+    diverged = [entry for entry in entries if entry not in whole]
     best = [min(rates, key=lambda each: each.figure("distance").value) for rates in _by_variant(whole).values()]
     summary = {
         "device": device,
         "batch": config.global_batch_size,
         "variants": [entry.described() | entry.costs | {"runs": list(entry.runs.values())} for entry in whole],
-        "diverged": [entry.described() | {"seed": entry.diverged_with} for entry in entries if entry not in whole],
+        "diverged": [entry.described() | {"seed": entry.diverged_with} for entry in diverged],
     }
     write_json(folder / "comparison.json", summary)
     protocol = whole[0].first_run["protocol"]
@@ -156,7 +157,8 @@ def write_report(entries: list[Entry], config: CompareConfig, device: str) -> st
         "comparison.png": partial(_plot_figures, whole, distance),
         "grids.png": partial(_draw_grids, best, config),
     }
-    pictures |= {name: partial(plot_curves, panels=[panel]) for name, panel in _panels(whole, best, distance).items()}
+    for name, panel in _panels(whole, best, diverged, distance).items():
+        pictures[name] = partial(plot_curves, panels=[panel])
     for name in REPORT_FILES:
         if name in pictures:
             with side_job(name):
