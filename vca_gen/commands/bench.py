@@ -15,7 +15,7 @@ import torch
 from pydantic import BeforeValidator, PositiveFloat
 
 from vca_gen.commands import contenders
-from vca_gen.commands.contenders import Contender, matrix_rate
+from vca_gen.commands.contenders import Contender
 from vca_gen.models.config import ModelConfig, shape_of
 from vca_gen.models.cost import multiply_adds
 from vca_gen.runtime.devices import DTYPES, default_device, device_name, resolve_precision
@@ -43,6 +43,11 @@ _BASELINES = {
     "mixer forward + backward": "softmax",
     "training step": "original",
     "sampling step": "original",
+}
+# For each kind of step: its title, its work in forward passes, and what prepares it.
+_STEPS = {
+    "train": ("training step", 3, contenders.training_step),
+    "sample": ("sampling step", 1, contenders.sampling_step),
 }
 
 
@@ -76,7 +81,10 @@ def _mixer_jobs(case: str, contender: Contender, device: torch.device) -> Iterat
     shape = tuple(map(int, case.split("x"))) if re.fullmatch(r"[1-9]\d*(x[1-9]\d*){3}", case) else ()
     if not shape or math.isqrt(shape[1]) ** 2 != shape[1]:
         raise UserError(f"--mixer takes BATCHxTOKENSxWIDTHxHEADS with a square token count, not '{case}'.")
+    if contender not in contenders.OURS:
+        return
     batch, tokens, width, _ = shape
+    # One image's multiply-adds. VCA has seven products with its 64 contrast tokens, and a 3 x 3 convolution.
     each = tokens * width * (2 * tokens if contender == "softmax" else 7 * 64 + 9)
     for part, backward in (("mixer forward", False), ("mixer forward + backward", True)):
         row = {
@@ -86,8 +94,7 @@ def _mixer_jobs(case: str, contender: Contender, device: torch.device) -> Iterat
             "width": width,
             "flops": (6 if backward else 2) * batch * each,
         }
-        if contender in contenders.OURS:
-            yield row, functools.partial(contenders.mixer_pass, contender, shape, backward, device)
+        yield row, functools.partial(contenders.mixer_pass, contender, shape, backward, device)
 
 
 def _step_job(
@@ -95,12 +102,9 @@ def _step_job(
 ) -> tuple[Row, Callable[[], Work]]:
     if not (match := re.fullmatch(r"(?:DiT-)?(\w+/\d):([1-9]\d*)", case)):
         raise UserError(f"--{part} takes SIZE/PATCH:BATCH, such as S/2:256, not '{case}'.")
-    model, batch = ModelConfig.parse(shape_of(f"DiT-{match[1]}") | contenders.attention_of(contender)), int(match[2])
-    name, passes, step = (
-        ("training step", 3, contenders.training_step)
-        if part == "train"
-        else ("sampling step", 1, contenders.sampling_step)
-    )
+    model = ModelConfig.parse(shape_of(f"DiT-{match[1]}") | contenders.attention_of(contender))
+    batch = int(match[2])
+    name, passes, step = _STEPS[part]
     row = {
         "part": name,
         "batch": batch,
@@ -177,7 +181,7 @@ def _time_all(config: BenchConfig) -> str:
         log.info("Leaving out vca-auto: it stands for the default flags, which --no-compile is not.")
         chosen.remove("vca-auto")
     jobs = list(_jobs(config, chosen, device))
-    rate = matrix_rate(device, DTYPES[precision])
+    rate = contenders.matrix_rate(device, DTYPES[precision])
     rows: list[Row] = []
     result = {
         "device": device_name(device),
@@ -186,18 +190,18 @@ def _time_all(config: BenchConfig) -> str:
         "matrix_tflops": rate / 1e12,
         "rows": rows,
     }
-    for row, prepare in (bar := progress(jobs, desc="timing", unit=" cases")):
+    bar = progress(jobs, desc="timing", unit=" cases")
+    for row, prepare in bar:
         bar.set_postfix_str("{part}, {case}, {contender}".format(**row), refresh=on_a_terminal())
         try:
             milliseconds, peak = measure(prepare, device, config.seconds)
         except torch.OutOfMemoryError:
             log.warning("{part}, {case}, {contender} does not fit in memory.".format(**row))
             continue
-        speeds = {
-            "images_per_second": 1000 * row["batch"] / milliseconds,
-            "share_of_matrix_rate": 1000 * row["flops"] / milliseconds / rate,
-        }
-        rows.append(row | {"ms": milliseconds, "peak_gib": peak / 2**30} | speeds)
+        row["ms"], row["peak_gib"] = milliseconds, peak / 2**30
+        row["images_per_second"] = 1000 * row["batch"] / milliseconds
+        row["share_of_matrix_rate"] = 1000 * row["flops"] / milliseconds / rate
+        rows.append(row)
         write_json(config.out, result)
     with side_job("plot"):
         _plot(rows, device_name(device), config.out.with_suffix(".png"))

@@ -1,6 +1,5 @@
 """The work that the benchmark times. Weights keep PyTorch's default initialisation, since zeros run faster."""
 
-import copy
 import math
 from typing import Any, Literal
 
@@ -45,7 +44,8 @@ def mixer_pass(contender: Contender, shape: tuple[int, ...], backward: bool, dev
     """The work of one mixer pass, from the packed (batch, tokens, 3 * width) qkv to the input of `proj`. `shape` is
     (batch, tokens, width, heads)."""
     batch, tokens, width, heads = shape
-    grid, precision, chosen = (math.isqrt(tokens),) * 2, resolve_precision("auto", device), attention_of(contender)
+    grid = (math.isqrt(tokens),) * 2
+    precision, chosen = resolve_precision("auto", device), attention_of(contender)
     mixer = create_attention(chosen["attention"], Site(width, heads, grid), chosen.get("attention_options")).to(device)
     assert isinstance(mixer, ProjectedMixer)
     set_backend(mixer, _backend(contender, device))
@@ -78,8 +78,9 @@ class _DiffusersDiT(nn.Module):
             sample_size=config.input_size[0],
             patch_size=config.patch_size,
         )
-        for block in self.network.transformer_blocks if compiled else ():
-            block.compile(dynamic=False)
+        if compiled:
+            for block in self.network.transformer_blocks:
+                block.compile(dynamic=False)
 
     def forward(self, x: Tensor, t: Tensor, y: Tensor) -> Tensor:
         return self.network(x, t, y).sample
@@ -110,7 +111,7 @@ def training_step(
     batch = objective.batch(*job.synthetic_examples(size, device))
     model, is_original = _model(contender, config, device, compiled), contender == "original"
     weights = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    averages = copy.deepcopy([parameter.detach() for parameter in weights])
+    averages = [parameter.detach().clone() for parameter in weights]
     optimizer = torch.optim.AdamW(weights, 1e-4, weight_decay=0, fused=None if is_original else True)
 
     def work() -> object:
@@ -136,7 +137,8 @@ def sampling_step(
 ) -> Work:
     """One unguided call of the network."""
     job = SamplingJob(model=config, precision=resolve_precision("auto", device), batch=size)
-    (x, labels), t = job.synthetic_examples(size, device), torch.randint(config.last_time, (size,), device=device)
+    x, labels = job.synthetic_examples(size, device)
+    t = torch.randint(config.last_time, (size,), device=device)
     model = _model(contender, config, device, compiled).eval()
     if contender == "diffusers":
         dtype = DTYPES[job.precision]

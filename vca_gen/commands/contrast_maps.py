@@ -96,12 +96,13 @@ def draw_contrast_maps(
                 enlarged = F.interpolate(maps[None], backdrop.shape, mode="bilinear")[0]
                 for axes, title, heat in zip(others, _TITLES, enlarged, strict=True):
                     # The two maps share a scale. The contrast is red where positive and blue where negative.
-                    top = float((heat if title == "contrast" else enlarged[:2]).abs().max())
-                    colours = (
-                        {"cmap": "RdBu_r", "vmin": -top} if title == "contrast" else {"cmap": "inferno", "vmin": 0}
-                    )
+                    if title == "contrast":
+                        top = float(heat.abs().max())
+                        colours = {"cmap": "RdBu_r", "vmin": -top, "vmax": top}
+                    else:
+                        colours = {"cmap": "inferno", "vmin": 0, "vmax": float(enlarged[:2].max())}
                     axes.imshow(backdrop.numpy(), cmap="gray", vmin=0, vmax=255)
-                    axes.imshow(heat.numpy(), alpha=0.7, vmax=top, **colours)
+                    axes.imshow(heat.numpy(), alpha=0.7, **colours)
                     axes.set_title(title, fontsize=8)
         for axes in panels:
             axes.set_axis_off()

@@ -18,7 +18,9 @@ from vca_gen.sampling.grid import draw_grid
 from vca_gen.sampling.pipeline import Pipeline
 from vca_gen.training.train import run_training
 
-_PER_DIGIT, _GRID_ROWS, _GUIDANCE, _STEPS, _SCORED = 30, 5, 2.0, 12, 500
+_PER_DIGIT, _GRID_ROWS = 30, 5
+_GUIDANCE, _STEPS = 2.0, 12
+_SCORED = 500
 _FLOW_MAP_RATE, _FLOW_MAP_SHARE = 1.5e-3, 0.3
 _SHADES = " .:*#@"
 
@@ -45,7 +47,8 @@ def _draw(run: Path, grid: Path, **sampling: Any) -> tuple[np.ndarray, float]:
     labels, shown = list(range(10)) * _PER_DIGIT, 10 * _GRID_ROWS
     drawn = Pipeline.from_pretrained(run)(labels, _GUIDANCE, batch_size=100, **sampling).images
     save_picture(draw_grid(drawn[:shown], [str(label) for label in labels[:shown]], columns=10), grid)
-    samples, (real, real_labels) = np.stack([np.asarray(image) for image in drawn]), digits()
+    samples = np.stack([np.asarray(image) for image in drawn])
+    real, real_labels = digits()
     classifier = SVC().fit(real.reshape(len(real), -1), real_labels)
     return samples, classifier.score(samples.reshape(len(samples), -1), labels)
 
@@ -58,7 +61,8 @@ def run_demo(config: DemoConfig) -> str:
         require_own(path, "The demo's", kind)
     write_digits(data)
     settings: dict[str, Any] = read_config(str(shipped_configs()["demo"])) | {"data_path": data}
-    settings |= {"max_steps": config.max_steps} if config.max_steps else {}
+    if config.max_steps:
+        settings["max_steps"] = config.max_steps
     run_training(settings | {"run_dir": run})
     samples, accuracy = _draw(run, grid, num_steps=_STEPS)
     scoring = {"ckpt": str(run), "ref": str(data), "features": "pixels", "out": out / "result.json"}
@@ -66,15 +70,16 @@ def run_demo(config: DemoConfig) -> str:
     write_json(out / "result.json", result | {"classifier_accuracy": accuracy})
 
     steps = int(settings["max_steps"])
-    converting: dict[str, Any] = {
+    settings |= {
         "objective": "flow-map",
         "objective_options": {"cfg_scale": _GUIDANCE},
         "lr": _FLOW_MAP_RATE,
+        "init_from": str(run),
+        "max_steps": math.ceil(steps * _FLOW_MAP_SHARE),
+        "sample_every": 0,
+        "run_dir": out / f"flow-map-{steps}",
     }
-    converting |= {"init_from": str(run), "max_steps": math.ceil(steps * _FLOW_MAP_SHARE), "sample_every": 0}
-    quick_samples, quick_accuracy = _draw(
-        run_training(settings | converting | {"run_dir": out / f"flow-map-{steps}"}), quick_grid
-    )
+    quick_samples, quick_accuracy = _draw(run_training(settings), quick_grid)
     return (
         f"\n{_as_text(samples[:10])}\n\n"
         f"A classifier fitted on the real digits gives {accuracy:.1%} of {count} samples the asked class.\n"

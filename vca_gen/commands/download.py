@@ -19,7 +19,7 @@ from vca_gen.models.config import ModelConfig, ModelName, model_changes, shape_o
 from vca_gen.runtime.config_files import settings_from_file
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import cache_folder
-from vca_gen.runtime.settings import UserPath, as_items, as_list
+from vca_gen.runtime.settings import Settings, UserPath, as_items, as_list
 from vca_gen.training.config import RunConfig, TrainConfig
 from vca_gen.training.loss import RecipeConfig
 from vca_gen.weights.loading import LoadConfig, load_weights
@@ -55,17 +55,17 @@ class DownloadConfig(ExtractorFiles):
     """As for evaluate."""
 
 
-def download_settings(given: Mapping[str, Any]) -> dict[str, Any]:
+def download_settings(given: Mapping[str, Any], settings: type[Settings]) -> Settings:
     """Builds the download's settings from flags and the configs that they name, which may hold any of train's and
     evaluate's settings. Each config adds its own VAE and reference, since one may be for training and the next for
     evaluation."""
-    others = {*TrainConfig.model_fields, *EvaluateConfig.model_fields} - DownloadConfig.model_fields.keys()
+    others = {*TrainConfig.model_fields, *EvaluateConfig.model_fields} - settings.model_fields.keys()
     others |= {f"no_{name}" for name in others}
-    own = {name: value for name, value in over_configs(given, DownloadConfig).items() if name not in others}
-    files = [settings_from_file(name, DownloadConfig) for name in as_list(given.get("config") or [])]
+    own = {name: value for name, value in over_configs(given, settings).items() if name not in others}
+    files = [settings_from_file(name, settings) for name in as_list(given.get("config") or [])]
     for name in {"vae", "ref", "features"} - given.keys():
         own[name] = [item for file in files for item in as_list(file.get(name) or [])]
-    return own
+    return settings.parse(own)
 
 
 def _needs(config: DownloadConfig) -> Iterator[tuple[str, Callable[[], object]]]:

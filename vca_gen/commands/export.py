@@ -1,4 +1,4 @@
-"""vca-gen export"""
+"""`vca-gen export` and `vca-gen convert`: any weights that we can read, in our layout or another."""
 
 from typing import Literal
 

@@ -1,4 +1,4 @@
-"""vca-gen inspect"""
+"""`vca-gen inspect`: a model's costs, and its contrast maps."""
 
 from pathlib import Path
 from typing import Annotated
@@ -50,7 +50,7 @@ class InspectConfig(SamplerConfig, NamedModelConfig, PipelineConfig):
 
 def _costs(config: ModelConfig) -> str:
     model = empty_model(config)
-    total = parameter_count(model)
+    total, work = parameter_count(model), multiply_adds(config)
     mixers = sum(parameter_count(block.get_submodule("attn")) for block in getattr(model, "blocks", ()))
     rows = [
         ("backbone", config.backbone),
@@ -62,7 +62,7 @@ def _costs(config: ModelConfig) -> str:
         ("tokens", f"{config.grid[0]} x {config.grid[1]}"),
         ("parameters", f"{total:,} ({total / 1e6:.1f} M), with the frozen position table"),
         ("of them in mixers", f"{mixers:,}"),
-        ("multiply-adds", f"{(count := multiply_adds(config)):,} ({count / 1e9:.1f} G) for one image"),
+        ("multiply-adds", f"{work:,} ({work / 1e9:.1f} G) for one image"),
     ]
     return markdown_table(["model", config.name], rows)
 
@@ -74,7 +74,8 @@ def _draw(pipeline: Pipeline, config: InspectConfig) -> None:
     label = class_index(config.class_labels or 0, card.class_names)
     if config.image:
         image = torch.from_numpy(to_array(open_image(config.image), card.image_size, channels))
-        label = card.model.num_classes if config.class_labels is None and card.model.null_class else label
+        if config.class_labels is None and card.model.null_class:
+            label = card.model.num_classes
     else:
         request = Request([label], pipeline.resolve(config, [config.cfg_scale]), config.cfg_scale, config.seed)
         image = pipeline.generator(request).images([0])[0]
@@ -92,9 +93,10 @@ def run_inspect(config: InspectConfig) -> str | None:
         return _costs(config.named_model(config.model))
     loaded = load_weights(config.ckpt, config)
     print(_costs(loaded.card.model))
-    if draws:
-        picture_format(config.out)
-        with Outputs([config.image, config.ckpt]) as outputs:
-            outputs.file(config.out, "--out", "maps")
-            _draw(Pipeline(loaded, config), config)
-    return f"Wrote {config.out}" if draws else None
+    if not draws:
+        return None
+    picture_format(config.out)
+    with Outputs([config.image, config.ckpt]) as outputs:
+        outputs.file(config.out, "--out", "maps")
+        _draw(Pipeline(loaded, config), config)
+    return f"Wrote {config.out}"

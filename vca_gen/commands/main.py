@@ -28,11 +28,12 @@ def _load_verbs() -> Callable[[str, Sequence[str]], None]:
     freezes = gc.isenabled() and "torch" not in sys.modules
     if freezes:
         gc.disable()
-    from vca_gen.commands.verbs import run_verb
-
-    if freezes:
-        gc.freeze()
-        gc.enable()
+    try:
+        from vca_gen.commands.verbs import run_verb
+    finally:
+        if freezes:
+            gc.freeze()
+            gc.enable()
     return run_verb
 
 

@@ -39,7 +39,13 @@ class NamedModelConfig(Settings):
     def named_model(self, name: str) -> ModelConfig:
         channels, stride = latent_shape(self.vae or "ema", self.channels)
         sides = [side // stride for side in sides_of(self.image_size or 256)]
-        given: dict[str, Any] = {"attention": self.attention or "vca", "attention_options": self.attention_options}
-        given |= {"input_size": sides, "in_channels": channels, "num_classes": self.num_classes or 1000}
-        given |= {"backbone": self.backbone or TRANSFORMER, "backbone_options": self.backbone_options}
+        given = {
+            "attention": self.attention or "vca",
+            "attention_options": self.attention_options,
+            "input_size": sides,
+            "in_channels": channels,
+            "num_classes": self.num_classes or 1000,
+            "backbone": self.backbone or TRANSFORMER,
+            "backbone_options": self.backbone_options,
+        }
         return ModelConfig.parse(shape_of(name) | model_changes(self.model_options) | given)

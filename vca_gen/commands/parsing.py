@@ -15,7 +15,7 @@ from vca_gen.runtime.settings import Settings, alternatives, as_items, as_list, 
 
 log = logging.getLogger(__name__)
 
-_EVERY_VERB_S = {
+_COMMON_FLAGS = {
     "config": "A YAML file of these same settings, or a name from vca-gen configs. Flags beat it. May repeat.",
     "plugin": "A module or .py file that registers parts of your own, such as a mixer or a sampler. May repeat.",
 }
@@ -51,7 +51,9 @@ def _mapping(items: list[str], name: str) -> dict[str, Any]:
             value = parse_yaml(keyed[2], flag(name))
             for key in reversed(keyed[1].replace("-", "_").split(".")):
                 value = {key: value}
-        elif not isinstance(value := parse_yaml(item, flag(name)), dict):
+        else:
+            value = parse_yaml(item, flag(name))
+        if not isinstance(value, dict):
             raise UserError(f"{flag(name)} takes items such as pool=4,4 local=false, not '{item}'.")
         mapping = merge(mapping, value)
     return mapping
@@ -69,7 +71,7 @@ def _respelt(arguments: Sequence[str]) -> list[str]:
                 while pending and not pending[0].startswith("--"):
                     following.append(pending.pop(0))
                 value = "=" + " ".join(following)
-            word = flag(name) + (f"={key}{value}" if key else value or "")
+            word = f"{flag(name)}={key}{value}" if key else flag(name) + (value or "")
         words.append(word)
     return words
 
@@ -88,13 +90,15 @@ def _parser_for(verb: str, settings: type[Settings]) -> _Parser:
         parser.add_argument(
             "positional", nargs=count, metavar=positional.upper(), help=f"The same as {flag(positional)}."
         )
-    left = list(dict.fromkeys([*reversed(settings.model_fields), *_EVERY_VERB_S]))
+    left = list(dict.fromkeys([*reversed(settings.model_fields), *_COMMON_FLAGS]))
     for title, names in {**groups, "Other flags" if groups else "Flags": " ".join(left)}.items():
         group = parser.add_argument_group(title)
-        for name in (name for name in names.split() if name in left):
+        for name in names.split():
+            if name not in left:
+                continue
             left.remove(name)
-            if name in _EVERY_VERB_S:
-                group.add_argument(flag(name), action="append", help=_EVERY_VERB_S[name])
+            if name in _COMMON_FLAGS:
+                group.add_argument(flag(name), action="append", help=_COMMON_FLAGS[name])
             else:
                 _add_flag(group, name, settings.model_fields[name], aliases.get(name, ()))
     return parser
@@ -107,9 +111,8 @@ def read_flags(verb: str, settings: type[Settings], arguments: Sequence[str]) ->
     if unknown:
         word = unknown[0].partition("=")[0]
         flags = [option for action in parser._actions for option in action.option_strings]
-        raise UserError(
-            f"Unknown argument '{word}'." + (f" {hints[word]}" if word in hints else suggestion(word, flags))
-        )
+        advice = f" {hints[word]}" if word in hints else suggestion(word, flags)
+        raise UserError(f"Unknown argument '{word}'.{advice}")
     given = vars(namespace)
     if positional and "positional" in given:
         value = given.pop("positional")
@@ -140,7 +143,8 @@ def over_configs(given: Mapping[str, Any], settings: type[Settings]) -> dict[str
     for name in as_list(given.pop("config", None) or []):
         values = lay_over(values, settings_from_file(name, settings))
     names = [*as_list(values.pop("plugin", None)), *as_list(given.pop("plugin", None))]
-    if (plugins := PluginConfig.parse({"plugin": names}).load_plugins()) and "plugin" in settings.model_fields:
+    plugins = PluginConfig.parse({"plugin": names}).load_plugins()
+    if plugins and "plugin" in settings.model_fields:
         given["plugin"] = plugins
     if given.get("run_dir") and given.get("results_dir"):
         log.warning("--run-dir is given, so --results-dir has no effect.")

@@ -60,12 +60,16 @@ def _points(path: Path) -> list[Result]:
     return points
 
 
+def _naming_path(path: Path) -> Path:
+    """The path that a source is named after. A result.json takes the name of its folder."""
+    if path.is_dir():
+        return path
+    return path.parent if path.stem == "result" else path.with_suffix("")
+
+
 def _usual_names(paths: Sequence[Path]) -> list[str]:
     """Each path's last part, with as many of its folders as tell it from the others of its kind."""
-    parts = [
-        (path if path.is_dir() else path.parent if path.stem == "result" else path.with_suffix("")).parts
-        for path in paths
-    ]
+    parts = [_naming_path(path).parts for path in paths]
     names = []
     for own in parts:
         rivals = [other for other in parts if other != own]
@@ -74,28 +78,33 @@ def _usual_names(paths: Sequence[Path]) -> list[str]:
     return names
 
 
-def read_sources(paths: Sequence[Path], names: Sequence[str]) -> list[Source]:
+def _read_run(name: str, folder: Path, given: Sequence[Path]) -> Source:
+    """A run folder, with the results inside it that are not `given` as arguments of their own."""
+    source = Source(name, folder.resolve(), log=read_metrics(folder))
+    for file in sorted(folder.glob("*.json")):
+        if is_own(file, "result") and file.resolve() not in given:
+            source.points += _points(file)
+    if checkpoints := run_checkpoints(folder):
+        header = read_header(checkpoints[-1])
+        source.card = header["card"]
+        if header["training"]:
+            source.monitors = header["training"]["monitors"]
+    return source
+
+
+def _read_sources(paths: Sequence[Path], names: Sequence[str]) -> list[Source]:
     if names and len(names) != len(paths):
         raise UserError(f"Give one of --names for each of the {len(paths)} results and runs, not {len(names)}.")
     sources, given = [], [path.resolve() for path in paths]
     for path, name in zip(paths, names or _usual_names(given), strict=True):
-        source = Source(name, path.resolve())
         if path.is_file():
-            source.points = _points(path)
+            sources.append(Source(name, path.resolve(), _points(path)))
         elif is_run_folder(path):
-            inside = [
-                file for file in sorted(path.glob("*.json")) if is_own(file, "result") and file.resolve() not in given
-            ]
-            source.points, source.log = [point for file in inside for point in _points(file)], read_metrics(path)
-            if checkpoints := run_checkpoints(path):
-                header = read_header(checkpoints[-1])
-                source.card, source.monitors = header["card"], header["training"]["monitors"]
+            sources.append(_read_run(name, path, given))
+        elif path.exists():
+            raise UserError(f"{path} is neither a result file nor a run folder. Name those inside it.")
         else:
-            problem = (
-                "is neither a result file nor a run folder. Name those inside it" if path.exists() else "does not exist"
-            )
-            raise UserError(f"{path} {problem}.")
-        sources.append(source)
+            raise UserError(f"{path} does not exist.")
     return sources
 
 
@@ -117,7 +126,7 @@ def _panels(sources: Sequence[Source]) -> list[Panel]:
 
 def report(config: ReportConfig) -> str:
     """Writes the table and any curves, and returns the table with the names of what was written."""
-    sources = read_sources(config.results, config.names)
+    sources = _read_sources(config.results, config.names)
     table, panels = build_table(sources, config.metrics), _panels(sources)
     with Outputs(path for path in config.results if path.is_file()) as outputs:
         outputs.file(config.out, "--out", "table")

@@ -80,17 +80,15 @@ def _protocol_of(protocol: dict[str, Any]) -> dict[str, Any]:
             facts["the sampler's --clip-denoised"] = protocol["clip_denoised"]
         facts["the conditions"] = protocol.get("conditions", "none")
     if protocol.get("cfg_scale", 1) != 1:
-        facts |= {
-            "the guided channels": protocol["cfg_channels"],
-            "the rule of guidance": protocol.get("guidance", "cfg"),
-        }
+        facts["the guided channels"] = protocol["cfg_channels"]
+        facts["the rule of guidance"] = protocol["guidance"]
         facts["the guide"] = (protocol.get("guide") or {}).get("model", "none")
     return facts
 
 
 def _row_of_result(name: str, point: Result) -> _Row:
     protocol, figures = point["protocol"], figures_of(point)
-    if "sampler" in protocol:  # A result of an earlier release had the default of each setting that it lacks.
+    if "sampler" in protocol:  # A setting that the result lacks had its default.
         protocol = SamplerConfig.parse({}).model_dump(mode="json") | protocol | (protocol.get("flow") or {})
     settings = {"name": name} | {title: protocol.get(key) for key, title in (_SETTINGS | _SHOWN_IF_THEY_DIFFER).items()}
     if interval := settings["guidance interval"]:
@@ -172,7 +170,8 @@ def build_table(sources: Sequence[Source], metrics: Sequence[str]) -> Table:
         title = titles.pop() if len(titles) == 1 else key  # A title holds the number of samples.
         for own, row in zip(cells, rows, strict=True):
             own[title] = row.figures.get(key)
-    if any(protocols := _differences(rows)):
+    protocols = _differences(rows)
+    if any(protocols):
         numbers = {text: number + 1 for number, text in enumerate(dict.fromkeys(filter(None, protocols)))}
         cells = [own | {"protocol": numbers.get(text)} for own, text in zip(cells, protocols, strict=True)]
         notes.append("These results come from different protocols, and do not compare across them.")

@@ -1,4 +1,4 @@
-"""vca-gen sample"""
+"""`vca-gen sample`: a captioned grid by class."""
 
 import logging
 import re
@@ -104,7 +104,9 @@ def _class_indices(words: Sequence[str], names: list[str]) -> list[int]:
 
 def _keep_out_of_the_data(config: SampleConfig, weights: Path) -> None:
     training = read_header(weights)["training"] if weights.suffix == ".safetensors" and is_native(weights) else None
-    data = [training["settings"].get(name) for name in ("data_path", "val_path")] if training else []
+    if not training:
+        return
+    data = [training["settings"].get(name) for name in ("data_path", "val_path")]
     for flag, path in (("--out", config.out), ("--sample-dir", config.sample_dir)):
         if path and not any(map(is_run_folder, path.resolve().parents)):
             keep_out_of(path, flag, [folder for folder in data if folder and not is_cache(Path(folder))])
@@ -129,11 +131,17 @@ def _draw(config: SampleConfig, folder: SampleFolder | None) -> None:
     height, width = (side * pipeline.autoencoder.stride for side in pipeline.card.model.input_size)
     if labels:
         check_grid((width, height), shown, columns, config.out, config.gap)
-    given = config.model_dump(include=config.model_fields_set & {"cfg_scale", *SamplerConfig.model_fields})
-    given |= {"image": config.image, "strength": config.strength, "mask_image": config.mask}
-    given["condition_image"] = config.condition_image
-    given["condition"] = {name.strip(): value for name, _, value in (each.partition("=") for each in config.condition)}
-    result = pipeline(labels, seed=config.seed, batch_size=config.batch_size, **given)
+    result = pipeline(
+        labels,
+        seed=config.seed,
+        batch_size=config.batch_size,
+        image=config.image,
+        strength=config.strength,
+        mask_image=config.mask,
+        condition_image=config.condition_image,
+        condition={name.strip(): value for name, _, value in (each.partition("=") for each in config.condition)},
+        **config.model_dump(include=config.model_fields_set & {"cfg_scale", *SamplerConfig.model_fields}),
+    )
     if folder:
         folder.write([_file_name(index, name) for index, name in enumerate(captions)], result.images, labels, names)
     save_picture(draw_grid(result.images, shown, columns, config.gap), config.out)

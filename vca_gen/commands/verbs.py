@@ -97,7 +97,8 @@ class EvaluateFlags(EvaluateConfig, OriginalFlags):
 
 
 def _evaluate(config: EvaluateConfig) -> str | None:
-    result, written = run_evaluation(config), [config.out]
+    result = run_evaluation(config)
+    written = [config.out]
     if "sweep" in result:
         written.append(config.plot)
     if config.memorisation:
@@ -105,14 +106,19 @@ def _evaluate(config: EvaluateConfig) -> str | None:
     return f"{describe(result)}\nWrote {' and '.join(map(str, written))}" if current_processes().is_main else None
 
 
-def _without_training_only(settings: type[Settings], values: dict[str, Any]) -> Settings:
+def _read(flags: dict[str, Any], settings: type[Settings]) -> Settings:
+    return settings.parse(over_configs(flags, settings))
+
+
+def _read_model(flags: dict[str, Any], settings: type[Settings]) -> Settings:
     """Drops the training settings that `settings` lacks, so that a training config can be given to describe a model."""
     passed_over = TrainConfig.model_fields.keys() - settings.model_fields.keys()
+    values = over_configs(flags, settings)
     return settings.parse({name: value for name, value in values.items() if name not in passed_over})
 
 
-def _with_sampling_method(settings: type[Settings], values: dict[str, Any]) -> Settings:
-    return settings.parse(with_sampler(values))
+def _read_sampling(flags: dict[str, Any], settings: type[Settings]) -> Settings:
+    return settings.parse(with_sampler(over_configs(flags, settings)))
 
 
 class Verb(NamedTuple):
@@ -120,26 +126,27 @@ class Verb(NamedTuple):
 
     settings: type[Settings]
     job: Callable[[Any], object]
-    parse: Callable[[type[Settings], dict[str, Any]], Any] = lambda settings, values: settings.parse(values)
+    read: Callable[[dict[str, Any], type[Settings]], Any] = _read
+    """Makes the job's argument from the flags and `settings`."""
 
 
 VERBS = {
     # A run resolves its own settings, since a resumed one has those of its checkpoint.
-    "train": Verb(TrainConfig, run_training, lambda _settings, values: values),
-    "sample": Verb(SampleConfig, draw_samples, _with_sampling_method),
-    "evaluate": Verb(EvaluateFlags, _evaluate, _with_sampling_method),
+    "train": Verb(TrainConfig, run_training, over_configs),
+    "sample": Verb(SampleConfig, draw_samples, _read_sampling),
+    "evaluate": Verb(EvaluateFlags, _evaluate, _read_sampling),
     "demo": Verb(DemoConfig, run_demo),
     "dataset": Verb(DatasetConfig, write_dataset),
     "encode": Verb(EncodeConfig, encode),
-    "download": Verb(DownloadConfig, download),
+    "download": Verb(DownloadConfig, download, download_settings),
     "stats": Verb(StatsConfig, compute_statistics),
     "export": Verb(ExportConfig, export),
     "convert": Verb(ExportConfig, export),
     "compare": Verb(CompareConfig, compare),
     "report": Verb(ReportConfig, report),
-    "inspect": Verb(InspectConfig, run_inspect, _without_training_only),
+    "inspect": Verb(InspectConfig, run_inspect, _read_model),
     "bench": Verb(BenchConfig, run_bench),
-    "doctor": Verb(DoctorConfig, run_doctor, _without_training_only),
+    "doctor": Verb(DoctorConfig, run_doctor, _read_model),
     "configs": Verb(ConfigsConfig, show_configs),
 }
 
@@ -147,7 +154,7 @@ VERBS = {
 def run_verb(name: str, arguments: Sequence[str]) -> None:
     verb = VERBS[name]
     flags = read_flags(name, verb.settings, arguments)
-    values = download_settings(flags) if name == "download" else over_configs(flags, verb.settings)
-    if isinstance(text := verb.job(verb.parse(verb.settings, values)), str):
+    text = verb.job(verb.read(flags, verb.settings))
+    if isinstance(text, str):
         print(text)
     close_after_success()

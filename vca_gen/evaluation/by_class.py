@@ -4,6 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from vca_gen.data.labels.classes import caption, match_classes
 from vca_gen.evaluation.image_sets import ImageSet
 from vca_gen.evaluation.metrics.features import metric_on
@@ -14,6 +16,7 @@ from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.progress import progress
 
 _KID_SUBSETS = 10
+_NONE = torch.empty(0)
 
 
 class ClassPair(NamedTuple):
@@ -21,7 +24,8 @@ class ClassPair(NamedTuple):
 
     name: str
     ours: int
-    theirs: int | None
+    theirs: int
+    """-1 where the real images lack the class."""
 
 
 def pair_classes(names: Sequence[str], named: bool, reference: ImageSet, complete: bool = True) -> list[ClassPair]:
@@ -46,7 +50,7 @@ def pair_classes(names: Sequence[str], named: bool, reference: ImageSet, complet
             f"{len(real):,}, such as '{real[0]}'."
         )
     return [
-        ClassPair(caption(name if named or index not in found else real[found[index]]), index, found.get(index))
+        ClassPair(caption(name if named or index not in found else real[found[index]]), index, found.get(index, -1))
         for index, name in enumerate(names)
     ]
 
@@ -60,11 +64,11 @@ def class_table(
     for name, label, real_label in progress(pairs, desc="scoring classes"):
         row: dict[str, Any] = {"class": name}
         for key, summary, reference in zip(distances, samples, references, strict=True):
-            ours, theirs = summary.by_class.get(label), reference.by_class.get(-1 if real_label is None else real_label)
-            row |= {"samples": 0 if ours is None else len(ours), "reference": 0 if theirs is None else len(theirs)}
-            row |= dict.fromkeys((key, metric_on("kid", key)))
-            if ours is not None and theirs is not None and min(len(ours), len(theirs)) > 1:
+            ours, theirs = summary.by_class.get(label, _NONE), reference.by_class.get(real_label, _NONE)
+            row |= {"samples": len(ours), "reference": len(theirs), key: None, metric_on("kid", key): None}
+            if min(len(ours), len(theirs)) > 1:
                 row[key] = frechet_distance_of_points(ours, theirs)
                 row[metric_on("kid", key)] = kernel_distance(ours, theirs, _KID_SUBSETS)[0]
-        rows += [row] if row["samples"] or row["reference"] else []
+        if row["samples"] or row["reference"]:
+            rows.append(row)
     return sorted(rows, key=lambda row: math.inf if row[distances[0]] is None else -row[distances[0]])

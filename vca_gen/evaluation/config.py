@@ -135,11 +135,6 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
         return self
 
     @property
-    def references(self) -> list[str]:
-        """One for each of `feature_sets`."""
-        return self.ref * (len(self.features) // len(self.ref))
-
-    @property
     def sweeps(self) -> bool:
         return self.all_checkpoints or max(len(self.ckpt), len(self.cfg_scale), len(self.ema_width), len(self.ways)) > 1
 

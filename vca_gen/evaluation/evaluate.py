@@ -7,7 +7,6 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-import torch
 from PIL.Image import Image
 
 from vca_gen.data.dataset import CONTENT, Dataset
@@ -15,15 +14,13 @@ from vca_gen.data.labels.classes import match_classes
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.evaluation.by_class import ClassPair
 from vca_gen.evaluation.config import STANDARD_COUNT, EvaluateConfig
-from vca_gen.evaluation.generated_set import GeneratedSet, sample_labels
+from vca_gen.evaluation.generated_set import GeneratedSet, measure_samples, sample_labels, summarise_samples
 from vca_gen.evaluation.image_sets import ImageSet
 from vca_gen.evaluation.metrics.features import Extractor, load_extractors
-from vca_gen.evaluation.metrics.memorisation import thumbnails
 from vca_gen.evaluation.reference import NAMED, locate
 from vca_gen.evaluation.results import Result, over_seeds, over_sweep, sweep_panel, varies
 from vca_gen.evaluation.scoring import Scorer
 from vca_gen.evaluation.store import FeatureStore
-from vca_gen.evaluation.summary import Summariser
 from vca_gen.runtime.devices import usual_torch_state
 from vca_gen.runtime.errors import UserError, side_job
 from vca_gen.runtime.files import user_path, write_json
@@ -57,11 +54,11 @@ def _checkpoints(config: EvaluateConfig) -> list[str]:
 
 
 def _claim_outputs(config: EvaluateConfig, outputs: Outputs) -> None:
-    real_sets = [*config.references, *config.ref_val, config.memorisation]
+    real_sets = [*config.ref, *config.ref_val, config.memorisation]
     outputs.file(config.out, "--out", "result")
     if config.sweeps:
         outputs.file(config.plot, "The sweep's plot", "plot")
-        keep_out_of(config.plot, "The sweep's plot", config.references)
+        keep_out_of(config.plot, "The sweep's plot", config.ref)
     if config.memorisation:
         outputs.file(config.closest_pairs, "The closest pairs' picture", "closest pairs")
         keep_out_of(config.closest_pairs, "The picture", [*real_sets, config.samples])
@@ -85,11 +82,8 @@ def _warn_of_idle_settings(config: EvaluateConfig) -> None:
         config.warn_of_idle(sorted(drawing - {"image_size", "plugin"}), "on --samples that already exist")
     elif config.condition_cache:
         config.warn_of_idle(["labels"], "beside --condition-cache")
-    for name, needed in {
-        "ref_labels": "by_class",
-        "ref_val_split": "ref_val",
-        "memorisation_split": "memorisation",
-    }.items():
+    needs = {"ref_labels": "by_class", "ref_val_split": "ref_val", "memorisation_split": "memorisation"}
+    for name, needed in needs.items():
         if not getattr(config, needed):
             config.warn_of_idle([name], f"without {flag(needed)}")
 
@@ -135,22 +129,19 @@ class _Evaluation:
         images = ImageSet(path, config, config.image_size, config.num_fid_samples, config.by_class)
         if images.total < (config.num_fid_samples or 0):
             log.warning("%s holds only %d images, so that many are scored.", path, images.total)
-        scorer, small = self.scorer(images.size), []
+        scorer = self.scorer(images.size)
         classes = scorer.class_pairs(images.class_names, images.named_classes, images.knows_every_class)
-        summarisers = [Summariser(images.count, None, images.count if config.by_class else 0) for _ in self.extractors]
-        for batch, indices in images.batches():
-            if config.memorisation:
-                small.append(thumbnails(batch))
-            for summariser, extractor in zip(summarisers, self.extractors, strict=True):
-                summariser.add(extractor(batch) | {"labels": images.labels[indices]})
-        samples = [each.summary() for each in summarisers]
+        batches = (
+            measure_samples(batch, self.extractors, config) | {"labels": images.labels[indices]}
+            for batch, indices in images.batches()
+        )
+        samples, small = summarise_samples(batches, images.count, self.extractors, config)
         protocol = {"samples": images.describe(), "image_size": images.size}
-        return self._kept(*scorer.result(samples, protocol, classes, torch.cat(small) if small else None))
+        return self._kept(*scorer.result(samples, small, protocol, classes))
 
     def of_job(self, job: GeneratedSet, classes: list[ClassPair]) -> Result:
-        samples = job.summaries()
-        small = job.thumbnails() if self.config.memorisation else None
-        return self._kept(*self.scorer(job.generator.card.image_size).result(samples, job.protocol, classes, small))
+        samples, small = job.summarise()
+        return self._kept(*self.scorer(job.generator.card.image_size).result(samples, small, job.protocol, classes))
 
     def of_checkpoint(self, checkpoint: str, ema_width: float | None) -> list[Result]:
         """Samples and scores one checkpoint, giving a result for each guidance scale and way to sample."""
@@ -196,9 +187,8 @@ class _Evaluation:
         write_json(self.config.out, result)
         if len(points) > 1:
             with side_job("plot of the sweep"):
-                plot_curves(
-                    self.config.plot, [sweep_panel(points, [each["protocol"]["checkpoint"] for each in points])]
-                )
+                panel = sweep_panel(points, [each["protocol"]["checkpoint"] for each in points])
+                plot_curves(self.config.plot, [panel])
         if self._pictures:  # In a sweep, those of the samples that copy most.
             save_picture(max(self._pictures, key=lambda each: each[0])[1], self.config.closest_pairs, "closest pairs")
         for store in self.stores:
@@ -212,10 +202,10 @@ def run_evaluation(config: EvaluateConfig) -> Result:
     evaluation = _Evaluation(config)
     on_main = evaluation.processes.on_main
     config.load_plugins()
-    for name in {*config.references, *config.ref_val} - NAMED.keys():
+    for name in {*config.ref, *config.ref_val} - NAMED.keys():
         locate(name)
     _warn_of_idle_settings(config)
-    sets = [*config.references, *config.ref_val, config.samples, config.memorisation]
+    sets = [*config.ref, *config.ref_val, config.samples, config.memorisation]
     with Outputs([*sets, config.inception_weights, *config.ckpt]) as outputs:
         on_main(lambda: _claim_outputs(config, outputs))
         if samples := config.samples:

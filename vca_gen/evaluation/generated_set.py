@@ -1,7 +1,7 @@
 """One set of generated images: shared out over the processes, and turned into features as it is made."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -32,6 +32,34 @@ def sample_labels(kind: str, count: int, classes: int, seed: int) -> Tensor:
     if kind == "balanced":
         return torch.arange(count) % classes
     return torch.randint(classes, (count,), generator=generator_for(seed, "labels"))
+
+
+def measure_samples(images: Tensor, extractors: Sequence[Extractor], config: EvaluateConfig) -> dict[str, Tensor]:
+    """What the metrics need of uint8 (batch, channels, height, width) samples: each extractor's features, under keys
+    such as `fid.main`, and for --memorisation their `thumbnails`."""
+    measures = {f"{each.metric}.{name}": rows for each in extractors for name, rows in each(images).items()}
+    if config.memorisation:
+        measures["thumbnails"] = thumbnails(images)
+    return measures
+
+
+def summarise_samples(
+    batches: Iterable[dict[str, Tensor]], count: int, extractors: Sequence[Extractor], config: EvaluateConfig
+) -> tuple[list[Summary], Tensor | None]:
+    """A summary for each extractor, and any thumbnails. Each batch is from `measure_samples`, with its `labels`."""
+    summarisers = [Summariser(count, most_of_a_class=count if config.by_class else 0) for _ in extractors]
+    small = []
+    for batch in batches:
+        for summariser, extractor in zip(summarisers, extractors, strict=True):
+            features = {"labels": batch["labels"]}
+            for key, rows in batch.items():
+                metric, _, name = key.rpartition(".")
+                if metric == extractor.metric:
+                    features[name] = rows.to(extractor.device)
+            summariser.add(features)
+        if config.memorisation:
+            small.append(batch["thumbnails"])
+    return [summariser.summary() for summariser in summarisers], torch.cat(small) if small else None
 
 
 class GeneratedSet:
@@ -110,15 +138,12 @@ class GeneratedSet:
             for span in spans:
                 before = denoiser.calls
                 images = self.generator.images(span)
-                extras = {"calls": torch.full((len(span),), denoiser.calls - before)}
+                batch = measure_samples(images, self.extractors, self.config)
+                batch["calls"] = torch.full((len(span),), denoiser.calls - before)
                 if self.config.keeps_images:
-                    extras["images"] = images
-                if self.config.memorisation:
-                    extras["thumbnails"] = thumbnails(images)
-                for extractor in self.extractors:
-                    extras |= {f"{extractor.metric}.{name}": rows for name, rows in extractor(images).items()}
+                    batch["images"] = images
                 written.result()
-                written = writer.submit(self.store.put, span, {name: rows.cpu() for name, rows in extras.items()})
+                written = writer.submit(self.store.put, span, {name: rows.cpu() for name, rows in batch.items()})
                 bar.update(len(span))
             written.result()
 
@@ -136,25 +161,17 @@ class GeneratedSet:
             names = [f"{index:06d}.png" for index in range(self.store.count)]
             SampleFolder(config.sample_dir, "evaluate").write(names, images, self.labels.tolist(), self.class_names)
 
-    def summaries(self) -> list[Summary]:
-        """A summary for each extractor. Requested images are written first, so that no failure here loses them."""
-        self._write_images()
-        count, calls, done = self.store.count, 0, 0
-        summarisers = [Summariser(count, most_of_a_class=count if self.config.by_class else 0) for _ in self.extractors]
+    def _labelled(self) -> Iterator[dict[str, Tensor]]:
+        """The stored batches with their labels. At their end, the protocol gains the mean number of network calls."""
+        calls = done = 0
         for batch in self._stored("collecting"):
-            labels = self.labels[done : done + len(batch["calls"])]
-            done += len(labels)
+            size = len(batch["calls"])
+            yield batch | {"labels": self.labels[done : done + size]}
+            done += size
             calls += int(batch["calls"].sum())
-            for summariser, extractor in zip(summarisers, self.extractors, strict=True):
-                own = {
-                    name.rpartition(".")[2]: rows
-                    for name, rows in batch.items()
-                    if name.rpartition(".")[0] == extractor.metric
-                }
-                summariser.add({name: rows.to(extractor.device) for name, rows in own.items()} | {"labels": labels})
-        self.protocol["network_calls"] = calls / count
-        return [summariser.summary() for summariser in summarisers]
+        self.protocol["network_calls"] = calls / done
 
-    def thumbnails(self) -> Tensor:
-        """Under --memorisation, every sample's thumbnail."""
-        return torch.cat([batch["thumbnails"] for batch in self._stored("collecting")])
+    def summarise(self) -> tuple[list[Summary], Tensor | None]:
+        """As `summarise_samples`. Requested images are written first, so that no failure here loses them."""
+        self._write_images()
+        return summarise_samples(self._labelled(), self.store.count, self.extractors, self.config)

@@ -56,7 +56,8 @@ class ImageSet:
         else:
             raise UserError(f"{path} holds no images: it has no {npz.IMAGES}.")
         self.count = min(most or self.total, self.total)
-        self.labels, self.class_names, self.named_classes = torch.zeros(self.total, dtype=torch.long), ["0"], False
+        self.labels = torch.zeros(self.total, dtype=torch.long)
+        self.class_names, self.named_classes = ["0"], False
         if by_class:
             self._read_classes()
         log.info(
@@ -86,24 +87,24 @@ class ImageSet:
         return self._folder is not None and not self._recorded
 
     def _read_classes(self) -> None:
-        if self._folder is not None and self._recorded:
-            if strays := [name for name in self._folder.files if name not in self._recorded]:
+        folder = self._folder
+        if folder is None:
+            labels = npz.read_arrays(self.path, ("arr_1",)).get("arr_1")
+            if labels is None or labels.shape != (self.total,) or labels.dtype.kind not in "iu" or labels.min() < 0:
+                raise UserError(f"--by-class needs a class index for each image of {self.path}, in arr_1.")
+            self.labels = torch.from_numpy(labels.astype(np.int64))
+            self.class_names = [str(index) for index in range(int(labels.max()) + 1)]
+        elif self._recorded:
+            if strays := [name for name in folder.files if name not in self._recorded]:
                 raise UserError(f"The class of {self.path / strays[0]} is not recorded.")
             names = dict(self._recorded.values())
-            self.labels = torch.tensor([self._recorded[name][0] for name in self._folder.files])
+            self.labels = torch.tensor([self._recorded[name][0] for name in folder.files])
             # No real class has an empty name, so one that was never drawn matches none.
             self.class_names = [names.get(index, "") for index in range(max(names) + 1)]
             self.named_classes = any(name != str(index) for index, name in names.items())
-            return
-        if (folder := self._folder) is not None:
-            self.labels, self.class_names = torch.as_tensor(folder.labels), folder.class_names
-            self.named_classes = folder.named_classes
-            return
-        labels = npz.read_arrays(self.path, ("arr_1",)).get("arr_1")
-        if labels is None or labels.shape != (self.total,) or labels.dtype.kind not in "iu" or labels.min() < 0:
-            raise UserError(f"--by-class needs a class index for each image of {self.path}, in arr_1.")
-        self.labels = torch.from_numpy(labels.astype(np.int64))
-        self.class_names = [str(index) for index in range(int(labels.max()) + 1)]
+        else:
+            self.labels = torch.as_tensor(folder.labels)
+            self.class_names, self.named_classes = folder.class_names, folder.named_classes
 
     def name_of(self, index: int) -> str:
         return f"image {index}" if self._folder is None else self._folder.files[index]

@@ -17,7 +17,9 @@ from vca_gen.runtime.errors import UserError
 from vca_gen.sampling.grid import draw_grid
 
 log = logging.getLogger(__name__)
-MOST_HELD_OUT, _TRAINING_CHUNK, _PAIRS = 10_000, 2048, 16
+MOST_HELD_OUT = 10_000
+_TRAINING_CHUNK = 2048
+_PAIRS_SHOWN = 16
 # Samples are called out when their share of copies passes the real images' by the first figure and by two standard
 # errors. A share above the second is enough alone, since the real images' may be uncertain, or raised by duplicates.
 _NOTABLE_EXCESS, _CERTAIN_SHARE = 0.02, 0.2
@@ -57,17 +59,16 @@ def _chunks(images: ImageSet, grey: bool) -> Iterator[tuple[Tensor, Tensor]]:
 
 
 def _closest_pairs(samples: Tensor, matches: Matches, names: list[str], order: list[int]) -> Image.Image:
-    images = [to_pil(each[index]) for index in order for each in (samples, matches.images)]
-    pairs = zip(order, names, strict=True)
-    return draw_grid(
-        images,
-        [text for index, name in pairs for text in (f"sample {index}, ratio {matches.ratios[index]:.2f}", name)],
-        8,
-    )
+    images, captions = [], []
+    for index, name in zip(order, names, strict=True):
+        images += [to_pil(samples[index]), to_pil(matches.images[index])]
+        captions += [f"sample {index}, ratio {matches.ratios[index]:.2f}", name]
+    return draw_grid(images, captions, 8)
 
 
 def _is_called_out(ours: Matches, real: Matches) -> bool:
-    (share, count), (usual, real_count) = ((each.share_of_copies, len(each.ratios)) for each in (ours, real))
+    share, usual = ours.share_of_copies, real.share_of_copies
+    count, real_count = len(ours.ratios), len(real.ratios)
     pooled = (share * count + usual * real_count) / (count + real_count)
     error = math.sqrt(pooled * (1 - pooled) * (1 / count + 1 / real_count))
     return share - usual > max(_NOTABLE_EXCESS, 2 * error) or share > _CERTAIN_SHARE
@@ -120,7 +121,7 @@ class CopyFinder:
                 "%.0f%% of the real held-out images have a copy in %s, so they are a poor yardstick.",
                 100 * usual, training.path,
             )  # fmt: skip
-        order = ours.ratios.argsort(stable=True)[:_PAIRS].tolist()
+        order = ours.ratios.argsort(stable=True)[:_PAIRS_SHOWN].tolist()
         names = [training.name_of(int(places[index])) for index in order]
         facts: dict[str, Any] = {
             "copies_training_images": copies,

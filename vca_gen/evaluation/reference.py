@@ -71,11 +71,10 @@ def write_statistics(path: Path, summary: Summary) -> None:
 def _check_extractor(path: Path, recorded: dict[str, Any] | None, size: int, extractor: Extractor) -> None:
     ours = extractor.fingerprint
     if recorded and (recorded["name"], recorded["weights"]) != (ours["name"], ours["weights"]):
-        other = (
-            f"other {ours['name']} weights"
-            if recorded["name"] == ours["name"]
-            else f"--features {recorded['model'] if recorded['name'] == 'timm' else recorded['name']}"
-        )
+        if recorded["name"] == ours["name"]:
+            other = f"other {ours['name']} weights"
+        else:
+            other = f"--features {recorded['model' if recorded['name'] == 'timm' else 'name']}"
         raise UserError(f"{path} was made with {other}. Use the same, or make it again with vca-gen stats.")
     if extractor.size not in (None, size):
         whose = " (Inception)" if size == Inception.size else ""
@@ -103,7 +102,8 @@ def _stored(path: Path, arrays: dict[str, np.ndarray], extractor: Extractor, con
     points = torch.from_numpy(arrays["points"]) if "points" in arrays else None
     if points is None and isinstance(extractor, Inception) and npz.image_shape(path):
         images = ImageSet(path, config)
-        points, origin = summarise_images(images, extractor).points, origin | {"image_size": images.size}
+        points = summarise_images(images, extractor).points
+        origin["image_size"] = images.size
     return Summary(origin.get("count"), gaussians, points, origin=origin | {"statistics": "stored"})
 
 
@@ -125,7 +125,8 @@ def load_reference(
     most_of_a_class = max(2, _MOST_CLASS_POINTS // len(by_class.class_names)) if by_class else 0
     if "mu" in arrays:
         summary = _stored(path, arrays, extractor, config)
-        summary.by_class = summarise_images(by_class, extractor, most_of_a_class).by_class if by_class else {}
+        if by_class:
+            summary.by_class = summarise_images(by_class, extractor, most_of_a_class).by_class
     else:
         summary = summarise_images(by_class or ImageSet(path, config, image_size), extractor, most_of_a_class)
     summary.origin |= {

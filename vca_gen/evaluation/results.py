@@ -1,6 +1,5 @@
 """An evaluation's results: merged over seeds and sweeps, and shown as text or as curves."""
 
-import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
@@ -32,8 +31,10 @@ def metric_title(key: str, protocol: dict[str, Any]) -> str:
     extractor = protocol.get("feature_sets", {}).get(key, protocol)["extractor"]
     size = f"{count // 1000}K" if count % 1000 == 0 else str(count)
     for start, title in _TITLES.items():
-        if key == start or key.startswith(f"{start}_"):
-            return title + (f" ({key[len(start) + 1 :]})" if key != start else "")
+        if key == start:
+            return title
+        if key.startswith(f"{start}_"):
+            return f"{title} ({key[len(start) + 1 :]})"
     return {
         "fid": f"FID-{size}",
         "sfid": f"sFID-{size}",
@@ -46,10 +47,10 @@ def over_seeds(runs: list[Result]) -> Result:
     """Merges several seeds' results into their mean, with the sample standard deviation as `spread`."""
     if len(runs) == 1:
         return runs[0]
-    values = {key: [run["metrics"][key] for run in runs] for key in runs[0]["metrics"]}
+    figures = {key: Figure.over([run["metrics"][key] for run in runs]) for key in runs[0]["metrics"]}
     return runs[0] | {
-        "metrics": {key: statistics.fmean(each) for key, each in values.items()},
-        "spread": {key: statistics.stdev(each) for key, each in values.items()},
+        "metrics": {key: each.value for key, each in figures.items()},
+        "spread": {key: each.spread for key, each in figures.items()},
         "protocol": runs[0]["protocol"] | {"seed": [run["protocol"]["seed"] for run in runs]},
         "runs": runs,
     }
@@ -69,9 +70,11 @@ def varies(points: list[Result], key: str) -> bool:
 def describe_sampling(protocol: Result) -> str:
     """How the samples were drawn, such as `heun with 500 network calls, guidance 1.5`."""
     way = "{sampler} with {network_calls:g} network calls, guidance {cfg_scale:g}".format(**protocol)
-    way += f" by the rule {protocol['guidance']}" if protocol.get("guidance", "cfg") != "cfg" else ""
-    factor = protocol.get("internal_guidance", 1)
-    return way + (f", internal guidance {factor:g}" if factor != 1 else "")
+    if protocol.get("guidance", "cfg") != "cfg":
+        way += f" by the rule {protocol['guidance']}"
+    if protocol.get("internal_guidance", 1) != 1:
+        way += f", internal guidance {protocol['internal_guidance']:g}"
+    return way
 
 
 def figures_of(result: Result) -> dict[str, Figure]:
@@ -83,7 +86,8 @@ def _table(result: Result) -> Table:
     titles = {key: metric_title(key, result["protocol"]) for key in result["metrics"]}
     if "sweep" not in result:
         return Table([{"metric": titles[key], "value": each} for key, each in figures_of(result).items()])
-    axes, rows = [key for key in SWEEP_AXES if key == "cfg_scale" or varies(result["sweep"], key)], []
+    axes = [key for key in SWEEP_AXES if key == "cfg_scale" or varies(result["sweep"], key)]
+    rows = []
     for point in result["sweep"]:
         protocol, figures = point["protocol"], figures_of(point)
         row = {"checkpoint": protocol["checkpoint"]} | {SWEEP_AXES[key]: protocol[key] for key in axes}

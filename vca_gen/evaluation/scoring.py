@@ -1,5 +1,6 @@
 """The real side of an evaluation, and all the metrics of one set of samples against it."""
 
+import itertools
 import logging
 from collections.abc import Sequence
 from pathlib import Path
@@ -45,15 +46,17 @@ class Scorer:
         self._held_out_config = ReadConfig.parse(config.part(ReadConfig) | {"split": config.ref_val_split})
         self._labelled = self._labelled_reference(size) if config.by_class else None
         self._copies = self._copy_finder(config.memorisation, size) if config.memorisation else None
-        pairs = zip(config.references, extractors, strict=True)
-        self.references = [load_reference(*pair, config, size, self._labelled) for pair in pairs]
-        self._yardsticks = self._distances_of_held_out(size)
+        self.references = [
+            load_reference(name, extractor, config, size, self._labelled)
+            for name, extractor in zip(itertools.cycle(config.ref), extractors)
+        ]
+        self._held_out = self._distances_of_held_out(size)
 
     def _labelled_reference(self, size: ImageSize) -> ImageSet:
         config = self.config
-        if len(set(config.references)) > 1 or not _has_images(path := locate(config.references[0])):
+        if len(set(config.ref)) > 1 or not _has_images(locate(config.ref[0])):
             raise UserError("--by-class needs one --ref that holds the images with their classes, and not statistics.")
-        return ImageSet(path, config, size, by_class=True, labels=config.ref_labels)
+        return ImageSet(locate(config.ref[0]), config, size, by_class=True, labels=config.ref_labels)
 
     def _copy_finder(self, path: Path, size: ImageSize) -> CopyFinder:
         if is_cache(path):
@@ -66,12 +69,12 @@ class Scorer:
 
     def _distances_of_held_out(self, size: ImageSize) -> list[dict[str, Any]]:
         """For each feature set, the distance of --ref-val to the reference, with a description of that set."""
-        names, found = self.config.ref_val, []
-        names = names * (len(self.extractors) // len(names)) if names else []
-        for name, extractor, reference in zip(names, self.extractors, self.references, strict=False):
+        found = []
+        for name, extractor, reference in zip(itertools.cycle(self.config.ref_val), self.extractors, self.references):
             held_out = load_reference(name, extractor, self._held_out_config, size)
             ours, theirs = held_out.gaussians["main"], reference.gaussians["main"]
-            if (distance := frechet_distance(ours, theirs)) <= 1e-6 * theirs.covariance.trace():
+            distance = frechet_distance(ours, theirs)
+            if distance <= 1e-6 * theirs.covariance.trace():
                 raise UserError(f"--ref-val {name} holds the same images as --ref. Give real images that it lacks.")
             found.append(held_out.origin | {"distance": distance})
         return found
@@ -81,7 +84,7 @@ class Scorer:
         return pair_classes(names, named, self._labelled, complete) if self._labelled else []
 
     def result(
-        self, samples: list[Summary], protocol: dict[str, Any], classes: Sequence[ClassPair], thumbnails: Tensor | None
+        self, samples: list[Summary], thumbnails: Tensor | None, protocol: dict[str, Any], classes: Sequence[ClassPair]
     ) -> tuple[Result, Image.Image | None]:
         """The metrics with their protocol, and --memorisation's picture.
 
@@ -95,16 +98,19 @@ class Scorer:
             metrics |= found
             result["skipped"] |= lacking
             sets[extractor.metric] = {"extractor": extractor.fingerprint, "reference": reference.origin}
-        for key, held_out in zip(sets, self._yardsticks, strict=False):
-            metrics[metric_on("fd_ratio", key)], sets[key]["ref_val"] = metrics[key] / held_out["distance"], held_out
+        for key, held_out in zip(sets, self._held_out, strict=False):
+            metrics[metric_on("fd_ratio", key)] = metrics[key] / held_out["distance"]
+            sets[key]["ref_val"] = held_out
             if held_out["count"] and not 0.5 <= held_out["count"] / (samples[0].count or 1) <= 2:
                 log.warning(
                     "--ref-val has %d images and the samples %d. A distance is larger for fewer images, so the ratio "
                     "is skewed.", held_out["count"], samples[0].count,
                 )  # fmt: skip
         protocol = protocol | {"num_samples": samples[0].count} | next(iter(sets.values()))
-        protocol |= {"feature_sets": sets} if len(sets) > 1 else {}
-        protocol |= {"inception_score_order": order} if "inception_score" in metrics else {}
+        if len(sets) > 1:
+            protocol["feature_sets"] = sets
+        if "inception_score" in metrics:
+            protocol["inception_score_order"] = order
         result["protocol"] = {"name": metric_title(distance_key(metrics), protocol)} | protocol
         if classes:
             result["by_class"] = class_table(classes, list(sets), samples, self.references)

@@ -43,7 +43,7 @@ class Summariser:
     Args:
         expected: The number of images that will come, at most.
         most_points: As for a reference: keep only that many images' features, evenly spaced, and no logits.
-        most_of_a_class: Keep that many features of each class, for batches that have `labels`.
+        most_of_a_class: Keep that many features of each class. The batches must then have `labels`.
     """
 
     def __init__(self, expected: int, most_points: int | None = None, most_of_a_class: int = 0) -> None:
@@ -51,7 +51,8 @@ class Summariser:
         self._wanted = torch.zeros(expected, dtype=torch.bool)
         places = torch.linspace(0, expected - 1, min(expected, most_points or expected), dtype=torch.float64)
         self._wanted[places.round().long()] = True
-        self._to_keep, self._most_of_a_class = {"main"} if most_points else {"main", "logits"}, most_of_a_class
+        self._to_keep = {"main"} if most_points else {"main", "logits"}
+        self._most_of_a_class = most_of_a_class
         self._kept: dict[str, Tensor] = {}
         self._by_class: dict[int, list[Tensor]] = defaultdict(list)
         self._seen = self._filled = 0
@@ -66,7 +67,7 @@ class Summariser:
                 self._kept[name] = torch.empty(int(self._wanted.sum()), batch[name].shape[1])
             self._kept[name][rows] = batch[name].cpu()[chosen]
         self._seen, self._filled = self._seen + len(chosen), rows.stop
-        if self._most_of_a_class and "labels" in batch:
+        if self._most_of_a_class:
             for label, features in zip(batch["labels"].tolist(), batch["main"].cpu(), strict=True):
                 if len(self._by_class[label]) < self._most_of_a_class:
                     self._by_class[label].append(features.clone())

@@ -68,17 +68,15 @@ _ALWAYS_SHARED = (
 
 def _variant(name: str) -> tuple[str, dict[str, Any]]:
     """A folder name, and the training settings that make the variant."""
-    shipped = {key.removeprefix("attention/"): path for key, path in shipped_configs().items() if "attention/" in key}
     if all(part in list_attentions() for part in name.split(",")):
         return name, {"attention": name}
-    if name in shipped_configs() and not Path(name).is_file():
-        return name.rpartition("/")[2], settings_from_file(name, RunConfig)
-    if name.removeprefix("attention/") in shipped or Path(name).is_file():
-        path = shipped.get(name.removeprefix("attention/"), Path(name))
-        return path.stem, settings_from_file(str(path), RunConfig)
-    raise UserError(
-        f"The variant '{name}' is no mixer, shipped ablation or file.{suggestion(name, [*list_attentions(), *shipped])}"
-    )
+    ablations = {path.stem: path for key, path in shipped_configs().items() if key.startswith("attention/")}
+    if name in ablations:
+        return name, settings_from_file(str(ablations[name]), RunConfig)
+    if name in shipped_configs() or Path(name).is_file():
+        return Path(name).stem, settings_from_file(name, RunConfig)
+    hint = suggestion(name, [*list_attentions(), *ablations])
+    raise UserError(f"The variant '{name}' is no mixer, shipped ablation or file.{hint}")
 
 
 def _warn_of_overruled(name: str, variant: RunConfig, shared: dict[str, Any], swept: bool) -> None:

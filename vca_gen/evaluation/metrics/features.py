@@ -27,10 +27,8 @@ INCEPTION_WEIGHTS = RemoteFile(
     "--inception-weights",
     "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2",
 )
-_CHUNK, _CPU = 64, torch.device("cpu")
-METRIC_NAMES = {"inception": "fid", "dinov2": "fd_dinov2", "pixels": "fd_pixels"}
-
-
+_CHUNK = 64
+_CPU = torch.device("cpu")
 FEATURES = Registry("features")
 
 
@@ -49,16 +47,16 @@ def register_features(name: str, options: type[Settings] = NoOptions) -> Callabl
 
 def metric_name(features: str) -> str:
     """The key of the Fréchet distance on those features."""
-    return METRIC_NAMES.get(features, f"fd_{features}")
+    return "fid" if features == "inception" else f"fd_{features}"
 
 
 def is_distance(key: str) -> bool:
-    return key == METRIC_NAMES["inception"] or (key.startswith("fd_") and not key.startswith("fd_ratio"))
+    return key == "fid" or (key.startswith("fd_") and not key.startswith("fd_ratio"))
 
 
 def metric_on(metric: str, distance: str) -> str:
     """The key of a metric such as kid, on the features of the distance with the key `distance`."""
-    return metric if distance == METRIC_NAMES["inception"] else f"{metric}_{distance.removeprefix('fd_')}"
+    return metric if distance == "fid" else f"{metric}_{distance.removeprefix('fd_')}"
 
 
 def features_name(typed: str) -> str:
@@ -94,7 +92,8 @@ class Extractor:
     """
 
     metric: str
-    size: int | None
+    """The key of its Fréchet distance in a result."""
+    size: int | None = None
     """The number of features, where it is known beforehand."""
     fingerprint: dict[str, Any]
     """Describes the extractor. Statistics are comparable only where `name` and `weights` agree."""
@@ -121,7 +120,7 @@ class Extractor:
 class Pixels(Extractor):
     """Uses the image itself, averaged down to 8 x 8, as its features."""
 
-    metric, size = METRIC_NAMES["pixels"], 3 * 8 * 8
+    metric, size = "fd_pixels", 3 * 8 * 8
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -134,7 +133,7 @@ class Pixels(Extractor):
 class Inception(Extractor):
     """The Inception-v3 of FID, which gives 2,048 pooled features, sFID's spatial features and the logits."""
 
-    metric, size = METRIC_NAMES["inception"], 2048
+    metric, size = "fid", 2048
 
     def __init__(self, device: torch.device, weights: Path | None) -> None:
         from torch_fidelity import FeatureExtractorInceptionV3
@@ -201,7 +200,7 @@ def imagenet_normalised(rgb: Tensor) -> Tensor:
 class Dinov2(Extractor):
     """Uses DINOv2's pooled output at 224 px as the features."""
 
-    metric = METRIC_NAMES["dinov2"]
+    metric = "fd_dinov2"
 
     def __init__(self, device: torch.device, model: str) -> None:
         super().__init__(device)
@@ -222,8 +221,6 @@ class Dinov2(Extractor):
 
 class Timm(Extractor):
     """Uses the pooled output of a pretrained model that --features timm:NAME names."""
-
-    size = None
 
     def __init__(self, name: str) -> None:
         super().__init__(_CPU)
@@ -247,11 +244,10 @@ class Timm(Extractor):
 class _PluginFeatures(Extractor):
     """An extractor around a plugin's callable, identified by the plugin's source, its options and its weights."""
 
-    size = None
-
     def __init__(self, name: str, network: Callable[[Tensor], Tensor], options: Settings) -> None:
         super().__init__(_CPU)
-        self.metric, self.network, stated = metric_name(name), network, options.model_dump(mode="json")
+        self.metric, self.network = metric_name(name), network
+        stated = options.model_dump(mode="json")
         weights = network.eval().state_dict().values() if isinstance(network, torch.nn.Module) else ()
         known_by = [digests_behind([f"features {name}"]), stated, digest_tensors(weights)]
         self.fingerprint = {"name": name, "weights": digest_of(known_by), "options": stated}
@@ -273,28 +269,28 @@ register_features("pixels", ExtractorFiles)(lambda _files: Pixels(_CPU))
 def load_extractors(names: Sequence[str], files: ExtractorFiles, device: torch.device) -> list[Extractor]:
     """Builds the named extractors. Built-in ones take their options as flags, and plugins from `features_options`."""
     of_plugins = [name for name in names if not is_timm(name) and FEATURES[name].options is not ExtractorFiles]
-    read = (*names, "features_options") if of_plugins else tuple(names)
-    idle = [name for name in ExtractorFiles.model_fields if not name.startswith(read)]
-    files.warn_of_idle(idle, f"with --features {' '.join(names)}")
+    readers = {
+        "inception_weights": "inception" in names,
+        "dinov2_model": "dinov2" in names,
+        "features_options": of_plugins,
+    }
+    files.warn_of_idle([name for name in readers if not readers[name]], f"with --features {' '.join(names)}")
     known = {key for name in of_plugins for key in FEATURES[name].options.model_fields}
     if len(of_plugins) > 1 and (unknown := sorted(files.features_options.keys() - known)):
         raise UserError(f"None of the features has the option '{unknown[0]}'.{suggestion(unknown[0], known)}")
-    extractors = []
+    extractors: list[Extractor] = []
     for name in names:
         if is_timm(name):
-            extractors.append(Timm(name).to(device))
-            continue
-        builder, options = FEATURES[name].build, FEATURES[name].options
-        # Among several plugins, each takes the options that it has.
-        given = {
-            key: each
-            for key, each in files.features_options.items()
-            if len(of_plugins) == 1 or key in options.model_fields
-        }
-        own = options.parse(given) if name in of_plugins else files
-        built = builder(own)
-        extractors.append((built if isinstance(built, Extractor) else _PluginFeatures(name, built, own)).to(device))
-    return extractors
+            extractors.append(Timm(name))
+        elif name in of_plugins:
+            part, given = FEATURES[name], files.features_options
+            if len(of_plugins) > 1:  # Each takes the options that it has.
+                given = {key: each for key, each in given.items() if key in part.options.model_fields}
+            options = part.options.parse(given)
+            extractors.append(_PluginFeatures(name, part.build(options), options))
+        else:
+            extractors.append(FEATURES[name].build(files))
+    return [extractor.to(device) for extractor in extractors]
 
 
 def load_extractor(config: FeatureConfig, device: torch.device) -> Extractor:

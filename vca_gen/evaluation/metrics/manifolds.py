@@ -57,6 +57,7 @@ def density_and_coverage(samples: Tensor, reference: Tensor) -> tuple[float, flo
     radii = _radii(reference, DENSITY_NEIGHBOURS) - 1e-12 * reference.square().sum(1)
     covered = torch.zeros_like(radii, dtype=torch.bool)
     for strip in _squared_distances(samples, reference, "density and coverage"):
-        held += int((inside := strip < radii).sum())
+        inside = strip < radii
+        held += int(inside.sum())
         covered |= inside.any(0)
     return held / (DENSITY_NEIGHBOURS * len(samples)), int(covered.sum()) / len(reference)

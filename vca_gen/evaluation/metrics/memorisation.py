@@ -68,8 +68,9 @@ class NearestImages:
         """Takes the next thumbnails of the training set."""
         identities, fresh = _identities(images), []
         for index, identity in enumerate(identities.tolist()):
-            fresh += [] if identity in self._seen else [index]
-            self._seen.add(identity)
+            if identity not in self._seen:
+                fresh.append(index)
+                self._seen.add(identity)
         device, first = self._queries.device, self._streamed
         self._streamed += len(images)
         if not fresh:
