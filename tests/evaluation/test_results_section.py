@@ -216,3 +216,11 @@ def test_a_report_keeps_names_as_text_and_tells_protocols_apart(data, sit_run, d
     assert "left alone" in refusal(capsys, "report", "more.json", "--out", "mine.md")
     assert "Did you mean 'fd_pixels'" in refusal(capsys, "report", "more.json", "--metrics", "fd_pixel")
     assert "neither a result" in refusal(capsys, "report", data)
+
+
+def test_a_report_opens_a_run_whose_checkpoint_was_replaced_by_an_export(sit_run):
+    run = Path(shutil.copytree(sit_run, "run"))
+    cli("export", run, "--out", "small.safetensors")
+    Path("small.safetensors").replace(max(run.glob("checkpoints/*.safetensors")))
+    cli("report", run)
+    assert "SiT-Nano" in Path("table.md").read_text()
