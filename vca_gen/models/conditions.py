@@ -84,3 +84,9 @@ class ConditionEmbedders(nn.ModuleDict):
             else:
                 vector = vector + self[f"of_{name}"](values)
         return tokens, vector
+
+
+def changed_embedders(old: ModelConfig, new: ModelConfig) -> tuple[str, ...]:
+    """The prefixes of the names of `new`'s tensors that embed a condition which `old` lacks, or has in another form."""
+    changed = [name for name, form in new.conditions.items() if old.conditions.get(name) != form]
+    return tuple(f"condition_embedders.of_{name}." for name in changed)

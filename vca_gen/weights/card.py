@@ -1,7 +1,7 @@
 """The description that is stored with a model's weights, so that no model flag is ever typed twice."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -23,6 +23,8 @@ from vca_gen.runtime.registry import require_plugins
 from vca_gen.runtime.settings import Settings
 
 WeightsKind = Literal["ema", "raw"]
+GUESSABLE = frozenset({"vae", "image_size"})
+"""The fields of a card that have to be assumed where another tool's file does not state them."""
 
 
 class ModelCard(Settings):
@@ -108,6 +110,10 @@ class LoadedWeights:
     guessed: frozenset[str] = frozenset()
     """The fields of the card that neither the file nor the user stated."""
 
+    def with_card(self, **changes: Any) -> Self:
+        """The same tensors, with these fields of the card changed."""
+        return replace(self, card=self.card.replace(**changes))
+
     def card_under(self, autoencoder: Autoencoder, chosen: bool) -> ModelCard:
         """The card with the image size that this decoder gives. `chosen` says that the user named the decoder."""
         card, channels = self.card, self.card.model.in_channels
@@ -117,9 +123,9 @@ class LoadedWeights:
             trained = "Pass its own with --vae" if "vae" in self.guessed else f"It was trained with --vae {card.vae}"
             raise UserError(f"--vae {autoencoder.source} cannot decode this model's {channels} channel(s). {trained}.")
         size = size_of(*(side * autoencoder.stride for side in card.model.input_size))
-        only_assumed = not chosen and (autoencoder.source == PIXELS or is_stable_diffusion(autoencoder.source))
-        contradicts = "vae" in self.guessed and "image_size" not in self.guessed
-        if size != card.image_size and (only_assumed or contradicts):
+        is_usual_vae = not chosen and (autoencoder.source == PIXELS or is_stable_diffusion(autoencoder.source))
+        only_size_is_known = self.guessed == {"vae"}
+        if size != card.image_size and (is_usual_vae or only_size_is_known):
             raise UserError(
                 f"{self.path} was trained at {card.image_size} px, and the VAE {autoencoder.source} decodes its "
                 f"latents to {size} px. Pass its own with --vae. Drop --image-size if you gave a wrong one."

@@ -48,10 +48,11 @@ def export_weights(out: Path, card: ModelCard, tensors: Mapping[str, Tensor], ki
     path = out if out.suffix == ".safetensors" else out / EXPORT_FILE
     check_output(path, "--out")
     header = None
-    with suppress(DamagedFile):
-        header = read_header(path) if path.exists() else None
-    if path.exists() and path.stat().st_size and (header is None or header["training"]):
-        raise UserError(f"{path} exists and is not a whole export, so it is left alone. Choose another --out.")
+    if path.exists() and path.stat().st_size:
+        with suppress(DamagedFile):
+            header = read_header(path)
+        if header is None or header["training"]:
+            raise UserError(f"{path} exists and is not a whole export, so it is left alone. Choose another --out.")
     is_run = is_run_folder(out) or (out / "checkpoints").exists()
     if path != out and (out.suffix in (".pt", ".pth", ".bin", ".ckpt") or is_run):
         raise UserError(f"An export is a .safetensors file or a folder of its own, and {out} would be neither.")

@@ -23,7 +23,7 @@ _OF_LATENTS_OR_TIMES = re.compile(
     r"(?!latent_norm$|latent_multiplier$|use_lognorm$).*(latent_|shift|norm|scal)(?!.*path).*"
 )
 _STABLE_DIFFUSION = r"sd([-_]?vae.*|v?1.*)?"
-_SAMPLERS = {("sde", "euler"): "sde", ("sde", "heun"): "sde_heun"}
+_SDE_SAMPLERS = {"": "sde", "euler": "sde", "heun": "sde_heun"}
 
 
 def read_settings_file(path: Path) -> dict[str, Any]:
@@ -38,7 +38,9 @@ def refuse_unknown(flags: Mapping[str, Any], path: Path, ignored: Collection[str
     """Raises for a setting that may change the images and is not supported. `flags` has the sections and their keys."""
     for name in (*_KNOWN_KEYS, "data", "vae", "transport"):
         section = flags.get(name)
-        for key, value in section.items() if isinstance(section, Mapping) else ():
+        if not isinstance(section, Mapping):
+            continue
+        for key, value in section.items():
             unknown = key not in _KNOWN_KEYS[name].split() if name in _KNOWN_KEYS else _OF_LATENTS_OR_TIMES.match(key)
             if value and unknown and key not in ignored:
                 raise UserError(
@@ -48,31 +50,40 @@ def refuse_unknown(flags: Mapping[str, Any], path: Path, ignored: Collection[str
 
 
 def check_block(flags: Mapping[str, Any], model: ModelConfig, path: Path) -> None:
+    """Raises where the settings describe another model than the tensors do."""
     found: dict[str, Any] = {
         "use_swiglu": model.mlp == "swiglu",
         "use_rmsnorm": model.norm == "rms",
         "use_rope": model.rope,
+        "use_qknorm": bool(model.qk_norm),
+        "qk_norm": bool(model.qk_norm),
+        "in_chans": model.in_channels,
     }
-    found |= dict.fromkeys(("use_qknorm", "qk_norm"), bool(model.qk_norm))
     if isinstance(flags.get("image_size"), int):
         found["downsample_ratio"] = flags["image_size"] // model.input_size[0]
-    for key, value in (found | {"in_chans": model.in_channels}).items():
+    for key, value in found.items():
         if flags.get(key, value) != value:
             raise UserError(f"The settings of {path} have {key}: {flags[key]}, and its tensors say otherwise.")
 
 
 def sampling_of(flags: Mapping[str, Any]) -> dict[str, Any]:
     """LightningDiT's sampling settings, translated to vca-gen's names."""
-    theirs = flags["sample"] if isinstance(flags.get("sample"), Mapping) else {}
-    ours: dict[str, Any] = {name: float(theirs[name]) for name in ("atol", "rtol", "cfg_scale") if theirs.get(name)}
-    is_sde, method = str(theirs.get("mode")).lower() == "sde", str(theirs.get("sampling_method") or "").lower()
-    if method or is_sde:
-        ours["sampler"] = _SAMPLERS.get(("sde", method or "euler"), f"SDE {method}") if is_sde else method
-    if ours.get("sampler") != "dopri5":
-        ours = {name: value for name, value in ours.items() if name not in ("atol", "rtol")}
+    theirs = flags.get("sample")
+    if not isinstance(theirs, Mapping):
+        return {}
+    ours: dict[str, Any] = {}
+    is_sde = str(theirs.get("mode")).lower() == "sde"
+    method = str(theirs.get("sampling_method") or "").lower()
+    if is_sde:
+        ours["sampler"] = _SDE_SAMPLERS.get(method, f"SDE {method}")
+    elif method:
+        ours["sampler"] = method
+    if ours.get("sampler") == "dopri5":
+        ours |= {name: float(theirs[name]) for name in ("atol", "rtol") if theirs.get(name)}
     if points := theirs.get("num_sampling_steps"):
         ours["num_sampling_steps"] = int(points) if is_sde else max(1, int(points) - 1)  # Its ODE counts both ends.
-    if "cfg_scale" in ours:
+    if scale := theirs.get("cfg_scale"):
+        ours["cfg_scale"] = float(scale)
         ours["cfg_channels"] = "3"  # LightningDiT's scales are tuned for guiding only the first three channels.
     if start := theirs.get("cfg_interval_start"):
         ours["guidance_interval"] = [0.0, 1 - float(start)]
@@ -81,12 +92,19 @@ def sampling_of(flags: Mapping[str, Any]) -> dict[str, Any]:
     return ours
 
 
-def latents_of(flags: Mapping[str, Any], channels: int, has_own_vae: bool) -> dict[str, Any]:
-    """The fields of the card that say how the latents are scaled and decoded."""
-    multiplier, vae = float(flags.get("latent_multiplier", 1)), flags.get("vae")
-    facts: dict[str, Any] = {"latent_multiplier": multiplier}
-    if flags.get("latent_norm") is False or ("latent_multiplier" in flags and "latent_norm" not in flags):
-        facts = {"scaling": Scaling([0.0] * channels, [multiplier] * channels)} if "latent_multiplier" in flags else {}
-    named = str(vae.get("model_name", "")).lower() if isinstance(vae, Mapping) else ""
-    is_other = has_own_vae or bool(flags.get("vae_ckpt")) or bool(named and not re.fullmatch(_STABLE_DIFFUSION, named))
-    return facts | ({"vae": UNNAMED_VAE} if is_other else {})
+def latents_of(flags: Mapping[str, Any], channels: int, batch_norm: Scaling | None) -> dict[str, Any]:
+    """The fields of the card that say how the latents are scaled and decoded. `batch_norm` is REPA-E's scaling."""
+    facts: dict[str, Any] = {}
+    if "latent_multiplier" in flags:
+        multiplier = float(flags["latent_multiplier"])
+        if flags.get("latent_norm", False) is False:
+            facts["scaling"] = Scaling([0.0] * channels, [multiplier] * channels)
+        else:
+            facts["latent_multiplier"] = multiplier
+    if batch_norm:
+        facts["scaling"] = batch_norm
+    vae = flags.get("vae")
+    name = str(vae.get("model_name", "")).lower() if isinstance(vae, Mapping) else ""
+    if batch_norm or flags.get("vae_ckpt") or (name and not re.fullmatch(_STABLE_DIFFUSION, name)):
+        facts["vae"] = UNNAMED_VAE
+    return facts

@@ -25,9 +25,8 @@ def is_repa(tensors: Mapping[str, Tensor], flags: Mapping[str, Any]) -> bool:
 
 
 def is_lightning(tensors: Mapping[str, Tensor], flags: Mapping[str, Any]) -> bool:
-    return any(name.startswith("feat_rope.") for name in tensors) or bool(
-        {"latent_norm", "latent_multiplier", "use_rope"} & flags.keys()
-    )
+    has_own_flag = any(name in flags for name in ("latent_norm", "latent_multiplier", "use_rope"))
+    return has_own_flag or any(name.startswith("feat_rope.") for name in tensors)
 
 
 def repa_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
@@ -35,8 +34,10 @@ def repa_flags(flags: Mapping[str, Any]) -> dict[str, Any]:
     if flags.get("prediction", "v") not in ("v", "velocity"):
         raise UserError(f"REPA's prediction '{flags['prediction']}' is not supported. Only v is.")
     path = str(flags.get("path_type", "linear")).lower()
-    size = {"image_size": flags["resolution"]} if "resolution" in flags else {}
-    return {**flags, **size, "path_type": "gvp" if path == "cosine" else path, "prediction": "velocity"}
+    ours = {**flags, "path_type": "gvp" if path == "cosine" else path, "prediction": "velocity"}
+    if "resolution" in flags:
+        ours["image_size"] = flags["resolution"]
+    return ours
 
 
 def from_repa(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -56,14 +57,10 @@ def from_repa(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     if _TIME_LAYER in ours and ours[_TIME_LAYER].shape[1:] == (TIME_FEATURES,):
         half = TIME_FEATURES // 2
         frequencies = torch.exp(-math.log(10000) * torch.arange(half, dtype=torch.float64) / half)
-        (of_cosine, of_sine), cosine, sine = (
-            ours[_TIME_LAYER].double().chunk(2, 1),
-            frequencies.cos(),
-            frequencies.sin(),
-        )
-        ours[_TIME_LAYER] = torch.cat(
-            [of_cosine * cosine + of_sine * sine, of_cosine * sine - of_sine * cosine], 1
-        ).float()
+        cosine, sine = frequencies.cos(), frequencies.sin()
+        of_cosine, of_sine = ours[_TIME_LAYER].double().chunk(2, 1)
+        mixed = [of_cosine * cosine + of_sine * sine, of_cosine * sine - of_sine * cosine]
+        ours[_TIME_LAYER] = torch.cat(mixed, 1).float()
     return ours
 
 
@@ -80,8 +77,9 @@ def block_options(tensors: dict[str, Tensor]) -> dict[str, Any]:
 
 def add_zero_shifts(tensors: dict[str, Tensor]) -> None:
     """Inserts zero shifts, in place, into LightningDiT's wo_shift blocks, which have only scales and gates."""
-    for name in [name for name in tensors if re.fullmatch(r"blocks\.\d+\.adaLN_modulation\.1\.weight", name)]:
-        if tensors[name].ndim == 2 and len(tensors[name]) == 4 * tensors[name].shape[1]:
+    for name, weight in list(tensors.items()):
+        is_modulation = re.fullmatch(r"blocks\.\d+\.adaLN_modulation\.1\.weight", name) and weight.ndim == 2
+        if is_modulation and len(weight) == 4 * weight.shape[1]:
             for each in {name, name.replace("weight", "bias")} & tensors.keys():
                 scale, gate, mlp_scale, mlp_gate = tensors[each].chunk(4)
                 zeros = torch.zeros_like(scale)

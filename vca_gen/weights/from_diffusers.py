@@ -1,5 +1,6 @@
 """Imports diffusers' DiT: a DiTTransformer2DModel folder, or a DiTPipeline folder around one."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,22 +12,23 @@ from vca_gen.models.layers import position_table
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import read_json_object
 from vca_gen.runtime.tensor_files import read_foreign_file
-from vca_gen.weights.card import LoadedWeights
-from vca_gen.weights.original import foreign_card, guesses_beside
+from vca_gen.weights.card import GUESSABLE, LoadedWeights
+from vca_gen.weights.original import foreign_card
 
-OUTER = {
+_OUTER = {
     "x_embedder.proj": "pos_embed.proj",
     "final_layer.adaLN_modulation.1": "proj_out_1",
     "final_layer.linear": "proj_out_2",
 }
-IN_BLOCK = {
-    "adaLN_modulation.1": "norm1.linear",
-    "attn.proj": "attn1.to_out.0",
-    "mlp.fc1": "ff.net.0.proj",
-    "mlp.fc2": "ff.net.2",
+_IN_BLOCK = {
+    "adaLN_modulation.1": ["norm1.linear"],
+    "attn.qkv": ["attn1.to_q", "attn1.to_k", "attn1.to_v"],
+    "attn.proj": ["attn1.to_out.0"],
+    "mlp.fc1": ["ff.net.0.proj"],
+    "mlp.fc2": ["ff.net.2"],
 }
 # diffusers keeps a copy of these in every block.
-COPIED = {
+_COPIED = {
     "t_embedder.mlp.0.weight": "timestep_embedder.linear_1.weight",
     "t_embedder.mlp.0.bias": "timestep_embedder.linear_1.bias",
     "t_embedder.mlp.2.weight": "timestep_embedder.linear_2.weight",
@@ -45,16 +47,35 @@ def transformer_folder(folder: Path) -> Path | None:
     return next((at for at in (folder / "transformer", folder) if (at / "config.json").is_file()), None)
 
 
-def _renamed(theirs: dict[str, Tensor], config: ModelConfig, folder: Path) -> dict[str, Tensor]:
-    ours = {"pos_embed": position_table(config.grid, config.width)}
-    blocks = [f"transformer_blocks.{index}" for index in range(config.depth)]
+def _names(depth: int) -> Iterator[tuple[str, list[str]]]:
+    """Each of our tensors' names, with those of the diffusers tensors that make it when joined along the first axis."""
     for part in ("weight", "bias"):
-        ours |= {f"{name}.{part}": theirs[f"{source}.{part}"] for name, source in OUTER.items()}
-        for index, block in enumerate(blocks):
-            ours |= {f"blocks.{index}.{name}.{part}": theirs[f"{block}.{at}.{part}"] for name, at in IN_BLOCK.items()}
-            ours[f"blocks.{index}.attn.qkv.{part}"] = torch.cat([theirs[f"{block}.attn1.to_{x}.{part}"] for x in "qkv"])
-    for name, source in COPIED.items():
-        ours[name], *copies = (theirs[f"{block}.norm1.emb.{source}"] for block in blocks)
+        for ours, theirs in _OUTER.items():
+            yield f"{ours}.{part}", [f"{theirs}.{part}"]
+        for index in range(depth):
+            for ours, layers in _IN_BLOCK.items():
+                yield f"blocks.{index}.{ours}.{part}", [f"transformer_blocks.{index}.{at}.{part}" for at in layers]
+
+
+def _copies(source: str, depth: int) -> list[str]:
+    return [f"transformer_blocks.{index}.norm1.emb.{source}" for index in range(depth)]
+
+
+def in_diffusers_names(ours: dict[str, Tensor], depth: int) -> dict[str, Tensor]:
+    """Our state_dict as that of a DiTTransformer2DModel."""
+    theirs: dict[str, Tensor] = {}
+    for name, targets in _names(depth):
+        theirs.update(zip(targets, ours[name].chunk(len(targets)), strict=True))
+    for name, target in _COPIED.items():
+        theirs |= dict.fromkeys(_copies(target, depth), ours[name])
+    return theirs
+
+
+def _in_our_names(theirs: dict[str, Tensor], config: ModelConfig, folder: Path) -> dict[str, Tensor]:
+    ours = {name: torch.cat([theirs[each] for each in sources]) for name, sources in _names(config.depth)}
+    ours["pos_embed"] = position_table(config.grid, config.width)
+    for name, source in _COPIED.items():
+        ours[name], *copies = (theirs[each] for each in _copies(source, config.depth))
         if not all(torch.equal(ours[name], copy) for copy in copies):
             raise UserError(
                 f"The blocks in {folder} hold different copies of {source}, as training in diffusers leaves them. "
@@ -82,9 +103,8 @@ def read_diffusers(folder: Path, inner: Path) -> LoadedWeights:
     for name, value in _REQUIRED.items():
         if theirs.get(name, value) != value:
             raise UserError(f"{inner} has {name} {theirs[name]!r}. Only DiT's own, {value!r}, can be imported.")
-    files = sorted(inner.glob("diffusion_pytorch_model*.safetensors")) or sorted(
-        inner.glob("diffusion_pytorch_model*.bin")
-    )
+    files = sorted(inner.glob("diffusion_pytorch_model*.safetensors"))
+    files = files or sorted(inner.glob("diffusion_pytorch_model*.bin"))
     files = [file for file in files if len(file.suffixes) == 1] or files  # full precision before a .fp16 variant
     if not files:
         raise UserError(f"{inner} has no diffusion_pytorch_model.safetensors.")
@@ -106,8 +126,8 @@ def read_diffusers(folder: Path, inner: Path) -> LoadedWeights:
                 mlp_norm_eps=theirs.get("norm_eps", 1e-5),
             )
         )
-        renamed = _renamed(tensors, model, inner)
+        renamed = _in_our_names(tensors, model, inner)
     except KeyError as error:
         raise UserError(f"{inner} is not a whole DiT: it lacks {error}.") from None
     facts = _pipeline_facts(folder, model)
-    return LoadedWeights(foreign_card(model, **facts), renamed, files[0], "ema", guesses_beside(facts))
+    return LoadedWeights(foreign_card(model, **facts), renamed, files[0], "ema", GUESSABLE.difference(facts))

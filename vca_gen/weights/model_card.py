@@ -25,20 +25,24 @@ def _text(card: ModelCard, kind: WeightsKind, parameters: int) -> str:
     model = card.model
     needed = [plugin for part, plugin in card.plugins.items() if not part.startswith(("objective ", "optimizer "))]
     plugins = f", plugin={sorted(set(needed))!r}" if needed else ""
-    facts = {
-        "Model": f"{card.model.name}, {parameters:,} parameters",
-        **({"Attention": model.attention} if model.backbone == TRANSFORMER else {"Backbone": model.backbone}),
-        "Objective": card.objective_name,
-        "Weights": f"{'averaged (EMA)' if kind == 'ema' else 'raw'}{f', at step {card.step:,}' if card.step else ''}",
-        "Images": f"{card.image_size} px",
-        "VAE": f"`{Path(card.vae).name if Path(card.vae).is_absolute() else card.vae}`",
-        "Classes": f"{len(names):,}: {shown}",
-    }
+    weights = "averaged (EMA)" if kind == "ema" else "raw"
+    if card.step:
+        weights += f", at step {card.step:,}"
+    vae = Path(card.vae)
+    facts = [
+        ("Model", f"{model.name}, {parameters:,} parameters"),
+        ("Attention", model.attention) if model.backbone == TRANSFORMER else ("Backbone", model.backbone),
+        ("Objective", card.objective_name),
+        ("Weights", weights),
+        ("Images", f"{card.image_size} px"),
+        ("VAE", f"`{vae.name if vae.is_absolute() else card.vae}`"),
+        ("Classes", f"{len(names):,}: {shown}"),
+    ]
     guidance = "" if card.knows_no_class or card.fixed_guidance else ", cfg_scale=1"
     return (
         "---\nlibrary_name: vca-gen\ntags: [image-generation, class-conditional]\n---\n\n"
         f"# {card.model.name}\n\nA class-conditional image generator, exported by vca-gen.\n\n"
-        f"{markdown_table(['Fact', 'Value'], list(facts.items()))}\n\n"
+        f"{markdown_table(['Fact', 'Value'], facts)}\n\n"
         "```python\nimport vca_gen\n\n"
         f'pipeline = vca_gen.Pipeline.from_pretrained("this folder, or its hub id"{plugins})\n'
         f"images = pipeline([0]{guidance}).images\n```\n\n"

@@ -54,6 +54,8 @@ def write_weights(
 
 
 def is_native(path: Path) -> bool:
+    if path.suffix != ".safetensors":
+        return False
     with open_tensors(path) as file:
         return not {_HEADER, _HEADER_CHECKSUM}.isdisjoint(file.metadata() or {})
 
@@ -67,15 +69,16 @@ def _first_version_is_whole(layout: dict[str, tuple[str, list[int]]], header: di
         return True  # An export has one group, which is checked when the model is built.
     raw = {name.removeprefix("raw."): entry for name, entry in layout.items() if name.startswith("raw.")}
     expected = {f"{group}.{name}": entry for name, entry in raw.items() for group in ("raw", "ema")}
-    for name in (name for name in raw if any(f"optimizer.{name}.{part}" in layout for part in ("step", "exp_avg"))):
-        expected |= {f"optimizer.{name}.{part}": raw[name] for part in ("exp_avg", "exp_avg_sq")}
-        expected[f"optimizer.{name}.step"] = "F32", []
+    for name, entry in raw.items():
+        state = f"optimizer.{name}"
+        if f"{state}.step" in layout or f"{state}.exp_avg" in layout:
+            expected |= {f"{state}.exp_avg": entry, f"{state}.exp_avg_sq": entry, f"{state}.step": ("F32", [])}
     counters = {"guard.skipped", "guard.streak", "guard.loss_scale", "guard.clean_steps"}
     return {name: entry for name, entry in layout.items() if name not in counters} == expected
 
 
 def _upgrade(header: dict[str, Any]) -> None:
-    """Turns a header of any earlier version into today's, in place. Nothing further in knows of versions."""
+    """Turns a header of any earlier version into the current form, in place. Nothing further in knows of versions."""
     header["checksums_cover_layout"] = header["format_version"] > 1
     header.setdefault("companions", {})
     if header["format_version"] == 1:

@@ -2,42 +2,62 @@
 
 import logging
 import math
-import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
+from pydantic import BeforeValidator, PositiveInt
 from torch import Tensor
 
+from vca_gen.attention.registry import MixerPattern
 from vca_gen.data.labels.classes import default_class_names
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.flow_map import BARE_FLOW_MAP
 from vca_gen.models.autoencoders.names import usual_vae
-from vca_gen.models.config import MODEL_NAMES, SIZES, Family, ModelConfig, model_changes, shape_of
+from vca_gen.models.config import MODEL_NAMES, SIZES, Family, ModelConfig, ModelName, model_changes, shape_of
 from vca_gen.models.layers import position_table
 from vca_gen.runtime.config_files import merge_options
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.image_size import ImageSize
+from vca_gen.runtime.limits import ClassCount
+from vca_gen.runtime.settings import UserPath, as_items
 from vca_gen.runtime.tensor_files import read_foreign_file
-from vca_gen.weights.card import LoadedWeights, ModelCard, WeightsKind
-from vca_gen.weights.fork_settings import check_block, latents_of, read_settings_file, refuse_unknown, sampling_of
-from vca_gen.weights.forks import (
-    add_zero_shifts,
-    block_count,
-    block_options,
-    from_repa,
-    is_lightning,
-    is_repa,
-    repa_flags,
-    take_batch_norm,
-)
-from vca_gen.weights.own_state_dict import attention_by_names, recorded_config
+from vca_gen.weights import fork_settings, forks
+from vca_gen.weights.card import GUESSABLE, LoadedWeights, ModelCard, WeightsKind
+from vca_gen.weights.state_dicts import PATCH_LAYER, find_state_dict, flat_flags, recorded_config, recorded_step
 
 log = logging.getLogger(__name__)
-_PATCHES, _LABELS, _HEAD = "x_embedder.proj.weight", "y_embedder.embedding_table.weight", "final_layer.linear.weight"
-# What torch.compile, DDP, FSDP and activation checkpointing add to a name, at any depth.
-_WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
-_FLAG_KEYS, _STEP_KEYS = ("args", "config", "hyper_parameters"), ("train_steps", "steps", "step", "global_step")
-_DEEPEST_NESTING = 4
+LABEL_TABLE = "y_embedder.embedding_table.weight"
+_HEAD = "final_layer.linear.weight"
+_USUAL_HEADS = {width: heads for _, width, heads in SIZES.values()}
+_ORIGINAL_EMA_DECAY = 0.9999
+
+
+class ImportConfig(FlowConfig):
+    """What a user may say of a file that does not describe itself."""
+
+    family: Family | None = None
+    """DiT or SiT, for an original file that does not say which."""
+    num_heads: PositiveInt | None = None
+    """For an original file of an unusual width."""
+    attention: MixerPattern | None = None
+    """For a bare state_dict whose mixer is neither softmax attention nor VCA."""
+    attention_options: dict[str, Any] = {}
+    """For a bare state_dict: the mixer's options."""
+    model_options: dict[str, Any] = {}
+    """For a bare state_dict: what its tensors do not show, such as rope=true."""
+    latent_stats: UserPath | None = None
+    """For LightningDiT's files: the latents_stats.pt of its training data."""
+    source_config: UserPath | None = None
+    """For a LightningDiT or REPA file: the YAML config or args.json that it was trained or is sampled under."""
+    ignore_settings: Annotated[list[str], BeforeValidator(as_items)] = []
+    """Keys of such a config to pass over, although vca-gen cannot follow them."""
+    model: ModelName | None = None
+    """As in the original scripts: checked against the file."""
+    image_size: ImageSize | None = None
+    """Checked against the file."""
+    num_classes: ClassCount | None = None
+    """Checked against the file."""
 
 
 def foreign_card(model: ModelConfig, **known: Any) -> ModelCard:
@@ -52,186 +72,166 @@ def foreign_card(model: ModelConfig, **known: Any) -> ModelCard:
         "class_names": default_class_names(model.num_classes),
         "named_classes": "class_names" in known,
     }
-    return ModelCard.parse({"model": model} | assumed | known | (BARE_FLOW_MAP if model.flow_map else {}))
+    values = {"model": model, **assumed, **known}
+    if model.flow_map:
+        values |= BARE_FLOW_MAP
+    return ModelCard.parse(values)
 
 
-def guesses_beside(known: Mapping[str, Any]) -> frozenset[str]:
-    """The fields that `foreign_card` had to assume, given `known`."""
-    return frozenset({"vae", "image_size"} - known.keys())
+def _training_flags(
+    content: Mapping[str, Any], tensors: Mapping[str, Tensor], path: Path, source_config: Path | None
+) -> dict[str, Any]:
+    """The flags that the model was trained under: those of --source-config, of the file, or of REPA's args.json."""
+    if source_config:
+        return flat_flags(fork_settings.read_settings_file(source_config))
+    flags = flat_flags(*map(content.get, ("hyper_parameters", "config", "args")))
+    beside = path.resolve().parent.parent / "args.json"
+    if not flags and forks.is_repa(tensors, flags) and beside.is_file():
+        return flat_flags(fork_settings.read_settings_file(beside))
+    return flags
 
 
-def _flattened(content: Any, path: tuple[str, ...] = (), depth: int = 0) -> Iterator[tuple[str, Tensor]]:
-    if isinstance(content, Tensor):
-        yield ".".join(part for part in path if part not in _WRAPPERS), content
-    elif isinstance(content, Mapping) and depth < _DEEPEST_NESTING:
-        for key, value in content.items():
-            yield from _flattened(value, (*path, *str(key).split(".")), depth + 1)
-
-
-def _chosen_weights(content: Any, kind: WeightsKind, path: Path) -> tuple[dict[str, Tensor], WeightsKind]:
-    """The file's EMA or raw state_dict, and which kind it is. Models are found by tensor names, under any key."""
-    tensors = dict(_flattened(content))
-    places = [name.removesuffix(_PATCHES) for name in tensors if f".{name}".endswith(f".{_PATCHES}")]
-    if not places:
-        raise UserError(f"{path} is not a DiT or SiT file: it has no tensor '{_PATCHES}'.")
-    averaged = [place for place in places if re.search("(?<![a-z])ema|shadow", place.lower())]
-    found = {"ema": averaged, "raw": [place for place in places if place not in averaged]}
-    if kind == "raw" and not found["raw"]:
-        raise UserError(f"{path} holds only the EMA weights. Drop --weights raw.")
-    if places == [""] and not any("ema" in str(key).lower() for key in content):
-        found[kind] = places  # A bare file does not say which it holds.
-    elif kind == "ema" and not averaged:
-        log.warning("%s holds no EMA weights by name, so those of its last step are used.", path)
-        kind = "raw"
-    if len(found[kind]) > 1:
-        raise UserError(
-            f"{path} holds several models: {', '.join(found[kind])} Save the state_dict of the one you want."
-        )
-    (place,) = found[kind]
-    inside = tuple(other for other in places if other != place and other.startswith(place))
-    own = {
-        name.removeprefix(place): each
-        for name, each in tensors.items()
-        if name.startswith(place) and not name.startswith(inside)
-    }
-    own.pop("n_averaged", None)  # torch's AveragedModel keeps its count beside the weights.
-    return own, kind
-
-
-def _recorded_flags(content: Mapping[str, Any]) -> dict[str, Any]:
-    """The training script's flags, as a Namespace or a mapping."""
-    flags: dict[str, Any] = {}
-    for saved in (content.get(key) for key in reversed(_FLAG_KEYS)):
-        flags |= saved if isinstance(saved, Mapping) else getattr(saved, "__dict__", {})
-    for section in [value for value in flags.values() if isinstance(value, Mapping)]:  # LightningDiT's has sections.
-        flags |= section
-    return {str(name).replace("-", "_"): value for name, value in flags.items() if value is not None}
-
-
-def _family(path: Path, flags: dict[str, Any], asked: Family | None, learn_sigma: bool) -> str:
-    recorded = str(flags.get("model", ""))[:3]
+def _family(path: Path, flags: Mapping[str, Any], asked: str | None, learn_sigma: bool) -> str:
+    recorded = str(flags.get("model"))[:3]
     if recorded in ("DiT", "SiT"):
         return recorded
     if asked or "path_type" in flags:
         return asked or "SiT"
-    if named := re.match("(DiT|SiT)-", path.name):
-        return named[1]
+    if path.name.startswith(("DiT-", "SiT-")):
+        return path.name[:3]
     guess = "DiT" if learn_sigma else "SiT"
     log.warning("%s cannot tell whether it is DiT or SiT. Taking it for %s: pass --family if it is not.", path, guess)
     return guess
 
 
-def _attention(tensors: dict[str, Tensor], path: Path, known: dict[str, Any]) -> dict[str, Any]:
-    """The mixer and its options. Tensor names tell only softmax attention from VCA, so the user's --attention wins."""
-    told = known.get("told_attention")
-    found = (
-        {"attention": told, "attention_options": {}}
-        if told not in (None, "vca")
-        else attention_by_names(tensors, path, "model" in known or "path_type" in known)
-    )
-    return found | {
-        "attention_options": merge_options(found["attention_options"], known.get("told_attention_options", {}))
-    }
+def _attention(
+    tensors: Mapping[str, Tensor], path: Path, config: ImportConfig, from_training: bool
+) -> tuple[str, dict[str, Any]]:
+    """The mixer, and the options that its tensors reveal.
+
+    Several other mixers have the same tensors as softmax attention, so the user's --attention wins, and without it
+    that answer is certain only for a file from the original training scripts (`from_training`).
+    """
+    if config.attention and config.attention != "vca":
+        return config.attention, {}
+    local = "blocks.0.attn.local.weight" in tensors
+    embedding = tensors.get("blocks.0.attn.embedding")
+    if embedding is not None and embedding.ndim == 3:
+        log.warning(
+            "%s holds VCA but not its options. Pass --attention-options for any that were not the default.", path
+        )
+        return "vca", {"pool": math.isqrt(embedding.shape[1]), "local": local}
+    if not from_training:
+        log.warning(
+            "%s does not say what it is. Taking it for softmax attention: if it is not, pass --attention.", path
+        )
+    return "softmax", {"local": local}
 
 
-def _shape(tensors: dict[str, Tensor], path: Path, known: dict[str, Any]) -> dict[str, Any]:
-    ranks = {_PATCHES: 4, _LABELS: 2, _HEAD: 2} | ({"pos_embed": 3} if "pos_embed" in tensors else {})
-    if missing := [name for name, rank in ranks.items() if name not in tensors or tensors[name].ndim != rank]:
-        raise UserError(f"{path} is not a whole DiT or SiT: it has no tensor '{missing[0]}' of the usual shape.")
-    width, channels, patch, _ = tensors[_PATCHES].shape
-    named = shape_of(known["model"]) if str(known.get("model")) in MODEL_NAMES else {}
-    heads = known.get("num_heads") or (named["num_heads"] if named.get("width") == width else None)
-    heads = heads or next((heads for _, usual, heads in SIZES.values() if usual == width), None)
-    if heads is None:
+def _num_heads(width: int, name: str, path: Path) -> int:
+    """The head count of the model of that name, or else of the usual model of that width."""
+    if name in MODEL_NAMES and shape_of(name)["width"] == width:
+        return shape_of(name)["num_heads"]
+    if width not in _USUAL_HEADS:
         raise UserError(f"{path} has the unusual width {width}, so its head count is unknown. Pass --num-heads.")
+    return _USUAL_HEADS[width]
+
+
+def _inferred_config(
+    tensors: dict[str, Tensor], path: Path, known: Mapping[str, Any], config: ImportConfig
+) -> dict[str, Any]:
+    """The fields of `ModelConfig` but for the family, from the tensors' names and shapes and from the `known` flags."""
+    for name, axes in {PATCH_LAYER: 4, LABEL_TABLE: 2, _HEAD: 2, "pos_embed": 3}.items():
+        if name == "pos_embed" and name not in tensors:
+            continue  # It is a constant, which some forks do not save.
+        if name not in tensors or tensors[name].ndim != axes:
+            raise UserError(f"{path} is not a whole DiT or SiT: it has no tensor '{name}' of the usual shape.")
+    width, channels, patch, _ = tensors[PATCH_LAYER].shape
+    heads = config.num_heads or known.get("num_heads") or _num_heads(width, str(known.get("model")), path)
     if "pos_embed" in tensors:
         side = math.isqrt(tensors["pos_embed"].shape[1]) * patch
     elif isinstance(known.get("image_size"), int) and channels in (1, 3, 4):
         side = known["image_size"] // usual_vae(channels)[1]
     else:
         raise UserError(f"{path} has no tensor 'pos_embed', so its resolution is unknown. Pass --image-size.")
-    rows = len(tensors[_LABELS])
-    classes = known["num_classes"] if known.get("num_classes") in (rows, rows - 1) else rows - (rows not in (1000, 1))
-    return (
-        {
-            "depth": block_count(tensors),
-            "width": width,
-            "num_heads": heads,
-            "patch_size": patch,
-            "input_size": side,
-            "in_channels": channels,
-            "num_classes": classes,
-            "null_class": rows > classes,
-            "learn_sigma": len(tensors[_HEAD]) > patch**2 * channels,
-        }
-        | _attention(tensors, path, known)
-        | block_options(tensors)
-        | model_changes(known.get("model_options", {}))
-    )
+    rows, classes = len(tensors[LABEL_TABLE]), known.get("num_classes")
+    if classes not in (rows, rows - 1):
+        # The last row is for no class, but for ImageNet's or an unconditional model trained without label dropout.
+        classes = rows if rows in (1000, 1) else rows - 1
+    attention, options = _attention(tensors, path, config, from_training="model" in known or "path_type" in known)
+    return {
+        "depth": forks.block_count(tensors),
+        "width": width,
+        "num_heads": heads,
+        "patch_size": patch,
+        "input_size": side,
+        "in_channels": channels,
+        "num_classes": classes,
+        "null_class": classes != rows,
+        "learn_sigma": len(tensors[_HEAD]) > patch**2 * channels,
+        "attention": attention,
+        "attention_options": merge_options(options, config.attention_options),
+        **forks.block_options(tensors),
+        **model_changes(known.get("model_options", {})),
+    }
 
 
-def read_original(
-    path: Path, kind: WeightsKind, family: Family | None, num_heads: int | None, told: Mapping[str, Any] | None = None
-) -> LoadedWeights:
-    """Loads a file of the original scripts or a fork.
-
-    `told` holds what else the user said of the file: `model`, `num_classes`, `image_size` or the attention.
-    """
-    content = read_foreign_file(path)
-    content = content if isinstance(content, Mapping) else {}
-    tensors, kind = _chosen_weights(content, kind, path)
-    told = dict(told or {})
-    flags = _recorded_flags(content)
-    if given := told.pop("source_config", None):
-        flags = _recorded_flags({"config": read_settings_file(given)})
-    elif not flags and is_repa(tensors, flags) and (beside := path.resolve().parents[1] / "args.json").is_file():
-        flags = _recorded_flags({"args": read_settings_file(beside)})
-    if is_repa(tensors, flags):
-        tensors, flags = from_repa(tensors), repa_flags(flags)
-    lightning = is_lightning(tensors, flags)
-    if lightning:
-        refuse_unknown(flags, path, told.get("ignore_settings", ()))
-    normalised = flags.get("latent_norm", "latent_multiplier" not in flags)
-    if lightning and not normalised and "latent_stats" in told:
+def _check_latent_stats(flags: Mapping[str, Any], path: Path, lightning: bool, given: bool, in_file: bool) -> None:
+    """Refuses --latent-stats for latents that were not normalised, and warns where their statistics are missing."""
+    normalised = flags.get("latent_norm", "latent_multiplier" not in flags) if lightning else flags.get("vae_ckpt")
+    if lightning and given and not normalised:
         raise UserError(f"{path} has latent_norm off, so its latents were not normalised. Drop --latent-stats.")
-    if (
-        (normalised if lightning else flags.get("vae_ckpt"))
-        and "latent_stats" not in told
-        and "bn.running_var" not in tensors
-    ):
+    if normalised and not (given or in_file):
         log.warning(
             "%s does not hold the statistics that its latents were normalised with. Unless the VAE's config has them, "
             "its pictures will be wrong: give its latents_stats.pt to convert or sample, as --latent-stats.",
             path,
         )
-    add_zero_shifts(tensors)
-    batch_norm = take_batch_norm(tensors, path)
-    known = {f"told_{name}" if "attention" in name else name: value for name, value in told.items()}
-    known |= flags | ({"num_heads": num_heads} if num_heads else {})
-    shape = recorded_config(content) or _shape(tensors, path, known)
-    shape["rope"] = shape.get("rope") or bool(
-        flags.get("use_rope")
-    )  # The rotary tables are constants, so a file may lack them.
+
+
+def read_original(path: Path, kind: WeightsKind, config: ImportConfig) -> LoadedWeights:
+    """Loads a file of the original scripts or a fork. What the file records wins over `config`."""
+    asked_family = config.family
+    if not asked_family and config.model:
+        asked_family = shape_of(config.model)["family"]
+    if not asked_family and config.changed(FlowConfig):
+        asked_family = "SiT"
+
+    content = read_foreign_file(path)
+    if not isinstance(content, Mapping):
+        content = {}
+    tensors, kind = find_state_dict(content, kind, path)
+    flags = _training_flags(content, tensors, path, config.source_config)
+    if forks.is_repa(tensors, flags):
+        tensors, flags = forks.from_repa(tensors), forks.repa_flags(flags)
+    lightning = forks.is_lightning(tensors, flags)
+    if lightning:
+        fork_settings.refuse_unknown(flags, path, config.ignore_settings)
+    forks.add_zero_shifts(tensors)
+    batch_norm = forks.take_batch_norm(tensors, path)
+    _check_latent_stats(flags, path, lightning, given=bool(config.latent_stats), in_file=bool(batch_norm))
+
+    known = (
+        config.model_dump(include={"model", "num_classes", "image_size", "model_options"}, exclude_none=True) | flags
+    )
+    shape = recorded_config(content) or _inferred_config(tensors, path, known, config)
+    if flags.get("use_rope"):  # The rotary tables are constants, so a file may lack them.
+        shape["rope"] = True
+    if "family" not in shape:
+        shape["family"] = "SiT" if lightning else _family(path, flags, asked_family, shape["learn_sigma"])
+    step = recorded_step(content, path)
+    facts: dict[str, Any] = {"step": step, "ema_initial_share": _ORIGINAL_EMA_DECAY**step if step else 0.0}
+    if "image_size" in known:
+        facts["image_size"] = known["image_size"]
     try:
-        family_found = shape.get("family") or (
-            "SiT" if lightning else _family(path, flags, family, shape["learn_sigma"])
-        )
-        model, sampling = ModelConfig.parse(shape | {"family": family_found}), sampling_of(flags)
-        flow = FlowConfig.parse(
-            {name: value for name, value in (flags | sampling).items() if name in FlowConfig.model_fields}
-        )
-        facts = {"image_size": known["image_size"]} if "image_size" in known else {}
-        latents = latents_of(flags, model.in_channels, batch_norm is not None) | (
-            {"scaling": batch_norm} if batch_norm else {}
-        )
-        step = next((content[key] for key in _STEP_KEYS if isinstance(content.get(key), int)), None)
-        step = int(path.stem) if step is None and path.stem.isdecimal() else step
-        # The original's EMA decays by 0.9999 from the first step.
-        progress = {"step": step, "ema_initial_share": 0.9999**step if step else 0.0}
-        card = foreign_card(model, flow=flow, sampling=sampling, **progress, **facts, **latents)
+        model, sampling = ModelConfig.parse(shape), fork_settings.sampling_of(flags)
+        own_flow = {name: value for name, value in (flags | sampling).items() if name in FlowConfig.model_fields}
+        latents = fork_settings.latents_of(flags, model.in_channels, batch_norm)
+        card = foreign_card(model, flow=FlowConfig.parse(own_flow), sampling=sampling, **facts, **latents)
     except UserError as error:
         raise UserError(f"{path} describes no model that can be opened: {error}") from None
-    check_block(flags, model, path)
-    # The position table is a constant, which some forks do not save.
+    fork_settings.check_block(flags, model, path)
     tensors.setdefault("pos_embed", position_table(model.grid, model.width))
-    return LoadedWeights(card, tensors, path, kind, guesses_beside(facts))
+    loaded = LoadedWeights(card, tensors, path, kind, GUESSABLE.difference(facts))
+    loaded.check_fit()
+    return loaded.with_card(flow=FlowConfig.parse(config.given(FlowConfig) | own_flow))

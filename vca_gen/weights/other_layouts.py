@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from vca_gen.attention.mixer import BLOCK_NORM_EPS
 from vca_gen.data.labels.classes import caption
@@ -21,7 +20,8 @@ from vca_gen.runtime.files import atomic_write, sibling_of
 from vca_gen.runtime.outputs import check_output
 from vca_gen.runtime.seeds import generator_for
 from vca_gen.weights.card import ModelCard
-from vca_gen.weights.from_diffusers import COPIED, IN_BLOCK, OUTER
+from vca_gen.weights.from_diffusers import in_diffusers_names
+from vca_gen.weights.original import LABEL_TABLE
 
 log = logging.getLogger(__name__)
 # diffusers' pipeline takes this label for no class, whatever the model's count.
@@ -74,28 +74,14 @@ def export_original(out: Path, card: ModelCard, model: Backbone) -> Path:
     return out
 
 
-def _in_diffusers_names(ours: dict[str, Tensor], depth: int) -> dict[str, Tensor]:
-    theirs: dict[str, Tensor] = {}
-    for part in ("weight", "bias"):
-        theirs |= {f"{target}.{part}": ours[f"{name}.{part}"] for name, target in OUTER.items()}
-        for index in range(depth):
-            block = f"transformer_blocks.{index}"
-            theirs |= {f"{block}.{at}.{part}": ours[f"blocks.{index}.{name}.{part}"] for name, at in IN_BLOCK.items()}
-            packed = ours[f"blocks.{index}.attn.qkv.{part}"].chunk(3)
-            theirs |= {f"{block}.attn1.to_{letter}.{part}": each for letter, each in zip("qkv", packed, strict=True)}
-    for index in range(depth):
-        theirs |= {f"transformer_blocks.{index}.norm1.emb.{target}": ours[name] for name, target in COPIED.items()}
-    return theirs
-
-
 @torch.no_grad()
 def _diffusers_transformer(model: Backbone) -> Any:
     from diffusers import DiTTransformer2DModel
     from diffusers.models.embeddings import get_timestep_embedding
 
     config, ours = model.config, dict(model.state_dict())
-    table = ours["y_embedder.embedding_table.weight"]
-    ours["y_embedder.embedding_table.weight"] = table[torch.arange(_NULL_LABEL + 1).clamp(max=len(table) - 1)]
+    table = ours[LABEL_TABLE]
+    ours[LABEL_TABLE] = table[torch.arange(_NULL_LABEL + 1).clamp(max=len(table) - 1)]
     if config.time_frequency_shift == 0:
         # diffusers' time features have slightly other frequencies, so the layer on them is fitted anew over all steps.
         theirs, own = (
@@ -108,7 +94,7 @@ def _diffusers_transformer(model: Backbone) -> Any:
         in_channels=config.in_channels, out_channels=config.head_channels, num_layers=config.depth,
         sample_size=config.input_size[0], patch_size=config.patch_size, norm_eps=config.mlp_norm_eps,
     )  # fmt: skip
-    transformer.load_state_dict(_in_diffusers_names(ours, config.depth))
+    transformer.load_state_dict(in_diffusers_names(ours, config.depth))
     x = torch.randn(8, config.in_channels, *config.input_size, generator=generator_for("export"))
     inputs = x, torch.linspace(0, TRAINING_STEPS - 1, 8).long(), torch.arange(8) % config.num_classes
     expected = model(*inputs)

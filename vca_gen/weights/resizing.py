@@ -35,13 +35,10 @@ def at_image_size(loaded: LoadedWeights, size: ImageSize) -> LoadedWeights:
         if table.shape != usual.shape or not torch.allclose(table, usual, atol=0.01):
             raise UserError(f"{loaded.path} has a position table of its own, so it draws only {card.image_size} px.")
         tensors["pos_embed"] = position_table(grid, model.width, model.stretched_from)
-    shifts = has_flow(model.family) and not is_trained
-    shift = card.flow.time_shift * (shift_factor(source, model.input_size) if shifts else 1)
-    resized = replace(
-        loaded,
-        tensors=tensors,
-        card=card.replace(model=model, image_size=size, flow=card.flow.replace(time_shift=shift)),
-    )
+    flow = card.flow
+    if has_flow(model.family) and not is_trained:
+        flow = flow.replace(time_shift=flow.time_shift * shift_factor(source, model.input_size))
+    resized = replace(loaded.with_card(model=model, image_size=size, flow=flow), tensors=tensors)
     try:
         resized.check_fit()
     except UserError:
