@@ -129,15 +129,18 @@ def test_each_image_has_its_own_picture_and_mask_in_any_batch(pipeline):
         assert np.array_equal(unchanged, ~np.asarray(white))
 
 
-def test_a_padded_batch_gives_the_same_edit(pipeline):
-    shapes = []
+def test_a_padded_batch_gives_the_same_edit_in_as_many_calls(pipeline, monkeypatch):
+    shapes, batches, labels = [], set(), [{1: 1, 2: 1}, 0, None]
     options = {"image": [picture(seed=seed) for seed in range(3)], "mask_image": mask(), "batch_size": 2}
+    options |= {"num_steps": 4, "cfg_scale": 1, "output_type": "latent"}
     options["callback_on_step_end"] = lambda _pipeline, _step, _level, tensors: shapes.append(len(tensors["latents"]))
-    plain = drawn(pipeline, [0, {1: 1, 2: 1}, None], **options)
+    plain = pipeline(labels, **options)
     for denoiser in pipeline._denoisers.values():
-        denoiser.compiled = True
-    assert torch.allclose(drawn(pipeline, [0, {1: 1, 2: 1}, None], **options), plain, atol=1e-4)
-    assert shapes == ([2] * 4 + [1] * 4) * 2
+        monkeypatch.setattr(denoiser, "path", denoiser.path.replace(compile=True))
+    with pipeline.model.register_forward_pre_hook(lambda _, inputs: batches.add(len(inputs[0]))):
+        padded = pipeline(labels, **options)
+    assert torch.allclose(padded.images, plain.images, atol=1e-4) and padded.network_calls == plain.network_calls
+    assert shapes == ([2] * 4 + [1] * 4) * 2 and batches == {2}
 
 
 @pytest.mark.slow

@@ -3,7 +3,8 @@ import pytest
 from helpers import cli, refusal, train, write_images
 from PIL import Image
 
-from vca_gen import Pipeline
+from vca_gen import Pipeline, Settings, register_guidance
+from vca_gen.diffusion.guidance import GUIDANCE
 
 
 @pytest.fixture(scope="module")
@@ -109,3 +110,38 @@ def test_diffusers_names_for_arguments_point_to_ours(pipelines):
     for theirs, ours in (("guidance_scale", "cfg_scale"), ("num_inference_steps", "num_steps")):
         with pytest.raises(ValueError, match=f"Did you mean '{ours}'"):
             pipelines["SiT"]([0], **{theirs: 2})
+
+
+def test_a_loop_of_equal_calls_warns_once(dit_run, caplog):
+    pipeline = Pipeline.from_pretrained(dit_run)
+    for eta in (0.5, 0.5, 0.5, 0.7):
+        pipeline([0], num_steps=2, eta=eta)
+    assert caplog.text.count("--eta has no effect") == 2
+
+
+def test_a_call_follows_a_rule_defined_again_and_options_changed_in_place(pipelines):
+    seen = []
+
+    def define(default):
+        class Options(Settings):
+            weight: int = default
+
+        @register_guidance("noting", Options)
+        def noting(conditional, _unconditional, _scale, _level, options):
+            seen.append(options.weight)
+            return conditional
+
+    def draw(**options):
+        pipelines["SiT"]([0], num_steps=1, sampler="euler", guidance="noting", **options)
+
+    try:
+        for default in (1, 2):
+            define(default)
+            draw()
+        given = {}
+        for weight in (3, 4):
+            given["weight"] = weight
+            draw(guidance_options=given)
+    finally:
+        del GUIDANCE["noting"]
+    assert seen == [1, 2, 3, 4]

@@ -72,7 +72,8 @@ class DiffusionObjective(Objective):
         device: Where its tables start. Like any module, it can be moved.
     """
 
-    family, samplers, clips_pixels = "DiT", ("ddpm", "ddim", "dpmpp", "unipc"), True
+    family = "DiT"
+    samplers = ("ddpm", "ddim", "dpmpp", "unipc")
     _table: Tensor
 
     @staticmethod
@@ -82,10 +83,6 @@ class DiffusionObjective(Objective):
     @staticmethod
     def time_at(noise_level: float) -> float:
         return round(noise_level * (TRAINING_STEPS - 1))
-
-    @staticmethod
-    def check_sampling_steps(count: int) -> None:
-        respace(count)
 
     def __init__(self, device: torch.device | str = "cpu") -> None:
         super().__init__()
@@ -126,6 +123,10 @@ class DiffusionObjective(Objective):
         return mse + bound
 
 
+@register_sampler("ddpm", SolverConfig, stepwise=True, families=("DiT",), calls=once_a_step, reads=("clip_denoised",))
+@register_sampler(
+    "ddim", SolverConfig, stepwise=True, families=("DiT",), calls=once_a_step, reads=("clip_denoised", "eta")
+)
 def sample_chain(field: Any, x: Tensor, times: Sequence[float], options: Any) -> Tensor:
     """DDPM, or DDIM (Song et al., arXiv 2010.02502, eq. 12), whichever `options.sampler` names."""
     x, times = field.trajectory.begin(x, [*reversed(respace(len(times) - 1)), CLEAN])
@@ -155,9 +156,3 @@ def sample_chain(field: Any, x: Tensor, times: Sequence[float], options: Any) ->
                 x = x + fresh * field.noise()
         x = field.trajectory.after_step(x, steps[index - 1])
     return field.trajectory.after_step(data, CLEAN)
-
-
-for _name, _reads in {"ddpm": ("clip_denoised",), "ddim": ("clip_denoised", "eta")}.items():
-    register_sampler(_name, SolverConfig, stepwise=True, families=("DiT",), calls=once_a_step, reads=_reads)(
-        sample_chain
-    )

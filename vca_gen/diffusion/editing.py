@@ -11,8 +11,14 @@ from torch import Tensor
 from vca_gen.diffusion.ddpm import CLEAN, Schedule, respace
 from vca_gen.diffusion.families import FAMILIES
 from vca_gen.diffusion.flow import FlowConfig, path_at
-from vca_gen.diffusion.flow_solvers import TimedFunction, Velocity, at_unit_noise, sampling_times, take_steps
-from vca_gen.diffusion.samplers import Trajectory
+from vca_gen.diffusion.flow_solvers import (
+    TimedFunction,
+    Trajectory,
+    Velocity,
+    at_unit_noise,
+    sampling_times,
+    take_steps,
+)
 
 StepCallback = Callable[[int, float, Tensor], Tensor]
 """Takes a step's number, the noise level that it reached and its result, and returns the state to go on from."""

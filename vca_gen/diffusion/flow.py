@@ -109,7 +109,8 @@ class FlowObjective(Objective):
         config: The path and the prediction. By default a linear path and the velocity.
     """
 
-    family, samplers = "SiT", ("heun", "euler", "dopri5", "sde", "sde_heun", "dpmpp", "unipc")
+    family = "SiT"
+    samplers = ("heun", "euler", "dopri5", "sde", "sde_heun", "dpmpp", "unipc")
 
     def __init__(self, config: FlowConfig | None = None) -> None:
         super().__init__()
@@ -133,22 +134,27 @@ class FlowObjective(Objective):
         start, end = self.config.time_range(self.config.train_eps, vp_default=1e-5)
         return start + (end - start) * uniform
 
+    def _point(self, t: Tensor) -> PathPoint:
+        """The path at the (batch,) times, with each weight as (batch, 1, 1, 1)."""
+        return path_at(self.config.path_type, t.view(-1, 1, 1, 1))
+
     def noised(self, data: Tensor, noise: Tensor, t: Tensor) -> Tensor:
-        point = path_at(self.config.path_type, t.view(-1, 1, 1, 1))
+        point = self._point(t)
         return point.data_weight * data + point.noise_weight * noise
 
     def velocities(self, output: Tensor, data: Tensor, noise: Tensor, t: Tensor) -> tuple[Tensor, Tensor]:
         """The predicted and the true velocity, for a model that outputs the velocity or the data."""
-        point = path_at(self.config.path_type, t.view(-1, 1, 1, 1))
+        point = self._point(t)
         if self.config.prediction == "velocity":
             return output, point.data_rate * data + point.noise_rate * noise
         noised, level = self.noised(data, noise, t), point.noise_weight.clamp(min=LEAST_NOISE_LEVEL)
         return (output - noised) / level, (data - noised) / level
 
     def loss(self, output: Tensor, data: Tensor, noise: Tensor, t: Tensor) -> Tensor:
-        point = path_at(self.config.path_type, t.view(-1, 1, 1, 1))
         if self.config.prediction == "data":
-            return torch.sub(*self.velocities(output, data, noise, t)).square().mean((1, 2, 3))
+            predicted, true = self.velocities(output, data, noise, t)
+            return (predicted - true).square().mean((1, 2, 3))
+        point = self._point(t)
         if self.config.prediction == "velocity":
             return (output - point.data_rate * data - point.noise_rate * noise).square().mean((1, 2, 3))
         if self.config.prediction == "noise":

@@ -94,6 +94,8 @@ class FlowMapObjective(FlowObjective):
         on_rows = functools.partial(model, rows=rows) if batch.inputs else model
         with torch.no_grad():
             own_velocity = on_rows(x[rows], t[rows], labels[rows], end=t[rows]).float()
+            if options.cfg_scale != 1:  # Before the pass that is trained, so that its activations are not yet held.
+                unconditional = model(x, t, torch.full_like(labels, self.no_class), end=t).float()
         # Along the model's own velocity, which is far less noisy than one example's.
         derivative = derivative_along_flow(
             lambda state, time: on_rows(state, time, labels[rows], end=end[rows]), x[rows], t[rows], own_velocity
@@ -101,10 +103,9 @@ class FlowMapObjective(FlowObjective):
         output = model(x, t, labels, end=end).float()
         target = (batch.data - batch.noise).index_add(0, rows, _by_example(end - t)[rows] * derivative)
         if options.cfg_scale != 1:
-            with torch.no_grad():
-                unconditional = model(x, t, torch.full_like(labels, self.no_class), end=t).float()
             conditional = output.detach().index_copy(0, rows, own_velocity)
-            strength = (1 - 1 / options.cfg_scale) * ((t >= options.guidance_from) & (labels != self.no_class))
+            is_guided = (t >= options.guidance_from) & (labels != self.no_class)
+            strength = (1 - 1 / options.cfg_scale) * is_guided
             target = target + _by_example(strength) * (conditional - unconditional)
         error = (output - target).square().mean((1, 2, 3))
         weight = (error.detach() + _LEAST_ERROR / output[0].numel()) ** -options.weight_power

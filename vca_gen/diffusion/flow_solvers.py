@@ -1,4 +1,4 @@
-"""ODE and SDE solvers for SiT. Each evaluation of a drift calls the network once."""
+"""What a sampler is given, and SiT's ODE and SDE solvers. Each evaluation of a drift calls the network once."""
 
 import itertools
 import math
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from vca_gen.diffusion.flow import LEAST_NOISE_LEVEL, FlowConfig, PathPoint, path_at, shifted
-from vca_gen.diffusion.samplers import PLAIN, SolverConfig, Trajectory, once_a_step, register_sampler
+from vca_gen.diffusion.samplers import SolverConfig, once_a_step, register_sampler
 from vca_gen.runtime.devices import widest_float
 from vca_gen.runtime.errors import UserError
 
@@ -18,6 +18,25 @@ from vca_gen.runtime.errors import UserError
 TimedFunction = Callable[[Tensor, float], Tensor]
 _SINGULAR_MARGIN = 1e-3
 _SDE_OPTIONS = ("diffusion_form", "diffusion_norm", "last_step", "last_step_size")
+
+
+class Trajectory:
+    """The plain trajectory, which runs the whole way from noise and leaves each step's result as it is.
+
+    Editing replaces it. Times are the model's own: a flow's rise from 0 to 1, and a DiT's fall from 999 to -1, which
+    stands for clean data.
+    """
+
+    def begin(self, noise: Tensor, times: Sequence[float], on_grid: bool = False) -> tuple[Tensor, list[float]]:
+        """The first state and the times left to visit. With `on_grid`, those are a tail of `times`."""
+        return noise, list(times)
+
+    def after_step(self, x: Tensor, t: float) -> Tensor:
+        """The state to go on from, once a step has reached x at time t."""
+        return x
+
+
+PLAIN = Trajectory()
 
 
 @dataclass
@@ -122,12 +141,11 @@ def solve_sde(field: Velocity, x: Tensor, times: Sequence[float], solver: Solver
     """Integrates the SDE from noise to data, by Euler-Maruyama or Heun. The steps include the noiseless last one."""
     flow, steps = field.config, len(times) - 1
     start, end = flow.time_range(flow.sample_eps, vp_default=_SINGULAR_MARGIN)
-    has_last_step = solver.last_step != "none" and solver.last_step_size > 0
-    if has_last_step and steps < 2:
+    if solver.has_last_step and steps < 2:
         raise UserError("An SDE with a last step needs --num-sampling-steps of 2 or more.")
     if solver.diffusion_form == "sbdm" and flow.path_type != "vp":
         start = start or flow.sample_eps or _SINGULAR_MARGIN  # The score's weight is infinite at 0.
-    if has_last_step:
+    if solver.has_last_step:
         end = 1 - solver.last_step_size
     elif heun and end == 1:
         end -= flow.sample_eps or _SINGULAR_MARGIN  # Heun evaluates at t = 1, where a velocity gives no score.
@@ -136,7 +154,8 @@ def solve_sde(field: Velocity, x: Tensor, times: Sequence[float], solver: Solver
         velocity, score = field.velocity_and_score(state, t)
         return velocity + field.diffusion(t, solver) * score
 
-    x, times = field.trajectory.begin(x, _times_between(start, end, steps - has_last_step, flow.time_shift))
+    noisy_steps = steps - 1 if solver.has_last_step else steps
+    x, times = field.trajectory.begin(x, _times_between(start, end, noisy_steps, flow.time_shift))
     for now, then in itertools.pairwise(times):
         kick = math.sqrt(2 * field.diffusion(now, solver) * (then - now)) * field.noise()
         if heun:
@@ -144,7 +163,7 @@ def solve_sde(field: Velocity, x: Tensor, times: Sequence[float], solver: Solver
         else:
             x = _advance(drift, x, now, then, heun=False) + kick
         x = field.trajectory.after_step(x, then)
-    if not has_last_step:
+    if not solver.has_last_step:
         return x
     end = max(end, times[0])  # A very weak edit starts within the last step.
     if solver.last_step == "tweedie":
@@ -156,14 +175,19 @@ def solve_sde(field: Velocity, x: Tensor, times: Sequence[float], solver: Solver
 
 
 def _sde_heun_calls(config: Any) -> int:
-    return 2 * config.num_sampling_steps - (config.last_step != "none" and config.last_step_size > 0)
+    """Two in each step, but for a noiseless last one."""
+    return 2 * config.num_sampling_steps - int(config.has_last_step)
+
+
+def _heun_calls(config: Any) -> int:
+    return 2 * config.num_sampling_steps
 
 
 register_sampler("euler", SolverConfig, stepwise=True, calls=once_a_step)(take_steps)
-register_sampler("heun", SolverConfig, stepwise=True, calls=lambda config: 2 * config.num_sampling_steps)(
-    lambda *given: take_steps(*given, heun=True)  # type: ignore[misc]
+register_sampler("heun", SolverConfig, stepwise=True, calls=_heun_calls)(
+    lambda field, x, times, _options: take_steps(field, x, times, heun=True)
 )
 register_sampler("sde", SolverConfig, stepwise=True, calls=once_a_step, reads=_SDE_OPTIONS)(solve_sde)
 register_sampler("sde_heun", SolverConfig, stepwise=True, calls=_sde_heun_calls, reads=_SDE_OPTIONS)(
-    lambda *given: solve_sde(*given, heun=True)  # type: ignore[misc]
+    lambda field, x, times, options: solve_sde(field, x, times, options, heun=True)
 )

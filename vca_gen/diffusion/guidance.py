@@ -1,5 +1,6 @@
 """Guidance: what stands between a sampler and the network, and pushes its prediction away from a weaker one."""
 
+import functools
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
@@ -68,6 +69,11 @@ class GuidanceConfig(Settings):
             raise ValueError("the lower level comes first")
         return interval
 
+    @functools.cached_property
+    def rule_options(self) -> Settings:
+        """`guidance_options` as the rule takes them."""
+        return GUIDANCE[self.guidance].options.parse(self.guidance_options)
+
 
 def internally_guided(final: Tensor, early: Tensor, factor: float, channels: int) -> Tensor:
     """early + factor (final - early), on the first `channels`. A DiT's further ones are its variance, and stay."""
@@ -94,14 +100,16 @@ def guided(
     null_labels = torch.full_like(labels, no_class)
     both_labels = torch.cat([labels, null_labels])
     low, high = config.guidance_interval
-    rule = GUIDANCE[config.guidance]
-    options = rule.options.parse(config.guidance_options)
+    rule, options = GUIDANCE[config.guidance].build, config.rule_options
+    if config.condition_scale == 1:
+        without_conditions = None
 
     def field(x: Tensor, t: float, end: float | None = None) -> Tensor:
         times, noise_level = x.new_full((len(x),), t), FAMILIES[family].noise_level(t)
         if end is not None:  # A model that steps to a second time has learned its guidance.
             return network(x, times, labels, end=torch.full_like(times, end))
-        if not low - 1e-9 <= noise_level <= high + 1e-9:
+        is_in_interval = low - 1e-9 <= noise_level <= high + 1e-9
+        if not is_in_interval or (scale == 1 and not without_conditions):
             return network(x, times, labels)
         classless = None
         if scale == 1:
@@ -114,8 +122,8 @@ def guided(
         count = x.shape[1] if config.cfg_channels == "all" else min(3, x.shape[1])
         pushed = conditional[:, :count]
         if scale != 1:
-            pushed = rule.build(pushed, weaker[:, :count], scale, noise_level, options)
-        if without_conditions and config.condition_scale != 1:
+            pushed = rule(pushed, weaker[:, :count], scale, noise_level, options)
+        if without_conditions:
             if classless is None:
                 classless = network(x, times, null_labels)
             gain = classless - without_conditions(x, times, null_labels)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from vca_gen.diffusion.ddpm import CLEAN, TRAINING_STEPS, Schedule
 from vca_gen.diffusion.flow import FlowConfig
-from vca_gen.diffusion.flow_solvers import Velocity
-from vca_gen.diffusion.samplers import SolverConfig, Trajectory, once_a_step, register_sampler
+from vca_gen.diffusion.flow_solvers import Trajectory, Velocity
+from vca_gen.diffusion.samplers import SolverConfig, once_a_step, register_sampler
 from vca_gen.runtime.errors import UserError
 
 
@@ -70,7 +70,8 @@ def _solve_diffusion(name: str, field: Velocity, x: Tensor, steps: int, clip: bo
 
 
 def _sample(field: Velocity, x: Tensor, times: Sequence[float], options: Any) -> Tensor:
-    check_multistep(field.config, steps := len(times) - 1)
+    steps = len(times) - 1
+    check_multistep(field.config, steps)
     if field.family == "SiT":
         return _solve_flow(options.sampler, field, x, steps)
     return _solve_diffusion(options.sampler, field, x, steps, bool(options.clip_denoised))

@@ -53,9 +53,6 @@ class Objective(nn.Module):
     family: ClassVar[str]
     samplers: ClassVar[tuple[str, ...]]
     """The names of the family's samplers. The first is the default."""
-    clips_pixels: ClassVar[bool] = False
-    """Whether its samplers clamp each estimate of a pixel model's data by default."""
-
     model_fields: ClassVar[dict[str, Any]] = {}
     """The fields of `ModelConfig` that it needs set."""
 
@@ -143,7 +140,3 @@ class Objective(nn.Module):
     def time_at(noise_level: float) -> float:
         """The inverse of `noise_level`."""
         raise NotImplementedError
-
-    @staticmethod
-    def check_sampling_steps(count: int) -> None:
-        """Raises where the family cannot be sampled in that many steps."""

@@ -1,11 +1,10 @@
-"""The registry of samplers, and the trajectory that they follow. Ours are registered beside their solvers."""
+"""The registry of samplers. Ours are registered beside their solvers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat
-from torch import Tensor
 
 from vca_gen.diffusion.flow import AnyCase, FlowConfig
 from vca_gen.runtime.registry import Builder, NoOptions, Registry
@@ -62,26 +61,11 @@ class SolverConfig(Settings):
     last_step_size: Annotated[float, Field(ge=0, lt=0.9)] = 0.04
     """SDE: that step's length."""
 
+    @property
+    def has_last_step(self) -> bool:
+        return self.last_step != "none" and self.last_step_size > 0
+
 
 def once_a_step(config: Any) -> int:
     """The `calls` of a sampler that calls the network once in each step."""
     return config.num_sampling_steps
-
-
-class Trajectory:
-    """The plain trajectory, which runs the whole way from noise and leaves each step's result as it is.
-
-    Editing replaces it. Times are the model's own: a flow's rise from 0 to 1, and a DiT's fall from 999 to -1, which
-    stands for clean data.
-    """
-
-    def begin(self, noise: Tensor, times: Sequence[float], on_grid: bool = False) -> tuple[Tensor, list[float]]:
-        """The first state and the times left to visit. With `on_grid`, those are a tail of `times`."""
-        return noise, list(times)
-
-    def after_step(self, x: Tensor, t: float) -> Tensor:
-        """The state to go on from, once a step has reached x at time t."""
-        return x
-
-
-PLAIN = Trajectory()

@@ -7,11 +7,12 @@ import torch
 from pydantic import field_validator
 from torch import Tensor
 
+from vca_gen.diffusion.ddpm import respace
 from vca_gen.diffusion.families import FAMILIES
 from vca_gen.diffusion.flow import FlowConfig
-from vca_gen.diffusion.flow_solvers import TimedFunction, Velocity, at_unit_noise, sampling_times
+from vca_gen.diffusion.flow_solvers import PLAIN, TimedFunction, Trajectory, Velocity, at_unit_noise, sampling_times
 from vca_gen.diffusion.guidance import GUIDANCE, GuidanceConfig, Share
-from vca_gen.diffusion.samplers import PLAIN, SAMPLERS, SamplerTraits, SolverConfig, Trajectory
+from vca_gen.diffusion.samplers import SAMPLERS, SamplerTraits, SolverConfig
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.limits import SamplingSteps
 
@@ -45,17 +46,18 @@ class SamplerConfig(GuidanceConfig, SolverConfig):
 
     def resolved(self, family: str, in_pixels: bool) -> "SamplerConfig":
         """A plain `SamplerConfig` of these settings, checked against the model's family and with defaults filled in."""
-        objective = FAMILIES[family]
-        name = self.sampler or objective.samplers[0]
+        usual = FAMILIES[family].samplers
+        name = self.sampler or usual[0]
         if family not in SAMPLERS[name].traits.families:
-            raise UserError(f"--sampler {name} is not for a {family} model. Use {', '.join(objective.samplers)}.")
-        objective.check_sampling_steps(self.num_sampling_steps)
+            raise UserError(f"--sampler {name} is not for a {family} model. Use {', '.join(usual)}.")
+        if family == "DiT":
+            respace(self.num_sampling_steps)  # It raises for a count that the chain does not allow.
         filled: dict[str, Any] = {
             "sampler": name,
             "guidance_options": GUIDANCE[self.guidance].with_defaults(self.guidance_options),
         }
         if self.clip_denoised is None:
-            filled["clip_denoised"] = in_pixels and objective.clips_pixels
+            filled["clip_denoised"] = in_pixels and family == "DiT"
         if SAMPLERS[name].options is not SolverConfig:
             filled["sampler_options"] = SAMPLERS[name].with_defaults(self.sampler_options)
         elif self.sampler_options:
@@ -63,9 +65,8 @@ class SamplerConfig(GuidanceConfig, SolverConfig):
         return SamplerConfig.parse(self.part(SamplerConfig) | filled)
 
     def idle_options(self) -> list[str]:
-        """The names of the options that differ from their defaults, but that only other samplers read."""
-        of_others = {name for part in SAMPLERS.values() for name in part.traits.reads} - set(self.traits.reads)
-        return [name for name in self.changed(SamplerConfig) if name in of_others]
+        """The names of the options that only other samplers read."""
+        return sorted({name for part in SAMPLERS.values() for name in part.traits.reads} - set(self.traits.reads))
 
     def parts(self) -> list[str]:
         """The registered parts that these settings name, each as `kind name`."""

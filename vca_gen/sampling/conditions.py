@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,7 +44,8 @@ def _quantities(form: ConditionInput, given: dict[str, Any], count: int) -> Tens
         numbers = [as_number(value) for value in _for_each_image(given[name], name, count)]
         if None in numbers:
             raise UserError(f"The condition '{name}' needs a number, not {given[name]!r}.")
-        table[:, column], mean, deviation = torch.tensor(numbers), form.mean[column], form.deviation[column]
+        table[:, column] = torch.tensor(numbers)
+        mean, deviation = form.mean[column], form.deviation[column]
         if (table[:, column] - mean).abs().max() > _UNUSUAL_DEVIATIONS * deviation:
             log.warning(
                 "In training, '%s' had a mean of %.3g and a deviation of %.3g. Yours is far off.", name, mean, deviation
@@ -55,7 +56,8 @@ def _quantities(form: ConditionInput, given: dict[str, Any], count: int) -> Tens
 def _by_own_names(given: Mapping[str, Any], known: list[str]) -> dict[str, Any]:
     by_spelling, found = {loosely(name): name for name in known}, {}
     for key, value in given.items():
-        if (name := key if key in known else by_spelling.get(loosely(str(key)))) is None:
+        name = key if key in known else by_spelling.get(loosely(str(key)))
+        if name is None:
             has = f"It has {', '.join(known)}." if known else "It was trained with none."
             raise UserError(f"This model has no condition '{key}'.{suggestion(str(key), known)} {has}")
         found[name] = value
@@ -68,24 +70,24 @@ def given_conditions(
     """Checks and reads what a user gave for `count` images. A condition that is left out counts as dropped."""
     forms, tensors = card.model.conditions, {}
     known = [each for name, form in forms.items() if name != IMAGE for each in form.names or [name]]
-    given, size = _by_own_names(values or {}, known), (card.image_size, autoencoder.image_channels)
+    given = _by_own_names(values or {}, known)
+
+    def stacked(name: str, items: Iterable[Any]) -> Tensor:
+        arrays = [as_array(item, name, card.image_size, autoencoder.image_channels) for item in items]
+        return torch.from_numpy(np.stack(arrays))
+
     if pictures is not None:
         if IMAGE not in forms:
             raise UserError("--condition-image needs a model that was trained with --condition-images.")
-        arrays = [
-            as_array(opened_picture(each), IMAGE, *size) for each in one_or_each(pictures, count, "condition image")
-        ]
-        tensors[IMAGE] = torch.from_numpy(np.stack(arrays))
+        tensors[IMAGE] = stacked(IMAGE, map(opened_picture, one_or_each(pictures, count, "condition image")))
     for name, form in forms.items():
         if form.names and given.keys() & set(form.names):
             tensors[name] = _quantities(form, given, count)
         elif name in given and name not in (IMAGE, COLUMNS):
-            require_plugins(
-                {part: each for part, each in card.plugins.items() if part.endswith(f" {name}")}, "condition"
-            )
+            own_plugin = {part: plugin for part, plugin in card.plugins.items() if part == f"condition {name}"}
+            require_plugins(own_plugin, "condition")
             convert = CONDITIONS[name].create(options=form.options).convert
-            arrays = [as_array(convert(value), name, *size) for value in _for_each_image(given[name], name, count)]
-            tensors[name] = torch.from_numpy(np.stack(arrays))
+            tensors[name] = stacked(name, map(convert, _for_each_image(given[name], name, count)))
     absent = [name for name in known if name not in given]
     if IMAGE in forms and pictures is None:
         absent.insert(0, "--condition-image")

@@ -8,9 +8,8 @@ from torch import Tensor
 
 from vca_gen.data.dataset import encoded_inputs
 from vca_gen.diffusion.editing import Edit, invert
-from vca_gen.diffusion.flow_solvers import TimedFunction
+from vca_gen.diffusion.flow_solvers import PLAIN, TimedFunction, Trajectory
 from vca_gen.diffusion.guidance import LabelledNetwork, guided
-from vca_gen.diffusion.samplers import PLAIN, Trajectory
 from vca_gen.diffusion.sampling import integrate
 from vca_gen.models.autoencoders.base import Autoencoder
 from vca_gen.runtime.errors import Diverged
@@ -41,9 +40,9 @@ class ImageGenerator:
     on_call: Callable[[], object] | None = None
 
     def _padded(self, numbers: Sequence[int]) -> list[int]:
-        """A short batch is filled up with copies of image 0, which is far cheaper than compiling for its size."""
+        """Fills a short batch with copies of its first image, which is far cheaper than compiling for its size."""
         if self.denoiser.path.compile and self.request.sampling.sampler != "dopri5":
-            return [*numbers, *[0] * (self.request.batch_size - len(numbers))]
+            return [*numbers, *[numbers[0]] * (self.request.batch_size - len(numbers))]
         return list(numbers)
 
     def _noise_source(self, rows: list[int], count: int) -> Callable[[], Tensor]:
@@ -82,10 +81,9 @@ class ImageGenerator:
         request, model, device = self.request, self.card.model, self.denoiser.device
         inputs = {}
         if request.inputs:
+            given = {name: each.to(device) for name, each in request.inputs(rows).items()}
             with torch.no_grad():
-                inputs = encoded_inputs(
-                    {name: each.to(device) for name, each in request.inputs(rows).items()}, self.autoencoder
-                )
+                inputs = encoded_inputs(given, self.autoencoder)
         network = self._network(self.denoiser, inputs)
         weak = self._network(self.guide, inputs) if self.guide else None
         bare = self._network(self.denoiser, {}) if inputs else None
@@ -135,9 +133,8 @@ class ImageGenerator:
         request, rows = self.request, self._padded(numbers)
         assert request.originals is not None
         data = request.originals.latents(rows, self.autoencoder, self.denoiser.device)
-        noise = invert(
-            self._field(rows), data, self.card.model.family, self.card.flow, request.sampling.num_sampling_steps
-        )
+        steps = request.sampling.num_sampling_steps
+        noise = invert(self._field(rows), data, self.card.model.family, self.card.flow, steps)
         return _finite(noise[: len(numbers)])
 
     def in_batches(self, draw: Callable[[Sequence[int]], Tensor], calls: int | None = None) -> Iterator[Tensor]:
@@ -146,7 +143,9 @@ class ImageGenerator:
         `calls` is the number of network calls in a batch without mixtures, where it is known.
         """
         labels, batches = self.request.labels, self.request.batches()
-        total = calls and calls * sum(most_parts(labels[batch.start : batch.stop]) for batch in batches)
+        total = None
+        if calls:
+            total = calls * sum(most_parts(labels[batch.start : batch.stop]) for batch in batches)
         with progress(total=total, desc="sampling", unit=" calls", delay=1) as bar:
             self.on_call = bar.update
             yield from map(draw, batches)

@@ -1,18 +1,18 @@
 """A sheet of pictures with a caption under each."""
 
 import functools
-import itertools
 import math
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from PIL import Image, ImageDraw, ImageFont
 
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.pictures import LONGEST_SIDE, picture_format
 
-_SMALLEST_CELL, USUAL_GAP, _FONT_SIZE, _LINE = 84, 4, 12, 15
+USUAL_GAP = 4
+_SMALLEST_CELL = 84
+_FONT_SIZE, _LINE = 12, 15
 _MOST_PIXELS = 4 * 10**9
 
 
@@ -40,23 +40,27 @@ def _wrapped(text: str, width: int) -> list[str]:
     return lines if len(lines) <= 3 else [*lines[:2], lines[2][:-1] + "…"]
 
 
-def _layout(size: tuple[int, int], captions: Sequence[str], columns: int | None, gap: int) -> tuple[Any, ...]:
-    columns = min(columns or max(4, math.ceil(math.sqrt(len(captions)))), len(captions))
-    zoom = math.ceil(_SMALLEST_CELL / size[0]) if any(captions) else 1
-    width, height = size[0] * zoom, size[1] * zoom
-    lines = {caption: _wrapped(caption, width) if caption else [] for caption in set(captions)}
-    wrapped = [lines[caption] for caption in captions]
-    rows = [range(len(captions))[start : start + columns] for start in range(0, len(captions), columns)]
-    heights = (height + gap + _LINE * max(len(wrapped[index]) for index in row) for row in rows)
-    tops = list(itertools.accumulate(heights, initial=gap))
-    return (columns * (width + gap) + gap, tops[-1]), (width, height), rows, tops, wrapped
+class _Layout:
+    """Where a grid's pictures and captions go, in pixels. Sizes are (width, height)."""
+
+    def __init__(self, size: tuple[int, int], captions: Sequence[str], columns: int | None, gap: int) -> None:
+        self.columns = min(columns or max(4, math.ceil(math.sqrt(len(captions)))), len(captions))
+        zoom = math.ceil(_SMALLEST_CELL / size[0]) if any(captions) else 1
+        width, height = self.cell_size = size[0] * zoom, size[1] * zoom
+        self.lines = {caption: _wrapped(caption, width) if caption else [] for caption in set(captions)}
+        self.tops = [gap]
+        for start in range(0, len(captions), self.columns):
+            most_lines = max(len(self.lines[caption]) for caption in captions[start : start + self.columns])
+            self.tops.append(self.tops[-1] + height + _LINE * most_lines + gap)
+        self.sheet_size = self.columns * (width + gap) + gap, self.tops[-1]
 
 
 def check_grid(
     size: tuple[int, int], captions: Sequence[str], columns: int | None, path: Path, gap: int = USUAL_GAP
 ) -> None:
     """Raises if the grid would be too large to save, so that this is known before any sampling."""
-    (width, height), longest = _layout(size, captions, columns, gap)[0], LONGEST_SIDE[picture_format(path)]
+    width, height = _Layout(size, captions, columns, gap).sheet_size
+    longest = LONGEST_SIDE[picture_format(path)]
     if width * height > _MOST_PIXELS:
         raise UserError(
             f"The grid would have {width * height:,} pixels, and the limit is {_MOST_PIXELS:,}. Draw fewer images, or "
@@ -73,13 +77,14 @@ def draw_grid(
     images: Sequence[Image.Image], captions: Sequence[str], columns: int | None = None, gap: int = USUAL_GAP
 ) -> Image.Image:
     """A grid of the images, `gap` pixels apart. To fit captions, small ones are enlarged by a whole factor."""
-    sheet_size, (width, height), rows, tops, wrapped = _layout(images[0].size, captions, columns, gap)
-    sheet = Image.new("RGB", sheet_size, "white")
+    layout = _Layout(images[0].size, captions, columns, gap)
+    width, height = layout.cell_size
+    sheet = Image.new("RGB", layout.sheet_size, "white")
     pen = ImageDraw.Draw(sheet)
-    for number, row in enumerate(rows):
-        for column, index in enumerate(row):
-            left, top = gap + column * (width + gap), tops[number]
-            sheet.paste(images[index].resize((width, height), Image.Resampling.NEAREST), (left, top))
-            for offset, line in enumerate(wrapped[index]):
-                pen.text((left + width / 2, top + height + 1 + offset * _LINE), line, "black", _font_for(line), "ma")
+    for index, caption in enumerate(captions):
+        row, column = divmod(index, layout.columns)
+        left, top = gap + column * (width + gap), layout.tops[row]
+        sheet.paste(images[index].resize(layout.cell_size, Image.Resampling.NEAREST), (left, top))
+        for offset, line in enumerate(layout.lines[caption]):
+            pen.text((left + width / 2, top + height + 1 + offset * _LINE), line, "black", _font_for(line), "ma")
     return sheet

@@ -45,7 +45,7 @@ def read_labels(given: Any, card: ModelCard, guide: ModelCard | None = None) -> 
         else:
             labels.append(None if each is None else next(plain))
     has_no_class = any(index is None for label in labels for index, _ in _parts(label))
-    if has_no_class and not (card.knows_no_class and (guide or card).knows_no_class):
+    if has_no_class and not all(each.knows_no_class for each in (card, guide) if each):
         raise UserError("The label None needs a model that was trained with label dropout.")
     return labels
 
@@ -60,7 +60,9 @@ def mixed_field(
 ) -> TimedFunction:
     """Each image's weighted mean of its classes' predictions. `field_of` takes one class index for each image."""
     count = most_parts(labels)
-    rows = [(parts := _parts(label)) + [(parts[0][0], 0.0)] * (count - len(parts)) for label in labels]
+    rows = [_parts(label) for label in labels]
+    for row in rows:  # A smaller mixture is filled up with its own first class, at no weight.
+        row.extend([(row[0][0], 0.0)] * (count - len(row)))
     classes = torch.tensor([[no_class if index is None else index for index, _ in row] for row in rows], device=device)
     fields = [field_of(column.contiguous()) for column in classes.T]
     if count == 1:

@@ -59,7 +59,8 @@ class LiveModel(nn.Module):
         return self._held[1].device
 
     def forward(self, x: Tensor, t: Tensor, labels: Tensor, **offered: Any) -> Any:
-        with _evaluating(model := self._held[0]):
+        model = self._held[0]
+        with _evaluating(model):
             return model(x.to(next(model.parameters()).dtype), t, labels, **offered)
 
     @torch.no_grad()

@@ -47,7 +47,8 @@ def one_or_each(pictures: Pictures, count: int, what: str) -> list[Picture]:
 
 def _redrawn_pixels(mask: Picture, sizes: set[tuple[int, int]], size: ImageSize) -> np.ndarray:
     """True where the mask's centre crop is nearer white than black, as (1, height, width)."""
-    name, image = "The mask" if isinstance(mask, Image.Image) else f"The mask {mask}", opened_picture(mask)
+    name = "The mask" if isinstance(mask, Image.Image) else f"The mask {mask}"
+    image = opened_picture(mask)
     if not _is_opaque(mask):
         raise UserError(f"{name} has transparent pixels, which could mean either. Save it in black and white.")
     if others := sizes - {image.size}:

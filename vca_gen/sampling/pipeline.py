@@ -18,6 +18,8 @@ from torch import Tensor
 from vca_gen.data.images import to_pil
 from vca_gen.diffusion.families import FAMILIES
 from vca_gen.diffusion.flow import FlowConfig
+from vca_gen.diffusion.guidance import GUIDANCE
+from vca_gen.diffusion.samplers import SAMPLERS
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.models.autoencoders.base import Autoencoder
 from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
@@ -42,7 +44,7 @@ from vca_gen.sampling.labels import Label, read_labels
 from vca_gen.sampling.live_model import LiveModel, is_plain, unwrapped
 from vca_gen.sampling.originals import Originals, Pictures
 from vca_gen.sampling.request import Request, check_guide, resolve_sampling
-from vca_gen.weights.card import LoadedWeights, ModelCard
+from vca_gen.weights.card import GUESSABLE, LoadedWeights, ModelCard
 from vca_gen.weights.export import export_weights
 from vca_gen.weights.loading import LoadConfig, load_weights
 from vca_gen.weights.original import foreign_card
@@ -97,12 +99,15 @@ class Pipeline:
 
     @usual_torch_state()
     def __init__(self, loaded: LoadedWeights, config: PipelineConfig) -> None:
-        self.card, self.source, self.kind, self.config = loaded.card, loaded.path, loaded.kind, config
+        self.card, self.source, self.kind = loaded.card, loaded.path, loaded.kind
+        self.config = config
+        self._title = f"{self.card.model.name}, {self.kind} weights"
         self.model = loaded.build()
         self._loaded = dataclasses.replace(loaded, tensors={})
         self._live: Network | None = None
         self._custom: LiveModel | None = None
         self._autoencoder: Autoencoder | None = None
+        self._last_asked: object = None
         self.guide: Pipeline | None = None
         if config.guide:
             shared = config.model_dump(include={"precision", "image_size", *FastPathConfig.model_fields})
@@ -157,10 +162,10 @@ class Pipeline:
             )
         card = live.card or foreign_card(live.config)
         config = PipelineConfig.parse(options | {"vae": vae or card.vae})
-        flow = flow or card.flow.replace(**config.model_dump(include=options.keys() & FlowConfig.model_fields.keys()))
-        names = {} if class_names is None else {"class_names": list(class_names), "named_classes": True}
-        card = card.replace(flow=flow, step=None, **names)
-        guessed = frozenset(() if live.card and vae is None else ("vae", "image_size"))
+        card = card.replace(flow=flow or card.flow.replace(**config.given(FlowConfig)), step=None)
+        if class_names is not None:
+            card = card.replace(class_names=list(class_names), named_classes=True)
+        guessed = frozenset() if live.card and vae is None else GUESSABLE
         own, tensors = live.state_dict(), empty_model(live.config).state_dict()
         tensors = {name: own[name] if name in own else torch.zeros(each.shape) for name, each in tensors.items()}
         pipeline = cls(LoadedWeights(card, tensors, Path("the model"), "raw", guessed), config).to(live.device)
@@ -245,32 +250,51 @@ class Pipeline:
         self.autoencoder  # noqa: B018 (loading it settles the card)
         return resolve_sampling(asked, self.card, cfg_scales, has_guide=self.guide is not None)
 
+    def _sampling(self, options: dict[str, Any], cfg_scale: float) -> SamplerConfig:
+        """A call's settings, resolved. A loop of calls with the same plain values is checked and warned only once."""
+        # The registries' entries count too, since a notebook may define a sampler or a rule again.
+        asked = options, cfg_scale, *SAMPLERS.values(), *GUIDANCE.values()
+        is_immutable = all(isinstance(value, str | int | float | None) for value in options.values())
+        if not is_immutable or asked != self._last_asked:
+            if unknown := options.keys() - SamplerConfig.model_fields.keys():
+                known = [*inspect.signature(self.__call__).parameters, *SamplerConfig.model_fields]
+                raise UserError(f"Unknown argument '{min(unknown)}'.{suggestion(min(unknown), known)}")
+            self._last_sampling = self.resolve(SamplerConfig.parse(options), [cfg_scale])
+            self._last_asked = asked if is_immutable else None
+        return self._last_sampling
+
     def _denoiser(self, batch: int, image_calls: int, gather: Gather) -> Denoiser:
         """The denoiser for a job of that size. Jobs that get the same fast path share one, and so its compilation."""
         if self._custom:
             return Denoiser(cast(Backbone, self._custom), self.config.precision)
         if (batch, image_calls) not in self._paths:
-            job = SamplingJob(
-                model=self.card.model, precision=resolve_precision(self.config.precision, self.device), batch=batch
-            )
+            precision = resolve_precision(self.config.precision, self.device)
+            job = SamplingJob(model=self.card.model, precision=precision, batch=batch)
+            calls_of_each_rank = image_calls // len(gather(None))
             self._paths[batch, image_calls] = choose_path(
-                job, self.config, self.device, image_calls // len(gather(None)), gather
+                job, self.config, self.device, calls_of_each_rank, gather
             ).path
         path = self._paths[batch, image_calls]
-        if (key := path.model_dump_json()) not in self._denoisers:
+        key = path.model_dump_json()
+        if key not in self._denoisers:
             self._denoisers[key] = Denoiser(self.model, self.config.precision, path)
         return self._denoisers[key]
 
     def generator(self, request: Request, gather: Gather = alone) -> ImageGenerator:
-        """The request's size decides whether the self-check is worth its time. Ranks agree on that through `gather`."""
+        """What draws the request's images.
+
+        The request's size decides whether the self-check is worth its time. Ranks agree on that through `gather`.
+        """
+        autoencoder = self.autoencoder  # Loading it settles the card.
         count, sampling = len(request.labels), request.sampling
         request = dataclasses.replace(request, batch_size=min(request.batch_size, count))
         is_guided = request.cfg_scale != 1
-        halves = 2 if is_guided and not (self.guide or self.card.fixed_guidance) else 1
-        calls = sampling.traits.calls(sampling) or sampling.num_sampling_steps
-        size = request.batch_size * halves, count * calls * halves, gather
-        guide = self.guide._denoiser(*size) if self.guide and is_guided else None
-        return ImageGenerator(request, self.card, self.autoencoder, self._denoiser(*size), guide)
+        # Classifier-free guidance puts each image through the model twice, in one batch.
+        copies = 2 if is_guided and not (self.guide or self.card.fixed_guidance) else 1
+        batch = copies * request.batch_size
+        image_calls = copies * count * (sampling.traits.calls(sampling) or sampling.num_sampling_steps)
+        guide = self.guide._denoiser(batch, image_calls, gather) if self.guide and is_guided else None
+        return ImageGenerator(request, self.card, autoencoder, self._denoiser(batch, image_calls, gather), guide)
 
     def _labels(self, class_labels: object, batch_size: int) -> list[Label]:
         labels = read_labels(class_labels, self.card, self.guide.card if self.guide else None)
@@ -282,7 +306,8 @@ class Pipeline:
         """This pipeline, or a copy that draws another size. A side that is left out stays as it is."""
         if height is None and width is None:
             return self
-        autoencoder, usual = self.autoencoder, sides_of(self.card.image_size)
+        self.autoencoder  # noqa: B018 (loading it settles the card)
+        usual = sides_of(self.card.image_size)
         sides = [own if asked is None else asked for asked, own in zip((height, width), usual, strict=True)]
         size = PipelineConfig.parse({"image_size": sides}).image_size
         if size is None or size == self.card.image_size:
@@ -292,10 +317,13 @@ class Pipeline:
         if self._resized is None or self._resized.card.image_size != size or self._live:
             self._resized = None  # Frees the last one's weights first.
             loaded = dataclasses.replace(self._loaded, card=self.card, tensors=self.model.state_dict())
-            loaded, resized = at_image_size(loaded, size), copy.copy(self)
-            resized.card, resized.model, resized._live = loaded.card, loaded.build().to(self.device), None
-            resized.guide = self.guide and self.guide._at_size(height, width)
-            resized._autoencoder, resized._paths, resized._denoisers = autoencoder, {}, {}
+            loaded = at_image_size(loaded, size)
+            resized = copy.copy(self)
+            resized.card, resized.model = loaded.card, loaded.build().to(self.device)
+            resized._live = None  # It has the live model's weights of this call.
+            resized._paths, resized._denoisers = {}, {}
+            if self.guide:
+                resized.guide = self.guide._at_size(height, width)
             self._resized = resized
         return self._resized
 
@@ -348,9 +376,6 @@ class Pipeline:
         """
         if output_type not in typing.get_args(OutputType):
             raise UserError(f"output_type cannot be {output_type!r}. Use {', '.join(typing.get_args(OutputType))}.")
-        if unknown := options.keys() - SamplerConfig.model_fields.keys():
-            known = [*inspect.signature(self.__call__).parameters, *SamplerConfig.model_fields]
-            raise UserError(f"Unknown argument '{min(unknown)}'.{suggestion(min(unknown), known)}")
         if cfg_scale is None:
             cfg_scale = self.card.sampling.get("cfg_scale", USUAL_CFG_SCALE)
         if not isinstance(cfg_scale, numbers.Real):
@@ -361,7 +386,7 @@ class Pipeline:
             options.setdefault("num_sampling_steps", num_steps)
         self._follow_the_live_model()
         labels = self._labels(class_labels, batch_size)
-        sampling = self.resolve(SamplerConfig.parse({"sampler": sampler} | options), [float(cfg_scale)])
+        sampling = self._sampling({"sampler": sampler, **options}, float(cfg_scale))
         if (image is not None or callback_on_step_end) and not sampling.traits.stepwise:
             usual = FAMILIES[self.card.model.family].samplers[0]
             raise UserError(
@@ -374,16 +399,14 @@ class Pipeline:
         generators: Sequence[torch.Generator] = ()
         if card.model.conditions or condition or condition_image is not None:
             inputs = given_conditions(card, self.autoencoder, condition_image, condition, count)
-        if inputs is None:
-            sampling.warn_of_idle(["condition_scale"], "where no condition is given")
+        if inputs is None and sampling.condition_scale != 1:
+            log.warning("--condition-scale has no effect where no condition is given.")
         if latents is not None or generator is not None:
-            noise, generators = starting_noise(
-                (count, card.model.in_channels, *card.model.input_size), latents, generator
-            )
+            shape = count, card.model.in_channels, *card.model.input_size
+            noise, generators = starting_noise(shape, latents, generator)
         if image is not None:
-            originals = Originals.read(
-                image, mask_image, strength, count, card.image_size, self.autoencoder.image_channels
-            )
+            channels = self.autoencoder.image_channels
+            originals = Originals.read(image, mask_image, strength, count, card.image_size, channels)
         request = Request(
             labels,
             sampling,
@@ -399,14 +422,7 @@ class Pipeline:
 
         drawing = sized.generator(request)
         denoiser, before = drawing.denoiser, drawing.denoiser.calls
-        log.info(
-            "%s, %s weights, %s, %s. Backend: %s",
-            card.model.name,
-            self.kind,
-            sampling.sampler,
-            denoiser.precision,
-            denoiser.backend,
-        )
+        log.info("%s, %s, %s. Backend: %s", self._title, sampling.sampler, denoiser.precision, denoiser.backend)
         takes_every_step = sampling.condition_scale == 1 and not (originals and originals.strength < 1)
         calls = sampling.traits.calls(sampling) if takes_every_step else None
         batches = drawing.in_batches(drawing.latents if output_type == "latent" else drawing.images, calls)
@@ -433,10 +449,7 @@ class Pipeline:
         channels = self.autoencoder.image_channels  # Loading the VAE settles the card's image size.
         originals = Originals.read(image, None, 0, len(labels), self.card.image_size, channels)
         family = self.card.model.family
-        sampling = SamplerConfig.parse(
-            {"sampler": "ddim" if family == "DiT" else "heun", "num_sampling_steps": num_steps}
-        )
-        drawing = self.generator(
-            Request(labels, sampling.resolved(family, False), batch_size=batch_size, originals=originals)
-        )
+        sampler = "ddim" if family == "DiT" else "heun"
+        sampling = SamplerConfig.parse({"sampler": sampler, "num_sampling_steps": num_steps}).resolved(family, False)
+        drawing = self.generator(Request(labels, sampling, batch_size=batch_size, originals=originals))
         return torch.cat(list(drawing.in_batches(drawing.inverted, 2 * num_steps)))

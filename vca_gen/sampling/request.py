@@ -16,7 +16,6 @@ from vca_gen.models.config import meanings
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.registry import require_plugins
 from vca_gen.runtime.seeds import batch_indices
-from vca_gen.runtime.settings import flag
 from vca_gen.sampling.labels import Label
 from vca_gen.sampling.originals import Originals
 from vca_gen.weights.card import ModelCard
@@ -95,8 +94,7 @@ def resolve_sampling(
     """The settings with nothing left to decide. Raises now what sampling at those scales would raise later."""
     merged = _over_the_card(asked, card)
     sampling = merged.resolved(card.model.family, card.vae == PIXELS)
-    for name in set(sampling.idle_options()) & set(merged.changed(SamplerConfig)):
-        log.warning("%s has no effect on --sampler %s.", flag(name), sampling.sampler)
+    merged.warn_of_idle(sampling.idle_options(), f"on --sampler {sampling.sampler}")
     if card.fixed_guidance:
         asked.warn_of_idle(["guidance_interval", "guidance", "cfg_channels"], "on a flow map")
     elif sampling.sampler == FLOW_MAP:
