@@ -50,12 +50,9 @@ class ColaAttention(ProjectedMixer):
             k, v = torch.cat([k, global_k], dim=-2), torch.cat([v, global_v], dim=-2)
         real = None
         if grid[0] % height or grid[1] % width:
-            real = (
-                F.pad(windows(torch.ones_like(tokens[..., :1])).mT, (0, k.shape[-2] - height * width), value=1)[:, None]
-                > 0
-            )
+            in_window = windows(torch.ones_like(tokens[..., :1])).mT
+            real = F.pad(in_window, (0, k.shape[-2] - height * width), value=1)[:, None] > 0
         mixed = join_heads(F.scaled_dot_product_attention(q, k, v, real))
-        whole = mixed.reshape(len(tokens), down, across, height, width, -1).transpose(2, 3)
-        return self.proj(
-            whole.reshape(len(tokens), down * height, across * width, -1)[:, : grid[0], : grid[1]].flatten(1, 2)
-        )
+        padded = mixed.reshape(len(tokens), down, across, height, width, -1).transpose(2, 3)
+        padded = padded.reshape(len(tokens), down * height, across * width, -1)
+        return self.proj(padded[:, : grid[0], : grid[1]].flatten(1, 2))

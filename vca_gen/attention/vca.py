@@ -132,16 +132,19 @@ class VCAOptions(Settings):
     @field_validator("pool")
     @classmethod
     def _two_or_three_sides(cls, pool: Grid | None) -> Grid | None:
-        if pool is not None and not 1 <= len(pool) <= 3:
+        if pool is None:
+            return None
+        if not 1 <= len(pool) <= 3:
             raise ValueError("give one side for a square, two for an image or three for a volume")
-        pool = pool * 2 if pool is not None and len(pool) == 1 else pool
-        if pool is not None and math.prod(pool) > MOST_POOL_CELLS:
+        if len(pool) == 1:
+            pool = pool * 2
+        if math.prod(pool) > MOST_POOL_CELLS:
             raise ValueError(f"the limit is {MOST_POOL_CELLS:,} cells")
         return pool
 
     @model_validator(mode="after")
     def _differential_stands_alone(self) -> Self:
-        if self.differential and (self.stages, self.positive, self.negative) != ("both", *["pool+embedding"] * 2):
+        if self.differential and {"stages", "positive", "negative"} & set(self.changed(VCAOptions)):
             raise ValueError("differential has its own streams in both stages: leave stages, positive and negative out")
         return self
 
@@ -241,7 +244,8 @@ class VisualContrastAttention(PositionalMixer, HasKernels):
         for stream in self.streams:
             tokens = pooled if "pool" in stream else torch.zeros_like(pooled)
             if self.embedding is not None and "embedding" in stream:
-                tokens, row = (tokens + self.embedding[row]).to(pooled.dtype), row + 1
+                tokens = (tokens + self.embedding[row]).to(pooled.dtype)
+                row += 1
             streams.append(split_heads(self._at_centres(tokens, grid, positions), self.num_heads))
         if self.differential:
             first_half = torch.arange(self.head_dim, device=pooled.device) < self.head_dim // 2
@@ -295,11 +299,17 @@ class VisualContrastAttention(PositionalMixer, HasKernels):
         That subtracts Stage II's maps before their one product with the summary.
         """
         tokens = math.prod(grid)
+        # Counted in products of tokens x cells x width. A stage without contrast has one for logits and one for values.
         logits = 1 if self.differential else 2
-        products = (2 if self.stage1 is None else logits + 2) + (2 if self.stage2 is None else logits + 1)
+        first = 2 if self.stage1 is None else logits + 2
+        second = 2 if self.stage2 is None else logits + 1
+        total = tokens * self.dim * (4 * self.dim + (first + second) * math.prod(self.pool))
         taps = 3 ** len(grid)
-        total = tokens * self.dim * (4 * self.dim + products * math.prod(self.pool) + taps * (self.local is not None))
-        return total + (self.generator == "conv") * taps * self.dim**2 * math.prod((side + 1) // 2 for side in grid)
+        if self.local is not None:
+            total += tokens * self.dim * taps
+        if self.generator == "conv":
+            total += taps * self.dim**2 * math.prod((side + 1) // 2 for side in grid)
+        return total
 
 
 @register_attention("vca", VCAOptions)

@@ -40,14 +40,14 @@ def create_model(
         model_options: As `--model-options`, such as `{"depth": 6}`.
         **overrides: Any other field of `ModelConfig`, such as `backbone` and `backbone_options`.
     """
-    given = {"attention": attention, "input_size": input_size, "in_channels": in_channels, "num_classes": num_classes}
-    config = ModelConfig.parse(
-        shape_of(name)
-        | model_changes(model_options or {})
-        | given
-        | {"attention_options": attention_options}
-        | overrides
-    )
+    given = {
+        "attention": attention,
+        "attention_options": attention_options,
+        "input_size": input_size,
+        "in_channels": in_channels,
+        "num_classes": num_classes,
+    }
+    config = ModelConfig.parse(shape_of(name) | model_changes(model_options or {}) | given | overrides)
     device = torch.get_default_device()
     if device.type == "meta":
         return build_network(config)

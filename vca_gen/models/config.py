@@ -1,5 +1,6 @@
 """The size table, and the settings that fix a model's shape."""
 
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
@@ -79,9 +80,10 @@ class ModelOptions(LayerOptions):
 def model_changes(options: Mapping[str, Any]) -> dict[str, Any]:
     """The fields of `ModelConfig` that these options set."""
     given = ModelOptions.parse({name: value for name, value in options.items() if value is not None})
-    return {
-        "num_heads" if name == "heads" else name: value for name, value in given.model_dump(exclude_unset=True).items()
-    }
+    changes = given.model_dump(exclude_unset=True)
+    if "heads" in changes:
+        changes["num_heads"] = changes.pop("heads")
+    return changes
 
 
 class ConditionInput(Settings):
@@ -146,11 +148,11 @@ class ModelConfig(LayerOptions):
         if not names:
             raise ValueError("attention is empty")
         options = options_by_mixer(names, values.get("attention_options") or {})
-        if (backbone := values.get("backbone", TRANSFORMER)) != TRANSFORMER or values.get("backbone_options"):
-            values = values | {
-                "backbone_options": BACKBONES[backbone].with_defaults(values.get("backbone_options") or {})
-            }
-        return values | {"attention": ",".join(names), "attention_options": options}
+        values = values | {"attention": ",".join(names), "attention_options": options}
+        backbone, backbone_options = values.get("backbone", TRANSFORMER), values.get("backbone_options") or {}
+        if backbone != TRANSFORMER or backbone_options:
+            values["backbone_options"] = BACKBONES[backbone].with_defaults(backbone_options)
+        return values
 
     @field_validator("input_size")
     @classmethod
@@ -160,7 +162,7 @@ class ModelConfig(LayerOptions):
         return size * 2 if len(size) == 1 else size
 
     @model_validator(mode="after")
-    def _patches_fit(self) -> Self:
+    def _sizes_fit(self) -> Self:
         for height, width in self.input_sizes:
             if height % self.patch_size or width % self.patch_size:
                 advice = "Change --image-size or the number after the slash in --model"
@@ -175,9 +177,10 @@ class ModelConfig(LayerOptions):
             raise ValueError(f"The width, {self.width}, must be a multiple of 4 and of the {self.num_heads} heads")
         if self.rope and self.width // self.num_heads % 4:
             raise ValueError(f"rope needs a head size that 4 divides, not {self.width // self.num_heads}")
-        if (self.early_head or 0) >= self.depth:
+        if self.early_head and self.early_head >= self.depth:
             raise ValueError(f"--early-head must come before the last of the model's {self.depth} blocks")
-        if (tokens := self.grid[0] * self.grid[1]) > MOST_TOKENS:
+        tokens = math.prod(self.grid)
+        if tokens > MOST_TOKENS:
             raise ValueError(f"The model would have {tokens:,} tokens, and the limit is {MOST_TOKENS:,}")
         return self
 
@@ -247,9 +250,9 @@ class ModelConfig(LayerOptions):
 
     def options(self) -> dict[str, Any]:
         """This model's shape, as the values of --model-options."""
-        unused = LayerOptions.model_fields.keys() - BlockOptions.model_fields.keys() - set(self.changed(LayerOptions))
-        names = [name for name in ModelOptions.model_fields if name not in unused]
-        return {name: getattr(self, "num_heads" if name == "heads" else name) for name in names}
+        shown = {*BlockOptions.model_fields, *self.changed(LayerOptions)}
+        layers = self.model_dump(include=shown)
+        return layers | {"depth": self.depth, "width": self.width, "heads": self.num_heads}
 
     def parts(self) -> list[str]:
         """The registered parts that the model is built from, each as `kind name`."""

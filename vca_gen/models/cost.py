@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -44,8 +45,9 @@ def multiply_adds(config: ModelConfig) -> int:
         tokens = torch.empty(1, math.prod(config.grid), config.width)
         example = _example(config, config.input_size)
     total = traced_multiply_adds(model, *example)
-    for block in model.blocks if isinstance(model, Backbone) else ():
-        mixer = block.get_submodule("attn")
-        if callable(stated := getattr(mixer, "multiply_adds", None)):
-            total += stated(config.grid) - traced_multiply_adds(mixer, tokens, config.grid)
+    if isinstance(model, Backbone):
+        for block in model.blocks:
+            mixer: Any = block.attn
+            if callable(getattr(mixer, "multiply_adds", None)):
+                total += mixer.multiply_adds(config.grid) - traced_multiply_adds(mixer, tokens, config.grid)
     return total

@@ -4,7 +4,6 @@ Attribute names are those of the original DiT's files.
 """
 
 import math
-from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -157,18 +156,18 @@ class Block(HasKernels):
         `positions` holds the tokens' rows and columns, where those are not simply the grid's.
         """
         modulation = self.adaLN_modulation(condition)
-        place: tuple[Any, ...] = (grid,)
-        if self.rope:
-            place = grid, grid_positions(grid, stream.device) if positions is None else positions
+        if self.rope and positions is None:
+            positions = grid_positions(grid, stream.device)
+        place = (grid, positions) if self.rope else (grid,)  # Only a mixer that takes rope takes positions.
         if self.why_plain(stream.device, modulation.dtype):
             shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = modulation.chunk(6, dim=1)
-            stream = torch.addcmul(
-                stream, self.attn(_modulated(stream, self.norm1, shift, scale), *place), gate[:, None]
-            )
+            tokens = _modulated(stream, self.norm1, shift, scale)
+            stream = torch.addcmul(stream, self.attn(tokens, *place), gate[:, None])
             tokens = _modulated(stream, self.norm2, mlp_shift, mlp_scale, self.mlp_norm_eps)
             return torch.addcmul(stream, self.mlp(tokens), mlp_gate[:, None])
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self._with_gains(modulation).chunk(6, dim=1)
-        options = self.tiles, self.norm1 is None
+        centred = self.norm1 is None  # A layer norm subtracts the mean, and an RMS norm does not.
+        options = self.tiles, centred
         stream, tokens = fused_adaln(stream, None, None, shift, scale, *options)
         stream, tokens = fused_adaln(stream, self.attn(tokens, *place), gate, mlp_shift, mlp_scale, *options)
         return fused_adaln(stream, self.mlp(tokens), mlp_gate, None, None, *options)[0]

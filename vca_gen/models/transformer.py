@@ -40,7 +40,9 @@ class Backbone(Network):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__(config)
         width = config.width
-        self.grid, self.routed_blocks, self.output_channels = config.grid, config.routed_blocks, config.output_channels
+        self.grid = config.grid
+        self.routed_blocks = config.routed_blocks
+        self.output_channels = config.output_channels
         self.pos_embed = nn.Parameter(position_table(self.grid, width, config.stretched_from), requires_grad=False)
         self.x_embedder = PatchEmbedding(config.in_channels, width, config.patch_size, config.bottleneck)
         self.t_embedder = TimeEmbedding(width, config.time_frequency_shift)
@@ -79,14 +81,14 @@ class Backbone(Network):
         self._check_call(x, hidden, route, end)
         grid = x.shape[2] // config.patch_size, x.shape[3] // config.patch_size
         label = self.y_embedder(y)
-        stream, vector = self.x_embedder(x) + self._position_table(grid), self.t_embedder(t) + label
+        stream = self.x_embedder(x) + self._position_table(grid)
+        vector = self.t_embedder(t) + label
         if config.conditions or conditions:
             stream, vector = self.condition_embedders(stream, vector, x, conditions or {})
         if config.flow_map:
             vector = vector + self.interval_embedder(torch.zeros_like(t) if end is None else end - t)
-        after = self._run_blocks(
-            stream, vector, label, grid, route, keep={hidden or 0, config.early_head, config.depth}
-        )
+        keep = {hidden, config.early_head, config.depth}
+        after = self._run_blocks(stream, vector, label, grid, route, keep)
         output = self._as_image(self.head(after[config.depth], vector, x, t), grid)
         if early:
             early_output = self._as_image(self.final_layer_xr(after[config.early_head], vector), grid)
@@ -132,7 +134,9 @@ class Backbone(Network):
         keep: Collection[int | None],
     ) -> dict[int | None, Tensor]:
         """The image's (batch, tokens, width) stream after each number of blocks in `keep`."""
-        config, prefix, positions = self.config, 0, None
+        config = self.config
+        prefix = 0  # The number of class tokens in front of the image's.
+        positions = None
         if config.rope:
             positions = grid_positions(grid, stream.device, config.stretch_at(grid))
         after: dict[int | None, Tensor] = {0: stream}
@@ -185,7 +189,8 @@ class Backbone(Network):
                 layer.weight.normal_(std=0.02, generator=generator)
             else:
                 nn.init.xavier_uniform_(layer.weight.flatten(1), generator=generator)
-            if (bias := getattr(layer, "bias", None)) is not None:
+            bias = getattr(layer, "bias", None)
+            if bias is not None:
                 bias.zero_()
 
     def compile_blocks(self) -> None:

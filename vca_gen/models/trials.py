@@ -54,7 +54,9 @@ _COSTS = {"cuda": _Costs(1e14, 1.5e-3, 480, 0.6), "cpu": _Costs(4e10, 1e-3, 120,
 def relative_error(found: Tensor, expected: Tensor) -> float:
     """The norm of the difference over the norm of `expected`. Infinite if either tensor is not finite."""
     gap = torch.linalg.vector_norm(found.float() - expected.float()).item()
-    error = gap and gap / max(torch.linalg.vector_norm(expected.float()).item(), 1e-30)
+    if gap == 0:
+        return 0.0
+    error = gap / max(torch.linalg.vector_norm(expected.float()).item(), 1e-30)
     return error if math.isfinite(error) else math.inf
 
 
@@ -65,15 +67,13 @@ def subsample(tensors: Iterable[Tensor]) -> Tensor:
 
 def judge(found: Results, plain: Results, exact: Results, precision: Precision) -> Finding:
     """Compares `found` with the fp32 results, `exact`. Each may have twice the plain path's error, plus rounding."""
-    errors = {
-        name: (relative_error(found[name], exact[name]), relative_error(plain[name], exact[name])) for name in exact
-    }
-    shares = {name: ours / (2 * usual + ROUNDING[precision]) for name, (ours, usual) in errors.items()}
-    for name, share in shares.items():
-        if not share <= 1:
-            ours, usual = errors[name]
+    shares = []
+    for name, expected in exact.items():
+        ours, usual = relative_error(found[name], expected), relative_error(plain[name], expected)
+        shares.append(ours / (2 * usual + ROUNDING[precision]))
+        if not shares[-1] <= 1:  # It is NaN where both are infinite.
             return Finding(problem=f"it gets {name} wrong by {ours:.2g}, where the plain path errs by {usual:.2g}")
-    return Finding(error_share=max(shares.values()))
+    return Finding(error_share=max(shares))
 
 
 class _NoMixer(nn.Module):
@@ -169,8 +169,10 @@ class TrialBlocks:
         results = {"the output": found.pop("output") - self.stream}
         layers = defaultdict(list)
         for name, gradient in found.items():
-            gradient = gradient - self.upstream if name == "stream" else gradient
-            layers[f"the gradient of {name.rpartition('.')[0].partition('.')[2] or name}"].append(gradient.flatten())
+            if name == "stream":
+                gradient = gradient - self.upstream
+            layer = name.rpartition(".")[0].partition(".")[2] or name  # 0.attn.qkv.weight gives attn.qkv.
+            layers[f"the gradient of {layer}"].append(gradient.flatten())
         return results | {name: torch.cat(gradients) for name, gradients in layers.items()}
 
     def repeats(self, path: FastPath) -> bool:

@@ -103,12 +103,11 @@ class _FusedAdaLN(torch.autograd.Function):
         upstream = dnew_stream.contiguous(), None if scale is None else dmodulated.contiguous()
         dstream, dupdate, shares = adaln_backward(*upstream, normed, update, gate, scale, *ctx.options)
         dgate, dshift, dscale = shares.sum(1).to((gate if scale is None else scale).dtype).unbind(1)
-        gated = (None, None) if gate is None else (dupdate, dgate)
-        return (
-            (dnew_stream, *gated, None, None, None, None)
-            if scale is None
-            else (dstream, *gated, dshift, dscale, None, None)
-        )
+        if gate is None:
+            dupdate = dgate = None  # type: ignore[assignment]
+        if scale is None:
+            return dnew_stream, dupdate, dgate, None, None, None, None
+        return dstream, dupdate, dgate, dshift, dscale, None, None
 
 
 def fused_adaln(

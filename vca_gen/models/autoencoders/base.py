@@ -23,9 +23,8 @@ class Scaling(NamedTuple):
     @classmethod
     def normalising(cls, mean: Any, deviation: Any, channels: int, where: object) -> "Scaling":
         mean, deviation = (torch.as_tensor(each, dtype=torch.float64).flatten() for each in (mean, deviation))
-        if not (
-            len(mean) == len(deviation) == channels and (mean + deviation).isfinite().all() and deviation.min() > 0
-        ):
+        is_usable = len(mean) == len(deviation) == channels and (mean + deviation).isfinite().all()
+        if not is_usable or deviation.min() <= 0:
             raise UserError(f"{where} must give a mean and a positive deviation for each of {channels} channels.")
         return cls(mean.tolist(), deviation.reciprocal().tolist())
 

@@ -32,12 +32,13 @@ class VAE(Autoencoder):
         self.channels, self.image_channels = config.latent_channels, config.in_channels
         self.stride = 2 ** (len(config.get("encoder_block_out_channels") or config.block_out_channels) - 1)
         self._factors = [config.scaling_factor, config.get("shift_factor") or 0.0]
-        statistics, self._stated = [config.get(name) for name in ("latents_mean", "latents_std")], None
-        if statistics != [None, None]:
-            mean, deviation = (each or [] for each in statistics)
-            self._stated = Scaling.normalising(mean, deviation, self.channels, f"The config of {source}")
+        mean, deviation = config.get("latents_mean"), config.get("latents_std")
+        self._stated = None
+        if mean is not None or deviation is not None:
+            self._stated = Scaling.normalising(mean or [], deviation or [], self.channels, f"The config of {source}")
         self.scaling = self._stated if scaling == "config" else scaling
-        self.shift, self.scale = self.scaling or ([factor] * self.channels for factor in reversed(self._factors))
+        scale, shift = self._factors
+        self.shift, self.scale = self.scaling or ([shift] * self.channels, [scale] * self.channels)
         if len(self.shift) != self.channels:
             raise UserError(f"--vae {source} has {self.channels} channels, and these latents have {len(self.shift)}.")
         self._pixels_per_chunk = _PIXELS_PER_CHUNK
@@ -56,12 +57,14 @@ class VAE(Autoencoder):
         return fingerprint is None or fingerprint in map(self._fingerprint_under, (self.scaling, self._stated, None))
 
     def describe(self) -> dict[str, str]:
-        scaling = f"by channel, {digest_tensors([self._on_device])[:12]}" if self.scaling else None
+        scaling = f"(latent - {self.shift[0]}) * {self.scale[0]}"
+        if self.scaling:
+            scaling = f"by channel, {digest_tensors([self._on_device])[:12]}"
         return {
             "source": self.source,
             "weights": digest_tensors(self.network.parameters()),
             "precision": self.precision,
-            "scaling": scaling or f"(latent - {self.shift[0]}) * {self.scale[0]}",
+            "scaling": scaling,
         }
 
     def _in_chunks(self, work: Callable[[Tensor], Tensor], batch: Tensor, pixels_each: int) -> Tensor:
@@ -101,9 +104,10 @@ class VAE(Autoencoder):
     def _posterior(self, images: Tensor) -> Tensor:
         shift, scale = self._on_device
         encoded = self.network.encode(images / 127.5 - 1)
-        posterior = getattr(encoded, "latent_dist", None)  # DC-AE has none, and gives the latent itself.
-        mean = encoded.latent if posterior is None else posterior.mean
-        spread = torch.zeros_like(mean) if posterior is None else posterior.std
+        if hasattr(encoded, "latent_dist"):
+            mean, spread = encoded.latent_dist.mean, encoded.latent_dist.std
+        else:  # DC-AE is deterministic.
+            mean, spread = encoded.latent, torch.zeros_like(encoded.latent)
         return torch.cat([(mean.float() - shift) * scale, spread.float() * scale], 1)
 
     def _decode_chunk(self, latents: Tensor) -> Tensor:
@@ -122,9 +126,9 @@ class VAE(Autoencoder):
 def _place_of(source: str) -> dict[str, Any]:
     """The `from_pretrained` arguments for a source. A hub id may name a subfolder: black-forest-labs/FLUX.1-dev/vae."""
     parts = source.split("/", 2)
-    in_subfolder = len(parts) == 3 and bool(parts[0]) and parts[0] not in (".", "..")
-    name = "/".join(parts[:2]) if in_subfolder else source
-    return {"pretrained_model_name_or_path": name, "subfolder": parts[2] if in_subfolder else None}
+    if len(parts) == 3 and parts[0] not in ("", ".", ".."):
+        return {"pretrained_model_name_or_path": "/".join(parts[:2]), "subfolder": parts[2]}
+    return {"pretrained_model_name_or_path": source, "subfolder": None}
 
 
 def _load_network(source: str) -> Any:

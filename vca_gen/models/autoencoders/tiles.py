@@ -36,13 +36,15 @@ def in_tiles(
         overlap: What neighbouring tiles share, in latents.
     """
     sides = [side // stride_in for side in batch.shape[2:]]
-    weights, total = torch.zeros([side * stride_out for side in sides], device=batch.device), None
+    weights = torch.zeros([side * stride_out for side in sides], device=batch.device)
+    total = None
     tiles = list(itertools.product(*(_spans(side, tile, overlap) for side in sides)))
     for spans in progress(tiles, desc="running the VAE", unit=" tiles"):
         source, target = ([slice(span.start * by, span.stop * by) for span in spans] for by in (stride_in, stride_out))
         result = work(batch[..., source[0], source[1]])
         weight = torch.outer(*(_fading(side, overlap * stride_out, batch.device) for side in result.shape[2:]))
-        total = weights.new_zeros(*result.shape[:2], *weights.shape) if total is None else total
+        if total is None:
+            total = weights.new_zeros(*result.shape[:2], *weights.shape)
         total[..., target[0], target[1]] += weight * result
         weights[target[0], target[1]] += weight
     assert total is not None
