@@ -112,13 +112,6 @@ def test_diffusers_names_for_arguments_point_to_ours(pipelines):
             pipelines["SiT"]([0], **{theirs: 2})
 
 
-def test_a_loop_of_equal_calls_warns_once(dit_run, caplog):
-    pipeline = Pipeline.from_pretrained(dit_run)
-    for eta in (0.5, 0.5, 0.5, 0.7):
-        pipeline([0], num_steps=2, eta=eta)
-    assert caplog.text.count("--eta has no effect") == 2
-
-
 def test_a_call_follows_a_rule_defined_again_and_options_changed_in_place(pipelines):
     seen = []
 

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from pydantic import PositiveInt
 
 from vca_gen.data.small_sets import digits, write_digits
 from vca_gen.evaluation.config import EvaluateConfig
@@ -13,7 +14,7 @@ from vca_gen.runtime.config_files import read_config, shipped_configs
 from vca_gen.runtime.files import write_json
 from vca_gen.runtime.outputs import require_own
 from vca_gen.runtime.pictures import save_picture
-from vca_gen.runtime.settings import Count, Settings, UserPath
+from vca_gen.runtime.settings import Settings, UserPath
 from vca_gen.sampling.grid import draw_grid
 from vca_gen.sampling.pipeline import Pipeline
 from vca_gen.training.train import run_training
@@ -30,7 +31,7 @@ class DemoConfig(Settings):
 
     out: UserPath = Path("results/demo")
     """The folder for the digits, the run and the results. The same command again resumes it."""
-    max_steps: Count | None = None
+    max_steps: PositiveInt | None = None
     """Train for this long instead."""
 
 

@@ -103,7 +103,7 @@ def _class_indices(words: Sequence[str], names: list[str]) -> list[int]:
 
 
 def _keep_out_of_the_data(config: SampleConfig, weights: Path) -> None:
-    training = read_header(weights)["training"] if weights.suffix == ".safetensors" and is_native(weights) else None
+    training = read_header(weights)["training"] if is_native(weights) else None
     if not training:
         return
     data = [training["settings"].get(name) for name in ("data_path", "val_path")]

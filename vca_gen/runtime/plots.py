@@ -63,7 +63,8 @@ def _log_scale_if_wide(axis: Any) -> None:
     least, most = sorted(axis.get_data_interval())
     if most > 5 * least > 0:
         axis.axes.set(**{f"{axis.axis_name}scale": "log"})
-        axis.set_major_locator(LogLocator(subs=(1, 2, 3, 5)))
+        in_each_decade = (1, 3) if axis.axis_name == "x" else (1, 2, 3, 5)  # Labels are wider than they are high.
+        axis.set_major_locator(LogLocator(subs=in_each_decade))
         # The default labels are written as mathematics, which is switched off.
         axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
         axis.set_minor_formatter(NullFormatter())

@@ -78,7 +78,6 @@ def _not_empty(value: Any) -> Any:
 
 
 Sides = Annotated[tuple[PositiveInt, ...], BeforeValidator(_as_sides)]
-Count = PositiveInt
 UserPath = Annotated[Path, BeforeValidator(_not_empty), AfterValidator(user_path)]
 
 

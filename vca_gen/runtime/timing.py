@@ -17,10 +17,14 @@ from vca_gen.runtime.progress import progress
 Work = Callable[[], object]
 
 
-def _seconds_each(work: Work, calls: int) -> float:
-    from torch.utils.benchmark import timer  # This clock waits for the GPU.
+def _clock_after_queued_work() -> float:
+    if torch.cuda.is_initialized():
+        torch.cuda.synchronize()
+    return timeit.default_timer()
 
-    return timeit.timeit(work, timer=timer, number=calls) / calls
+
+def _seconds_each(work: Work, calls: int) -> float:
+    return timeit.timeit(work, timer=_clock_after_queued_work, number=calls) / calls
 
 
 def milliseconds_by_turns(works: Sequence[Work], rounds: int = 5, seconds: float = 0.03) -> list[float]:

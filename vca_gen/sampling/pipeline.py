@@ -18,8 +18,6 @@ from torch import Tensor
 from vca_gen.data.images import to_pil
 from vca_gen.diffusion.families import FAMILIES
 from vca_gen.diffusion.flow import FlowConfig
-from vca_gen.diffusion.guidance import GUIDANCE
-from vca_gen.diffusion.samplers import SAMPLERS
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.models.autoencoders.base import Autoencoder
 from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
@@ -101,13 +99,11 @@ class Pipeline:
     def __init__(self, loaded: LoadedWeights, config: PipelineConfig) -> None:
         self.card, self.source, self.kind = loaded.card, loaded.path, loaded.kind
         self.config = config
-        self._title = f"{self.card.model.name}, {self.kind} weights"
         self.model = loaded.build()
         self._loaded = dataclasses.replace(loaded, tensors={})
         self._live: Network | None = None
         self._custom: LiveModel | None = None
         self._autoencoder: Autoencoder | None = None
-        self._last_asked: object = None
         self.guide: Pipeline | None = None
         if config.guide:
             shared = config.model_dump(include={"precision", "image_size", *FastPathConfig.model_fields})
@@ -250,19 +246,6 @@ class Pipeline:
         self.autoencoder  # noqa: B018 (loading it settles the card)
         return resolve_sampling(asked, self.card, cfg_scales, has_guide=self.guide is not None)
 
-    def _sampling(self, options: dict[str, Any], cfg_scale: float) -> SamplerConfig:
-        """A call's settings, resolved. A loop of calls with the same plain values is checked and warned only once."""
-        # The registries' entries count too, since a notebook may define a sampler or a rule again.
-        asked = options, cfg_scale, *SAMPLERS.values(), *GUIDANCE.values()
-        is_immutable = all(isinstance(value, str | int | float | None) for value in options.values())
-        if not is_immutable or asked != self._last_asked:
-            if unknown := options.keys() - SamplerConfig.model_fields.keys():
-                known = [*inspect.signature(self.__call__).parameters, *SamplerConfig.model_fields]
-                raise UserError(f"Unknown argument '{min(unknown)}'.{suggestion(min(unknown), known)}")
-            self._last_sampling = self.resolve(SamplerConfig.parse(options), [cfg_scale])
-            self._last_asked = asked if is_immutable else None
-        return self._last_sampling
-
     def _denoiser(self, batch: int, image_calls: int, gather: Gather) -> Denoiser:
         """The denoiser for a job of that size. Jobs that get the same fast path share one, and so its compilation."""
         if self._custom:
@@ -376,6 +359,9 @@ class Pipeline:
         """
         if output_type not in typing.get_args(OutputType):
             raise UserError(f"output_type cannot be {output_type!r}. Use {', '.join(typing.get_args(OutputType))}.")
+        if unknown := options.keys() - SamplerConfig.model_fields.keys():
+            known = [*inspect.signature(self.__call__).parameters, *SamplerConfig.model_fields]
+            raise UserError(f"Unknown argument '{min(unknown)}'.{suggestion(min(unknown), known)}")
         if cfg_scale is None:
             cfg_scale = self.card.sampling.get("cfg_scale", USUAL_CFG_SCALE)
         if not isinstance(cfg_scale, numbers.Real):
@@ -386,7 +372,7 @@ class Pipeline:
             options.setdefault("num_sampling_steps", num_steps)
         self._follow_the_live_model()
         labels = self._labels(class_labels, batch_size)
-        sampling = self._sampling({"sampler": sampler, **options}, float(cfg_scale))
+        sampling = self.resolve(SamplerConfig.parse({"sampler": sampler} | options), [float(cfg_scale)])
         if (image is not None or callback_on_step_end) and not sampling.traits.stepwise:
             usual = FAMILIES[self.card.model.family].samplers[0]
             raise UserError(
@@ -422,7 +408,8 @@ class Pipeline:
 
         drawing = sized.generator(request)
         denoiser, before = drawing.denoiser, drawing.denoiser.calls
-        log.info("%s, %s, %s. Backend: %s", self._title, sampling.sampler, denoiser.precision, denoiser.backend)
+        weights = f"{card.model.name}, {self.kind} weights"
+        log.info("%s, %s, %s. Backend: %s", weights, sampling.sampler, denoiser.precision, denoiser.backend)
         takes_every_step = sampling.condition_scale == 1 and not (originals and originals.strength < 1)
         calls = sampling.traits.calls(sampling) if takes_every_step else None
         batches = drawing.in_batches(drawing.latents if output_type == "latent" else drawing.images, calls)
