@@ -17,14 +17,14 @@ def test_peak_memory_counts_what_is_held_and_what_passes():
 
 def test_a_time_is_that_of_one_call(monkeypatch):
     clock = [0.0]
-    monkeypatch.setattr("torch.utils.benchmark.timer", lambda: clock[0])
+    monkeypatch.setattr("timeit.default_timer", lambda: clock[0])
     timing = measure(lambda: lambda: clock.insert(0, clock[0] + 0.004), torch.device("cpu"), 0.02)
     assert timing[0] == pytest.approx(4)
 
 
 def test_a_ratio_taken_by_turns_survives_a_slow_start_and_a_machine_that_slows_down(monkeypatch):
     now, slowness = [0.0], iter([50] + [1] * 19 + [3] * 12)
-    monkeypatch.setattr("torch.utils.benchmark.timer", lambda: sum(now))
+    monkeypatch.setattr("timeit.default_timer", lambda: sum(now))
     works = [lambda cost=cost: now.append(cost * next(slowness)) for cost in (0.6, 1)]
     cheap, dear = milliseconds_by_turns(works, 11)
     assert cheap / dear == pytest.approx(0.6)

@@ -215,23 +215,14 @@ def test_a_folder_and_an_npz_are_cropped_and_subsampled_alike(flags):
 
 
 @pytest.mark.slow
-def test_several_feature_sets_come_from_the_same_samples(data, sit_run, inception_weights, monkeypatch, capsys):
-    flags = [
-        "--ckpt",
-        sit_run,
-        "--num-fid-samples",
-        4,
-        "--num-sampling-steps",
-        2,
-        "--inception-weights",
-        inception_weights,
-    ]
+def test_several_feature_sets_come_from_the_same_samples(data, sit_run, teacher, monkeypatch, capsys):
+    flags = ["--ckpt", sit_run, "--num-fid-samples", 4, "--num-sampling-steps", 2, "--dinov2-model", teacher]
     few, put, spans = shutil.copytree(data / "red panda", "few"), FeatureStore.put, []
     cli("stats", data, "--features", "pixels")
-    apart = scored(*flags, "--features", "inception", "--ref", few)["metrics"]
+    apart = scored(*flags, "--features", "dinov2", "--ref", few)["metrics"]
     apart |= scored(*flags, "--features", "pixels", "--ref", "stats.npz")["metrics"]
     monkeypatch.setattr(FeatureStore, "put", lambda store, span, rows: spans.append(span) or put(store, span, rows))
-    result = scored(*flags, "--features", "inception", "pixels", "--ref", few, "stats.npz")
+    result = scored(*flags, "--features", "dinov2", "pixels", "--ref", few, "stats.npz")
     assert result["metrics"] == pytest.approx(apart) and spans == [range(4)]
     assert result["protocol"]["feature_sets"]["fd_pixels"]["reference"]["name"] == "stats.npz"
     assert "one for each" in refusal(capsys, "evaluate", *flags, "--ref", few, few)
