@@ -40,7 +40,8 @@ def share_out(stacks: Sequence[Sequence[int]], ranks: int) -> list[list[int]]:
     """For each stack of (count, rows, columns), how many of its matrices each rank orthogonalises. What does not divide
     evenly goes to the ranks with the least work so far, the costliest matrices first."""
     costs = [min(sides) ** 2 * (2 * max(sides) + min(sides)) for _, *sides in stacks]
-    shares, loads = [[count // ranks] * ranks for count, *_ in stacks], [0] * ranks
+    shares = [[count // ranks] * ranks for count, *_ in stacks]
+    loads = [0] * ranks
     for stack in sorted(range(len(stacks)), key=costs.__getitem__, reverse=True):
         for _ in range(stacks[stack][0] % ranks):
             rank = loads.index(min(loads))

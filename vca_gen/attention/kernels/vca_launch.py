@@ -84,7 +84,9 @@ def forward(problem: Problem, embedding: Tensor, lams: Tensor, gains: Tensor, ta
     span_y, span_x = map(_widest_window, problem.grid, problem.pool)
     sizes = {"SPAN_Y": span_y, "SPAN_X": span_x, "MY_CELLS": next_power_of_2(cdiv(problem.padded_cells, chunks))}
 
-    phases = [kernels.POOL, kernels.ATTEND, *[kernels.JOIN] * (chunks > 1)]
+    phases = [kernels.POOL, kernels.ATTEND]
+    if chunks > 1:
+        phases.append(kernels.JOIN)
     if embedding.ndim == 4:
         outputs[1].copy_(embedding)
         del phases[0]
@@ -136,7 +138,10 @@ def backward(
     else:
         run(kernels.BY_TOKEN, kernels.BY_CELL)
         dsummary = _sum_chunks(dsummary)
-        run(kernels.SUMMARY, *[kernels.TAPS] * (taps is not None))
+        if taps is None:
+            run(kernels.SUMMARY)
+        else:
+            run(kernels.SUMMARY, kernels.TAPS)
         dcontrast = _sum_chunks(dcontrast)
         if pooled:
             launch(kernels.UNPOOL, kernels.UNPOOL, _BLOCK)
