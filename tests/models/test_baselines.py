@@ -107,3 +107,12 @@ def test_a_plugin_objective_s_own_noise_scale_attribute_is_left_alone():
     objective = FlowObjective()
     objective.noise_scale = 0.1
     assert objective.batch(torch.zeros(1, 1, 50, 50), torch.zeros(1)).noise.std().item() == pytest.approx(1, abs=0.1)
+
+
+def test_blocks_are_left_to_make_the_plain_grid_s_positions():
+    """Positions that are handed in are opaque to the compiler, and its code for the block is then slower."""
+    model, given = nano(model_options={"rope": True}), []
+    for block in model.blocks:
+        block.register_forward_pre_hook(lambda _, inputs: given.append(inputs[3]))
+    model(*example_inputs(model))
+    assert given == [None] * len(model.blocks)

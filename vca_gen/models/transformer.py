@@ -136,8 +136,8 @@ class Backbone(Network):
         """The image's (batch, tokens, width) stream after each number of blocks in `keep`."""
         config = self.config
         prefix = 0  # The number of class tokens in front of the image's.
-        positions = None
-        if config.rope:
+        positions = None  # A block makes the plain grid's positions itself, which compiles to faster code.
+        if config.rope and (config.stretch_at(grid) or config.class_tokens):
             positions = grid_positions(grid, stream.device, config.stretch_at(grid))
         after: dict[int | None, Tensor] = {0: stream}
         for index, block in enumerate(self.blocks):
@@ -149,7 +149,7 @@ class Backbone(Network):
             if route is None or index not in self.routed_blocks:
                 stream = self._maybe_checkpoint(block, stream, vector, grid, positions)
             elif index == self.routed_blocks.start:
-                stream = self._along_route(stream, vector, route, grid, positions)
+                stream = self._along_route(stream, vector, route, grid)
             if index + 1 in keep:
                 after[index + 1] = stream[:, prefix:] if prefix else stream
         return after
@@ -161,14 +161,13 @@ class Backbone(Network):
             return checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=draws)
         return block(*inputs)
 
-    def _along_route(
-        self, stream: Tensor, vector: Tensor, route: Tensor, grid: tuple[int, int], positions: Tensor | None
-    ) -> Tensor:
+    def _along_route(self, stream: Tensor, vector: Tensor, route: Tensor, grid: tuple[int, int]) -> Tensor:
         """Sends the route's tokens through all of the middle blocks. They form a grid of half the sides."""
         places = route[..., None].expand(-1, -1, stream.shape[-1])
         chosen, half_grid = stream.gather(1, places), (grid[0] // 2, grid[1] // 2)
-        if positions is not None:
-            positions = positions[0][route]
+        positions = None
+        if self.config.rope:
+            positions = grid_positions(grid, stream.device, self.config.stretch_at(grid))[0][route]
         for index in self.routed_blocks:
             chosen = self._maybe_checkpoint(self.blocks[index], chosen, vector, half_grid, positions)
         return stream.scatter(1, places, chosen)

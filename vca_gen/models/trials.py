@@ -123,7 +123,7 @@ class TrialBlocks:
             if parameter.ndim == 1 or not parameter.any():  # A gain of 1 or a layer of zeros would hide an error.
                 parameter.data += 0.1 * torch.randn_like(parameter)
         self.grid, self.positions = model.grid, None
-        if model.rope:
+        if model.rope and model.class_tokens:
             self.positions = F.pad(grid_positions(model.grid, device), (0, 0, model.class_tokens, 0))
         self.stream, self.upstream = torch.randn(2, job.batch, *shape, device=device)
         self.condition = torch.randn(job.batch, model.width, device=device)
@@ -132,8 +132,8 @@ class TrialBlocks:
         """Narrows the inputs to the (batch, tokens) `indices`, which form `grid` and keep their positions."""
         self.grid, count = grid, indices.shape[1]
         self.stream, self.upstream = self.stream[:, :count].contiguous(), self.upstream[:, :count].contiguous()
-        if self.positions is not None:
-            self.positions = self.positions[0][indices]
+        if self.job.model.rope:
+            self.positions = grid_positions(self.job.model.grid, self.device)[0][indices]
 
     def work(self, path: FastPath, precision: Precision, kernels_only: bool = False) -> Callable[[], dict[str, Any]]:
         """A function that runs a copy of the blocks on `path`, and returns the output and any gradients."""
