@@ -3,7 +3,6 @@ model: SiT-Nano/2
 vae: none
 channels: 1
 image_size: 8
-flip: false
 global_batch_size: 64
 max_steps: 1000
 lr: 3e-3

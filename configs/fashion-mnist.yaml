@@ -3,7 +3,6 @@ model: SiT-S/2
 vae: none
 channels: 1
 image_size: 28
-flip: false
 global_batch_size: 128
 max_steps: 4000
 lr: 6e-4

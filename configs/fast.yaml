@@ -5,7 +5,6 @@ optimizer: muon
 lr_by_width: 0.15  # A rate of 2e-4 for B, which is 768 wide.
 betas: [0.9, 0.95]
 max_grad_norm: 1
-ema_warmup: true
 align_teacher: auto  # DINOv2-B from size B up. Below that the teacher costs more time than it saves.
 align_spatial: true
 align_weight: 1

@@ -23,5 +23,4 @@ lr: 2e-4
 betas: [0.9, 0.95]
 warmup_steps: 6256  # Five epochs of ImageNet.
 ema_decay: 0.9999
-ema_warmup: false
-exif_rotate: false
+flip: true

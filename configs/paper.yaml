@@ -5,8 +5,7 @@ global_batch_size: 256
 max_steps: 400000
 lr: 1e-4
 ema_decay: 0.9999
-ema_warmup: false
-exif_rotate: false
+flip: true
 attention: vca
 attention_options:
   vca: {pool: [8, 8]}

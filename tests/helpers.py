@@ -17,6 +17,8 @@ from vca_gen.weights.native import checkpoints_in
 ROOT = Path(__file__).parents[1]
 QUICK_INTERPRETER = ROOT / "tests" / "quick_interpreter.py"
 TINY = ["--vae", "none", "--image-size", 8, "--global-batch-size", 8, "--sample-every", 0, "--lr", 1e-3]
+# By default a result goes into its run, and some runs are shared between tests.
+HERE = ["--out", "result.json"]
 # So long a run would go through the self-check, and then round differently from the short one that it is held to.
 ENDLESS = ["--max-steps", 10**6, "--no-compile", "--backend", "reference"]
 
@@ -85,7 +87,9 @@ def refusal(capsys, *arguments):
     return message[message.index("error: ") :]
 
 
-def train_arguments(data, run, *extra, model="SiT-Nano/4"):
+def train_arguments(data, run, *extra, model=None):
+    # The tests' VAE has five channels, which would not fit a token in patches of 4.
+    model = model or ("SiT-Nano/2" if "--vae" in extra else "SiT-Nano/4")
     return ["train", "--model", model, "--data-path", data, "--run-dir", run, *TINY, *extra]
 
 

@@ -12,7 +12,7 @@ from helpers import ROOT, cli, everything, flip_a_bit, refusal, same_bits, train
 from vca_gen import UserError, load_model
 from vca_gen.data.caches.latent_cache import LatentCache
 from vca_gen.data.sources.base import ReadConfig
-from vca_gen.evaluation.image_sets import ImageSet
+from vca_gen.evaluation.image_sets import ImageSet, Shapes
 from vca_gen.evaluation.metrics.features import Pixels
 from vca_gen.evaluation.reference import load_reference
 from vca_gen.evaluation.store import FeatureStore
@@ -116,7 +116,7 @@ def test_a_cache_s_channel_statistics_are_those_of_draws_from_it(data, vae_folde
 
 def test_statistics(data):
     def reference():
-        found = load_reference("stats.npz", PIXELS, ReadConfig(), 8)
+        found = load_reference("stats.npz", PIXELS, ReadConfig(), Shapes((8,)))
         return [tensor.tolist() for tensor in found.gaussians["main"]], found.count, found.origin.get("extractor")
 
     cli("stats", data, "--features", "pixels")
@@ -156,7 +156,7 @@ def test_an_export_s_copy_of_its_vae(data, vae_folder, capsys):
 
 
 def test_a_comparison_s_damaged_score_is_taken_again(data):
-    flags = ["--data-path", data, "--val-path", data, "--vae", "none", "--image-size", 8, "--model", "SiT-Nano/8"]
+    flags = ["--data-path", data, "--val-path", data, "--vae", "none", "--image-size", 8, "--model", "SiT-Nano/4"]
     flags += ["--max-steps", 1, "--global-batch-size", 2, "--sample-every", 0, "--features", "pixels", "--no-report"]
     command = [
         "compare",

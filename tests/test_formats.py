@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import cli, logged, refusal
+from helpers import HERE, cli, logged, refusal
 
 from vca_gen import Pipeline
 from vca_gen.data.caches import latent_cache
@@ -35,7 +35,7 @@ def test_a_run_resumes_on_its_cache_with_its_config(expected):
 
 def test_statistics_give_the_score_they_gave(expected):
     flags = ["--features", "pixels", "--num-fid-samples", 8, "--num-sampling-steps", 3]
-    cli("evaluate", "--ckpt", "export", "--ref", "stats.npz", *flags)
+    cli("evaluate", *HERE, "--ckpt", "export", "--ref", "stats.npz", *flags)
     found = json.loads(Path("result.json").read_text())["metrics"]["fd_pixels"]
     assert found == pytest.approx(expected["fd_pixels"], rel=1e-2)
 
@@ -57,7 +57,7 @@ def test_a_newer_format_is_refused_plainly(expected, monkeypatch, capsys, module
 def test_a_cache_and_an_export_with_buckets_and_conditions_open(tmp_path):
     shutil.copytree(Path(__file__).parent / "formats" / "v3" / "conditioned", tmp_path, dirs_exist_ok=True)
     expected = json.loads(Path("expected.json").read_text())
-    cli("train", "--data-path", "cache", "--init-from", "export", "--run-dir", "run", *expected["flags"])
+    cli("train", "--data-path", "cache", "--init-from", "export", "--run-dir", "run", "--flip", *expected["flags"])
     assert logged(Path("run"))[0][1] == pytest.approx(expected["loss"], rel=1e-4)
     (image,) = Pipeline.from_pretrained("export")(0, num_steps=2, height=4, width=6, condition={"age": 3}).images
     assert np.asarray(image).flatten().tolist() == pytest.approx(expected["pixels"], abs=1)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from features import FEATURES
 from helpers import cli, final_state, free_port, logged, nano, relative_error, train, write_images
 from kernel_checks import assert_within, block_errors, mixer_errors
 
@@ -171,3 +172,10 @@ def test_a_vae_cache_and_inception_on_the_gpu(images, tmp_path, vae_folder, ince
     scoring = ["--ref", images, "--inception-weights", inception_weights, "--out", tmp_path / "result.json"]
     cli("evaluate", "--ckpt", cached, "--num-fid-samples", 20, "--num-sampling-steps", 3, *scoring)
     assert '"recall"' in (tmp_path / "result.json").read_text()
+
+
+@pytest.mark.parametrize("feature", FEATURES, ids=lambda feature: feature.__name__)
+def test_a_feature_trains_and_draws(feature, data, vae_folder, teacher):
+    pictures = feature(data, vae=vae_folder, teacher=teacher)
+    assert Pipeline.from_pretrained("run").device.type == "cuda"
+    assert all(np.isfinite(each).all() and each.std() > 0 for each in pictures)

@@ -36,7 +36,7 @@ from vca_gen.training.config import TrainConfig
 from vca_gen.training.resuming import check_resume
 
 ENCODE = ["encode", "set", "--vae", "none", "--image-size", 8, "--shard-size", 8, "--out", "cache"]
-COMPARE = ["compare", "--model", "SiT-Nano/8", "--data-path", "set", "--val-path", "held", *TINY, "--max-steps", 1]
+COMPARE = ["compare", "--model", "SiT-Nano/4", "--data-path", "set", "--val-path", "held", *TINY, "--max-steps", 1]
 COMPARE += ["--features", "pixels", "--num-fid-samples", 3, "--num-sampling-steps", 1, "--seeds", 0, "--no-report"]
 PLUGIN = """
 import vca_gen

@@ -32,7 +32,7 @@ from vca_gen.training.step import TrainStep
 PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 SCRIPTS = {"train.py": "train", "sample.py": "sample", "evaluate_fid.py": "evaluate"}
 # Each keeps the depth that the manual's block numbers need.
-NARROW = {"S": (12, 8, 1), "B": (4, 16, 1), "XL": (10, 8, 2)}
+NARROW = {"S": (12, 16, 1), "B": (4, 16, 1), "XL": (10, 16, 2)}
 PLAIN = "--no-compile --backend reference"
 TRAINING = f"--max-steps 2 --global-batch-size 2 --sample-every 0 --num-workers 0 {PLAIN}"
 SCORING = "--num-fid-samples 6 --num-sampling-steps 2"
@@ -69,7 +69,7 @@ def commands_in(script):
             continue
         words = words[next(place for place, word in enumerate(words) if word in VERBS) :]
         if words[-1] == "...":
-            words[-1:] = ["--model", "SiT-Nano/8", "--data-path", "photos"]
+            words[-1:] = ["--model", "SiT-Nano/4", "--data-path", "photos"]
         yield words
 
 
@@ -95,7 +95,7 @@ def stand_ins(teacher):
     with ExitStack() as stack:
         for patch in (
             mock.patch.dict(SIZES, NARROW),
-            mock.patch.dict("vca_gen.weights.original._USUAL_HEADS", {8: 1}),
+            mock.patch.dict("vca_gen.weights.original._USUAL_HEADS", {16: 1}),
             mock.patch.dict(NAMED, clear=True),
             mock.patch.dict(FEATURES, inception=FEATURES["pixels"]),
             mock.patch.object(RemoteFile, "fetch"),

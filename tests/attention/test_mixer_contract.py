@@ -9,6 +9,7 @@ from helpers import ROOT, cli, example_inputs, finish, nano, relative_error, sta
 import vca_gen
 from vca_gen.models.cost import multiply_adds
 from vca_gen.runtime.config_files import read_config, shipped_configs
+from vca_gen.weights.card import LoadedWeights
 from vca_gen.weights.export import export_weights
 from vca_gen.weights.original import foreign_card
 
@@ -69,7 +70,7 @@ def test_blocks_compile_whole_and_share_one_graph(variant):
 @every_variant
 def test_saves_and_loads(variant, tmp_path):
     model = model_with(variant)
-    export_weights(tmp_path, foreign_card(model.config), model.state_dict(), "ema")
+    export_weights(tmp_path, LoadedWeights(foreign_card(model.config), model.state_dict(), tmp_path, "ema"))
     inputs = example_inputs(model)
     assert torch.equal(vca_gen.load_model(tmp_path)(*inputs), model(*inputs))
 

@@ -24,7 +24,7 @@ def test_train_and_evaluate_are_their_verbs(data, tmp_path):
     run = vca_gen.train(config=Path("mine.yaml"), model="SiT-Nano/4", data_path=data, run_dir="run", **flags)
     assert same_bits(final_state(run), final_state(train(data, tmp_path / "verb", "--max-steps", 2)))
     quick = {"features": "pixels", "num_fid_samples": 4, "num_sampling_steps": 1}
-    result = vca_gen.evaluate(ckpt=run, ref=data, cfg_scale=[1, 2], **quick)
+    result = vca_gen.evaluate(out="result.json", ckpt=run, ref=data, cfg_scale=[1, 2], **quick)
     assert result.metrics == json.loads(Path("result.json").read_text())["metrics"]
     assert [point.protocol["cfg_scale"] for point in result.sweep] == [1, 2]
     with pytest.raises(UserError, match="Did you mean 'lr'"):

@@ -6,6 +6,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from helpers import ROOT, cli, refusal, train_arguments, warnings_of
@@ -89,7 +90,7 @@ def test_the_papers_recipe_by_name(name):
     config = parsed("--config", name, "--data-path", "x", "--attention", "softmax")
     assert config.model.lower().replace("/", "-") == name
     assert (config.global_batch_size, config.lr, config.max_steps, config.ema_decay) == (256, 1e-4, 400_000, 0.9999)
-    assert not config.ema_warmup and not config.exif_rotate
+    assert config.flip and config.ema_decay_at(100_000) == 0.9999
 
 
 @pytest.mark.parametrize(
@@ -226,15 +227,6 @@ def test_hints_and_limits(capsys, command, reason):
     assert reason in refusal(capsys, *command)
 
 
-def test_a_setting_that_nothing_reads_is_named(data, capsys):
-    idle = ["--min-lr-ratio", 0.5, "--val-every", 3, "--epochs", 2, "--loss-weight", "velocity", "--family", "SiT"]
-    said = warnings_of(capsys, *train_arguments(data, "run", "--max-steps", 1, *idle))
-    assert [flag for flag in idle[::2] if f"{flag} has no effect" not in said] == [] and said.count("warning") == 5
-    idle = ["--cfg-scale", 2, "--sampler", "sde", "--inception-weights", "x"]
-    said = warnings_of(capsys, "evaluate", "--samples", data, "--ref", data, "--features", "pixels", *idle)
-    assert [flag for flag in idle[::2] if f"{flag} has no effect" not in said] == []
-
-
 def test_a_folder_name_that_is_not_utf8_is_read_from_and_refused_as_an_output(data, tmp_path, capsys):
     sys.stderr.reconfigure(errors="backslashreplace")  # As Python's own stderr always is, and pytest's is not.
     folder, quick = shutil.copytree(data, tmp_path / os.fsdecode(b"caf\xe9")), ["--features", "pixels"]
@@ -297,3 +289,21 @@ def test_redirected_output_has_plain_lines_and_no_bars(data, capsys, monkeypatch
     assert set(re.findall(r"^step (\d)/4: loss \d.* left$", said, re.M)) == {"2", "3", "4"}
     assert "step 4: val_loss" in said and "training: " not in said
     assert not set("\r|█") & set(said)
+
+
+def test_a_setting_that_nothing_reads_is_refused(data, capsys):
+    for idle in (["--min-lr-ratio", 0.5], ["--epochs", 2], ["--loss-weight", "velocity"], ["--family", "SiT"]):
+        assert f"{idle[0]} has no effect" in refusal(capsys, *train_arguments(data, "run", "--max-steps", 1, *idle))
+    assert "--val-every has no" in warnings_of(capsys, *train_arguments(data, "run", "--dry-run", "--val-every", 3))
+    scoring = ["evaluate", "--samples", data, "--ref", data, "--features", "pixels"]
+    for idle in (["--cfg-scale", 2], ["--sampler", "sde"]):
+        assert f"{idle[0]} has no effect" in refusal(capsys, *scoring, *idle)
+
+
+def test_a_shipped_config_may_hold_an_idle_setting_and_one_s_own_may_not(data, capsys):
+    planning = train_arguments(data, "run", "--model", "SiT-Nano/2", "--dry-run", "--align-teacher", "none")
+    assert not warnings_of(capsys, *planning, "--config", "fast")
+    Path("mine.yaml").write_text("extends: fast")
+    cli(*planning, "--config", "mine.yaml")
+    Path("mine.yaml").write_text("extends: fast\nalign_weight: 2")
+    assert "--align-weight has no effect" in refusal(capsys, *planning, "--config", "mine.yaml")

@@ -135,11 +135,12 @@ def test_variants_that_are_scored_unalike_are_refused(data, tmp_path, capsys):
 def test_what_a_variant_has_of_its_own_does_not_stop_the_comparison_from_continuing(data, tmp_path, own):
     start = train(data, tmp_path / "start", "--max-steps", 1, model="SiT-Nano/4")
     (tmp_path / "own.yaml").write_text(own.format(start=start, data=data))
-    arguments = comparison(data, "--variants", "vca", "own.yaml", "--seeds", 0, "--no-report")
+    arguments = comparison(data, "--variants", "vca", "own.yaml", "--seeds", 0, "--no-report", "--drop-conditions")
     arguments[arguments.index("--max-steps") : arguments.index("--log-every")] = ["--epochs", 1]
     cli(*arguments)
     cli(*arguments)
-    cli(*arguments, "--variants", "softmax", "own.yaml")
+    arguments[arguments.index("vca")] = "softmax"
+    cli(*arguments)
 
 
 @pytest.mark.slow

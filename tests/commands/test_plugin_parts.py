@@ -7,7 +7,20 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ROOT, cli, final_state, finish, logged, refusal, same_bits, start, torchrun, train, train_arguments
+from helpers import (
+    HERE,
+    ROOT,
+    cli,
+    final_state,
+    finish,
+    logged,
+    refusal,
+    same_bits,
+    start,
+    torchrun,
+    train,
+    train_arguments,
+)
 
 import vca_gen
 from vca_gen import Pipeline
@@ -24,7 +37,7 @@ QUICK = ["--num-fid-samples", 6, "--num-sampling-steps", 2]
 
 
 def scored(*flags):
-    cli("evaluate", *QUICK, *flags)
+    cli("evaluate", *HERE, *QUICK, *flags)
     return json.loads(Path("result.json").read_text())
 
 

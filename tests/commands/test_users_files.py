@@ -8,7 +8,7 @@ from unittest import mock
 import numpy as np
 import pytest
 from conftest import save_small_vae
-from helpers import cli, everything, logged, refusal, start, train, train_arguments
+from helpers import HERE, cli, everything, logged, refusal, start, train, train_arguments
 from PIL import Image
 
 from vca_gen import UserError
@@ -25,10 +25,10 @@ CHECKPOINT = "run/checkpoints/0000020.safetensors"
         (["evaluate", "--ckpt", "run", "--ref", "set/cat", "--sample-dir", "set/cat", *QUICK], "would overwrite"),
         (["evaluate", "--ckpt", "run", "--ref", "set", "--sample-dir", "set/cat", *QUICK], "holds other files"),
         (["evaluate", "--ckpt", "run", "--ref", "a.npz", "--save-npz", "a.npz", *QUICK], "would overwrite"),
-        (["evaluate", "--samples", "a.npz", "--ref", "set", "--out", "a.npz", *QUICK], "would overwrite"),
+        (["evaluate", "--samples", "a.npz", "--ref", "set", "--out", "a.npz", *QUICK[:2]], "would overwrite"),
         (["evaluate", "--ckpt", "run", "nowhere", "--ref", "set", *QUICK], "nowhere does not exist"),
         (["evaluate", "--ckpt", "run", "--ref", "set", "--sample-dir", "a.npz", *QUICK], "takes a folder"),
-        (["evaluate", "--samples", "run", "--ref", "set", *QUICK], "is a training run"),
+        (["evaluate", "--samples", "run", "--ref", "set", *QUICK[:2]], "is a training run"),
         (["stats", "set", "--features", "pixels", "--out", "a.npz"], "left alone"),
         (["sample", "run", "--out", "a.npz/grid.png"], "cannot be written"),
         (["inspect", "run", "--image", "set/cat/000.png", "--out", "set/cat/000.png"], "would overwrite"),
@@ -111,6 +111,10 @@ def test_a_vae_folder_is_neither_overwritten_nor_swapped_unnoticed(data, tmp_pat
         cli("sample", run, "--num-sampling-steps", 1, *flags)
         assert ("another encoder" in capsys.readouterr().err) == warned
     shutil.move("mine", "moved")
+    save_small_vae(tmp_path / "mine", seed=1)
+    for command in (["sample", run], ["export", run, "--out", "exported"]):
+        assert "no longer holds the VAE" in refusal(capsys, *command)
+    shutil.rmtree("mine")
     assert "is gone" in refusal(capsys, "export", run, "--out", "exported")
     cli("export", run, "--out", "exported", "--vae", "moved")
     assert (tmp_path / "exported" / "vae" / "config.json").exists()
@@ -126,7 +130,19 @@ def test_a_rerun_replaces_its_own_outputs_and_leaves_no_mix(sit_run, ending):
 
 
 def test_evaluate_and_stats_replace_their_own(data, sit_run, capsys):
-    flags = ["evaluate", "--ckpt", sit_run, "--ref", "stats.npz", *QUICK, "--sample-dir", "s", "--save-npz", "s.npz"]
+    flags = [
+        "evaluate",
+        *HERE,
+        "--ckpt",
+        sit_run,
+        "--ref",
+        "stats.npz",
+        *QUICK,
+        "--sample-dir",
+        "s",
+        "--save-npz",
+        "s.npz",
+    ]
     for count in (5, 3):
         cli("stats", data, "--features", "pixels")
         cli(*flags, "--num-fid-samples", count)
@@ -136,7 +152,7 @@ def test_evaluate_and_stats_replace_their_own(data, sit_run, capsys):
 
 @pytest.mark.slow
 def test_a_second_job_on_one_output_is_refused_and_a_killed_one_is_tidied(data, sit_run, capsys):
-    flags = ["evaluate", "--ckpt", sit_run, "--ref", data, *QUICK, "--save-npz", "s.npz"]
+    flags = ["evaluate", *HERE, "--ckpt", sit_run, "--ref", data, *QUICK, "--save-npz", "s.npz"]
     first = start(*flags, "--num-fid-samples", 10**6)
     try:
         while first.poll() is None and not list(Path().glob("result.json.work/*/0*")):

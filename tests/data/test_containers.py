@@ -61,7 +61,7 @@ def test_repa_s_image_folder_takes_its_labels_and_not_its_chunks(data):
 
 def test_several_splits_are_asked_about_and_a_label_of_minus_one_is_refused(data, capsys):
     hub = as_parquet(data, as_parquet(data, Path("hub")), "test", lambda _: -1)
-    assert "such as 'hub/data/train*'" in refusal(capsys, *train_arguments(hub, "run"))
+    assert "Give one with --split" in refusal(capsys, *train_arguments(hub, "run"))
     assert contents(opened("hub/data/train*"))[1] == LABELS
     assert "test-00000-of-00002.parquet, row 0 the label -1" in refusal(
         capsys, *train_arguments("hub/data/test*", "run")
@@ -190,7 +190,7 @@ def test_a_held_out_share_is_never_trained_on_and_resumes(data, capsys):
         cli(
             "compare",
             "--model",
-            "SiT-Nano/8",
+            "SiT-Nano/4",
             "--data-path",
             data,
             *TINY,

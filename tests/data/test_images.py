@@ -133,7 +133,10 @@ def test_imagenet_s_classes_are_timm_s_and_go_by_name():
 
 
 def test_a_name_wins_over_an_index():
-    assert [class_index(label, ["1", "10", "2"]) for label in ("1", "2", "0", 1)] == [0, 2, 0, 1]
+    assert [class_index(label, ["1", "10", "2"]) for label in ("1", "2", "0", 0, 2.0)] == [0, 2, 0, 0, 2]
+    assert class_index("2", ["01", "02", "03"]) == 1
+    with pytest.raises(UserError, match="could be an index, or the class named '1'"):
+        class_index(1, ["1", "10", "2"])
 
 
 @pytest.mark.parametrize("orientation", range(1, 9))
@@ -149,13 +152,6 @@ def test_pixels_of_unknown_range_are_refused_by_name(dtype):
     Image.fromarray(np.asarray(GREY).astype(dtype) * 100_000).save("a.tiff")
     with pytest.raises(UserError, match=r"a\.tiff.*unknown range"):
         open_image("a.tiff")
-
-
-def test_twelve_bits_in_sixteen_are_warned_of(tmp_path, caplog):
-    for name, factor in (("full.pgm", 257), ("full.png", 257), ("scan.png", 16)):
-        Image.fromarray(np.asarray(GREY).astype(np.uint16) * factor).save(tmp_path / name)
-        assert np.array_equal(open_image(tmp_path / name), GREY.convert("RGB")) == (factor == 257)
-        assert ("at most 12 bits" in caplog.text) == (factor == 16)
 
 
 def test_a_class_of_heic_photos_does_not_vanish(data, tmp_path, caplog):

@@ -357,7 +357,7 @@ def test_an_index_is_not_taken_for_numbered_images_names(pictures, header):
 
 @pytest.mark.parametrize("note", [",good; 'sharp'; ok", ""])
 def test_a_header_s_delimiter_holds_whatever_the_notes(flat, note):
-    values = [NAMES[label] + (note if at == 2 else ",x" * (at % 2)) for at, label in enumerate(LABELS)]
+    values = [NAMES[label] + (note or "," if at == 2 else "," + "x" * (at % 2)) for at, label in enumerate(LABELS)]
     assert from_table("file,label,note", "{0}.png,{1}", values) == found("plain")[1]
 
 

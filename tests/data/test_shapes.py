@@ -30,7 +30,7 @@ import vca_gen
 from vca_gen import Pipeline, UserError, open_dataset
 from vca_gen.data.buckets import Buckets, bucket_sides
 from vca_gen.data.dataset import Subset
-from vca_gen.data.images import centre_crop, open_image, upright_sides
+from vca_gen.data.images import centre_crop, image_header, open_image
 from vca_gen.models.autoencoders import diffusers_vae
 from vca_gen.models.autoencoders.tiles import in_tiles
 from vca_gen.runtime.selfcheck import decide
@@ -67,7 +67,7 @@ def test_a_header_gives_the_sides_that_decoding_does(ending, turns):
     exif, path = Image.Exif(), Path(f"turned.{ending}")
     exif[274] = 6
     Image.new("RGB", (12, 8)).save(path, exif=exif)
-    assert upright_sides(lambda: path.open("rb"), turns) == open_image(path, turns).size[::-1]
+    assert image_header(lambda: path.open("rb")).sides(turns) == open_image(path, turns).size[::-1]
 
 
 @pytest.mark.slow
@@ -152,7 +152,7 @@ def test_buckets_give_the_same_run_on_two_ranks(mixed):
 
 
 def test_what_cannot_take_buckets_says_so(mixed, capsys):
-    assert "takes any shape" in refusal(capsys, *train_arguments(mixed, "run", *BUCKETS, "--attention", "gmm"))
+    assert "of --buckets" in refusal(capsys, *train_arguments(mixed, "run", *BUCKETS, "--attention", "gmm"))
     cli("encode", mixed, "--out", "plain", "--vae", "none", "--image-size", 16)
     assert "buckets False" in refusal(capsys, *train_arguments("plain", "run", *BUCKETS))
     assert "none of these buckets" in refusal(capsys, "encode", mixed, "--out", "plain", "--vae", "none", *BUCKETS)

@@ -8,6 +8,7 @@ import pytest
 import replayed_step
 import torch
 from helpers import (
+    HERE,
     TINY,
     cli,
     example_inputs,
@@ -125,7 +126,7 @@ def test_a_converted_sit_starts_unchanged_and_then_needs_no_flag(data, sit_run, 
     )
     cli("export", "run", "--out", "exported")
     cli("sample", "exported")
-    cli("evaluate", "--ckpt", "exported", "--ref", data, "--features", "pixels", "--num-fid-samples", 4)
+    cli("evaluate", *HERE, "--ckpt", "exported", "--ref", data, "--features", "pixels", "--num-fid-samples", 4)
     protocol = json.loads(Path("result.json").read_text())["protocol"]
     assert (protocol["sampler"], protocol["network_calls"], protocol["cfg_scale"]) == ("flow-map", 2, 1.5)
     assert Pipeline.from_pretrained("exported")([0], 1.5, num_steps=1).network_calls == 1
@@ -226,7 +227,7 @@ def test_a_flow_map_stays_one_when_it_is_fine_tuned_or_saved_bare(data, sit_run,
 
 @pytest.mark.slow
 def test_scores_that_were_sampled_otherwise_say_so(data, capsys):
-    flags = ["--data-path", data, "--val-path", data, "--vae", "none", "--image-size", 8, "--model", "SiT-Nano/8"]
+    flags = ["--data-path", data, "--val-path", data, "--vae", "none", "--image-size", 8, "--model", "SiT-Nano/4"]
     flags += ["--max-steps", 1, "--global-batch-size", 2, "--sample-every", 0, "--seeds", 0, "--no-compile"]
     scoring = ["--features", "pixels", "--num-fid-samples", 3, "--num-sampling-steps", 2]
     command = ["compare", *flags, *scoring, "--variants", "vca", "one-step"]
@@ -237,8 +238,17 @@ def test_scores_that_were_sampled_otherwise_say_so(data, capsys):
     assert Path("results/compare/grids.png").exists()
     early = train(data, "early", "--early-head", 1, "--max-steps", 1)
     capsys.readouterr()
-    cli("evaluate", "--ckpt", "results/compare/vca/seed-0", "results/compare/one-step/seed-0", "--ref", data, *scoring)
-    cli("evaluate", "--ckpt", early, "--internal-guidance", 1.4, "--ref", data, *scoring)
+    cli(
+        "evaluate",
+        *HERE,
+        "--ckpt",
+        "results/compare/vca/seed-0",
+        "results/compare/one-step/seed-0",
+        "--ref",
+        data,
+        *scoring,
+    )
+    cli("evaluate", *HERE, "--ckpt", early, "--internal-guidance", 1.4, "--ref", data, *scoring)
     said = capsys.readouterr().out
     assert all(way in said for way in [*ways, "internal guidance 1.4"])
 

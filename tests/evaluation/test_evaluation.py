@@ -6,10 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import cli, refusal, write_images
+from helpers import HERE, cli, refusal, write_images
 from PIL import Image
 
 from vca_gen import Pipeline, UserError
+from vca_gen.evaluation.image_sets import Shapes
 from vca_gen.evaluation.metrics.features import Pixels
 from vca_gen.evaluation.results import metric_title
 from vca_gen.evaluation.store import FeatureStore
@@ -21,7 +22,7 @@ QUICK = ["--features", "pixels", "--num-fid-samples", 14, "--num-sampling-steps"
 
 
 def scored(*flags):
-    cli("evaluate", *flags)
+    cli("evaluate", *HERE, *flags)
     return json.loads(Path("result.json").read_text())
 
 
@@ -69,7 +70,7 @@ def test_stored_statistics_win_and_stored_images_serve_precision_and_recall(tmp_
     images = np.random.default_rng(0).integers(0, 256, (4, 8, 8, 3), np.uint8)
     stored = {"mu": np.full(2048, 3, np.float32), "sigma": np.eye(2048), "mu_s": np.ones(2023), "sigma_s": np.eye(2023)}
     np.savez("adm.npz", arr_0=images, mu_clip=np.zeros(3), **stored)
-    reference = load_reference("adm.npz", extractor, ReadConfig(), 8)
+    reference = load_reference("adm.npz", extractor, ReadConfig(), Shapes((8,)))
     assert (reference.gaussians["main"].mean == 3).all() and (reference.gaussians["spatial"].mean == 1).all()
     assert torch.allclose(reference.points, extractor(torch.from_numpy(images).permute(0, 3, 1, 2))["main"])
 
@@ -129,7 +130,7 @@ def test_a_result_carries_its_protocol_and_is_never_called_fid(data, sit_run, tm
     result = scored("--ckpt", sit_run, "--ref", "stats.npz", *QUICK)
     expected = {
         "name": "FD-pixels-14", "num_samples": 14, "weights": "ema", "step": 40, "sampler": "heun", "network_calls": 6,
-        "cfg_scale": 1, "labels": "random", "seed": 0, "precision": "fp32", "decoder": {"source": "none"},
+        "cfg_scale": 1, "labels": "data", "seed": 0, "precision": "fp32", "decoder": {"source": "none"},
         "weights_sha256": sha256_of(sit_run / "checkpoints" / "0000040.safetensors"),
     }  # fmt: skip
     assert {key: result["protocol"][key] for key in expected} == expected
@@ -166,7 +167,7 @@ def test_an_interrupted_evaluation_fills_only_its_own_gaps(data, sit_run, monkey
         put(store, span, tensors)
 
     monkeypatch.setattr(FeatureStore, "put", failing_once)
-    refusal(capsys, "evaluate", *flags, "--batch-size", 3)
+    refusal(capsys, "evaluate", *HERE, *flags, "--batch-size", 3)
     assert scored(*flags, "--seed", 1)["metrics"] == other_seed != whole
     assert scored(*flags, "--batch-size", 5)["metrics"] == pytest.approx(whole, rel=1e-4)
     assert spans == [(0, 3), (3, 6), (6, 9), (0, 14), (6, 11), (11, 14)]

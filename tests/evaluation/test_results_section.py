@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from helpers import cli, refusal, train, write_images
+from helpers import HERE, cli, refusal, train, write_images
 from PIL import Image
 
 import vca_gen
@@ -21,7 +21,8 @@ def test_the_ratio_is_the_distance_over_that_of_held_out_images(data, sit_run, c
     own = vca_gen.evaluate(samples=held_out, ref=data, features="pixels").metrics["fd_pixels"]
     cli("stats", data, "--features", "pixels")
     direct, stored = (
-        vca_gen.evaluate(ckpt=sit_run, ref=ref, ref_val=held_out, **QUICK).metrics for ref in (data, "stats.npz")
+        vca_gen.evaluate(out="result.json", ckpt=sit_run, ref=ref, ref_val=held_out, **QUICK).metrics
+        for ref in (data, "stats.npz")
     )
     assert direct["fd_ratio_pixels"] == pytest.approx(direct["fd_pixels"] / own) and stored == pytest.approx(direct)
     assert {"kid_pixels", "density_pixels", "coverage_pixels"} < direct.keys()
@@ -51,7 +52,9 @@ def test_classes_are_matched_by_name_and_the_worst_comes_first(data, capsys):
 
 def test_written_samples_keep_their_labels(data, sit_run):
     how = {"ref": data, "by_class": True, "features": "pixels"}
-    drawn = vca_gen.evaluate(ckpt=sit_run, **how | QUICK, sample_dir="drawn", save_npz="drawn.npz", labels="balanced")
+    drawn = vca_gen.evaluate(
+        out="result.json", ckpt=sit_run, **how | QUICK, sample_dir="drawn", save_npz="drawn.npz", labels="balanced"
+    )
     for samples in ("drawn", "drawn.npz"):
         assert vca_gen.evaluate(samples=samples, **how).by_class == [pytest.approx(row) for row in drawn.by_class]
     cli(
@@ -83,7 +86,7 @@ def test_oblong_samples_of_numbered_classes_score_again_as_they_did(names, capsy
         "sample_dir": "drawn",
         "save_npz": "drawn.npz",
     }
-    drawn = vca_gen.evaluate(ckpt=run, **how | drawing, by_class=True)
+    drawn = vca_gen.evaluate(out="result.json", ckpt=run, **how | drawing, by_class=True)
     assert vca_gen.evaluate(samples="drawn", **how, by_class=True).by_class == [
         pytest.approx(row) for row in drawn.by_class
     ]
@@ -99,7 +102,9 @@ def test_neither_the_reference_s_split_nor_duplicates_hide_copies(data):
     write_images(Path("set/test"), {"cat": 4}, seed=3)
     for path in Path("set/train").glob("*/*.png"):
         Image.fromarray(np.asarray(Image.open(path)) | 1).save(path.with_suffix(".bmp"))
-    result = vca_gen.evaluate(samples=data, ref="set", split="test", memorisation="set", features="pixels")
+    result = vca_gen.evaluate(
+        samples=data, ref="set", split="test", memorisation="set", memorisation_split="train", features="pixels"
+    )
     assert (result.metrics["memorised"], result.metrics["memorised_held_out"]) == (1, 0)
 
 
@@ -129,9 +134,9 @@ def test_a_model_of_six_photographs_is_called_out_and_a_healthy_one_is_not(data,
         ckpt=train("six", "run", *quick, model="SiT-Nano/2"), ref="six", memorisation="six", **how
     )
     assert copying.metrics["memorised"] > 0.5 and copying.metrics["memorised_held_out"] == 0
-    assert copying.memorisation["copies_training_images"] and Path("result-closest.png").exists()
+    assert copying.memorisation["copies_training_images"] and list(Path().rglob("result-closest.png"))
     assert copying.memorisation["closest"][0]["training_image"].endswith("/photo.png")
-    healthy = vca_gen.evaluate(ckpt=sit_run, ref=data, memorisation=data, **how)
+    healthy = vca_gen.evaluate(out="result.json", ckpt=sit_run, ref=data, memorisation=data, **how)
     assert healthy.metrics["memorised"] == 0 and not healthy.memorisation["copies_training_images"]
 
 
@@ -142,7 +147,7 @@ def test_every_point_of_a_sweep_gets_the_held_out_share_of_copies(data, sit_run)
         shape = np.asarray(Image.open(path)).shape
         Image.fromarray(np.random.default_rng(seed).integers(256, size=shape, dtype=np.uint8)).save(path)
     how = QUICK | {"num_fid_samples": 4, "num_sampling_steps": [1, 2], "sampler": "euler"}
-    vca_gen.evaluate(ckpt=sit_run, ref=data, ref_val="held-out", memorisation=data, **how)
+    vca_gen.evaluate(out="result.json", ckpt=sit_run, ref=data, ref_val="held-out", memorisation=data, **how)
     points = json.loads(Path("result.json").read_text())["sweep"]
     assert [point["metrics"]["memorised_held_out"] for point in points] == [pytest.approx(3 / len(paths))] * 2
 
@@ -164,14 +169,14 @@ def test_one_value_stays_one_and_several_make_a_sweep(name, typed, expected):
 
 @pytest.mark.slow
 def test_each_point_of_a_sweep_is_what_it_would_be_alone(data, sit_run, capsys):
-    shared = {"ckpt": sit_run, "ref": data, "cfg_scale": 2} | QUICK
+    shared = {"ckpt": sit_run, "ref": data, "cfg_scale": 2, "out": "result.json"} | QUICK
     sweep = vca_gen.evaluate(
         **shared | {"sampler": ["euler", "heun"], "num_sampling_steps": [2, 3], "guidance_interval": "0,1 0,0.5"}
     ).sweep
     assert [point.protocol["network_calls"] for point in sweep] == [2, 2, 3, 3, 4, 4, 6, 6]
     alone = vca_gen.evaluate(**shared | {"sampler": "heun", "guidance_interval": (0, 0.5)})
-    assert sweep[5].metrics == alone.metrics != sweep[4].metrics and Path("result-sweep.png").exists()
-    flags = ["evaluate", "--ckpt", sit_run, "--ref", data, "--features", "pixels"]
+    assert sweep[5].metrics == alone.metrics != sweep[4].metrics and Path("result-earlier-1-sweep.png").exists()
+    flags = ["evaluate", *HERE, "--ckpt", sit_run, "--ref", data, "--features", "pixels"]
     assert "not for a SiT" in refusal(capsys, *flags, "--sampler", "euler", "ddim")
     assert "lower level" in refusal(capsys, *flags, "--guidance-interval", "0,1", "0.5,0.2")
 

@@ -3,9 +3,11 @@
 import dataclasses
 import hashlib
 import http.server
+import io
 import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 from helpers import cli, refusal
 
@@ -15,16 +17,19 @@ from vca_gen.evaluation import reference
 from vca_gen.runtime.download import RemoteFile
 from vca_gen.runtime.files import cache_folder
 
-CONTENT = bytes(range(256)) * 1000
+np.savez(_file := io.BytesIO(), np.arange(30_000))
+CONTENT = _file.getvalue()
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
         self.send_response(404 if "absent" in self.path else 200)
-        self.send_header("Content-Length", len(CONTENT))
+        content = b"<html>Sign in</html>" if "page" in self.path else CONTENT
+        self.send_header("Content-Length", len(content))
         self.end_headers()
-        self.wfile.write(CONTENT[:1000] if "cut" in self.path else CONTENT)
+        is_cut = "cut" in self.path or ("flaky" in self.path and len(self.server.requests) == 1)
+        self.wfile.write(content[:1000] if is_cut else content)
 
     def log_message(self, *_):
         pass
@@ -48,7 +53,8 @@ def test_a_named_reference_is_fetched_once_and_checked(server, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("name", "digest", "reason"), [("absent", None, "404"), ("cut", None, "1000"), ("other", "0" * 64, "SHA256")]
+    ("name", "digest", "reason"),
+    [("absent", None, "404"), ("cut", None, "1000"), ("other", "0" * 64, "SHA256"), ("page", None, "web page")],
 )
 def test_a_failed_download_leaves_nothing_and_names_the_flag(server, name, digest, reason):
     with pytest.raises(UserError, match=f"{name}.npz.*{reason}.*--ref FILE"):
@@ -82,3 +88,20 @@ def test_download_fetches_all_that_the_configs_name_and_goes_on_past_a_failure(s
     )
     Path("typo.yaml").write_text("align_teachr: dinov2")
     assert "Did you mean 'align_teacher'" in refusal(capsys, "download", "--config", "typo.yaml")
+
+
+def test_a_cut_download_is_tried_again_and_gets_the_usual_mode(server):
+    path = RemoteFile(f"{server.url}/flaky.npz", "--ref").fetch()
+    Path("usual").touch()
+    assert path.read_bytes() == CONTENT and path.stat().st_mode == Path("usual").stat().st_mode
+
+
+def test_download_reads_its_settings_as_the_jobs_do(monkeypatch, capsys):
+    loaded = []
+    monkeypatch.setattr(download, "load_autoencoder", loaded.append)
+    monkeypatch.setattr(download, "load_dinov2", lambda name, _flag: loaded.append(name))
+    monkeypatch.setattr(download, "locate", str)
+    Path("mine.yaml").write_text("model: SiT-S/2")
+    cli("download", "--config", "mine.yaml", "--config", "fid/dit", "--features", "DINOv2")
+    assert set(loaded) == {"stabilityai/sd-vae-ft-ema", "stabilityai/sd-vae-ft-mse", "facebook/dinov2-large"}
+    assert "Did you mean 'dinov2'" in refusal(capsys, "download", "--features", "dinvo2")

@@ -225,3 +225,33 @@ def test_the_command_keeps_the_user_s_pixels_and_files(data, vae_folder, capsys)
     assert "absent.png" in refusal(capsys, *command, "--image", "absent.png")
     plugin = ["--plugin", ROOT / "docs/examples/midpoint_sampler.py", "--sampler", "midpoint"]
     assert "cannot edit" in refusal(capsys, *command, "--image", "photo.png", *plugin)
+
+
+def edited(run, photo, mask):
+    pipeline = Pipeline.from_pretrained(run)
+    return pipeline([0], num_steps=2, image=photo, mask_image=mask, output_type="np").images[0]
+
+
+def test_a_thin_stroke_on_a_large_photo_is_redrawn(sit_run):
+    stroke = np.zeros((64, 64), np.uint8)
+    stroke[:, 26:29] = 255
+    changed = (edited(sit_run, Image.new("RGB", (64, 64)), Image.fromarray(stroke)) > 0).any((0, 2))
+    assert changed.nonzero()[0].tolist() == [3]
+
+
+def test_a_grey_edge_blends(sit_run):
+    photo, levels = Image.new("RGB", (8, 8)), np.tile(np.uint8([255, 255, 255, 192, 128, 64, 0, 0]), (8, 1))
+    hard, soft = (
+        edited(sit_run, photo, Image.fromarray(each)) for each in (255 * (levels > 0).astype(np.uint8), levels)
+    )
+    assert np.abs(soft - hard * levels[..., None] / 255).max() < 0.003 and hard[:, 3:6].mean() > 0.1
+
+
+def test_a_mask_is_turned_with_its_photo(sit_run):
+    photo, stored = Image.new("RGB", (12, 8)), np.zeros((8, 12), np.uint8)
+    stored[:2] = 255
+    photo.getexif()[0x0112] = 6
+    assert (edited(sit_run, photo, Image.fromarray(stored)) > 0).any((0, 2)).nonzero()[0].tolist() == [6, 7]
+    photo.getexif()[0x0112] = 3
+    with pytest.raises(UserError, match="no EXIF rotation"):
+        edited(sit_run, photo, Image.fromarray(stored))

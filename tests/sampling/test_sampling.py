@@ -92,14 +92,6 @@ def test_mistakes(sit_run, capsys, flags, reason):
     assert reason in refusal(capsys, "sample", "--ckpt", sit_run, *flags)
 
 
-def test_an_option_of_another_sampler_is_warned_of(dit_run, capsys):
-    flags = ["--ckpt", dit_run, "--num-sampling-steps", 2, "--eta", 0.5]
-    cli("sample", *flags)
-    assert capsys.readouterr().err.count("--eta has no effect on --sampler ddpm") == 1
-    cli("sample", *flags, "--sampler", "ddim")
-    assert "no effect" not in capsys.readouterr().err
-
-
 def test_labels_may_have_commas_between_them_or_inside(tmp_path):
     run = train(write_images(tmp_path / "set", {"a": 1, "b": 1, "tench, Tinca": 1}), "run", "--max-steps", 1)
     cli("sample", run, "--class-labels", "1,0", "tench, Tinca", "--num-sampling-steps", 1, "--sample-dir", "s")
@@ -138,3 +130,11 @@ def test_a_call_follows_a_rule_defined_again_and_options_changed_in_place(pipeli
     finally:
         del GUIDANCE["noting"]
     assert seen == [1, 2, 3, 4]
+
+
+def test_an_option_of_another_sampler_is_refused(dit_run, data, capsys):
+    flags = ["--ckpt", dit_run, "--num-sampling-steps", 2, "--eta", 0.5]
+    assert "--eta has no effect on --sampler ddpm" in refusal(capsys, "sample", *flags)
+    cli("sample", *flags, "--sampler", "ddim")
+    scoring = ["--ref", data, "--features", "pixels", "--num-fid-samples", 3, "--out", "result.json"]
+    cli("evaluate", *flags, *scoring, "--sampler", "ddpm", "ddim")

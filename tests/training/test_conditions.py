@@ -105,7 +105,12 @@ def test_evaluate_borrows_the_conditions_of_a_cache(pairs, learned):
         "num_fid_samples": 48,
         "num_sampling_steps": 4,
     }
-    bare, paired = vca_gen.evaluate(**how), vca_gen.evaluate(**how, condition_cache=pairs / "cache")
+    with pytest.raises(vca_gen.UserError, match="--drop-conditions"):
+        vca_gen.evaluate(**how)
+    bare, paired = (
+        vca_gen.evaluate(**how, drop_conditions=True),
+        vca_gen.evaluate(**how, condition_cache=pairs / "cache"),
+    )
     assert paired.metrics["fd_pixels"] < bare.metrics["fd_pixels"] / 2
     assert bare.protocol["conditions"] == "dropped" != paired.protocol["conditions"]
 
@@ -234,3 +239,15 @@ def test_encode_can_skip_a_pair_whose_partner_is_broken(pairs, capsys):
     assert "00.bmp cannot be read" in refusal(capsys, *encode)
     cli(*encode, "--skip-broken")
     assert len(open_dataset("cache")) == 46
+
+
+def test_inversion_takes_the_condition(pairs, learned):
+    pipeline, photo = Pipeline.from_pretrained(learned), min((pairs / "images").rglob("*.png"))
+    given = {"condition_image": photo}
+    noise = pipeline.invert(photo, [0], num_steps=12, **given)
+    again = pipeline([0], 1, latents=noise, num_steps=12, **given).images[0]
+    assert (
+        np.abs(np.asarray(again.convert("RGB"), float) - np.asarray(Image.open(photo).convert("RGB"))[:, 2:10]).mean()
+        < 3
+    )
+    assert not torch.allclose(noise, pipeline.invert(photo, [0], num_steps=12), atol=0.05)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import (
     ENDLESS,
+    HERE,
     cli,
     final_state,
     finish,
@@ -89,7 +90,7 @@ def test_seven_images_on_two_ranks_give_seven_rows(tmp_path):
 
 @pytest.mark.slow
 def test_two_ranks_score_as_one(data, sit_run, tmp_path):
-    flags = ["evaluate", "--ckpt", sit_run, "--ref", data, "--features", "pixels", "--num-fid-samples", 23]
+    flags = ["evaluate", *HERE, "--ckpt", sit_run, "--ref", data, "--features", "pixels", "--num-fid-samples", 23]
     flags += ["--sampler", "sde", "--num-sampling-steps", 4]
     finish(start(*flags, "--batch-size", 5, "--out", "two.json", launcher=torchrun(2)))
     cli(*flags, "--out", "one.json")

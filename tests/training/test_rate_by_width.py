@@ -51,6 +51,6 @@ def test_it_trains_as_that_rate_does_and_either_resumes_the_other(data, capsys):
     assert "The learning rate is 0.000977.\n" in wider
 
 
-def test_both_at_once_get_a_warning(data, capsys):
+def test_both_at_once_are_refused(data, capsys):
     both = train_arguments(data, "run", "--lr", 0.5, "--lr-by-width", 0.1, "--dry-run")
-    assert "--lr has no effect beside --lr-by-width" in warnings_of(capsys, *both)
+    assert "--lr has no effect beside --lr-by-width" in refusal(capsys, *both)

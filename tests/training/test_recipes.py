@@ -347,7 +347,7 @@ def test_a_result_records_the_recipe_the_guide_and_each_ema_width(data, fast_run
         2,
     ]
     flags += ["--sampler", "unipc", "--num-sampling-steps", 3]
-    cli(*flags, "--guide", fast_run, "--ema-width", 0.05, 0.2)
+    cli(*flags, "--out", "result.json", "--guide", fast_run, "--ema-width", 0.05, 0.2)
     first, second = (point["protocol"] for point in json.loads(Path("result.json").read_text())["sweep"])
     assert (first["ema_width"], second["ema_width"], first["guide"]["step"], first["network_calls"]) == (
         0.05,
@@ -370,7 +370,7 @@ def test_a_result_records_the_recipe_the_guide_and_each_ema_width(data, fast_run
         (["--channels", 1, "--cosine-weight", 1], "this data has one"),
         (["--prediction", "data", "--path-type", "gvp"], "needs --path-type linear"),
         (["--route", "--image-size", 12], "an even token grid"),
-        (["--route", "--attention", "gmm"], "cannot go with gmm"),
+        (["--route", "--attention", "gmm"], "the half grid of --route"),
         (["--route", "--align-teacher", "x", "--align-block", 2], "inside the route"),
         (["--attention", "vca,hydra", "--model-options", "rope=true"], "hydra attention cannot take rope"),
         (["--optimizer", "moun"], "Did you mean 'muon'"),

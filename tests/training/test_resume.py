@@ -178,7 +178,7 @@ def test_a_full_disk_loses_nothing_already_saved(data, run, alone, capsys):
         (["--attention-options", "local=false"], "attention_options"),
         (["--image-size", 16], "image_size"),
         (["--prediction", "noise"], "prediction"),
-        (["--no-flip"], "flip"),
+        (["--flip"], "flip"),
     ],
 )
 def test_a_changed_setting_is_refused_by_name(data, run, capsys, flags, name):

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import cli, final_state, finish, logged, same_bits, start, torchrun, train_arguments, warnings_of
+from helpers import HERE, cli, final_state, finish, logged, same_bits, start, torchrun, train_arguments, warnings_of
 from matplotlib.figure import Figure
 
 from vca_gen.commands.main import main
@@ -108,7 +108,7 @@ def test_the_vae_halves_its_chunk_until_it_fits(vae_folder, monkeypatch):
 
 
 def test_samples_outlive_their_grid_their_score_and_their_plot(data, sit_run, monkeypatch, capsys):
-    scoring = ["evaluate", "--ckpt", sit_run, "--ref", data, "--features", "pixels", "--num-fid-samples", 4]
+    scoring = ["evaluate", *HERE, "--ckpt", sit_run, "--ref", data, "--features", "pixels", "--num-fid-samples", 4]
     monkeypatch.setattr(Figure, "savefig", raising(ValueError("no font")))
     assert "No plot" in warnings_of(capsys, *scoring, "--num-sampling-steps", 1, "--cfg-scale", 1, 2)
     assert len(json.loads(Path("result.json").read_text())["sweep"]) == 2

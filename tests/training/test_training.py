@@ -177,11 +177,3 @@ def test_tensorboard_and_wandb_get_the_logged_losses(data, tmp_path, monkeypatch
 def test_a_missing_tracker_is_an_error(data, monkeypatch, capsys):
     monkeypatch.setitem(sys.modules, "wandb", None)
     assert "pip install wandb" in refusal(capsys, *train_arguments(data, "run", "--wandb"))
-
-
-def test_a_young_constant_ema_is_warned_of(data, dit_run, tmp_path, capsys):
-    run = train(data, tmp_path / "run", "--max-steps", 2, "--no-ema-warmup")
-    for checkpoint, flags, warned in ((run, [], True), (run, ["--weights", "raw"], False), (dit_run, [], False)):
-        capsys.readouterr()
-        cli("sample", "--ckpt", checkpoint, "--num-sampling-steps", 2, *flags)
-        assert ("initial weights" in capsys.readouterr().err) == warned

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import TINY, cli, final_state, logged, nano, refusal, same_bits, train, write_images
+from helpers import HERE, TINY, cli, final_state, logged, nano, refusal, same_bits, train, write_images
 
 from vca_gen import Pipeline, UserError, load_model
 from vca_gen.data.labels.classes import imagenet_classes, match_classes
@@ -75,7 +75,7 @@ def test_each_way_of_saving_gives_the_model_and_its_flags(weights, saved):
 )
 def test_what_cannot_be_loaded_whole_is_not_fine_tuned(data, weights, capsys, saved, reason):
     torch.save(saved(weights), "theirs.pt")
-    message = refusal(capsys, "train", "--init-from", "theirs.pt", "--data-path", data, *TINY, "--max-steps", 1)
+    message = refusal(capsys, "train", "--init-from", "theirs.pt", "--family", "SiT", "--data-path", data, *TINY)
     assert "theirs.pt" in message and reason in message
 
 
@@ -115,7 +115,7 @@ def test_the_image_size_comes_from_the_file_and_the_vae(data, vae_folder, capsys
         *TINY[4:],
     )
     for source in (["theirs.pt", "--vae", vae_folder], ["ours"], ["tuned"]):
-        cli("evaluate", "--ckpt", *source, *scoring)
+        cli("evaluate", *HERE, "--ckpt", *source, *scoring)
         protocol = json.loads(Path("result.json").read_text())["protocol"]
         assert protocol["image_size"] == protocol["reference"]["image_size"] == 8
     torch.save({"ema": dict(model.state_dict()), "args": {"model": "DiT-Nano/2", "image_size": 64}}, "theirs.pt")

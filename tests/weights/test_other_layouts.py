@@ -52,8 +52,9 @@ def test_lightning_dit_s_file_with_its_statistics(data, vae_folder, capsys):
     torch.save({"mean": torch.ones(1, 5, 1, 1), "std": torch.full((1, 5, 1, 1), 4.0)}, "latents_stats.pt")
     cli("convert", "theirs.pt", "--vae", vae_folder, "--latent-stats", "latents_stats.pt", "--out", "ours")
     assert "--latent-stats" not in capsys.readouterr().err
-    cli("convert", "theirs.pt", "--vae", vae_folder, "--out", "unscaled")
-    assert "--latent-stats" in capsys.readouterr().err
+    assert "--latent-stats" in refusal(capsys, "convert", "theirs.pt", "--vae", vae_folder, "--out", "unscaled")
+    cli("convert", "theirs.pt", "--out", "unscaled")
+    assert "--latent-stats" in refusal(capsys, "sample", "unscaled", "--vae", vae_folder)
     pipeline, inputs = Pipeline.from_pretrained("ours"), example_inputs(theirs)
     assert torch.equal(pipeline.model(*inputs), theirs(*inputs)) and pipeline.autoencoder.scaling == (
         [1] * 5,
@@ -121,8 +122,12 @@ def test_lightning_dit_s_multiplier_is_followed_also_after_convert(vae_folder, n
     torch.save({"mean": torch.ones(1, 5, 1, 1), "std": torch.full((1, 5, 1, 1), 0.5)}, "stats.pt")
     stats, (mean, std) = ({"latent_stats": "stats.pt"}, (1, 0.5)) if normalised else ({}, (0, 1))
     cli("convert", "theirs.pt", "--vae", vae_folder, *["--latent-stats", "stats.pt"] * normalised, "--out", "ours")
-    cli("convert", "theirs.pt", "--vae", vae_folder, "--out", "later")
-    for source, told in (("theirs.pt", stats | {"vae": vae_folder}), ("ours", {}), ("later", stats)):
+    cli("convert", "theirs.pt", "--out", "later")
+    for source, told in (
+        ("theirs.pt", stats | {"vae": vae_folder}),
+        ("ours", {}),
+        ("later", stats | {"vae": vae_folder}),
+    ):
         pipeline = Pipeline.from_pretrained(source, **told)
         latents, images = (pipeline([0], num_steps=2, output_type=kind).images for kind in ("latent", "pt"))
         assert (images - decoded_by_hand(vae_folder, latents * std / 0.18215 + mean)).abs().max() < 0.005

@@ -66,7 +66,7 @@ def run_demo(config: DemoConfig) -> str:
         settings["max_steps"] = config.max_steps
     run_training(settings | {"run_dir": run})
     samples, accuracy = _draw(run, grid, num_steps=_STEPS)
-    scoring = {"ckpt": str(run), "ref": str(data), "features": "pixels", "out": out / "result.json"}
+    scoring = {"ckpt": str(run), "ref": str(data), "labels": "random", "features": "pixels", "out": out / "result.json"}
     result = run_evaluation(EvaluateConfig.parse(scoring | {"num_fid_samples": _SCORED, "num_sampling_steps": _STEPS}))
     write_json(out / "result.json", result | {"classifier_accuracy": accuracy})
 

@@ -42,7 +42,7 @@ class DoctorConfig(NamedModelConfig, RunConfig):  # type: ignore[misc]
 
     def _planned(self, device: torch.device) -> tuple[RunConfig, ModelConfig]:
         if self.data_path:
-            plan = plan_run(self.given(RunConfig), None, current_processes())
+            plan = plan_run(self.given(RunConfig) | self.preset_names(), None, current_processes())
             return plan.config, plan.card.model
         needs_a_flow = self.changed(FlowConfig) or self.time_sampling != "uniform" or self.cosine_weight
         usual = f"{'SiT' if needs_a_flow else 'DiT'}-{'S' if device.type == 'cuda' else 'Nano'}/2"

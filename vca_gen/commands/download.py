@@ -10,7 +10,7 @@ from pydantic import BeforeValidator
 from vca_gen.commands.parsing import over_configs
 from vca_gen.data.opening import DataConfig, is_cache, open_examples
 from vca_gen.evaluation.config import EvaluateConfig
-from vca_gen.evaluation.metrics.features import INCEPTION_WEIGHTS, ExtractorFiles, load_dinov2
+from vca_gen.evaluation.metrics.features import INCEPTION_WEIGHTS, ExtractorFiles, FeatureNames, load_dinov2
 from vca_gen.evaluation.metrics.pretrained import is_timm, load_pretrained
 from vca_gen.evaluation.reference import locate
 from vca_gen.models.autoencoders.names import PIXELS, vae_source
@@ -18,17 +18,19 @@ from vca_gen.models.autoencoders.registry import load_autoencoder
 from vca_gen.models.config import ModelConfig, ModelName, model_changes, shape_of
 from vca_gen.runtime.config_files import settings_from_file
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import cache_folder
-from vca_gen.runtime.settings import Settings, UserPath, as_items, as_list
+from vca_gen.runtime.files import cache_folder, user_path
+from vca_gen.runtime.plugins import PluginConfig
+from vca_gen.runtime.settings import Settings, UserPath, as_list
 from vca_gen.training.config import RunConfig, TrainConfig
 from vca_gen.training.loss import RecipeConfig
 from vca_gen.weights.loading import LoadConfig, load_weights
 
 log = logging.getLogger(__name__)
 Names = Annotated[list[str], BeforeValidator(as_list)]
+_ONLY_OF_TRAINING = {"model", *TrainConfig.model_fields.keys() - EvaluateConfig.model_fields.keys()}
 
 
-class DownloadConfig(ExtractorFiles):
+class DownloadConfig(PluginConfig, ExtractorFiles):
     """The settings of train and evaluate that name something to download."""
 
     model: ModelName | None = None
@@ -41,7 +43,7 @@ class DownloadConfig(ExtractorFiles):
     """A latent cache, which names its own VAE."""
     align_teacher: str | None = None
     """As for train."""
-    features: Annotated[list[str], BeforeValidator(as_items)] = []
+    features: FeatureNames = []
     """The feature extractors. By default inception, where there is a reference."""
     ref: Names = []
     """Such as imagenet256."""
@@ -65,6 +67,10 @@ def download_settings(given: Mapping[str, Any], settings: type[Settings]) -> Set
     files = [settings_from_file(name, settings) for name in as_list(given.get("config") or [])]
     for name in {"vae", "ref", "features"} - given.keys():
         own[name] = [item for file in files for item in as_list(file.get(name) or [])]
+    of_training = [file for file in files if file.keys() & _ONLY_OF_TRAINING and "ref" not in file]
+    has_own_vae = own.get("init_from") or is_cache(user_path(own.get("data_path") or "."))
+    if of_training and "vae" not in given and not has_own_vae and not any("vae" in file for file in of_training):
+        own["vae"].append(RunConfig.model_fields["vae"].default)
     return settings.parse(own)
 
 

@@ -24,12 +24,12 @@ class ExportConfig(LoadConfig):
 
 def export(config: ExportConfig) -> str:
     loaded = load_weights(config.ckpt, config)
-    card = Pipeline(loaded, PipelineConfig(vae=config.vae)).exported_card() if config.vae else loaded.card
+    pipeline = Pipeline(loaded, PipelineConfig(vae=config.vae)).to("cpu")
     if config.layout == "original":
-        path = export_original(config.out, card, loaded.build())
+        pipeline.model.card = pipeline.exported_card()
+        path = export_original(config.out, pipeline.model.card, pipeline.model)
     elif config.layout == "diffusers":
-        pipeline = Pipeline(loaded, PipelineConfig(vae=config.vae)).to("cpu")
-        path = export_diffusers(config.out, card, pipeline.model, pipeline.autoencoder)
+        path = export_diffusers(config.out, pipeline.exported_card(), pipeline.model, pipeline.autoencoder)
     else:
-        path = export_weights(config.out, card, loaded.build().state_dict(), loaded.kind)
-    return f"Wrote {path}: {card.model.description}, {loaded.kind} weights"
+        path = export_weights(config.out, pipeline.exported_weights())
+    return f"Wrote {path}: {loaded.card.model.description}, {loaded.kind} weights"

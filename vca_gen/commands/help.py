@@ -42,10 +42,10 @@ _TRAIN_GROUPS = {
     "image_size vae dry_run",
     "The model": "attention attention_options model_options backbone backbone_options "
     "init_from resize family num_heads latent_stats",
-    "Reading the data": "labels label_column image_column split channels flip exif_rotate skip_broken num_workers "
-    "decode_workers vae_precision num_classes cache_source normalise_latents",
+    "Reading the data": "labels label_column image_column split channels flip exif_rotate white_level skip_broken "
+    "literal_labels num_workers decode_workers vae_precision num_classes cache_source normalise_latents",
     "Shapes and conditions": "buckets condition_images condition_columns conditions condition_options "
-    "condition_dropout val_condition_images",
+    "condition_white_level condition_orientation condition_dropout val_condition_images",
     "The optimiser": "lr lr_by_width optimizer lr_schedule warmup_steps decay_steps min_lr_ratio betas weight_decay "
     "max_grad_norm ema_decay ema_warmup global_seed",
     "The loss": "objective objective_options label_dropout path_type prediction loss_weight noise_scale train_eps "
@@ -69,8 +69,10 @@ _SAMPLE_GROUPS = {
 _EVALUATE_GROUPS = {
     "Most scores need only these": "ckpt samples ref config features num_fid_samples out",
     "Further metrics": "ref_val ref_val_split by_class ref_labels memorisation memorisation_split",
-    "The protocol, and sweeps": "cfg_scale seed labels all_checkpoints inception_score_order condition_cache",
-    "Images in and out": "sample_dir save_npz image_size exif_rotate skip_broken split image_column label_column",
+    "The protocol, and sweeps": "cfg_scale seed labels all_checkpoints inception_score_order condition_cache "
+    "drop_conditions",
+    "Images in and out": "sample_dir save_npz image_size exif_rotate white_level skip_broken split image_column "
+    "label_column literal_labels",
     "The feature extractors": "inception_weights dinov2_model features_options",
 } | DRAWING_GROUPS
 HELP = {
@@ -100,5 +102,3 @@ HELP = {
     ),
     "configs": Help("List the shipped configs, or show one.", "name"),
 }
-REPEATABLE = ("class_labels", "condition", "condition_columns", "conditions")
-"""The lists to which a repeated flag adds. For any other setting but a mapping, the last flag wins."""

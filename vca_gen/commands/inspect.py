@@ -9,7 +9,7 @@ from pydantic import BeforeValidator, Field
 from vca_gen.commands.contrast_maps import contrast_layers, draw_contrast_maps
 from vca_gen.commands.named_model import NamedModelConfig
 from vca_gen.data.images import open_image, to_array
-from vca_gen.data.labels.classes import class_index
+from vca_gen.data.labels.classes import ClassIndex, class_index
 from vca_gen.diffusion.guidance import Share
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.models.building import empty_model
@@ -71,7 +71,7 @@ def _draw(pipeline: Pipeline, config: InspectConfig) -> None:
     channels = pipeline.autoencoder.image_channels  # Opening the VAE also settles the image size.
     card = pipeline.card
     contrast_layers(pipeline.model, config.blocks)
-    label = class_index(config.class_labels or 0, card.class_names)
+    label: int = class_index(config.class_labels or ClassIndex(card.trained_classes()[0]), card.class_names)
     if config.image:
         image = torch.from_numpy(to_array(open_image(config.image), card.image_size, channels))
         if config.class_labels is None and card.model.null_class:

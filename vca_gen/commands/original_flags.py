@@ -3,7 +3,7 @@
 from typing import Any
 
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.settings import Settings
+from vca_gen.runtime.settings import Settings, as_list
 
 
 class OriginalFlags(Settings):
@@ -18,7 +18,7 @@ def with_sampler(values: dict[str, Any]) -> dict[str, Any]:
     method = values.pop("sampling_method", None)
     if method is None:
         return values
-    sampler = str(values.get("sampler") or "").lower()
+    sampler = " ".join(map(str, as_list(values.get("sampler") or []))).lower()
     stochastic = sampler.startswith("sde") or (not sampler and method in ("Euler", "Heun"))
     choices = (
         {"euler": "sde", "heun": "sde_heun"} if stochastic else {name: name for name in ("euler", "heun", "dopri5")}

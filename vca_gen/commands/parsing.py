@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from vca_gen.attention.registry import list_attentions, mixer_names
-from vca_gen.commands.help import HELP, REPEATABLE
+from vca_gen.commands.help import HELP
 from vca_gen.runtime.config_files import lay_over, merge, parse_yaml, settings_from_file, spelt_out
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.plugins import PluginConfig
@@ -38,7 +38,8 @@ def _add_flag(group: Any, name: str, field: Any, aliases: Sequence[str]) -> None
         group.add_argument(flag(f"no_{name}"), dest=name, action="store_const", const="false", help=argparse.SUPPRESS)
         return
     if {list, tuple, dict} & set(kinds):
-        options |= {"nargs": "+", "action": "extend" if dict in kinds or name in REPEATABLE else "store"}
+        # A flag that is given again adds to a list or a mapping. A pair, like a single value, is replaced.
+        options |= {"nargs": "+", "action": "extend" if {list, dict} & set(kinds) else "store"}
     choices = [kind for kind in kinds if isinstance(kind, str)]
     group.add_argument(flag(name), *aliases, metavar="|".join(choices) or name.rpartition("_")[2].upper(), **options)
 
@@ -136,14 +137,13 @@ def _options_that_apply(file: dict[str, Any], attention: str) -> dict[str, Any]:
 
 
 def over_configs(given: Mapping[str, Any], settings: type[Settings]) -> dict[str, Any]:
-    """Merges `given` over the config files that its `config` names. It also loads the plugins that either names, since
-    the other settings may need them."""
+    """Merges `given` over the config files that its `config` names. It first loads the plugins that `given` names,
+    since the other settings may need them."""
     given = spelt_out(given, settings)
+    plugins = PluginConfig.parse({"plugin": given.pop("plugin", None)}).load_plugins()
     values: dict[str, Any] = {}
     for name in as_list(given.pop("config", None) or []):
         values = lay_over(values, settings_from_file(name, settings))
-    names = [*as_list(values.pop("plugin", None)), *as_list(given.pop("plugin", None))]
-    plugins = PluginConfig.parse({"plugin": names}).load_plugins()
     if plugins and "plugin" in settings.model_fields:
         given["plugin"] = plugins
     if given.get("run_dir") and given.get("results_dir"):

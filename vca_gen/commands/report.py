@@ -1,5 +1,6 @@
 """`vca-gen report`: results and run folders as one table, and their curves as a PDF."""
 
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,16 +8,17 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field, field_validator
 
-from vca_gen.commands.report_rows import LOG_TITLES, Source, build_table
+from vca_gen.commands.report_rows import LOG_TITLES, Source, build_table, row_of_result
 from vca_gen.evaluation.metrics.features import is_distance
-from vca_gen.evaluation.results import Result, distance_key, sweep_panel
+from vca_gen.evaluation.results import Result, distance_key, model_of, sweep_panel
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import read_json_object
-from vca_gen.runtime.outputs import Outputs, is_own, is_run_folder
+from vca_gen.runtime.files import read_json, read_json_object
+from vca_gen.runtime.outputs import Outputs, is_run_folder
 from vca_gen.runtime.plots import Curve, Panel, plot_curves
 from vca_gen.runtime.settings import Settings, UserPath, as_items, as_list
 from vca_gen.runtime.tables import TABLE_FORMATS
 from vca_gen.training.tracking import logged_curve, read_metrics
+from vca_gen.weights.card import described_card
 from vca_gen.weights.loading import run_checkpoints
 from vca_gen.weights.native import read_header
 
@@ -46,17 +48,16 @@ class ReportConfig(Settings):
 
 
 def _points(path: Path) -> list[Result]:
+    """A result file's points. It raises for one that is damaged, or is no result."""
     result = read_json_object(path)
-    points = result.get("sweep", [result])
-    for point in points:
-        metrics, protocol = point.get("metrics"), point.get("protocol")
-        if not (
-            isinstance(metrics, dict)
-            and isinstance(protocol, dict)
-            and "extractor" in protocol
-            and any(map(is_distance, metrics))
-        ):
-            raise UserError(f"{path} is not a result of vca-gen evaluate.")
+    try:
+        points = result.get("sweep", [result])
+        for point in points:
+            row_of_result(path.name, point)
+            if not any(map(is_distance, point["metrics"])) or not all(map(math.isfinite, point["metrics"].values())):
+                raise ValueError("it has no distance")
+    except (LookupError, TypeError, ValueError, AttributeError):
+        raise UserError(f"{path} is not a whole result of vca-gen evaluate.") from None
     return points
 
 
@@ -82,11 +83,14 @@ def _read_run(name: str, folder: Path, given: Sequence[Path]) -> Source:
     """A run folder, with the results inside it that are not `given` as arguments of their own."""
     source = Source(name, folder.resolve(), log=read_metrics(folder))
     for file in sorted(folder.glob("*.json")):
-        if is_own(file, "result") and file.resolve() not in given:
+        if file.name.startswith(".") or file.resolve() in given:
+            continue
+        content = read_json(file)  # A file that cannot be read may be a result, so it is not passed over.
+        if content is None or (isinstance(content, dict) and content.keys() & {"metrics", "protocol"}):
             source.points += _points(file)
     if checkpoints := run_checkpoints(folder):
         header = read_header(checkpoints[-1])
-        source.card = header["card"]
+        source.card = described_card(header["card"])
         if header["training"]:
             source.monitors = header["training"]["monitors"]
     return source
@@ -116,9 +120,11 @@ def _panels(sources: Sequence[Source]) -> list[Panel]:
         panels.append(Panel("step", LOG_TITLES.get(key, key), curves))
     sweeps = defaultdict(list)
     for source in sources:
-        for point in source.points:
-            if len(source.points) > 1 and "sampler" in point["protocol"]:
-                sweeps[distance_key(point["metrics"]), point["protocol"]["num_samples"]].append((point, source.name))
+        drawn = [point for point in source.points if "sampler" in point["protocol"]]
+        has_several_models = len(set(map(model_of, drawn))) > 1
+        for point in drawn if len(drawn) > 1 else []:
+            name = f"{source.name}: {model_of(point)}" if has_several_models else source.name
+            sweeps[distance_key(point["metrics"]), point["protocol"]["num_samples"]].append((point, name))
     return panels + [
         sweep_panel([point for point, _ in pairs], [name for _, name in pairs]) for pairs in sweeps.values()
     ]
@@ -134,7 +140,7 @@ def report(config: ReportConfig) -> str:
         table.write(config.out)
         if panels:
             plot_curves(config.curves, panels, size=(4.2, 3.2))
-        else:
-            config.curves.unlink(missing_ok=True)  # It would show an earlier table's runs.
+        elif not any(config.out.with_suffix(ending).exists() for ending in TABLE_FORMATS.keys() - {config.out.suffix}):
+            config.curves.unlink(missing_ok=True)  # It would show an earlier table's runs, and is no other table's.
     curves = f" and {config.curves}" if panels else ". There are no curves without a run folder or a sweep."
     return f"{table.as_text()}\n\nWrote {config.out}{curves}"

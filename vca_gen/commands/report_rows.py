@@ -1,11 +1,12 @@
 """The rows of a report, and the notes that say where they do not compare."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.samplers import SolverConfig
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.evaluation.results import Result, figures_of, metric_title
@@ -13,6 +14,7 @@ from vca_gen.models.config import ModelConfig
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.settings import flag
 from vca_gen.runtime.tables import Figure, Table
+from vca_gen.training.loss import RecipeConfig
 from vca_gen.training.tracking import is_periodic_score, logged_curve
 
 LOG_TITLES = {"loss": "training loss", "val_loss": "held-out loss"}
@@ -33,10 +35,10 @@ class Source:
     monitors: dict[str, Any] = field(default_factory=dict)
     """What a run's held-out loss and periodic score were measured on."""
 
-    def last_logged(self) -> dict[str, float]:
-        """The last value of each loss and periodic score in a run's log."""
+    def last_logged(self) -> dict[str, tuple[int, float]]:
+        """The last step and value of each loss and periodic score in a run's log."""
         keys = dict.fromkeys(key for line in self.log for key in line if key in LOG_TITLES or is_periodic_score(key))
-        return {key: curve[-1][1] for key in keys if (curve := logged_curve(self.log, key))}
+        return {key: curve[-1] for key in keys if (curve := logged_curve(self.log, key))}
 
 
 class _Row(NamedTuple):
@@ -47,6 +49,8 @@ class _Row(NamedTuple):
     titles: dict[str, str]
     protocol: dict[str, Any]
     """What must be the same for two rows' figures to compare, by its description."""
+    model: dict[str, Any]
+    """All else that is known of its model and its training."""
 
 
 _SETTINGS = {
@@ -59,6 +63,40 @@ _SHOWN_IF_THEY_DIFFER = {
 }  # fmt: skip
 _SAMPLING = ("sampler", "calls", "guidance", "internal guidance", "guidance interval", "condition scale", "time shift")
 _SOLVER_OPTIONS = (*SolverConfig.model_fields, "eta", "sampler_options")
+# A key of a protocol that is in none of these sets, or in no column, counts as a difference between protocols.
+_DESCRIBED_APART = {
+    "name", "num_samples", "image_size", "feature_sets", "extractor", "reference", "ref_val", "decoder", "labels",
+    "precision", "clip_denoised", "conditions", "cfg_channels", "guidance", "guide", "flow", "card", *_SOLVER_OPTIONS,
+}  # fmt: skip
+_OF_THE_MODEL = {
+    "checkpoint", "samples", "weights_sha256", "num_heads", "objective", "recipe", "backbone", "backbone_options",
+    "model_options", "plugins", "num_sampling_steps", *FlowConfig.model_fields.keys() - {"sample_eps"},
+}  # fmt: skip
+_OF_NO_BEARING = {"seed", "backend", "compiled", "graphed", "device", "batch_size"}
+# The same for a card: any field but these changes what a run's losses mean.
+_OF_THE_NETWORK = ("model.", "hyperparameters.", "recipe.optimizer", "plugins.", "sampling.")
+_OF_THE_TASK = ("model.family", "model.input_size", "model.in_channels", "model.buckets", "model.conditions")
+_LEFT_OUT = ("step", "ema_", "model.attention", "objective_has_parameters")
+
+
+def _flattened(fields: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in fields.items():
+        flat |= _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
+    return flat
+
+
+def _card_facts(card: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """All that a card says beyond the table's columns: of the task that the model was set, and of its network."""
+    task, network = {}, {}
+    for key, value in _flattened(card).items():
+        if key.startswith(_OF_THE_NETWORK) and not key.startswith(_OF_THE_TASK + _LEFT_OUT):
+            network[key] = value
+        elif not key.startswith(_LEFT_OUT):
+            task[key] = value
+    if card:  # A recipe holds only what is not the default, and two runs must compare by all of it.
+        task = _flattened(RecipeConfig().model_dump(mode="json"), "recipe.") | task
+    return task, network
 
 
 def _protocol_of(protocol: dict[str, Any]) -> dict[str, Any]:
@@ -83,10 +121,11 @@ def _protocol_of(protocol: dict[str, Any]) -> dict[str, Any]:
         facts["the guided channels"] = protocol["cfg_channels"]
         facts["the rule of guidance"] = protocol["guidance"]
         facts["the guide"] = (protocol.get("guide") or {}).get("model", "none")
-    return facts
+    known = {*_DESCRIBED_APART, *_OF_THE_MODEL, *_OF_NO_BEARING, *_SETTINGS, *_SHOWN_IF_THEY_DIFFER}
+    return facts | {key: value for key, value in protocol.items() if key not in known}
 
 
-def _row_of_result(name: str, point: Result) -> _Row:
+def row_of_result(name: str, point: Result) -> _Row:
     protocol, figures = point["protocol"], figures_of(point)
     if "sampler" in protocol:  # A setting that the result lacks had its default.
         protocol = SamplerConfig.parse({}).model_dump(mode="json") | protocol | (protocol.get("flow") or {})
@@ -97,18 +136,23 @@ def _row_of_result(name: str, point: Result) -> _Row:
     if training_set := point.get("memorisation", {}).get("training_set"):
         facts["the training set searched"] = str(training_set.get("content") or training_set["name"])[:12]
     settings["checkpoint"] = protocol.get("checkpoint")
-    return _Row(settings, figures, {key: metric_title(key, protocol) for key in figures}, facts)
+    task, network = _card_facts(protocol.get("card", {}))
+    return _Row(settings, figures, {key: metric_title(key, protocol) for key in figures}, facts, task | network)
 
 
-def _row_of_run(source: Source) -> _Row:
-    """The last figures that a run logged."""
-    figures = {key: Figure(value) for key, value in source.last_logged().items()}
-    settings = {"name": source.name, "step": source.log[-1]["step"] if source.log else None}
+def _rows_of_run(source: Source) -> list[_Row]:
+    """The last figures that a run logged, in a row for each step at which one was."""
+    settings: dict[str, Any] = {"name": source.name}
     if model := source.card.get("model"):
         settings |= {"model": ModelConfig.model_construct(**model).name, "attention": model["attention"]}
-    titles = {key: LOG_TITLES.get(key, f"{key} in training") for key in figures}
-    protocol = {f"the {flag} of training": str(each[0])[:12] for flag, each in source.monitors.items()}
-    return _Row(settings, figures, titles, protocol)
+    task, network = _card_facts(source.card)
+    task |= {f"the {flag} of training": str(each[0])[:12] for flag, each in source.monitors.items()}
+    last, rows = source.last_logged(), []
+    for step in sorted({step for step, _ in last.values()}) or [source.card.get("step", 0)]:
+        figures = {key: Figure(value) for key, (at, value) in last.items() if at == step}
+        titles = {key: LOG_TITLES.get(key, f"{key} in training") for key in figures}
+        rows.append(_Row(settings | {"step": step}, figures, titles, task, network))
+    return rows
 
 
 def _rows(sources: Sequence[Source], metrics: Sequence[str]) -> list[_Row]:
@@ -117,11 +161,9 @@ def _rows(sources: Sequence[Source], metrics: Sequence[str]) -> list[_Row]:
     scored = {folder for path in checkpoints if path for folder in Path(path).resolve().parents}
     rows = []
     for source in sources:
-        rows += [_row_of_result(source.name, point) for point in source.points]
-        own = _row_of_run(source)
+        rows += [row_of_result(source.name, point) for point in source.points]
         is_scored = source.points or source.path in scored
-        if own.figures.keys() & set(metrics) or not is_scored:
-            rows.append(own)
+        rows += [row for row in _rows_of_run(source) if row.figures.keys() & set(metrics) or not is_scored]
     return rows
 
 
@@ -176,6 +218,10 @@ def build_table(sources: Sequence[Source], metrics: Sequence[str]) -> Table:
         cells = [own | {"protocol": numbers.get(text)} for own, text in zip(cells, protocols, strict=True)]
         notes.append("These results come from different protocols, and do not compare across them.")
         notes += [f"Protocol {number} has {text}." for text, number in numbers.items()]
+    described = [row.model for row in rows if row.model]
+    keys = dict.fromkeys(key for model in described for key in model)
+    if differing := [key for key in keys if len({str(model.get(key)) for model in described}) > 1]:
+        notes.append(f"The models also differ in {', '.join(differing)}.")
     ways = defaultdict(set)
     for row in rows:
         if row.settings.get("sampler"):

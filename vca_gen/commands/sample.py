@@ -9,13 +9,13 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, PositiveInt
 
 from vca_gen.commands.original_flags import OriginalFlags
-from vca_gen.data.labels.classes import caption, class_index, imagenet_classes
+from vca_gen.data.labels.classes import ClassIndex, caption, class_index, imagenet_classes
 from vca_gen.data.opening import is_cache
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.runtime.download import RemoteFile
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.limits import MOST_GRID_IMAGES, BatchSize
-from vca_gen.runtime.outputs import Outputs, is_run_folder, keep_out_of
+from vca_gen.runtime.outputs import Outputs, keep_out_of
 from vca_gen.runtime.pictures import picture_format, save_picture
 from vca_gen.runtime.settings import UserPath, as_list
 from vca_gen.sampling.grid import USUAL_GAP, check_grid, draw_grid
@@ -72,7 +72,7 @@ class SampleConfig(OriginalFlags, SamplerConfig, PipelineConfig):
     strength: float | None = Field(None, ge=0, le=1)
     """The noise level that --image is raised to: 0 keeps it and 1 replaces it. By default 0.6, or 1 with --mask."""
     mask: UserPath | None = None
-    """A black and white picture of the size of --image. White is redrawn, and black is kept."""
+    """A black and white picture of the size of --image. White is redrawn, black is kept, and grey blends the two."""
 
 
 def _released_model(config: SampleConfig) -> Path:
@@ -91,7 +91,7 @@ def _file_name(index: int, name: str) -> str:
 
 def _class_indices(words: Sequence[str], names: list[str]) -> list[int]:
     """The index of each class, given by name or number. A word that is not a class may be a comma-separated list."""
-    indices = []
+    indices: list[int] = []
     for word in words:
         try:
             indices.append(class_index(word, names))
@@ -108,16 +108,24 @@ def _keep_out_of_the_data(config: SampleConfig, weights: Path) -> None:
         return
     data = [training["settings"].get(name) for name in ("data_path", "val_path")]
     for flag, path in (("--out", config.out), ("--sample-dir", config.sample_dir)):
-        if path and not any(map(is_run_folder, path.resolve().parents)):
+        if path:
             keep_out_of(path, flag, [folder for folder in data if folder and not is_cache(Path(folder))])
 
 
 def _draw(config: SampleConfig, folder: SampleFolder | None) -> None:
     pipeline = Pipeline(load_weights(config.ckpt or _released_model(config), config), config)
     _keep_out_of_the_data(config, pipeline.source)
-    names = pipeline.class_names
-    usual = _ORIGINAL_LABELS if names == list(imagenet_classes()) else range(min(len(names), _MOST_DEFAULT_CLASSES))
-    chosen = _class_indices(config.class_labels, names) if config.class_labels else list(usual)
+    if folder:
+        folder.require_origin(pipeline.origin)
+    names, trained = pipeline.class_names, pipeline.card.trained_classes()
+    if config.class_labels:
+        chosen = _class_indices(config.class_labels, names)
+    elif names == list(imagenet_classes()) and set(_ORIGINAL_LABELS) <= set(trained):
+        chosen = list(map(ClassIndex, _ORIGINAL_LABELS))
+    else:
+        chosen = list(map(ClassIndex, trained[:_MOST_DEFAULT_CLASSES]))
+    if untrained := set(chosen) - set(trained):
+        log.warning("This model saw no image of the class '%s'.", caption(names[min(untrained)]))
     if len(chosen) * config.per_class > MOST_GRID_IMAGES:
         raise UserError(
             f"That is {len(chosen) * config.per_class:,} images. The limit for a grid is {MOST_GRID_IMAGES:,}."
@@ -141,9 +149,11 @@ def _draw(config: SampleConfig, folder: SampleFolder | None) -> None:
         condition_image=config.condition_image,
         condition={name.strip(): value for name, _, value in (each.partition("=") for each in config.condition)},
         **config.model_dump(include=config.model_fields_set & {"cfg_scale", *SamplerConfig.model_fields}),
+        **config.preset_names(),
     )
     if folder:
-        folder.write([_file_name(index, name) for index, name in enumerate(captions)], result.images, labels, names)
+        file_names = [_file_name(index, name) for index, name in enumerate(captions)]
+        folder.write(pipeline.origin, file_names, result.images, labels, names)
     save_picture(draw_grid(result.images, shown, columns, config.gap), config.out)
 
 

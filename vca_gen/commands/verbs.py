@@ -32,7 +32,7 @@ from vca_gen.runtime.devices import default_device
 from vca_gen.runtime.image_size import ImageSize
 from vca_gen.runtime.outputs import Outputs
 from vca_gen.runtime.processes import close_after_success, current_processes
-from vca_gen.runtime.settings import Settings, UserPath
+from vca_gen.runtime.settings import PRESETS, Settings, UserPath
 from vca_gen.training.config import TrainConfig
 from vca_gen.training.train import run_training
 
@@ -46,7 +46,8 @@ class ConfigsConfig(Settings):
 
 def show_configs(config: ConfigsConfig) -> str:
     if config.name:
-        return yaml.safe_dump(read_config(config.name), allow_unicode=True, sort_keys=False).rstrip()
+        values = {name: value for name, value in read_config(config.name).items() if name != PRESETS}
+        return yaml.safe_dump(values, allow_unicode=True, sort_keys=False).rstrip()
     headings = {name: path.read_text(encoding="utf-8").splitlines()[0] for name, path in shipped_configs().items()}
     width = 2 + max(map(len, headings))
     return "\n".join(f"{name:{width}}{heading.removeprefix('# ')}" for name, heading in headings.items())

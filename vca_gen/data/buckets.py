@@ -110,12 +110,16 @@ class Buckets(Dataset):
             each.find_images(folder)
 
 
+def misfits_of(sides: Sequence[tuple[int, int] | None], shapes: Sequence[tuple[int, int]]) -> np.ndarray:
+    """(images, shapes): how far each image's aspect ratio is from each shape's. A broken image counts as a square."""
+    ratios = np.log([width / height for height, width in (each or (1, 1) for each in sides)])
+    return np.abs(ratios[:, None] - np.log([width / height for height, width in shapes]))
+
+
 def sorted_into_buckets(images: ImageDataset, patch_size: int = USUAL_PATCH) -> list[Subset]:
     """The images in the buckets of the nearest aspect ratio, each of which a whole number of patches covers."""
     shapes = bucket_sides(images.image_size, patch_size * images.autoencoder.stride)
-    # A broken image counts as a square. Reading it reports it.
-    ratios = np.log([width / height for height, width in (sides or (1, 1) for sides in images.source.all_sides())])
-    misfits = np.abs(ratios[:, None] - np.log([width / height for height, width in shapes]))
+    misfits = misfits_of(images.source.all_sides(), shapes)
     # A nearly empty bucket would fill whole batches with copies of a few images.
     too_few = np.bincount(misfits.argmin(1), minlength=len(shapes)) < min(_LEAST_IMAGES, _LEAST_SHARE * len(images))
     nearest = np.where(too_few, np.inf, misfits).argmin(1)

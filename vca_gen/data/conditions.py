@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -13,8 +13,9 @@ from PIL import Image
 from pydantic import BeforeValidator, Field, model_validator
 from torch import Tensor
 
-from vca_gen.data.images import BrokenImage, to_array, upright_rgb
-from vca_gen.data.sources.base import ImageSource, ReadConfig
+from vca_gen.data.images import FULL_RANGE, BrokenImage, Header, orientation_of_partner, to_array, turned, upright_rgb
+from vca_gen.data.labels.layouts import split_named_by
+from vca_gen.data.sources.base import ImageSource, ReadConfig, WhiteLevel
 from vca_gen.data.sources.containers import open_images
 from vca_gen.data.sources.listing import composed
 from vca_gen.data.sources.parquet import ParquetImages
@@ -24,11 +25,13 @@ from vca_gen.runtime.fingerprints import digest_bytes
 from vca_gen.runtime.image_size import ImageSize
 from vca_gen.runtime.registry import Builder, NoOptions, Registry
 from vca_gen.runtime.seeds import generator_for
-from vca_gen.runtime.settings import Settings, UserPath, as_items, as_list
+from vca_gen.runtime.settings import Settings, UserPath, as_items, as_list, as_presets
 
 CONDITIONS = Registry("condition")
 IMAGE, COLUMNS = "image", "columns"
+_OF_PAIRS = ("condition_white_level", "condition_orientation")
 _TRUTH_VALUES = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
+_NEARLY_WHITE = 224
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -84,6 +87,8 @@ class PairedImageOptions(Settings):
     """The options of the paired pictures, which --condition-images sets."""
 
     folder: UserPath
+    white_level: WhiteLevel | None = None
+    orientation: Literal["stored", "upright"] | None = None
 
 
 class ColumnOptions(Settings):
@@ -99,7 +104,7 @@ def _parts(name: str) -> tuple[str, ...]:
 def _partners(targets: ImageSource, partners: ImageSource) -> list[int]:
     """For each target, the partner whose path is the same but for its extension. One path may lack leading folders."""
     by_path, by_tail = defaultdict(list), defaultdict(list)
-    for index, parts in enumerate(map(_parts, partners.files)):
+    for index, parts in enumerate(_without_suffix(targets, partners)):
         by_path[parts].append(index)
         for start in range(len(parts)):
             by_tail[parts[start:]].append(index)
@@ -119,12 +124,58 @@ def _partners(targets: ImageSource, partners: ImageSource) -> list[int]:
     return list(taken)
 
 
+def _without_suffix(targets: ImageSource, partners: ImageSource) -> list[tuple[str, ...]]:
+    """The partners' paths, less any suffix that all of them add to their images' names, such as x4 or _mask."""
+    paths, first = list(map(_parts, partners.files)), _parts(targets.files[0])[-1]
+    stems = {parts[-1] for parts in paths}
+    if first not in stems:
+        for suffix in sorted(stem.removeprefix(first) for stem in stems if stem.startswith(first)):
+            if not suffix[0].isdecimal() and all(stem.endswith(suffix) for stem in stems):
+                return [(*parts[:-1], parts[-1].removesuffix(suffix)) for parts in paths]
+    return paths
+
+
+class _Pair(NamedTuple):
+    """One image's partner, with the turn and the sides that lay it on the image."""
+
+    partner: int
+    orientation: int = 1
+    sides: tuple[int, int] | None = None
+
+
 @register_condition(IMAGE, PairedImageOptions)
 class PairedImages(Condition):
-    """For each image, the picture of the same name in another folder. A value is its index and its target's sides."""
+    """For each image, the picture of the same name in another folder."""
 
     def __init__(self, options: PairedImageOptions) -> None:
-        self.folder = options.folder
+        self.options, self.folder = options, options.folder
+
+    def _open_partners(self, images: ImageSource) -> ImageSource:
+        split = images.config.split or split_named_by(images.root.name)
+        reading: dict[str, Any] = {"exif_rotate": images.exif_rotate, "white_level": self.options.white_level}
+        reading |= {"split": split, "skip_broken": True}  # A partner that is not there is reported with its image.
+        partners = open_images(self.folder, ReadConfig.parse(as_presets(reading)), by_class=False)
+        partners.expect_any_order()
+        partners.require_white_level("--condition-white-level", of_photographs=False)
+        headers = partners.sampled_headers()
+        if headers and all(header.is_transparent for header in headers.values()):
+            darkest = min(np.asarray(partners.open(index)).min() for index in headers)
+            if darkest >= _NEARLY_WHITE:
+                raise UserError(
+                    f"The pictures in --condition-images {self.folder} are white on transparency, which is read as "
+                    "white too. Save them on a black background."
+                )
+        return partners
+
+    def _orientation(self, photo: Header, partner: Header, name: Path) -> int:
+        if self.options.orientation and partner.orientation == 1:
+            return photo.orientation if self.options.orientation == "stored" else 1
+        if orientation := orientation_of_partner(photo, partner):
+            return orientation
+        raise UserError(
+            f"{name} has an EXIF rotation and its partner has none. Say whether the partner matches the photo as it is "
+            "stored or as it is shown, with --condition-orientation stored or upright."
+        )
 
     def values(self, images: ImageSource) -> Sequence[Any]:
         if images.root.resolve() in self.folder.resolve().parents:
@@ -133,29 +184,35 @@ class PairedImages(Condition):
             raise UserError(
                 "--condition-images pairs images by their file names, which parquet's rows lack. Unpack them."
             )
-        self._partners = open_images(self.folder, ReadConfig(exif_rotate=images.config.exif_rotate), by_class=False)
-        self._partners.expect_any_order()
-        values = list(zip(_partners(images, self._partners), images.all_sides(), strict=True))
-        own_sides = self._partners.all_sides()
-        for name, (index, sides) in zip(images.files, values, strict=True):
-            if (own := own_sides[index]) is None:
-                if not images.config.skip_broken:
-                    self._partners.open(index)  # It raises, with the cause.
+        partners = self._partners = self._open_partners(images)
+        pairs, headers = [], partners.all_headers()
+        for name, index, photo in zip(images.files, _partners(images, partners), images.all_headers(), strict=True):
+            partner = headers[index]
+            if partner is None and not images.config.skip_broken:
+                partners.open(index)  # It raises, with the cause.
+            if partner is None or photo is None:
+                pairs.append(_Pair(index))
+                continue
+            orientation = self._orientation(photo, partner, images.root / name) if images.exif_rotate else 1
+            if orientation != 1:
+                partner = partner._replace(orientation=orientation)
+            own, sides = partner.sides(images.exif_rotate), photo.sides(images.exif_rotate)
             # A smaller copy may have had each side rounded.
-            elif sides and abs(own[0] * sides[1] - own[1] * sides[0]) >= max(*own, *sides):
+            if abs(own[0] * sides[1] - own[1] * sides[0]) >= max(*own, *sides):
                 raise UserError(
-                    f"{self.folder / self._partners.files[index]} is {own[0]}x{own[1]}, and {images.root / name} is "
+                    f"{self.folder / partners.files[index]} is {own[0]}x{own[1]}, and {images.root / name} is "
                     f"{sides[0]}x{sides[1]}. A pair must have the same shape, or the crops would not match."
                 )
-        return values
+            pairs.append(_Pair(index, orientation, sides))
+        return pairs
 
-    def convert(self, value: Any) -> Image.Image:
-        index, sides = value
-        image = self._partners.open(index)
-        return image.resize(sides[::-1], Image.Resampling.BICUBIC) if sides else image
+    def convert(self, value: _Pair) -> Image.Image:
+        image = turned(self._partners.open(value.partner), value.orientation)
+        return image.resize(value.sides[::-1], Image.Resampling.BICUBIC) if value.sides else image
 
-    def digests(self, values: Sequence[Any]) -> np.ndarray:
-        return self._partners.digests[[index for index, _ in values]]
+    def digests(self, values: Sequence[_Pair]) -> np.ndarray:
+        turns = np.array([pair.orientation - 1 for pair in values])
+        return self._partners.digests[[pair.partner for pair in values]] ^ turns
 
 
 def as_number(cell: Any) -> float | None:
@@ -202,6 +259,10 @@ class ConditionConfig(ReadConfig):
 
     condition_images: UserPath | None = None
     """A folder with a picture of the same name for each image, such as a small copy, a sketch or a depth map."""
+    condition_white_level: WhiteLevel | None = None
+    """The value that stands for white in those pictures, such as 3 for the class ids 0 to 3, or 5000 for depths."""
+    condition_orientation: Literal["stored", "upright"] | None = None
+    """Where a photo has an EXIF rotation and its partner none: whether the partner matches it before the turn."""
     condition_columns: Annotated[list[str], BeforeValidator(_as_columns)] = []
     """Numeric columns of the label file to condition on, such as age smiling."""
     conditions: Annotated[list[str], BeforeValidator(as_items)] = []
@@ -222,7 +283,7 @@ class ConditionConfig(ReadConfig):
                 raise UserError(f"{cache} was encoded without the condition '{name}'. Give it to encode too.")
             recorded = {"columns": stored[name].names} if name == COLUMNS else stored[name].options
             if name == IMAGE:
-                self.warn_of_idle(["condition_images"], "on a latent cache, which holds its own")
+                self.refuse_idle(["condition_images", *_OF_PAIRS], "on a latent cache, which holds its own")
             elif options != recorded:
                 raise UserError(f"{cache} was encoded with {recorded}, not {options}. Encode it again.")
 
@@ -235,7 +296,10 @@ class ConditionConfig(ReadConfig):
         """The options of each condition that these settings name. Each plugin takes those options that it has."""
         asked: dict[str, dict[str, Any]] = {}
         if self.condition_images:
-            asked[IMAGE] = {"folder": self.condition_images}
+            asked[IMAGE] = {name.removeprefix("condition_"): getattr(self, name) for name in _OF_PAIRS}
+            asked[IMAGE]["folder"] = self.condition_images
+        else:
+            self.refuse_idle(_OF_PAIRS, "without --condition-images")
         if self.condition_columns:
             asked[COLUMNS] = {"columns": self.condition_columns}
         known = {name: CONDITIONS[name].options.model_fields for name in self.conditions}
@@ -248,11 +312,14 @@ class ConditionConfig(ReadConfig):
         return asked
 
 
-def as_array(converted: Any, name: str, size: ImageSize, channels: int) -> np.ndarray:
-    """What a condition's `convert` gave, as a uint8 (channels, height, width) crop or a float32 vector."""
+def as_array(converted: Any, name: str, size: ImageSize, channels: int, is_named: bool = False) -> np.ndarray:
+    """What a condition's `convert` gave, as a uint8 (channels, height, width) crop or a vector.
+
+    Named quantities stay in float64 until they are standardised, since fp32 would merge timestamps, for example.
+    """
     if isinstance(converted, Image.Image):
         return to_array(upright_rgb(converted), size, channels)
-    vector = torch.as_tensor(converted, dtype=torch.float32).detach().cpu().numpy()
+    vector = torch.as_tensor(converted, dtype=torch.float64 if is_named else torch.float32).detach().cpu().numpy()
     if vector.ndim != 1 or not np.isfinite(vector).all():
         raise UserError(f"The condition '{name}' must give a PIL image, or a flat sequence of finite numbers.")
     return vector
@@ -283,18 +350,23 @@ class ConditionValues:
             raise UserError(f"The condition '{name}' gave {len(values)} values for {len(images)} images.")
         first = _first_readable(condition, values)
         facts: dict[str, Any] = {"options": {} if name in (IMAGE, COLUMNS) else options}
+        if name == IMAGE and options["white_level"] not in (None, FULL_RANGE):
+            facts["options"] = {"white_level": options["white_level"]}
         if isinstance(first, Image.Image):
             facts |= {"is_picture": True, "size": latent_channels}
         else:
             facts |= {"size": len(as_array(first, name, 1, 1)), "names": list(condition.names)}
         if facts.get("names"):
             table = np.array([condition.convert(value) for value in values], np.float64)
-            facts |= {"mean": table.mean(0).tolist(), "deviation": [each or 1.0 for each in table.std(0).tolist()]}
+            # The deviation of a constant column is rounding error, which must not be divided by.
+            deviation = np.where(np.ptp(table, axis=0) == 0, 1.0, table.std(0))
+            facts |= {"mean": table.mean(0).tolist(), "deviation": deviation.tolist()}
         return cls(name, condition, values, condition.digests(values), ConditionInput(**facts))
 
     def read(self, indices: Sequence[int], flips: Sequence[bool], size: ImageSize, channels: int) -> Tensor:
         """Those examples' uint8 crops, flipped as their targets are, or their vectors."""
-        rows = [as_array(self.condition.convert(self.values[index]), self.name, size, channels) for index in indices]
+        converted = (self.condition.convert(self.values[index]) for index in indices)
+        rows = [as_array(each, self.name, size, channels, bool(self.input.names)) for each in converted]
         if self.input.is_picture:
             rows = [row[..., ::-1] if flip else row for row, flip in zip(rows, flips, strict=True)]
         elif wrong := {row.shape for row in rows} - {(self.input.size,)}:
@@ -304,12 +376,16 @@ class ConditionValues:
 
 def settings_for(forms: Mapping[str, ConditionInput], pairs: Path | None) -> dict[str, Any]:
     """The fields of `ConditionConfig` that give other images these same conditions. `pairs` holds their partners."""
-    return {
+    of_plugins = {name: form for name, form in forms.items() if name not in (IMAGE, COLUMNS)}
+    settings = {
         "condition_images": pairs,
         "condition_columns": forms[COLUMNS].names if COLUMNS in forms else [],
-        "conditions": [name for name in forms if name not in (IMAGE, COLUMNS)],
-        "condition_options": {key: value for form in forms.values() for key, value in form.options.items()},
+        "conditions": list(of_plugins),
+        "condition_options": {key: value for form in of_plugins.values() for key, value in form.options.items()},
     }
+    if IMAGE in forms and forms[IMAGE].options:
+        settings["condition_white_level"] = forms[IMAGE].options["white_level"]
+    return settings
 
 
 class DropoutConfig(Settings):

@@ -12,6 +12,7 @@ from pydantic import BeforeValidator
 from torch import Tensor
 
 from vca_gen.data.conditions import ConditionConfig, ConditionValues
+from vca_gen.data.images import FULL_RANGE
 from vca_gen.data.labels.decision import describe_classes
 from vca_gen.data.sources.containers import open_images
 from vca_gen.models.autoencoders.base import Autoencoder, Scaling
@@ -30,6 +31,7 @@ log = logging.getLogger(__name__)
 CONTENT = "the data's content"
 _DESCRIPTION = (
     "class_names", "named_classes", "image_size", "shape", "inputs", "vae", "autoencoder", "scaling", "fingerprint",
+    "can_flip",
 )  # fmt: skip
 
 
@@ -71,6 +73,7 @@ class Dataset(torch.utils.data.Dataset):
     """The latents' per-channel scaling, or None where it is the VAE's scalar factors."""
     named_classes: bool = True
     """False where the class names are placeholders, so that only their order means anything."""
+    can_flip: bool = True
     digests: np.ndarray | None = None
     """The digest of each example's file, for data in which single files can be replaced."""
     inputs: dict[str, ConditionInput] = {}
@@ -104,6 +107,10 @@ class Dataset(torch.utils.data.Dataset):
     def step_examples(self, batch_size: int, seed: int, step: int) -> tuple["Dataset", Tensor]:
         """The dataset of one shape that a step reads, and the indices of its global batch there."""
         return self, batch_indices(len(self), batch_size, seed, step)
+
+    def all_labels(self) -> np.ndarray | None:
+        """Every example's label, or None where that would mean opening a file for each."""
+        return None
 
     def subset(self, indices: np.ndarray) -> "Dataset":
         return Subset(self, indices)
@@ -188,6 +195,10 @@ class Subset(Dataset):
     def find_images(self, folder: Path | None) -> None:
         self.whole.find_images(folder)
 
+    def all_labels(self) -> np.ndarray | None:
+        labels = self.whole.all_labels()
+        return None if labels is None else labels[self.indices]
+
 
 def split(whole: Dataset, share: float) -> tuple[Dataset, Dataset]:
     """For --val-share: the part to train on, and the held-out one. They do not depend on a run's seed."""
@@ -214,6 +225,7 @@ class ImageDataset(Dataset):
     ) -> None:
         self.source = source = open_images(config.data_path, config, labels=config.labels)
         log.info(describe_classes(len(source), source.class_names, config.data_path, source.origin))
+        source.require_white_level()
         self.class_names, self.named_classes, self.digests = source.class_names, source.named_classes, source.digests
         self.autoencoder = loaded or load_autoencoder(config.vae, config.channels, config.vae_precision, scaling)
         self.vae, self.scaling = self.autoencoder.source, self.autoencoder.scaling
@@ -228,9 +240,11 @@ class ImageDataset(Dataset):
             CONTENT: content_of(self.digests, [each.digests for each in self.input_values.values()]),
             "image_size": config.image_size,
             "vae": self.autoencoder.fingerprint(),
-            "exif_rotate": config.exif_rotate,
+            "exif_rotate": source.exif_rotate,
             **config.model_dump(include={"split", "image_column"}, exclude_none=True),
         }
+        if config.white_level not in (None, FULL_RANGE):
+            self.fingerprint["white_level"] = config.white_level
         if self.inputs:
             self.fingerprint["conditions"] = meanings(self.inputs)
 
@@ -262,8 +276,15 @@ class ImageDataset(Dataset):
             pixels = pixels[..., ::-1]
         return pixels, int(self.source.labels[index])
 
+    def all_labels(self) -> np.ndarray:
+        return self.source.labels
+
     def expect_any_order(self) -> None:
         """Prepares for training, which reads at random, or raises where that cannot be done."""
-        if self.inputs and self.source.config.skip_broken:
-            raise UserError("With conditions, only vca-gen encode takes --skip-broken. Train from its cache.")
-        self.source.expect_any_order()
+        source = self.source
+        if self.inputs and source.config.skip_broken:
+            # The image that stood in for a broken one would get the broken one's conditions.
+            if None in source.all_headers():
+                raise UserError("With conditions, only vca-gen encode can skip broken images. Train from its cache.")
+            source.config = source.config.model_copy(update={"skip_broken": False})
+        source.expect_any_order()

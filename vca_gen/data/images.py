@@ -1,12 +1,11 @@
 """Decodes image files of any common format to 8-bit RGB, and crops them."""
 
-import functools
-import logging
+import mimetypes
 import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
@@ -15,13 +14,14 @@ from torch import Tensor
 from vca_gen.runtime.errors import UserError, first_line
 from vca_gen.runtime.image_size import ImageSize, sides_of
 
-log = logging.getLogger(__name__)
 # Just under the count at which Pillow starts to warn of a decompression bomb.
 MOST_PIXELS = 80_000_000
+FULL_RANGE = 65_535
+"""The white level under which an image of 8 or 16 bits is read over its format's whole range."""
 _MOST_RESIZED_ASPECT = 64
 _QUARTER_TURNS = (5, 6, 7, 8)
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
-_ENDINGS = {f".{ending}" for ending in "jpg jpeg jfif png webp bmp gif tif tiff ppm pgm pbm avif".split()}  # noqa: SIM905
+_ENDINGS = {f".{ending}" for ending in "jpg jpeg jpe jfif pnm png webp bmp gif tif tiff ppm pgm pbm avif".split()}  # noqa: SIM905
 _UNREADABLE_ENDINGS = {
     f".{ending}"
     for ending in "heic heif hif jxl jp2 j2k psd tga exr hdr svg dcm dng cr2 cr3 nef arw orf raf rw2".split()  # noqa: SIM905
@@ -33,7 +33,9 @@ class BrokenImage(UserError):
 
 
 def is_unreadable_picture(name: str) -> bool:
-    return os.path.splitext(name)[1].lower() in _UNREADABLE_ENDINGS
+    ending = os.path.splitext(name)[1].lower()
+    is_picture = ending in _UNREADABLE_ENDINGS or mimetypes.types_map.get(ending, "").startswith("image/")
+    return is_picture and ending not in _ENDINGS
 
 
 def has_picture_ending(name: str) -> bool:
@@ -60,36 +62,39 @@ def _upright(image: Image.Image) -> Image.Image:
         return image
 
 
-def _eight_bit_rgb(image: Image.Image, file_format: str | None) -> Image.Image:
+def _eight_bit_rgb(image: Image.Image, file_format: str | None, white_level: int) -> Image.Image:
     # Pillow stretches a 16-bit PGM to 65,535 and gives it the 32-bit mode.
     if image.mode == "F" or (image.mode == "I" and file_format != "PPM"):
         raise ValueError(f"its pixels are {'floats' if image.mode == 'F' else 'signed or 32-bit'}, of unknown range")
     if image.mode.startswith("I"):
-        image = Image.fromarray((np.asarray(image) / 257).round().astype(np.uint8))
-    if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    return image.convert("RGB")
+        image = _stretched(image, white_level)
+    else:
+        if image.has_transparency_data:
+            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        if white_level < 255:
+            image = _stretched(image.convert("RGB"), white_level)
+    rgb = image.convert("RGB")
+    rgb.info = {}  # So that no later step turns it by an EXIF tag.
+    return rgb
 
 
-def upright_rgb(image: Image.Image) -> Image.Image:
+def _stretched(image: Image.Image, white_level: int) -> Image.Image:
+    return Image.fromarray((np.asarray(image) / (white_level / 255)).round().clip(max=255).astype(np.uint8))
+
+
+def upright_rgb(image: Image.Image, white_level: int = FULL_RANGE) -> Image.Image:
     """An image in memory, converted as `open_image` converts a file."""
     try:
-        return _eight_bit_rgb(_upright(image), image.format)
+        return _eight_bit_rgb(_upright(image), image.format, white_level)
     except ValueError as error:
         raise BrokenImage(f"The picture cannot be read ({first_line(error)}). Convert it to 8 bits") from None
 
 
-@functools.cache
-def _warn_of_depth(folder: Path) -> None:
-    log.warning(
-        "%s has 16-bit images that use at most 12 bits, so they are read as nearly black. If they are 12-bit scans, "
-        "stretch them to the full 16-bit range or save them as 8-bit.",
-        folder,
-    )
-
-
 def open_image(
-    path: Path | str, exif_rotate: bool = True, opener: Callable[[], IO[bytes]] | None = None
+    path: Path | str,
+    exif_rotate: bool = True,
+    opener: Callable[[], IO[bytes]] | None = None,
+    white_level: int = FULL_RANGE,
 ) -> Image.Image:
     """Opens an image as 8-bit RGB, with transparency laid over white. With `opener`, `path` is only for messages."""
     try:
@@ -97,9 +102,10 @@ def open_image(
         with opener() if opener else open(path, "rb") as file, Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
-            sixteen_bit = any(";16" in str(tile.args) for tile in image.tile)
+            if 255 <= white_level < FULL_RANGE and _is_sixteen_bit(image) and not image.mode.startswith("I"):
+                raise ValueError("a white level needs grey pixels, and it has 16-bit colour")
             image.load()
-            rgb = _eight_bit_rgb(_upright(image) if exif_rotate else image, image.format)
+            return _eight_bit_rgb(_upright(image) if exif_rotate else image, image.format, white_level)
     except Image.DecompressionBombError:
         raise BrokenImage(f"{path} is past the limit of {MOST_PIXELS:,} pixels. Shrink it") from None
     except MemoryError:
@@ -107,22 +113,76 @@ def open_image(
     except Exception as error:  # Each of Pillow's decoders has errors of its own.
         reason = "it is in no known format" if isinstance(error, Image.UnidentifiedImageError) else first_line(error)
         raise BrokenImage(f"{path} cannot be read as an image ({reason}). Replace it with a good image") from None
-    if sixteen_bit and np.asarray(rgb).max() <= 4095 / 255:
-        _warn_of_depth(Path(path).parent)
-    return rgb
 
 
-def upright_sides(opener: Callable[[], IO[bytes]], exif_rotate: bool = True) -> tuple[int, int] | None:
-    """The height and width that `open_image` would give, from the file's header. None if it cannot be read."""
+def _is_sixteen_bit(image: Image.Image) -> bool:
+    return image.mode.startswith("I") or any(";16B" in str(tile.args) for tile in getattr(image, "tile", ()))
+
+
+class Header(NamedTuple):
+    """What an image says of itself before it is decoded. The sides are those of its stored pixels."""
+
+    height: int
+    width: int
+    orientation: int
+    """Its EXIF orientation, where 1 is upright."""
+    is_sixteen_bit: bool
+    is_transparent: bool
+
+    @classmethod
+    def of(cls, image: Image.Image) -> "Header":
+        height, width, orientation = image.height, image.width, 1
+        with suppress(Exception):  # Damaged EXIF counts as none. A PNG's own getexif would decode all of its pixels.
+            orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+        if image.format == "TIFF" or orientation not in range(1, 9):  # Pillow turns a TIFF by itself.
+            orientation = 1
+        return cls(height, width, orientation, _is_sixteen_bit(image), image.has_transparency_data)
+
+    def sides(self, turned: bool = True) -> tuple[int, int]:
+        """The height and the width, once it is upright if it is `turned`."""
+        if turned and self.orientation in _QUARTER_TURNS:
+            return self.width, self.height
+        return self.height, self.width
+
+
+def image_header(opener: Callable[[], IO[bytes]]) -> Header | None:
+    """None if the file cannot be read."""
     with suppress(Exception), opener() as file, Image.open(file, formats=_FORMATS) as image:
-        height, width = image.height, image.width
-        # Pillow turns a TIFF by itself. A PNG's own getexif would decode all of its pixels.
-        if exif_rotate and image.format != "TIFF":
-            with suppress(Exception):
-                if Image.Image.getexif(image).get(ExifTags.Base.Orientation) in _QUARTER_TURNS:
-                    return width, height
-        return height, width
+        return Header.of(image)
     return None
+
+
+def brightest_level(opener: Callable[[], IO[bytes]]) -> int:
+    """The largest value that a file stores, in its own 8 or 16 bits. 0 if it cannot be read."""
+    with suppress(Exception), opener() as file, Image.open(file, formats=_FORMATS) as image:
+        if image.mode.startswith("I"):
+            return int(np.asarray(image).max())
+        factor = 257 if _is_sixteen_bit(image) else 1  # Of 16-bit colour, Pillow gives only the upper bytes.
+        return factor * int(np.asarray(image.convert("RGB")).max())
+    return 0
+
+
+def orientation_of_partner(photo: Header, partner: Header) -> int | None:
+    """The EXIF orientation to turn a mask or paired picture by, so that it lies on its upright photograph.
+
+    One with no rotation of its own may have been made from the stored pixels or from the upright ones. Its shape tells
+    which only after a quarter turn of an oblong. Otherwise this gives None.
+    """
+    if photo.orientation == 1 or partner.orientation != 1:
+        return 1
+    if photo.sides() == photo.sides(turned=False):
+        return None
+    is_as_stored = (partner.height > partner.width) == (photo.height > photo.width)
+    return photo.orientation if is_as_stored else 1
+
+
+def turned(image: Image.Image, orientation: int) -> Image.Image:
+    """The image, turned as that EXIF orientation says."""
+    if orientation == 1:
+        return image
+    image = image.copy()
+    image.getexif()[ExifTags.Base.Orientation] = orientation
+    return _upright(image)
 
 
 def centre_crop(image: Image.Image, size: ImageSize) -> Image.Image:

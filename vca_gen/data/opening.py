@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Literal
 
 from vca_gen.data.buckets import USUAL_PATCH, Buckets, is_bucket_cache, open_bucket_cache, sorted_into_buckets
-from vca_gen.data.caches.latent_cache import MANIFEST, PLAN, LatentCache
+from vca_gen.data.caches.latent_cache import MANIFEST, LatentCache, refuse_unfinished
 from vca_gen.data.caches.lightning_cache import LightningCache, lightning_shards
 from vca_gen.data.caches.npy_caches import FastDiTCache, RepaCache, fast_dit_features, repa_folder
 from vca_gen.data.caches.shards import shard_path
 from vca_gen.data.dataset import Dataset, ImageConfig, ImageDataset
+from vca_gen.data.images import FULL_RANGE
 from vca_gen.data.labels.decision import describe_classes
 from vca_gen.models.autoencoders.base import Autoencoder, Scaling
 from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
@@ -39,8 +40,7 @@ def _open_cache(config: DataConfig) -> Dataset | None:
         return open_bucket_cache(path)
     if is_cache(path):
         return LatentCache(path)
-    if (path / PLAN).is_file():
-        raise UserError(f"{path} is an unfinished latent cache. Run the same vca-gen encode command to finish it.")
+    refuse_unfinished(path)
     if lightning_shards(path):
         if "vae" not in config.model_fields_set:
             raise UserError(f"{path} holds LightningDiT's latents, which do not name their VAE. Give it with --vae.")
@@ -86,10 +86,14 @@ def _check_settings(cache: Dataset, config: DataConfig) -> None:
     """Raises for a setting that contradicts what the cache recorded."""
     config.check_stored(cache.inputs, config.data_path)
     recorded = {name: value for name, value in cache.fingerprint.items() if name in ("image_size", "exif_rotate")}
+    if config.exif_rotate is None:
+        recorded.pop("exif_rotate", None)
     recorded["buckets"] = isinstance(cache, Buckets)
     if cache.vae == PIXELS:
         recorded["channels"] = cache.shape[0]
-    recorded |= {name: cache.fingerprint.get(name) for name in ("split", "image_column") if getattr(config, name)}
+    for name in ("split", "image_column", "white_level"):
+        if getattr(config, name) not in (None, FULL_RANGE):
+            recorded[name] = cache.fingerprint.get(name)
     for name in config.model_fields_set & recorded.keys():
         if getattr(config, name) != recorded[name]:
             raise UserError(
@@ -121,21 +125,20 @@ def open_examples(
         examples = Buckets(sorted_into_buckets(images, patch_size), config.image_size) if config.buckets else images
     else:
         _check_settings(examples, config)
-        config.warn_of_idle(["labels", "label_column"], "on a latent cache")
+        config.refuse_idle(["labels", "label_column"], "on a latent cache, which holds its own labels")
         log.info(describe_classes(len(examples), examples.class_names, config.data_path, "the cache's labels"))
     if not isinstance(examples, RepaCache):
         config.warn_of_idle(["cache_source"], f"on {config.data_path}")
     if examples.vae != PIXELS and config.channels != examples.shape[0]:
-        config.warn_of_idle(["channels"], "with a VAE")
+        config.refuse_idle(["channels"], "with a VAE")
     if config.normalise_latents:
         if not (caches := own_caches(examples)):
             raise UserError("--normalise-latents takes the statistics that vca-gen encode measures. Encode first.")
         rescale(examples, caches[0].measured_scaling(caches[1:]))
     found = len(examples.class_names)
-    if config.num_classes and config.num_classes < found:
+    if config.num_classes and config.num_classes != found and config.was_typed("num_classes"):
         raise UserError(f"--num-classes is {config.num_classes}, but {config.data_path} has {found}. Drop the flag.")
-    if config.num_classes and config.num_classes > found:
-        log.warning("--num-classes is %d, but the data has %d, which is used.", config.num_classes, found)
+
     return examples
 
 

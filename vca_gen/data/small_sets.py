@@ -47,15 +47,21 @@ def write_digits(folder: Path) -> None:
     write_class_folders(folder, *digits(), list("0123456789"))
 
 
-def write_fashion_mnist(folder: Path, source: Path = FASHION_SOURCE) -> None:
-    def read(name: str, header_bytes: int) -> np.ndarray:
-        if not (source / name).is_file():
+def fashion_mnist(split: str, source: Path = FASHION_SOURCE) -> tuple[np.ndarray, np.ndarray]:
+    """The images of the split train or test as uint8 (28, 28), and their labels."""
+
+    def read(kind: str, header_bytes: int) -> np.ndarray:
+        path = source / f"{'t10k' if split == 'test' else split}-{kind}-ubyte.gz"
+        if not path.is_file():
             raise UserError(
-                f"{source / name} is missing. Install the Debian package dataset-fashion-mnist, or pass --source with "
+                f"{path} is missing. Install the Debian package dataset-fashion-mnist, or pass --source with "
                 "a folder of the four .gz files from github.com/zalandoresearch/fashion-mnist."
             )
-        return np.frombuffer(gzip.decompress((source / name).read_bytes()), np.uint8, offset=header_bytes)
+        return np.frombuffer(gzip.decompress(path.read_bytes()), np.uint8, offset=header_bytes)
 
-    for split, prefix in (("train", "train"), ("test", "t10k")):
-        images = read(f"{prefix}-images-idx3-ubyte.gz", 16).reshape(-1, 28, 28)
-        write_class_folders(folder / split, images, read(f"{prefix}-labels-idx1-ubyte.gz", 8), FASHION_CLASSES)
+    return read("images-idx3", 16).reshape(-1, 28, 28), read("labels-idx1", 8)
+
+def write_fashion_mnist(folder: Path, source: Path = FASHION_SOURCE) -> None:
+    for split in ("train", "test"):
+        write_class_folders(folder / split, *fashion_mnist(split, source), FASHION_CLASSES)
+

@@ -52,13 +52,14 @@ class FlowConfig(Settings):
         """Whether the velocity is undefined at an end of the path, so that times must keep a margin from it."""
         return self.path_type == "vp" or self.prediction not in ("velocity", "data")
 
-    def warn_of_idle_margins(self, *names: str) -> None:
-        """Warns of each of the margins `names`, train_eps or sample_eps, that is set but will not be followed."""
+    def refuse_idle_margins(self, *names: str) -> None:
+        """Raises if one of the margins `names`, train_eps or sample_eps, was typed and would not be followed."""
         if self.has_singular_end:
             zeros = [name for name in names if getattr(self, name) == 0]
-            self.warn_of_idle(zeros, "at 0, since this path has a singular end. The default margin is used")
-        elif self.train_eps and "train_eps" in names:
-            self.warn_of_idle(["train_eps"], "with a velocity or data prediction on a linear or GVP path")
+            self.refuse_idle(zeros, "at 0, since this path has a singular end")
+        else:
+            others = [name for name in names if getattr(self, name)]
+            self.refuse_idle(others, "with a velocity or data prediction on a linear or GVP path")
 
     def time_range(self, eps: float | None, vp_default: float) -> tuple[float, float]:
         if self.path_type == "vp":
@@ -110,7 +111,7 @@ class FlowObjective(Objective):
     """
 
     family = "SiT"
-    samplers = ("heun", "euler", "dopri5", "sde", "sde_heun", "dpmpp", "unipc")
+    samplers = ("heun", "euler", "heun_euler", "dopri5", "sde", "sde_heun", "dpmpp", "unipc")
 
     def __init__(self, config: FlowConfig | None = None) -> None:
         super().__init__()

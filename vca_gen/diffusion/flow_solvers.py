@@ -174,6 +174,22 @@ def solve_sde(field: Velocity, x: Tensor, times: Sequence[float], solver: Solver
     return field.trajectory.after_step(x, 1.0)
 
 
+def takes_own_margin(config: Any) -> bool:
+    """Whether the sampler of a `SamplerConfig` keeps `sample_eps` from an end even where the path is not singular."""
+    if config.sampler not in ("sde", "sde_heun"):
+        return False
+    return config.diffusion_form == "sbdm" or (config.sampler == "sde_heun" and not config.has_last_step)
+
+
+@register_sampler("heun_euler", SolverConfig, stepwise=True, calls=lambda config: 2 * config.num_sampling_steps - 1)
+def _heun_then_euler(field: Velocity, x: Tensor, times: Sequence[float], _options: SolverConfig) -> Tensor:
+    """JiT's sampler: Heun's method, with Euler's for the last step."""
+    x, times = field.trajectory.begin(x, times)
+    for now, then in itertools.pairwise(times):
+        x = field.trajectory.after_step(_advance(field, x, now, then, heun=then != times[-1]), then)
+    return x
+
+
 def _sde_heun_calls(config: Any) -> int:
     """Two in each step, but for a noiseless last one."""
     return 2 * config.num_sampling_steps - int(config.has_last_step)

@@ -1,6 +1,5 @@
 """Guidance: what stands between a sampler and the network, and pushes its prediction away from a weaker one."""
 
-import functools
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
@@ -69,11 +68,6 @@ class GuidanceConfig(Settings):
             raise ValueError("the lower level comes first")
         return interval
 
-    @functools.cached_property
-    def rule_options(self) -> Settings:
-        """`guidance_options` as the rule takes them."""
-        return GUIDANCE[self.guidance].options.parse(self.guidance_options)
-
 
 def internally_guided(final: Tensor, early: Tensor, factor: float, channels: int) -> Tensor:
     """early + factor (final - early), on the first `channels`. A DiT's further ones are its variance, and stay."""
@@ -100,7 +94,8 @@ def guided(
     null_labels = torch.full_like(labels, no_class)
     both_labels = torch.cat([labels, null_labels])
     low, high = config.guidance_interval
-    rule, options = GUIDANCE[config.guidance].build, config.rule_options
+    rule = GUIDANCE[config.guidance].build
+    options = GUIDANCE[config.guidance].options.parse(config.guidance_options)
     if config.condition_scale == 1:
         without_conditions = None
 

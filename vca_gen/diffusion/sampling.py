@@ -21,8 +21,8 @@ class SamplerConfig(GuidanceConfig, SolverConfig):
     """The settings of sampling: the sampler, its steps and the guidance."""
 
     sampler: str | None = None
-    """DiT: ddpm (default) or ddim. SiT: heun (default), euler, dopri5, sde or sde_heun. Both: dpmpp or unipc, in some
-    20 steps. A model may bring its own default. A plugin may add others."""
+    """DiT: ddpm (default) or ddim. SiT: heun (default), euler, heun_euler, dopri5, sde or sde_heun. Both: dpmpp or
+    unipc, in some 20 steps. A model may bring its own default. A plugin may add others."""
     sampler_options: dict[str, Any] = {}
     """The options of a plugin's sampler, as name=value."""
     num_sampling_steps: SamplingSteps = 250
@@ -107,6 +107,8 @@ def solve(
         **options: The sampler's own, such as `eta` or `diffusion_form`.
     """
     config = SamplerConfig.parse({"sampler": sampler, "num_sampling_steps": steps} | options)
+
+    config.refuse_idle(config.idle_options(), f"on --sampler {config.sampler}")
 
     def draw() -> Tensor:
         return torch.randn(noise.shape, generator=generator).to(noise)

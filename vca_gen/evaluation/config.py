@@ -1,28 +1,26 @@
 """The settings of an evaluation."""
 
 import itertools
-import logging
 import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from vca_gen.data.sources.base import ReadConfig
+from vca_gen.diffusion.samplers import SAMPLERS
 from vca_gen.diffusion.sampling import SamplerConfig
-from vca_gen.evaluation.metrics.features import ExtractorFiles, features_name
+from vca_gen.evaluation.metrics.features import ExtractorFiles, FeatureNames
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.files import user_path
 from vca_gen.runtime.image_size import ImageSize
 from vca_gen.runtime.limits import BatchSize, SampleCount
-from vca_gen.runtime.settings import UserPath, as_items, as_list
+from vca_gen.runtime.outputs import run_of
+from vca_gen.runtime.settings import PRESETS, UserPath, as_items, as_list
 from vca_gen.sampling.pipeline import PipelineConfig
 from vca_gen.weights.loading import EmaWidth
 
-log = logging.getLogger(__name__)
 STANDARD_COUNT = 50_000
-
-
-def _as_names(value: Any) -> Any:
-    return list(dict.fromkeys(features_name(str(name)) for name in as_items(value)))
 
 
 def _as_step_counts(value: Any) -> list[Any]:
@@ -30,9 +28,13 @@ def _as_step_counts(value: Any) -> list[Any]:
     counts: list[Any] = []
     for item in as_list(value):
         if re.fullmatch(r"\d,[1-9]\d\d", str(item)):
-            log.warning("--num-sampling-steps %s is read as one number. For two, put a space between them.", item)
+            raise UserError(f"--num-sampling-steps {item} could be one number or two. Use no comma, or a space.")
         counts += [item] if re.fullmatch(r"\d,\d{3}", str(item)) else as_items(item)
     return counts
+
+
+def _once_each(values: list[Any]) -> list[Any]:
+    return list(dict.fromkeys(values))
 
 
 def _as_intervals(value: Any) -> list[Any]:
@@ -52,7 +54,7 @@ _SWEPT = {
 class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     """The settings of vca-gen evaluate."""
 
-    ckpt: Annotated[list[str], BeforeValidator(as_list)] = []
+    ckpt: Annotated[list[str], BeforeValidator(as_list), AfterValidator(_once_each)] = []
     """The model to sample from. Several make a sweep."""
     all_checkpoints: bool = False
     """Sweep over every checkpoint of the run folder."""
@@ -74,16 +76,20 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     """As --split, for --memorisation."""
     condition_cache: UserPath | None = None
     """For a model with conditions: a cache from encode, whose examples lend the samples their labels and conditions."""
-    features: Annotated[list[str], BeforeValidator(_as_names)] = ["inception"]
+    drop_conditions: bool = False
+    """For a model with conditions: score it without them."""
+    features: FeatureNames = ["inception"]
     """Any of inception (FID and the rest of ADM's suite), dinov2, pixels, timm:NAME and a plugin's, all from the same
     samples."""
     num_fid_samples: SampleCount | None = None
     """By default 50,000 from a model, and all of --samples."""
-    cfg_scale: Annotated[list[float], BeforeValidator(as_items), Field(min_length=1)] = [1.0]
+    cfg_scale: Annotated[list[float], BeforeValidator(as_items), AfterValidator(_once_each), Field(min_length=1)] = [
+        1.0
+    ]
     """1 is no guidance. Several make a sweep."""
     sampler: str | list[str] | None = None  # type: ignore[assignment]
-    """DiT: ddpm (default) or ddim. SiT: heun (default), euler, dopri5, sde or sde_heun. Both: dpmpp or unipc, in some
-    20 steps. A flow map takes flow-map. A plugin may add others. Several make a sweep."""
+    """DiT: ddpm (default) or ddim. SiT: heun (default), euler, heun_euler, dopri5, sde or sde_heun. Both: dpmpp or
+    unipc, in some 20 steps. A flow map takes flow-map. A plugin may add others. Several make a sweep."""
     num_sampling_steps: int | list[int] = 250  # type: ignore[assignment]
     """The number of solver steps. A flow map has a default of its own. Several make a sweep."""
     guidance_interval: tuple[float, float] | list[tuple[float, float]] = (0.0, 1.0)  # type: ignore[assignment]
@@ -92,10 +98,10 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     """For a model with an early head: push away from its output by this factor. 1 is none. Several make a sweep."""
     ema_width: Annotated[list[EmaWidth], BeforeValidator(as_items)] = []  # type: ignore[assignment]
     """For a run with --posthoc-ema: the width of the average, such as 0.07. Several make a sweep."""
-    seed: Annotated[list[int], BeforeValidator(as_items), Field(min_length=1)] = [0]
+    seed: Annotated[list[int], BeforeValidator(as_items), AfterValidator(_once_each), Field(min_length=1)] = [0]
     """Several give a mean and a spread."""
-    labels: Literal["random", "balanced"] = "random"
-    """Uniformly random classes, as the papers have them, or each class in turn."""
+    labels: Literal["data", "random", "balanced"] = "data"
+    """Classes in the shares of the training set, uniformly random ones as the papers have, or each class in turn."""
     batch_size: BatchSize = 128
     """Images at a time, for each process."""
     image_size: ImageSize | None = None
@@ -107,7 +113,7 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     save_npz: UserPath | None = None
     """Also write the samples as ADM's .npz."""
     out: UserPath = Path("result.json")
-    """The result. Unfinished work is kept beside it."""
+    """The result, by default in the run's folder. An earlier one is renamed, and unfinished work is kept beside it."""
 
     @model_validator(mode="before")
     @classmethod
@@ -118,6 +124,14 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
             values = [getattr(SamplerConfig.parse({name: each}), name) for each in _SWEPT[name](given[name]) or [[]]]
             read[name] = values[0] if len(set(values)) == 1 else list(dict.fromkeys(values))
         return given | read
+
+    @model_validator(mode="before")
+    @classmethod
+    def _result_in_the_run(cls, given: dict[str, Any]) -> dict[str, Any]:
+        runs = {run_of(user_path(str(each))) for each in as_list(given.get("ckpt") or [])}
+        if len(runs) == 1 and (run := runs.pop()):
+            return {"out": run / "result.json"} | given
+        return given
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
@@ -144,13 +158,26 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
         swept = {name: values for name in _SWEPT if isinstance(values := getattr(self, name), list)}
         return [dict(zip(swept, values, strict=True)) for values in itertools.product(*swept.values())]
 
+    def sampler_configs(self) -> list[SamplerConfig]:
+        """The settings of each of `ways`. An option counts as followed if any of the swept samplers reads it."""
+        read = [name for sampler in as_list(self.sampler) if sampler for name in SAMPLERS[sampler].traits.reads]
+        presets = {PRESETS: {*self.preset_names()[PRESETS], *read}}
+        return [SamplerConfig.parse(self.given(SamplerConfig) | way | presets) for way in self.ways]
+
+    def reading(self, split: str | None) -> ReadConfig:
+        """The settings for reading one of the sets. --split is for two sets, of which one may have no splits."""
+        reading = ReadConfig.parse(self.part(ReadConfig) | {"split": split})
+        if split == self.split and (self.samples or not self.was_typed("split")):
+            reading = reading.with_presets(split=split)
+        return reading.with_presets(label_column=self.label_column)
+
     @property
     def closest_pairs(self) -> Path:
         """The path of --memorisation's picture."""
         return self.out.with_name(f"{self.out.stem}-closest.png")
 
     def pipeline_config(self, ema_width: float | None = None) -> PipelineConfig:
-        return PipelineConfig.parse(self.given(PipelineConfig) | {"ema_width": ema_width})
+        return PipelineConfig.parse(self.given(PipelineConfig) | self.preset_names() | {"ema_width": ema_width})
 
     @property
     def plot(self) -> Path:

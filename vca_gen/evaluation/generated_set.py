@@ -12,12 +12,14 @@ from vca_gen.data.images import to_pil
 from vca_gen.data.sources.npz import writing_images
 from vca_gen.diffusion.families import has_flow
 from vca_gen.evaluation.config import EvaluateConfig
+from vca_gen.evaluation.image_sets import Shapes
 from vca_gen.evaluation.metrics.features import Extractor
 from vca_gen.evaluation.metrics.memorisation import thumbnails
 from vca_gen.evaluation.store import FeatureStore
 from vca_gen.evaluation.summary import Summariser, Summary
 from vca_gen.runtime.devices import device_name
-from vca_gen.runtime.fingerprints import sha256_of
+from vca_gen.runtime.fingerprints import digest_of, sha256_of
+from vca_gen.runtime.image_size import sides_of
 from vca_gen.runtime.processes import Processes, current_processes
 from vca_gen.runtime.progress import progress
 from vca_gen.runtime.seeds import generator_for
@@ -28,18 +30,32 @@ from vca_gen.sampling.sample_folder import SampleFolder
 log = logging.getLogger(__name__)
 
 
-def sample_labels(kind: str, count: int, classes: int, seed: int) -> Tensor:
+def sample_labels(kind: str, count: int, examples: Sequence[int], seed: int) -> Tensor:
+    """The labels of `count` samples, as `--labels kind` has them. `examples` counts each class's training images, and
+    a class with none is never drawn."""
+    counts = torch.tensor(examples, dtype=torch.float64)
+    trained, generator = counts.nonzero()[:, 0], generator_for(seed, "labels")
     if kind == "balanced":
-        return torch.arange(count) % classes
-    return torch.randint(classes, (count,), generator=generator_for(seed, "labels"))
+        return trained[torch.arange(count) % len(trained)]
+    if kind == "random" or is_even(examples):
+        return trained[torch.randint(len(trained), (count,), generator=generator)]
+    draws = counts.sum() * torch.rand(count, generator=generator, dtype=torch.float64)
+    return torch.searchsorted(counts.cumsum(0), draws, right=True)
 
 
-def measure_samples(images: Tensor, extractors: Sequence[Extractor], config: EvaluateConfig) -> dict[str, Tensor]:
+def is_even(examples: Sequence[int]) -> bool:
+    """Whether all classes that have images have equally many."""
+    return len(set(examples) - {0}) == 1
+
+
+def measure_samples(
+    images: Tensor, extractors: Sequence[Extractor], config: EvaluateConfig, shapes: Shapes
+) -> dict[str, Tensor]:
     """What the metrics need of uint8 (batch, channels, height, width) samples: each extractor's features, under keys
     such as `fid.main`, and for --memorisation their `thumbnails`."""
     measures = {f"{each.metric}.{name}": rows for each in extractors for name, rows in each(images).items()}
     if config.memorisation:
-        measures["thumbnails"] = thumbnails(images)
+        measures["thumbnails"] = thumbnails(images, shapes.common_square)
     return measures
 
 
@@ -63,7 +79,7 @@ def summarise_samples(
 
 
 class GeneratedSet:
-    """Generates one evaluation's images for a checkpoint, guidance scale and seed, and stores their features."""
+    """Generates one evaluation's images of one size, checkpoint, guidance and seed, and stores their features."""
 
     def __init__(
         self,
@@ -72,16 +88,19 @@ class GeneratedSet:
         described: dict[str, Any],
         extractors: Sequence[Extractor],
         config: EvaluateConfig,
+        shapes: Shapes,
     ) -> None:
         """`described` holds what else the images depend on, for the protocol."""
         card = pipeline.card
-        self.extractors, self.config, self.class_names = extractors, config, card.class_names
+        self.extractors, self.config, self.shapes, self.origin = extractors, config, shapes, pipeline.origin
         self.generator = generator = pipeline.generator(request, current_processes().gather)
         self.labels, denoiser = torch.tensor(request.labels), generator.denoiser
         guide = None
         if weak := pipeline.guide:
             guide = {"model": weak.card.model.name, "step": weak.card.step, "sha256": sha256_of(weak.source)}
+            guide["card"] = digest_of(weak.card.described())[:12]
         decisive = described | {
+            "card": card.described(),
             "weights": pipeline.kind,
             "model": card.model.name,
             "num_heads": card.model.num_heads,
@@ -97,7 +116,7 @@ class GeneratedSet:
             "guide": guide,
             **request.sampling.model_dump(mode="json"),
             "cfg_scale": request.cfg_scale,
-            "labels": config.labels,
+            "labels": "random" if config.labels == "data" and is_even(card.examples_by_class()) else config.labels,
             "seed": request.seed,
             "precision": denoiser.precision,
             "decoder": generator.autoencoder.describe(),
@@ -107,7 +126,7 @@ class GeneratedSet:
         }
         kept = {"keeps_images": config.keeps_images, "features": [each.fingerprint for each in extractors]}
         if config.memorisation:
-            kept["thumbnails"] = True
+            kept["thumbnails"] = shapes.common_square or True
         self.store = FeatureStore(config.out.with_name(f"{config.out.name}.work"), decisive | kept, len(self.labels))
         self.protocol = decisive | {
             "checkpoint": str(pipeline.source),
@@ -138,7 +157,7 @@ class GeneratedSet:
             for span in spans:
                 before = denoiser.calls
                 images = self.generator.images(span)
-                batch = measure_samples(images, self.extractors, self.config)
+                batch = measure_samples(images, self.extractors, self.config, self.shapes)
                 batch["calls"] = torch.full((len(span),), denoiser.calls - before)
                 if self.config.keeps_images:
                     batch["images"] = images
@@ -147,31 +166,41 @@ class GeneratedSet:
                 bar.update(len(span))
             written.result()
 
-    def _stored(self, purpose: str) -> Iterable[dict[str, Tensor]]:
+    def stored(self, purpose: str) -> Iterable[dict[str, Tensor]]:
         return progress(self.store, desc=purpose, unit=" batches")
 
-    def _write_images(self) -> None:
-        config = self.config
-        if config.save_npz:
-            with writing_images(config.save_npz, self.labels, *next(iter(self.store))["images"].shape[2:]) as append:
-                for batch in self._stored(f"writing {config.save_npz.name}"):
-                    append(batch["images"])
-        if config.sample_dir:
-            images = (to_pil(image) for batch in self._stored("writing PNG files") for image in batch["images"])
-            names = [f"{index:06d}.png" for index in range(self.store.count)]
-            SampleFolder(config.sample_dir, "evaluate").write(names, images, self.labels.tolist(), self.class_names)
 
-    def _labelled(self) -> Iterator[dict[str, Tensor]]:
-        """The stored batches with their labels. At their end, the protocol gains the mean number of network calls."""
-        calls = done = 0
-        for batch in self._stored("collecting"):
-            size = len(batch["calls"])
-            yield batch | {"labels": self.labels[done : done + size]}
-            done += size
-            calls += int(batch["calls"].sum())
-        self.protocol["network_calls"] = calls / done
+def write_images(sets: Sequence[GeneratedSet], config: EvaluateConfig) -> None:
+    """Writes --save-npz and --sample-dir, from the sets of all sizes."""
+    first, labels = sets[0], torch.cat([each.labels for each in sets])
+    if config.save_npz:
+        with writing_images(
+            config.save_npz, labels, *sides_of(first.generator.card.image_size), first.origin
+        ) as append:
+            for batch in first.stored(f"writing {config.save_npz.name}"):
+                append(batch["images"])
+    if config.sample_dir:
+        batches = (batch for each in sets for batch in each.stored("writing PNG files"))
+        images = (to_pil(image) for batch in batches for image in batch["images"])
+        names, class_names = [f"{index:06d}.png" for index in range(len(labels))], first.generator.card.class_names
+        SampleFolder(config.sample_dir, "evaluate").write(first.origin, names, images, labels.tolist(), class_names)
 
-    def summarise(self) -> tuple[list[Summary], Tensor | None]:
-        """As `summarise_samples`. Requested images are written first, so that no failure here loses them."""
-        self._write_images()
-        return summarise_samples(self._labelled(), self.store.count, self.extractors, self.config)
+
+def summarise_sets(sets: Sequence[GeneratedSet]) -> tuple[list[Summary], Tensor | None, dict[str, Any]]:
+    """As `summarise_samples`, for the sets of all sizes together. It also gives their protocol."""
+    first, count, calls = sets[0], sum(len(each.labels) for each in sets), []
+
+    def labelled() -> Iterator[dict[str, Tensor]]:
+        for each in sets:
+            done = 0
+            for batch in each.stored("collecting"):
+                size = len(batch["calls"])
+                yield batch | {"labels": each.labels[done : done + size]}
+                done += size
+                calls.append(int(batch["calls"].sum()))
+
+    summaries, small = summarise_samples(labelled(), count, first.extractors, first.config)
+    protocol = first.protocol | {"network_calls": sum(calls) / count}
+    if len(sets) > 1:
+        protocol["shapes"] = {str(each.generator.card.image_size): len(each.labels) for each in sets}
+    return summaries, small, protocol

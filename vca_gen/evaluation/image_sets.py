@@ -1,14 +1,17 @@
 """Images that already exist, in a folder or an .npz, as a stream of features."""
 
+import itertools
 import logging
+import math
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from vca_gen.data.buckets import misfits_of
 from vca_gen.data.images import to_array, to_pil
 from vca_gen.data.sources import npz
 from vca_gen.data.sources.base import ImageSource, ReadConfig
@@ -17,11 +20,13 @@ from vca_gen.evaluation.metrics.features import Extractor
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.fingerprints import digest_array
 from vca_gen.runtime.image_size import ImageSize, sides_of, size_of
+from vca_gen.runtime.limits import MOST_CLASSES
 from vca_gen.runtime.outputs import is_own
 from vca_gen.runtime.prefetch import prefetch
 from vca_gen.runtime.progress import progress
 from vca_gen.runtime.seeds import generator_for
 from vca_gen.sampling.sample_folder import recorded_classes
+from vca_gen.weights.card import ModelCard
 
 log = logging.getLogger(__name__)
 DEFAULT_SIZE = 256
@@ -29,8 +34,36 @@ _BATCH, _WORKERS = 64, 4
 _MOST_PIXELS_A_BATCH = 64 * 1024 * 1024
 
 
+class Shapes(NamedTuple):
+    """The sizes at which samples are drawn, and so those to which real images are cropped."""
+
+    drawn: tuple[ImageSize, ...]
+    buckets: tuple[ImageSize, ...] = ()
+    """Where there are any, each real image goes to the nearest, and is left out unless that one is drawn."""
+
+    @classmethod
+    def of_model(cls, card: ModelCard, all_of_them: bool) -> "Shapes":
+        """The model's buckets, if it has any: all of them, or only the size that it draws now."""
+        stride = sides_of(card.image_size)[0] // card.model.input_size[0]
+        buckets = tuple(size_of(height * stride, width * stride) for height, width in card.model.buckets)
+        if len(buckets) < 2 or card.image_size not in buckets:
+            return cls((card.image_size,))
+        return cls(tuple(dict.fromkeys((card.image_size, *buckets))) if all_of_them else (card.image_size,), buckets)
+
+    @property
+    def common_square(self) -> int | None:
+        """Where several are drawn, the side of the square that all of them hold."""
+        return min(side for size in self.drawn for side in sides_of(size)) if len(self.drawn) > 1 else None
+
+
+def _cropped(batch: Tensor, size: ImageSize) -> Tensor:
+    if batch.shape[2:] == sides_of(size):
+        return batch
+    return torch.from_numpy(np.stack([to_array(to_pil(image).convert("RGB"), size, 3) for image in batch]))
+
+
 class ImageSet:
-    """Existing images, in a container or an .npz, with ADM's centre crop at `size`.
+    """Existing images, in a container or an .npz, with ADM's centre crop at `size`, or at one of its `Shapes`.
 
     `most` limits them to a seeded random subset, which is the same for a folder as for an .npz. With `by_class`
     it also reads their classes, from `labels`, which is as --labels, or else from the set itself.
@@ -40,22 +73,29 @@ class ImageSet:
         self,
         path: Path,
         config: ReadConfig,
-        size: ImageSize | None = None,
+        size: ImageSize | Shapes | None = None,
         most: int | None = None,
         by_class: bool = False,
         labels: str | None = None,
     ) -> None:
         self.path, self._recorded = path, recorded_classes(path)
+        shapes = size if isinstance(size, Shapes) else None
+        size = size.drawn[0] if isinstance(size, Shapes) else size
         reads_classes = by_class and not self._recorded
         self._folder = open_images(path, config, reads_classes, labels) if holds_images(path) else None
         if self._folder is not None:
+            self._folder.require_white_level()
             self.total, self.size = len(self._folder), size or self._size_of_files(self._folder)
         elif shape := npz.image_shape(path):
-            self.total, self._stored_pixels = shape[0], shape[1] * shape[2]
+            self.total, self._stored_sides = shape[0], (shape[1], shape[2])
             self.size = size or self._size_for(shape[1], shape[2], is_own(path, "samples"))
         else:
             raise UserError(f"{path} holds no images: it has no {npz.IMAGES}.")
-        self.count = min(most or self.total, self.total)
+        self._wanted = self._choose(shapes or Shapes((self.size,)), most)
+        self.counts = {size: int(wanted.sum()) for size, wanted in self._wanted.items() if wanted.any()}
+        self.count = sum(self.counts.values())
+        if not self.count:
+            raise UserError(f"{path} has no image whose shape is nearest to {self.size} px. Change --image-size.")
         self.labels = torch.zeros(self.total, dtype=torch.long)
         self.class_names, self.named_classes = ["0"], False
         if by_class:
@@ -65,9 +105,21 @@ class ImageSet:
             path,
             f"{self.total:,}",
             f"{self.count:,}",
-            self.size,
+            ", ".join(map(str, self.counts)),
             f"in {len(self.class_names):,} class(es)" if by_class else "without their classes",
         )
+
+    def _choose(self, shapes: Shapes, most: int | None) -> dict[ImageSize, Tensor]:
+        """For each size that is drawn, true for the images that are read at it."""
+        wanted = {self.size: torch.ones(self.total, dtype=torch.bool)}
+        if shapes.buckets:
+            sides = self._folder.all_sides() if self._folder is not None else [self._stored_sides] * self.total
+            nearest = torch.from_numpy(misfits_of(sides, list(map(sides_of, shapes.buckets))).argmin(1))
+            wanted = {size: nearest == shapes.buckets.index(size) for size in shapes.drawn}
+        # The first images of a set that is sorted by class would be the first classes only.
+        in_subset = torch.zeros(self.total, dtype=torch.bool)
+        in_subset[torch.randperm(self.total, generator=generator_for("subset"))[:most]] = True
+        return {size: each & in_subset for size, each in wanted.items()}
 
     def _size_for(self, height: int, width: int, are_our_samples: bool) -> ImageSize:
         """Our own samples keep their shape. Other images are cropped to a square, as ADM's protocol has it."""
@@ -76,9 +128,9 @@ class ImageSet:
         return size_of(height, width) if are_our_samples else min(height, width)
 
     def _size_of_files(self, folder: ImageSource) -> ImageSize:
-        shapes = {folder.sides(index) for index in range(0, len(folder), len(folder) // 32 + 1)} - {None}
-        if len(shapes) == 1 and (sides := shapes.pop()):
-            return self._size_for(*sides, bool(self._recorded))
+        shapes = {header.sides(folder.exif_rotate) for header in folder.sampled_headers().values()}
+        if len(shapes) == 1:
+            return self._size_for(*shapes.pop(), bool(self._recorded))
         return folder.common_size() or DEFAULT_SIZE
 
     @property
@@ -92,6 +144,8 @@ class ImageSet:
             labels = npz.read_arrays(self.path, ("arr_1",)).get("arr_1")
             if labels is None or labels.shape != (self.total,) or labels.dtype.kind not in "iu" or labels.min() < 0:
                 raise UserError(f"--by-class needs a class index for each image of {self.path}, in arr_1.")
+            if labels.max() >= MOST_CLASSES:
+                raise UserError(f"{self.path} has the label {labels.max():,}. The limit is {MOST_CLASSES:,} classes.")
             self.labels = torch.from_numpy(labels.astype(np.int64))
             self.class_names = [str(index) for index in range(int(labels.max()) + 1)]
         elif self._recorded:
@@ -110,32 +164,26 @@ class ImageSet:
         return f"image {index}" if self._folder is None else self._folder.files[index]
 
     def describe(self) -> dict[str, Any]:
-        source = {"name": str(self.path), "image_size": self.size}
+        source: dict[str, Any] = {"name": str(self.path), "image_size": self.size}
+        if len(self._wanted) > 1:
+            source["shapes"] = list(map(list, self.counts.items()))
         if self._folder is None:
             return source
         folder = self._folder
         return source | {"crop": "adm-centre", "listing": folder.listing(), "content": digest_array(folder.digests)}
 
-    def _cropped(self, batch: Tensor) -> Tensor:
-        if batch.shape[2:] == sides_of(self.size):
-            return batch
-        return torch.from_numpy(np.stack([to_array(to_pil(image).convert("RGB"), self.size, 3) for image in batch]))
-
-    def _batches(self) -> Iterator[tuple[Tensor, Tensor]]:
-        # The first images of a set that is sorted by class would be the first classes only.
-        chosen = torch.zeros(self.total, dtype=torch.bool)
-        chosen[torch.randperm(self.total, generator=generator_for("subset"))[: self.count]] = True
-        folder = self._folder
+    def _batches(self, size: ImageSize) -> Iterator[tuple[Tensor, Tensor]]:
+        chosen, folder = self._wanted[size], self._folder
         if folder is None:
-            size = max(1, min(_BATCH, _MOST_PIXELS_A_BATCH // self._stored_pixels))
-            spans = torch.arange(self.total).split(size)
-            for batch, span in zip(npz.read_images(self.path, size, self.total), spans, strict=True):
+            at_a_time = max(1, min(_BATCH, _MOST_PIXELS_A_BATCH // math.prod(self._stored_sides)))
+            spans = torch.arange(self.total).split(at_a_time)
+            for batch, span in zip(npz.read_images(self.path, at_a_time, self.total), spans, strict=True):
                 if (wanted := chosen[span]).any():
-                    yield self._cropped(batch[wanted]), span[wanted]
+                    yield _cropped(batch[wanted], size), span[wanted]
             return
 
         def load(indices: Tensor) -> dict[int, np.ndarray]:
-            read = {index: folder.read(index, self.size, 3) for index in indices.tolist()}
+            read = {index: folder.read(index, size, 3) for index in indices.tolist()}
             return {index: pixels for index, pixels in read.items() if pixels is not None}
 
         for images in filter(None, prefetch(load, chosen.nonzero()[:, 0].split(_BATCH), _WORKERS)):
@@ -144,7 +192,7 @@ class ImageSet:
     def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields uint8 (batch, channels, height, width) crops, and their indices in the set."""
         with progress(total=self.count, desc=f"reading {self.path.name}", unit=" images") as bar:
-            for images, indices in self._batches():
+            for images, indices in itertools.chain.from_iterable(map(self._batches, self.counts)):
                 yield images, indices
                 bar.update(len(images))
 

@@ -1,11 +1,14 @@
 """--memorisation: the share of samples that copy a training image, beside that share for real images."""
 
+import functools
 import logging
 import math
+import tempfile
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
@@ -14,6 +17,7 @@ from vca_gen.data.images import to_pil
 from vca_gen.evaluation.image_sets import ImageSet
 from vca_gen.evaluation.metrics.memorisation import Matches, NearestImages, thumbnails
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.progress import progress
 from vca_gen.sampling.grid import draw_grid
 
 log = logging.getLogger(__name__)
@@ -36,26 +40,27 @@ class Memorisation:
     """The samples that come closest to being copies, each beside its training image."""
 
 
-def _chunks(images: ImageSet, grey: bool) -> Iterator[tuple[Tensor, Tensor]]:
-    """Yields thumbnails with their indices, in chunks that are large enough for a quick matrix product.
+class _Thumbnails:
+    """A set's thumbnails, decoded once into a temporary file, since ImageNet's take 4 GB."""
 
-    Grey thumbnails have one channel, and others three.
-    """
-    pending: list[tuple[Tensor, Tensor]] = []
+    def __init__(self, images: ImageSet) -> None:
+        indices = []
+        with tempfile.TemporaryFile() as file:
+            for batch, own in images.batches():
+                small = thumbnails(batch)
+                file.write(small.numpy().tobytes())
+                indices.append(own)
+            file.flush()
+            self._pixels = np.memmap(file, np.uint8, "r").reshape(-1, *small.shape[1:])
+        self.indices = torch.cat(indices)
 
-    def joined() -> tuple[Tensor, Tensor]:
-        small, indices = map(torch.cat, zip(*pending, strict=True))
-        pending.clear()
-        if grey:
-            small = (small * torch.tensor(_LUMA)[:, None, None]).sum(1, keepdim=True).round().byte()
-        return small, indices
-
-    for batch, indices in images.batches():
-        pending.append((thumbnails(batch), indices))
-        if sum(len(each) for _, each in pending) >= _TRAINING_CHUNK:
-            yield joined()
-    if pending:
-        yield joined()
+    def chunks(self, grey: bool) -> Iterator[Tensor]:
+        """Yields them in chunks that are large enough for a quick matrix product, with one channel if `grey`."""
+        for start in progress(range(0, len(self._pixels), _TRAINING_CHUNK), desc="looking for copies"):
+            small = torch.from_numpy(self._pixels[start : start + _TRAINING_CHUNK].copy())
+            if grey:
+                small = (small * torch.tensor(_LUMA)[:, None, None]).sum(1, keepdim=True).round().byte()
+            yield small
 
 
 def _closest_pairs(samples: Tensor, matches: Matches, names: list[str], order: list[int]) -> Image.Image:
@@ -89,20 +94,24 @@ class CopyFinder:
         self._leaves_out = held_out.describe() == training.describe()
         self._real_by_greyness: dict[bool, Matches] = {}
 
+    @functools.cached_property
+    def _training_thumbnails(self) -> _Thumbnails:
+        return _Thumbnails(self._training)
+
     def _search(self, samples: Tensor, grey: bool) -> tuple[Matches, Matches, Tensor]:
         """The matches of the samples and of the held-out images, and the index of each sample's training image."""
-        searches, indices = [NearestImages(samples, self._device)], []
+        training, searches = self._training_thumbnails, [NearestImages(samples, self._device)]
         if grey not in self._real_by_greyness:
-            real = torch.cat([small for small, _ in _chunks(self._held_out, grey)])
-            searches.append(NearestImages(real, self._device, self._leaves_out))
-        for small, chunk_indices in _chunks(self._training, grey):
-            indices.append(chunk_indices)
+            is_all_of_it = self._leaves_out and self._held_out.count == self._training.count
+            real = training if is_all_of_it else _Thumbnails(self._held_out)
+            searches.append(NearestImages(torch.cat(list(real.chunks(grey))), self._device, self._leaves_out))
+        for small in training.chunks(grey):
             for search in searches:
                 search.add(small)
         if grey not in self._real_by_greyness:
             self._real_by_greyness[grey] = searches[1].matches()
         ours = searches[0].matches()
-        return ours, self._real_by_greyness[grey], torch.cat(indices)[ours.places]
+        return ours, self._real_by_greyness[grey], training.indices[ours.places]
 
     def find(self, samples: Tensor) -> Memorisation:
         """The outcome for the samples' thumbnails, as uint8 (images, 3, height, width)."""

@@ -1,7 +1,6 @@
 """The real side of a comparison: ADM's files, a statistics file, or images."""
 
 import json
-import logging
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ from vca_gen.data.sources import npz
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.containers import holds_images
 from vca_gen.data.sources.shard_sets import matching
-from vca_gen.evaluation.image_sets import ImageSet
+from vca_gen.evaluation.image_sets import ImageSet, Shapes
 from vca_gen.evaluation.metrics.features import Extractor, Inception
 from vca_gen.evaluation.metrics.frechet import Gaussian
 from vca_gen.evaluation.summary import Summary, summarise
@@ -20,9 +19,6 @@ from vca_gen.runtime.download import RemoteFile
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.files import atomic_write, require_known_version, user_path
 from vca_gen.runtime.fingerprints import sha256_of
-from vca_gen.runtime.image_size import ImageSize
-
-log = logging.getLogger(__name__)
 
 STATISTICS_VERSION = 2
 # As many as ADM keeps for precision and recall.
@@ -108,7 +104,7 @@ def _stored(path: Path, arrays: dict[str, np.ndarray], extractor: Extractor, con
 
 
 def load_reference(
-    name: str, extractor: Extractor, config: ReadConfig, image_size: ImageSize, by_class: ImageSet | None = None
+    name: str, extractor: Extractor, config: ReadConfig, shapes: Shapes, by_class: ImageSet | None = None
 ) -> Summary:
     """The reference's summary, from its stored statistics if it has any, or else from its images.
 
@@ -124,19 +120,26 @@ def load_reference(
         raise UserError(f"{path} is damaged: it has lost mu. Make it again with vca-gen stats.")
     most_of_a_class = max(2, _MOST_CLASS_POINTS // len(by_class.class_names)) if by_class else 0
     if "mu" in arrays:
+        if len(shapes.drawn) > 1:
+            raise UserError(
+                f"This model draws several shapes, and {name} holds the statistics of one. Give the images as --ref, "
+                "or score one shape with --image-size."
+            )
         summary = _stored(path, arrays, extractor, config)
         if by_class:
             summary.by_class = summarise_images(by_class, extractor, most_of_a_class).by_class
     else:
-        summary = summarise_images(by_class or ImageSet(path, config, image_size), extractor, most_of_a_class)
+        summary = summarise_images(by_class or ImageSet(path, config, shapes), extractor, most_of_a_class)
     summary.origin |= {
         "name": name,
         "sha256": None if holds_images(path) else sha256_of(path),
         "count": summary.count,
         "precision_recall_count": None if summary.points is None else len(summary.points),
     }
-    if summary.origin.get("image_size", image_size) != image_size:
-        log.warning(
-            "The reference is of %s px images and the samples of %s px.", summary.origin["image_size"], image_size
+    size = shapes.drawn[0]
+    if summary.origin.get("image_size", size) != size:
+        raise UserError(
+            f"{name} holds statistics of {summary.origin['image_size']} px images, and the samples have {size} px. "
+            f"Give the images as the reference, or run vca-gen stats on them with --image-size {size}."
         )
     return summary

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from vca_gen.evaluation.metrics.features import is_distance
@@ -142,27 +143,33 @@ def describe(result: Result) -> str:
     return "\n".join(lines)
 
 
-def _axis_of_sweep(points: list[Result]) -> str:
-    """The key of the first setting that varies, of network calls, guidance, EMA width and step."""
-    candidates = ["cfg_scale", "internal_guidance", "guidance_interval", "ema_width"]
-    if varies(points, "num_sampling_steps") or varies(points, "sampler"):
-        candidates.insert(0, "network_calls")
-    steps = [point["protocol"]["step"] for point in points]
-    if None not in steps and len(set(steps)) == len(steps):
-        candidates.append("step")
-    return next((key for key in (*candidates, "sampler") if varies(points, key)), "checkpoint")
+def model_of(point: Result) -> str:
+    """What tells a result's model from another: its run's folder, or else its file."""
+    path = Path(point["protocol"]["checkpoint"])
+    return str(path.parents[1] if path.parent.name == "checkpoints" else path)
+
+
+def _axis_of_sweep(points: list[Result], names: list[str]) -> str:
+    """The key of the first setting that varies for some one model, of network calls, guidance, EMA width and step."""
+    by_model = [[point for point, own in zip(points, names, strict=True) if own == name] for name in set(names)]
+    if any(varies(each, key) for each in by_model for key in ("num_sampling_steps", "sampler")):
+        return "network_calls" if varies(points, "network_calls") else "sampler"
+    for key in ("cfg_scale", "internal_guidance", "guidance_interval", "ema_width", "step"):
+        if any(varies(each, key) for each in by_model):
+            return key
+    return "checkpoint"
 
 
 def sweep_panel(points: list[Result], names: list[str]) -> Panel:
-    """Each point's distance. Points share a line where they have the same name and agree in every other setting."""
-    key, along = distance_key(points[0]["metrics"]), _axis_of_sweep(points)
-    titles = {"ema_width": "EMA width", **SWEEP_AXES, "sampler": ""}
+    """Each point's distance. `names` gives each one's model, whose points share a line if no other setting differs."""
+    key, along = distance_key(points[0]["metrics"]), _axis_of_sweep(points, names)
+    titles = {"ema_width": "EMA width", **SWEEP_AXES, "sampler": "", "step": "step"}
     others = [name for name in titles if name not in (along, "num_sampling_steps") and varies(points, name)]
     lines = defaultdict(list)
     for point, name in zip(points, names, strict=True):
         protocol, distance = point["protocol"], figures_of(point)[key]
         words = [f"{titles[each]} {protocol[each]}".strip() for each in others]
-        if len(set(names)) > 1 and along not in ("step", "checkpoint"):
+        if len(set(names)) > 1:
             words.insert(0, name)
         place = protocol[along] if isinstance(protocol[along], int | float) else str(protocol[along])
         lines[", ".join(words)].append((place, distance.value, distance.spread or 0))

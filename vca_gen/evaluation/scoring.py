@@ -1,7 +1,7 @@
 """The real side of an evaluation, and all the metrics of one set of samples against it."""
 
 import itertools
-import logging
+import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,21 +12,43 @@ from torch import Tensor
 
 from vca_gen.data.opening import is_cache
 from vca_gen.data.sources import npz
-from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.containers import holds_images
 from vca_gen.evaluation.by_class import ClassPair, class_table, pair_classes
 from vca_gen.evaluation.config import EvaluateConfig
-from vca_gen.evaluation.image_sets import ImageSet
+from vca_gen.evaluation.image_sets import ImageSet, Shapes
 from vca_gen.evaluation.memorisation import MOST_HELD_OUT, CopyFinder
 from vca_gen.evaluation.metrics.features import Extractor, metric_on
-from vca_gen.evaluation.metrics.frechet import frechet_distance
+from vca_gen.evaluation.metrics.frechet import Gaussian, frechet_distance
 from vca_gen.evaluation.reference import load_reference, locate
 from vca_gen.evaluation.results import Result, distance_key, metric_title
 from vca_gen.evaluation.summary import Summary, score
-from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.errors import UserError, flags_renamed
 from vca_gen.runtime.image_size import ImageSize
+from vca_gen.runtime.seeds import generator_for
 
-log = logging.getLogger(__name__)
+# A distance from a part of a set is the mean over up to this many parts.
+_MOST_PARTS = 4
+
+
+def _distance(summary: Summary, reference: Summary, count: int | None = None) -> float:
+    """The set's Fréchet distance to the reference, or that of `count` of its images."""
+    theirs = reference.gaussians["main"]
+    if count in (None, summary.count) or summary.points is None:
+        return frechet_distance(summary.gaussians["main"], theirs)
+    shuffled = summary.points[torch.randperm(len(summary.points), generator=generator_for("equal counts"))]
+    parts = [part for part in shuffled.split(count) if len(part) == count]
+    return statistics.fmean(frechet_distance(Gaussian.fit(part), theirs) for part in parts[:_MOST_PARTS])
+
+
+def _ratio_at_equal_counts(samples: Summary, held_out: Summary, reference: Summary) -> float | None:
+    """The samples' distance over that of real held-out images. A distance is larger for fewer images, so both are
+    measured on equally many."""
+    count = samples.count
+    if held_out.count != count:
+        if held_out.points is None or count is None:
+            return None
+        count = min(count, len(held_out.points))
+    return _distance(samples, reference, count) / _distance(held_out, reference, count)
 
 
 def _has_images(path: Path) -> bool:
@@ -40,44 +62,58 @@ class Scorer:
     """
 
     def __init__(
-        self, config: EvaluateConfig, extractors: Sequence[Extractor], size: ImageSize, device: torch.device
+        self, config: EvaluateConfig, extractors: Sequence[Extractor], shapes: Shapes, device: torch.device
     ) -> None:
-        self.config, self.extractors, self.device = config, extractors, device
-        self._held_out_config = ReadConfig.parse(config.part(ReadConfig) | {"split": config.ref_val_split})
-        self._labelled = self._labelled_reference(size) if config.by_class else None
-        self._copies = self._copy_finder(config.memorisation, size) if config.memorisation else None
+        self.config, self.extractors, self.shapes, self.device = config, extractors, shapes, device
+        self._labelled = self._labelled_reference(shapes) if config.by_class else None
+        self._copies = self._copy_finder(config.memorisation, shapes) if config.memorisation else None
         self.references = [
-            load_reference(name, extractor, config, size, self._labelled)
+            load_reference(name, extractor, config.reading(config.split), shapes, self._labelled)
             for name, extractor in zip(itertools.cycle(config.ref), extractors)
         ]
-        self._held_out = self._distances_of_held_out(size)
+        self._held_out = self._read_held_out(shapes)
 
-    def _labelled_reference(self, size: ImageSize) -> ImageSet:
+    def _labelled_reference(self, shapes: Shapes) -> ImageSet:
         config = self.config
         if len(set(config.ref)) > 1 or not _has_images(locate(config.ref[0])):
             raise UserError("--by-class needs one --ref that holds the images with their classes, and not statistics.")
-        return ImageSet(locate(config.ref[0]), config, size, by_class=True, labels=config.ref_labels)
+        with flags_renamed({"--labels": "--ref-labels"}):
+            reading = config.reading(config.split)
+            return ImageSet(locate(config.ref[0]), reading, shapes, by_class=True, labels=config.ref_labels)
 
-    def _copy_finder(self, path: Path, size: ImageSize) -> CopyFinder:
+    def _copy_finder(self, path: Path, shapes: Shapes) -> CopyFinder:
         if is_cache(path):
             raise UserError(f"--memorisation compares pixels, and {path} is a latent cache. Give the images.")
-        reading = self._held_out_config.replace(split=self.config.memorisation_split)
-        training = ImageSet(path, reading, size)
-        if held_out := next(filter(_has_images, map(locate, self.config.ref_val)), None):
-            return CopyFinder(training, ImageSet(held_out, self._held_out_config, size, MOST_HELD_OUT), self.device)
-        return CopyFinder(training, ImageSet(path, reading, size, MOST_HELD_OUT), self.device)
+        config, size = self.config, shapes.common_square or shapes.drawn[0]
+        reading = config.reading(config.memorisation_split)
+        with flags_renamed({"--split": "--memorisation-split"}):
+            training = ImageSet(path, reading, size)
+        if held_out := next(filter(_has_images, map(locate, config.ref_val)), None):
+            path, reading = held_out, config.reading(config.ref_val_split)
+        with flags_renamed({"--split": "--ref-val-split"}):
+            return CopyFinder(training, ImageSet(path, reading, size, MOST_HELD_OUT), self.device)
 
-    def _distances_of_held_out(self, size: ImageSize) -> list[dict[str, Any]]:
-        """For each feature set, the distance of --ref-val to the reference, with a description of that set."""
-        found = []
-        for name, extractor, reference in zip(itertools.cycle(self.config.ref_val), self.extractors, self.references):
-            held_out = load_reference(name, extractor, self._held_out_config, size)
-            ours, theirs = held_out.gaussians["main"], reference.gaussians["main"]
-            distance = frechet_distance(ours, theirs)
-            if distance <= 1e-6 * theirs.covariance.trace():
+    def _read_held_out(self, shapes: Shapes) -> list[Summary]:
+        """--ref-val, under each feature set."""
+        config, found = self.config, []
+        for name, extractor, reference in zip(itertools.cycle(config.ref_val), self.extractors, self.references):
+            with flags_renamed({"--split": "--ref-val-split"}):
+                held_out = load_reference(name, extractor, config.reading(config.ref_val_split), shapes)
+            if _distance(held_out, reference) <= 1e-6 * reference.gaussians["main"].covariance.trace():
                 raise UserError(f"--ref-val {name} holds the same images as --ref. Give real images that it lacks.")
-            found.append(held_out.origin | {"distance": distance})
+            found.append(held_out)
         return found
+
+    def shares(self, count: int) -> dict[ImageSize, int]:
+        """How many of `count` samples to draw at each size, so that the sizes have the reference's shares."""
+        origin = self.references[0].origin
+        sizes, counts = zip(*origin.get("shapes", [(self.shapes.drawn[0], 1)]), strict=True)
+        ends = [round(count * end / sum(counts)) for end in itertools.accumulate(counts, initial=0)]
+        return {
+            size: stop - start
+            for size, (start, stop) in zip(sizes, itertools.pairwise(ends), strict=True)
+            if stop > start
+        }
 
     def class_pairs(self, names: Sequence[str], named: bool, complete: bool = True) -> list[ClassPair]:
         """Under --by-class, the samples' classes with those of the reference. It raises if they share none."""
@@ -98,14 +134,13 @@ class Scorer:
             metrics |= found
             result["skipped"] |= lacking
             sets[extractor.metric] = {"extractor": extractor.fingerprint, "reference": reference.origin}
-        for key, held_out in zip(sets, self._held_out, strict=False):
-            metrics[metric_on("fd_ratio", key)] = metrics[key] / held_out["distance"]
-            sets[key]["ref_val"] = held_out
-            if held_out["count"] and not 0.5 <= held_out["count"] / (samples[0].count or 1) <= 2:
-                log.warning(
-                    "--ref-val has %d images and the samples %d. A distance is larger for fewer images, so the ratio "
-                    "is skewed.", held_out["count"], samples[0].count,
-                )  # fmt: skip
+        for key, held_out, ours, reference in zip(sets, self._held_out, samples, self.references, strict=False):
+            sets[key]["ref_val"] = held_out.origin | {"distance": _distance(held_out, reference)}
+            if (ratio := _ratio_at_equal_counts(ours, held_out, reference)) is not None:
+                metrics[metric_on("fd_ratio", key)] = ratio
+            else:
+                reason = "--ref-val holds no single images, and not the statistics of as many as there are samples"
+                result["skipped"][metric_on("fd_ratio", key)] = reason
         protocol = protocol | {"num_samples": samples[0].count} | next(iter(sets.values()))
         if len(sets) > 1:
             protocol["feature_sets"] = sets

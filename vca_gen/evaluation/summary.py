@@ -112,8 +112,11 @@ def _of_single_images(
         elif min(len(samples.points), len(reference.points)) <= too_few:
             skipped |= dict.fromkeys(keys, f"each side needs more than {too_few} images")
         else:
-            values = measure(samples.points.to(extractor.device), reference.points.to(extractor.device))
-            metrics |= dict(zip(keys, values, strict=True))
+            try:
+                values = measure(samples.points.to(extractor.device), reference.points.to(extractor.device))
+                metrics |= dict(zip(keys, values, strict=True))
+            except UserError as reason:
+                skipped |= dict.fromkeys(keys, str(reason))
     return metrics, skipped
 
 

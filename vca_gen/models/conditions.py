@@ -30,7 +30,8 @@ class PictureEmbedding(PatchEmbedding):
 class VectorEmbedding(nn.Module):
     """Embeds (batch, size) as (batch, width). An entry of NaN is absent, which the network can tell from a zero.
 
-    Named quantities are standardised and given sine features, so that the network can follow fine changes in them.
+    Named quantities come in float64. They are standardised and given sine features, so that the network can
+    follow fine changes in them.
     """
 
     def __init__(self, form: ConditionInput, width: int) -> None:
@@ -88,5 +89,19 @@ class ConditionEmbedders(nn.ModuleDict):
 
 def changed_embedders(old: ModelConfig, new: ModelConfig) -> tuple[str, ...]:
     """The prefixes of the names of `new`'s tensors that embed a condition which `old` lacks, or has in another form."""
-    changed = [name for name, form in new.conditions.items() if old.conditions.get(name) != form]
-    return tuple(f"condition_embedders.of_{name}." for name in changed)
+    prefixes = []
+    for name, form in new.conditions.items():
+        if name not in old.conditions or old.conditions[name].in_order(form.names) != form:
+            prefixes.append(f"condition_embedders.of_{name}.")
+    return tuple(prefixes)
+
+
+def reordered_embedders(tensors: Mapping[str, Tensor], old: ModelConfig, new: ModelConfig) -> dict[str, Tensor]:
+    """Those of `old`'s tensors that read named quantities, with their columns in the order that `new` has."""
+    moved = {}
+    for name, form in old.conditions.items():
+        key, wanted = f"condition_embedders.of_{name}.mlp.0.weight", new.conditions.get(name, form).names
+        if key in tensors and wanted != form.names and sorted(wanted) == sorted(form.names):
+            order = [form.names.index(each) for each in wanted]
+            moved[key] = tensors[key].unflatten(1, (-1, form.size))[..., order].flatten(1)
+    return moved

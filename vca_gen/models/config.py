@@ -97,7 +97,15 @@ class ConditionInput(Settings):
     deviation: list[float] = []
     """The statistics of named quantities in the first training set, by which they are standardised."""
     options: dict[str, Any] = {}
-    """A plugin's options."""
+    """A plugin's options, or the white level of paired pictures."""
+
+    def in_order(self, names: list[str]) -> Self:
+        """The same form, with its named quantities in that order, if they are the same ones."""
+        if sorted(names) != sorted(self.names):
+            return self
+        order = [self.names.index(name) for name in names]
+        mean, deviation = [self.mean[at] for at in order], [self.deviation[at] for at in order]
+        return self.replace(names=names, mean=mean, deviation=deviation)
 
     def meaning(self) -> dict[str, Any]:
         """What must agree between two data sets for one model to take both."""

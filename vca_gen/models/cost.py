@@ -11,31 +11,14 @@ from vca_gen.attention.counting import traced_multiply_adds
 from vca_gen.models.config import ModelConfig
 from vca_gen.models.network import build_network
 from vca_gen.models.transformer import Backbone
-from vca_gen.runtime.errors import UserError, first_line
 
 
 def parameter_count(module: nn.Module) -> int:
     return sum(parameter.numel() for parameter in module.parameters())
 
 
-def _example(config: ModelConfig, input_size: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
+def example_inputs(config: ModelConfig, input_size: Sequence[int]) -> tuple[Tensor, Tensor, Tensor]:
     return torch.empty(1, config.in_channels, *input_size), torch.empty(1), torch.empty(1, dtype=torch.long)
-
-
-def require_every_size(config: ModelConfig) -> None:
-    """Raises if the model cannot take one of its sizes of input, as one with a weight for each position cannot."""
-    if len(config.input_sizes) == 1:
-        return
-    with torch.device("meta"), torch.no_grad():
-        model = build_network(config)
-        for sides in config.input_sizes:
-            try:
-                model(*_example(config, sides))
-            except (RuntimeError, UserError) as error:
-                raise UserError(
-                    f"--buckets needs a model that takes any shape, and {config.description} fails at "
-                    f"{sides[0]} x {sides[1]}. Use vca or softmax attention, or one --image-size. ({first_line(error)})"
-                ) from None
 
 
 def multiply_adds(config: ModelConfig) -> int:
@@ -43,7 +26,7 @@ def multiply_adds(config: ModelConfig) -> int:
     with torch.device("meta"):
         model = build_network(config)
         tokens = torch.empty(1, math.prod(config.grid), config.width)
-        example = _example(config, config.input_size)
+        example = example_inputs(config, config.input_size)
     total = traced_multiply_adds(model, *example)
     if isinstance(model, Backbone):
         for block in model.blocks:

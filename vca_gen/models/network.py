@@ -14,7 +14,9 @@ from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.registry import Builder, NoOptions
 from vca_gen.runtime.settings import Settings
 
-CONFIG_KEY = "vca_gen"
+CONFIG_KEY, CARD_KEY = "vca_gen", "vca_gen_card"
+# Two sizes of micro-batch, each with and without gradients and on all rows or some, and room to spare.
+_VARIANTS_OF_A_BLOCK = 16
 
 
 @dataclass(frozen=True)
@@ -42,8 +44,10 @@ def register_backbone(name: str, options: type[Settings] = NoOptions) -> Callabl
 
 
 def _note_config(model: "Network", _state: Any, _prefix: str, metadata: dict[str, Any]) -> None:
-    """Puts the model's config in a state_dict's metadata, so that a file made by `torch.save` describes itself."""
+    """Puts the model's config and card in a state_dict's metadata, so that a `torch.save` file describes itself."""
     metadata[CONFIG_KEY] = model.config.model_dump_json()
+    if model.card is not None:
+        metadata[CARD_KEY] = model.card.without_paths().model_dump_json(exclude={"model"})
 
 
 class Network(nn.Module):
@@ -71,9 +75,11 @@ class Network(nn.Module):
         raise NotImplementedError
 
     def _allow_a_compilation_for_each_shape(self) -> None:
-        """torch stops compiling a function after eight variants, and each shape of input adds some."""
-        limits = torch._dynamo.config
-        limits.recompile_limit = max(limits.recompile_limit, 8 * len(self.config.input_sizes))
+        """torch stops compiling a function after eight variants, and each mixer and shape of input adds some."""
+        limits, mixers = torch._dynamo.config, set(self.config.attention.split(","))
+        needed = _VARIANTS_OF_A_BLOCK * len(mixers) * len(self.config.input_sizes)
+        limits.recompile_limit = max(limits.recompile_limit, needed)
+        limits.accumulated_recompile_limit = max(limits.accumulated_recompile_limit, needed)
 
 
 class PluginNetwork(Network):

@@ -30,6 +30,14 @@ def _mixer(config: ModelConfig, block_index: int) -> nn.Module:
     return mixer
 
 
+def rotary_positions(config: ModelConfig, grid: tuple[int, int], device: torch.device) -> Tensor | None:
+    """The (1, tokens, 2) positions to hand a block. None for the plain grid, whose positions a block makes itself,
+    since that compiles to faster code."""
+    if config.rope and (config.stretch_at(grid) or config.class_tokens):
+        return grid_positions(grid, device, config.stretch_at(grid))
+    return None
+
+
 class Backbone(Network):
     """The transformer of DiT and SiT. A subclass may replace `head`, and so keep hidden states, routing and kernels.
 
@@ -136,9 +144,7 @@ class Backbone(Network):
         """The image's (batch, tokens, width) stream after each number of blocks in `keep`."""
         config = self.config
         prefix = 0  # The number of class tokens in front of the image's.
-        positions = None  # A block makes the plain grid's positions itself, which compiles to faster code.
-        if config.rope and (config.stretch_at(grid) or config.class_tokens):
-            positions = grid_positions(grid, stream.device, config.stretch_at(grid))
+        positions = rotary_positions(config, grid, stream.device)
         after: dict[int | None, Tensor] = {0: stream}
         for index, block in enumerate(self.blocks):
             if config.class_tokens and index == config.class_token_block:

@@ -17,7 +17,7 @@ from vca_gen.attention.rotary import grid_positions
 from vca_gen.models.building import empty_model
 from vca_gen.models.config import TRANSFORMER, ModelConfig
 from vca_gen.models.network import build_network
-from vca_gen.models.transformer import Backbone
+from vca_gen.models.transformer import Backbone, rotary_positions
 from vca_gen.runtime.devices import DTYPES, Precision, computing_in, tf32
 from vca_gen.runtime.graphs import Graphed
 from vca_gen.runtime.selfcheck.paths import FastPath, Finding, Job, Kernel
@@ -122,9 +122,9 @@ class TrialBlocks:
         for parameter in self.blocks.parameters():
             if parameter.ndim == 1 or not parameter.any():  # A gain of 1 or a layer of zeros would hide an error.
                 parameter.data += 0.1 * torch.randn_like(parameter)
-        self.grid, self.positions = model.grid, None
-        if model.rope and model.class_tokens:
-            self.positions = F.pad(grid_positions(model.grid, device), (0, 0, model.class_tokens, 0))
+        self.grid, self.positions = model.grid, rotary_positions(model, model.grid, device)
+        if self.positions is not None:
+            self.positions = F.pad(self.positions, (0, 0, model.class_tokens, 0))
         self.stream, self.upstream = torch.randn(2, job.batch, *shape, device=device)
         self.condition = torch.randn(job.batch, model.width, device=device)
 

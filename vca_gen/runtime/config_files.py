@@ -8,7 +8,9 @@ import yaml
 
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.files import user_path
-from vca_gen.runtime.settings import Settings
+from vca_gen.runtime.outputs import RUN_MARK
+from vca_gen.runtime.plugins import loaded_plugins
+from vca_gen.runtime.settings import PRESETS, Settings, as_list, as_presets
 
 _PACKAGE = Path(__file__).parents[1]
 # A wheel holds the configs inside the package; a checkout holds them beside it.
@@ -85,9 +87,14 @@ def not_overruled(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, A
     return {key: value for key, value in earlier.items() if key not in overruled or key in later}
 
 
+def presets_after(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
+    """The entry that names the presets, once `later` is laid over `earlier`."""
+    return {PRESETS: frozenset(earlier.get(PRESETS, ())).difference(later).union(later.get(PRESETS, ()))}
+
+
 def lay_over(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
     """Merges two config files or sets of flags. The later one wins."""
-    return merge(not_overruled(earlier, later), later)
+    return merge(not_overruled(earlier, later), later) | presets_after(earlier, later)
 
 
 def read_config(name: str, children: tuple[Path, ...] = ()) -> dict[str, Any]:
@@ -100,6 +107,8 @@ def read_config(name: str, children: tuple[Path, ...] = ()) -> dict[str, Any]:
         raise UserError(f"{path} must hold 'name: value' lines.")
     values = {str(key).replace("-", "_"): value for key, value in content.items()}
     parent = values.pop("extends", None)
+    if path.is_relative_to(SHIPPED.resolve()) or path.read_bytes().startswith(RUN_MARK):
+        values = as_presets(values)
     return lay_over(read_config(str(parent), (*children, path)), values) if parent else values
 
 
@@ -122,4 +131,13 @@ def spelt_out(given: Mapping[str, Any], settings: type[Settings]) -> dict[str, A
 
 
 def settings_from_file(name: str, settings: type[Settings]) -> dict[str, Any]:
-    return spelt_out(read_config(name), settings)
+    """A config's settings. The plugins that it names must be loaded already, since a config never runs code."""
+    values = read_config(name)
+    loaded = {Path(plugin).name for plugin in loaded_plugins()}
+    for plugin in filter(None, as_list(values.pop("plugin", None))):
+        if Path(str(plugin)).name not in loaded:
+            raise UserError(
+                f"The config {name} needs the plugin {plugin}, and a config never runs code. If you trust that plugin, "
+                "name it with --plugin."
+            )
+    return spelt_out(values, settings)

@@ -2,7 +2,8 @@
 
 import difflib
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
 from types import ModuleType
@@ -74,6 +75,16 @@ def side_job(missing: str) -> Iterator[None]:
         yield
     except Exception as error:
         log.warning("No %s: %s", missing, first_line(error))
+
+
+@contextmanager
+def flags_renamed(names: Mapping[str, str]) -> Iterator[None]:
+    """Makes an error about a second data set name that set's own flags, such as --val-split for --split."""
+    try:
+        yield
+    except UserError as error:
+        message = re.sub(r"--[a-z-]+", lambda found: names.get(found[0], found[0]), str(error))
+        raise type(error)(message) from None
 
 
 def import_extra(module: str, purpose: str) -> ModuleType:

@@ -18,6 +18,7 @@ from vca_gen.runtime.fingerprints import sha256_of
 
 RUN_CONFIG = "config.yaml"
 RUN_HEADING = "# Written by vca-gen at each start. Edits count only when you pass this file as --config.\n"
+RUN_MARK = b"# Written by vca-gen"
 TABLE_MARK = "Written by vca-gen report."
 # Pictures, PDFs and sets of samples carry the tag that `tag_of` gives. JSON files are known by their top-level keys,
 # and a few more kinds by other marks.
@@ -28,6 +29,7 @@ _MARKS = {
     # At the very start or end, since a user's document may have one of our tables pasted into it.
     "table": rb"\A% MARK|<!-- MARK -->\s*\Z".replace(b"MARK", re.escape(TABLE_MARK.encode())),
 }
+_ENDINGS = {"result": ".json", "benchmark": ".json", "statistics": ".npz", "samples": ".npz"}
 # Every mark lies within this distance of the file's start or end, so that no large file need be read.
 _MARKED_BYTES = 2**14
 
@@ -43,9 +45,9 @@ def mark_from_beside(path: Path) -> None:
 
 def _top_level_keys(path: Path) -> set[str]:
     """The keys of the JSON object in a file. A damaged file, or one of another format, has none."""
-    with path.open("rb") as file, suppress(ValueError):
-        if file.read(1) == b"{":
-            return set(json.loads(b"{" + file.read()))
+    with path.open("rb") as file, suppress(ValueError, TypeError):
+        if b"{" in (start := file.read(16)):
+            return set(dict(json.loads(start + file.read())))
     return set()
 
 
@@ -68,7 +70,17 @@ def is_own(path: Path, kind: str) -> bool:
 
 def is_run_folder(folder: Path) -> bool:
     config = folder / RUN_CONFIG
-    return config.is_file() and config.read_bytes().startswith(b"# Written by vca-gen")
+    return config.is_file() and config.read_bytes().startswith(RUN_MARK)
+
+
+def run_of(weights: Path) -> Path | None:
+    """The run's folder, for that folder itself, its `checkpoints` folder or one of its checkpoints."""
+    folder = weights.parent if weights.is_file() else weights
+    if folder.name == "checkpoints":
+        folder = folder.parent
+    elif weights.is_file():
+        return None
+    return folder if is_run_folder(folder) else None
 
 
 def require_own(path: Path, flag: str, kind: str) -> None:
@@ -77,6 +89,14 @@ def require_own(path: Path, flag: str, kind: str) -> None:
         raise UserError(
             f"{flag} {path} exists and is not marked as an earlier {kind} file, so it is left alone. Choose another "
             "name, or delete it."
+        )
+
+
+def require_same_model(recorded: str | None, origin: str, path: Path, flag: str) -> None:
+    """Raises unless the output at `path`, whose record names the model that it came from, came from this `origin`."""
+    if recorded != origin:
+        raise UserError(
+            f"{flag} {path} holds the work of another model, so it is left alone. Choose another name, or delete it."
         )
 
 
@@ -95,6 +115,8 @@ def check_output(path: Path, flag: str, inputs: Iterable[Path | str | None] = ()
 
 def keep_out_of(path: Path, flag: str, images: Iterable[Path | str | None]) -> None:
     """Raises if `path` is inside one of the image folders, where a picture would later be read as data."""
+    if any(map(is_run_folder, path.resolve().parents)):
+        return  # A run's folder is never read as data.
     for folder in (user_path(each).resolve() for each in images if each):
         if folder.is_dir() and path.resolve().is_relative_to(folder):
             is_hidden = any(part.startswith(".") for part in path.resolve().relative_to(folder).parts)
@@ -114,6 +136,8 @@ class Outputs(ExitStack):
         """Claims a file, which may replace only an earlier one of the same kind."""
         check_output(path, flag, [*self._inputs, *self._claimed])
         require_own(path, flag, kind)
+        if kind in _ENDINGS and path.suffix[1:].isalpha() and path.suffix.lower() != _ENDINGS[kind]:
+            raise UserError(f"{flag} writes a {_ENDINGS[kind]} file, and {path} has another ending.")
         self._hold(path, flag)
         remove_partial_files(path.parent, of=path)
 

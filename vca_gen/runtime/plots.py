@@ -27,12 +27,14 @@ def figure(
     with matplotlib.rc_context(style):
         drawing = Figure(figsize=(panel[0] * columns, panel[1] * rows), layout="constrained")
         yield list(drawing.subplots(rows, columns, squeeze=False).flat)
+        drawn = io.BytesIO()  # matplotlib answers a full disk with errors of other kinds.
         if path.suffix.lower() == ".pdf":
             # Publishers refuse the Type 3 fonts that matplotlib embeds by default.
-            with matplotlib.rc_context({"pdf.fonttype": 42}), atomic_write(path) as scratch:
-                drawing.savefig(scratch, format="pdf", metadata={"Creator": tag_of(kind), "CreationDate": None})
+            with matplotlib.rc_context({"pdf.fonttype": 42}):
+                drawing.savefig(drawn, format="pdf", metadata={"Creator": tag_of(kind), "CreationDate": None})
+            with atomic_write(path) as scratch:
+                scratch.write_bytes(drawn.getvalue())
             return
-        drawn = io.BytesIO()
         drawing.savefig(drawn, format="png", dpi=110)
     save_picture(Image.open(drawn).convert("RGB"), path, kind)
 

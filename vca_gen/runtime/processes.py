@@ -13,7 +13,7 @@ from typing import Any, TypeVar, cast
 import torch
 import torch.distributed as dist
 
-from vca_gen.runtime.devices import default_device
+from vca_gen.runtime.devices import default_device, why_no_gpu
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.launchers import (
     check_accelerate_config,
@@ -35,6 +35,11 @@ class Processes:
         check_accelerate_config()
         join_srun_tasks()
         require_gloo_interface()
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and (reason := why_no_gpu()):
+            raise UserError(
+                f"PyTorch {torch.__version__} cannot use this machine's GPUs: {reason} Update the driver, or install "
+                "a PyTorch that suits it. To work on the CPUs on purpose, set CUDA_VISIBLE_DEVICES=-1."
+            )
         on_gpu = default_device().type == "cuda"
         if on_gpu:
             check_ranks_have_gpus(torch.cuda.device_count())

@@ -27,6 +27,11 @@ from vca_gen.runtime.files import user_path
 log = logging.getLogger(__name__)
 
 
+PRESETS = "(presets)"
+"""In a dict of settings, the key for the names that the user did not type: those of a shipped config, a checkpoint or a
+model's card. A preset may be without effect, and a typed setting may not."""
+
+
 def as_items(value: Any) -> Any:
     """Lets a list be typed as `4 4`, `4,4` or, where it has one item, bare."""
     items = value if isinstance(value, list | tuple) else [value]
@@ -85,6 +90,7 @@ class Settings(BaseModel):
     """A frozen pydantic model: the base for a plugin's options. The docstring under a field is its help."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
+    _presets: frozenset[str] = frozenset()
 
     @field_validator("*", mode="before")
     @classmethod
@@ -95,7 +101,9 @@ class Settings(BaseModel):
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Converts and checks `values`, which may all be text, and raises a UserError that names each wrong one."""
         try:
-            return cls.model_validate(dict(values))
+            settings = cls.model_validate({name: value for name, value in values.items() if name != PRESETS})
+            settings._presets = frozenset(values.get(PRESETS, ()))
+            return settings
         except ValidationError as error:
             # A misspelt key also makes the intended one missing, and reporting that too would only distract.
             unknown = [problem for problem in error.errors() if problem["type"] == "extra_forbidden"]
@@ -119,6 +127,13 @@ class Settings(BaseModel):
         given = problem["input"]
         return f"{name} cannot be {str(given) if isinstance(given, Decimal) else given!r}: {message}"
 
+    def preset_names(self) -> dict[str, Any]:
+        """The entry that tells `parse` which of these settings the user did not type."""
+        return {PRESETS: self._presets}
+
+    def was_typed(self, name: str) -> bool:
+        return name in self.model_fields_set and name not in self._presets
+
     def given(self, group: type["Settings"]) -> dict[str, Any]:
         """The values of the fields of `group` that were set, and not left to their defaults."""
         return self.model_dump(include=self.model_fields_set & group.model_fields.keys())
@@ -131,16 +146,31 @@ class Settings(BaseModel):
         """The fields of `group` that differ from its defaults."""
         return [name for name, value in self.part(group).items() if value != group.model_fields[name].default]
 
-    def warn_of_idle(self, names: Iterable[str], circumstance: str) -> None:
-        """Warns of each of these settings that was changed from its default, but has no effect in `circumstance`."""
+    def refuse_idle(self, names: Iterable[str], circumstance: str) -> None:
+        """Raises if the user typed one of these settings, which have no effect in `circumstance`."""
         changed = self.changed(type(self))
         for name in names:
-            if name in changed:
+            if name in changed and self.was_typed(name):
+                raise UserError(f"{flag(name)} has no effect {circumstance}. Leave it out.")
+
+    def warn_of_idle(self, names: Iterable[str], circumstance: str) -> None:
+        """As `refuse_idle`, for settings that could not change a result, such as where a file lies."""
+        for name in set(names) & set(self.changed(type(self))):
+            if self.was_typed(name):
                 log.warning("%s has no effect %s.", flag(name), circumstance)
 
     def replace(self, **changes: Any) -> Self:
-        return self.parse(self.model_dump(exclude_unset=True) | changes)
+        return self.parse(self.model_dump(exclude_unset=True) | self.preset_names() | changes)
+
+    def with_presets(self, **changes: Any) -> Self:
+        """As `replace`, for values that the user did not type."""
+        return self.replace(**changes, **{PRESETS: self._presets.union(changes)})
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def as_presets(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings, marked as ones that the user did not type."""
+    return {**values, PRESETS: frozenset(values) - {PRESETS}}

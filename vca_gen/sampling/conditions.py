@@ -12,6 +12,7 @@ from torch import Tensor
 
 from vca_gen.data.conditions import COLUMNS, CONDITIONS, IMAGE, as_array, as_number
 from vca_gen.data.dataset import Dataset
+from vca_gen.data.images import FULL_RANGE
 from vca_gen.data.labels.columns import loosely
 from vca_gen.data.opening import DataConfig, is_cache, open_examples, rescale
 from vca_gen.diffusion.sampling import SamplerConfig
@@ -37,14 +38,14 @@ def _for_each_image(value: Any, name: str, count: int) -> list[Any]:
 
 def _quantities(form: ConditionInput, given: dict[str, Any], count: int) -> Tensor:
     """(count, quantities), with NaN for each one that is not given."""
-    table = torch.full((count, form.size), math.nan)
+    table = torch.full((count, form.size), math.nan, dtype=torch.float64)
     for column, name in enumerate(form.names):
         if name not in given:
             continue
         numbers = [as_number(value) for value in _for_each_image(given[name], name, count)]
         if None in numbers:
             raise UserError(f"The condition '{name}' needs a number, not {given[name]!r}.")
-        table[:, column] = torch.tensor(numbers)
+        table[:, column] = torch.tensor(numbers, dtype=torch.float64)
         mean, deviation = form.mean[column], form.deviation[column]
         if (table[:, column] - mean).abs().max() > _UNUSUAL_DEVIATIONS * deviation:
             log.warning(
@@ -79,7 +80,8 @@ def given_conditions(
     if pictures is not None:
         if IMAGE not in forms:
             raise UserError("--condition-image needs a model that was trained with --condition-images.")
-        tensors[IMAGE] = stacked(IMAGE, map(opened_picture, one_or_each(pictures, count, "condition image")))
+        white_level, listed = forms[IMAGE].options.get("white_level"), one_or_each(pictures, count, "condition image")
+        tensors[IMAGE] = stacked(IMAGE, (opened_picture(each, white_level or FULL_RANGE) for each in listed))
     for name, form in forms.items():
         if form.names and given.keys() & set(form.names):
             tensors[name] = _quantities(form, given, count)
@@ -102,13 +104,16 @@ def given_conditions(
     return rows if tensors else None
 
 
-def lending_cache(path: Path | None, card: ModelCard, sampling: SamplerConfig) -> Dataset | None:
+def lending_cache(path: Path | None, card: ModelCard, sampling: SamplerConfig, may_drop: bool) -> Dataset | None:
     """The examples of evaluate's --condition-cache that have the model's size, checked against the model."""
     if path is None:
         if card.model.conditions and not card.trained_without_conditions:
             raise UserError("This model needs its conditions. Give examples that have them with --condition-cache.")
-        if card.model.conditions:
-            log.warning("This model has conditions, and is scored without them. --condition-cache gives it some.")
+        if card.model.conditions and not may_drop:
+            raise UserError(
+                "This model has conditions. Give examples that have them with --condition-cache, or score it without "
+                "them with --drop-conditions."
+            )
         if sampling.condition_scale != 1:
             raise UserError("--condition-scale needs conditions to guide by. Give --condition-cache.")
         return None

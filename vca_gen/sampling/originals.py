@@ -1,8 +1,10 @@
 """The pictures and masks that a user gives to be edited, read and cropped to a model's size."""
 
+import itertools
 import logging
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -12,7 +14,7 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from vca_gen.data.images import open_image, to_array, upright_rgb
+from vca_gen.data.images import FULL_RANGE, Header, open_image, orientation_of_partner, to_array, turned, upright_rgb
 from vca_gen.models.autoencoders.base import Autoencoder
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import user_path
@@ -22,17 +24,52 @@ log = logging.getLogger(__name__)
 Picture = Image.Image | str | os.PathLike[str]
 Pictures = Picture | Sequence[Picture]
 USUAL_STRENGTH = 0.6
+# A JPEG's ringing leaves a mask's black and white up to this many levels off.
+_MASK_NOISE = 24
 
 
-def opened_picture(picture: Picture) -> Image.Image:
-    return upright_rgb(picture) if isinstance(picture, Image.Image) else open_image(user_path(picture))
-
-
-def _is_opaque(picture: Picture) -> bool:
+def opened_picture(picture: Picture, white_level: int = FULL_RANGE) -> Image.Image:
     if isinstance(picture, Image.Image):
-        return not picture.has_transparency_data or np.asarray(picture.convert("RGBA"))[..., 3].min() == 255
-    with Image.open(user_path(picture)) as image:
-        return _is_opaque(image)
+        return upright_rgb(picture, white_level)
+    return open_image(user_path(picture), white_level=white_level)
+
+
+def _as_stored(picture: Picture) -> AbstractContextManager[Image.Image]:
+    return nullcontext(picture) if isinstance(picture, Image.Image) else Image.open(user_path(picture))
+
+
+def _upright_mask(mask: Picture, picture: Picture, name: str) -> Image.Image:
+    """The mask in grey, turned so that it lies on the upright picture."""
+    image = opened_picture(mask)
+    with _as_stored(mask) as stored, _as_stored(picture) as photo:
+        photo_header = Header.of(photo)
+        orientation = orientation_of_partner(photo_header, Header.of(stored))
+        if stored.has_transparency_data and np.asarray(stored.convert("RGBA"))[..., 3].min() < 255:
+            raise UserError(f"{name} has transparent pixels, which could mean either. Save it in black and white.")
+    if orientation is None:
+        raise UserError(
+            f"{name} has no EXIF rotation and its picture has one, so it could match the picture as it is stored or "
+            "as it is shown. Save both upright, with no rotation, and pass those as --image and --mask."
+        )
+    image, (height, width) = turned(image, orientation), photo_header.sides()
+    if image.size != (width, height):
+        raise UserError(f"{name} is {image.width} x {image.height}, and its picture is {width} x {height}.")
+    return image.convert("L")
+
+
+def _redrawn_shares(mask: Picture, picture: Picture, size: ImageSize) -> Tensor:
+    """The mask's centre crop, from 0 to 1, as (1, height, width). A pixel takes the whitest that it covers, so that no
+    thin stroke is averaged away."""
+    name = "The mask" if isinstance(mask, Image.Image) else f"The mask {mask}"
+    image, (rows, columns) = _upright_mask(mask, picture, name), sides_of(size)
+    factor = min(image.height / rows, image.width / columns)
+    height, width = max(1, round(rows * factor)), max(1, round(columns * factor))
+    top, left = (image.height - height) // 2, (image.width - width) // 2
+    levels = torch.from_numpy(np.array(image))[None, top : top + height, left : left + width].float()
+    levels = F.adaptive_max_pool2d(levels, (rows, columns))
+    if levels.max() <= 127:
+        raise UserError(f"{name} has no white in its centre crop. White marks what is to be redrawn.")
+    return levels.masked_fill(levels <= _MASK_NOISE, 0).masked_fill(levels >= 255 - _MASK_NOISE, 255) / 255
 
 
 def one_or_each(pictures: Pictures, count: int, what: str) -> list[Picture]:
@@ -45,21 +82,6 @@ def one_or_each(pictures: Pictures, count: int, what: str) -> list[Picture]:
     return listed
 
 
-def _redrawn_pixels(mask: Picture, sizes: set[tuple[int, int]], size: ImageSize) -> np.ndarray:
-    """True where the mask's centre crop is nearer white than black, as (1, height, width)."""
-    name = "The mask" if isinstance(mask, Image.Image) else f"The mask {mask}"
-    image = opened_picture(mask)
-    if not _is_opaque(mask):
-        raise UserError(f"{name} has transparent pixels, which could mean either. Save it in black and white.")
-    if others := sizes - {image.size}:
-        width, height = min(others)
-        raise UserError(f"{name} is {image.width} x {image.height}, and its picture is {width} x {height}.")
-    redrawn = to_array(image, size, 1) > 127
-    if not redrawn.any():
-        raise UserError(f"{name} has no white in its centre crop. White marks what is to be redrawn.")
-    return redrawn
-
-
 @dataclass(frozen=True)
 class Originals:
     """The pictures that numbered images start from. A tensor with one row serves every image."""
@@ -67,7 +89,7 @@ class Originals:
     pixels: Tensor
     """uint8 (images, channels, height, width)."""
     redrawn: Tensor | None
-    """True where new content goes, as (images, 1, height, width)."""
+    """The share of each pixel that new content takes, as (images, 1, height, width)."""
     strength: float
 
     @classmethod
@@ -85,9 +107,9 @@ class Originals:
             strength = USUAL_STRENGTH if masks is None else 1.0
         if not 0 <= strength <= 1:
             raise UserError(f"The strength runs from 0 to 1, and cannot be {strength}.")
-        images = [opened_picture(picture) for picture in one_or_each(pictures, count, "picture")]
-        sizes = [image.size for image in images]
-        if set(sizes) != {sides_of(size)[::-1]}:
+        given = one_or_each(pictures, count, "picture")
+        images = list(map(opened_picture, given))
+        if {image.size for image in images} != {sides_of(size)[::-1]}:
             log.info("The model draws %s px, so the picture is scaled and cropped to that.", size)
         pixels = torch.from_numpy(np.stack([to_array(image, size, channels) for image in images]))
         if masks is None:
@@ -95,11 +117,8 @@ class Originals:
                 log.warning("At a strength of 1 and with no mask, the picture has no effect.")
             return cls(pixels, None, strength)
         listed = one_or_each(masks, count, "mask")
-        redrawn = [
-            _redrawn_pixels(mask, {sizes[index]} if len(listed) == len(sizes) else set(sizes), size)
-            for index, mask in enumerate(listed)
-        ]
-        return cls(pixels, torch.from_numpy(np.stack(redrawn)), strength)
+        pairs = itertools.islice(zip(itertools.cycle(listed), itertools.cycle(given)), max(len(listed), len(given)))
+        return cls(pixels, torch.stack([_redrawn_shares(mask, photo, size) for mask, photo in pairs]), strength)
 
     @staticmethod
     def _rows(tensor: Tensor, indices: Sequence[int], device: torch.device) -> Tensor:
@@ -115,11 +134,11 @@ class Originals:
         """True for each latent that covers any pixel to be redrawn."""
         if self.redrawn is None:
             return None
-        return F.max_pool2d(self._rows(self.redrawn, indices, device).float(), stride) > 0
+        return F.max_pool2d(self._rows(self.redrawn, indices, device), stride) > 0
 
     def pasted_over(self, images: Tensor, indices: Sequence[int]) -> Tensor:
         """The uint8 images with the user's own pixels outside the mask, since a VAE does not return them exactly."""
         if self.redrawn is None:
             return images
         redrawn, pixels = (self._rows(each, indices, images.device) for each in (self.redrawn, self.pixels))
-        return torch.where(redrawn, images, pixels)
+        return torch.lerp(pixels.float(), images.float(), redrawn).round().byte()

@@ -18,10 +18,11 @@ from torch import Tensor
 from vca_gen.data.images import to_pil
 from vca_gen.diffusion.families import FAMILIES
 from vca_gen.diffusion.flow import FlowConfig
+from vca_gen.diffusion.flow_solvers import takes_own_margin
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.models.autoencoders.base import Autoencoder
 from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
-from vca_gen.models.autoencoders.names import UNNAMED_VAE, is_stable_diffusion
+from vca_gen.models.autoencoders.names import UNNAMED_VAE
 from vca_gen.models.autoencoders.registry import load_autoencoder
 from vca_gen.models.building import empty_model
 from vca_gen.models.network import Network
@@ -34,6 +35,7 @@ from vca_gen.runtime.limits import MOST_BATCH
 from vca_gen.runtime.registry import digests_behind, require_plugins
 from vca_gen.runtime.selfcheck.decide import Gather, alone, choose_path
 from vca_gen.runtime.selfcheck.paths import FastPath, FastPathConfig
+from vca_gen.runtime.settings import PRESETS
 from vca_gen.sampling.conditions import given_conditions
 from vca_gen.sampling.denoiser import Denoiser, SamplingJob
 from vca_gen.sampling.diffusers_style import starting_noise, step_callback
@@ -42,9 +44,9 @@ from vca_gen.sampling.labels import Label, read_labels
 from vca_gen.sampling.live_model import LiveModel, is_plain, unwrapped
 from vca_gen.sampling.originals import Originals, Pictures
 from vca_gen.sampling.request import Request, check_guide, resolve_sampling
-from vca_gen.weights.card import GUESSABLE, LoadedWeights, ModelCard
+from vca_gen.weights.card import GUESSABLE, LoadedWeights, ModelCard, is_stale
 from vca_gen.weights.export import export_weights
-from vca_gen.weights.loading import LoadConfig, load_weights
+from vca_gen.weights.loading import LoadConfig, load_weights, with_given_time_shift
 from vca_gen.weights.original import foreign_card
 from vca_gen.weights.resizing import at_image_size
 
@@ -100,7 +102,7 @@ class Pipeline:
         self.card, self.source, self.kind = loaded.card, loaded.path, loaded.kind
         self.config = config
         self.model = loaded.build()
-        self._loaded = dataclasses.replace(loaded, tensors={})
+        self.origin, self._loaded = loaded.origin, dataclasses.replace(loaded, tensors={})
         self._live: Network | None = None
         self._custom: LiveModel | None = None
         self._autoencoder: Autoencoder | None = None
@@ -111,14 +113,14 @@ class Pipeline:
             check_guide(self.card, self.guide.card)
             ours, theirs = self.model.state_dict(), self.guide.model.state_dict()
             if ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name].cpu()) for name in ours):
-                log.warning("--guide has the very weights of --ckpt, so guidance has no effect. Give a weaker model.")
+                raise UserError("--guide has the very weights of --ckpt, so it would not guide. Give a weaker model.")
         if not self.card.has_plain_objective and self.card.objective_has_parameters is not False:
             log.warning(
                 "Only the model is sampled. Any head or other parameter of its objective, '%s', is left out.",
                 self.card.objective,
             )
         self.to(default_device())
-        if self.kind == "ema" and self.card.ema_initial_share > 0.01:
+        if self.kind == "ema" and is_stale(self.card.ema_initial_share):
             share = self.card.ema_initial_share
             log.warning("The EMA is still %.0f%% the initial weights, so expect noise. Try --weights raw.", 100 * share)
 
@@ -177,9 +179,14 @@ class Pipeline:
             self._denoisers.clear()  # A compiled one holds a copy of the weights.
 
     def exported_card(self) -> ModelCard:
-        """The model card to export. If another VAE was asked for, it is loaded to check that it fits, and recorded."""
-        source = self.autoencoder.source if self.config.vae else self.card.vae
-        return self.card.replace(vae=source)
+        """The model card to export. A VAE that was asked for or will be copied is loaded, to check it."""
+        if self.config.vae or (Path(self.card.vae).is_absolute() and Path(self.card.vae).is_dir()):
+            source = self.autoencoder.source
+            return self.card.replace(vae=source)
+        return self.card
+
+    def exported_weights(self) -> LoadedWeights:
+        return dataclasses.replace(self._loaded, card=self.exported_card(), tensors=self.model.state_dict())
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes an export, which `from_pretrained` and every verb can open.
@@ -190,7 +197,7 @@ class Pipeline:
         self._follow_the_live_model()
         if self._custom and not self._custom.agrees_with(self.model):
             raise UserError("An export holds only the inner model, and yours gives other outputs. Save its state_dict.")
-        export_weights(user_path(folder), self.exported_card(), self.model.state_dict(), self.kind)
+        export_weights(user_path(folder), self.exported_weights())
 
     def to(self, device: torch.device | str) -> Self:
         """Moves the model, and returns the pipeline.
@@ -229,22 +236,24 @@ class Pipeline:
             if not self.config.vae:
                 require_plugins(self.card.plugins, "autoencoder")
             scaling: ScalingChoice = self.card.scaling
-            if not scaling and ("vae" in self._loaded.guessed or self._loaded.card.vae == UNNAMED_VAE):
+            names_no_vae = "vae" in self._loaded.guessed or self._loaded.card.vae == UNNAMED_VAE
+            if not scaling and (names_no_vae or self.card.needs_latent_stats):
                 scaling = "config"  # The weight file names no VAE, so the VAE's own config gives the whole scaling.
             found = load_autoencoder(self.config.vae or self.card.vae, channels, self.config.vae_precision, scaling)
             if self.card.scaling is None and self.card.latent_multiplier != 1 and found.scaling:
                 scaling = found.scaling.times(self.card.latent_multiplier)
                 found = load_autoencoder(found.source, channels, self.config.vae_precision, scaling)
             self.card = self._loaded.card_under(found, chosen=bool(self.config.vae))
-            if not is_stable_diffusion(found.source) and not found.has_encoder(self.card.vae_encoder):
-                log.warning("The VAE %s has another encoder than the one this model was trained on.", found.source)
             self._autoencoder = found
         return self._autoencoder
 
     def resolve(self, asked: SamplerConfig, cfg_scales: Sequence[float]) -> SamplerConfig:
         """The settings with nothing left to decide. Raises now what sampling at those scales would raise later."""
         self.autoencoder  # noqa: B018 (loading it settles the card)
-        return resolve_sampling(asked, self.card, cfg_scales, has_guide=self.guide is not None)
+        sampling = resolve_sampling(asked, self.card, cfg_scales, has_guide=self.guide is not None)
+        if self.config.was_typed("sample_eps") and not takes_own_margin(sampling):
+            self.card.flow.refuse_idle_margins("sample_eps")
+        return sampling
 
     def _denoiser(self, batch: int, image_calls: int, gather: Gather) -> Denoiser:
         """The denoiser for a job of that size. Jobs that get the same fast path share one, and so its compilation."""
@@ -252,7 +261,7 @@ class Pipeline:
             return Denoiser(cast(Backbone, self._custom), self.config.precision)
         if (batch, image_calls) not in self._paths:
             precision = resolve_precision(self.config.precision, self.device)
-            job = SamplingJob(model=self.card.model, precision=precision, batch=batch)
+            job = SamplingJob(model=self.card.model.replace(buckets=[]), precision=precision, batch=batch)
             calls_of_each_rank = image_calls // len(gather(None))
             self._paths[batch, image_calls] = choose_path(
                 job, self.config, self.device, calls_of_each_rank, gather
@@ -285,7 +294,7 @@ class Pipeline:
             raise UserError(f"Give at least one class label, and a batch size from 1 to {MOST_BATCH:,}.")
         return labels
 
-    def _at_size(self, height: int | None, width: int | None) -> Self:
+    def at_size(self, height: int | None, width: int | None) -> Self:
         """This pipeline, or a copy that draws another size. A side that is left out stays as it is."""
         if height is None and width is None:
             return self
@@ -300,13 +309,13 @@ class Pipeline:
         if self._resized is None or self._resized.card.image_size != size or self._live:
             self._resized = None  # Frees the last one's weights first.
             loaded = dataclasses.replace(self._loaded, card=self.card, tensors=self.model.state_dict())
-            loaded = at_image_size(loaded, size)
+            loaded = with_given_time_shift(at_image_size(loaded, size), self.config)
             resized = copy.copy(self)
             resized.card, resized.model = loaded.card, loaded.build().to(self.device)
             resized._live = None  # It has the live model's weights of this call.
             resized._paths, resized._denoisers = {}, {}
             if self.guide:
-                resized.guide = self.guide._at_size(height, width)
+                resized.guide = self.guide.at_size(height, width)
             self._resized = resized
         return self._resized
 
@@ -336,8 +345,8 @@ class Pipeline:
         """One image for each label.
 
         Args:
-            class_labels: Names or indices. An int is always an index. None is no class, and a dict of weights,
-                such as `{"cat": 0.5, "dog": 0.5}`, is a mixture.
+            class_labels: Names or indices. An int is an index, and is refused if it is also another class's name. None
+                is no class, and a dict of weights, such as `{"cat": 0.5, "dog": 0.5}`, is a mixture.
             cfg_scale: The strength of guidance. 1 is none. By default the model's own, or else 4.
             seed: Image i depends on this, on i and on its label.
             num_steps: The number of solver steps. By default the model's own, or else 250.
@@ -352,14 +361,15 @@ class Pipeline:
             condition: Its other conditions, such as `{"age": 0.3}`. Each is one value, or a list with one a label.
             image: A picture to edit, or one for each label, as PIL images or paths.
             strength: The noise level that `image` is raised to, from 0 to 1. By default 0.6, or 1 with a mask.
-            mask_image: A mask of the picture's size, or one for each label. White is redrawn, and black is kept.
+            mask_image: A mask of the picture's size, or one for each label. White is redrawn, black is kept, and
+                grey blends the two.
             callback_on_step_end: Called after each step of each batch as (pipeline, step, noise_level, tensors),
                 where `tensors["latents"]` is the state. It may return such a dict to replace the state.
             **options: The other fields of `SamplerConfig`, such as `guidance_interval`.
         """
         if output_type not in typing.get_args(OutputType):
             raise UserError(f"output_type cannot be {output_type!r}. Use {', '.join(typing.get_args(OutputType))}.")
-        if unknown := options.keys() - SamplerConfig.model_fields.keys():
+        if unknown := options.keys() - {*SamplerConfig.model_fields, PRESETS}:
             known = [*inspect.signature(self.__call__).parameters, *SamplerConfig.model_fields]
             raise UserError(f"Unknown argument '{min(unknown)}'.{suggestion(min(unknown), known)}")
         if cfg_scale is None:
@@ -379,14 +389,14 @@ class Pipeline:
                 f"--sampler {sampling.sampler} cannot edit a picture or report its steps. Use {usual}, for example."
             )
 
-        sized = self._at_size(height, width)
+        sized = self.at_size(height, width)
         card, count = sized.card, len(labels)
         inputs = noise = originals = None
         generators: Sequence[torch.Generator] = ()
         if card.model.conditions or condition or condition_image is not None:
             inputs = given_conditions(card, self.autoencoder, condition_image, condition, count)
         if inputs is None and sampling.condition_scale != 1:
-            log.warning("--condition-scale has no effect where no condition is given.")
+            raise UserError("--condition-scale has no effect where no condition is given. Give one, or leave it out.")
         if latents is not None or generator is not None:
             shape = count, card.model.in_channels, *card.model.input_size
             noise, generators = starting_noise(shape, latents, generator)
@@ -422,6 +432,9 @@ class Pipeline:
         class_labels: Iterable[GivenLabel] | GivenLabel,
         num_steps: int = 50,
         batch_size: int = 32,
+        *,
+        condition_image: Pictures | None = None,
+        condition: Mapping[str, Any] | None = None,
     ) -> torch.Tensor:
         """The noise that leads to each picture without guidance, to be passed as `latents` under another label.
 
@@ -430,6 +443,8 @@ class Pipeline:
             class_labels: What each picture shows now.
             num_steps: The number of solver steps, each of two network calls.
             batch_size: Images at a time.
+            condition_image: For a model with conditions: as in the call that will draw from this noise.
+            condition: Its other conditions, likewise.
         """
         self._follow_the_live_model()
         labels = self._labels(class_labels, batch_size)
@@ -438,5 +453,6 @@ class Pipeline:
         family = self.card.model.family
         sampler = "ddim" if family == "DiT" else "heun"
         sampling = SamplerConfig.parse({"sampler": sampler, "num_sampling_steps": num_steps}).resolved(family, False)
-        drawing = self.generator(Request(labels, sampling, batch_size=batch_size, originals=originals))
+        inputs = given_conditions(self.card, self.autoencoder, condition_image, condition, len(labels))
+        drawing = self.generator(Request(labels, sampling, batch_size=batch_size, inputs=inputs, originals=originals))
         return torch.cat(list(drawing.in_batches(drawing.inverted, 2 * num_steps)))

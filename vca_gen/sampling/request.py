@@ -13,9 +13,11 @@ from vca_gen.diffusion.flow_map import FLOW_MAP
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.models.autoencoders.names import PIXELS
 from vca_gen.models.config import meanings
+from vca_gen.runtime.config_files import presets_after
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.registry import require_plugins
 from vca_gen.runtime.seeds import batch_indices
+from vca_gen.runtime.settings import as_presets
 from vca_gen.sampling.labels import Label
 from vca_gen.sampling.originals import Originals
 from vca_gen.weights.card import ModelCard
@@ -72,7 +74,7 @@ def _over_the_card(asked: SamplerConfig, card: ModelCard) -> SamplerConfig:
         if card.fixed_guidance:
             of_its_sampler.add("num_sampling_steps")
         own = {name: value for name, value in own.items() if name not in of_its_sampler}
-    return SamplerConfig.parse(own | given)
+    return SamplerConfig.parse(own | given | presets_after(as_presets(own), given | asked.preset_names()))
 
 
 def _check_scale(card: ModelCard, scale: float, has_guide: bool) -> None:
@@ -94,15 +96,15 @@ def resolve_sampling(
     """The settings with nothing left to decide. Raises now what sampling at those scales would raise later."""
     merged = _over_the_card(asked, card)
     sampling = merged.resolved(card.model.family, card.vae == PIXELS)
-    merged.warn_of_idle(sampling.idle_options(), f"on --sampler {sampling.sampler}")
+    merged.refuse_idle(sampling.idle_options(), f"on --sampler {sampling.sampler}")
     if card.fixed_guidance:
-        asked.warn_of_idle(["guidance_interval", "guidance", "cfg_channels"], "on a flow map")
+        asked.refuse_idle(["guidance_interval", "guidance", "cfg_channels"], "on a flow map")
     elif sampling.sampler == FLOW_MAP:
         raise UserError(f"--sampler {FLOW_MAP} needs a model that was trained with --objective {FLOW_MAP}.")
     elif set(cfg_scales) == {1} and sampling.condition_scale == 1:
-        asked.warn_of_idle(["guidance_interval", "guidance"], "at --cfg-scale 1")
+        asked.refuse_idle(["guidance_interval", "guidance"], "at --cfg-scale 1")
         if has_guide:
-            log.warning("--guide has no effect at --cfg-scale 1.")
+            raise UserError("--guide has no effect at --cfg-scale 1. Give a larger scale, or leave it out.")
     if sampling.internal_guidance != 1 and not card.model.early_head:
         raise UserError("--internal-guidance needs a model that was trained with --early-head.")
     can_drop = card.model.conditions and card.trained_without_conditions and card.trained_unconditional

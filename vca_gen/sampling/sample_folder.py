@@ -15,12 +15,13 @@ from PIL import Image
 from vca_gen.data.images import has_picture_ending
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import write_text
-from vca_gen.runtime.outputs import Outputs, is_own, require_own
+from vca_gen.runtime.outputs import Outputs, is_own, require_own, require_same_model
 from vca_gen.runtime.pictures import exif_of
 
 log = logging.getLogger(__name__)
 # The name under which our reader, and Hugging Face's, find a folder's labels.
 LABEL_FILE = "metadata.jsonl"
+_ORIGIN_FILE = ".origin"
 
 
 def recorded_classes(folder: Path) -> dict[str, tuple[int, str]] | None:
@@ -36,7 +37,7 @@ def recorded_classes(folder: Path) -> dict[str, tuple[int, str]] | None:
 
 @dataclass(frozen=True)
 class SampleFolder:
-    """The --sample-dir of one command (`verb`), which replaces its own earlier images and no other files."""
+    """The --sample-dir of one command (`verb`), which replaces one model's earlier images and no other files."""
 
     path: Path
     verb: str
@@ -57,8 +58,15 @@ class SampleFolder:
                     "overwrite or mix with. Choose an empty folder."
                 )
 
+    def require_origin(self, origin: str) -> None:
+        """Raises if the folder holds the samples of a model of another origin."""
+        if any(self._is_earlier(path) and path.stat().st_size for path in self.path.glob("*.png")):
+            mark = self.path / _ORIGIN_FILE
+            require_same_model(mark.read_text() if mark.is_file() else None, origin, self.path, "--sample-dir")
+
     def write(
         self,
+        origin: str,
         names: Sequence[str],
         images: Iterable[Image.Image],
         labels: Sequence[int] = (),
@@ -71,6 +79,7 @@ class SampleFolder:
         for path in earlier:
             path.unlink()
         (self.path / LABEL_FILE).unlink(missing_ok=True)
+        write_text(self.path / _ORIGIN_FILE, origin)
         for name, image in zip(names, images, strict=True):
             image.save(self.path / name, compress_level=1, exif=exif_of(f"{self.verb} image"))
         if labels:

@@ -138,7 +138,7 @@ class Batches(torch.utils.data.Dataset):
         size, seed = self.config.global_batch_size, self.config.global_seed
         examples, indices = self.examples.step_examples(size, seed, step)
         draws = torch.rand(3, size, generator=generator_for(seed, "choices", step))
-        flips = (draws[0, self.mine] < 0.5) & self.config.flip
+        flips = (draws[0, self.mine] < 0.5) & bool(self.config.flip)
         return examples, indices[self.mine].tolist(), flips.tolist(), draws
 
     def __getitem__(self, step: int) -> tuple[tuple[int, ...], list[int]] | UserError | OSError | None:

@@ -104,32 +104,35 @@ class RunConfig(
             raise ValueError(f"{changed[0]} is for SiT models, and --model is {self.model}")
         return self
 
-    def warn_of_idle_settings(self) -> None:
+    def refuse_idle_settings(self) -> None:
         def fields_from(prefix: str) -> list[str]:
             return [name for name in RunConfig.model_fields if name.startswith(prefix)]
 
         if self.lr_schedule == "constant":
-            self.warn_of_idle(["decay_steps", "min_lr_ratio"], "with --lr-schedule constant")
+            self.refuse_idle(["decay_steps", "min_lr_ratio"], "with --lr-schedule constant")
         if self.prediction in ("velocity", "data"):
-            self.warn_of_idle(["loss_weight"], "with --prediction velocity or data")
+            self.refuse_idle(["loss_weight"], "with --prediction velocity or data")
         if self.time_sampling == "uniform":
-            self.warn_of_idle(["logit_mean", "logit_std"], "with --time-sampling uniform")
+            self.refuse_idle(["logit_mean", "logit_std"], "with --time-sampling uniform")
         if self.optimizer != "muon":
-            self.warn_of_idle(["muon_lr_ratio"], "without --optimizer muon")
+            self.refuse_idle(["muon_lr_ratio"], "without --optimizer muon")
         if not self.route:
-            self.warn_of_idle(["route_until"], "without --route")
+            self.refuse_idle(["route_until"], "without --route")
         if not self.align_teacher:
-            self.warn_of_idle(fields_from("align_"), "without --align-teacher")
+            self.refuse_idle(fields_from("align_"), "without --align-teacher")
+        if not self.val_path:
+            self.refuse_idle(["val_labels", "val_split", "val_condition_images"], "without --val-path")
         if not (self.val_path or self.val_share):
-            self.warn_of_idle(fields_from("val_"), "without --val-path or --val-share")
+            self.warn_of_idle(["val_every", "val_samples"], "without --val-path or --val-share")
         if not self.score_ref:
             self.warn_of_idle(["score_every", "score_samples"], "without --score-ref")
         if not self.init_from:
-            self.warn_of_idle(["family", "num_heads", "latent_stats", "resize"], "without --init-from")
+            self.refuse_idle(["family", "num_heads", "latent_stats", "resize"], "without --init-from")
+        FlowConfig.parse(self.given(FlowConfig) | self.preset_names()).refuse_idle_margins("train_eps", "sample_eps")
         if self.lr_by_width:
-            self.warn_of_idle(["lr"], "beside --lr-by-width")
+            self.refuse_idle(["lr"], "beside --lr-by-width")
         if self.max_steps:
-            self.warn_of_idle(["epochs"], "beside --max-steps")
+            self.refuse_idle(["epochs"], "beside --max-steps")
 
     def loss_plan(self) -> LossPlan:
         flow, recipes = FlowConfig.parse(self.part(FlowConfig)), RecipeConfig.parse(self.part(RecipeConfig))

@@ -1,6 +1,5 @@
 """Opens a run's training data and its held-out data."""
 
-import re
 from typing import Self
 
 from pydantic import Field, model_validator
@@ -12,7 +11,7 @@ from vca_gen.data.opening import DataConfig, is_cache, open_examples, own_caches
 from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
 from vca_gen.models.autoencoders.names import PIXELS
 from vca_gen.models.config import meanings
-from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.errors import UserError, flags_renamed
 from vca_gen.runtime.settings import UserPath
 
 
@@ -65,10 +64,11 @@ def open_held_out(config: RunDataConfig, examples: Dataset, patch_size: int = US
     }
     if examples.vae == PIXELS:
         like_training["channels"] = examples.shape[0]
-    try:
-        held_out = open_examples(config.replace(**like_training), examples.autoencoder, examples.scaling, patch_size)
-    except UserError as error:
-        raise UserError(re.sub(r"--(split|labels)\b(?! \(or)", r"--val-\1", str(error))) from None
+    reading = config.replace(**like_training)
+    shared = reading.model_fields_set - {"labels", "split"}  # They may suit the training data alone.
+    reading = reading.with_presets(**{name: getattr(reading, name) for name in shared})
+    with flags_renamed({"--split": "--val-split", "--labels": "--val-labels"}):
+        held_out = open_examples(reading, examples.autoencoder, examples.scaling, patch_size)
     if meanings(held_out.inputs) != meanings(examples.inputs):
         raise UserError("--val-path and --data-path must have the same conditions.")
     if own_caches(held_out) and examples.scaling and examples.scaling != held_out.scaling:

@@ -1,5 +1,6 @@
 """The training loop: take a batch, step, log, save, and look at the model. It reads from top to bottom."""
 
+import copy
 import logging
 import math
 import signal
@@ -29,6 +30,7 @@ from vca_gen.training.resuming import seen_so_far
 from vca_gen.training.run_folder import AWAITS_AN_IMAGE
 from vca_gen.training.step import TrainStep
 from vca_gen.training.tracking import PLOT, RunLog, read_metrics
+from vca_gen.weights.card import is_stale
 from vca_gen.weights.native import checkpoints_in
 from vca_gen.weights.posthoc import write_snapshot
 
@@ -223,8 +225,7 @@ class Loop:
     def _save(self, permanent: bool) -> None:
         config, processes, trainer = self.config, self.processes, self.trainer
         if self.step > self._saved_step:
-            share = 0.0 if config.init_from else config.ema_initial_share(self.step)
-            card = self.plan.card.replace(step=self.step, ema_initial_share=share)
+            card = self.plan.card.replace(step=self.step, ema_initial_share=config.ema_initial_share(self.step))
             record = self.plan.record | {
                 "monitors": self.monitors.fingerprint,
                 "path": {"device": processes.device.type, "path": trainer.path.model_dump()},
@@ -250,7 +251,11 @@ class Loop:
             self._log.plot(weights if plan.card.has_plain_objective else None)
             return
         trainer = self.trainer
-        denoiser = Denoiser(trainer.ema.current(), trainer.precision, FastPath(backend=trainer.path.backend))
+        model = trainer.ema.current()
+        if is_stale(config.ema_initial_share(step)):  # The weights that sampling would take.
+            model = copy.deepcopy(model)
+            model.load_state_dict(trainer.model.state_dict())
+        denoiser = Denoiser(model, trainer.precision, FastPath(backend=trainer.path.backend))
         # Monitors put as many images through the model at a time as training does.
         chunk = config.micro_batch_size or config.global_batch_size // self.processes.count
         if job == _PREVIEW:

@@ -19,12 +19,13 @@ from vca_gen.diffusion.families import objective_for
 from vca_gen.diffusion.objective import Batch
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.evaluation.generated_set import sample_labels
+from vca_gen.evaluation.image_sets import Shapes
 from vca_gen.evaluation.metrics.features import Extractor, FeatureConfig, load_extractor
 from vca_gen.evaluation.metrics.frechet import frechet_distance
 from vca_gen.evaluation.reference import load_reference
 from vca_gen.evaluation.summary import summarise
 from vca_gen.models.autoencoders.base import Autoencoder
-from vca_gen.models.autoencoders.names import PIXELS
+from vca_gen.models.autoencoders.names import PIXELS, is_stable_diffusion
 from vca_gen.models.autoencoders.registry import load_autoencoder
 from vca_gen.models.network import with_inputs
 from vca_gen.runtime.devices import computing_in
@@ -32,6 +33,7 @@ from vca_gen.runtime.errors import UserError, first_line
 from vca_gen.runtime.limits import MOST_SAMPLES, SampleCount
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.seeds import generator_for
+from vca_gen.runtime.settings import as_presets
 from vca_gen.sampling.denoiser import Denoiser
 from vca_gen.sampling.generator import ImageGenerator
 from vca_gen.sampling.grid import draw_grid
@@ -104,7 +106,9 @@ class Monitors:
             self.autoencoder  # noqa: B018 (a VAE that cannot be loaded must stop the run before it starts)
 
     def _prepare_reference(self) -> list[Any]:
-        self._reference = load_reference(str(self.config.score_ref), self.extractor, self.config, self.card.image_size)
+        reading = ReadConfig.parse(as_presets(self.config.part(ReadConfig)))
+        shapes = Shapes.of_model(self.card, all_of_them=False)
+        self._reference = load_reference(str(self.config.score_ref), self.extractor, reading, shapes)
         origin = self._reference.origin
         return [origin["sha256"] or origin["content"], self.extractor.fingerprint["weights"], self.config.preview_steps]
 
@@ -115,7 +119,12 @@ class Monitors:
     @functools.cached_property
     def autoencoder(self) -> Autoencoder:
         card = self.card
-        return self.examples.autoencoder or load_autoencoder(card.vae, card.model.in_channels, scaling=card.scaling)
+        if self.examples.autoencoder:
+            return self.examples.autoencoder
+        found = load_autoencoder(card.vae, card.model.in_channels, scaling=card.scaling)
+        if not (is_stable_diffusion(found.source) or found.has_encoder(card.vae_encoder)):
+            raise UserError(f"{card.vae} no longer holds the VAE that the cache was encoded with. Give that as --vae.")
+        return found
 
     def _on_each(self, job: Callable[[], T]) -> list[T]:
         """Runs `job` on every rank and gathers the results. Any error on one rank is raised on all, or the others would
@@ -146,7 +155,8 @@ class Monitors:
             scale = 1
         elif "cfg_scale" not in self.config.changed(MonitorConfig):
             scale = self.card.sampling.get("cfg_scale", scale)
-        labels = [index * len(names) // _PREVIEWS for index in range(_PREVIEWS)]
+        trained = self.card.trained_classes()
+        labels = [trained[index * len(trained) // _PREVIEWS] for index in range(_PREVIEWS)]
         # Guidance doubles a batch, and the doubled one must fit where training's does.
         generator = self._generator(denoiser, labels, scale, max(1, chunk // 2))
         images = [to_pil(image) for batch in generator.request.batches() for image in generator.images(batch)]
@@ -192,7 +202,7 @@ class Monitors:
 
     def score(self, denoiser: Denoiser, chunk: int) -> float:
         processes, count = self.processes, self.config.score_samples
-        labels = sample_labels("random", count, len(self.card.class_names), 0).tolist()
+        labels = sample_labels("data", count, self.card.examples_by_class(self.card.image_size), 0).tolist()
 
         def my_features() -> list[Tensor]:
             generator = self._generator(denoiser, labels, 1.0, chunk)

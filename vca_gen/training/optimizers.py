@@ -61,8 +61,8 @@ class OptimizationConfig(Settings):
     """Let the decay grow as (1 + step) / (10 + step), so that a short run's average is not its initial weights."""
     posthoc_ema: bool = False
     """Keep snapshots from which an average of any width can be made after the run, by --ema-width."""
-    flip: bool = True
-    """Mirror half of the images."""
+    flip: bool | None = None
+    """Mirror half of the images. By default only ImageNet's are, since a mirrored digit or letter is another one."""
 
     def lr_at(self, step: int) -> float:
         """The learning rate at a step, counted from 0."""
@@ -84,10 +84,8 @@ class OptimizationConfig(Settings):
         return decays
 
     def ema_initial_share(self, steps: int) -> float:
-        if not self.ema_warmup:
-            return self.ema_decay**steps
-        # A warmed-up average has forgotten its start long before the hundredth step.
-        return math.prod(self.ema_decay_at(step) for step in range(min(steps, 100)))
+        """How much of the EMA is still the initial weights. One that warms up forgets them within a few steps."""
+        return 0.0 if self.ema_warmup else self.ema_decay**steps
 
 
 OPTIMIZERS = Registry("optimizer")

@@ -6,18 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import yaml
 
 from vca_gen.attention.registry import options_by_mixer
 from vca_gen.data.dataset import Dataset
 from vca_gen.data.labels.decision import is_label_file
 from vca_gen.diffusion.families import OBJECTIVES, PLAIN_NAMES, model_fields_of
+from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.flow_map import require_repeatable
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.models.autoencoders.names import vae_source
 from vca_gen.models.building import empty_model
-from vca_gen.models.config import ConditionInput, ModelConfig, model_changes, shape_of
-from vca_gen.models.cost import parameter_count, require_every_size
+from vca_gen.models.config import TRANSFORMER, ConditionInput, ModelConfig, model_changes, shape_of
+from vca_gen.models.cost import parameter_count
 from vca_gen.runtime.config_files import not_overruled
 from vca_gen.runtime.devices import resolve_precision
 from vca_gen.runtime.errors import UserError, first_few
@@ -25,22 +27,25 @@ from vca_gen.runtime.files import user_path
 from vca_gen.runtime.outputs import check_output
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.registry import plugin_names, require_plugins
-from vca_gen.runtime.settings import as_items
+from vca_gen.runtime.settings import PRESETS, as_items
 from vca_gen.training.checkpoints import Checkpoint
 from vca_gen.training.config import RunConfig, TrainConfig
 from vca_gen.training.datasets import open_data
 from vca_gen.training.fine_tuning import (
+    follow_scaling,
     grown,
     grown_time_shift,
     inherit,
+    inherited_flip,
     inherited_scaling,
     load_start,
+    require_same_latents,
     warn_of_other_meaning,
 )
 from vca_gen.training.loss import LEAST_ALIGNED_WIDTH, Loss, RecipeConfig
 from vca_gen.training.optimizers import OPTIMIZERS
 from vca_gen.training.resuming import check_resume, check_start, describe_start, run_fingerprint
-from vca_gen.weights.card import LoadedWeights, ModelCard
+from vca_gen.weights.card import HYPERPARAMETERS, LoadedWeights, ModelCard
 
 log = logging.getLogger(__name__)
 
@@ -63,7 +68,9 @@ def given_settings(config: TrainConfig) -> dict[str, Any]:
 
 def continue_settings(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
     """Merges a resumed run's saved settings with the new command's. It keeps each one that the command leaves out."""
-    merged = not_overruled(earlier, now) | now
+    # What the run was started with counts as a preset, even where the command repeats it.
+    repeated = {name for name in earlier if name not in now or str(now[name]) == str(earlier[name])}
+    merged = not_overruled(earlier, now) | now | {PRESETS: repeated.union(now.get(PRESETS, ()))}
     if earlier and now.get("init_from"):
         merged["init_from"] = earlier.get("init_from")
     return merged
@@ -87,7 +94,7 @@ def _recipe_in_effect(config: RunConfig, model: ModelConfig) -> dict[str, Any]:
     names = {*RecipeConfig.model_fields, "optimizer"} & set(config.changed(RunConfig))
     recipe = config.model_dump(mode="json", include=names)
     if teacher := config.teacher_of(model):
-        return recipe | {"align_teacher": teacher}
+        return recipe | {"align_teacher": str(user_path(teacher).resolve()) if user_path(teacher).exists() else teacher}
     return {name: value for name, value in recipe.items() if not name.startswith("align_")}
 
 
@@ -95,8 +102,10 @@ def _model_for(shape: dict[str, Any], examples: Dataset) -> ModelConfig:
     """The model for this data. A condition that it already has keeps the statistics that it was trained under."""
     conditions = dict(examples.inputs)
     for name, stored in shape.get("conditions", {}).items():
-        if name in conditions and (known := ConditionInput.parse(stored)).meaning() == conditions[name].meaning():
-            conditions[name] = known
+        if name in conditions:
+            known = ConditionInput.parse(stored).in_order(conditions[name].names)
+            if known.meaning() == conditions[name].meaning():
+                conditions[name] = known
     from_data = {
         "input_size": examples.shape[1:],
         "in_channels": examples.shape[0],
@@ -107,7 +116,17 @@ def _model_for(shape: dict[str, Any], examples: Dataset) -> ModelConfig:
     return ModelConfig.parse(shape | from_data)
 
 
-def _card_for(config: TrainConfig, model: ModelConfig, examples: Dataset, loss: Loss) -> ModelCard:
+def _class_counts(examples: Dataset) -> dict[str, list[int]]:
+    labels = {str(each.image_size): each.all_labels() for each in examples.by_shape}
+    classes = len(examples.class_names)
+    return {
+        size: np.bincount(own, minlength=classes)[:classes].tolist() for size, own in labels.items() if own is not None
+    }
+
+
+def _card_for(
+    config: TrainConfig, given: Mapping[str, Any], model: ModelConfig, examples: Dataset, loss: Loss
+) -> ModelCard:
     objective, sampling = config.objective or PLAIN_NAMES[model.family], loss.objective.sampling()
     try:  # Checked here, so that a mistake does not wait until training has ended.
         sampler = SamplerConfig.parse({name: value for name, value in sampling.items() if name != "cfg_scale"})
@@ -126,12 +145,14 @@ def _card_for(config: TrainConfig, model: ModelConfig, examples: Dataset, loss: 
         bucket_budget=examples.budget,
         class_names=examples.class_names,
         named_classes=examples.named_classes,
+        class_counts=_class_counts(examples),
         trained_unconditional=config.label_dropout > 0,
         trained_without_conditions=config.condition_dropout > 0,
         objective=objective,
         objective_options=OBJECTIVES[objective].with_defaults(config.objective_options),
         objective_has_parameters=bool(list(loss.objective.parameters())),
         recipe=_recipe_in_effect(config, model),
+        hyperparameters={name: given[name] for name in HYPERPARAMETERS if given.get(name) is not None},
         sampling=sampling,
         plugins=plugin_names(parts),
     )
@@ -207,7 +228,6 @@ def _parsed(settings: Mapping[str, Any], saved: Checkpoint | None, processes: Pr
     config = TrainConfig.parse(continue_settings(saved.training["settings"] if saved else {}, dict(settings)))
     check_output(config.run_dir or config.results_dir, "--run-dir" if config.run_dir else "--results-dir", folder=True)
     config.require_trackers()
-    config.warn_of_idle_settings()
     config.asked_path(processes.device)
     resolve_precision(config.precision, processes.device)
     OPTIMIZERS.require(config.optimizer)
@@ -242,25 +262,35 @@ def _check_flow_map(plan: Plan, learned: float) -> None:
     require_repeatable(empty_model(plan.card.model))
     if learned != 1 and not (config.label_dropout > 0 and (start is None or start.card.trained_unconditional)):
         raise UserError("Folding guidance into a flow map needs a model that is trained with --label-dropout above 0.")
-    if "cfg_scale" in config.changed(RunConfig) and config.cfg_scale != learned:
-        log.warning(
-            "--cfg-scale has no effect on a flow map, which learns a guidance of %g. To change that, pass "
-            "--objective-options cfg_scale=%g.", learned, config.cfg_scale,
-        )  # fmt: skip
+    if config.cfg_scale != learned:
+        config.refuse_idle(["cfg_scale"], "on a flow map, which learns the cfg_scale of --objective-options")
+
+
+def _require_room_for_the_noise(model: ModelConfig, flow: FlowConfig) -> None:
+    """Raises where a token is narrower than its patch. It could not carry the patch's noise, so that would stay."""
+    values, room = model.patch_size**2 * model.in_channels, min(model.width, model.bottleneck or model.width)
+    if model.backbone == TRANSFORMER and values > room and flow.prediction != "data":
+        raise UserError(
+            f"A patch of {model.name} holds {values} values and a token only {room}, so this model would draw static. "
+            "Use a smaller patch or a wider model in --model, or a SiT with --prediction data."
+        )
 
 
 def _check(plan: Plan) -> None:
     """The checks and warnings that need the whole plan."""
     config, card = plan.config, plan.card
     empty_model(card.model)  # A mixer that cannot take an option says so here.
-    require_every_size(card.model)
-    card.flow.warn_of_idle_margins("train_eps", "sample_eps")
+    if not plan.first_step:
+        _require_room_for_the_noise(card.model, card.flow)
+    if not plan.examples.can_flip and config.flip:
+        config.refuse_idle(["flip"], "on a cache that holds no mirrored latents")
     if card.fixed_guidance:
         _check_flow_map(plan, card.fixed_guidance)
     if plan.start:
+        require_same_latents(plan.start, config, plan.examples)
         warn_of_other_meaning(plan.start, card)
     if not card.model.conditions:
-        config.warn_of_idle(["condition_dropout"], "without conditions")
+        config.refuse_idle(["condition_dropout"], "without conditions")
     if config.route and plan.first_step < plan.end <= (config.route_until or 0):
         log.warning(
             "This run ends at step %d and is routed until step %d, so it takes no dense step, and sampling is dense. "
@@ -275,26 +305,32 @@ def plan_run(settings: Mapping[str, Any], saved: Checkpoint | None, processes: P
     typed = _parsed(settings, saved, processes)
     start = None if saved else load_start(typed)
     inherited = inherit(typed, start.card) if start else typed
+    inherited.refuse_idle_settings()
     parent = saved or start
     shape = plan_shape(inherited, parent.card if parent else None)
 
     scaling = saved.card.scaling if saved else inherited_scaling(inherited, start)
     cell = 2 * shape["patch_size"] if inherited.route else shape["patch_size"]  # A route's cells are 2 x 2 patches.
     examples, held_out = open_data(inherited, scaling, cell)
+    if parent and not inherited.normalise_latents:
+        follow_scaling(parent.card, [examples, held_out])
     model = _model_for(shape, examples)
     chosen = inherited
+    if chosen.flip is None:
+        chosen = chosen.with_presets(flip=inherited_flip(start.card if start else None, examples.class_names))
     if start:
         model = grown(model, start.card.model, inherited)
         if "time_shift" not in typed.model_fields_set:
-            chosen = inherited.replace(**grown_time_shift(model, start.card.model, inherited))
+            chosen = chosen.with_presets(**grown_time_shift(model, start.card, inherited))
 
     end = chosen.total_steps(len(examples))
     config = chosen.replace(**_derived_settings(chosen, model, saved, end))
     loss = config.loss_plan().build(model, config.global_seed)
-    card = _card_for(config, model, examples, loss)
+    given = given_settings(chosen)
+    card = _card_for(config, given, model, examples, loss)
     record = {
         "identity": run_fingerprint(config, card, examples, loss),
-        "settings": given_settings(chosen),
+        "settings": given,
         "start": describe_start(start) if start else None,
     }
     if saved:

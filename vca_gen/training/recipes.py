@@ -8,6 +8,7 @@ from vca_gen.diffusion.families import PLAIN_NAMES, ObjectiveSite, create_object
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.models.building import empty_model
 from vca_gen.models.config import TRANSFORMER, ModelConfig
+from vca_gen.models.dry_run import require_runnable
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.seeds import derive_seed
 from vca_gen.runtime.settings import Settings
@@ -40,8 +41,6 @@ def _check_route(model: ModelConfig) -> None:
             )
     if model.class_tokens:
         raise UserError("--route cannot go with class tokens. Pass --no-route.")
-    if "gmm" in model.attention.split(","):
-        raise UserError("--route cannot go with gmm attention, which has a weight for each place on the whole grid.")
 
 
 def _aligned_block(model: ModelConfig, recipes: RecipeConfig) -> int:
@@ -82,6 +81,7 @@ class LossPlan(Settings):
             raise UserError("--cosine-weight compares directions over channels, and this data has one. Set it to 0.")
         if recipes.route:
             _check_route(model)
+        require_runnable(model, recipes.route)
 
     def build(self, model: ModelConfig, seed: int) -> Loss:
         """`seed` gives the loss's own parameters the same start on every rank."""

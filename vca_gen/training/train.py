@@ -1,5 +1,6 @@
 """Starts or resumes a training run."""
 
+import gc
 import logging
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -94,9 +95,7 @@ def _announce(plan: Plan, trainer: TrainStep, verdict: Verdict, folder: Path, pr
     )  # fmt: skip
 
 
-@usual_torch_state()
-def run_training(settings: Mapping[str, Any]) -> Path:
-    """Takes the fields of `TrainConfig` that the user chose, trains to the end, and returns the run folder."""
+def _train(settings: Mapping[str, Any]) -> Path:
     processes = current_processes()
     PluginConfig.parse({"plugin": settings.get("plugin")}).load_plugins()
     place = StartConfig.parse({name: settings[name] for name in StartConfig.model_fields if name in settings})
@@ -130,3 +129,12 @@ def run_training(settings: Mapping[str, Any]) -> Path:
         Loop(plan, trainer, monitors, processes, folder).run()
         log.info("Done. Draw from it with: vca-gen sample --ckpt %s", folder)
         return folder
+
+
+@usual_torch_state()
+def run_training(settings: Mapping[str, Any]) -> Path:
+    """Takes the fields of `TrainConfig` that the user chose, trains to the end, and returns the run folder."""
+    try:
+        return _train(settings)
+    finally:
+        gc.collect()  # torch's optimisers and graphs lie in reference cycles, which would hold the GPU's memory.

@@ -1,5 +1,7 @@
 """The description that is stored with a model's weights, so that no model flag is ever typed twice."""
 
+import logging
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -18,13 +20,35 @@ from vca_gen.models.config import ModelConfig
 from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.devices import usual_torch_state
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.fingerprints import digest_of
 from vca_gen.runtime.image_size import ImageSize, size_of
 from vca_gen.runtime.registry import require_plugins
 from vca_gen.runtime.settings import Settings
 
+log = logging.getLogger(__name__)
+
 WeightsKind = Literal["ema", "raw"]
 GUESSABLE = frozenset({"vae", "image_size"})
 """The fields of a card that have to be assumed where another tool's file does not state them."""
+
+
+HYPERPARAMETERS = (
+    "global_batch_size", "lr", "lr_by_width", "lr_schedule", "warmup_steps", "min_lr_ratio", "muon_lr_ratio", "betas",
+    "weight_decay", "max_grad_norm", "ema_decay", "label_dropout", "condition_dropout", "flip",
+)  # fmt: skip
+"""The settings of training that a card keeps beside its recipe, for a fine-tune to inherit."""
+# An average with more of the initial weights than this draws noise, or the model that a fine-tune began from.
+_MOST_INITIAL_SHARE = 0.01
+
+
+def is_stale(initial_share: float) -> bool:
+    """Whether an EMA with that share of the initial weights is worse than the raw weights."""
+    return initial_share > _MOST_INITIAL_SHARE
+
+
+def described_card(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """A card's fields with a digest in place of each long list, for a result or a table."""
+    return {**fields} | {name: digest_of(fields.get(name))[:12] for name in ("class_names", "class_counts", "scaling")}
 
 
 class ModelCard(Settings):
@@ -43,9 +67,11 @@ class ModelCard(Settings):
     class_names: list[str]
     named_classes: bool = True
     """False where the class names are placeholders, so that only their order means anything."""
+    class_counts: dict[str, list[int]] = {}
+    """For each size of the training images, the number in each class. Empty where that is unknown."""
     step: int | None = None
     ema_initial_share: float = 0.0
-    """How much of the EMA is still the random initial weights."""
+    """How much of the EMA is still the weights that the run began with."""
     trained_unconditional: bool = True
     trained_without_conditions: bool = True
     """Whether its conditions were sometimes dropped, so that sampling may leave them out or guide by them."""
@@ -54,6 +80,8 @@ class ModelCard(Settings):
     objective_options: dict[str, Any] = {}
     recipe: dict[str, Any] = {}
     """For the record: the recipes that it was trained under, where they differ from the defaults."""
+    hyperparameters: dict[str, Any] = {}
+    """Those of `HYPERPARAMETERS` that its run was given."""
     ema_width: float | None = None
     """The width of a post-hoc average."""
     objective_has_parameters: bool | None = None
@@ -61,6 +89,8 @@ class ModelCard(Settings):
     sampling: dict[str, Any] = {}
     """The model's own defaults for `cfg_scale` and the fields of `SamplerConfig`. A `time_shift` here says that the
     flow's was not used in training."""
+    needs_latent_stats: bool = False
+    """Whether its latents were normalised by channel, with statistics that its file did not hold."""
     latent_multiplier: float = 1.0
     """LightningDiT's factor on latents that were normalised by channel. `scaling` includes it."""
     plugins: dict[str, str] = {}
@@ -79,6 +109,28 @@ class ModelCard(Settings):
     def parse(cls, values: Mapping[str, Any]) -> Self:
         require_plugins(values.get("plugins", {}), "attention", "backbone")
         return super().parse(values)
+
+    def examples_by_class(self, size: ImageSize | None = None) -> list[int]:
+        """The training images in each class, at that size if it was trained at it. All ones where that is unknown."""
+        if str(size) in self.class_counts:
+            return self.class_counts[str(size)]
+        return [sum(each) for each in zip(*self.class_counts.values(), strict=True)] or [1] * len(self.class_names)
+
+    def trained_classes(self) -> list[int]:
+        """The indices of the classes that had images."""
+        return [index for index, count in enumerate(self.examples_by_class()) if count]
+
+    def described(self) -> dict[str, Any]:
+        return described_card(self.model_dump(mode="json"))
+
+    def without_paths(self) -> Self:
+        """The card for a file that may be shared. Of a folder on this machine, only its name is left."""
+
+        def shared(options: dict[str, Any]) -> dict[str, Any]:
+            return {key: Path(each).name if os.path.isabs(str(each)) else each for key, each in options.items()}
+
+        vae = UNNAMED_VAE if os.path.isabs(self.vae) else self.vae
+        return self.replace(vae=vae, recipe=shared(self.recipe), objective_options=shared(self.objective_options))
 
     @property
     def has_plain_objective(self) -> bool:
@@ -110,6 +162,16 @@ class LoadedWeights:
     guessed: frozenset[str] = frozenset()
     """The fields of the card that neither the file nor the user stated."""
 
+    recorded_origin: str | None = None
+
+    @property
+    def origin(self) -> str:
+        """Tells this model from others, and is the same at every step of one run and in its exports."""
+        place = self.path.resolve()
+        if place.parent.name == "checkpoints":
+            place = place.parent
+        return self.recorded_origin or digest_of([str(place), self.card.model.description])[:16]
+
     def with_card(self, **changes: Any) -> Self:
         """The same tensors, with these fields of the card changed."""
         return replace(self, card=self.card.replace(**changes))
@@ -122,6 +184,18 @@ class LoadedWeights:
         if (autoencoder.source == PIXELS) != (card.vae == PIXELS) or autoencoder.channels != channels:
             trained = "Pass its own with --vae" if "vae" in self.guessed else f"It was trained with --vae {card.vae}"
             raise UserError(f"--vae {autoencoder.source} cannot decode this model's {channels} channel(s). {trained}.")
+        if card.needs_latent_stats and not autoencoder.scaling:
+            raise UserError(
+                f"{self.path} does not hold the statistics that its latents were normalised with, and nor does the "
+                "VAE's config. Give its latents_stats.pt as --latent-stats."
+            )
+        if not (is_stable_diffusion(autoencoder.source) or autoencoder.has_encoder(card.vae_encoder)):
+            if not chosen:
+                raise UserError(
+                    f"{autoencoder.source} no longer holds the VAE that this model was trained with. Say where that "
+                    "one is with --vae."
+                )
+            log.warning("The VAE %s has another encoder than the one this model was trained on.", autoencoder.source)
         size = size_of(*(side * autoencoder.stride for side in card.model.input_size))
         is_usual_vae = not chosen and (autoencoder.source == PIXELS or is_stable_diffusion(autoencoder.source))
         only_size_is_known = self.guessed == {"vae"}

@@ -1,19 +1,22 @@
 """Writes one set of weights, without the training state, for use elsewhere."""
 
 import filecmp
+import json
+import re
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
 from vca_gen.runtime.errors import UserError, side_job
-from vca_gen.runtime.files import atomic_write
+from vca_gen.runtime.files import atomic_write, read_json_object, write_text
 from vca_gen.runtime.fingerprints import sha256_of
-from vca_gen.runtime.outputs import check_output, is_run_folder
-from vca_gen.runtime.tensor_files import DamagedFile
-from vca_gen.weights.card import ModelCard, WeightsKind
+from vca_gen.runtime.outputs import check_output, is_run_folder, require_same_model
+from vca_gen.runtime.tensor_files import DamagedFile, checksum_of
+from vca_gen.weights.card import LoadedWeights
 from vca_gen.weights.model_card import write_model_card
 from vca_gen.weights.native import EXPORT_FILE, read_header, write_weights
 
@@ -24,50 +27,82 @@ def _vae_files(folder: Path) -> list[Path]:
     return [*folder.glob("config.json"), *weights]
 
 
+def shareable_config(path: Path) -> str:
+    """The text of a diffusers config, without the path that diffusers notes in it."""
+    config = read_json_object(path)
+    config.pop("_name_or_path", None)
+    return json.dumps(config, indent=2)
+
+
 def _copy_vae(source: Path, target: Path, replaces_own: bool) -> None:
+    config = shareable_config(source / "config.json")
+
+    def is_copy(file: Path) -> bool:
+        if file.name == "config.json":
+            return file.read_bytes() == config.encode()
+        return (source / file.name).is_file() and filecmp.cmp(file, source / file.name, shallow=False)
+
     # Equal files are what an interrupted export of this same model left.
-    others = [
-        old
-        for old in target.glob("[!.]*")
-        if not ((source / old.name).is_file() and filecmp.cmp(old, source / old.name, shallow=False))
-    ]
+    others = [old for old in target.glob("[!.]*") if not is_copy(old)]
     if others and not replaces_own:
         raise UserError(f"{target} is not part of an export, so it is left alone. Choose another --out.")
     for old in set(others) & set(_vae_files(target)):
         old.unlink()
-    for file in _vae_files(source):
+    write_text(target / "config.json", config)
+    for file in set(_vae_files(source)) - {source / "config.json"}:
         with atomic_write(target / file.name) as scratch:
             shutil.copyfile(file, scratch)
 
 
-def export_weights(out: Path, card: ModelCard, tensors: Mapping[str, Tensor], kind: WeightsKind) -> Path:
+def require_folder_name(out: Path) -> None:
+    """Raises for a name such as model.onnx, which promises a file of a format that a folder would not have."""
+    if re.fullmatch(r"\.([a-z]{2,}\d?|h5)", out.suffix, re.I) and not out.is_dir():
+        raise UserError(
+            f"An export is a .safetensors file or a folder of its own, and --out {out} would be neither. --layout "
+            "chooses another tool's format."
+        )
+
+
+def _earlier_export(path: Path, tensors: Mapping[str, Tensor], origin: str) -> dict[str, Any] | None:
+    """The header of the export that would be replaced. Raises unless it came from the same model."""
+    if not (path.exists() and path.stat().st_size):
+        return None
+    header = None
+    with suppress(DamagedFile):
+        header = read_header(path)
+    if header is None or header["training"]:
+        raise UserError(f"{path} exists and is not a whole export, so it is left alone. Choose another --out.")
+    if checksum_of({name: each.cpu().contiguous() for name, each in tensors.items()}) not in header["crc32"].values():
+        require_same_model(header["origin"], origin, path, "--out")
+    return header
+
+
+def export_weights(out: Path, weights: LoadedWeights) -> Path:
     """Writes an export and returns its weight file's path.
 
-    `out` is a .safetensors file or a folder. A folder also gets a copy of a VAE that came from a local folder.
+    `out` is a .safetensors file or a folder. A VAE that came from a local folder is copied beside the weights.
     """
-    path = out if out.suffix == ".safetensors" else out / EXPORT_FILE
+    card, tensors, is_folder = weights.card, weights.tensors, out.suffix != ".safetensors"
+    path = out / EXPORT_FILE if is_folder else out
     check_output(path, "--out")
-    header = None
-    if path.exists() and path.stat().st_size:
-        with suppress(DamagedFile):
-            header = read_header(path)
-        if header is None or header["training"]:
-            raise UserError(f"{path} exists and is not a whole export, so it is left alone. Choose another --out.")
-    is_run = is_run_folder(out) or (out / "checkpoints").exists()
-    if path != out and (out.suffix in (".pt", ".pth", ".bin", ".ckpt") or is_run):
-        raise UserError(f"An export is a .safetensors file or a folder of its own, and {out} would be neither.")
+    earlier = _earlier_export(path, tensors, weights.origin)
+    if is_folder:
+        require_folder_name(out)
+        if is_run_folder(out) or (out / "checkpoints").exists():
+            raise UserError(f"An export is a .safetensors file or a folder of its own, and {out} would be neither.")
     if path.resolve().parent.name == "checkpoints" and is_run_folder(path.resolve().parents[1]):
         raise UserError(f"{path} would be among a run's checkpoints. Choose another --out.")
-    vae, companions = Path(card.vae), {}
-    if vae.is_absolute() and not vae.is_dir():
-        raise UserError(f"The model's VAE folder {vae} is gone. Say where it is now with --vae.")
-    if path != out and vae.is_absolute():
-        if (out / "vae").resolve() != vae:
-            _copy_vae(vae, out / "vae", replaces_own=header is not None and header["card"]["vae"] == "./vae")
-        companions = {f"vae/{file.name}": sha256_of(file) for file in _vae_files(out / "vae")}
-        card = card.replace(vae="./vae")
-    write_weights(path, card, {kind: tensors}, companions=companions)
-    if path != out:
+    vae, companions, card = Path(card.vae), {}, card.without_paths()
+    if vae.is_absolute():
+        if not vae.is_dir():
+            raise UserError(f"The model's VAE folder {vae} is gone. Say where it is now with --vae.")
+        copy = path.with_name("vae" if is_folder else f"{path.stem}-vae")
+        card = card.replace(vae=f"./{copy.name}")
+        if copy.resolve() != vae:
+            _copy_vae(vae, copy, replaces_own=earlier is not None and earlier["card"]["vae"] == card.vae)
+        companions = {f"{copy.name}/{file.name}": sha256_of(file) for file in _vae_files(copy)}
+    write_weights(path, card, {weights.kind: tensors}, companions=companions, origin=weights.origin)
+    if is_folder:
         with side_job("model card"):
-            write_model_card(out, card, kind, sum(tensor.numel() for tensor in tensors.values()))
+            write_model_card(out, card, weights.kind, sum(tensor.numel() for tensor in tensors.values()))
     return path

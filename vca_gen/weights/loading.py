@@ -1,6 +1,5 @@
 """Opens whatever --ckpt points at."""
 
-import logging
 import os
 import re
 from dataclasses import replace
@@ -26,7 +25,6 @@ from vca_gen.weights.original import ImportConfig, read_original
 from vca_gen.weights.posthoc import averaged_at
 from vca_gen.weights.resizing import at_image_size
 
-log = logging.getLogger(__name__)
 EmaWidth = Annotated[float, Field(ge=0.005, le=0.28)]
 _ONLY_FOR_OTHER_TOOLS = ["attention_options", "model_options", "source_config", "ignore_settings"]
 
@@ -37,8 +35,8 @@ class LoadConfig(PluginConfig, ImportConfig):
     can_resize: ClassVar[bool] = False
     """Whether an `image_size` other than the file's asks for a model of that size, or is a mistake."""
 
-    weights: WeightsKind = "ema"
-    """The averaged weights, or those of the last step."""
+    weights: WeightsKind | None = None
+    """The averaged weights, or those of the last step. By default the average, once it has forgotten its start."""
     ema_width: EmaWidth | None = None
     """For a run with --posthoc-ema: make an average of this width, as a share of the run, such as 0.07."""
 
@@ -83,7 +81,7 @@ def _read(path: Path, config: LoadConfig) -> LoadedWeights:
 
 
 def _check_settings(config: LoadConfig, loaded: LoadedWeights) -> None:
-    """Refuses settings that contradict the file, and warns of those that it leaves without effect."""
+    """Refuses settings that contradict the file, or that it leaves without effect."""
     card, model = loaded.card, loaded.card.model
     facts = {
         "family": model.family,
@@ -95,13 +93,20 @@ def _check_settings(config: LoadConfig, loaded: LoadedWeights) -> None:
     if not config.can_resize:
         facts["image_size"] = card.image_size
     if config.attention not in (None, model.attention):
-        log.warning("%s has %s attention, so --attention has no effect.", loaded.path, model.attention)
+        config.refuse_idle(["attention"], f"on {loaded.path}, which has {model.attention} attention")
     if not has_flow(model.family):
-        config.warn_of_idle(FlowConfig.model_fields.keys() - facts.keys(), "on a DiT model")
+        config.refuse_idle(sorted(FlowConfig.model_fields.keys() - facts.keys()), "on a DiT model")
     for name, fact in facts.items():
         given = getattr(config, name)
         if name in config.model_fields_set and given not in (None, fact):
             raise UserError(f"{loaded.path} has {name} {fact}, not {given}. Drop {flag(name)}.")
+
+
+def with_given_time_shift(loaded: LoadedWeights, config: LoadConfig) -> LoadedWeights:
+    """A time shift that the user gave holds at every size."""
+    if "time_shift" in config.model_fields_set and has_flow(loaded.card.model.family):
+        return loaded.with_card(flow=loaded.card.flow.replace(time_shift=config.time_shift))
+    return loaded
 
 
 @usual_torch_state()
@@ -114,31 +119,28 @@ def load_weights(source: str | os.PathLike[str], config: LoadConfig) -> LoadedWe
         loaded = replace(loaded.with_card(image_size=config.image_size), guessed=loaded.guessed - {"image_size"})
     is_ours = is_native(loaded.path)
     if is_ours or (loaded.path.suffix == ".safetensors" and transformer_folder(path)):
-        config.warn_of_idle(_ONLY_FOR_OTHER_TOOLS, f"on {loaded.path}, which describes itself")
+        config.refuse_idle(_ONLY_FOR_OTHER_TOOLS, f"on {loaded.path}, which describes itself")
     _check_settings(config, loaded)
 
     card = loaded.card
     if config.sample_eps is not None:
         loaded = loaded.with_card(flow=card.flow.replace(sample_eps=config.sample_eps))
-        loaded.card.flow.warn_of_idle_margins("sample_eps")
     if config.latent_stats:
         scaling = read_scaling(config.latent_stats, card.model.in_channels)
-        loaded = loaded.with_card(scaling=scaling.times(card.latent_multiplier))
+        loaded = loaded.with_card(scaling=scaling.times(card.latent_multiplier), needs_latent_stats=False)
     if config.ema_width:
         if config.weights == "raw" or not is_ours:
             raise UserError("--ema-width needs a run with --posthoc-ema, and cannot go with --weights raw.")
         loaded = loaded.with_card(ema_width=config.ema_width, ema_initial_share=0.0)
-        loaded = replace(loaded, tensors=averaged_at(loaded.path, config.ema_width))
+        loaded = replace(loaded, tensors=averaged_at(loaded.path, config.ema_width), kind="ema")
     if config.image_size and config.image_size != card.image_size:
         loaded = at_image_size(loaded, config.image_size)
-    if "time_shift" in config.model_fields_set and has_flow(card.model.family):
-        loaded = loaded.with_card(flow=loaded.card.flow.replace(time_shift=config.time_shift))
-    return loaded
+    return with_given_time_shift(loaded, config)
 
 
 def load_model(
     path: str | os.PathLike[str],
-    weights: WeightsKind = "ema",
+    weights: WeightsKind | None = None,
     family: Family | None = None,
     num_heads: int | None = None,
     **told: Any,
@@ -147,7 +149,8 @@ def load_model(
 
     Args:
         path: A run folder, checkpoint, export, hub id, saved state_dict, original file or diffusers folder.
-        weights: `ema` for the averaged weights, or `raw` for those of the last step.
+        weights: `ema` for the averaged weights, or `raw` for those of the last step. By default the average, unless
+            it is still partly the initial weights.
         family: DiT or SiT, for a file that cannot tell.
         num_heads: For a file of an unusual width that cannot tell.
         **told: What else such a file cannot tell, such as `attention` and `attention_options`.

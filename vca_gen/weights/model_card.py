@@ -45,7 +45,7 @@ def _text(card: ModelCard, kind: WeightsKind, parameters: int) -> str:
         f"{markdown_table(['Fact', 'Value'], facts)}\n\n"
         "```python\nimport vca_gen\n\n"
         f'pipeline = vca_gen.Pipeline.from_pretrained("this folder, or its hub id"{plugins})\n'
-        f"images = pipeline([0]{guidance}).images\n```\n\n"
+        f"images = pipeline([{card.class_names[card.trained_classes()[0]]!r}]{guidance}).images\n```\n\n"
         "Before you share it, add its training data, its scores and its licence. Weights that began as another\n"
         "model's keep that model's licence.\n\n"
     )

@@ -10,16 +10,18 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from vca_gen.data.images import FULL_RANGE
+from vca_gen.data.labels.classes import is_imagenet
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import require_known_version
-from vca_gen.runtime.fingerprints import sha256_of
+from vca_gen.runtime.fingerprints import digest_of, sha256_of
 from vca_gen.runtime.tensor_files import DamagedFile, checksum_of, open_tensors, write_tensors
-from vca_gen.weights.card import LoadedWeights, ModelCard, WeightsKind
+from vca_gen.weights.card import HYPERPARAMETERS, LoadedWeights, ModelCard, WeightsKind, is_stale
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 EXPORT_FILE = "model.safetensors"
 _HEADER, _HEADER_CHECKSUM = "vca_gen", "vca_gen_crc32"
 
@@ -30,10 +32,12 @@ def write_weights(
     groups: Mapping[str, Mapping[str, Tensor]],
     training: dict[str, Any] | None = None,
     companions: Mapping[str, str] | None = None,
+    origin: str | None = None,
 ) -> None:
     """Writes groups of tensors and the model card to one safetensors file, with checksums.
 
-    `companions` holds the SHA-256 of files that belong with this one, by their paths from its folder.
+    `companions` holds the SHA-256 of files that belong with this one, by their paths from its folder. `origin` is
+    that of the weights that an export was made from.
     """
     copies = {
         group: {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
@@ -47,6 +51,7 @@ def write_weights(
             "crc32": checksums,
             "training": training,
             "companions": companions or {},
+            "origin": origin,
         }
     )
     flat = {f"{group}.{name}": tensor for group, tensors in copies.items() for name, tensor in tensors.items()}
@@ -77,10 +82,24 @@ def _first_version_is_whole(layout: dict[str, tuple[str, list[int]]], header: di
     return {name: entry for name, entry in layout.items() if name not in counters} == expected
 
 
+def _spell_out_earlier_defaults(card: dict[str, Any], training: dict[str, Any]) -> None:
+    """Records in a checkpoint from before version 4 what its run did by default, so that it goes on in that way."""
+    settings, identity = training["settings"], training["identity"]
+    card["hyperparameters"] = {name: settings[name] for name in HYPERPARAMETERS if name in settings}
+    card["ema_initial_share"] = 0.0 if identity["ema_warmup"] else identity["ema_decay"] ** card["step"]
+    earlier: dict[str, Any] = {"flip": True, "white_level": FULL_RANGE, "literal_labels": True}
+    if "image" in card["model"].get("conditions", {}):
+        earlier |= {"condition_white_level": FULL_RANGE, "condition_orientation": "upright"}
+    if is_imagenet(card["class_names"]) and "exif_rotate" in identity:
+        earlier["exif_rotate"] = identity["exif_rotate"]
+    training["settings"] = earlier | settings
+
+
 def _upgrade(header: dict[str, Any]) -> None:
     """Turns a header of any earlier version into the current form, in place. Nothing further in knows of versions."""
     header["checksums_cover_layout"] = header["format_version"] > 1
     header.setdefault("companions", {})
+    header.setdefault("origin", None)
     if header["format_version"] == 1:
         # Folder names sorted as text never put 10 after 9, so such names are placeholders.
         names = header["card"]["class_names"]
@@ -89,6 +108,8 @@ def _upgrade(header: dict[str, Any]) -> None:
         # A run that recorded no fast path took the plain one, if it was on a CPU.
         absent = {"start": None, "seen": None, "monitors": {}, "path": {"device": "cpu", "path": {}}}
         header["training"] = absent | header["training"]
+        if header["format_version"] < 4:
+            _spell_out_earlier_defaults(header["card"], header["training"])
 
 
 def read_header(path: Path) -> dict[str, Any]:
@@ -115,20 +136,22 @@ def read_group(path: Path, header: dict[str, Any], group: str) -> dict[str, Tens
     return tensors
 
 
-def read_native(path: Path, kind: WeightsKind) -> LoadedWeights:
+def read_native(path: Path, kind: WeightsKind | None) -> LoadedWeights:
+    """Without a `kind`, it gives the EMA, unless that is stale or the file is an export of the raw weights."""
     header = read_header(path)
-    if kind not in header["crc32"]:
-        # An export holds one set of weights, so the default, ema, falls back to raw.
-        if kind == "raw":
-            raise UserError(f"{path} holds only the EMA weights. Use a training checkpoint for --weights raw.")
+    card, groups, origin = ModelCard.parse(header["card"]), header["crc32"], header["origin"]
+    if kind == "raw" and "raw" not in groups:
+        raise UserError(f"{path} holds only the EMA weights. Use a training checkpoint for --weights raw.")
+    if "ema" not in groups or (kind is None and "raw" in groups and is_stale(card.ema_initial_share)):
         kind = "raw"
-    card = ModelCard.parse(header["card"])
-    if (path.parent / "vae").is_dir() and card.vae == "./vae":
+    if card.vae.startswith("./") and (path.parent / card.vae).is_dir():
         for name, digest in header["companions"].items():
             if not (path.parent / name).is_file() or sha256_of(path.parent / name) != digest:
                 raise DamagedFile(f"{path.parent / name} is missing or damaged. Copy or export the model again.")
-        card = card.replace(vae=str((path.parent / "vae").resolve()))
-    return LoadedWeights(card, read_group(path, header, kind), path, kind)
+        card = card.replace(vae=str((path.parent / card.vae).resolve()))
+    if training := header["training"]:
+        origin = digest_of([str(path.resolve().parent), training["identity"]])[:16]
+    return LoadedWeights(card, read_group(path, header, kind or "ema"), path, kind or "ema", recorded_origin=origin)
 
 
 def step_of(checkpoint: Path) -> int:

@@ -16,6 +16,7 @@ from vca_gen.diffusion.flow_map import BARE_FLOW_MAP
 from vca_gen.models.autoencoders.names import usual_vae
 from vca_gen.models.config import MODEL_NAMES, SIZES, Family, ModelConfig, ModelName, model_changes, shape_of
 from vca_gen.models.layers import position_table
+from vca_gen.models.network import CARD_KEY, CONFIG_KEY
 from vca_gen.runtime.config_files import merge_options
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.image_size import ImageSize
@@ -24,13 +25,19 @@ from vca_gen.runtime.settings import UserPath, as_items
 from vca_gen.runtime.tensor_files import read_foreign_file
 from vca_gen.weights import fork_settings, forks
 from vca_gen.weights.card import GUESSABLE, LoadedWeights, ModelCard, WeightsKind
-from vca_gen.weights.state_dicts import PATCH_LAYER, find_state_dict, flat_flags, recorded_config, recorded_step
+from vca_gen.weights.state_dicts import (
+    PATCH_LAYER,
+    find_state_dict,
+    flat_flags,
+    initial_share,
+    recorded_notes,
+    recorded_step,
+)
 
 log = logging.getLogger(__name__)
 LABEL_TABLE = "y_embedder.embedding_table.weight"
 _HEAD = "final_layer.linear.weight"
 _USUAL_HEADS = {width: heads for _, width, heads in SIZES.values()}
-_ORIGINAL_EMA_DECAY = 0.9999
 
 
 class ImportConfig(FlowConfig):
@@ -91,7 +98,7 @@ def _training_flags(
     return flags
 
 
-def _family(path: Path, flags: Mapping[str, Any], asked: str | None, learn_sigma: bool) -> str:
+def _family(path: Path, flags: Mapping[str, Any], asked: str | None) -> str:
     recorded = str(flags.get("model"))[:3]
     if recorded in ("DiT", "SiT"):
         return recorded
@@ -99,9 +106,7 @@ def _family(path: Path, flags: Mapping[str, Any], asked: str | None, learn_sigma
         return asked or "SiT"
     if path.name.startswith(("DiT-", "SiT-")):
         return path.name[:3]
-    guess = "DiT" if learn_sigma else "SiT"
-    log.warning("%s cannot tell whether it is DiT or SiT. Taking it for %s: pass --family if it is not.", path, guess)
-    return guess
+    raise UserError(f"{path} does not say whether it is a DiT or a SiT, whose tensors are alike. Pass --family.")
 
 
 def _attention(
@@ -176,20 +181,11 @@ def _inferred_config(
     }
 
 
-def _check_latent_stats(flags: Mapping[str, Any], path: Path, lightning: bool, given: bool, in_file: bool) -> None:
-    """Refuses --latent-stats for latents that were not normalised, and warns where their statistics are missing."""
-    normalised = flags.get("latent_norm", "latent_multiplier" not in flags) if lightning else flags.get("vae_ckpt")
-    if lightning and given and not normalised:
-        raise UserError(f"{path} has latent_norm off, so its latents were not normalised. Drop --latent-stats.")
-    if normalised and not (given or in_file):
-        log.warning(
-            "%s does not hold the statistics that its latents were normalised with. Unless the VAE's config has them, "
-            "its pictures will be wrong: give its latents_stats.pt to convert or sample, as --latent-stats.",
-            path,
-        )
+def _has_normalised_latents(flags: Mapping[str, Any], lightning: bool) -> bool:
+    return bool(flags.get("latent_norm", "latent_multiplier" not in flags) if lightning else flags.get("vae_ckpt"))
 
 
-def read_original(path: Path, kind: WeightsKind, config: ImportConfig) -> LoadedWeights:
+def read_original(path: Path, kind: WeightsKind | None, config: ImportConfig) -> LoadedWeights:
     """Loads a file of the original scripts or a fork. What the file records wins over `config`."""
     asked_family = config.family
     if not asked_family and config.model:
@@ -209,18 +205,23 @@ def read_original(path: Path, kind: WeightsKind, config: ImportConfig) -> Loaded
         fork_settings.refuse_unknown(flags, path, config.ignore_settings)
     forks.add_zero_shifts(tensors)
     batch_norm = forks.take_batch_norm(tensors, path)
-    _check_latent_stats(flags, path, lightning, given=bool(config.latent_stats), in_file=bool(batch_norm))
+    is_normalised = _has_normalised_latents(flags, lightning)
+    if lightning and config.latent_stats and not is_normalised:
+        raise UserError(f"{path} has latent_norm off, so its latents were not normalised. Drop --latent-stats.")
 
     known = (
         config.model_dump(include={"model", "num_classes", "image_size", "model_options"}, exclude_none=True) | flags
     )
-    shape = recorded_config(content) or _inferred_config(tensors, path, known, config)
+    shape = recorded_notes(content, CONFIG_KEY) or _inferred_config(tensors, path, known, config)
     if flags.get("use_rope"):  # The rotary tables are constants, so a file may lack them.
         shape["rope"] = True
     if "family" not in shape:
-        shape["family"] = "SiT" if lightning else _family(path, flags, asked_family, shape["learn_sigma"])
-    step = recorded_step(content, path)
-    facts: dict[str, Any] = {"step": step, "ema_initial_share": _ORIGINAL_EMA_DECAY**step if step else 0.0}
+        shape["family"] = "SiT" if lightning else _family(path, flags, asked_family)
+    facts: dict[str, Any] = {
+        "step": recorded_step(content, path),
+        "ema_initial_share": initial_share(content, path),
+        "needs_latent_stats": is_normalised and not batch_norm,
+    }
     if "image_size" in known:
         facts["image_size"] = known["image_size"]
     try:
@@ -228,6 +229,9 @@ def read_original(path: Path, kind: WeightsKind, config: ImportConfig) -> Loaded
         own_flow = {name: value for name, value in (flags | sampling).items() if name in FlowConfig.model_fields}
         latents = fork_settings.latents_of(flags, model.in_channels, batch_norm)
         card = foreign_card(model, flow=FlowConfig.parse(own_flow), sampling=sampling, **facts, **latents)
+        if own_card := recorded_notes(content, CARD_KEY):
+            card, facts = ModelCard.parse(own_card | {"model": model}), own_card
+            own_flow = card.flow.model_dump()
     except UserError as error:
         raise UserError(f"{path} describes no model that can be opened: {error}") from None
     fork_settings.check_block(flags, model, path)

@@ -16,10 +16,11 @@ from vca_gen.models.autoencoders.diffusers_vae import VAE
 from vca_gen.models.config import TRANSFORMER, BlockOptions
 from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import atomic_write, sibling_of
+from vca_gen.runtime.files import atomic_write, sibling_of, write_text
 from vca_gen.runtime.outputs import check_output
 from vca_gen.runtime.seeds import generator_for
 from vca_gen.weights.card import ModelCard
+from vca_gen.weights.export import require_folder_name, shareable_config
 from vca_gen.weights.from_diffusers import in_diffusers_names
 from vca_gen.weights.original import LABEL_TABLE
 
@@ -67,7 +68,7 @@ def export_original(out: Path, card: ModelCard, model: Backbone) -> Path:
         changed.append("way of sampling")
     if changed:
         log.warning(
-            "That file does not record the model's %s. Give it to the script that reads it.", ", ".join(changed)
+            "The original scripts do not read the model's %s from the file. Give it to them.", ", ".join(changed)
         )
     with atomic_write(out) as scratch:
         torch.save(model.state_dict(), scratch)
@@ -115,6 +116,7 @@ def export_diffusers(out: Path, card: ModelCard, model: Backbone, autoencoder: A
         "pixels, or latents that are shifted or scaled by channel": not scalar_vae,
     }
     _check(card, out, "diffusers", reasons)
+    require_folder_name(out)
     assert isinstance(autoencoder, VAE)
     names = {index: caption(name) for index, name in enumerate(card.class_names)}
     pipeline = DiTPipeline(_diffusers_transformer(model), autoencoder.network, DDIMScheduler(clip_sample=False), names)
@@ -124,5 +126,6 @@ def export_diffusers(out: Path, card: ModelCard, model: Backbone, autoencoder: A
     for parameter in autoencoder.network.parameters():
         parameter.data = parameter.data.contiguous()  # safetensors takes no channels-last tensor.
     pipeline.save_pretrained(scratch)
+    write_text(scratch / "vae" / "config.json", shareable_config(scratch / "vae" / "config.json"))
     scratch.replace(out)
     return out

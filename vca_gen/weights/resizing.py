@@ -31,7 +31,10 @@ def at_image_size(loaded: LoadedWeights, size: ImageSize) -> LoadedWeights:
     grid, is_trained = model.grid, model.input_size in source.buckets
     tensors = dict(loaded.tensors)
     if "pos_embed" in tensors:
-        table, usual = tensors["pos_embed"].float(), position_table(source.grid, source.width, source.stretched_from)
+        table, usual = (
+            tensors["pos_embed"].float().cpu(),
+            position_table(source.grid, source.width, source.stretched_from),
+        )
         if table.shape != usual.shape or not torch.allclose(table, usual, atol=0.01):
             raise UserError(f"{loaded.path} has a position table of its own, so it draws only {card.image_size} px.")
         tensors["pos_embed"] = position_table(grid, model.width, model.stretched_from)

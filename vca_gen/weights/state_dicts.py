@@ -9,15 +9,15 @@ from typing import Any
 
 from torch import Tensor
 
-from vca_gen.models.network import CONFIG_KEY
 from vca_gen.runtime.errors import UserError
-from vca_gen.weights.card import WeightsKind
+from vca_gen.weights.card import WeightsKind, is_stale
 
 log = logging.getLogger(__name__)
 PATCH_LAYER = "x_embedder.proj.weight"
 # What torch.compile, DDP, FSDP and activation checkpointing add to a name, at any depth.
 _WRAPPERS = {"_orig_mod", "module", "_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
 _DEEPEST_NESTING = 4
+_ORIGINAL_EMA_DECAY = 0.9999
 
 
 def _flattened(content: Any, keys: tuple[str, ...] = (), depth: int = 0) -> Iterator[tuple[str, Tensor]]:
@@ -28,7 +28,13 @@ def _flattened(content: Any, keys: tuple[str, ...] = (), depth: int = 0) -> Iter
             yield from _flattened(value, (*keys, *str(key).split(".")), depth + 1)
 
 
-def find_state_dict(content: Any, kind: WeightsKind, path: Path) -> tuple[dict[str, Tensor], WeightsKind]:
+def initial_share(content: Mapping[str, Any], path: Path) -> float:
+    """How much of the file's EMA is still the initial weights, under the original scripts' constant decay."""
+    step = recorded_step(content, path)
+    return _ORIGINAL_EMA_DECAY**step if step else 0.0
+
+
+def find_state_dict(content: Any, kind: WeightsKind | None, path: Path) -> tuple[dict[str, Tensor], WeightsKind]:
     """The file's EMA or raw state_dict, and which kind it is. Models are found by tensor names, under any key."""
     tensors = dict(_flattened(content))
     prefixes = [name.removesuffix(PATCH_LAYER) for name in tensors if f".{name}".endswith(f".{PATCH_LAYER}")]
@@ -36,6 +42,8 @@ def find_state_dict(content: Any, kind: WeightsKind, path: Path) -> tuple[dict[s
         raise UserError(f"{path} is not a DiT or SiT file: it has no tensor '{PATCH_LAYER}'.")
     averaged = [prefix for prefix in prefixes if re.search("(?<![a-z])ema|shadow", prefix.lower())]
     raw = [prefix for prefix in prefixes if prefix not in averaged]
+    if kind is None:
+        kind = "raw" if raw and is_stale(initial_share(content, path)) else "ema"
     if kind == "raw" and not raw:
         raise UserError(f"{path} holds only the EMA weights. Drop --weights raw.")
     # A bare state_dict does not say which kind it is, so it is taken for the one that was asked for.
@@ -78,14 +86,14 @@ def recorded_step(content: Mapping[str, Any], path: Path) -> int | None:
     return int(path.stem) if path.stem.isdecimal() else None
 
 
-def recorded_config(content: Any, depth: int = 0) -> dict[str, Any] | None:
-    """Our model's config, which `torch.save` keeps with a state_dict that has not been copied into another dict."""
+def recorded_notes(content: Any, key: str, depth: int = 0) -> dict[str, Any]:
+    """Our model's config or card, which `torch.save` keeps with a state_dict that was not copied into another dict."""
     if not isinstance(content, Mapping) or depth > 2:
-        return None
+        return {}
     for notes in getattr(content, "_metadata", {}).values():
-        if CONFIG_KEY in notes:
-            return json.loads(notes[CONFIG_KEY])
+        if key in notes:
+            return json.loads(notes[key])
     for value in content.values():
-        if found := recorded_config(value, depth + 1):
+        if found := recorded_notes(value, key, depth + 1):
             return found
-    return None
+    return {}

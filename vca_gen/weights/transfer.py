@@ -5,7 +5,7 @@ import re
 import torch
 
 from vca_gen.data.labels.classes import match_classes
-from vca_gen.models.conditions import changed_embedders
+from vca_gen.models.conditions import changed_embedders, reordered_embedders
 from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.errors import UserError
 from vca_gen.weights.card import LoadedWeights
@@ -33,10 +33,11 @@ def transfer(source: LoadedWeights, model: Backbone, class_names: list[str], nam
     # A mixer that wraps another holds it as `inner`, and starts from the weights of the bare one.
     bare_names = {name: name.replace(".inner", "") for name in target}
     starts_afresh = changed_embedders(old, new)
+    tensors = source.tensors | reordered_embedders(source.tensors, old, new)
     stretches = new.stretched_from or old.stretched_from == new.grid
     kept, reset = [], []
     for name, tensor in target.items():
-        found = source.tensors.get(name, source.tensors.get(bare_names[name]))
+        found = tensors.get(name, tensors.get(bare_names[name]))
         if name == LABEL_TABLE:
             rows = match_classes(class_names, named_classes, source.card.class_names, source.card.named_classes)
             if old.null_class:

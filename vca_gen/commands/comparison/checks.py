@@ -14,6 +14,7 @@ from vca_gen.commands.comparison.scores import saved_score
 from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.data.opening import is_cache
 from vca_gen.data.sources.npz import writing_images
+from vca_gen.evaluation.image_sets import Shapes
 from vca_gen.evaluation.metrics.features import load_extractor
 from vca_gen.evaluation.reference import load_reference
 from vca_gen.runtime.errors import UserError
@@ -23,6 +24,7 @@ from vca_gen.runtime.outputs import keep_out_of, require_own
 from vca_gen.runtime.processes import current_processes
 from vca_gen.runtime.progress import progress
 from vca_gen.runtime.tensor_files import DamagedFile
+from vca_gen.sampling.request import resolve_sampling
 from vca_gen.training.config import RunConfig
 from vca_gen.training.plan import plan_run
 from vca_gen.training.resuming import PLUGINS
@@ -99,9 +101,11 @@ def _check_training(config: CompareConfig, entries: list[Entry], runs: list[Path
     for variant, entry in {entry.variant: entry for entry in entries}.items():
         plan = plan_run(entry.settings | {"run_dir": config.out / entry.name}, None, current_processes())
         assert plan.held_out is not None
-        config.resolved(plan.card.model.family, in_pixels=False)
+        resolve_sampling(config, plan.card, [plan.card.fixed_guidance or 1, config.grid_scale(plan.card)])
         if plan.examples.inputs and not (plan.card.trained_without_conditions or config.condition_cache):
             raise UserError("With --condition-dropout 0, scoring needs conditions. Give a cache of them as --val-path.")
+        if plan.examples.inputs and not (config.condition_cache or config.drop_conditions):
+            raise UserError("Scoring needs conditions. Give a cache of them as --val-path, or pass --drop-conditions.")
         now |= _training_fingerprint(variant, plan.record, plan.held_out.fingerprint[CONTENT])
         last_steps[variant] = plan.end
         held_out.append(plan.held_out)
@@ -146,7 +150,7 @@ def check_comparison(config: CompareConfig, entries: list[Entry]) -> None:
     if config.val_share and not config.ref and not (runs and Path(config.reference).exists()):
         _write_held_out(held_out, Path(config.reference))
     extractor = load_extractor(config, current_processes().device)
-    reference = load_reference(config.reference, extractor, config, held_out.image_size)
+    reference = load_reference(config.reference, extractor, config.reading(), Shapes((held_out.image_size,)))
     keep_out_of(config.out, "--out", [config.ref])
     now = _scoring_fingerprint(reference.origin, extractor.fingerprint)
     for result in filter(None, map(saved_score, runs)):

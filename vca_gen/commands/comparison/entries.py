@@ -9,13 +9,15 @@ from pydantic import BeforeValidator, Field, PositiveFloat
 
 from vca_gen.attention.registry import list_attentions, options_by_mixer
 from vca_gen.data.opening import is_cache
+from vca_gen.data.sources.base import ReadConfig
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.runtime.config_files import lay_over, merge, settings_from_file, shipped_configs
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.limits import BatchSize, SampleCount, SamplingSteps, Seed
-from vca_gen.runtime.settings import UserPath, as_items, as_list, flag
+from vca_gen.runtime.settings import PRESETS, UserPath, as_items, as_list, as_presets, flag
 from vca_gen.runtime.tables import Figure
 from vca_gen.training.config import RunConfig
+from vca_gen.weights.card import ModelCard
 
 log = logging.getLogger(__name__)
 # Between a variant's name and its learning rate.
@@ -44,6 +46,8 @@ class CompareConfig(SamplerConfig, RunConfig):
     """Their sampling steps."""
     batch_size: BatchSize = 250
     """Samples at a time."""
+    drop_conditions: bool = False
+    """For models with conditions, where --val-path is no cache that could lend them some: score them without."""
     report: bool = True
     """Time the variants and write the report. Turn it off in jobs that share out the runs, then run once more."""
     out: UserPath = Path("results/compare")
@@ -52,6 +56,16 @@ class CompareConfig(SamplerConfig, RunConfig):
     @property
     def reference(self) -> str:
         return self.ref or str(self.val_path or self.out / _HELD_OUT_IMAGES)
+
+    def reading(self) -> ReadConfig:
+        """The settings for reading the reference, which may be --val-path."""
+        return ReadConfig.parse(
+            as_presets(self.part(ReadConfig) | {"split": self.split if self.ref else self.val_split})
+        )
+
+    def grid_scale(self, card: ModelCard) -> float:
+        """The guidance of that model's row in the grid."""
+        return card.sampling.get("cfg_scale", self.cfg_scale if card.knows_no_class else 1)
 
     @property
     def condition_cache(self) -> Path | None:
@@ -95,8 +109,13 @@ def _variant_settings(config: CompareConfig) -> dict[str, dict[str, Any]]:
     shared = config.model_dump(
         exclude_unset=True, include=RunConfig.model_fields.keys() - {"attention", "attention_options"}
     )
+    chosen = list(map(_variant, [*config.variants, *config.single_seed_variants]))
+    if all(own.keys() <= {"attention", "attention_options", PRESETS} for _, own in chosen):
+        presets = config.preset_names()
+    else:  # A shared setting may be meant for only some of the recipes.
+        presets = {PRESETS: frozenset(shared)}
     variants, used = {}, set()
-    for name, own in map(_variant, [*config.variants, *config.single_seed_variants]):
+    for name, own in chosen:
         if name in variants:
             raise UserError(f"Two variants are named '{name}'. Give each its own name.")
         mixers = as_items(own.get("attention", "vca"))
@@ -109,7 +128,7 @@ def _variant_settings(config: CompareConfig) -> dict[str, dict[str, Any]]:
         options = merge(options, {mixer: config.attention_options.get(mixer, {}) for mixer in known})
         used |= {*known, *(key for each in known.values() for key in each)}
         own = {key: value for key, value in own.items() if key not in _ALWAYS_SHARED}
-        variants[name] = lay_over(shared | {"attention": "vca", "attention_options": options}, own)
+        variants[name] = lay_over(shared | presets | {"attention": "vca", "attention_options": options}, own)
         parsed = RunConfig.parse(variants[name])
         options_by_mixer(mixers, parsed.attention_options)
         if config.internal_guidance != 1 and not parsed.early_head and not parsed.init_from:

@@ -9,7 +9,7 @@ from typing import Any
 
 from vca_gen.commands.comparison.entries import CompareConfig, Entry
 from vca_gen.commands.comparison.race import share_of_time
-from vca_gen.data.labels.classes import caption
+from vca_gen.data.labels.classes import ClassIndex, caption
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.evaluation.results import describe_sampling
 from vca_gen.runtime.errors import side_job
@@ -17,6 +17,7 @@ from vca_gen.runtime.files import write_json
 from vca_gen.runtime.outputs import is_own
 from vca_gen.runtime.pictures import save_picture
 from vca_gen.runtime.plots import Curve, Panel, figure, plot_curves
+from vca_gen.runtime.settings import as_presets
 from vca_gen.runtime.tables import Figure, Row, Table
 from vca_gen.sampling.grid import draw_grid
 from vca_gen.sampling.pipeline import Pipeline
@@ -126,11 +127,12 @@ def _draw_grids(entries: list[Entry], config: CompareConfig, path: Path) -> None
     for entry in entries:
         pipeline = Pipeline.from_pretrained(entry.first_run["run"])
         names = pipeline.class_names
-        labels = [index * len(names) // _MOST_CLASSES for index in range(_MOST_CLASSES)]
+        trained = pipeline.card.trained_classes()
+        labels = [ClassIndex(trained[index * len(trained) // _MOST_CLASSES]) for index in range(_MOST_CLASSES)]
         scored = {name: entry.first_run["protocol"][name] for name in ("sampler", "num_sampling_steps")}
-        scale = pipeline.card.sampling.get("cfg_scale", config.cfg_scale if config.label_dropout else 1)
-        images += pipeline(labels, scale, **config.part(SamplerConfig) | scored).images
-        captions += [f"{entry.name}: {caption(names[0])}", *(caption(names[label]) for label in labels[1:])]
+        sampling = as_presets(config.part(SamplerConfig) | scored)
+        images += pipeline(labels, config.grid_scale(pipeline.card), **sampling).images
+        captions += [f"{entry.name}: {caption(names[labels[0]])}", *(caption(names[label]) for label in labels[1:])]
     save_picture(draw_grid(images, captions, _MOST_CLASSES), path)
 
 

@@ -3,7 +3,6 @@
 For each seed the variants share the data order, the noise and every weight that they both have.
 """
 
-import gc
 import itertools
 import logging
 from pathlib import Path
@@ -40,7 +39,6 @@ def _train_and_score(entry: Entry, seed: int, config: CompareConfig) -> dict[str
     torch.compiler.reset()  # Dynamo allows each function only a few variants.
     run = config.out / entry.name / f"seed-{seed}"
     train_unless_diverged(entry.settings | {"global_seed": seed}, run)
-    gc.collect()  # The trainer is in reference cycles, and would hold its GPU memory.
     result = score_run(run, config)
     curve = logged_curve(read_metrics(run), "val_loss")
     if not curve:

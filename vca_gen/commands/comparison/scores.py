@@ -9,6 +9,7 @@ from vca_gen.data.sources.base import ReadConfig
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.evaluation.config import EvaluateConfig
 from vca_gen.evaluation.evaluate import run_evaluation
+from vca_gen.evaluation.generated_set import is_even
 from vca_gen.evaluation.metrics.features import FeatureConfig
 from vca_gen.evaluation.results import Result
 from vca_gen.runtime.errors import UserError
@@ -16,6 +17,7 @@ from vca_gen.runtime.files import read_json_object, write_json
 from vca_gen.runtime.fingerprints import sha256_of, with_checksum
 from vca_gen.runtime.outputs import is_own
 from vca_gen.runtime.processes import current_processes
+from vca_gen.runtime.settings import as_presets
 from vca_gen.weights.card import ModelCard
 from vca_gen.weights.loading import run_checkpoints
 from vca_gen.weights.native import read_header
@@ -40,15 +42,17 @@ def _move_aside_if_damaged(path: Path) -> None:
 
 def _evaluation_of(checkpoint: Path, config: CompareConfig, out: Path) -> EvaluateConfig:
     card = ModelCard.parse(read_header(checkpoint)["card"])
-    settings = config.part(SamplerConfig) | config.part(FeatureConfig) | config.part(ReadConfig)
+    settings = config.part(SamplerConfig) | config.part(FeatureConfig) | config.reading().part(ReadConfig)
     if card.sampling:  # Its own sampler and steps are the default.
         for name in {"sampler", "num_sampling_steps"} - config.model_fields_set:
             del settings[name]
     settings |= config.model_dump(include={"num_fid_samples", "batch_size", "precision", "backend"})
-    settings |= {"ckpt": checkpoint, "ref": config.reference, "labels": "balanced", "out": out}
+    settings |= {"ckpt": checkpoint, "ref": config.reference, "out": out}
+    settings["labels"] = "balanced" if is_even(card.examples_by_class()) else "data"
     if card.model.conditions and config.condition_cache:
         settings |= {"condition_cache": config.condition_cache, "labels": "random"}
-    return EvaluateConfig.parse(settings)
+    settings["drop_conditions"] = config.drop_conditions
+    return EvaluateConfig.parse(as_presets(settings))  # They were checked before the runs began.
 
 
 def score_run(run: Path, config: CompareConfig) -> Result:

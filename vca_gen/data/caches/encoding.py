@@ -20,6 +20,7 @@ from vca_gen.data.caches.latent_cache import MANIFEST, PLAN, Manifest, has_crops
 from vca_gen.data.caches.shards import Shard, input_shape, shard_path, write_crops, write_inputs, write_shard
 from vca_gen.data.dataset import CONTENT, ImageConfig, ImageDataset, Subset, content_of, encoded_inputs
 from vca_gen.data.images import BrokenImage
+from vca_gen.models.autoencoders.names import PIXELS
 from vca_gen.runtime.devices import usual_torch_state
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import remove_partial_files, sole_writer
@@ -312,7 +313,8 @@ def _encode(examples: Subset, config: EncodeConfig) -> None:
         if whole:
             log.info("%d of %d shards are already there.", len(whole), len(numbers))
         processes.on_main(lambda: remove_partial_files(out))
-        processes.on_main(lambda: encoder.plan().write(out / PLAN))
+        if missing:
+            processes.on_main(lambda: encoder.plan().write(out / PLAN))
         processes.on_each(lambda: write_mine(sorted(missing | without_crops)[processes.rank :: processes.count]))
         processes.on_main(encoder.finish)
 
@@ -324,9 +326,13 @@ def encode(config: EncodeConfig) -> None:
     config.load_plugins()
     check_output(out, "--out", [config.data_path, config.condition_images], folder=True)
     earlier = _whole_manifest(out)
+    if earlier and config.exif_rotate is None:
+        config = config.with_presets(exif_rotate=earlier.identity.get("exif_rotate"))
     if earlier and not earlier.has_checksums and not config.buckets:
         return _confirm_first_version(config, earlier)
     images = ImageDataset(config)
+    if images.vae != PIXELS:
+        config.refuse_idle(["channels"], "with a VAE")
     if not config.buckets:
         return _encode(Subset(images, np.arange(len(images))), config)
     buckets = sorted_into_buckets(images)

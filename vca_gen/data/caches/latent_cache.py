@@ -24,11 +24,11 @@ from vca_gen.runtime.files import read_json_object, require_known_version, write
 from vca_gen.runtime.fingerprints import digest_array, with_checksum
 from vca_gen.runtime.image_size import ImageSize, sides_of
 from vca_gen.runtime.limits import ImageSide
-from vca_gen.runtime.settings import Settings
+from vca_gen.runtime.settings import Settings, as_presets
 from vca_gen.runtime.tensor_files import DamagedFile
 
 log = logging.getLogger(__name__)
-CACHE_VERSION = 3
+CACHE_VERSION = 4
 MANIFEST = "manifest.json"
 # Written first, to mark an unfinished cache and to let it resume only under the same settings.
 PLAN = "encoding.json"
@@ -89,6 +89,12 @@ class Manifest(Settings):
         write_json(path, with_checksum(self.model_dump(mode="json")))
 
 
+def refuse_unfinished(folder: Path) -> None:
+    """Raises while encode has not finished. Even beside a whole manifest, some shards may be new and others old."""
+    if (folder / PLAN).is_file():
+        raise UserError(f"{folder} is an unfinished latent cache. Run the same vca-gen encode command to finish it.")
+
+
 def has_crops(folder: Path) -> bool:
     return any(folder.glob("crops-[0-9]*.safetensors"))
 
@@ -100,6 +106,7 @@ class LatentCache(Dataset):
     """
 
     def __init__(self, folder: Path) -> None:
+        refuse_unfinished(folder)
         manifest = self.manifest = Manifest.read(folder / MANIFEST)
         self.class_names, self.image_size, self.vae = manifest.class_names, manifest.image_size, manifest.vae
         self.shape, self.fingerprint, self.named_classes = manifest.shape, manifest.identity, manifest.named_classes
@@ -132,6 +139,10 @@ class LatentCache(Dataset):
         if not fits or (manifest.has_checksums and shard.checksum != manifest.shard_crc32[number]):
             raise damaged(shard.path, f"it is not the file that {MANIFEST} describes")
         return shard
+
+    def all_labels(self) -> np.ndarray:
+        spans = [(start, stop) for start, stop in itertools.pairwise(self._starts) if stop > start]
+        return np.concatenate([self._locate(start)[0].columns["labels"][: stop - start] for start, stop in spans])
 
     def _locate(self, index: int) -> tuple[Shard, int]:
         number = bisect.bisect_right(self._starts, index) - 1
@@ -212,7 +223,9 @@ class LatentCache(Dataset):
             raise UserError(f"This cache's images were in {folder}. Say where they are now with --align-images.")
         # Each image is found by its digest, so the container and its labels may have changed.
         recorded = {name: each for name, each in self.fingerprint.items() if name in ReadConfig.model_fields}
-        self._images = open_images(folder, ReadConfig.parse(recorded), by_class=False)
+        self._images = open_images(
+            folder, ReadConfig.parse(as_presets(recorded | {"skip_broken": True})), by_class=False
+        )
         try:
             self._images.expect_any_order()
         except UserError:

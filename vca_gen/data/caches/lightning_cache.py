@@ -64,6 +64,9 @@ class LightningCache(Dataset):
     def __len__(self) -> int:
         return len(self._labels)
 
+    def all_labels(self) -> np.ndarray:
+        return self._labels
+
     def read(self, index: int, flip: bool) -> tuple[np.ndarray, int]:
         number = bisect.bisect_right(self._starts, index) - 1
         with open_tensors(self._paths[number]) as file:

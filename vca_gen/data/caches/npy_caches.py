@@ -33,7 +33,7 @@ def _load(files: Members, name: str) -> np.ndarray:
 class _ArrayFiles(Dataset):
     """A dataset with one .npy file for each example, in a folder or an archive."""
 
-    named_classes = False
+    named_classes = can_flip = False
 
     def __init__(
         self, files: Members, names: list[str], leading: tuple[int, ...], classes: int, labels: np.ndarray
@@ -126,3 +126,6 @@ class RepaCache(_ArrayFiles):
     def read(self, index: int, flip: bool) -> tuple[np.ndarray, int]:
         moments = self._array(index) * SD_SCALE
         return moments, self._checked(int(self._labels[index]), index)
+
+    def all_labels(self) -> np.ndarray | None:
+        return self._labels if self._labels.min() >= 0 else None  # Reading reports a negative one.

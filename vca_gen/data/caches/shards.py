@@ -68,7 +68,7 @@ def write_crops(shard: Path, pixels: Tensor, digests: np.ndarray) -> None:
 def write_inputs(shard: Path, name: str, rows: Tensor, digests: np.ndarray, value_digests: np.ndarray) -> None:
     """`rows` is (rows, 2 flips, ...): one condition of a shard's rows, as the model takes it."""
     columns = {"source_digests": digests, "value_digests": value_digests}
-    _write_rows(_beside(shard, f"condition-{name}"), "values", rows.float(), columns)
+    _write_rows(_beside(shard, f"condition-{name}"), "values", rows, columns)
 
 
 def input_shape(form: ConditionInput, latent_shape: tuple[int, ...]) -> tuple[int, ...]:
@@ -100,12 +100,13 @@ class RowFile:
     """
 
     rows_name: ClassVar[str]
-    dtype: ClassVar[str]
+    dtypes: ClassVar[tuple[str, ...]]
     views: ClassVar[int]
     counted_column: ClassVar[str] = "source_digests"
 
     path: Path
     offset: int
+    dtype: str
     row_shape: tuple[int, ...]
     columns: dict[str, np.ndarray]
     checksum: int | None
@@ -122,8 +123,8 @@ class RowFile:
                     file.seek(start + entry["data_offsets"][0])
                     content = file.read(min(np.diff(entry["data_offsets"])[0], os.fstat(file.fileno()).st_size))
                     columns[name] = np.frombuffer(content, _DTYPES[entry["dtype"]]).reshape(entry["shape"])
-                (begin, end), size = rows["data_offsets"], np.dtype(_DTYPES[cls.dtype]).itemsize
-                fits = rows["dtype"] == cls.dtype and end - begin == size * math.prod(rows["shape"])
+                (begin, end), size = rows["data_offsets"], np.dtype(_DTYPES[rows["dtype"]]).itemsize
+                fits = rows["dtype"] in cls.dtypes and end - begin == size * math.prod(rows["shape"])
                 fits &= len(columns[cls.counted_column]) == rows["shape"][0]
                 checksum = int(recorded["crc32"]) if checked else None
         except FileNotFoundError:
@@ -132,7 +133,7 @@ class RowFile:
             raise damaged(path, "its header cannot be read") from None
         if not fits or checksum not in (None, _checksum(columns, rows["shape"])):
             raise damaged(path, "its labels or their header fail their checksum")
-        return cls(path, start + begin, tuple(rows["shape"][2:]), columns, checksum)
+        return cls(path, start + begin, rows["dtype"], tuple(rows["shape"][2:]), columns, checksum)
 
     def __len__(self) -> int:
         return len(self.columns[self.counted_column])
@@ -172,17 +173,17 @@ class RowFile:
 
 
 class _Crops(RowFile):
-    rows_name, dtype, views = "pixels", "U8", 1
+    rows_name, dtypes, views = "pixels", ("U8",), 1
 
 
 class _Inputs(RowFile):
-    rows_name, dtype, views = "values", "F32", 2
+    rows_name, dtypes, views = "values", ("F32", "F64"), 2
 
 
 class Shard(RowFile):
     """Each row is one image's posterior, as (2 x channels, height, width), unflipped and flipped."""
 
-    rows_name, dtype, views, counted_column = "moments", "F32", 2, "labels"
+    rows_name, dtypes, views, counted_column = "moments", ("F32",), 2, "labels"
 
     def open_crops(self, image_shape: tuple[int, ...]) -> RowFile:
         """The file of the uint8 crops, (channels, height, width), that these rows were encoded from."""

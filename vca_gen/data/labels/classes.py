@@ -3,7 +3,7 @@
 import functools
 import numbers
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +20,11 @@ def imagenet_classes() -> dict[str, list[str]]:
 def default_class_names(count: int) -> list[str]:
     """Class names for files that hold none: ImageNet's synsets for 1,000 classes, and otherwise the indices."""
     return list(imagenet_classes()) if count == 1000 else [str(index) for index in range(count)]
+
+
+def is_imagenet(class_names: Collection[str]) -> bool:
+    """Whether these are ImageNet's own classes, all or some. Their images are read as the original scripts do."""
+    return bool(class_names) and all(name in imagenet_classes() for name in class_names)
 
 
 def match_classes(names: Sequence[str], named: bool, others: Sequence[str], others_named: bool) -> dict[int, int]:
@@ -45,31 +50,53 @@ def _loosely(text: str) -> str:
     return " ".join(text.replace("_", " ").casefold().split())
 
 
-def class_index(label: Any, names: Sequence[str]) -> int:
-    """A class's index. A number is an index. Text is tried as a name, exactly and loosely, and then as an index."""
+class ClassIndex(int):
+    """A number that is known to be a class's index, and so is never taken for a class's name."""
+
+
+def _named_by_number(number: int, names: Sequence[str]) -> list[int]:
+    return [index for index, name in enumerate(names) if name.isdecimal() and int(name) == number]
+
+
+def _index_of_text(text: str, names: Sequence[str]) -> int:
+    """Tries the text as a name, exactly and then loosely, and last as an index."""
+    aliases = [imagenet_classes().get(name, []) for name in names]
+    tiers = (
+        [index for index, name in enumerate(names) if name == text],
+        [index for index, name in enumerate(names) if caption(name) == text],
+        [index for index, name in enumerate(names) if _loosely(text) in (_loosely(name), _loosely(caption(name)))],
+        [index for index, others in enumerate(aliases) if _loosely(text) in map(_loosely, others)],
+        _named_by_number(int(text), names) if text.isdecimal() else [],
+    )
+    matches = next((tier for tier in tiers if tier), [])
+    if len(matches) > 1:
+        choices = " or ".join(f"{index} ({caption(names[index])})" for index in matches)
+        raise UserError(f"The class '{text}' could be {choices}. Give its index.")
+    if matches:
+        return matches[0]
+    if not text.strip().removeprefix("-").isdecimal():
+        captions = [caption(name) for name in names]
+        hint = suggestion(text, captions) or f" Classes: {first_few(captions, 12)}"
+        raise UserError(f"This model has no class '{text}'.{hint}")
+    return int(text)
+
+
+def class_index(label: Any, names: Sequence[str]) -> ClassIndex:
+    """A class's index, from its name or its index. A number that could be either is refused."""
     label = label.item() if hasattr(label, "item") else label
-    if not isinstance(label, numbers.Integral):
-        text = unicodedata.normalize("NFC", str(label))
-        aliases = [imagenet_classes().get(name, []) for name in names]
-        tiers = (
-            [index for index, name in enumerate(names) if name == text],
-            [index for index, name in enumerate(names) if caption(name) == text],
-            [index for index, name in enumerate(names) if _loosely(text) in (_loosely(name), _loosely(caption(name)))],
-            [index for index, others in enumerate(aliases) if _loosely(text) in map(_loosely, others)],
-        )
-        matches = next((tier for tier in tiers if tier), [])
-        if len(matches) > 1:
-            choices = " or ".join(f"{index} ({caption(names[index])})" for index in matches)
-            raise UserError(f"The class '{text}' could be {choices}. Give its index.")
-        if matches:
-            return matches[0]
-        if not text.strip().removeprefix("-").isdecimal():
-            captions = [caption(name) for name in names]
-            hint = suggestion(text, captions) or f" Classes: {first_few(captions, 12)}"
-            raise UserError(f"This model has no class '{text}'.{hint}")
-    if not 0 <= int(label) < len(names):
+    if isinstance(label, numbers.Real) and float(label).is_integer():
+        index = int(float(label))
+        named = [] if isinstance(label, ClassIndex) else _named_by_number(index, names)
+        if named and index not in named:
+            raise UserError(
+                f"The label {index} could be an index, or the class named '{names[named[0]]}', whose index is "
+                f"{named[0]}. Give the class's name as text."
+            )
+    else:
+        index = _index_of_text(unicodedata.normalize("NFC", str(label)), names)
+    if not 0 <= index < len(names):
         raise UserError(f"Class {label} is out of range: this model has classes 0 to {len(names) - 1}.")
-    return int(label)
+    return ClassIndex(index)
 
 
 def _as_python(value: Any) -> Any:
@@ -79,10 +106,10 @@ def _as_python(value: Any) -> Any:
 def class_indices(labels: Any, names: Sequence[str]) -> list[int]:
     """The indices of one label or several: names, ints, or a tensor or array of shape (count,) or (count, 1)."""
     labels = _as_python(labels)
-    if isinstance(labels, int | str):
+    if isinstance(labels, numbers.Real | str):
         labels = [labels]
-    index_of = functools.cache(lambda label: class_index(label, names))
-    indices = []
+    index_of = functools.lru_cache(maxsize=None, typed=True)(lambda label: class_index(label, names))
+    indices: list[int] = []
     for label in map(_as_python, labels):
         if isinstance(label, list | tuple) and len(label) == 1:
             label = label[0]

@@ -54,7 +54,7 @@ def _listed(columns: Sequence[str]) -> str:
     return ", ".join(f"'{column}'" for column in columns) or "no other"
 
 
-def _group_alike(first: Sequence[Any], second: Sequence[Any]) -> bool:
+def group_alike(first: Sequence[Any], second: Sequence[Any]) -> bool:
     pairs = set(zip(map(str, first), map(str, second), strict=True))
     return len(pairs) == len({one for one, _ in pairs}) == len({other for _, other in pairs})
 
@@ -75,18 +75,16 @@ def label_column(fields: Fields, marked: Sequence[str], where: object, by_elimin
     columns = list(fields)
     if named := column_among(columns, LABEL_COLUMNS):
         rivals = [each for each in columns if loosely(each) in LABEL_COLUMNS or each in marked]
-        differing = [each for each in rivals if each != named and not _group_alike(fields[each], fields[named])]
+        differing = [each for each in rivals if each != named and not group_alike(fields[each], fields[named])]
         if differing:
-            log.warning(
+            log.info(
                 "The classes of %s come from '%s'. --label-column would take %s.", where, named, _listed(differing)
             )
         return named
     candidates = list(marked) or [column for column in columns if _could_be_classes(column, fields[column])]
     if len(candidates) == 1 and (marked or by_elimination):
         if not marked and len(columns) > 1:
-            log.warning(
-                "No column of %s is named as the class. '%s' is the only one that could be.", where, candidates[0]
-            )
+            log.info("No column of %s is named as the class. '%s' is the only one that could be.", where, candidates[0])
         return candidates[0]
     raise NoLabelColumn(
         f"{where} does not say which column holds the classes. It has {_listed(candidates or columns)}. Name one with "

@@ -15,12 +15,23 @@ from vca_gen.data.labels.columns import (
     NoLabelColumn,
     asked_column,
     column_among,
+    group_alike,
     label_column,
     loosely,
 )
-from vca_gen.data.labels.files import LabelTable, class_cells, read_table, rows_of_images
-from vca_gen.data.labels.layouts import SPLITS, Layout, are_splits, layout_of, split_named_by, top_folders, top_of
-from vca_gen.data.labels.values import Labelling, labelling_of
+from vca_gen.data.labels.files import LabelTable, class_cells, read_table
+from vca_gen.data.labels.layouts import (
+    SPLITS,
+    Layout,
+    are_splits,
+    layout_of,
+    refuse_unclear_classes,
+    split_named_by,
+    top_folders,
+    top_of,
+)
+from vca_gen.data.labels.rows import ImageNames, rows_of_images
+from vca_gen.data.labels.values import Labelling, are_quantities, labelling_of
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.listing import composed
 from vca_gen.runtime.errors import UserError, first_few
@@ -46,6 +57,8 @@ class Catalogue(NamedTuple):
     archives: bool = False
     """Whether each top folder stands for an archive of that name."""
     possible_label_file: str | None = None
+    read_file: Callable[[str], LabelTable] | None = None
+    """Reads one of `others` as a label file."""
 
 
 class Decision(NamedTuple):
@@ -83,7 +96,7 @@ class _Decider:
         self.root, self.chosen = catalogue.root, list(range(len(catalogue.paths)))
         self.file = user_path(str(labels)) if is_label_file(labels) else None
         self.word = labels.lower() if labels and not self.file else None
-        self.used_split = self.used_column = False
+        self.used_split = self.used_column = self.has_counted_rows = False
 
     def _keep(self, places: Sequence[int]) -> None:
         self.chosen = [self.chosen[place] for place in places]
@@ -120,9 +133,7 @@ class _Decider:
         folders = set(tops) - {""}
         if not are_splits(folders) or (asked is None and len(folders) == 1):
             return layout
-        if asked is None and not self.by_class:
-            self._warn_of_all_splits(folders)
-            return layout
+
         first = next((top for top in sorted(folders) if "train" in top.lower()), min(folders))
         example = f", such as {self.root / first}, or pass --split" if (self.root / first).is_dir() else " with --split"
         places = self._keep_one_split(tops, self.root, example)
@@ -137,11 +148,23 @@ class _Decider:
         content, ending = self.file.read_bytes(), self.file.suffix.lower()
         return read_table(content, ending, self.file, self.paths, self.config.image_column)
 
-    def _rows(self, table: LabelTable, cells: Sequence[Any], warns: bool = True) -> list[int]:
+    def _rows(self, table: LabelTable, cells: Sequence[Any]) -> list[int]:
         """Each chosen image's row. The rows of an image that has several must agree in `cells`."""
         if table.names is None:
             return self.chosen
-        return rows_of_images(table.names, cells, self.paths, table.where, warns)
+        rows, absent = rows_of_images(table.names, cells, self.paths, self.root, table.where)
+        for splits in (table.fields[name] for name in _split_columns(table)):
+            present = {splits[row] for row in rows}
+            absent = [row for row in absent if splits[row] in present]
+        missing = [table.names[row] for row in absent]
+        if missing and self.used_split:
+            of_any_split = ImageNames(self.catalogue.paths)
+            missing = [name for name in missing if not of_any_split.places_of(name)]
+        if not self.has_counted_rows:
+            self.has_counted_rows = True
+            fate = f"are named in {table.where} and are not there"
+            self.config.account_for(missing, len(rows) + len(missing), fate, "Fetch them")
+        return rows
 
     def _of_the_split_column(self, table: LabelTable, rows: list[int], class_column: str | None = None) -> list[int]:
         """Keeps the images of the asked split, where a column names splits. `rows` holds each image's row."""
@@ -150,19 +173,10 @@ class _Decider:
             splits = [str(cells[row]).lower() for row in rows]
             if name == class_column or SPLITS.isdisjoint(splits):
                 continue
-            if not (self.by_class or self.config.split) and len(set(splits)) > 1:
-                self._warn_of_all_splits(set(splits))
-                return rows
+
             places = self._keep_one_split(splits, table.where, " with --split")
             return [rows[place] for place in places]
         return rows
-
-    def _warn_of_all_splits(self, splits: set[str]) -> None:
-        log.warning(
-            "%s holds the splits %s, and all are read. --split, or this set's own form of that flag, takes one.",
-            self.root,
-            ", ".join(sorted(splits)),
-        )
 
     def _of_one_split_without_classes(self, table: LabelTable | None = None) -> None:
         try:
@@ -187,6 +201,8 @@ class _Decider:
             by_elimination = by_elimination or self.file is not None
         else:
             candidates = {name: candidates[name] for name in candidates if loosely(name) not in map(loosely, taken)}
+            if not (table.class_lists or column_among(list(candidates), LABEL_COLUMNS)):
+                candidates = {name: cells for name, cells in candidates.items() if not are_quantities(cells)}
             if candidates and not (table.class_lists or column_among(list(candidates), LABEL_COLUMNS)):
                 log.warning(
                     "%s has no column named as the class, and also has %s. If that should be the class, name it with "
@@ -203,7 +219,7 @@ class _Decider:
         cells = class_cells(column, table.fields[column])
         rows = self._of_the_split_column(table, self._rows(table, cells), column)
         self.used_column = True
-        found = labelling_of([cells[row] for row in rows], self.paths, where)
+        found = labelling_of([cells[row] for row in rows], self.paths, where, self.config.literal_labels)
         labelling = _named(found, table.class_lists.get(column), where)
         return self._decision(labelling, f"the column '{column}' of {where}", by_folders=False)
 
@@ -217,7 +233,7 @@ class _Decider:
         if table is None or table.unlabelled:
             raise UserError(f"{self.root} has no table to take the column '{name}' from. Pass one as --labels.")
         cells = table.fields[asked_column(list(table.fields), name, "a condition", table.where)]
-        return [cells[row] for row in self._rows(table, cells, warns=False)]
+        return [cells[row] for row in self._rows(table, cells)]
 
     def from_folders(self, layout: Layout) -> Decision:
         """Takes each image's top folder as its class. A set with no folders is one class, named after the set."""
@@ -226,8 +242,8 @@ class _Decider:
             name = composed(root.resolve().name if root.is_dir() else root.stem)
             return self._decision(self._one_class(name), "its own name")
         if "" in tops:
-            example = root / self.paths[tops.index("")]
-            log.warning("Passing over %d image(s) outside any class folder, such as %s", tops.count(""), example)
+            loose = [str(root / path) for path, top in zip(self.paths, tops, strict=True) if not top]
+            self.config.account_for(loose, len(tops), "lie outside any class folder", "Move them into one")
         # The order is that of the same images in one folder of class folders.
         order = [place for place, top in enumerate(tops) if top]
         order.sort(key=lambda place: composed(layout.paths[place]).split("/"))
@@ -236,6 +252,18 @@ class _Decider:
         indices = {name: index for index, name in enumerate(dict.fromkeys(classes))}
         labels = np.array([indices[name] for name in classes])
         return self._decision(Labelling(labels, list(indices), True), "its folders")
+
+    def _contradicts_folders(self, name: str, layout: Layout) -> bool:
+        """Whether the file is a table of these images' classes, which groups them otherwise than their folders."""
+        try:
+            table = self.catalogue.read_file(name) if self.catalogue.read_file else None
+            if not (table and table.names and (column := column_among(list(table.fields), LABEL_COLUMNS))):
+                return False
+            cells = class_cells(column, table.fields[column])
+            rows, _ = rows_of_images(table.names, cells, self.paths, self.root, table.where)
+        except UserError:
+            return False
+        return not group_alike([cells[row] for row in rows], [top_of(path) for path in layout.paths])
 
     def decide(self) -> Decision:
         layout, root = self.of_one_split(), self.root
@@ -259,10 +287,16 @@ class _Decider:
         elif not self.word and (name := self.catalogue.possible_label_file):
             if not has_class_folders:
                 raise UserError(
-                    f"{root / name} may hold these images' labels. Pass it as --labels (or --val-labels), or pass "
+                    f"{root / name} may hold these images' labels. Pass it as --labels, or pass "
                     "--labels none to take them as one class."
                 )
-            log.warning("The classes come from the folders, not from %s. --labels would read it.", root / name)
+            if self._contradicts_folders(name, layout):
+                raise UserError(
+                    f"{root / name} gives these images other classes than their folders do. Pass it as --labels, or "
+                    "pass --labels folders."
+                )
+        if self.word in (None, NO_LABELS):
+            refuse_unclear_classes(layout.paths, root)
         if layout.in_shards and self.word != NO_LABELS:
             raise UserError(
                 f"The shards in {root} have no .cls files and no labels in .json files, so their classes are unknown. "
@@ -294,15 +328,19 @@ def decide_classes(catalogue: Catalogue, config: ReadConfig, labels: str | None,
     decider = _Decider(catalogue, config, labels, by_class)
     decision, root = decider.decide(), catalogue.root
     if not decider.used_column:
-        config.warn_of_idle(["label_column"], f"on {root}, whose classes come from no column")
-    if not decider.used_split:
-        config.warn_of_idle(["split"], f"on {root}, which has no splits")
+        config.refuse_idle(["label_column"], f"on {root}, whose classes come from no column")
+    if not decider.used_split and str(config.split).lower() not in root.name.lower():
+        config.refuse_idle(["split"], f"on {root}, which has no splits")
     found = decision.labelling
     empty = np.flatnonzero(np.bincount(found.labels, minlength=len(found.class_names)) == 0)
     if len(empty):
         hint = "" if found.named else " Whole numbers are class indices, which count from 0."
         log.warning(
-            "%s has no image in %d class(es), such as class %s.%s", root, len(empty), found.class_names[empty[0]], hint
+            "%s has no image in %d class(es), such as class %s, which no score will draw.%s",
+            root,
+            len(empty),
+            found.class_names[empty[0]],
+            hint,
         )
     if config.input_columns() is None:
         return decision._replace(column=None)  # Frees the catalogue, which is large for a large set.

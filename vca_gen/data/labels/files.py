@@ -1,13 +1,10 @@
-"""Reads a label file as a table, and finds each image's row in it. docs/data.md lists the forms."""
+"""Reads a label file as a table. docs/data.md lists the forms."""
 
 import csv
 import io
 import json
-import logging
 import re
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from vca_gen.data.images import has_picture_ending
@@ -20,10 +17,9 @@ from vca_gen.data.labels.columns import (
     column_among,
     loosely,
 )
-from vca_gen.data.sources.listing import composed
+from vca_gen.data.labels.rows import ImageNames
 from vca_gen.runtime.errors import UserError
 
-log = logging.getLogger(__name__)
 _DELIMITERS = "\t;,"
 _MOST_TITLE_LINES, _LINES_SNIFFED = 10, 50
 
@@ -53,26 +49,6 @@ class LabelTable(NamedTuple):
             return self.fields
         worded = {name: cells for name, cells in self.fields.items() if re.search(r"[^-\d.]", "".join(map(str, cells)))}
         return worded if len(worded) == 1 else self.fields
-
-
-class ImageNames:
-    """An index of images by the names that a label file may use: a path or file name, with or without its extension."""
-
-    def __init__(self, images: Sequence[str]) -> None:
-        self._places: dict[str, list[int]] = defaultdict(list)
-        for index, image in enumerate(map(composed, images)):
-            name = image.rpartition("/")[2]
-            for key in {image, name, image.rpartition(".")[0] or image, name.rpartition(".")[0] or name}:
-                self._places[key].append(index)
-
-    def places_of(self, name: str) -> list[int]:
-        """The indices of the images that match `name`. Leading folders from outside the set are ignored."""
-        parts = PurePosixPath(composed(name).replace("\\", "/")).parts
-        tails = ("/".join(parts[start:]) for start in range(len(parts)))
-        return next(filter(None, map(self._places.get, tails)), [])
-
-    def __contains__(self, name: str) -> bool:
-        return has_picture_ending(name) or bool(self.places_of(name))
 
 
 def _image_column(fields: dict[str, list[Any]], images: ImageNames, where: object) -> str:
@@ -109,6 +85,28 @@ def _first_row_of_data(rows: list[list[str]], headings: set[str], images: ImageN
     raise UserError(f"{where} needs an image's name and its label on each line. It names none of these images.")
 
 
+def _split_into_cells(lines: list[str], delimiter: str) -> list[list[str]]:
+    if delimiter == " ":
+        if lines and has_picture_ending(lines[-1].split()[0]):
+            return [line.split() for line in lines]
+        return [line.strip().rsplit(None, 1) for line in lines]  # A name may hold spaces, and a label may not.
+    rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]
+    if delimiter == ";":  # Spreadsheets write these where the comma is the decimal mark.
+        rows = [[re.sub(r"^([-+]?\d+),(\d+([eE][-+]?\d+)?)$", r"\1.\2", cell) for cell in row] for row in rows]
+    return rows
+
+
+def _check_row_lengths(first: list[str], rows: list[list[str]], where: object) -> None:
+    """Raises unless each row has as many cells as the first line, apart from empty ones at the end of either."""
+    named = max((place + 1 for place, cell in enumerate(first) if cell), default=0)
+    for row in rows:
+        if len(row) < named or any(row[len(first) :]):
+            raise UserError(
+                f"{where} starts with {len(first)} columns, and the row of {row[0]} has {len(row)} cells, so a value "
+                "could land in the wrong column. Name every column, and quote any cell that holds the delimiter."
+            )
+
+
 def _read_text(text: str, asked: str | None, images: ImageNames, where: object) -> LabelTable:
     lines = [line for line in io.StringIO(text, newline=None) if line.strip(f' "\n{_DELIMITERS}')]
     headings = {*IMAGE_COLUMNS, loosely(asked or "file")}
@@ -133,12 +131,19 @@ def _read_text(text: str, asked: str | None, images: ImageNames, where: object) 
     try:
         delimiter = sniffer.sniff("".join(sample), _DELIMITERS).delimiter
     except csv.Error:
-        rows = [line.strip().rsplit(None, 1) for line in lines]  # A list, with a space before each label.
-    else:
-        rows = [[cell.strip() for cell in row] for row in csv.reader(lines, delimiter=delimiter, skipinitialspace=True)]
+        delimiter = " "
+    rows = _split_into_cells(lines, delimiter)
     start = _first_row_of_data(rows, headings, images, where)
+    if start == len(rows):
+        raise UserError(f"{where} has a header and no rows.")
     has_header = start > 0 and sum(map(bool, rows[start - 1])) > 1
     header = rows[start - 1] if has_header else [str(number + 1) for number in range(len(rows[start]))]
+    if delimiter == " " and len(header) + 1 == len(rows[start]):
+        header = ["file", *header]  # As in CelebA's attributes, whose first column has no name.
+    if has_header:
+        _check_row_lengths(header, rows[start:], where)
+    else:
+        _check_row_lengths(rows[start], rows[start:], where)
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise UserError(f"{where} has two columns named '{repeated[0]}'. Rename one.")
     records = [dict(zip(header, row + [""] * len(header), strict=False)) for row in rows[start:]]
@@ -172,29 +177,6 @@ def read_table(
         raise UserError(f"{where} is not UTF-8 text. Save it as UTF-8.") from None
     except (ValueError, KeyError, TypeError, csv.Error) as error:
         raise UserError(f"{where} is not a list of images and labels ({type(error).__name__}: {error}).") from None
-
-
-def rows_of_images(
-    names: Sequence[str], labels: Sequence[Any], images: Sequence[str], where: object, warns: bool = True
-) -> list[int]:
-    """For each image, the number of its row. An image may have several rows, as long as they give it one label."""
-    known, strays = ImageNames(images), []
-    found: dict[int, int] = {}
-    for row, name in enumerate(names):
-        places = known.places_of(name)
-        if len(places) > 1:
-            raise UserError(f"{name} in {where} could be {images[places[0]]} or {images[places[1]]}. Give its path.")
-        if not places:
-            strays.append(name)
-            continue
-        earlier = found.setdefault(places[0], row)
-        if earlier != row and labels[earlier] != labels[row]:
-            raise UserError(f"{where} gives {name} two labels, {labels[earlier]} and {labels[row]}.")
-    if lacking := [image for index, image in enumerate(images) if index not in found]:
-        raise UserError(f"{where} has no label for {len(lacking)} image(s), such as {lacking[0]}.")
-    if strays and warns:
-        log.warning("%s names %d image(s) that are not there, such as %s", where, len(strays), strays[0])
-    return [found[index] for index in range(len(images))]
 
 
 def class_cells(column: str, cells: Sequence[Any]) -> Sequence[Any]:

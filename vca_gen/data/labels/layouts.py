@@ -12,7 +12,7 @@ from vca_gen.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
 SPLITS = {"train", "training", "val", "valid", "validation", "test", "testing"}
-_MORE_SPLITS = {"dev", "eval", "pred", "extra", "holdout", "unlabeled", "unlabelled"}
+_MORE_SPLITS = {"dev", "eval", "pred", "extra", "evaluation", "holdout", "unlabeled", "unlabelled"}
 _NUMBERED_SHARD = re.compile(r"(.*[-_.])?\d{3,}|.*-\d+")
 _PART = re.compile(r"(.*[^a-z])?(part|shard|chunk|batch|vol|volume)[-_. ]?\d+", re.I)
 _SYNSET = re.compile(r"n\d{8}")
@@ -85,13 +85,7 @@ def layout_of(
     """
     paths = _unwrapped(images)
     first_paths = {top_of(path): path for path in reversed(paths)}
-    nested = top_folders([path for path in paths if path.count("/") > 1])
-    if (
-        len(nested) == 1 < len(top_folders(paths))
-        and len(top_folders(_below_top(paths))) > 1
-        and not are_splits(top_folders(paths))
-    ):
-        log.warning("%s is one class of %s. If the folders in it are the classes, give it instead.", min(nested), where)
+
     if "" in first_paths or len(first_paths) < 2:
         return Layout(paths)
     tops = list(first_paths)
@@ -111,13 +105,30 @@ def layout_of(
             f"The classes of {where} could be its archives, such as {tops[0]}, or the folders in them, such as "
             f"{top_of(below[0])}. Pass --labels folders for the archives, or --labels subfolders."
         )
-    inner_tops = Counter(folder for _, folder in {(top_of(path), top_of(path.partition("/")[2])) for path in paths})
-    if not are_splits(tops) and len(tops) < len(folders) and min(inner_tops.values()) == len(tops):
-        log.warning(
-            "The top folders of %s are its classes, but all hold the same folders. --labels subfolders takes those.",
-            where,
-        )
     return Layout(paths)
+
+
+def refuse_unclear_classes(paths: Sequence[str], where: object) -> None:
+    """Raises where the classes may be the folders inside the top ones."""
+    counts, inner = Counter(map(top_of, paths)), defaultdict(set)
+    for path in paths:
+        inner[top_of(path)].add(top_of(path.partition("/")[2]))
+    counts.pop("", None)
+    if len(counts) < 2:
+        return
+    (largest, count), *others = counts.most_common()
+    only_it_is_nested = len(inner[largest] - {""}) > 1 and all(inner[top] == {""} for top, _ in others)
+    if only_it_is_nested and count > 2 * (counts.total() - count):
+        raise UserError(
+            f"The classes of {where} could be its top folders, or the folders in {largest}. For the latter, give that "
+            "folder. For the former, pass --labels folders."
+        )
+    shared = inner[largest]
+    if "" not in shared and len(shared) > len(counts) and all(inner[top] == shared for top in counts):
+        raise UserError(
+            f"The classes of {where} could be its top folders, or the folders that all of them hold, such as "
+            f"{min(shared)}. Pass --labels folders or --labels subfolders."
+        )
 
 
 def sample_key(path: str) -> str:

@@ -1,15 +1,19 @@
 """The interface of a container of images. A new kind is a subclass, and an entry in `containers.open_images`."""
 
+import functools
 import logging
+import os
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Annotated, Any
 
 import numpy as np
 from PIL import Image
+from pydantic import Field
 
-from vca_gen.data.images import BrokenImage, open_image, to_array, upright_sides
+from vca_gen.data.images import FULL_RANGE, BrokenImage, Header, brightest_level, image_header, open_image, to_array
+from vca_gen.data.labels.classes import is_imagenet
+from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.image_size import ImageSize
 from vca_gen.runtime.progress import progress
 from vca_gen.runtime.settings import Settings
@@ -17,19 +21,37 @@ from vca_gen.runtime.settings import Settings
 log = logging.getLogger(__name__)
 
 
+WhiteLevel = Annotated[int, Field(gt=0, le=FULL_RANGE)]
+_IMAGES_SAMPLED = 32
+
+
 class ReadConfig(Settings):
     """The settings for reading images and their labels from any container."""
 
-    exif_rotate: bool = True
-    """Turn photos upright as their EXIF says. The original scripts do not."""
+    exif_rotate: bool | None = None
+    """Turn photos upright as their EXIF says. By default all but ImageNet's, which the original scripts do not turn."""
+    white_level: WhiteLevel | None = None
+    """The pixel value that stands for white, such as 4095 for 12-bit scans in 16-bit files."""
     skip_broken: bool = False
-    """Name an unreadable image and go on, rather than stop."""
+    """Name the images that are unreadable, absent or in no class, and go on without them."""
+    literal_labels: bool = False
+    """Take a label such as NA, or one that joins two other labels, for a class's name."""
     label_column: str | None = None
     """The column of a label file or of parquet, or the key of JSON sidecars, that holds the classes."""
     image_column: str | None = None
     """The column that holds the images or their names. For WebDataset, the ending of the picture, such as rgb.png."""
     split: str | None = None
     """Read only this split, such as train, of a set whose folders, shards or split column have several."""
+
+    def account_for(self, unused: Sequence[str], total: int, fate: str, mend: str) -> None:
+        """Notes a stray image or two that go unused, and raises for more, unless the user has allowed that."""
+        if not unused:
+            return
+        finding = f"{len(unused):,} of {total:,} images {fate}, such as {unused[0]}."
+        are_strays = len(unused) <= min(max(2, total // 500), total // 5)
+        if not (are_strays or self.skip_broken):
+            raise UserError(f"{finding} {mend}, or pass --skip-broken to go without them.")
+        log.warning("%s They are passed over.", finding)
 
     def input_columns(self) -> list[str] | None:
         """The columns that hold further inputs of the model, and so no classes. None for a job that reads none."""
@@ -63,13 +85,30 @@ class ImageSource:
         """A function that opens the encoded image. An error in that function counts as a broken image."""
         raise NotImplementedError
 
+    @functools.cached_property
+    def exif_rotate(self) -> bool:
+        """Whether the images are turned upright. A reference's classes are not read, so its folders tell ImageNet."""
+        if self.config.exif_rotate is not None:
+            return self.config.exif_rotate
+        in_synsets = all(is_imagenet([os.path.basename(os.path.dirname(name))]) for name in self.files)
+        return not (in_synsets or is_imagenet(self.class_names))
+
     def open(self, index: int) -> Image.Image:
         """The whole image in 8-bit RGB, or a `BrokenImage` error."""
-        return open_image(self.root / self.files[index], self.config.exif_rotate, self.opener(index))
+        path, white_level = self.root / self.files[index], self.config.white_level or FULL_RANGE
+        return open_image(path, self.exif_rotate, self.opener(index), white_level)
+
+    def header(self, index: int) -> Header | None:
+        """None for a broken image."""
+        return image_header(self.opener(index))
+
+    def all_headers(self) -> list[Header | None]:
+        return [self.header(index) for index in progress(range(len(self)), desc="reading sizes")]
 
     def sides(self, index: int) -> tuple[int, int] | None:
         """The whole image's height and width, without decoding it. None for a broken one."""
-        return upright_sides(self.opener(index), self.config.exif_rotate)
+        header = self.header(index)
+        return header.sides(self.exif_rotate) if header else None
 
     def all_sides(self) -> list[tuple[int, int] | None]:
         return [self.sides(index) for index in progress(range(len(self)), desc="reading sizes")]
@@ -98,10 +137,29 @@ class ImageSource:
                 log.error("Skipping: %s.", error)
             return None
 
+    def sampled_headers(self) -> dict[int, Header]:
+        """The headers of a few evenly spaced images, by their indices."""
+        headers = {index: self.header(index) for index in range(0, len(self), len(self) // _IMAGES_SAMPLED + 1)}
+        return {index: header for index, header in headers.items() if header}
+
+    def require_white_level(self, flag: str = "--white-level", of_photographs: bool = True) -> None:
+        """Raises if the images use under a quarter of their format's range, and the user has not said what is white.
+
+        An 8-bit photograph that does is only dark.
+        """
+        if self.config.white_level:
+            return
+        headers = self.sampled_headers()
+        deep = [index for index, header in headers.items() if header.is_sixteen_bit]
+        indices, full = (deep, FULL_RANGE) if deep or of_photographs else (list(headers), 255)
+        brightest = max((brightest_level(self.opener(index)) for index in indices), default=0)
+        if 0 < brightest < full / 4:
+            raise UserError(
+                f"The images in {self.root} reach about {brightest:,} of their {full:,} levels, so they would be read "
+                f"as nearly black. Say which value is white, as in {flag} {2 ** brightest.bit_length() - 1}."
+            )
+
     def common_size(self) -> int | None:
         """The length of the short side, if an evenly spaced sample of the images all share it, or else None."""
-        sides = set()
-        for index in range(0, len(self), len(self) // 32 + 1):
-            with suppress(BrokenImage):  # Reading it for real reports it.
-                sides.add(min(self.open(index).size))
+        sides = {min(header.sides()) for header in self.sampled_headers().values()}
         return sides.pop() if len(sides) == 1 else None

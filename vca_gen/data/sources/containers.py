@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from vca_gen.data.labels.decision import TOP_FOLDERS
 from vca_gen.data.sources.archives import COMPRESSED_TAR, ArchiveMembers
 from vca_gen.data.sources.base import ImageSource, ReadConfig
 from vca_gen.data.sources.folder import ImageFolder
@@ -29,12 +30,14 @@ def _from_shards(root: Path, files: list[Path], config: ReadConfig, by_class: bo
     shards = [path for path in files if _kind_of(path.name) and path not in indices]
     if len({_kind_of(path.name) for path in shards}) != 1:
         raise UserError(f"{root} must be a folder of images, or parquet, tar or zip files of one kind.")
-    shards, took_split = of_one_split(root, shards, config.split)
+    took_split = False
+    if labels != TOP_FOLDERS or config.split:
+        shards, took_split = of_one_split(root, shards, config.split)
     if took_split:
         config = config.model_copy(update={"split": None})
     refuse_copies(shards)
     is_chosen_by_name = root.is_file() or (not root.is_dir() and ("{" in root.name or "[" in root.name))
-    if not is_chosen_by_name:
+    if not is_chosen_by_name and labels != TOP_FOLDERS:
         refuse_gaps(shards)
     if _kind_of(shards[0].name) == "parquet":
         return ParquetImages(root, shards, config, by_class, labels)

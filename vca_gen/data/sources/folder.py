@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO
@@ -66,18 +67,19 @@ class ImageFolder(ImageSource):
     def _check_unreadable(self, names: list[str]) -> None:
         if not names:
             return
+        readable = {os.path.splitext(name)[0] for name in self.files}
+        lost = [name for name in names if os.path.splitext(name)[0] not in readable]  # The rest are a camera's copies.
         wrapper = len(shared_folder([*self.files, *names]))
         kept = {top_of(name[wrapper:]) for name in self.files}
-        # Beside readable images these may be a camera's raw copies. A folder with only these would silently be lost.
-        lost = [name for name in names if top_of(name[wrapper:]) not in kept and ("/" in name[wrapper:] or not kept)]
-        if lost and not self.config.skip_broken:
+        whole_classes = [name for name in lost if "/" in name[wrapper:] and top_of(name[wrapper:]) not in kept]
+        if whole_classes and not self.config.skip_broken:
+            path = self.root / whole_classes[0]
             raise UserError(
-                f"{(self.root / lost[0]).parent} holds only {Path(lost[0]).suffix[1:].upper()} pictures or the like, "
-                "which cannot be read. Convert them to JPEG or PNG, or pass --skip-broken to go without them."
+                f"{path.parent} holds only {path.suffix[1:].upper()} pictures or the like, which cannot be read. "
+                "Convert them to JPEG or PNG, or pass --skip-broken to go without them."
             )
-        log.warning(
-            "Passing over %d picture(s) in a format that cannot be read, such as %s", len(names), self.root / names[0]
-        )
+        paths, fate = [str(self.root / name) for name in lost], "are in a format that cannot be read"
+        self.config.account_for(paths, len(self.files) + len(lost), fate, "Convert them to JPEG or PNG")
 
     @functools.cached_property
     def digests(self) -> np.ndarray:

@@ -82,13 +82,21 @@ def read_images(path: Path, batch_size: int, count: int) -> Iterator[Tensor]:
 
 
 @contextmanager
-def writing_images(path: Path, labels: Tensor, height: int, width: int) -> Iterator[Callable[[Tensor], object]]:
+def writing_images(
+    path: Path, labels: Tensor, height: int, width: int, origin: str = ""
+) -> Iterator[Callable[[Tensor], object]]:
     """Yields a function that appends a batch. The labels go in `arr_1`, as ADM's own sampler has them."""
     with atomic_write(path) as scratch, zipfile.ZipFile(scratch, "w") as archive:
-        archive.comment = tag_of("samples").encode()
+        archive.comment = f"{origin} {tag_of('samples')}".encode()
         with archive.open("arr_1.npy", "w") as file:
             npy.write_array(file, labels.numpy())
         with archive.open(_IMAGES_FILE, "w", force_zip64=True) as file:
             header = {"descr": "|u1", "fortran_order": False, "shape": (len(labels), height, width, 3)}
             npy.write_array_header_1_0(file, header)
             yield lambda batch: file.write(batch.expand(-1, 3, -1, -1).permute(0, 2, 3, 1).numpy().tobytes())
+
+
+def recorded_origin(path: Path) -> str:
+    """The origin of the model whose samples `writing_images` wrote there."""
+    with reading_npz(path) as archive:
+        return archive.comment.decode(errors="replace").partition(" ")[0]

@@ -9,10 +9,10 @@ from pathlib import Path
 
 from braceexpand import braceexpand
 
+from vca_gen.data.labels.layouts import SPLITS, split_named_by
 from vca_gen.data.sources.archives import archive_stem
 from vca_gen.runtime.errors import UserError
 
-_SPLIT = re.compile(r"(?<![a-z])(train|validation|valid|val|test|dev(?=-\d)|extra(?=-\d)|unlabell?ed)(?![a-z])")
 _COUNTED = re.compile(r"(.*?)(\d+)-of-(\d+)")
 _SERIAL = re.compile(r"(|.*[-_.])(\d{3,})")
 _COPY = re.compile(r"(.*?)( ?\(\d+\)|( -)? copy( \d+| \(\d+\))?)", re.I)
@@ -32,27 +32,35 @@ def matching(path: Path) -> list[Path]:
     return sorted({Path(name) for names in found.values() for name in names}, key=str)
 
 
+def _set_of(name: str) -> str | None:
+    """The split that a shard's path names, or else the name that a numbered series shares."""
+    series = _COUNTED.match(stem := archive_stem(Path(name))) or _SERIAL.fullmatch(stem)
+    word = split_named_by(name)
+    if word and (series or word in SPLITS):  # Without a number, extra.zip may well be a class.
+        return word
+    return series[1].strip("-_. ").lower() if series else None
+
+
 def of_one_split(root: Path, shards: list[Path], asked: str | None) -> tuple[list[Path], bool]:
     """The shards of the asked split, or of the only one, and whether `asked` was used to choose them."""
     # Only what lies below the root can name a split.
     names = [
         str(path.relative_to(root)) if path.is_relative_to(root) and path != root else path.name for path in shards
     ]
-    matches = [_SPLIT.search(name.lower()) for name in names]
-    splits: dict[str, str] = {}  # For each split, the name of its first shard, up to the split's word.
-    for name, match in zip(names, matches, strict=True):
-        if match:
-            splits.setdefault(match[1], name[: match.end()])
-    if asked and splits:
-        if asked.lower() not in splits:
-            raise UserError(f"{root} has no split '{asked}'. It has {', '.join(sorted(splits))}.")
-        return [path for path, match in zip(shards, matches, strict=True) if match and match[1] == asked.lower()], True
-    if len(splits) > 1:
-        example = (root if root.is_dir() else root.parent) / (splits.get("train") or list(splits.values())[-1])
-        pattern = f"{example}" if example.is_dir() else f"{example}*"
+    sets = list(map(_set_of, names))
+    found = sorted({each for each in sets if each})
+    if asked and (len(found) > 1 or any(map(split_named_by, found))):
+        wanted = (
+            [asked.lower()] if asked.lower() in found else [each for each in found if each.startswith(asked.lower())]
+        )
+        if len(wanted) != 1:
+            raise UserError(f"{root} has no split '{asked}'. It has {', '.join(found)}.")
+        return [path for path, own in zip(shards, sets, strict=True) if own in wanted], True
+    is_listed = "{" in root.name and not any(map(split_named_by, found))
+    if len(found) > 1 and not is_listed:
         raise UserError(
-            f"{root} holds the splits {', '.join(sorted(splits))}. Give one with --split, or in quotes, such as "
-            f"'{pattern}'."
+            f"{root} holds the splits {', '.join(found)}. Give one with --split. If they are parts of one set, list "
+            "them in braces, as in '{first,second}-*'."
         )
     return shards, False
 
@@ -79,7 +87,7 @@ def refuse_copies(shards: list[Path]) -> None:
 
 
 def refuse_gaps(shards: list[Path]) -> None:
-    """Raises if a shard is missing from a series whose numbers start with 0, or whose names give the total."""
+    """Raises if a shard is missing from a series whose numbers have leading zeros, or whose names give the total."""
     series: dict[tuple[Path, str, str], dict[int, str]] = defaultdict(dict)
     for path in shards:
         stem = archive_stem(path)
@@ -96,12 +104,12 @@ def refuse_gaps(shards: list[Path]) -> None:
             start = int(first > 0 and int(total) in numbers)  # Some tools count from 1.
             expected = range(start, start + int(total))
         else:
-            expected = range(first, max(numbers) if digits.startswith("0") else first)
+            expected = range(max(numbers) if digits.startswith("0") else 0)
         if lacking := [number for number in expected if number not in numbers]:
             name = f"{prefix}{lacking[0]:0{len(digits)}d}"
             if total:
                 name += f"-of-{total}"
             raise UserError(
-                f"{folder} lacks {len(lacking)} shard(s), such as {name}. Download the rest. To read only some on "
-                "purpose, list their numbers in braces, as in 'train-{00000..00003}*'."
+                f"{folder} lacks {len(lacking)} shard(s), such as {name}. Download the rest. If they count from 1, or "
+                "to read only some on purpose, list their numbers in braces, as in 'train-{00000..00003}*'."
             )

@@ -51,12 +51,13 @@ def catalogue_of(members: Members, images: Sequence[str], others: Collection[str
     beside = [name for name in others if name[: name.rfind("/") + 1] in folders]
     known = set(others)
 
+    def read_file(name: str) -> LabelTable:
+        ending = os.path.splitext(name)[1].lower()
+        return read_table(members.read(name), ending, members.root / name, images, config.image_column)
+
     def table() -> LabelTable | None:
         name = next((name for each in _STANDARD_FILES for name in beside if os.path.basename(name) == each), None)
-        if name is None:
-            return None
-        ending = os.path.splitext(name)[1]
-        return read_table(members.read(name), ending, members.root / name, images, config.image_column)
+        return read_file(name) if name else None
 
     def has_json(image: str) -> bool:
         return sample_key(image) + ".json" in known
@@ -72,4 +73,4 @@ def catalogue_of(members: Members, images: Sequence[str], others: Collection[str
 
     tables = [name for name in beside if _LABEL_FILE.fullmatch(os.path.basename(name)) and "submission" not in name]
     possible = min(tables, key=lambda name: split_named_by(name) != (config.split or "train"), default=None)
-    return Catalogue(members.root, images, table, sidecars, known, members.tops_are_archives, possible)
+    return Catalogue(members.root, images, table, sidecars, known, members.tops_are_archives, possible, read_file)

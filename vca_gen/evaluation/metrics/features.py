@@ -8,7 +8,7 @@ from typing import Annotated, Any
 
 import torch
 import torch.nn.functional as F
-from pydantic import AfterValidator
+from pydantic import AfterValidator, BeforeValidator
 from torch import Tensor
 
 from vca_gen.evaluation.metrics.pretrained import TIMM, is_timm, load_pretrained
@@ -17,7 +17,7 @@ from vca_gen.runtime.download import RemoteFile
 from vca_gen.runtime.errors import UserError, first_line, import_extra, suggestion
 from vca_gen.runtime.fingerprints import digest_of, digest_tensors, sha256_of
 from vca_gen.runtime.registry import Builder, NoOptions, Registry, digests_behind
-from vca_gen.runtime.settings import Settings, UserPath
+from vca_gen.runtime.settings import Settings, UserPath, as_items
 from vca_gen.runtime.tensor_files import read_foreign_file
 
 log = logging.getLogger(__name__)
@@ -64,6 +64,13 @@ def features_name(typed: str) -> str:
     if is_timm(typed.lower()):
         return TIMM + typed[len(TIMM) :]
     return FEATURES.require(typed.lower())
+
+
+def _as_names(value: Any) -> Any:
+    return list(dict.fromkeys(features_name(str(name)) for name in as_items(value)))
+
+
+FeatureNames = Annotated[list[str], BeforeValidator(_as_names)]
 
 
 class ExtractorFiles(Settings):
@@ -272,9 +279,10 @@ def load_extractors(names: Sequence[str], files: ExtractorFiles, device: torch.d
     readers = {
         "inception_weights": "inception" in names,
         "dinov2_model": "dinov2" in names,
-        "features_options": of_plugins,
     }
     files.warn_of_idle([name for name in readers if not readers[name]], f"with --features {' '.join(names)}")
+    if not of_plugins:
+        files.refuse_idle(["features_options"], f"with --features {' '.join(names)}")
     known = {key for name in of_plugins for key in FEATURES[name].options.model_fields}
     if len(of_plugins) > 1 and (unknown := sorted(files.features_options.keys() - known)):
         raise UserError(f"None of the features has the option '{unknown[0]}'.{suggestion(unknown[0], known)}")

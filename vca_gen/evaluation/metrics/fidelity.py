@@ -4,6 +4,7 @@ import statistics
 
 from torch import Tensor
 
+from vca_gen.evaluation.metrics.inputs import as_feature_pair, as_features
 from vca_gen.runtime.progress import on_a_terminal
 
 _SPLITS, _ADM_SPLIT_SIZE = 10, 5000
@@ -18,6 +19,8 @@ def inception_score(logits: Tensor, shuffle: bool = True) -> float:
             gives far too low a score for samples that are sorted by class.
     """
     from torch_fidelity.metric_isc import isc_features_to_metric
+
+    logits = as_features(logits, 1, "The Inception Score").detach()
 
     def score(rows: Tensor, splits: int) -> float:
         return isc_features_to_metric(rows.cpu(), splits, shuffle)["inception_score_mean"]
@@ -38,10 +41,11 @@ def kernel_distance(samples: Tensor, reference: Tensor, subsets: int = 100, size
     """
     from torch_fidelity.metric_kid import kid_features_to_metric
 
+    samples, reference = as_feature_pair(samples, reference, 2, "KID")
     size = min(size, len(samples), len(reference))
     if len(samples) == len(reference) == size:
         subsets = 1  # Every subset would hold all of both sides.
-    sides = samples.detach().double(), reference.detach().double()
+    sides = samples.detach().cpu().double(), reference.detach().cpu().double()
     found = kid_features_to_metric(
         *sides, kid_subsets=subsets, kid_subset_size=size, verbose=on_a_terminal() and subsets > 10
     )

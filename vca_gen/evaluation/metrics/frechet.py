@@ -5,6 +5,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from vca_gen.evaluation.metrics.inputs import as_features
+from vca_gen.runtime.errors import UserError
+
 
 class Gaussian(NamedTuple):
     """The mean and covariance of a set of features, in float64."""
@@ -16,7 +19,7 @@ class Gaussian(NamedTuple):
     def fit(cls, features: Tensor) -> "Gaussian":
         """Fits a Gaussian to features of shape (examples, size)."""
         moments = RunningMoments()
-        moments.add(features)
+        moments.add(as_features(features, 2, "A Gaussian"))
         return moments.gaussian()
 
 
@@ -50,6 +53,15 @@ def _root(eigenvalues: Tensor) -> Tensor:
     return torch.where(eigenvalues > floor, eigenvalues, 0).sqrt()
 
 
+def _checked(gaussian: Gaussian) -> Gaussian:
+    if not isinstance(gaussian, Gaussian):
+        raise UserError("frechet_distance takes two Gaussians. Make each with Gaussian.fit(features).")
+    mean, covariance = (torch.as_tensor(each).double().cpu() for each in gaussian)
+    if mean.ndim != 1 or covariance.shape != mean.shape * 2:
+        raise UserError("A Gaussian needs a vector as its mean, and a square matrix of that size as its covariance.")
+    return Gaussian(mean, covariance)
+
+
 def frechet_distance(first: Gaussian, second: Gaussian) -> float:
     """The squared Fréchet distance, as in FID. It uses symmetric eigenvalues, so it is real however few the samples.
 
@@ -57,6 +69,9 @@ def frechet_distance(first: Gaussian, second: Gaussian) -> float:
         first: Of one set, as `Gaussian.fit` gives it.
         second: Of the other.
     """
+    first, second = _checked(first), _checked(second)
+    if first.mean.shape != second.mean.shape:
+        raise UserError(f"One Gaussian has {len(first.mean)} features, and the other {len(second.mean)}.")
     values, vectors = torch.linalg.eigh(first.covariance)
     half = vectors * _root(values)
     overlap = _root(torch.linalg.eigvalsh(half.T @ second.covariance @ half)).sum()

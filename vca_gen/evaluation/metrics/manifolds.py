@@ -6,7 +6,9 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from vca_gen.evaluation.metrics.inputs import as_feature_pair
 from vca_gen.runtime.devices import tf32
+from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.progress import progress
 
 NEIGHBOURS, DENSITY_NEIGHBOURS = 3, 5
@@ -27,6 +29,18 @@ def _radii(points: Tensor, neighbours: int = NEIGHBOURS) -> Tensor:
     return torch.cat([strip.topk(neighbours + 1, largest=False).values[:, -1] for strip in strips])
 
 
+def _distinct(points: Tensor, neighbours: int) -> Tensor:
+    """The points without their repeats, which would shrink a ball to nothing. A repeat may differ by rounding."""
+    wide, repeats = points.double(), []
+    tolerance = 1e-11 * wide.square().sum(1).max()
+    for number, strip in enumerate(_squared_distances(wide, wide, "repeats")):
+        repeats.append((strip <= tolerance).tril_(number * _ROWS - 1).any(1))
+    distinct = points[~torch.cat(repeats)]
+    if len(distinct) <= neighbours:
+        raise UserError(f"the reference needs more than {neighbours} different images")
+    return distinct
+
+
 def precision_and_recall(samples: Tensor, reference: Tensor) -> tuple[float, float]:
     """The share of samples inside some reference ball, and the share of the reference inside some sample's.
 
@@ -34,6 +48,10 @@ def precision_and_recall(samples: Tensor, reference: Tensor) -> tuple[float, flo
         samples: Features of the generated images, one row each.
         reference: Features of the real ones.
     """
+    samples, reference = as_feature_pair(samples, reference, NEIGHBOURS + 1, "Precision and recall")
+    distinct = _distinct(reference, NEIGHBOURS)
+    if len(distinct) < 0.99 * len(reference):  # ADM keeps the few repeats of its own references.
+        reference = distinct
     precise, recalled = 0, torch.zeros(len(reference), dtype=torch.bool, device=reference.device)
     with tf32(False):
         reference_radii, sample_radii = _radii(reference), _radii(samples).split(_ROWS)
@@ -52,7 +70,8 @@ def density_and_coverage(samples: Tensor, reference: Tensor) -> tuple[float, flo
         samples: Features of the generated images, one row each.
         reference: Features of the real ones.
     """
-    reference, held = reference.double(), 0
+    samples, reference = as_feature_pair(samples, reference, 1, "Density and coverage")
+    reference, held = _distinct(reference.double(), DENSITY_NEIGHBOURS), 0
     # A sample that equals a ball's k-th neighbour lies on its edge, and rounding must not move it inside.
     radii = _radii(reference, DENSITY_NEIGHBOURS) - 1e-12 * reference.square().sum(1)
     covered = torch.zeros_like(radii, dtype=torch.bool)

@@ -1,5 +1,6 @@
 """Pretrained image models as features, for --features timm:NAME."""
 
+import inspect
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -45,24 +46,43 @@ def _from_timm(name: str, side: int | None) -> Pretrained:
     return Pretrained(network, network, side or config["input_size"][-1], list(config["mean"]), list(config["std"]))
 
 
+def _side_of(processor: dict[str, Any]) -> int | None:
+    """The side of the square that a preprocessor's config ends with."""
+    size = processor.get("crop_size") if processor.get("do_center_crop", True) else None
+    size = size or processor.get("size")
+    return size.get("height") or size.get("shortest_edge") if isinstance(size, dict) else size
+
+
 def _from_transformers(source: str, side: int | None) -> Pretrained:
     transformers = import_extra("transformers", f"--features {TIMM}{source}")
     transformers.logging.disable_progress_bar()
-    # A ViT's pooler is not among its classifier's weights, and would be random.
-    own = {"add_pooling_layer": False} if _file_of(source, "config.json")["model_type"] in ("vit", "deit") else {}
     network, report = transformers.AutoModel.from_pretrained(
-        source, use_safetensors=True, trust_remote_code=False, output_loading_info=True, **own
+        source, use_safetensors=True, trust_remote_code=False, output_loading_info=True
     )
-    if report["missing_keys"]:
-        raise ValueError(f"it has no tensor {min(report['missing_keys'])}")
-    processor, usual = _file_of(source, "preprocessor_config.json"), getattr(network.config, "image_size", 224)
-    resized = {"interpolate_pos_encoding": True} if own and side not in (None, usual) else {}
+    # A ViT's pooler is not among its classifier's weights. It would be random, so the class token stands in for it.
+    missing = {name for name in report["missing_keys"] if not name.startswith("pooler.")}
+    if missing:
+        raise ValueError(f"it has no tensor {min(missing)}")
+    has_pooler = not report["missing_keys"]
+    network = getattr(network, "vision_model", network)  # CLIP and SigLIP also hold a text model.
+    if hasattr(network.config, "mask_ratio"):
+        network.config.mask_ratio = 0.0  # MAE would hide most of the image.
+    processor, usual = _file_of(source, "preprocessor_config.json"), getattr(network.config, "image_size", None)
+    side = side or _side_of(processor) or usual or 224
+    takes = inspect.signature(network.forward).parameters
+    resized = {"interpolate_pos_encoding": True} if side != usual and "interpolate_pos_encoding" in takes else {}
 
     def pooled(images: Tensor) -> Tensor:
-        output = network(pixel_values=images, **resized)
-        return output.last_hidden_state[:, 0] if own else output.pooler_output.flatten(1)
+        in_order = {}
+        if "noise" in takes:  # MAE sorts its patches by this, which would change the rounding from call to call.
+            patches = (side // network.config.patch_size) ** 2
+            in_order["noise"] = torch.arange(patches, device=images.device).expand(len(images), -1)
+        output = network(pixel_values=images, **resized, **in_order)
+        if has_pooler and getattr(output, "pooler_output", None) is not None:
+            return output.pooler_output.flatten(1)
+        return output.last_hidden_state[:, 0]
 
-    return Pretrained(network, pooled, side or usual, processor["image_mean"], processor["image_std"])
+    return Pretrained(network, pooled, side, processor["image_mean"], processor["image_std"])
 
 
 def load_pretrained(features: str) -> Pretrained:

@@ -51,8 +51,8 @@ def load_autoencoder(
     source = vae_source(name)
     if source == UNNAMED_VAE:
         raise UserError(
-            "This model was trained with a VAE of its own, which is not in diffusers' format in its file. Pass that "
-            "VAE as --vae. REPA-E publishes its tuned ones on the hub, such as REPA-E/e2e-sdvae-hf."
+            "This model was trained with a VAE of its own, which its file does not name. Pass that VAE, in "
+            "diffusers' format, as --vae. REPA-E publishes its tuned ones on the hub, such as REPA-E/e2e-sdvae-hf."
         )
     if source not in AUTOENCODERS:
         return VAE(source, precision, scaling)

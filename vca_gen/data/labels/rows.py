@@ -1,0 +1,91 @@
+"""Finds each image's row in a label file."""
+
+import functools
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from vca_gen.data.images import has_picture_ending
+from vca_gen.data.labels.layouts import SPLITS
+from vca_gen.data.sources.listing import composed
+from vca_gen.runtime.errors import UserError
+
+
+class ImageNames:
+    """An index of images by the names that a label file may use: a path or file name, with or without its extension."""
+
+    def __init__(self, images: Sequence[str]) -> None:
+        self._places: dict[str, list[int]] = defaultdict(list)
+        for index, image in enumerate(map(composed, images)):
+            name = image.rpartition("/")[2]
+            for key in {image, name, image.rpartition(".")[0] or image, name.rpartition(".")[0] or name}:
+                self._places[key].append(index)
+
+    def places_of(self, name: str) -> list[int]:
+        """The indices of the images that match `name`. Leading folders from outside the set are ignored."""
+        parts = PurePosixPath(composed(name).replace("\\", "/")).parts
+        tails = ("/".join(parts[start:]) for start in range(len(parts)))
+        return next(filter(None, map(self._places.get, tails)), [])
+
+    def __contains__(self, name: str) -> bool:
+        return has_picture_ending(name) or bool(self.places_of(name))
+
+
+def _split_of(folders: Sequence[str]) -> str | None:
+    """The innermost split that these folders name, by the three letters that val and validation share."""
+    return next((folder.lower()[:3] for folder in reversed(folders) if folder.lower() in SPLITS), None)
+
+
+class _Folders:
+    """Judges the folders in a row's name against those of a set. Unknown ones, as from another machine, say nothing."""
+
+    def __init__(self, images: Sequence[str], root: Path) -> None:
+        self._root = root.resolve()
+        paths = {tuple(composed(image).split("/")[:-1]) for image in images}
+        self._own = {folder for path in paths for folder in path}
+        self._splits = {_split_of([*self._root.parts[-2:], *path]) for path in paths}
+        self.lie_elsewhere = functools.cache(self._lie_elsewhere)
+
+    def _lie_elsewhere(self, folders: tuple[str, ...]) -> bool:
+        """Whether they name another split, or another folder beside the set's."""
+        if None not in self._splits and _split_of(folders) not in (None, *self._splits):
+            return True
+        outer = next((folder for folder in reversed(folders) if folder not in self._own), "..")
+        beside = self._root.parent / outer
+        is_a_name = outer not in ("/", "..")
+        return is_a_name and beside.is_dir() and not self._root.is_relative_to(beside.resolve())
+
+    def allow(self, folders: tuple[str, ...], image: str) -> bool:
+        """Whether a row in those folders can be about the image, whose file name it has."""
+        return not folders or folders[-1] not in self._own or folders[-1] in composed(image).split("/")[:-1]
+
+
+def rows_of_images(
+    names: Sequence[str], labels: Sequence[Any], images: Sequence[str], root: Path, where: object
+) -> tuple[list[int], list[int]]:
+    """For each image the number of its row, and then the rows whose images should be under `root` and are not.
+
+    An image may have several rows, as long as they give it one label.
+    """
+    known, judge = ImageNames(images), _Folders(images, root)
+    found: dict[int, int] = {}
+    absent, elsewhere = [], []
+    for row, name in enumerate(names):
+        folders = PurePosixPath(composed(name).replace("\\", "/")).parts[:-1]
+        if judge.lie_elsewhere(folders):
+            elsewhere.append(name)
+            continue
+        places = [place for place in known.places_of(name) if judge.allow(folders, images[place])]
+        if len(places) > 1:
+            raise UserError(f"{name} in {where} could be {images[places[0]]} or {images[places[1]]}. Give its path.")
+        if not places:
+            absent.append(row)
+            continue
+        earlier = found.setdefault(places[0], row)
+        if earlier != row and labels[earlier] != labels[row]:
+            raise UserError(f"{where} gives {name} two labels, {labels[earlier]} and {labels[row]}.")
+    if lacking := [image for index, image in enumerate(images) if index not in found]:
+        hint = f" Rows such as {elsewhere[0]} are about another folder. Give this one's --labels." if elsewhere else ""
+        raise UserError(f"{where} has no label for {len(lacking)} image(s) of {root}, such as {lacking[0]}.{hint}")
+    return [found[index] for index in range(len(images))], absent
