@@ -100,4 +100,12 @@ def flow_maps(data, **_):
     return [_drawn("export")]
 
 
-FEATURES = [diffusion, flow_and_scores, recipes_on_a_cache, sizes, buckets, conditions, editing, flow_maps]
+def automatic(data, **_):
+    short = ["--max-steps", 4, "--score-samples", 6, "--preview-steps", 2, "--num-workers", 0, "--encode"]
+    augmented = ["--augment", "flip", "shift", "zoom", "--model-options", "dropout=0.1", "--no-compile"]
+    cli("train", "--data-path", data, "--run-dir", "run", *short, *augmented)
+    assert Path("run/verdict.txt").exists()
+    return [_drawn("run")]
+
+
+FEATURES = [automatic, diffusion, flow_and_scores, recipes_on_a_cache, sizes, buckets, conditions, editing, flow_maps]

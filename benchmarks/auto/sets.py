@@ -23,7 +23,10 @@ def windows_of_photographs(count, seed):
     """Random windows of six of scikit-image's colour photographs, at 32 px. Each photograph is a class."""
     import skimage.data
 
-    random, photos = np.random.default_rng(seed), [Image.fromarray(getattr(skimage.data, name)()) for name in PHOTOGRAPHS]
+    random, photos = (
+        np.random.default_rng(seed),
+        [Image.fromarray(getattr(skimage.data, name)()) for name in PHOTOGRAPHS],
+    )
     labels, windows = np.arange(count) % len(photos), []
     for photo in (photos[label] for label in labels):
         side = int(min(photo.size) * random.uniform(0.25, 0.7))
@@ -47,7 +50,7 @@ def write_set(name, folder):
 
 
 def as_tensor(images):
-    images = torch.as_tensor(np.asarray(images))
+    images = torch.from_numpy(np.array(images))
     return (images[..., None] if images.ndim == 3 else images).permute(0, 3, 1, 2)
 
 
@@ -58,9 +61,16 @@ class Judge(nn.Module):
         images, kind = as_tensor(images), name.partition("-")[0]
         torch.manual_seed(0)
         self.features = nn.Sequential(
-            nn.Conv2d(images.shape[1], 16, 3, padding=1), nn.GELU(), nn.Conv2d(16, 32, 3, stride=2, padding=1), nn.GELU(),
-            nn.Conv2d(32, 64, 3, stride=2, padding=1), nn.GELU(), nn.AdaptiveAvgPool2d(4), nn.Flatten(), nn.Linear(1024, 64),
-        )  # fmt: skip
+            nn.Conv2d(images.shape[1], 16, 3, padding=1),
+            nn.GELU(),
+            nn.Conv2d(16, 32, 3, stride=2, padding=1),
+            nn.GELU(),
+            nn.Conv2d(32, 64, 3, stride=2, padding=1),
+            nn.GELU(),
+            nn.AdaptiveAvgPool2d(4),
+            nn.Flatten(),
+            nn.Linear(1024, 64),
+        )
         self.head = nn.Sequential(nn.GELU(), nn.Linear(64, len(classes)))
         path = folder / f"judge-{kind}.safetensors"
         if not path.exists():

@@ -210,7 +210,8 @@ def test_an_early_head_learns_under_routing_and_resumes(data, sit_run, capsys, m
 @pytest.mark.slow
 def test_a_flow_map_stays_one_when_it_is_fine_tuned_or_saved_bare(data, sit_run, capsys):
     convert = ["--config", "one-step", "--init-from", sit_run, "--max-steps", 1]
-    assert "cfg_scale=3" in warnings_of(capsys, *train_arguments(data, "map", *convert, "--cfg-scale", 3))
+    assert "--objective-options" in refusal(capsys, *train_arguments(data, "map", *convert, "--cfg-scale", 3))
+    train(data, "map", *convert)
     tuned = train(data, "tuned", "--init-from", "map", "--max-steps", 1)
     cli("train", "--run-dir", tuned, "--max-steps", 2)
     assert Pipeline.from_pretrained(tuned).card.sampling == {

@@ -38,8 +38,9 @@ DRAWING_GROUPS = {
     "path_type prediction loss_weight noise_scale train_eps",
 }
 _TRAIN_GROUPS = {
-    "Most runs need only these": "data_path run_dir config model max_steps epochs global_batch_size "
-    "image_size vae dry_run",
+    "Most runs need only these": "data_path run_dir max_minutes dry_run config model max_steps epochs "
+    "global_batch_size image_size vae",
+    "Planning and stopping": "auto keep_best patience encode augment",
     "The model": "attention attention_options model_options backbone backbone_options "
     "init_from resize family num_heads latent_stats",
     "Reading the data": "labels label_column image_column split channels flip exif_rotate white_level skip_broken "
@@ -62,7 +63,7 @@ _TRAIN_GROUPS = {
 _TO_RESUME = "To resume a run, give its folder as --run-dir. To start from other weights, use --init-from."
 _SAMPLE_GROUPS = {
     "Most grids need only these": "ckpt class_labels per_class cfg_scale seed out",
-    "The pictures": "columns captions gap sample_dir image_size",
+    "The pictures": "columns captions gap sample_dir class_folders image_size",
     "Conditions": "condition_image condition",
     "Editing a picture": "image strength mask",
 } | DRAWING_GROUPS

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vca_gen.commands.parsing import over_configs
+from vca_gen.commands.parsing import over_configs, training_settings
 from vca_gen.data.dataset import Dataset
 from vca_gen.data.opening import DataConfig, open_examples
 from vca_gen.evaluation.config import EvaluateConfig
@@ -20,7 +20,7 @@ def train(**settings: Any) -> Path:
     Args:
         **settings: The verb's flags as keywords, such as `model`, `data_path`, `run_dir`, `max_steps` and `config`.
     """
-    return run_training(over_configs(settings, TrainConfig))
+    return run_training(training_settings(settings, TrainConfig))
 
 
 @dataclass(frozen=True)

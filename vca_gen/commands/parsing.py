@@ -151,3 +151,10 @@ def over_configs(given: Mapping[str, Any], settings: type[Settings]) -> dict[str
     if "attention" in given and isinstance(values.get("attention_options"), dict):
         values["attention_options"] = _options_that_apply(values, mixer_names(given["attention"]))
     return lay_over(values, given)
+
+
+def training_settings(given: Mapping[str, Any], settings: type[Settings]) -> dict[str, Any]:
+    """As `over_configs`. A run that names no model, config or weights is planned automatically, if it is new."""
+    if not any(given.get(name) for name in ("model", "config", "init_from")):
+        given = {**given, "config": "auto"}
+    return over_configs(given, settings)

@@ -2,6 +2,7 @@
 
 import logging
 import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
@@ -9,20 +10,23 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator, Field, PositiveInt
 
 from vca_gen.commands.original_flags import OriginalFlags
+from vca_gen.data.images import to_pil
 from vca_gen.data.labels.classes import ClassIndex, caption, class_index, imagenet_classes
 from vca_gen.data.opening import is_cache
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.runtime.download import RemoteFile
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.limits import MOST_GRID_IMAGES, BatchSize
-from vca_gen.runtime.outputs import Outputs, keep_out_of
+from vca_gen.runtime.limits import MOST_GRID_IMAGES, MOST_SAMPLES, BatchSize
+from vca_gen.runtime.outputs import Outputs, keep_out_of, run_of
 from vca_gen.runtime.pictures import picture_format, save_picture
 from vca_gen.runtime.settings import UserPath, as_list
+from vca_gen.sampling.conditions import given_conditions
 from vca_gen.sampling.grid import USUAL_GAP, check_grid, draw_grid
 from vca_gen.sampling.pipeline import Pipeline, PipelineConfig
+from vca_gen.sampling.request import Request
 from vca_gen.sampling.sample_folder import SampleFolder
-from vca_gen.weights.loading import load_weights
-from vca_gen.weights.native import is_native, read_header
+from vca_gen.weights.loading import load_weights, run_checkpoints
+from vca_gen.weights.native import BEST_FILE, is_native, read_header
 
 log = logging.getLogger(__name__)
 _ORIGINAL_LABELS = [207, 360, 387, 974, 88, 979, 417, 279]
@@ -45,7 +49,7 @@ class SampleConfig(OriginalFlags, SamplerConfig, PipelineConfig):
     """A run folder, checkpoint, export, hub id, original .pt file or diffusers folder. Without it, the released DiT."""
     class_labels: Annotated[list[str], BeforeValidator(as_list)] = []
     """Names or indices. By default the first 16 classes, or for ImageNet the original's eight."""
-    per_class: int = Field(1, gt=0, le=MOST_GRID_IMAGES)
+    per_class: int = Field(1, gt=0, le=MOST_SAMPLES)
     """Images for each label."""
     cfg_scale: float = 4.0
     """Classifier-free guidance. 1 is none. A model whose file gives a scale of its own defaults to that."""
@@ -63,6 +67,8 @@ class SampleConfig(OriginalFlags, SamplerConfig, PipelineConfig):
     """The grid."""
     sample_dir: UserPath | None = None
     """Also write each image here as a file of its own, in place of an earlier set."""
+    class_folders: bool = False
+    """Write --sample-dir as one folder for each class, with --per-class images of every class, and no grid."""
     condition_image: UserPath | None = None
     """For a model trained with --condition-images: the picture to follow. It is scaled and cropped to the size."""
     condition: Annotated[list[str], BeforeValidator(_as_assignments)] = []
@@ -84,9 +90,15 @@ def _released_model(config: SampleConfig) -> Path:
     return RemoteFile(f"https://dl.fbaipublicfiles.com/DiT/models/DiT-XL-2-{size}x{size}.pt", "--ckpt").fetch()
 
 
-def _file_name(index: int, name: str) -> str:
-    safe = re.sub(r'[\x00-\x1f/\\:*?"<>|]', "_", name).encode()[:_LONGEST_NAME_BYTES].decode(errors="ignore")
-    return f"{index:06d}-{safe}.png"
+def _safe(name: str) -> str:
+    return re.sub(r'[\x00-\x1f/\\:*?"<>|]', "_", name).encode()[:_LONGEST_NAME_BYTES].decode(errors="ignore")
+
+
+def _folder_names(names: Sequence[str]) -> list[str]:
+    """A visible folder's name for each class. Classes whose names a file system would not tell apart get a number."""
+    safe = [re.sub(r"^\.|^$", "_", _safe(name)) for name in names]
+    counts = Counter(name.casefold() for name in safe)
+    return [name if counts[name.casefold()] == 1 else f"{name}-{index}" for index, name in enumerate(safe)]
 
 
 def _class_indices(words: Sequence[str], names: list[str]) -> list[int]:
@@ -103,20 +115,53 @@ def _class_indices(words: Sequence[str], names: list[str]) -> list[int]:
 
 
 def _keep_out_of_the_data(config: SampleConfig, weights: Path) -> None:
+    if (run := run_of(weights)) and run_checkpoints(run) and weights.name == BEST_FILE:
+        weights = run_checkpoints(run)[0]
     training = read_header(weights)["training"] if is_native(weights) else None
     if not training:
         return
     data = [training["settings"].get(name) for name in ("data_path", "val_path")]
-    for flag, path in (("--out", config.out), ("--sample-dir", config.sample_dir)):
+    for flag, path in (("--out", None if config.class_folders else config.out), ("--sample-dir", config.sample_dir)):
         if path:
             keep_out_of(path, flag, [folder for folder in data if folder and not is_cache(Path(folder))])
 
 
-def _draw(config: SampleConfig, folder: SampleFolder | None) -> None:
+def _conditions(config: SampleConfig) -> dict[str, str]:
+    return {name.strip(): value for name, _, value in (each.partition("=") for each in config.condition)}
+
+
+def _write_class_folders(config: SampleConfig, pipeline: Pipeline, folder: SampleFolder) -> int:
+    """Draws a batch at a time straight to the disk, so that the set may have any size. Returns that size."""
+    names, scale = pipeline.class_names, config.cfg_scale
+    labels = (_class_indices(config.class_labels, names) or pipeline.card.trained_classes()) * config.per_class
+    if "cfg_scale" not in config.model_fields_set:
+        scale = pipeline.card.sampling.get("cfg_scale", scale)
+    sampling = pipeline.resolve(config, [scale])
+    inputs = given_conditions(
+        pipeline.card, pipeline.autoencoder, config.condition_image, _conditions(config), len(labels)
+    )
+    drawing = pipeline.generator(Request(labels, sampling, scale, config.seed, config.batch_size, inputs=inputs))
+    images = (
+        to_pil(image)
+        for batch in drawing.in_batches(drawing.images, sampling.traits.calls(sampling))
+        for image in batch
+    )
+    folders = _folder_names(names)
+    folder.write(
+        pipeline.origin, [f"{folders[label]}/{at:06d}.png" for at, label in enumerate(labels)], images, labels, names
+    )
+    return len(labels)
+
+
+def _opened(config: SampleConfig, folder: SampleFolder | None) -> Pipeline:
     pipeline = Pipeline(load_weights(config.ckpt or _released_model(config), config), config)
     _keep_out_of_the_data(config, pipeline.source)
     if folder:
         folder.require_origin(pipeline.origin)
+    return pipeline
+
+
+def _draw(config: SampleConfig, pipeline: Pipeline, folder: SampleFolder | None) -> None:
     names, trained = pipeline.class_names, pipeline.card.trained_classes()
     if config.class_labels:
         chosen = _class_indices(config.class_labels, names)
@@ -147,21 +192,26 @@ def _draw(config: SampleConfig, folder: SampleFolder | None) -> None:
         strength=config.strength,
         mask_image=config.mask,
         condition_image=config.condition_image,
-        condition={name.strip(): value for name, _, value in (each.partition("=") for each in config.condition)},
+        condition=_conditions(config),
         **config.model_dump(include=config.model_fields_set & {"cfg_scale", *SamplerConfig.model_fields}),
         **config.preset_names(),
     )
     if folder:
-        file_names = [_file_name(index, name) for index, name in enumerate(captions)]
+        file_names = [f"{index:06d}-{_safe(name)}.png" for index, name in enumerate(captions)]
         folder.write(pipeline.origin, file_names, result.images, labels, names)
     save_picture(draw_grid(result.images, shown, columns, config.gap), config.out)
 
 
 def draw_samples(config: SampleConfig) -> str:
     picture_format(config.out)
+    if config.class_folders:
+        if not config.sample_dir:
+            raise UserError("--class-folders needs a --sample-dir to write them in.")
+        config.refuse_idle(["out", "columns", "captions", "gap", "image", "mask", "strength"], "with --class-folders")
     folder = SampleFolder(config.sample_dir, "sample") if config.sample_dir else None
     with Outputs([config.ckpt, config.image, config.mask, config.condition_image]) as outputs:
-        outputs.file(config.out, "--out", "grid")
+        if not config.class_folders:
+            outputs.file(config.out, "--out", "grid")
         if folder:
             for picture in filter(None, (config.image, config.mask, config.condition_image)):
                 if picture.resolve().parent == folder.path.resolve():
@@ -169,5 +219,8 @@ def draw_samples(config: SampleConfig) -> str:
                         f"{picture} is in --sample-dir, whose pictures are replaced. Choose another folder."
                     )
             folder.claim(outputs)
-        _draw(config, folder)
+        pipeline = _opened(config, folder)
+        if folder and config.class_folders:
+            return f"Wrote {_write_class_folders(config, pipeline, folder):,} images to {folder.path}"
+        _draw(config, pipeline, folder)
     return f"Wrote {config.out}"

@@ -15,7 +15,7 @@ from vca_gen.commands.download import DownloadConfig, download, download_setting
 from vca_gen.commands.export import ExportConfig, export
 from vca_gen.commands.inspect import InspectConfig, run_inspect
 from vca_gen.commands.original_flags import OriginalFlags, with_sampler
-from vca_gen.commands.parsing import over_configs, read_flags
+from vca_gen.commands.parsing import over_configs, read_flags, training_settings
 from vca_gen.commands.report import ReportConfig, report
 from vca_gen.commands.sample import SampleConfig, draw_samples
 from vca_gen.data.caches.encoding import EncodeConfig, encode
@@ -133,7 +133,7 @@ class Verb(NamedTuple):
 
 VERBS = {
     # A run resolves its own settings, since a resumed one has those of its checkpoint.
-    "train": Verb(TrainConfig, run_training, over_configs),
+    "train": Verb(TrainConfig, run_training, training_settings),
     "sample": Verb(SampleConfig, draw_samples, _read_sampling),
     "evaluate": Verb(EvaluateFlags, _evaluate, _read_sampling),
     "demo": Verb(DemoConfig, run_demo),

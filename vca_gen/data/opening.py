@@ -34,7 +34,8 @@ class DataConfig(ImageConfig):
     """Who wrote a cache of .npy files with a dataset.json. The files cannot tell."""
 
 
-def _open_cache(config: DataConfig) -> Dataset | None:
+def open_cache(config: DataConfig) -> Dataset | None:
+    """--data-path as a latent cache, ours or another tool's. None if it is no cache."""
     path = config.data_path
     if is_bucket_cache(path):
         return open_bucket_cache(path)
@@ -118,7 +119,7 @@ def open_examples(
     For images, `loaded` is a VAE to reuse, `scaling` is its latents' scaling, and `patch_size` is what must divide the
     sides of each bucket's latents.
     """
-    examples = _open_cache(config)
+    examples = open_cache(config)
     if examples is None:
         images = ImageDataset(config, loaded, scaling)
         images.expect_any_order()

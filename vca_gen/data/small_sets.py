@@ -61,7 +61,7 @@ def fashion_mnist(split: str, source: Path = FASHION_SOURCE) -> tuple[np.ndarray
 
     return read("images-idx3", 16).reshape(-1, 28, 28), read("labels-idx1", 8)
 
+
 def write_fashion_mnist(folder: Path, source: Path = FASHION_SOURCE) -> None:
     for split in ("train", "test"):
         write_class_folders(folder / split, *fashion_mnist(split, source), FASHION_CLASSES)
-

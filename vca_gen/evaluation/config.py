@@ -60,8 +60,9 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     """Sweep over every checkpoint of the run folder."""
     samples: UserPath | None = None
     """Images that already exist, in a folder or an .npz."""
-    ref: Annotated[list[str], BeforeValidator(as_list), Field(min_length=1)]
-    """imagenet256, imagenet512, an .npz of statistics or images, or an image folder. Or one for each of --features."""
+    ref: Annotated[list[str], BeforeValidator(as_list)] = []
+    """imagenet256, imagenet512, an .npz of statistics or images, or an image folder. Or one for each of --features. By
+    default the run's own data, with 2,000 samples and the run's own features."""
     ref_val: Annotated[list[str], BeforeValidator(as_list)] = []
     """Real held-out images or their statistics, as --ref. Each distance is then also given as a ratio to theirs."""
     ref_val_split: str | None = None
@@ -79,14 +80,14 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     drop_conditions: bool = False
     """For a model with conditions: score it without them."""
     features: FeatureNames = ["inception"]
-    """Any of inception (FID and the rest of ADM's suite), dinov2, pixels, timm:NAME and a plugin's, all from the same
-    samples."""
+    """Any of inception (FID and the rest of ADM's suite), dinov2, filters, pixels, timm:NAME and a plugin's, all from
+    the same samples."""
     num_fid_samples: SampleCount | None = None
     """By default 50,000 from a model, and all of --samples."""
     cfg_scale: Annotated[list[float], BeforeValidator(as_items), AfterValidator(_once_each), Field(min_length=1)] = [
         1.0
     ]
-    """1 is no guidance. Several make a sweep."""
+    """1 is no guidance. A model whose run picked a scale defaults to that. Several make a sweep."""
     sampler: str | list[str] | None = None  # type: ignore[assignment]
     """DiT: ddpm (default) or ddim. SiT: heun (default), euler, heun_euler, dopri5, sde or sde_heun. Both: dpmpp or
     unipc, in some 20 steps. A flow map takes flow-map. A plugin may add others. Several make a sweep."""
@@ -137,7 +138,7 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     def _one_source(self) -> Self:
         if bool(self.ckpt) == bool(self.samples):
             raise ValueError("Give either --ckpt, a model to sample from, or --samples, images that already exist")
-        if not self.features or len(self.ref) not in (1, len(self.features)):
+        if not self.features or len(self.ref) not in (0, 1, len(self.features)):
             raise ValueError("Give one --ref for all of --features, or one for each in the same order")
         if len(self.ref_val) not in (0, 1, len(self.features)):
             raise ValueError("Give one --ref-val for all of --features, or one for each in the same order")

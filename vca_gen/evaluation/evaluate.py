@@ -26,6 +26,7 @@ from vca_gen.evaluation.generated_set import (
 )
 from vca_gen.evaluation.image_sets import ImageSet, Shapes
 from vca_gen.evaluation.metrics.features import Extractor, load_extractors
+from vca_gen.evaluation.own_data import with_own_reference
 from vca_gen.evaluation.reference import NAMED, locate
 from vca_gen.evaluation.results import Result, model_of, over_seeds, over_sweep, sweep_panel, varies
 from vca_gen.evaluation.scoring import Scorer
@@ -210,8 +211,8 @@ class _Evaluation:
         options = config.pipeline_config(ema_width)
         pipeline = Pipeline(load_weights(checkpoint, options), options).to(processes.device)
         scales = config.cfg_scale
-        if pipeline.card.fixed_guidance and "cfg_scale" not in config.model_fields_set:
-            scales = [pipeline.card.fixed_guidance]
+        if (pipeline.card.fixed_guidance or pipeline.card.scores) and "cfg_scale" not in config.model_fields_set:
+            scales = [pipeline.card.sampling.get("cfg_scale", 1.0)]
         ways = [pipeline.resolve(asked, scales) for asked in config.sampler_configs()]
         card, shapes = pipeline.card, Shapes.of_model(pipeline.card, all_of_them=config.image_size is None)
         lending_cache(config.condition_cache, card, config, config.drop_conditions)  # It raises before the long work.
@@ -254,6 +255,8 @@ class _Evaluation:
 @usual_torch_state()
 def run_evaluation(config: EvaluateConfig) -> Result:
     """Writes `config.out`, and returns its content on every rank."""
+    if not config.ref:
+        config = with_own_reference(config)
     evaluation = _Evaluation(config)
     on_main = evaluation.processes.on_main
     config.load_plugins()

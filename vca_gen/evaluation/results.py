@@ -8,6 +8,7 @@ from typing import Any
 from vca_gen.evaluation.metrics.features import is_distance
 from vca_gen.runtime.plots import Curve, Panel
 from vca_gen.runtime.tables import Figure, Table
+from vca_gen.weights.native import BEST_FILE
 
 Result = dict[str, Any]
 _TITLES = {
@@ -146,6 +147,8 @@ def describe(result: Result) -> str:
 def model_of(point: Result) -> str:
     """What tells a result's model from another: its run's folder, or else its file."""
     path = Path(point["protocol"]["checkpoint"])
+    if path.name == BEST_FILE:
+        return str(path.parent)
     return str(path.parents[1] if path.parent.name == "checkpoints" else path)
 
 

@@ -1,7 +1,6 @@
 """The real side of an evaluation, and all the metrics of one set of samples against it."""
 
 import itertools
-import statistics
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -18,26 +17,20 @@ from vca_gen.evaluation.config import EvaluateConfig
 from vca_gen.evaluation.image_sets import ImageSet, Shapes
 from vca_gen.evaluation.memorisation import MOST_HELD_OUT, CopyFinder
 from vca_gen.evaluation.metrics.features import Extractor, metric_on
-from vca_gen.evaluation.metrics.frechet import Gaussian, frechet_distance
+from vca_gen.evaluation.metrics.frechet import distance_of_parts, frechet_distance
 from vca_gen.evaluation.reference import load_reference, locate
 from vca_gen.evaluation.results import Result, distance_key, metric_title
 from vca_gen.evaluation.summary import Summary, score
 from vca_gen.runtime.errors import UserError, flags_renamed
 from vca_gen.runtime.image_size import ImageSize
-from vca_gen.runtime.seeds import generator_for
-
-# A distance from a part of a set is the mean over up to this many parts.
-_MOST_PARTS = 4
 
 
 def _distance(summary: Summary, reference: Summary, count: int | None = None) -> float:
     """The set's Fréchet distance to the reference, or that of `count` of its images."""
     theirs = reference.gaussians["main"]
-    if count in (None, summary.count) or summary.points is None:
+    if count is None or count == summary.count or summary.points is None:
         return frechet_distance(summary.gaussians["main"], theirs)
-    shuffled = summary.points[torch.randperm(len(summary.points), generator=generator_for("equal counts"))]
-    parts = [part for part in shuffled.split(count) if len(part) == count]
-    return statistics.fmean(frechet_distance(Gaussian.fit(part), theirs) for part in parts[:_MOST_PARTS])
+    return distance_of_parts(summary.points, count, theirs)
 
 
 def _ratio_at_equal_counts(samples: Summary, held_out: Summary, reference: Summary) -> float | None:

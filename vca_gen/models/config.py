@@ -65,6 +65,8 @@ class LayerOptions(BlockOptions):
     """The number of tokens that repeat the label's embedding in front of the image's, as in JiT."""
     class_tokens_after: NonNegativeInt | None = None
     """The number of blocks before those tokens join. By default a third of them."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    """The dropout in the middle half of the blocks, after the mixer and inside the MLP, as in JiT."""
     learn_sigma: bool = True
     """Whether the head has a second set of channels. SiT keeps and ignores them, as the original does."""
 
@@ -235,6 +237,9 @@ class ModelConfig(LayerOptions):
     def class_token_block(self) -> int:
         """The index of the first block that sees the class tokens."""
         return self.depth // 3 if self.class_tokens_after is None else self.class_tokens_after
+
+    def dropout_of(self, block: int) -> float:
+        return self.dropout if self.depth // 4 <= block < self.depth - self.depth // 4 else 0.0
 
     @property
     def head_channels(self) -> int:

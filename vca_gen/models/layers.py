@@ -4,6 +4,8 @@ Attribute names are those of the original DiT's files.
 """
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +17,7 @@ from vca_gen.attention.kernels.tiles import ADALN_TILES
 from vca_gen.attention.mixer import BLOCK_NORM_EPS, RMSNorm
 from vca_gen.attention.rotary import grid_positions
 from vca_gen.models.config import BlockOptions, ModelConfig
+from vca_gen.models.dropout import KeyedDropout
 from vca_gen.runtime.devices import at_least_fp32
 
 TIME_FEATURES = 256
@@ -91,8 +94,9 @@ class MLP(nn.Module):
         self.fc1 = nn.Linear(width, 4 * width)
         self.fc2 = nn.Linear(4 * width, width)
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        return self.fc2(gelu(self.fc1(tokens)))
+    def forward(self, tokens: Tensor, dropout: Callable[[Tensor], Tensor] | None = None) -> Tensor:
+        hidden = gelu(self.fc1(tokens))
+        return self.fc2(dropout(hidden) if dropout else hidden)
 
 
 class SwiGLU(nn.Module):
@@ -103,9 +107,10 @@ class SwiGLU(nn.Module):
         self.w12 = nn.Linear(width, 2 * (8 * width // 3))
         self.w3 = nn.Linear(8 * width // 3, width)
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, dropout: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         gate, values = self.w12(tokens).chunk(2, dim=-1)
-        return self.w3(F.silu(gate) * values)
+        hidden = F.silu(gate) * values
+        return self.w3(dropout(hidden) if dropout else hidden)
 
 
 def _norm(width: int, options: BlockOptions) -> RMSNorm | None:
@@ -125,7 +130,7 @@ class Block(HasKernels):
 
     kernel_name, tile_choices = "adaLN", tuple(ADALN_TILES)
 
-    def __init__(self, mixer: nn.Module, options: ModelConfig) -> None:
+    def __init__(self, mixer: nn.Module, options: ModelConfig, index: int = 0) -> None:
         super().__init__()
         width = options.width
         self.width, self.mlp_norm_eps, self.rope = width, options.mlp_norm_eps, options.rope
@@ -133,6 +138,10 @@ class Block(HasKernels):
         self.mlp = SwiGLU(width) if options.mlp == "swiglu" else MLP(width)
         self.adaLN_modulation = nn.Sequential(nn.SiLU(), nn.Linear(width, 6 * width))
         self.norm1, self.norm2 = _norm(width, options), _norm(width, options)
+        self.has_dropout = bool(share := options.dropout_of(index))
+        if share:
+            self.mixer_dropout = KeyedDropout(share, width, 2 * index)
+            self.mlp_dropout = KeyedDropout(share, 4 * width, 2 * index + 1)
 
     def why_not_covered(self) -> str | None:
         if self.mlp_norm_eps != BLOCK_NORM_EPS:
@@ -148,12 +157,27 @@ class Block(HasKernels):
             parts[index] = (norm.weight * (1 + at_least_fp32(parts[index])) - 1).to(modulation.dtype)
         return torch.cat(parts, dim=1)
 
+    def _mixed(self, tokens: Tensor, place: tuple[Any, ...], keys: Tensor | None) -> Tensor:
+        mixed = self.attn(tokens, *place)
+        return self.mixer_dropout(mixed, keys) if self.has_dropout else mixed
+
+    def _fed_forward(self, tokens: Tensor, keys: Tensor | None) -> Tensor:
+        if self.has_dropout:
+            return self.mlp(tokens, lambda hidden: self.mlp_dropout(hidden, keys))
+        return self.mlp(tokens)
+
     def forward(
-        self, stream: Tensor, condition: Tensor, grid: tuple[int, int], positions: Tensor | None = None
+        self,
+        stream: Tensor,
+        condition: Tensor,
+        grid: tuple[int, int],
+        positions: Tensor | None = None,
+        keys: Tensor | None = None,
     ) -> Tensor:
         """Updates the (batch, tokens, width) stream under a (batch, width) condition.
 
-        `positions` holds the tokens' rows and columns, where those are not simply the grid's.
+        `positions` holds the tokens' rows and columns, where those are not simply the grid's. `keys` are those of
+        `KeyedDropout`.
         """
         modulation = self.adaLN_modulation(condition)
         if self.rope and positions is None:
@@ -162,15 +186,15 @@ class Block(HasKernels):
         if self.why_plain(stream.device, modulation.dtype):
             shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = modulation.chunk(6, dim=1)
             tokens = _modulated(stream, self.norm1, shift, scale)
-            stream = torch.addcmul(stream, self.attn(tokens, *place), gate[:, None])
+            stream = torch.addcmul(stream, self._mixed(tokens, place, keys), gate[:, None])
             tokens = _modulated(stream, self.norm2, mlp_shift, mlp_scale, self.mlp_norm_eps)
-            return torch.addcmul(stream, self.mlp(tokens), mlp_gate[:, None])
+            return torch.addcmul(stream, self._fed_forward(tokens, keys), mlp_gate[:, None])
         shift, scale, gate, mlp_shift, mlp_scale, mlp_gate = self._with_gains(modulation).chunk(6, dim=1)
         centred = self.norm1 is None  # A layer norm subtracts the mean, and an RMS norm does not.
         options = self.tiles, centred
         stream, tokens = fused_adaln(stream, None, None, shift, scale, *options)
-        stream, tokens = fused_adaln(stream, self.attn(tokens, *place), gate, mlp_shift, mlp_scale, *options)
-        return fused_adaln(stream, self.mlp(tokens), mlp_gate, None, None, *options)[0]
+        stream, tokens = fused_adaln(stream, self._mixed(tokens, place, keys), gate, mlp_shift, mlp_scale, *options)
+        return fused_adaln(stream, self._fed_forward(tokens, keys), mlp_gate, None, None, *options)[0]
 
 
 class FinalLayer(nn.Module):

@@ -18,6 +18,10 @@ from vca_gen.models.network import Network, Prediction, register_backbone
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.seeds import generator_for
 
+# Training hands the model two more inputs among its conditions: the (batch, width) embedding of each example's
+# augmentation, and the (batch,) keys of its dropout. No condition can have these names.
+AUGMENTATION, DROPOUT_KEYS = "(augmentation)", "(dropout keys)"
+
 
 def _mixer(config: ModelConfig, block_index: int) -> nn.Module:
     name = config.mixer_of(block_index)
@@ -55,7 +59,7 @@ class Backbone(Network):
         self.x_embedder = PatchEmbedding(config.in_channels, width, config.patch_size, config.bottleneck)
         self.t_embedder = TimeEmbedding(width, config.time_frequency_shift)
         self.y_embedder = LabelEmbedding(config.num_classes + config.null_class, width)
-        self.blocks = nn.ModuleList(Block(_mixer(config, index), config) for index in range(config.depth))
+        self.blocks = nn.ModuleList(Block(_mixer(config, index), config, index) for index in range(config.depth))
         self.final_layer = FinalLayer(config)
         if config.class_tokens:
             self.class_positions = nn.Parameter(0.02 * torch.randn(1, config.class_tokens, width))
@@ -91,12 +95,16 @@ class Backbone(Network):
         label = self.y_embedder(y)
         stream = self.x_embedder(x) + self._position_table(grid)
         vector = self.t_embedder(t) + label
+        conditions = dict(conditions or {})
+        keys = conditions.pop(DROPOUT_KEYS, None)
+        if AUGMENTATION in conditions:
+            vector = vector + conditions.pop(AUGMENTATION)
         if config.conditions or conditions:
-            stream, vector = self.condition_embedders(stream, vector, x, conditions or {})
+            stream, vector = self.condition_embedders(stream, vector, x, conditions)
         if config.flow_map:
             vector = vector + self.interval_embedder(torch.zeros_like(t) if end is None else end - t)
         keep = {hidden, config.early_head, config.depth}
-        after = self._run_blocks(stream, vector, label, grid, route, keep)
+        after = self._run_blocks(stream, vector, label, grid, route, keys, keep)
         output = self._as_image(self.head(after[config.depth], vector, x, t), grid)
         if early:
             early_output = self._as_image(self.final_layer_xr(after[config.early_head], vector), grid)
@@ -139,6 +147,7 @@ class Backbone(Network):
         label: Tensor,
         grid: tuple[int, int],
         route: Tensor | None,
+        keys: Tensor | None,
         keep: Collection[int | None],
     ) -> dict[int | None, Tensor]:
         """The image's (batch, tokens, width) stream after each number of blocks in `keep`."""
@@ -153,9 +162,9 @@ class Backbone(Network):
                 if positions is not None:  # At position zero, the class tokens are not rotated.
                     positions = F.pad(positions, (0, 0, prefix, 0))
             if route is None or index not in self.routed_blocks:
-                stream = self._maybe_checkpoint(block, stream, vector, grid, positions)
+                stream = self._maybe_checkpoint(block, stream, vector, grid, positions, keys)
             elif index == self.routed_blocks.start:
-                stream = self._along_route(stream, vector, route, grid)
+                stream = self._along_route(stream, vector, route, grid, keys)
             if index + 1 in keep:
                 after[index + 1] = stream[:, prefix:] if prefix else stream
         return after
@@ -163,11 +172,14 @@ class Backbone(Network):
     def _maybe_checkpoint(self, block: nn.Module, *inputs: Any) -> Tensor:
         """Calls a block, to be computed again in the backward pass under activation checkpointing."""
         if self.activation_checkpointing and torch.is_grad_enabled():
-            draws = self.config.backbone != TRANSFORMER  # Ours uses no randomness, and a subclass may have dropout.
+            # Ours draws only for dropout without keys, and a subclass may draw anywhere.
+            draws = self.config.backbone != TRANSFORMER or (bool(self.config.dropout) and inputs[-1] is None)
             return checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=draws)
         return block(*inputs)
 
-    def _along_route(self, stream: Tensor, vector: Tensor, route: Tensor, grid: tuple[int, int]) -> Tensor:
+    def _along_route(
+        self, stream: Tensor, vector: Tensor, route: Tensor, grid: tuple[int, int], keys: Tensor | None
+    ) -> Tensor:
         """Sends the route's tokens through all of the middle blocks. They form a grid of half the sides."""
         places = route[..., None].expand(-1, -1, stream.shape[-1])
         chosen, half_grid = stream.gather(1, places), (grid[0] // 2, grid[1] // 2)
@@ -175,7 +187,7 @@ class Backbone(Network):
         if self.config.rope:
             positions = grid_positions(grid, stream.device, self.config.stretch_at(grid))[0][route]
         for index in self.routed_blocks:
-            chosen = self._maybe_checkpoint(self.blocks[index], chosen, vector, half_grid, positions)
+            chosen = self._maybe_checkpoint(self.blocks[index], chosen, vector, half_grid, positions, keys)
         return stream.scatter(1, places, chosen)
 
     @torch.no_grad()

@@ -111,7 +111,7 @@ class TrialBlocks:
         blocks: Any
         if model.backbone == TRANSFORMER:
             depth = min(model.depth, len(model.attention.split(",")))
-            blocks = Backbone(model.replace(depth=depth, early_head=None, class_tokens_after=0)).blocks
+            blocks = Backbone(model.replace(depth=depth, early_head=None, class_tokens_after=0, dropout=0)).blocks
             blocks.train(job.training)
             shape: tuple[int, ...] = model.class_tokens + math.prod(model.grid), model.width
         else:

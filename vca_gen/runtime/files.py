@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shutil
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,12 @@ def user_path(path: str | os.PathLike[str]) -> Path:
 
 def cache_folder() -> Path:
     return user_path(os.environ.get("VCA_GEN_CACHE") or "~/.cache/vca-gen")
+
+
+def free_bytes(path: Path) -> int:
+    """The room on the disk that holds the path, or would hold it."""
+    path = path.absolute()
+    return shutil.disk_usage(next(place for place in (path, *path.parents) if place.exists())).free
 
 
 def sibling_of(path: Path, ending: str) -> Path:

@@ -25,7 +25,7 @@ TABLE_MARK = "Written by vca-gen report."
 _JSON_KEYS = {"result": {"metrics", "protocol"}, "benchmark": {"rows", "matrix_tflops"}}
 _MARKS = {
     "statistics": rb"\A(?!.*arr_0\.npy).*provenance\.npy",
-    "list of samples": rb'\A\{"file_name": "\d{6}[^\n]*"class_index": \d+\}',
+    "list of samples": rb'\A\{"file_name": "([^\n]*/)?\d{6}[^\n]*"class_index": \d+\}',
     # At the very start or end, since a user's document may have one of our tables pasted into it.
     "table": rb"\A% MARK|<!-- MARK -->\s*\Z".replace(b"MARK", re.escape(TABLE_MARK.encode())),
 }
@@ -78,7 +78,7 @@ def run_of(weights: Path) -> Path | None:
     folder = weights.parent if weights.is_file() else weights
     if folder.name == "checkpoints":
         folder = folder.parent
-    elif weights.is_file():
+    elif weights.is_file() and weights.name != "best.safetensors":
         return None
     return folder if is_run_folder(folder) else None
 

@@ -1,7 +1,10 @@
 """Progress: a bar on a terminal, and now and then a plain line where the output goes to a file, as under Slurm."""
 
 import io
+import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from tqdm import tqdm
@@ -37,3 +40,15 @@ def progress(iterable: Any = None, **options: Any) -> Any:
     seconds, line = _SECONDS_BETWEEN_LINES, "{desc} {n_fmt}/{total_fmt}{unit} [{elapsed}, {remaining} left{postfix}]"
     options |= {"bar_format": line, "delay": seconds, "mininterval": seconds, "leave": False, "position": 0}
     return tqdm(iterable, file=_Lines(), **options)
+
+
+@contextmanager
+def unlogged() -> Iterator[None]:
+    """Holds back notes and warnings, for work that repeats other work which gives them."""
+    logger = logging.getLogger("vca_gen")
+    level = logger.level
+    logger.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -7,6 +7,7 @@ import json
 import logging
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,20 +48,28 @@ class SampleFolder:
             return False
         return not path.stat().st_size or is_own(path, f"{self.verb} image")
 
+    def _earlier(self) -> list[Path]:
+        return [path for pattern in ("*.png", "*/*.png") for path in self.path.glob(pattern) if self._is_earlier(path)]
+
+    def _mixes(self, path: Path) -> bool:
+        """Whether something in the folder would be read as a sample, or as a class, and is not an earlier one."""
+        if path.is_dir():
+            is_own_class = (self.path / _ORIGIN_FILE).exists() and all(map(self._is_earlier, path.glob("[!.]*")))
+            return path.suffix != ".work" and not is_own_class
+        return has_picture_ending(path.name) and not self._is_earlier(path) and not is_own(path, "grid")
+
     def claim(self, outputs: Outputs) -> None:
         outputs.folder(self.path, "--sample-dir")
         require_own(self.path / LABEL_FILE, "--sample-dir's", "list of samples")
-        for path in self.path.glob("[!.]*"):
-            mixes = (path.is_dir() and path.suffix != ".work") or has_picture_ending(path.name)
-            if mixes and not self._is_earlier(path) and not is_own(path, "grid"):
-                raise UserError(
-                    f"--sample-dir {self.path} holds other files, such as {path.name}, which these samples would "
-                    "overwrite or mix with. Choose an empty folder."
-                )
+        for path in filter(self._mixes, self.path.glob("[!.]*")):
+            raise UserError(
+                f"--sample-dir {self.path} holds other files, such as {path.name}, which these samples would "
+                "overwrite or mix with. Choose an empty folder."
+            )
 
     def require_origin(self, origin: str) -> None:
         """Raises if the folder holds the samples of a model of another origin."""
-        if any(self._is_earlier(path) and path.stat().st_size for path in self.path.glob("*.png")):
+        if any(path.stat().st_size for path in self._earlier()):
             mark = self.path / _ORIGIN_FILE
             require_same_model(mark.read_text() if mark.is_file() else None, origin, self.path, "--sample-dir")
 
@@ -74,13 +83,17 @@ class SampleFolder:
     ) -> None:
         """Replaces the earlier set. With `labels`, it records each image's class in the folder's label file."""
         self.path.mkdir(parents=True, exist_ok=True)
-        if earlier := list(filter(self._is_earlier, self.path.iterdir())):
+        if earlier := self._earlier():
             log.info("Replacing the %d earlier samples in %s.", len(earlier), self.path)
         for path in earlier:
             path.unlink()
+        for folder in {path.parent for path in earlier} - {self.path}:
+            with suppress(OSError):  # A hidden file may be left in it.
+                folder.rmdir()
         (self.path / LABEL_FILE).unlink(missing_ok=True)
         write_text(self.path / _ORIGIN_FILE, origin)
         for name, image in zip(names, images, strict=True):
+            (self.path / name).parent.mkdir(exist_ok=True)
             image.save(self.path / name, compress_level=1, exif=exif_of(f"{self.verb} image"))
         if labels:
             pairs = zip(names, labels, strict=True)

@@ -25,6 +25,7 @@ from vca_gen.runtime.launchers import cores_of_this_rank
 from vca_gen.runtime.prefetch import prefetch
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.seeds import generator_for
+from vca_gen.training.augmentation import AMOUNTS, draw_amounts, warped
 from vca_gen.training.config import RunConfig
 from vca_gen.training.loss import Loss
 
@@ -132,6 +133,12 @@ class Batches(torch.utils.data.Dataset):
         if examples.decodes_files(loss.wants_images(steps.start)):
             self._decoders = _decoding_processes(config, len(steps) * (self.mine.stop - self.mine.start))
 
+    def _amounts(self, step: int) -> Tensor:
+        config = self.config
+        return draw_amounts(
+            config.augment, config.global_batch_size, generator_for(config.global_seed, "augment", step)
+        )
+
     def _choose(self, step: int) -> tuple[Dataset, list[int], list[bool], Tensor]:
         """The step's dataset of one shape, this rank's indices and flips, and the (3, global batch) uniform draws that
         decide flips, label dropout and times."""
@@ -139,6 +146,8 @@ class Batches(torch.utils.data.Dataset):
         examples, indices = self.examples.step_examples(size, seed, step)
         draws = torch.rand(3, size, generator=generator_for(seed, "choices", step))
         flips = (draws[0, self.mine] < 0.5) & bool(self.config.flip)
+        if "flip" in self.config.augment:
+            flips = self._amounts(step)[self.mine, 0] > 0
         return examples, indices[self.mine].tolist(), flips.tolist(), draws
 
     def __getitem__(self, step: int) -> tuple[tuple[int, ...], list[int]] | UserError | OSError | None:
@@ -172,6 +181,8 @@ class Batches(torch.utils.data.Dataset):
             main["t"] = self.loss.times(time_draw[mine])
             generator = generator_for(config.global_seed, "objective", step)
             extras = self.loss.draw(config.global_batch_size, generator, step, examples.shape[1:])
+            if config.augment:
+                extras[AMOUNTS] = self._amounts(step)
             dropped = {}
             if examples.inputs:
                 dropped = config.dropped_inputs(examples.inputs, label_draw, config.global_seed, step)
@@ -192,10 +203,16 @@ class Batches(torch.utils.data.Dataset):
         main, extras, inputs, dropped = (
             {name: each.to(device, non_blocking=True) for name, each in group.items()} for group in groups.values()
         )
+
+        def augmented(pictures: Tensor) -> Tensor:
+            if AMOUNTS in extras and pictures.ndim == 4:
+                return warped(pictures, extras[AMOUNTS], examples.shape[1:])
+            return pictures
+
         if self.loss.wants_images(step):
-            extras |= self.loss.extras_from_images(main.get("images", main["rows"]), step)
+            extras |= self.loss.extras_from_images(augmented(main.get("images", main["rows"])), step)
         inputs = {
-            name: each.masked_fill(dropped[name], torch.nan)
+            name: augmented(each).masked_fill(dropped[name], torch.nan)
             for name, each in encoded_inputs(inputs, examples.autoencoder).items()
         }
         generator = generator_for(config.global_seed, "noise", step, device=device)
@@ -203,7 +220,9 @@ class Batches(torch.utils.data.Dataset):
         posterior, noise = draws[:, self.mine]
         if (scale := self.loss.objective.batch_noise_deviation()) != 1:
             noise = scale * noise
-        return Batch(examples.latents(main["rows"], posterior), noise, main["t"], main["labels"], extras, inputs)
+        return Batch(
+            augmented(examples.latents(main["rows"], posterior)), noise, main["t"], main["labels"], extras, inputs
+        )
 
     def _slot(self, step: int, shape: Sequence[int]) -> np.ndarray:
         return self._slots[step % len(self._slots), : math.prod(shape)].reshape(shape)

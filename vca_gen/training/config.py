@@ -82,6 +82,10 @@ class RunConfig(
     """The length of the run in steps."""
     epochs: float = Field(1400, gt=0, le=MOST_TRAINING_STEPS)
     """The length of the run in passes over the data, where --max-steps is not given."""
+    max_minutes: PositiveFloat | None = None
+    """End within this many minutes of each start, with the last step saved."""
+    encode: bool = False
+    """First encode the images into a latent cache in the run's folder, and train from that."""
     log_every: PositiveInt = 100
     """Steps between lines of metrics.jsonl."""
     ckpt_every: PositiveInt = 50_000
@@ -99,9 +103,19 @@ class RunConfig(
     @model_validator(mode="after")
     def _flow_settings_need_sit(self) -> Self:
         changed = self.changed(FlowConfig)
-        knows_model = self.model and ("model" in self.model_fields_set or not self.init_from)
+        knows_model = self.model and (
+            "model" in self.model_fields_set or not (self.init_from or getattr(self, "auto", False))
+        )
         if changed and knows_model and not has_flow(self.model):
             raise ValueError(f"{changed[0]} is for SiT models, and --model is {self.model}")
+        return self
+
+    @model_validator(mode="after")
+    def _one_cache_of_every_image(self) -> Self:
+        if self.encode and (self.buckets or self.skip_broken):
+            raise ValueError(
+                "--encode cannot go with --buckets or --skip-broken. Run vca-gen encode, or pass --no-encode"
+            )
         return self
 
     def refuse_idle_settings(self) -> None:
@@ -124,8 +138,12 @@ class RunConfig(
             self.refuse_idle(["val_labels", "val_split", "val_condition_images"], "without --val-path")
         if not (self.val_path or self.val_share):
             self.warn_of_idle(["val_every", "val_samples"], "without --val-path or --val-share")
-        if not self.score_ref:
-            self.warn_of_idle(["score_every", "score_samples"], "without --score-ref")
+        if not self.keep_best:
+            self.refuse_idle(["patience"], "without --keep-best")
+        if self.flip and "flip" in self.augment:
+            self.refuse_idle(["flip"], "beside --augment flip, which tells the model of each mirror")
+        if not (self.score_ref or self.keep_best):
+            self.warn_of_idle(["score_every", "score_samples"], "without --score-ref or --keep-best")
         if not self.init_from:
             self.refuse_idle(["family", "num_heads", "latent_stats", "resize"], "without --init-from")
         FlowConfig.parse(self.given(FlowConfig) | self.preset_names()).refuse_idle_margins("train_eps", "sample_eps")
@@ -142,6 +160,10 @@ class RunConfig(
         """The settings for loading the `init_from` weights."""
         return LoadConfig.parse({name: getattr(self, name) for name in ("family", "num_heads", "latent_stats")})
 
+    def images_at_a_time(self, processes: int) -> int:
+        """The images that a monitor puts through the model at a time. Without gradients, twice training's fit."""
+        return 2 * (self.micro_batch_size or self.global_batch_size // processes)
+
     def total_steps(self, examples: int) -> int:
         return self.max_steps or math.ceil(self.epochs * examples / self.global_batch_size)
 
@@ -153,8 +175,11 @@ class StartConfig(Settings):
     """A new numbered run folder is made in here."""
     run_dir: UserPath | None = None
     """Exactly this folder. The same command again resumes the run in it."""
+    auto: bool = False
+    """Choose each setting that is left out from the data and the machine. --config auto sets this, and so does a new
+    run that names no model, config or --init-from."""
     dry_run: bool = False
-    """Print the settings, the data, the model's size and the steps, and stop without making a run."""
+    """Print the plan, and stop without making a run."""
     allow_changed: Annotated[list[Literal["data", "plugin"]], BeforeValidator(as_items)] = []
     """Resume although the content of the data, or of a plugin, has changed: data, plugin or both."""
 

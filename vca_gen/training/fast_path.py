@@ -22,6 +22,7 @@ from vca_gen.runtime.selfcheck.findings import compiler_path
 from vca_gen.runtime.selfcheck.paths import FastPath, FastPathConfig, Finding
 from vca_gen.runtime.timing import Work
 from vca_gen.training.alignment import Teacher
+from vca_gen.training.augmentation import AMOUNTS, draw_amounts
 from vca_gen.training.config import RunConfig
 from vca_gen.training.distributed import Ranks, all_reduce_milliseconds
 from vca_gen.training.loss import Loss, random_route
@@ -89,6 +90,8 @@ class TrainingJob(ModelJob):
     def synthetic_batch(self, loss: Loss, size: int, device: torch.device) -> Batch:
         data, labels = self.synthetic_examples(size, device)
         extras = {name: each.to(device) for name, each in loss.draw(size, None, 0, self.model.input_size).items()}
+        if loss.recipes.augment:
+            extras[AMOUNTS] = draw_amounts(loss.recipes.augment, size, None).to(device)
         if loss.wants_images(0):
             images = torch.randint(256, (size, 3, 64, 64), dtype=torch.uint8, device=device)
             extras |= loss.extras_from_images(images, 0)
@@ -186,8 +189,11 @@ def path_of_run(
     if recorded and recorded["device"] == device.type == "cpu":
         return _kept_path(FastPath.parse(recorded["path"]), config, processes)
     images = share.stop - share.start
+    job = TrainingJob.of_run(config, model, images, device, processes.count)
+    if config.max_minutes and device.type in ("cpu", "cuda"):
+        steps = min(steps, int(60 * config.max_minutes * job.batch / images / job.plain_seconds(device)))
     verdict = choose_path(
-        TrainingJob.of_run(config, model, images, device, processes.count),
+        job,
         config,
         device,
         steps * images,

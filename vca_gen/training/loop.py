@@ -15,7 +15,6 @@ from typing import Any, NoReturn
 from tqdm import tqdm
 
 from vca_gen.data.images import BrokenImage
-from vca_gen.evaluation.metrics.features import metric_name
 from vca_gen.runtime.errors import Diverged, Interrupted, UserError, side_job
 from vca_gen.runtime.pictures import save_picture
 from vca_gen.runtime.processes import Processes
@@ -23,6 +22,7 @@ from vca_gen.runtime.progress import on_a_terminal, say
 from vca_gen.runtime.selfcheck.paths import FastPath
 from vca_gen.sampling.denoiser import Denoiser
 from vca_gen.training.batches import Batches
+from vca_gen.training.best import COPIES, IS_COPYING, has_converged, keep_if_best
 from vca_gen.training.checkpoints import Checkpoints
 from vca_gen.training.monitors import Monitors
 from vca_gen.training.plan import Plan
@@ -30,6 +30,7 @@ from vca_gen.training.resuming import seen_so_far
 from vca_gen.training.run_folder import AWAITS_AN_IMAGE
 from vca_gen.training.step import TrainStep
 from vca_gen.training.tracking import PLOT, RunLog, read_metrics
+from vca_gen.training.verdict import SCORES_AT_THE_END
 from vca_gen.weights.card import is_stale
 from vca_gen.weights.native import checkpoints_in
 from vca_gen.weights.posthoc import write_snapshot
@@ -37,7 +38,10 @@ from vca_gen.weights.posthoc import write_snapshot
 log = logging.getLogger(__name__)
 
 _SNAPSHOTS_A_RUN, _SECONDS_BETWEEN_LINES = 60, 30
+# Left before --max-minutes for the last save and the plot, in seconds and as a share of the limit.
+_SECONDS_TO_END, _SHARE_TO_END = 2, 0.02
 _PREVIEW, _PLOT = "preview", "plot of the loss"
+_TIMED_BAR = "training: step {n_fmt} [{elapsed}{postfix}]"
 _BAR = "training {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}, {remaining} left{postfix}]"
 
 
@@ -60,7 +64,7 @@ def side_job_intervals(plan: Plan) -> dict[str, int]:
     config = plan.config
     every = {
         "val_loss": config.val_every if plan.held_out is not None else 0,
-        f"{metric_name(config.features)}_{config.score_samples}": config.score_every if config.score_ref else 0,
+        config.score_key: config.score_every if config.score_ref or config.keep_best else 0,
         _PREVIEW: config.sample_every,
         _PLOT: config.ckpt_every,
     }
@@ -96,11 +100,17 @@ def unfinished_side_jobs(folder: Path, plan: Plan) -> list[str]:
 class Loop:
     """Takes training steps until the run's end, logging, monitoring and saving on schedule and stopping on a signal."""
 
-    def __init__(self, plan: Plan, trainer: TrainStep, monitors: Monitors, processes: Processes, folder: Path) -> None:
+    def __init__(
+        self, plan: Plan, trainer: TrainStep, monitors: Monitors, processes: Processes, folder: Path, began: float
+    ) -> None:
+        """`began` is when the job did, by `time.monotonic`."""
         self.plan, self.config, self.trainer, self.monitors = plan, plan.config, trainer, monitors
         self.processes, self.folder = processes, folder
         self.step = self._saved_step = plan.first_step
         """The number of steps taken so far."""
+        self.end, self._began = plan.end, began
+        """The last step, which comes sooner if the time runs out or the samples stop improving."""
+        self._seconds_of: dict[str, float] = {}
         self._batches = Batches(plan.examples, plan.loss, plan.config, processes, range(self.step, plan.end))
         self._intervals = side_job_intervals(plan)
         self._survived = {"val_loss", _PLOT}
@@ -110,7 +120,7 @@ class Loop:
         self._news = ""
 
     def run(self) -> None:
-        config, processes, end = self.config, self.processes, self.plan.end
+        config, processes = self.config, self.processes
         batches = iter(self._batches)
         with ExitStack() as stack:
             processes.on_main(lambda: self._open_log(stack))
@@ -118,18 +128,29 @@ class Loop:
             stack.enter_context(closing(batches))
             shows_bar = processes.is_main and on_a_terminal()
             self._bar = stack.enter_context(
-                tqdm(total=end, initial=self.step, bar_format=_BAR, mininterval=0.5, disable=not shows_bar)
+                tqdm(
+                    total=self.end,
+                    initial=self.step,
+                    bar_format=_TIMED_BAR if config.max_minutes else _BAR,
+                    mininterval=0.5,
+                    disable=not shows_bar,
+                )
             )
             if self.step:
                 self._run_side_jobs(processes.on_main(lambda: unfinished_side_jobs(self.folder, self.plan)))
-            while self.step < end:
+                self._end_if_converged()
+            self._first_time = time.monotonic()
+            while self.step < self.end:
                 problem = None
                 try:
                     batch = next(batches)
                 except UserError as error:
                     problem = error
                 minutes = (time.monotonic() - self._saved_time) / 60
-                stop, save = processes.any(bool(problem or signals), 0 < config.save_every_minutes < minutes)
+                is_due = 0 < config.save_every_minutes < minutes
+                stop, save, is_late = processes.any(bool(problem or signals), is_due, self._is_out_of_time())
+                if is_late:
+                    self.end = self.step + 1
                 if stop:
                     self._stop(problem, signals)
                 if save:
@@ -139,7 +160,7 @@ class Loop:
                 self._after_step()
 
     def _after_step(self) -> None:
-        config, step, end = self.config, self.step, self.plan.end
+        config, step, end = self.config, self.step, self.end
         jobs = side_jobs_at(step, end, self._intervals)
         logs, is_milestone = self._logs_at(step), step == end or step % config.ckpt_every == 0
         if logs:
@@ -151,7 +172,7 @@ class Loop:
         # Reading the count of skipped steps makes the host wait for a GPU, which it does at a log anyway.
         if logs or is_milestone or self.processes.device.type == "cpu":
             self._check_skipped_steps()
-        if config.posthoc_ema and step % max(1, end // _SNAPSHOTS_A_RUN) == 0:
+        if config.posthoc_ema and step % max(1, self.plan.end // _SNAPSHOTS_A_RUN) == 0:
             with side_job(f"EMA snapshot at step {step}"):
                 card = self.plan.card.replace(step=step)
                 self.processes.on_main(lambda: write_snapshot(self.folder, card, self.trainer.state()))
@@ -159,12 +180,33 @@ class Loop:
             self._save(permanent=is_milestone)
         self._run_side_jobs(jobs)
         self._survived.update(jobs)
+        if config.score_key in jobs and self._end_if_converged():
+            self._save(permanent=True)
+            self._run_side_jobs([job for job in (_PREVIEW, _PLOT) if job in self._intervals and job not in jobs])
         if logs:
             self._rate_from = step, time.monotonic()
 
+    def _is_out_of_time(self) -> bool:
+        """Whether one more step must be the last, for all that follows it to end within --max-minutes."""
+        config, now = self.config, time.monotonic()
+        if config.max_minutes is None:
+            return False
+        step = (now - self._first_time) / max(1, self.step - self.plan.first_step)
+        score = self._seconds_of.get(config.score_key)
+        if score is None and config.score_key in self._intervals:  # A step costs about three forward passes.
+            score = step * config.score_samples * config.preview_steps / (3 * config.global_batch_size)
+        left = 2 * step + sum(self._seconds_of.values()) + (score or 0) * SCORES_AT_THE_END * config.keep_best
+        return now + left + _SECONDS_TO_END > self._began + 60 * config.max_minutes * (1 - _SHARE_TO_END)
+
+    def _end_if_converged(self) -> bool:
+        if self.config.keep_best and self.processes.on_main(lambda: has_converged(self.folder, self.config)):
+            self.end = self.step
+            return True
+        return False
+
     def _logs_at(self, step: int) -> bool:
-        has_figure = set(side_jobs_at(step, self.plan.end, self._intervals)) - {_PREVIEW, _PLOT}
-        return step == self.plan.end or step % self.config.log_every == 0 or bool(has_figure)
+        has_figure = set(side_jobs_at(step, self.end, self._intervals)) - {_PREVIEW, _PLOT}
+        return step == self.end or step % self.config.log_every == 0 or bool(has_figure)
 
     def _open_log(self, stack: ExitStack) -> None:
         # Drop the line that a shorter run logged only because it ended here: an uninterrupted run would not have it.
@@ -206,8 +248,12 @@ class Loop:
     def _say_progress(self) -> None:
         """The plain line that stands in for the bar where the output goes to a file."""
         now, (since_step, since) = time.monotonic(), self._rate_from
-        left = tqdm.format_interval((self.plan.end - self.step) * (now - since) / (self.step - since_step))
-        say(f"step {self.step}/{self.plan.end}: " + ", ".join(filter(None, [self._news, f"{left} left"])))
+        left = (self.end - self.step) * (now - since) / (self.step - since_step)
+        if self.config.max_minutes:
+            left = min(left, max(0, self._began + 60 * self.config.max_minutes - now))
+        news = filter(None, [self._news, f"{tqdm.format_interval(left)} left"])
+        place = self.step if self.config.max_minutes else f"{self.step}/{self.end}"
+        say(f"step {place}: {', '.join(news)}")
         self._said_time = now
 
     def _check_skipped_steps(self) -> None:
@@ -240,9 +286,12 @@ class Loop:
     def _run_side_jobs(self, jobs: list[str]) -> None:
         """An error in one is only a warning. Every rank takes part in a figure, and the first does the rest."""
         for job in jobs:
+            began = time.monotonic()
             with side_job(f"{job} at step {self.step}"):
                 if job not in (_PREVIEW, _PLOT) or self.processes.is_main:
                     self._run_side_job(job)
+            seconds = time.monotonic() - began
+            self._seconds_of[job] = min(seconds, self._seconds_of.get(job, seconds))  # The first also loads libraries.
 
     def _run_side_job(self, job: str) -> None:
         config, plan, step = self.config, self.plan, self.step
@@ -256,19 +305,27 @@ class Loop:
             model = copy.deepcopy(model)
             model.load_state_dict(trainer.model.state_dict())
         denoiser = Denoiser(model, trainer.precision, FastPath(backend=trainer.path.backend))
-        # Monitors put as many images through the model at a time as training does.
-        chunk = config.micro_batch_size or config.global_batch_size // self.processes.count
+        chunk = config.images_at_a_time(self.processes.count)
         if job == _PREVIEW:
             grid = self.monitors.preview(denoiser, chunk)
             save_picture(grid, _preview_path(self.folder, step), "preview")
             self._log.show(step, grid)
             return
-        measure = self.monitors.held_out_loss if job == "val_loss" else self.monitors.score
-        value = measure(denoiser, chunk)
+        if job == "val_loss":
+            figures = {job: self.monitors.held_out_loss(denoiser, chunk)}
+        else:
+            score = self.monitors.judged(self.monitors.samples(denoiser, chunk))
+            figures = {job: score.distance}
+            if config.keep_best:
+                figures |= {COPIES: score.copies, IS_COPYING: int(score.is_copying)}
+                self.processes.on_main(lambda: keep_if_best(self.folder, plan, step, trainer, score))
         if self.processes.is_main:
             if not on_a_terminal():
-                say(f"step {step}: {job} {value:.5g}")
-            self._log.amend(step, {job: value})
+                say(
+                    f"step {step}: "
+                    + ", ".join(f"{name} {figures[name]:.5g}" for name in figures if name != IS_COPYING)
+                )
+            self._log.amend(step, figures)
 
     def _stop(self, problem: UserError | None, signals: list[int]) -> NoReturn:
         self._save(permanent=False)

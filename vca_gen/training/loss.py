@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, cast
 
 import torch
@@ -12,11 +13,14 @@ from torch import Tensor, nn
 from vca_gen.diffusion.flow import FlowConfig, FlowObjective
 from vca_gen.diffusion.objective import Batch, Objective
 from vca_gen.models.config import ModelConfig
+from vca_gen.models.dropout import draw_dropout_keys
 from vca_gen.models.network import Prediction, with_inputs
+from vca_gen.models.transformer import AUGMENTATION, DROPOUT_KEYS
 from vca_gen.runtime.devices import Precision
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.limits import TrainingSteps
-from vca_gen.runtime.settings import Settings
+from vca_gen.runtime.settings import Settings, as_items
+from vca_gen.training.augmentation import AMOUNTS, Augmentation, AugmentationEmbedding
 
 MOST_LOSSES = 16
 # The key in `batch.extras` of the pixels that terms get. An objective's own extras lie beside it.
@@ -26,8 +30,12 @@ _TEACHERS = {"none": None, "auto": "auto", "dinov2": "facebook/dinov2-base"}
 LEAST_ALIGNED_WIDTH = 768
 
 
+def _as_augmentations(value: Any) -> Any:
+    return sorted({str(item).lower() for item in as_items(value)} - {"none"})
+
+
 class RecipeConfig(Settings):
-    """The settings of the training recipes: time sampling, the cosine loss, alignment and token routing."""
+    """The settings of the training recipes: time sampling, the cosine loss, alignment, augmentation and routing."""
 
     time_sampling: Literal["uniform", "logit-normal"] = "uniform"
     """SiT: logit-normal trains more on the middle of the path."""
@@ -48,6 +56,8 @@ class RecipeConfig(Settings):
     """Stop aligning at this step."""
     align_spatial: bool = False
     """Use iREPA's convolutional projector, and normalise the teacher's features over each image."""
+    augment: Annotated[list[Augmentation], BeforeValidator(_as_augmentations)] = []
+    """Any of flip, shift and zoom, or none. The model is told of each, so they never show in its samples."""
     route: bool = False
     """Let the middle blocks see one token of each 2 x 2 cell in training."""
     route_until: TrainingSteps | None = None
@@ -148,6 +158,7 @@ class Loss(nn.Module):
         super().__init__()
         self.objective, self.terms = objective, cast(Sequence[Term], nn.ModuleList(terms))
         self.recipes, self.model_config = recipes, model
+        self.embedder = AugmentationEmbedding(model.width) if recipes.augment else nn.Identity()
 
     def by_stored_name(self, tensors_of: Callable[[nn.Module], Iterable[tuple[str, Any]]]) -> dict[str, Any]:
         """The tensors of the objective and the terms, under their names in a checkpoint. There the objective's names
@@ -156,7 +167,7 @@ class Loss(nn.Module):
         warps_times = is_shifted or self.recipes.time_sampling != "uniform"
         prefix = "inner." * (len(self.terms) + sum([self.recipes.route, warps_times]))
         tensors = {prefix + name: tensor for name, tensor in tensors_of(self.objective)}
-        return tensors | {name: tensor for term in self.terms for name, tensor in tensors_of(term)}
+        return tensors | {name: tensor for part in (*self.terms, self.embedder) for name, tensor in tensors_of(part)}
 
     def times(self, uniform: Tensor) -> Tensor:
         """Training times, from uniform draws. Logit-normal times are from Esser et al., arXiv 2403.03206."""
@@ -172,6 +183,8 @@ class Loss(nn.Module):
                 raise UserError(f"The objective's draw of '{name}' needs another name, or {size} rows.")
         if self.recipes.route and step < (self.recipes.route_until or math.inf):
             drawn["route"] = random_route(self.model_config.grid_of(sides), size, generator)
+        if self.model_config.dropout:
+            drawn[DROPOUT_KEYS] = draw_dropout_keys(size, generator)
         return drawn
 
     def wants_images(self, step: int) -> bool:
@@ -191,6 +204,10 @@ class Loss(nn.Module):
             needs["route"] = batch.extras["route"]
         for term in self.terms:
             needs |= term.model_arguments(batch)
+        if AMOUNTS in batch.extras:
+            batch = replace(batch, inputs={**batch.inputs, AUGMENTATION: self.embedder(batch.extras[AMOUNTS])})
+        if DROPOUT_KEYS in batch.extras:
+            batch = replace(batch, inputs={**batch.inputs, DROPOUT_KEYS: batch.extras[DROPOUT_KEYS]})
         if batch.inputs:
             model = with_inputs(model, batch.inputs)
         calls = []

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
+import numpy as np
 import torch
 from PIL.Image import Image
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -20,10 +21,10 @@ from vca_gen.diffusion.objective import Batch
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.evaluation.generated_set import sample_labels
 from vca_gen.evaluation.image_sets import Shapes
-from vca_gen.evaluation.metrics.features import Extractor, FeatureConfig, load_extractor
-from vca_gen.evaluation.metrics.frechet import frechet_distance
+from vca_gen.evaluation.metrics.features import Extractor, FeatureConfig, load_extractor, metric_name
+from vca_gen.evaluation.metrics.frechet import Gaussian, frechet_distance
 from vca_gen.evaluation.reference import load_reference
-from vca_gen.evaluation.summary import summarise
+from vca_gen.evaluation.summary import Summary
 from vca_gen.models.autoencoders.base import Autoencoder
 from vca_gen.models.autoencoders.names import PIXELS, is_stable_diffusion
 from vca_gen.models.autoencoders.registry import load_autoencoder
@@ -38,6 +39,7 @@ from vca_gen.sampling.denoiser import Denoiser
 from vca_gen.sampling.generator import ImageGenerator
 from vca_gen.sampling.grid import draw_grid
 from vca_gen.sampling.request import Request, lent_by
+from vca_gen.training.judge import Judge, Measured, Score, measure_real
 from vca_gen.weights.card import ModelCard
 
 T = TypeVar("T")
@@ -59,10 +61,20 @@ class MonitorConfig(ReadConfig, FeatureConfig):
     """The most held-out images to use."""
     score_ref: str | None = None
     """A reference, as evaluate's --ref, for a small unguided Fréchet distance during the run."""
+    keep_best: bool = False
+    """Score samples against the run's own pictures, look for copies, and keep the best weights that do not copy. At the
+    end, pick the guidance and say how good the model is."""
+    patience: NonNegativeInt = 5
+    """With --keep-best: stop after this many scores with no better one, or once the samples copy. 0 never stops."""
     score_every: PositiveInt = 10_000
     """Steps between those scores. The last step gets one too."""
     score_samples: SampleCount = 2500
     """Images in each of those scores."""
+
+    @property
+    def score_key(self) -> str:
+        """The periodic score's key in a run's log."""
+        return f"{metric_name(self.features)}_{self.score_samples}"
 
 
 def _training_labels(held_out: Dataset, card: ModelCard) -> torch.Tensor:
@@ -98,18 +110,20 @@ class Monitors:
         self.examples, self.held_out = examples, held_out
         self.fingerprint: dict[str, Any] = {}
         """Digests and settings of the held-out data and the reference, so that a resumed run notices a change."""
+        self._reference: Summary | None = None
         if held_out is not None:
             self._held_out_labels = _training_labels(held_out, card)
             self.fingerprint["--val-path"] = [held_out.fingerprint.get(CONTENT), config.val_samples]
         if config.score_ref:
             self.fingerprint["--score-ref"] = processes.on_main(self._prepare_reference)
-            self.autoencoder  # noqa: B018 (a VAE that cannot be loaded must stop the run before it starts)
+        if config.score_ref or config.keep_best:
+            self.autoencoder, self.extractor  # noqa: B018 (one that cannot be loaded must stop the run now)
 
     def _prepare_reference(self) -> list[Any]:
         reading = ReadConfig.parse(as_presets(self.config.part(ReadConfig)))
         shapes = Shapes.of_model(self.card, all_of_them=False)
-        self._reference = load_reference(str(self.config.score_ref), self.extractor, reading, shapes)
-        origin = self._reference.origin
+        self._reference = reference = load_reference(str(self.config.score_ref), self.extractor, reading, shapes)
+        origin = reference.origin
         return [origin["sha256"] or origin["content"], self.extractor.fingerprint["weights"], self.config.preview_steps]
 
     @functools.cached_property
@@ -138,29 +152,49 @@ class Monitors:
 
         return self.processes.on_each(guarded)
 
-    def _generator(self, denoiser: Denoiser, labels: list[int], scale: float, chunk: int) -> ImageGenerator:
-        """A model that takes further inputs borrows them, and the labels too, from training examples."""
+    @functools.cached_property
+    def sampling(self) -> SamplerConfig:
         own = {name: value for name, value in self.card.sampling.items() if name in SamplerConfig.model_fields}
         own["num_sampling_steps"] = min(self.config.preview_steps, own.get("num_sampling_steps", math.inf))
-        sampling = SamplerConfig.parse(own).resolved(self.card.model.family, self.card.vae == PIXELS)
+        if self.config.keep_best and self.card.flow.path_type == "linear":
+            own.setdefault("sampler", "dpmpp")
+        return SamplerConfig.parse(own).resolved(self.card.model.family, self.card.vae == PIXELS)
+
+    def _of_the_drawn_shape(self, examples: Dataset | None) -> Dataset | None:
+        shapes = examples.by_shape if examples is not None else []
+        return next((each for each in shapes if each.image_size == self.card.image_size), None)
+
+    def _generator(self, denoiser: Denoiser, labels: list[int], scale: float, chunk: int) -> ImageGenerator:
+        """A model that takes further inputs borrows them, and the labels too, from training examples. Under
+        --keep-best they are held-out ones, since following a training picture's partner would look like copying."""
         inputs = None
         if self.examples.inputs:
-            labels, inputs = lent_by(max(self.examples.by_shape, key=len), len(labels), 0)
-        request = Request(labels, sampling, scale, batch_size=chunk, inputs=inputs)
+            lenders = self._of_the_drawn_shape(self.held_out) if self.config.keep_best else None
+            labels, inputs = lent_by(lenders or max(self.examples.by_shape, key=len), len(labels), 0)
+            labels = self._held_out_labels[labels].tolist() if lenders else labels
+        # Guidance doubles a batch, and the doubled one must fit where training's does.
+        request = Request(
+            labels, self.sampling, scale, batch_size=chunk if scale == 1 else max(1, chunk // 2), inputs=inputs
+        )
         return ImageGenerator(request, self.card, self.autoencoder, denoiser)
 
+    def grid(self, denoiser: Denoiser, chunk: int, scale: float, count: int) -> Image:
+        """That many samples, spread evenly over the classes."""
+        names, trained = self.card.class_names, self.card.trained_classes()
+        generator = self._generator(
+            denoiser, [trained[at * len(trained) // count] for at in range(count)], scale, chunk
+        )
+        images = [to_pil(image) for batch in generator.request.batches() for image in generator.images(batch)]
+        captions = [caption(names[cast(int, label)]) for label in generator.request.labels]
+        return draw_grid(images, captions, 8 if count > _PREVIEWS else None)
+
     def preview(self, denoiser: Denoiser, chunk: int) -> Image:
-        names, scale = self.card.class_names, self.config.cfg_scale
+        scale = self.config.cfg_scale
         if not self.card.trained_unconditional:
             scale = 1
         elif "cfg_scale" not in self.config.changed(MonitorConfig):
             scale = self.card.sampling.get("cfg_scale", scale)
-        trained = self.card.trained_classes()
-        labels = [trained[index * len(trained) // _PREVIEWS] for index in range(_PREVIEWS)]
-        # Guidance doubles a batch, and the doubled one must fit where training's does.
-        generator = self._generator(denoiser, labels, scale, max(1, chunk // 2))
-        images = [to_pil(image) for batch in generator.request.batches() for image in generator.images(batch)]
-        return draw_grid(images, [caption(names[cast(int, label)]) for label in generator.request.labels])
+        return self.grid(denoiser, chunk, scale, _PREVIEWS)
 
     def _held_out_batch(
         self, examples: Dataset, indices: list[int], t: Tensor, number: int, chunk: int
@@ -200,18 +234,47 @@ class Monitors:
 
         return sum(self._on_each(my_sum)) / len(chosen)
 
-    def score(self, denoiser: Denoiser, chunk: int) -> float:
-        processes, count = self.processes, self.config.score_samples
-        labels = sample_labels("data", count, self.card.examples_by_class(self.card.image_size), 0).tolist()
+    def samples(self, denoiser: Denoiser, chunk: int, scale: float = 1.0) -> Measured:
+        """The periodic score's samples, always from the same noise. The ranks share the work, and each gets all."""
+        processes, counts = self.processes, self.card.examples_by_class(self.card.image_size)
+        labels = sample_labels("data", self.config.score_samples, counts, 0).tolist()
+        if self.config.keep_best:  # Exact shares, since among so few samples a random mix would hide small gains.
+            ends = np.cumsum(counts) * len(labels) / sum(counts)
+            labels = ends.searchsorted(np.arange(len(labels)) + 0.5, side="right").tolist()
 
-        def my_features() -> list[Tensor]:
-            generator = self._generator(denoiser, labels, 1.0, chunk)
-            mine = generator.request.batches()[processes.rank :: processes.count]
-            return [self.extractor(generator.images(batch))["main"].cpu() for batch in mine]
+        def my_share() -> list[tuple[int, Measured]]:
+            generator = self._generator(denoiser, labels, scale, chunk)
+            drawn = torch.tensor(generator.request.labels)
+            return [
+                (batch.start, Measured.of(generator.images(batch), drawn[batch.start : batch.stop], self.extractor))
+                for batch in generator.request.batches()[processes.rank :: processes.count]
+            ]
 
-        batches = [{"main": rows} for share in self._on_each(my_features) for rows in share]
+        parts = dict(part for share in self._on_each(my_share) for part in share)
+        return Measured.joined(parts[start] for start in sorted(parts))
 
-        def distance() -> float:
-            return frechet_distance(summarise(batches, count).gaussians["main"], self._reference.gaussians["main"])
+    @functools.cached_property
+    def judge(self) -> Judge:
+        """On the first rank only."""
+        samples, examples = self.config.score_samples, max(self.examples.by_shape, key=len)
+        reference = self._reference.gaussians["main"] if self._reference else None
+        return Judge(
+            measure_real(examples, samples, self.autoencoder, self.extractor), reference, samples, self.processes.device
+        )
 
-        return self._on_each(lambda: distance() if processes.is_main else 0.0)[0]
+    def measured_held_out(self) -> Measured | None:
+        held_out = self._of_the_drawn_shape(self.held_out)
+        if held_out is None or len(held_out) < 2:
+            return None
+        measured = measure_real(held_out, self.config.score_samples, self.autoencoder, self.extractor)
+        return measured._replace(labels=self._held_out_labels[measured.labels])
+
+    def judged(self, samples: Measured) -> Score:
+        """The samples' score, on every rank. Copies are looked for only under --keep-best."""
+
+        def score() -> Score:
+            if self.config.keep_best or self._reference is None:
+                return self.judge.score(samples)
+            return Score(frechet_distance(Gaussian.fit(samples.features), self._reference.gaussians["main"]), 0, False)
+
+        return cast(Score, self._on_each(lambda: score() if self.processes.is_main else None)[0])

@@ -1,5 +1,6 @@
 """From a command's settings to a plan of the run, with every check that needs no model. It writes nothing."""
 
+import functools
 import logging
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,16 +10,15 @@ from typing import Any
 import numpy as np
 import yaml
 
-from vca_gen.attention.registry import options_by_mixer
 from vca_gen.data.dataset import Dataset
 from vca_gen.data.labels.decision import is_label_file
-from vca_gen.diffusion.families import OBJECTIVES, PLAIN_NAMES, model_fields_of
+from vca_gen.diffusion.families import OBJECTIVES, PLAIN_NAMES
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.flow_map import require_repeatable
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.models.autoencoders.names import vae_source
 from vca_gen.models.building import empty_model
-from vca_gen.models.config import TRANSFORMER, ConditionInput, ModelConfig, model_changes, shape_of
+from vca_gen.models.config import TRANSFORMER, ConditionInput, ModelConfig
 from vca_gen.models.cost import parameter_count
 from vca_gen.runtime.config_files import not_overruled
 from vca_gen.runtime.devices import resolve_precision
@@ -27,7 +27,8 @@ from vca_gen.runtime.files import user_path
 from vca_gen.runtime.outputs import check_output
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.registry import plugin_names, require_plugins
-from vca_gen.runtime.settings import PRESETS, as_items
+from vca_gen.runtime.settings import PRESETS
+from vca_gen.training.auto import choose_settings
 from vca_gen.training.checkpoints import Checkpoint
 from vca_gen.training.config import RunConfig, TrainConfig
 from vca_gen.training.datasets import open_data
@@ -45,6 +46,7 @@ from vca_gen.training.fine_tuning import (
 from vca_gen.training.loss import LEAST_ALIGNED_WIDTH, Loss, RecipeConfig
 from vca_gen.training.optimizers import OPTIMIZERS
 from vca_gen.training.resuming import check_resume, check_start, describe_start, run_fingerprint
+from vca_gen.training.shape import plan_shape
 from vca_gen.weights.card import HYPERPARAMETERS, LoadedWeights, ModelCard
 
 log = logging.getLogger(__name__)
@@ -71,23 +73,11 @@ def continue_settings(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str,
     # What the run was started with counts as a preset, even where the command repeats it.
     repeated = {name for name in earlier if name not in now or str(now[name]) == str(earlier[name])}
     merged = not_overruled(earlier, now) | now | {PRESETS: repeated.union(now.get(PRESETS, ()))}
+    if earlier.get("model_options") and "model_options" in now:
+        merged["model_options"] = earlier["model_options"] | now["model_options"]
     if earlier and now.get("init_from"):
         merged["init_from"] = earlier.get("init_from")
     return merged
-
-
-def plan_shape(config: TrainConfig, parent: ModelCard | None) -> dict[str, Any]:
-    """The `ModelConfig` fields that do not depend on the data. `parent` is the model being resumed or fine-tuned."""
-    shape = parent.model.model_dump(exclude={"null_class", "flow_map"}) if parent else {}
-    if not parent or config.model != parent.model.name:
-        shape |= shape_of(config.model)
-    shape |= model_changes(config.model_options) | model_fields_of(config.objective)
-    inherited_options = shape["backbone_options"] if shape.get("backbone") == config.backbone else {}
-    shape |= {"backbone": config.backbone, "backbone_options": inherited_options | config.backbone_options}
-    if config.early_head or shape.get("flow_map"):
-        shape["early_head"] = config.early_head
-    options = options_by_mixer(as_items(config.attention), config.attention_options)
-    return shape | {"attention": config.attention, "attention_options": options}
 
 
 def _recipe_in_effect(config: RunConfig, model: ModelConfig) -> dict[str, Any]:
@@ -284,6 +274,10 @@ def _check(plan: Plan) -> None:
         _require_room_for_the_noise(card.model, card.flow)
     if not plan.examples.can_flip and config.flip:
         config.refuse_idle(["flip"], "on a cache that holds no mirrored latents")
+    if not plan.examples.can_flip and "flip" in config.augment:
+        raise UserError("--augment flip needs mirrored latents, and this cache holds none. Use shift and zoom.")
+    if not plan.examples.decodes_files(with_images=False):
+        config.refuse_idle(["encode"], "on a latent cache")
     if card.fixed_guidance:
         _check_flow_map(plan, card.fixed_guidance)
     if plan.start:
@@ -305,6 +299,10 @@ def plan_run(settings: Mapping[str, Any], saved: Checkpoint | None, processes: P
     typed = _parsed(settings, saved, processes)
     start = None if saved else load_start(typed)
     inherited = inherit(typed, start.card) if start else typed
+    if inherited.auto and not saved:
+        inherited = processes.on_main(
+            functools.partial(choose_settings, inherited, processes, start.card if start else None)
+        )
     inherited.refuse_idle_settings()
     parent = saved or start
     shape = plan_shape(inherited, parent.card if parent else None)

@@ -23,7 +23,7 @@ def _check_backbone(model: ModelConfig, recipes: RecipeConfig) -> None:
         "hidden": ("--align-teacher", recipes.teacher_of(model)),
         "end": ("--objective flow-map", model.flow_map),
         "early": ("--early-head", model.early_head),
-        "conditions": ("A condition", model.conditions),
+        "conditions": ("A condition, dropout or --augment", model.conditions or model.dropout or recipes.augment),
     }
     for argument, (name, is_used) in needs.items():
         if is_used and not empty_model(model).offers(argument):
@@ -101,4 +101,4 @@ class LossPlan(Settings):
             if teacher := recipes.teacher_of(model):
                 block = _aligned_block(model, recipes)
                 terms.append(Alignment(Teacher(teacher), model, block, recipes))
-        return Loss(objective, terms, recipes, model)
+            return Loss(objective, terms, recipes, model)

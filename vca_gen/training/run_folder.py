@@ -1,8 +1,10 @@
 """Makes a run's folder, and never takes over one that holds someone else's files."""
 
+import itertools
 import json
 import logging
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,7 +17,7 @@ from vca_gen.runtime.files import remove_partial_files, write_text
 from vca_gen.runtime.outputs import RUN_CONFIG, RUN_HEADING, is_run_folder
 from vca_gen.training.checkpoints import Checkpoint, Checkpoints
 from vca_gen.training.tracking import EARLIER_METRICS, METRICS, PLOT, read_json_lines
-from vca_gen.weights.native import checkpoints_in, step_of
+from vca_gen.weights.native import BEST_FILE, checkpoints_in, step_of
 from vca_gen.weights.posthoc import SNAPSHOTS
 
 log = logging.getLogger(__name__)
@@ -34,16 +36,21 @@ def numbered_folder(results: Path, model: str) -> Path:
             return folder
 
 
+def require_room_for(folder: Path, names: Iterable[str]) -> None:
+    """Raises if a folder that is not yet a run has something under one of the names that a run writes."""
+    if is_run_folder(folder) or checkpoints_in(folder / "checkpoints"):
+        return
+    for name in names:
+        if (folder / name).is_file() or any((folder / name).glob("[!.]*")):
+            raise UserError(f"{folder} is not a run, and a run would overwrite its {name}. Choose another --run-dir.")
+
+
 def check_existing_folder(folder: Path) -> None:
     if not folder.is_dir() or checkpoints_in(folder):
         raise UserError(f"--run-dir takes a run's own folder, and {folder} is a file or a folder of checkpoints.")
     if is_cache(folder):
         raise UserError(f"{folder} is a latent cache. Choose another --run-dir.")
-    if is_run_folder(folder) or checkpoints_in(folder / "checkpoints"):
-        return
-    for name in (RUN_CONFIG, METRICS, STARTS, PLOT, "samples", "checkpoints", SNAPSHOTS):
-        if (folder / name).is_file() or any((folder / name).glob("[!.]*")):
-            raise UserError(f"{folder} is not a run, and a run would overwrite its {name}. Choose another --run-dir.")
+    require_room_for(folder, (RUN_CONFIG, METRICS, STARTS, PLOT, "samples", "checkpoints", SNAPSHOTS, BEST_FILE))
 
 
 def tidy_folder(folder: Path, saved: Checkpoint | None) -> None:
@@ -59,6 +66,11 @@ def prepare_folder(folder: Path, settings: dict[str, Any], saved: Checkpoint | N
     tidy_folder(folder, saved)
     write_text(folder / RUN_CONFIG, RUN_HEADING + yaml.safe_dump(settings, allow_unicode=True))
     (folder / "samples").mkdir(exist_ok=True)
+    if (folder / BEST_FILE).exists() and not (saved and settings["keep_best"]):
+        # It would be opened in place of what is trained from here on.
+        names = (folder / f"earlier-{number}-{BEST_FILE}" for number in itertools.count(1))
+        kept = (folder / BEST_FILE).rename(next(name for name in names if not name.exists()))
+        log.info("Keeping the earlier best weights as %s", kept)
     if not saved and (folder / METRICS).exists() and (folder / METRICS).stat().st_size:
         kept = folder / EARLIER_METRICS
         log.warning("%s has no checkpoint, so it starts again from step 0. Its old log moves to %s", folder, kept)

@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import time
 from collections.abc import Mapping
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,27 +12,32 @@ import torch
 
 from vca_gen.models.building import fresh_model
 from vca_gen.runtime.devices import device_name, usual_torch_state
-from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.errors import UserError, side_job
 from vca_gen.runtime.files import sole_writer
 from vca_gen.runtime.plugins import PluginConfig
 from vca_gen.runtime.processes import Processes, current_processes
 from vca_gen.runtime.selfcheck.decide import Verdict
 from vca_gen.runtime.selfcheck.paths import FastPath
+from vca_gen.training.best import has_converged
 from vca_gen.training.checkpoints import Checkpoint, Checkpoints
 from vca_gen.training.config import StartConfig
 from vca_gen.training.distributed import Ranks
 from vca_gen.training.fast_path import path_of_run
 from vca_gen.training.loop import Loop, unfinished_side_jobs
 from vca_gen.training.monitors import Monitors
+from vca_gen.training.outlook import outlook
+from vca_gen.training.own_cache import OWN_CACHE, from_own_cache
 from vca_gen.training.plan import Plan, plan_run
 from vca_gen.training.run_folder import (
     check_existing_folder,
     numbered_folder,
     prepare_folder,
     record_start,
+    require_room_for,
     tidy_folder,
 )
 from vca_gen.training.step import TrainStep
+from vca_gen.training.verdict import GRID, VERDICT, finish
 from vca_gen.weights.transfer import transfer
 
 log = logging.getLogger(__name__)
@@ -57,6 +63,12 @@ def _is_finished(plan: Plan, saved: Checkpoint, monitors: Monitors, processes: P
                 "%s has changed, so its figures after step %d do not compare with the earlier ones.", name, saved.step
             )
     processes.on_main(lambda: tidy_folder(saved.run_folder, saved))
+    if plan.config.keep_best:
+        folder = saved.run_folder
+        if not processes.on_main((folder / VERDICT).exists):
+            return False
+        if processes.on_main(lambda: has_converged(folder, plan.config)):
+            return True
     if saved.step == plan.end:
         return not processes.on_main(lambda: unfinished_side_jobs(saved.run_folder, plan))
     return saved.step > plan.end
@@ -95,8 +107,17 @@ def _announce(plan: Plan, trainer: TrainStep, verdict: Verdict, folder: Path, pr
     )  # fmt: skip
 
 
+def _move_to_own_cache(plan: Plan, monitors: Monitors, folder: Path) -> None:
+    monitors.autoencoder  # noqa: B018 (it takes the images' own, which is loaded already)
+    plan.examples, held_out = from_own_cache(plan.config, plan.card, folder)
+    plan.held_out = held_out or plan.held_out
+    monitors.examples, monitors.held_out = plan.examples, plan.held_out
+    if plan.loss.wants_images(plan.first_step):
+        plan.examples.find_images(None)
+
+
 def _train(settings: Mapping[str, Any]) -> Path:
-    processes = current_processes()
+    began, processes = time.monotonic(), current_processes()
     PluginConfig.parse({"plugin": settings.get("plugin")}).load_plugins()
     place = StartConfig.parse({name: settings[name] for name in StartConfig.model_fields if name in settings})
     run_dir = place.run_dir
@@ -108,13 +129,22 @@ def _train(settings: Mapping[str, Any]) -> Path:
             saved = _claim(run_dir, processes, None if place.dry_run else stack)
         plan = plan_run(settings, saved, processes)
         config, card = plan.config, plan.card
+        is_planned_here = config.auto and not saved
         if place.dry_run:
-            processes.on_main(lambda: print(plan.describe()))
+            processes.on_main(lambda: print(outlook(plan, processes) if is_planned_here else plan.describe()))
             return run_dir or config.results_dir
+        if run_dir and exists:
+            own_names = [VERDICT, GRID] if config.keep_best else []
+            processes.on_main(
+                lambda: require_room_for(run_dir, [*own_names, OWN_CACHE] if config.encode else own_names)
+            )
+        if is_planned_here:
+            processes.on_main(lambda: log.info(outlook(plan, processes)))
         monitors = Monitors(config, card, plan.examples, plan.held_out, processes)
         if saved:
             if _is_finished(plan, saved, monitors, processes):
-                log.info("%s has reached step %d. Give a larger --max-steps to go on.", run_dir, saved.step)
+                more = "--patience 0" if saved.step < plan.end else "a larger --max-steps"
+                log.info("%s has reached step %d. Give %s to go on.", run_dir, saved.step, more)
                 return saved.run_folder
             log.info("Resuming from %s", saved.path)
 
@@ -126,7 +156,15 @@ def _train(settings: Mapping[str, Any]) -> Path:
             raise UserError(f"Another job wrote to {folder} just now. Run the command again to resume from there.")
         processes.on_main(lambda: prepare_folder(folder, plan.all_settings(), saved))
         processes.on_main(lambda: _announce(plan, trainer, verdict, folder, processes))
-        Loop(plan, trainer, monitors, processes, folder).run()
+        if config.encode and plan.examples.decodes_files(with_images=False):
+            _move_to_own_cache(plan, monitors, folder)
+        if config.keep_best:
+            processes.on_main(lambda: (folder / VERDICT).unlink(missing_ok=True))
+            processes.on_main(lambda: bool(monitors.judge))  # Its time must not come after the last step.
+        Loop(plan, trainer, monitors, processes, folder, began).run()
+        if config.keep_best:
+            with side_job("verdict"):
+                finish(plan, trainer, monitors, processes, folder)
         log.info("Done. Draw from it with: vca-gen sample --ckpt %s", folder)
         return folder
 

@@ -82,6 +82,8 @@ class ModelCard(Settings):
     """For the record: the recipes that it was trained under, where they differ from the defaults."""
     hyperparameters: dict[str, Any] = {}
     """Those of `HYPERPARAMETERS` that its run was given."""
+    scores: dict[str, float] = {}
+    """What its run measured of these very weights, under --keep-best."""
     ema_width: float | None = None
     """The width of a post-hoc average."""
     objective_has_parameters: bool | None = None

@@ -18,7 +18,7 @@ from vca_gen.runtime.outputs import check_output, is_run_folder, require_same_mo
 from vca_gen.runtime.tensor_files import DamagedFile, checksum_of
 from vca_gen.weights.card import LoadedWeights
 from vca_gen.weights.model_card import write_model_card
-from vca_gen.weights.native import EXPORT_FILE, read_header, write_weights
+from vca_gen.weights.native import BEST_FILE, EXPORT_FILE, read_header, write_weights
 
 
 def _vae_files(folder: Path) -> list[Path]:
@@ -90,7 +90,8 @@ def export_weights(out: Path, weights: LoadedWeights) -> Path:
         require_folder_name(out)
         if is_run_folder(out) or (out / "checkpoints").exists():
             raise UserError(f"An export is a .safetensors file or a folder of its own, and {out} would be neither.")
-    if path.resolve().parent.name == "checkpoints" and is_run_folder(path.resolve().parents[1]):
+    is_among_checkpoints = path.resolve().parent.name == "checkpoints" and is_run_folder(path.resolve().parents[1])
+    if is_among_checkpoints or (path.name == BEST_FILE and is_run_folder(path.parent)):
         raise UserError(f"{path} would be among a run's checkpoints. Choose another --out.")
     vae, companions, card = Path(card.vae), {}, card.without_paths()
     if vae.is_absolute():

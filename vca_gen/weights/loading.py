@@ -18,9 +18,10 @@ from vca_gen.runtime.errors import UserError, first_line
 from vca_gen.runtime.files import user_path
 from vca_gen.runtime.plugins import PluginConfig
 from vca_gen.runtime.settings import flag
+from vca_gen.runtime.tensor_files import DamagedFile
 from vca_gen.weights.card import LoadedWeights, WeightsKind
 from vca_gen.weights.from_diffusers import read_diffusers, transformer_folder
-from vca_gen.weights.native import EXPORT_FILE, checkpoints_in, is_native, newest_whole, read_native
+from vca_gen.weights.native import BEST_FILE, EXPORT_FILE, checkpoints_in, is_native, newest_whole, read_native
 from vca_gen.weights.original import ImportConfig, read_original
 from vca_gen.weights.posthoc import averaged_at
 from vca_gen.weights.resizing import at_image_size
@@ -69,6 +70,11 @@ def run_checkpoints(folder: Path) -> list[Path]:
 def _read(path: Path, config: LoadConfig) -> LoadedWeights:
     if path.is_file():
         return read_native(path, config.weights) if is_native(path) else read_original(path, config.weights, config)
+    if (path / BEST_FILE).is_file() and not config.ema_width:
+        try:
+            return read_native(path / BEST_FILE, config.weights)
+        except DamagedFile as error:  # The newest checkpoint may copy, so it is no stand-in.
+            raise DamagedFile(f"{error} Name one of the files in {path / 'checkpoints'} instead.") from None
     if checkpoints := run_checkpoints(path):
         if checkpoints[-1].suffix == ".pt":
             return _read(checkpoints[-1], config)

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 FORMAT_VERSION = 4
-EXPORT_FILE = "model.safetensors"
+EXPORT_FILE, BEST_FILE = "model.safetensors", "best.safetensors"
 _HEADER, _HEADER_CHECKSUM = "vca_gen", "vca_gen_crc32"
 
 
@@ -136,6 +136,10 @@ def read_group(path: Path, header: dict[str, Any], group: str) -> dict[str, Tens
     return tensors
 
 
+def origin_of_run(checkpoints: Path, identity: Mapping[str, Any]) -> str:
+    return digest_of([str(checkpoints.resolve()), identity])[:16]
+
+
 def read_native(path: Path, kind: WeightsKind | None) -> LoadedWeights:
     """Without a `kind`, it gives the EMA, unless that is stale or the file is an export of the raw weights."""
     header = read_header(path)
@@ -150,7 +154,7 @@ def read_native(path: Path, kind: WeightsKind | None) -> LoadedWeights:
                 raise DamagedFile(f"{path.parent / name} is missing or damaged. Copy or export the model again.")
         card = card.replace(vae=str((path.parent / card.vae).resolve()))
     if training := header["training"]:
-        origin = digest_of([str(path.resolve().parent), training["identity"]])[:16]
+        origin = origin_of_run(path.resolve().parent, training["identity"])
     return LoadedWeights(card, read_group(path, header, kind or "ema"), path, kind or "ema", recorded_origin=origin)
 
 

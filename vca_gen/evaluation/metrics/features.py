@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from pydantic import AfterValidator, BeforeValidator
 from torch import Tensor
 
+from vca_gen.evaluation.metrics.filters import RandomFilters
 from vca_gen.evaluation.metrics.pretrained import TIMM, is_timm, load_pretrained
 from vca_gen.runtime.devices import computing_in
 from vca_gen.runtime.download import RemoteFile
@@ -88,8 +89,8 @@ class FeatureConfig(ExtractorFiles):
     """The choice of one feature extractor, with its settings."""
 
     features: Annotated[str, AfterValidator(features_name)] = "inception"
-    """inception gives FID and the rest of ADM's suite. pixels needs no download and is not FID. timm:NAME takes
-    any of timm's models."""
+    """inception gives FID and the rest of ADM's suite. filters and pixels need no download, and are not FID.
+    timm:NAME takes any of timm's models."""
 
 
 class Extractor:
@@ -135,6 +136,21 @@ class Pixels(Extractor):
 
     def _features(self, rgb: Tensor) -> dict[str, Tensor]:
         return {"main": F.adaptive_avg_pool2d(rgb / 255, 8).flatten(1)}
+
+
+class Filters(Extractor):
+    """Uses the answers of seeded random convolutions as the features."""
+
+    metric, size = "fd_filters", RandomFilters.size
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.network = RandomFilters().to(device)
+        weights = digest_tensors(self.network.parameters())
+        self.fingerprint = {"name": "filters", "weights": weights, "resize": "antialiased bilinear, to 32 and 64"}
+
+    def _features(self, rgb: Tensor) -> dict[str, Tensor]:
+        return {"main": self.network(rgb / 255)}
 
 
 class Inception(Extractor):
@@ -270,6 +286,7 @@ class _PluginFeatures(Extractor):
 
 register_features("inception", ExtractorFiles)(lambda files: Inception(_CPU, files.inception_weights))
 register_features("dinov2", ExtractorFiles)(lambda files: Dinov2(_CPU, files.dinov2_model))
+register_features("filters", ExtractorFiles)(lambda _files: Filters(_CPU))
 register_features("pixels", ExtractorFiles)(lambda _files: Pixels(_CPU))
 
 

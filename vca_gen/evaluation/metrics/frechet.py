@@ -1,5 +1,6 @@
 """The Fréchet distance between two Gaussians, fitted in float64 a batch at a time."""
 
+import statistics
 from typing import NamedTuple
 
 import torch
@@ -7,6 +8,9 @@ from torch import Tensor
 
 from vca_gen.evaluation.metrics.inputs import as_features
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.seeds import generator_for
+
+_MOST_PARTS = 4
 
 
 class Gaussian(NamedTuple):
@@ -88,3 +92,10 @@ def frechet_distance_of_points(first: Tensor, second: Tensor) -> float:
     ours, theirs = ((each - each.mean(0)) / (len(each) - 1) ** 0.5 for each in sets)
     spread = ours.square().sum() + theirs.square().sum() - 2 * torch.linalg.svdvals(ours @ theirs.T).sum()
     return max(0.0, ((sets[0].mean(0) - sets[1].mean(0)).square().sum() + spread).item())
+
+
+def distance_of_parts(points: Tensor, count: int, reference: Gaussian) -> float:
+    """The distance that `count` of the (points, features) have to the reference, as the mean over a few such parts."""
+    shuffled = points[torch.randperm(len(points), generator=generator_for("equal counts"))]
+    parts = [part for part in shuffled.split(count) if len(part) == count][:_MOST_PARTS]
+    return statistics.fmean(frechet_distance(Gaussian.fit(part), reference) for part in parts)

@@ -1,0 +1,171 @@
+"""The front door: a plan from the data, the best weights that do not copy, and a verdict."""
+
+import json
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import yaml
+from helpers import cli, final_state, logged, refusal, same_bits, train, write_images
+from PIL import Image
+from torchvision.datasets import ImageFolder
+
+from vca_gen import Pipeline, load_model
+from vca_gen.training.auto import choose_settings
+from vca_gen.training.best import reason_to_stop
+from vca_gen.training.config import TrainConfig
+from vca_gen.training.judge import Score
+from vca_gen.training.monitors import Monitors
+
+SHORT = ["--max-steps", 20, "--score-every", 5, "--score-samples", 8, "--preview-steps", 2, "--sample-every", 0]
+
+
+def pictures(sizes, mode="RGB"):
+    Path("set").mkdir()
+    random = np.random.default_rng(0)
+    for index, (height, width) in enumerate(sizes):
+        Image.fromarray(random.integers(0, 255, (height, width, 3), np.uint8)).convert(mode).save(f"set/{index}.png")
+    return "set"
+
+
+def chosen(data, device="cpu", **settings):
+    processes = mock.Mock(device=torch.device(device), count=1)
+    with mock.patch("torch.cuda.get_device_properties", return_value=mock.Mock(total_memory=80 * 2**30)):
+        return choose_settings(TrainConfig.parse({"data_path": data, "auto": True} | settings), processes, None)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "device", "size", "vae"),
+    [
+        ([(28, 28)] * 5, "cpu", 28, "none"),
+        ([(5, 5)] * 5, "cpu", 5, "none"),
+        ([(27, 35), (40, 27), (300, 200)], "cpu", 24, "none"),
+        ([(12, 40)] * 3, "cpu", "12x40", "none"),
+        ([(300, 400), (400, 300)], "cpu", 32, "none"),
+        ([(300, 400), (400, 300)], "cuda", 256, "ema"),
+        ([(200, 200)] * 2, "cuda", 192, "ema"),
+        ([(32, 32)] * 2, "cuda", 32, "none"),
+    ],
+)
+def test_the_size_follows_the_pictures_and_never_enlarges(sizes, device, size, vae):
+    config = chosen(pictures(sizes), device)
+    assert (config.image_size, config.vae, config.attention, config.channels) == (size, vae, "vca", 3)
+
+
+def test_grey_pictures_get_one_channel_and_a_flag_beats_every_rule():
+    data = pictures([(16, 16)] * 30, "L")
+    usual = chosen(data)
+    assert (usual.channels, usual.val_share, usual.keep_best) == (1, 0.1, True) and usual.augment
+    own = {"model": "DiT-Nano/8", "lr": 0.5, "augment": [], "global_batch_size": 3, "epochs": 2, "keep_best": False}
+    config = chosen(data, **own)
+    assert (
+        config.model_dump().items()
+        >= (own | {"lr_by_width": None, "max_steps": None, "time_sampling": "uniform"}).items()
+    )
+
+
+def test_a_dry_run_says_the_plan_in_ten_lines_and_makes_nothing(capsys):
+    cli("train", "--data-path", pictures([(9, 9)] * 5), "--run-dir", "run", "--dry-run")
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) <= 10 and "of memory and" in lines[-2] and "too small" in lines[-1] and not Path("run").exists()
+
+
+def scores(*distances, copying=0):
+    return [(100 * (at + 1), Score(each, 0, at >= len(distances) - copying)) for at, each in enumerate(distances)]
+
+
+def test_a_run_stops_when_its_samples_stop_improving_or_begin_to_copy():
+    assert reason_to_stop(scores(9, 5, 6, 6), 2) == "its samples stopped improving"
+    assert "copy" in reason_to_stop(scores(9, 5, 4, 3, copying=3), 5)
+    for going_on in (scores(9, 5, 6), scores(9, 6, 7, 5), scores(*range(20, 10, -1), 12, 12)):
+        assert reason_to_stop(going_on, 2) is None
+    assert reason_to_stop(scores(9, 5, 6, 6), 0) is None
+
+
+@pytest.mark.slow
+def test_three_commands_go_from_a_folder_to_a_score(data, capsys):
+    cli("train", "--data-path", data, "--run-dir", "run", *SHORT)
+    verdict = Path("run/verdict.txt").read_text()
+    assert verdict in capsys.readouterr().err and all(
+        word in verdict for word in ("held-out", "recognises", "copies", "help")
+    )
+    card = load_model("run").card
+    assert (
+        card.step == min(logged(Path("run"), "fd_filters_8"), key=lambda each: each[1])[0]
+        and Path("run/grid.png").exists()
+    )
+    cli("sample", "--ckpt", "run")
+    cli("evaluate", "--ckpt", "run", "--num-fid-samples", 8)
+    protocol = json.loads(Path("run/result.json").read_text())["protocol"]
+    assert (protocol["name"], protocol["network_calls"], protocol["reference"]["count"]) == ("FD-filters-8", 25, 21)
+    assert (protocol["cfg_scale"], protocol["step"]) == (card.sampling["cfg_scale"], card.step)
+    cli("export", "run", "--out", "export")
+    assert load_model("export").card == card and "--ref" in refusal(capsys, "evaluate", "--ckpt", "export")
+
+
+@pytest.mark.slow
+def test_a_planned_run_resumes_and_repeats_exactly_with_or_without_its_cache(data):
+    flags = [
+        "train",
+        "--data-path",
+        data,
+        *SHORT,
+        "--patience",
+        0,
+        "--augment",
+        "flip",
+        "shift",
+        "--model-options",
+        "dropout=0.1",
+    ]
+    cli(*flags, "--run-dir", "whole")
+    assert (
+        yaml.safe_load(Path("whole/config.yaml").read_text())["encode"] and Path("whole/cache/manifest.json").exists()
+    )
+    cli(*flags, "--run-dir", "cut", "--max-steps", 7, "--no-encode")
+    cli(*flags, "--run-dir", "cut")
+    cli("train", "--config", "whole/config.yaml", "--run-dir", "again")
+    assert all(same_bits(final_state(Path(name)), final_state(Path("whole"))) for name in ("cut", "again"))
+
+
+@pytest.mark.slow
+def test_the_best_weights_are_those_from_before_the_copying(data, capsys):
+    planned = iter([Score(9, 0, False), Score(5, 0, False), *[Score(1, 0.5, True)] * 3])
+    command = ["train", "--data-path", data, "--run-dir", "run", *SHORT, "--max-steps", 500]
+    with mock.patch.object(Monitors, "judged", lambda *_: next(planned, Score(5, 0, False))):
+        cli(*command)
+    assert "began to copy" in capsys.readouterr().err and logged(Path("run"))[-1][0] == 25
+    assert Pipeline.from_pretrained("run").card.step == 10
+    cli(*command)
+    assert "--patience 0" in capsys.readouterr().err
+    cli(*command, "--no-keep-best", "--max-steps", 26)
+    assert Pipeline.from_pretrained("run").card.step == 26 and Path("run/earlier-1-best.safetensors").exists()
+
+
+def test_any_run_ends_within_its_minutes_and_goes_on_from_there(data):
+    clock = iter(range(10**6))  # Each look at the clock takes a second.
+    with mock.patch.object(time, "monotonic", lambda: next(clock)):
+        run = train(data, Path("run"), "--max-steps", 1000, "--max-minutes", 1, "--num-workers", 0, "--no-compile")
+        assert 40 < next(clock) < 75
+    step = load_model(run).card.step
+    cli("train", "--run-dir", run, "--max-steps", step + 2)
+    assert same_bits(final_state(run), final_state(train(data, Path("whole"), "--max-steps", step + 2)))
+
+
+def test_class_folders_open_in_torchvision_and_replace_only_themselves(capsys):
+    write_images(Path(), {"set": 4})
+    Path("labels.csv").write_text("000.png,a/b\n001.png,a_b\n002.png,..\n003.png,cat")
+    command = ["sample", train("set", "run", "--labels", "labels.csv", "--max-steps", 1), "--num-sampling-steps", 1]
+    cli(*command, "--sample-dir", "flat", "--per-class", 3, "--out", "grid.png")
+    command += ["--class-folders", "--sample-dir", "drawn"]
+    cli(*command, "--per-class", 3, "--batch-size", 5)
+    drawn = ImageFolder("drawn")
+    assert drawn.classes == ["_.", "a_b-1", "a_b-2", "cat"] and len(drawn) == 12 and not Path("sample.png").exists()
+    assert np.array_equal(Image.open("drawn/cat/000007.png"), Image.open("flat/000007-cat.png"))
+    cli(*command, "--class-labels", "cat")
+    assert (ImageFolder("drawn").classes, len(ImageFolder("drawn"))) == (["cat"], 1)
+    Image.new("RGB", (8, 8)).save("drawn/cat/mine.png")
+    assert "other files" in refusal(capsys, *command)
