@@ -1,20 +1,47 @@
-"""Prints the speed of a training step under the default flags, over that of the original recipe.
+"""Prints the speed of a training step under the default flags, over that of `vca-gen bench`'s other contenders.
 
-Run it as `python benchmarks/measure_default_path.py`. The two are `vca-gen bench`'s vca-auto and original. Here they
-take turns, because a shared CPU's speed drifts by more than they differ.
+Run it as `python benchmarks/measure_default_path.py`. They take turns, because a shared CPU's speed drifts by more
+than they differ. It also times a flow map's step.
 """
 
-from vca_gen.commands.contenders import attention_of, training_step
+import torch
+
+from vca_gen.commands.contenders import attention_of, matrix_rate, training_step
+from vca_gen.diffusion.flow_map import FLOW_MAP
 from vca_gen.models.config import ModelConfig, shape_of
-from vca_gen.runtime.devices import default_device, device_name
+from vca_gen.models.cost import multiply_adds
+from vca_gen.runtime.devices import DTYPES, default_device, device_name, resolve_precision
+from vca_gen.runtime.selfcheck.paths import FastPath
 from vca_gen.runtime.timing import milliseconds_by_turns
+from vca_gen.training.fast_path import TrainingJob
+from vca_gen.training.recipes import LossPlan
+
+CONTENDERS, BATCH = ("vca-auto", "original", "softmax", "diffusers"), 8
+
+
+def against_the_others(device):
+    torch._dynamo.config.recompile_limit = 32
+    configs = [ModelConfig.parse(shape_of("DiT-S/2") | attention_of(each)) for each in CONTENDERS]
+    steps = [training_step(each, config, BATCH, device) for each, config in zip(CONTENDERS, configs, strict=True)]
+    ours, *others = milliseconds_by_turns(steps, 7)
+    for contender, theirs in zip(CONTENDERS[1:], others, strict=True):
+        print(f"DiT-S/2: {theirs / ours:.2f} times the speed of {contender}")
+    rate = 6000 * BATCH * multiply_adds(configs[0]) / ours
+    print(f"That is {rate / matrix_rate(device, DTYPES[resolve_precision('auto', device)]):.0%} of the matrix rate")
+
+
+def flow_map_over_plain(name, side, batch, device):
+    def step(objective, **options):
+        model = ModelConfig.parse(shape_of(name) | {"input_size": side, "flow_map": bool(objective)})
+        loss = LossPlan(objective=objective, options=options)
+        job = TrainingJob(model=model, precision=resolve_precision("auto", device), batch=batch, loss=loss)
+        return job.step_to_time(FastPath(), batch, device)
+
+    plain, unguided, guided = milliseconds_by_turns([step(None), step(FLOW_MAP), step(FLOW_MAP, cfg_scale=2)], 15)
+    print(f"{name}: a flow map's step takes {unguided / plain:.2f} plain ones, and {guided / plain:.2f} with guidance")
+
 
 if __name__ == "__main__":
-    device = default_device()
-    for name, batch, rounds in (("DiT-Nano/2", 8, 100), ("DiT-S/2", 8, 9)):
-        steps = [
-            training_step(contender, ModelConfig.parse(shape_of(name) | attention_of(contender)), batch, device)
-            for contender in ("vca-auto", "original")
-        ]
-        ours, original = milliseconds_by_turns(steps, rounds)
-        print(f"{device_name(device)}, {name}, batch {batch}: {original / ours:.2f} times the original's speed")
+    print(device_name(default_device()))
+    flow_map_over_plain("SiT-Nano/1", 8, 32, default_device())
+    against_the_others(default_device())

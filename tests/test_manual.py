@@ -102,6 +102,8 @@ def stand_ins(teacher):
             mock.patch.object(vca_gen.Pipeline, "__call__", partialmethod(vca_gen.Pipeline.__call__, num_steps=2)),
             mock.patch("vca_gen.models.autoencoders.diffusers_vae._load_network", return_value=vae),
             mock.patch("transformers.AutoModel.from_pretrained", return_value=dinov2),
+            mock.patch("vca_gen.weights.released._from_hub", return_value=Path("SiT-S-2-256.pt")),
+            mock.patch("vca_gen.commands.export.upload"),
             mock.patch("vca_gen.commands.verbs.write_fashion_mnist", small_fashion_mnist),
         ):
             stack.enter_context(patch)
@@ -119,6 +121,8 @@ def write_other_tools_files():
     torch.manual_seed(0)
     original = randomised(vca_gen.create_model("DiT-S/2", attention="softmax"))
     torch.save(dict(original.state_dict()), "DiT-XL-2-256x256.pt")
+    released = randomised(vca_gen.create_model("SiT-S/2", attention="softmax", input_size=4))
+    torch.save(dict(released.state_dict()), "SiT-S-2-256.pt")
     options = {"norm": "rms", "mlp": "swiglu", "learn_sigma": False}
     lightning = vca_gen.create_model("SiT-S/1", attention="softmax", input_size=4, model_options=options)
     torch.save({"ema": dict(lightning.state_dict()), "config": {"latent_norm": True}}, "lightningdit.pt")
@@ -157,6 +161,8 @@ def run_command(words):
         for name in {"--run-dir", "--out"} & set(words):
             shutil.rmtree(words[words.index(name) + 1], ignore_errors=True)
     shorter = "--num-fid-samples 4" if "--samples" in words else SHORTER.get(verb, "")
+    if verb == "train" and (not {"--model", "--config"} & set(words) or {"to-vca", "fine-tune"} & set(words)):
+        shorter += " --score-samples 4 --preview-steps 2" + " --fit-steps 1" * ("to-vca" in words)
     cli(*words, *shorter.split())
 
 

@@ -30,7 +30,7 @@ from vca_gen.training.monitors import Monitors
 
 SEEDS, SAMPLES = (0, 1, 2), 1000
 # Runs by hand spend no time on scores, and train on the held-out pictures too.
-UNWATCHED = {"sample_every": 0, "max_steps": 10**6, "compile": False, "backend": "reference", "decode_workers": 0}
+UNWATCHED = {"sample_every": 0, "max_steps": 10**6, "compile": False, "backend": "reference"}
 TUNED = {"model": "SiT-Nano/4", "global_batch_size": 32, "config": "fast", "route": False}
 PLAIN_BLOCK = {"norm": "layer", "mlp": "gelu", "rope": False, "qk_norm": False}
 SWEEP = {
@@ -72,7 +72,7 @@ def run(folder, minutes, name, variant, seed):
         mock.patch.object(train, "finish", timed(spent, train.finish)),
     ):
         given = {"data_path": folder / name / "pictures", "run_dir": place, "max_minutes": minutes, "global_seed": seed}
-        vca_gen.train(**given, **settings_of(variant, folder, name))
+        vca_gen.train(decode_workers=0, **given, **settings_of(variant, folder, name))
     seconds, memory = time.monotonic() - began, 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     pipeline = vca_gen.Pipeline.from_pretrained(place)
     labels = [index % len(pipeline.class_names) for index in range(SAMPLES)]

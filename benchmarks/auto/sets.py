@@ -77,7 +77,10 @@ class Judge(nn.Module):
             self._fit(images, torch.as_tensor(labels.copy()).long())
             save_model(self, path)
         load_model(self.requires_grad_(False), path)
-        self.reference = Gaussian.fit(self._of(as_tensor(pictures(name, "test")[0])))
+        self.take_reference(as_tensor(pictures(name, "test")[0]))
+
+    def take_reference(self, images):
+        self.reference = Gaussian.fit(self._of(images))
 
     def _fit(self, images, labels, steps=1500):
         optimizer = torch.optim.AdamW(self.parameters(), weight_decay=0.05)

@@ -215,11 +215,14 @@ def test_ordinary_typing(tmp_path, line, expected):
         (["train", "--data-path", "x", "--max-steps", 1.5], "max_steps cannot be '1.5'"),
         (["train", "--data-path", "x", "--image-size", 100_000], "the limit is 8,192"),
         (["train", "--data-path", "x", "--global-batch-size", 1e9], "the limit is 131,072"),
-        (["train", "--data-path", "x", "--attention-options", "pool=100000,100000"], "the limit is 16,384 cells"),
+        (
+            ["train", "--data-path", "x", "--model", "SiT-S/2", "--attention-options", "pool=100000,100000"],
+            "the limit is 16,384 cells",
+        ),
         (["train", "--data-path", "x", "--global-seed", "1e30"], "global_seed cannot be"),
         (["inspect", "--model", "DiT-S/1", "--vae", "none", "--image-size", 4096], "the limit is 262,144"),
         (["evaluate", "--ckpt", "x", "--ref", "x", "--num-fid-samples", "1e9"], "the limit is 10,000,000"),
-        (["sample", "x", "--per-class", "1e9"], "the limit is 100,000"),
+        (["sample", "x", "--per-class", "1e9"], "the limit is 10,000,000"),
         (["sample", "x", "--num-sampling-steps", "1e9"], "the limit is 100,000"),
     ],
 )

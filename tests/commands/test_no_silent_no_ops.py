@@ -72,7 +72,9 @@ def hooked(model):
 def test_a_model_that_changes_our_output_is_the_one_sampled(change):
     model, noise = change(nano("SiT-Nano/2", in_channels=3)).train(), torch.randn(1, 3, 8, 8)
     pipeline = Pipeline.from_model(torch.compile(model, backend="eager"))
-    assert torch.allclose(pipeline([0], num_steps=2, latents=noise, output_type="latent").images, noise + 1, atol=1e-5)
+    assert torch.allclose(
+        pipeline([0], num_steps=2, sampler="euler", latents=noise, output_type="latent").images, noise + 1, atol=1e-5
+    )
     assert all(each.training for each in model.modules())
     with pytest.raises(UserError, match="only the inner model"):
         pipeline.save_pretrained("saved")

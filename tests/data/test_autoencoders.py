@@ -139,3 +139,11 @@ def test_zipped_repa_latents_and_fast_dit_s_512_px_folders():
     for dataset in (zipped, vca_gen.open_dataset("fast")):
         rows, labels = dataset.read_batch([0, 1], [False] * 2)
         assert np.allclose(rows[:, :4], 0.18215 * moments[:, :4]) and labels.tolist() == [1, 0]
+
+
+@torch.no_grad()
+def test_the_quicker_upsampling_decodes_as_diffusers_does(vae_folder):
+    latents, ours = torch.randn(2, 5, 3, 7), load_autoencoder(str(vae_folder)).network
+    theirs = AutoencoderKL.from_pretrained(vae_folder)
+    assert relative_error(ours.decode(latents).sample, theirs.decode(latents).sample) < 1e-5
+    assert list(ours.state_dict()) == list(theirs.state_dict())

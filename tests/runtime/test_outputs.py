@@ -14,7 +14,7 @@ from vca_gen.runtime.files import sole_writer
 from vca_gen.runtime.outputs import Outputs, is_own
 from vca_gen.runtime.tables import Table
 
-RESULT = {"metrics": {"fid": 1.0}, "protocol": {}}
+RESULT = {"metrics": {"fid": 1.0}, "protocol": {}, "skipped": {}}
 
 
 @pytest.mark.parametrize(

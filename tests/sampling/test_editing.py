@@ -255,3 +255,11 @@ def test_a_mask_is_turned_with_its_photo(sit_run):
     photo.getexif()[0x0112] = 3
     with pytest.raises(UserError, match="no EXIF rotation"):
         edited(sit_run, photo, Image.fromarray(stored))
+
+
+@pytest.mark.parametrize("sampler", ["dpmpp", "unipc"])
+@pytest.mark.parametrize("family", ["DiT", "SiT"])
+def test_a_strength_between_two_of_a_few_steps_is_followed(family, sampler):
+    known, noise = MEAN + SPREAD * normal(0), normal(2)
+    found = solved(family, sampler, noise, Edit(family, FlowConfig(), known, 0.002), steps=5)
+    assert (found - known).abs().max() < 0.1

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+import torch
 from helpers import cli, refusal, train, write_images
 from PIL import Image
 
@@ -65,7 +66,7 @@ def test_the_original_samplers_command_lines(sit_run, dit_run, capsys):
     cli("sample", "--ckpt", sit_run, "--path-type", "Linear", "--sampling-method", "Heun", *solver, *shared)
     cli("sample", "--ckpt", sit_run, "--sampling-method", "dopri5", "--atol", 1e-3, "--rtol", 1e-2, *shared)
     assert [line.split(", ")[2] for line in capsys.readouterr().err.splitlines() if "Backend" in line] == [
-        "ddpm", "sde_heun", "dopri5",
+        "dpmpp", "sde_heun", "dopri5",
     ]  # fmt: skip
 
 
@@ -98,10 +99,17 @@ def test_labels_may_have_commas_between_them_or_inside(tmp_path):
     assert [path.stem[7:] for path in sorted((tmp_path / "s").glob("*.png"))] == ["b", "a", "tench, Tinca"]
 
 
-def test_diffusers_names_for_arguments_point_to_ours(pipelines):
-    for theirs, ours in (("guidance_scale", "cfg_scale"), ("num_inference_steps", "num_steps")):
-        with pytest.raises(ValueError, match=f"Did you mean '{ours}'"):
-            pipelines["SiT"]([0], **{theirs: 2})
+def test_diffusers_words_for_the_guidance_and_the_steps_are_taken(pipelines):
+    ours = pipelines["SiT"]([0], cfg_scale=2, num_steps=3, output_type="latent")
+    theirs = pipelines["SiT"]([0], guidance_scale=2, num_inference_steps=3, output_type="latent")
+    assert torch.equal(ours.images, theirs.images) and theirs.network_calls == 3
+    with pytest.raises(ValueError, match="are the same argument"):
+        pipelines["SiT"]([0], cfg_scale=2, guidance_scale=3)
+
+
+@pytest.mark.parametrize("family", ["DiT", "SiT"])
+def test_a_file_that_records_no_sampler_draws_in_25_calls(pipelines, family):
+    assert pipelines[family]([0]).network_calls == 25
 
 
 def test_a_call_follows_a_rule_defined_again_and_options_changed_in_place(pipelines):
@@ -134,7 +142,7 @@ def test_a_call_follows_a_rule_defined_again_and_options_changed_in_place(pipeli
 
 def test_an_option_of_another_sampler_is_refused(dit_run, data, capsys):
     flags = ["--ckpt", dit_run, "--num-sampling-steps", 2, "--eta", 0.5]
-    assert "--eta has no effect on --sampler ddpm" in refusal(capsys, "sample", *flags)
+    assert "--eta has no effect on --sampler dpmpp" in refusal(capsys, "sample", *flags)
     cli("sample", *flags, "--sampler", "ddim")
     scoring = ["--ref", data, "--features", "pixels", "--num-fid-samples", 3, "--out", "result.json"]
     cli("evaluate", *flags, *scoring, "--sampler", "ddpm", "ddim")

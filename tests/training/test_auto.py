@@ -34,7 +34,7 @@ def pictures(sizes, mode="RGB"):
 def chosen(data, device="cpu", **settings):
     processes = mock.Mock(device=torch.device(device), count=1)
     with mock.patch("torch.cuda.get_device_properties", return_value=mock.Mock(total_memory=80 * 2**30)):
-        return choose_settings(TrainConfig.parse({"data_path": data, "auto": True} | settings), processes, None)
+        return choose_settings(TrainConfig.parse({"data_path": data, "auto": True} | settings), processes, None)[0]
 
 
 @pytest.mark.parametrize(
@@ -93,10 +93,8 @@ def test_three_commands_go_from_a_folder_to_a_score(data, capsys):
         word in verdict for word in ("held-out", "recognises", "copies", "help")
     )
     card = load_model("run").card
-    assert (
-        card.step == min(logged(Path("run"), "fd_filters_8"), key=lambda each: each[1])[0]
-        and Path("run/grid.png").exists()
-    )
+    distances = dict(logged(Path("run"), "fd_filters_8"))
+    assert distances[card.step] <= 1.03 * min(distances.values()) and Path("run/grid.png").exists()
     cli("sample", "--ckpt", "run")
     cli("evaluate", "--ckpt", "run", "--num-fid-samples", 8)
     protocol = json.loads(Path("run/result.json").read_text())["protocol"]

@@ -147,7 +147,7 @@ def test_made_up_numbers_are_not_matched_with_folders_named_by_number():
 
     theirs = model.state_dict()[TABLE]
     assert torch.equal(rows_after(range(12), "same"), theirs)  # The folder 10 is class 2 on both sides.
-    assert not (rows_after([3, 10], "some")[:2, None] == theirs).all(-1).any()
+    assert (rows_after([3, 10], "some") == theirs[-1]).all()
 
 
 def test_synsets_match_by_name_and_a_flat_folder_s_name_never_does():

@@ -154,10 +154,7 @@ def test_lightning_dit_s_sampling_is_followed_or_refused_by_name(data, vae_folde
     pipeline = Pipeline.from_pretrained("theirs.pt", vae=vae_folder)
     assert torch.equal(pipeline([1], output_type="latent").images, expected)
     assert pipeline([1], num_steps=2, sampler="heun").network_calls == 4
-    assert (
-        fine_tunes(data, "--vae", vae_folder, "--latent-stats", "latents_stats.pt")
-        and load_model("tuned").card.flow.time_shift == 1
-    )
+    assert fine_tunes(data, "--vae", vae_folder) and load_model("tuned").card.flow.time_shift == 1
     for sections, named in (
         ({"sample": {"reverse": True}}, "sample.reverse"),
         ({"model": {"use_swiglu": True}}, "use_swiglu"),

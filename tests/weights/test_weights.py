@@ -91,6 +91,7 @@ def test_fine_tuning_with_new_classes_size_and_attention(data, tmp_path, capsys)
     source = train(data, tmp_path / "source", "--max-steps", 3, "--attention", "softmax", "--path-type", "gvp")
     other = write_images(tmp_path / "other", {"dog": 4, "eel": 4})
     flags = ["--image-size", 16, "--resize", "extend", "--attention", "vca", "--lr", 1e-30, "--max-steps", 1]
+    flags += ["--fit-steps", 0]
     cli("train", "--init-from", source, "--data-path", other, "--run-dir", "tuned", *TINY, *flags)
     report, old, new = capsys.readouterr().err, final_state(source), final_state(tmp_path / "tuned")
     kept, reset = (report.partition(f"  {fate}: ")[2].partition("\n")[0] for fate in ("kept", "reset"))

@@ -40,8 +40,8 @@ class ColaAttention(ProjectedMixer):
 
         def windows(flat: Tensor) -> Tensor:
             padded = F.pad(flat.unflatten(1, tuple(grid)), (0, 0, 0, -grid[1] % width, 0, -grid[0] % height))
-            cut = padded.reshape(len(flat), down, height, across, width, -1).transpose(2, 3)
-            return cut.reshape(len(flat) * down * across, height * width, -1)
+            cut = padded.reshape(flat.shape[0], down, height, across, width, -1).transpose(2, 3)
+            return cut.reshape(flat.shape[0] * down * across, height * width, -1)
 
         q, k, v = self.heads(windows(self.qkv(tokens)))
         if self.condense is not None:
@@ -53,6 +53,6 @@ class ColaAttention(ProjectedMixer):
             in_window = windows(torch.ones_like(tokens[..., :1])).mT
             real = F.pad(in_window, (0, k.shape[-2] - height * width), value=1)[:, None] > 0
         mixed = join_heads(F.scaled_dot_product_attention(q, k, v, real))
-        padded = mixed.reshape(len(tokens), down, across, height, width, -1).transpose(2, 3)
-        padded = padded.reshape(len(tokens), down * height, across * width, -1)
+        padded = mixed.reshape(tokens.shape[0], down, across, height, width, -1).transpose(2, 3)
+        padded = padded.reshape(tokens.shape[0], down * height, across * width, -1)
         return self.proj(padded[:, : grid[0], : grid[1]].flatten(1, 2))

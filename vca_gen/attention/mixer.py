@@ -45,7 +45,7 @@ def average_pool(image: Tensor, size: Any) -> Tensor:
     if torch.compiler.is_compiling() and all(side % cells == 0 for side, cells in zip(sides, size, strict=True)):
         # The compiler fuses a mean and its gradient, where it would call the adaptive pool's backward kernel.
         windows = [length for side, cells in zip(sides, size, strict=True) for length in (cells, side // cells)]
-        in_windows = image.movedim(1, -1).reshape(len(image), *windows, -1)
+        in_windows = image.movedim(1, -1).reshape(image.shape[0], *windows, -1)
         return in_windows.mean(tuple(range(2, 1 + len(windows), 2))).movedim(-1, 1)
     return F.adaptive_avg_pool2d(image, size) if len(size) == 2 else F.adaptive_avg_pool3d(image, size)
 

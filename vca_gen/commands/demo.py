@@ -43,7 +43,7 @@ def _draw(run: Path, grid: Path) -> tuple[np.ndarray, float]:
 
     labels = list(range(10)) * _PER_DIGIT
     drawn = Pipeline.from_pretrained(run)(labels, batch_size=100).images
-    draw_samples(SampleConfig(ckpt=str(run), per_class=_GRID_ROWS, out=grid))
+    draw_samples(SampleConfig.parse({"ckpt": str(run), "per_class": _GRID_ROWS, "out": grid}))
     samples = np.stack([np.asarray(image) for image in drawn])
     real, real_labels = digits()
     classifier = SVC().fit(real.reshape(len(real), -1), real_labels)

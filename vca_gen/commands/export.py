@@ -1,35 +1,87 @@
 """`vca-gen export` and `vca-gen convert`: any weights that we can read, in our layout or another."""
 
+import tempfile
+from pathlib import Path
 from typing import Literal
 
+from vca_gen.diffusion.sampling import SamplerConfig
+from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.settings import UserPath
-from vca_gen.sampling.pipeline import Pipeline, PipelineConfig
-from vca_gen.weights.export import export_weights
+from vca_gen.sampling.pipeline import USUAL_CFG_SCALE, Pipeline, PipelineConfig
+from vca_gen.sampling.request import resolve_sampling
+from vca_gen.weights.card import LoadedWeights
+from vca_gen.weights.export import upload
 from vca_gen.weights.loading import LoadConfig, load_weights
+from vca_gen.weights.native import EXPORT_FILE
+from vca_gen.weights.onnx_layout import export_onnx
 from vca_gen.weights.other_layouts import export_diffusers, export_original
 
 
-class ExportConfig(LoadConfig):
-    """The settings of `vca-gen export` and `vca-gen convert`."""
+class ExportConfig(SamplerConfig, LoadConfig):
+    """The settings of `vca-gen export` and `vca-gen convert`. The sampling flags become the file's defaults."""
 
     ckpt: str
     """A run folder, checkpoint, original .pt file or diffusers folder."""
-    out: UserPath
-    """A folder, or a file that ends in .safetensors."""
-    layout: Literal["ours", "original", "diffusers"] = "ours"
-    """original is a .pt for the DiT and SiT scripts, and diffusers a DiTPipeline. Both need softmax attention."""
+    out: UserPath | None = None
+    """A folder, or a file that ends in .safetensors. With --push-to-hub it may be left out."""
+    layout: Literal["ours", "original", "diffusers", "onnx"] = "ours"
+    """original is a .pt for the DiT and SiT scripts, and diffusers a DiTPipeline. Both need softmax attention. onnx is
+    a folder for ONNX Runtime."""
     vae: str | None = None
     """Record this VAE in place of the model's own."""
+    cfg_scale: float | None = None
+    """The guidance that the file is to draw with."""
+    license: str | None = None
+    """The licence to state, as the hub names it, such as mit or cc-by-4.0."""
+    push_to_hub: str | None = None
+    """Upload the folder to this repository, as OWNER/NAME."""
+    private: bool = True
+    """With --push-to-hub: only you may see it."""
+
+
+def _with_defaults(loaded: LoadedWeights, config: ExportConfig) -> LoadedWeights:
+    """The weights with the licence and the sampling flags in their card, checked as sampling would check them."""
+    card = loaded.card
+    typed = config.model_dump(mode="json", include=config.model_fields_set & {"cfg_scale", *SamplerConfig.model_fields})
+    if typed:
+        scale = config.cfg_scale or card.sampling.get("cfg_scale", USUAL_CFG_SCALE if card.knows_no_class else 1)
+        resolved = resolve_sampling(config, card, [scale])
+        typed |= {"sampler": resolved.sampler, "num_sampling_steps": resolved.num_sampling_steps}
+    if card.base_license and "-nc" in card.base_license and "-nc" not in (config.license or "-nc").lower():
+        raise UserError(
+            f"These weights began as {card.base_model}, so their --license must keep its {card.base_license}."
+        )
+    return loaded.with_card(sampling=card.sampling | typed, license=config.license or card.license)
+
+
+def _write(out: Path, pipeline: Pipeline, layout: str) -> Path:
+    if layout == "ours":
+        pipeline.save_pretrained(out)
+        return out if out.suffix == ".safetensors" else out / EXPORT_FILE
+    pipeline.to("cpu")
+    if layout == "original":
+        pipeline.model.card = pipeline.exported_card()
+        return export_original(out, pipeline.model.card, pipeline.model)
+    autoencoder = pipeline.autoencoder
+    writer = export_diffusers if layout == "diffusers" else export_onnx
+    return writer(out, pipeline.exported_card(), pipeline.model, autoencoder)
 
 
 def export(config: ExportConfig) -> str:
-    loaded = load_weights(config.ckpt, config)
-    pipeline = Pipeline(loaded, PipelineConfig(vae=config.vae)).to("cpu")
-    if config.layout == "original":
-        pipeline.model.card = pipeline.exported_card()
-        path = export_original(config.out, pipeline.model.card, pipeline.model)
-    elif config.layout == "diffusers":
-        path = export_diffusers(config.out, pipeline.exported_card(), pipeline.model, pipeline.autoencoder)
-    else:
-        path = export_weights(config.out, pipeline.exported_weights())
-    return f"Wrote {path}: {loaded.card.model.description}, {loaded.kind} weights"
+    if not config.push_to_hub:
+        config.refuse_idle(["private"], "without --push-to-hub")
+        if config.out is None:
+            raise UserError("--out is required.")
+    elif config.layout == "original" or (config.out and config.out.suffix == ".safetensors"):
+        raise UserError("--push-to-hub uploads a folder, and this export would be one file.")
+    loaded = _with_defaults(load_weights(config.ckpt, config), config)
+    pipeline = Pipeline(loaded, PipelineConfig(vae=config.vae, vae_precision="fp32"))
+    done = []
+    with tempfile.TemporaryDirectory() as scratch:
+        out = config.out or Path(scratch, "export")
+        path = _write(out, pipeline, config.layout)
+        if config.out:
+            done.append(f"Wrote {path}")
+        if config.push_to_hub:
+            done.append(f"Uploaded {upload(out, config.push_to_hub, config.private)}")
+    return f"{'. '.join(done)}: {loaded.card.model.description}, {loaded.kind} weights"

@@ -42,7 +42,7 @@ _TRAIN_GROUPS = {
     "global_batch_size image_size vae",
     "Planning and stopping": "auto keep_best patience encode augment",
     "The model": "attention attention_options model_options backbone backbone_options "
-    "init_from resize family num_heads latent_stats",
+    "init_from trainable fit_steps distil source_samples drop_conditions resize family num_heads latent_stats",
     "Reading the data": "labels label_column image_column split channels flip exif_rotate white_level skip_broken "
     "literal_labels num_workers decode_workers vae_precision num_classes cache_source normalise_latents",
     "Shapes and conditions": "buckets condition_images condition_columns conditions condition_options "
@@ -76,6 +76,9 @@ _EVALUATE_GROUPS = {
     "label_column literal_labels",
     "The feature extractors": "inception_weights dinov2_model features_options",
 } | DRAWING_GROUPS
+_EXPORT_GROUPS = {
+    "Most exports need only these": "ckpt out layout license push_to_hub private cfg_scale"
+} | DRAWING_GROUPS
 HELP = {
     "train": Help(
         "Train DiT or SiT, or resume a run.", groups=_TRAIN_GROUPS, hints={"--ckpt": _TO_RESUME, "--resume": _TO_RESUME}
@@ -89,8 +92,10 @@ HELP = {
     "encode": Help("Turn an image folder into a latent cache.", "data_path"),
     "download": Help("Fetch the VAE, teacher, extractor and reference that configs need, for nodes with no network."),
     "stats": Help("Compute the reference statistics of an image folder.", "data_path"),
-    "export": Help("Write a model's EMA weights as a folder for use elsewhere.", "ckpt"),
-    "convert": Help("Turn an original DiT or SiT file, or a diffusers folder, into our format.", "ckpt"),
+    "export": Help("Write a model's EMA weights as a folder for use elsewhere.", "ckpt", _EXPORT_GROUPS),
+    "convert": Help(
+        "Turn an original DiT or SiT file, or a diffusers folder, into our format.", "ckpt", _EXPORT_GROUPS
+    ),
     "compare": Help("Train and score several attentions under the same conditions."),
     "report": Help(
         "Write results and runs as one table, in Markdown, CSV or LaTeX, and their curves as a PDF.", "results"

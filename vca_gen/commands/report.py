@@ -9,11 +9,12 @@ from typing import Annotated
 from pydantic import BeforeValidator, Field, field_validator
 
 from vca_gen.commands.report_rows import LOG_TITLES, Source, build_table, row_of_result
+from vca_gen.data.dataset import CONTENT
 from vca_gen.evaluation.metrics.features import is_distance
 from vca_gen.evaluation.results import Result, distance_key, model_of, sweep_panel
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import read_json, read_json_object
-from vca_gen.runtime.outputs import Outputs, is_run_folder
+from vca_gen.runtime.files import read_json_object
+from vca_gen.runtime.outputs import Outputs, is_own, is_run_folder
 from vca_gen.runtime.plots import Curve, Panel, plot_curves
 from vca_gen.runtime.settings import Settings, UserPath, as_items, as_list
 from vca_gen.runtime.tables import TABLE_FORMATS
@@ -85,14 +86,15 @@ def _read_run(name: str, folder: Path, given: Sequence[Path]) -> Source:
     for file in sorted(folder.glob("*.json")):
         if file.name.startswith(".") or file.resolve() in given:
             continue
-        content = read_json(file)  # A file that cannot be read may be a result, so it is not passed over.
-        if content is None or (isinstance(content, dict) and content.keys() & {"metrics", "protocol"}):
+        # A damaged result must not be passed over, so it is known by its name or by how it begins.
+        if file.name.startswith("result") or b'"metrics"' in file.read_bytes()[:32] or is_own(file, "result"):
             source.points += _points(file)
     if checkpoints := run_checkpoints(folder):
         header = read_header(checkpoints[-1])
         source.card = described_card(header["card"])
         if header["training"]:
-            source.monitors = header["training"]["monitors"]
+            identity = header["training"]["identity"]
+            source.monitors = header["training"]["monitors"] | {"--data-path": [identity.get(CONTENT)]}
     return source
 
 

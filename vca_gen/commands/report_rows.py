@@ -74,9 +74,9 @@ _OF_THE_MODEL = {
 }  # fmt: skip
 _OF_NO_BEARING = {"seed", "backend", "compiled", "graphed", "device", "batch_size"}
 # The same for a card: any field but these changes what a run's losses mean.
-_OF_THE_NETWORK = ("model.", "hyperparameters.", "recipe.optimizer", "plugins.", "sampling.")
+_OF_THE_NETWORK = ("model.", "base_model", "hyperparameters.", "recipe.optimizer", "plugins.", "sampling.")
 _OF_THE_TASK = ("model.family", "model.input_size", "model.in_channels", "model.buckets", "model.conditions")
-_LEFT_OUT = ("step", "scores.", "ema_", "model.attention", "objective_has_parameters")
+_LEFT_OUT = ("step", "license", "base_license", "scores.", "ema_", "model.attention", "objective_has_parameters")
 
 
 def _flattened(fields: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -143,15 +143,16 @@ def row_of_result(name: str, point: Result) -> _Row:
 def _rows_of_run(source: Source) -> list[_Row]:
     """The last figures that a run logged, in a row for each step at which one was."""
     settings: dict[str, Any] = {"name": source.name}
-    if model := source.card.get("model"):
-        settings |= {"model": ModelConfig.model_construct(**model).name, "attention": model["attention"]}
+    if shape := source.card.get("model"):
+        settings |= {"model": ModelConfig.model_construct(**shape).name, "attention": shape["attention"]}
     task, network = _card_facts(source.card)
+    model = task | network
     task |= {f"the {flag} of training": str(each[0])[:12] for flag, each in source.monitors.items()}
     last, rows = source.last_logged(), []
     for step in sorted({step for step, _ in last.values()}) or [source.card.get("step", 0)]:
         figures = {key: Figure(value) for key, (at, value) in last.items() if at == step}
         titles = {key: LOG_TITLES.get(key, f"{key} in training") for key in figures}
-        rows.append(_Row(settings | {"step": step}, figures, titles, task, network))
+        rows.append(_Row(settings | {"step": step}, figures, titles, task, model))
     return rows
 
 
@@ -220,7 +221,8 @@ def build_table(sources: Sequence[Source], metrics: Sequence[str]) -> Table:
         notes += [f"Protocol {number} has {text}." for text, number in numbers.items()]
     described = [row.model for row in rows if row.model]
     keys = dict.fromkeys(key for model in described for key in model)
-    if differing := [key for key in keys if len({str(model.get(key)) for model in described}) > 1]:
+    noted = {fact for row in rows for fact in row.protocol}
+    if differing := [key for key in keys if key not in noted and len({str(each.get(key)) for each in described}) > 1]:
         notes.append(f"The models also differ in {', '.join(differing)}.")
     ways = defaultdict(set)
     for row in rows:

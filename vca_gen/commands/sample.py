@@ -14,7 +14,6 @@ from vca_gen.data.images import to_pil
 from vca_gen.data.labels.classes import ClassIndex, caption, class_index, imagenet_classes
 from vca_gen.data.opening import is_cache
 from vca_gen.diffusion.sampling import SamplerConfig
-from vca_gen.runtime.download import RemoteFile
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.limits import MOST_GRID_IMAGES, MOST_SAMPLES, BatchSize
 from vca_gen.runtime.outputs import Outputs, keep_out_of, run_of
@@ -27,6 +26,7 @@ from vca_gen.sampling.request import Request
 from vca_gen.sampling.sample_folder import SampleFolder
 from vca_gen.weights.loading import load_weights, run_checkpoints
 from vca_gen.weights.native import BEST_FILE, is_native, read_header
+from vca_gen.weights.released import RELEASED
 
 log = logging.getLogger(__name__)
 _ORIGINAL_LABELS = [207, 360, 387, 974, 88, 979, 417, 279]
@@ -46,7 +46,8 @@ class SampleConfig(OriginalFlags, SamplerConfig, PipelineConfig):
     """The settings of `vca-gen sample`."""
 
     ckpt: str | None = None
-    """A run folder, checkpoint, export, hub id, original .pt file or diffusers folder. Without it, the released DiT."""
+    """A run folder, checkpoint, export, original .pt file or diffusers folder, a hub id, OWNER/REPOSITORY/FILE.pt, or
+    a released name such as SiT-S-2-256. Without it, the released DiT."""
     class_labels: Annotated[list[str], BeforeValidator(as_list)] = []
     """Names or indices. By default the first 16 classes, or for ImageNet the original's eight."""
     per_class: int = Field(1, gt=0, le=MOST_SAMPLES)
@@ -81,13 +82,13 @@ class SampleConfig(OriginalFlags, SamplerConfig, PipelineConfig):
     """A black and white picture of the size of --image. White is redrawn, black is kept, and grey blends the two."""
 
 
-def _released_model(config: SampleConfig) -> Path:
-    """Downloads the released DiT-XL/2 and returns its path, as the original sample.py does when it is given no file."""
+def _released_model(config: SampleConfig) -> str:
+    """The name of the released DiT-XL/2, which the original sample.py takes when it is given no file."""
     size = config.image_size or 256
     if config.model not in (None, "DiT-XL/2") or config.family == "SiT" or size not in (256, 512):
-        raise UserError("--ckpt is required: only DiT-XL/2 at 256 and 512 px can be downloaded.")
+        raise UserError(f"--ckpt is required. It takes your weights, or one of {', '.join(RELEASED)}.")
     log.info("No --ckpt was given, so this uses the released DiT-XL/2, whose licence is non-commercial.")
-    return RemoteFile(f"https://dl.fbaipublicfiles.com/DiT/models/DiT-XL-2-{size}x{size}.pt", "--ckpt").fetch()
+    return f"DiT-XL-2-{size}x{size}"
 
 
 def _safe(name: str) -> str:

@@ -31,7 +31,7 @@ CONDITIONS = Registry("condition")
 IMAGE, COLUMNS = "image", "columns"
 _OF_PAIRS = ("condition_white_level", "condition_orientation")
 _TRUTH_VALUES = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-_NEARLY_WHITE = 224
+_NEARLY_WHITE = 192
 _LARGEST = float(np.finfo(np.float32).max)
 
 

@@ -228,6 +228,8 @@ class ImageDataset(Dataset):
         source.require_white_level()
         self.class_names, self.named_classes, self.digests = source.class_names, source.named_classes, source.digests
         self.autoencoder = loaded or load_autoencoder(config.vae, config.channels, config.vae_precision, scaling)
+        if self.autoencoder.is_approximate:
+            raise UserError(f"--vae {config.vae} is only for looking at samples. Train with the VAE that it imitates.")
         self.vae, self.scaling = self.autoencoder.source, self.autoencoder.scaling
         self.image_size, self.shape = config.image_size, self.autoencoder.latent_shape(config.image_size)
         self.input_values = {

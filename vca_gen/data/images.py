@@ -152,14 +152,19 @@ def image_header(opener: Callable[[], IO[bytes]]) -> Header | None:
     return None
 
 
-def brightest_level(opener: Callable[[], IO[bytes]]) -> int:
-    """The largest value that a file stores, in its own 8 or 16 bits. 0 if it cannot be read."""
+def levels_used(opener: Callable[[], IO[bytes]]) -> tuple[int, int]:
+    """The least and the largest value that a file stores, in its own 8 or 16 bits, or zeros if it cannot be read.
+
+    Full white does not count, since it also marks a mask's void and a sensor's hot pixels.
+    """
     with suppress(Exception), opener() as file, Image.open(file, formats=_FORMATS) as image:
+        full = FULL_RANGE if _is_sixteen_bit(image) else 255
         if image.mode.startswith("I"):
-            return int(np.asarray(image).max())
-        factor = 257 if _is_sixteen_bit(image) else 1  # Of 16-bit colour, Pillow gives only the upper bytes.
-        return factor * int(np.asarray(image.convert("RGB")).max())
-    return 0
+            values = np.asarray(image)
+        else:  # Of 16-bit colour, Pillow gives only the upper bytes.
+            values = np.asarray(image.convert("RGB"), np.int32) * (full // 255)
+        return int(values.min()), int(values.max(where=values < full, initial=0))
+    return 0, 0
 
 
 def orientation_of_partner(photo: Header, partner: Header) -> int | None:

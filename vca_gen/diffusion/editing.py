@@ -54,14 +54,11 @@ class Edit(Trajectory):
         point = path_at(self.flow.path_type, torch.tensor(t, dtype=torch.float64))
         return float(point.data_weight) / self.flow.noise_scale * self.known + float(point.noise_weight) * self._noise
 
-    def begin(self, noise: Tensor, times: Sequence[float], on_grid: bool = False) -> tuple[Tensor, list[float]]:
+    def begin(self, noise: Tensor, times: Sequence[float]) -> tuple[Tensor, list[float]]:
         self._noise = noise
         if self.known is None or self.strength == 1:
             return noise, list(times)
         start = FAMILIES[self.family].time_at(min(self.strength, self._level(times[0])))
-        if on_grid:
-            first = min(range(len(times) - 1), key=lambda index: abs(times[index] - start))
-            return self._noised(times[first]), list(times[first:])
         direction = -1 if self.family == "DiT" else 1
         return self._noised(start), [start, *(t for t in times if direction * (t - start) > 1e-9)]
 

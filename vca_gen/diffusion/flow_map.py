@@ -18,7 +18,7 @@ from vca_gen.diffusion.flow import FlowObjective, shifted
 from vca_gen.diffusion.objective import Batch
 from vca_gen.diffusion.samplers import once_a_step, register_sampler
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.forward_mode import forward_mode
+from vca_gen.runtime.forward_mode import forward_derivative
 from vca_gen.runtime.limits import SamplingSteps
 from vca_gen.runtime.settings import Settings
 
@@ -61,8 +61,7 @@ def derivative_along_flow(
     flow_map: Callable[[Tensor, Tensor], Tensor], x: Tensor, t: Tensor, velocity: Tensor
 ) -> Tensor:
     """The total derivative of `flow_map(x, t)` in t as x moves at `velocity`. It is exact, and carries no gradient."""
-    with torch.no_grad(), forward_mode():
-        return torch.func.jvp(flow_map, (x, t), (velocity, torch.ones_like(t)))[1].float()
+    return forward_derivative(flow_map, (x, t), (velocity, torch.ones_like(t))).float()
 
 
 @register_objective(FLOW_MAP, FlowMapOptions)

@@ -27,8 +27,8 @@ class Trajectory:
     stands for clean data.
     """
 
-    def begin(self, noise: Tensor, times: Sequence[float], on_grid: bool = False) -> tuple[Tensor, list[float]]:
-        """The first state and the times left to visit. With `on_grid`, those are a tail of `times`."""
+    def begin(self, noise: Tensor, times: Sequence[float]) -> tuple[Tensor, list[float]]:
+        """The first state and the times left to visit. All but the first of those are a tail of `times`."""
         return noise, list(times)
 
     def after_step(self, x: Tensor, t: float) -> Tensor:

@@ -3,6 +3,7 @@
 Both are given the estimate of the data, so that one code serves DiT and a SiT of any prediction.
 """
 
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from vca_gen.diffusion.ddpm import CLEAN, TRAINING_STEPS, Schedule
 from vca_gen.diffusion.flow import FlowConfig
-from vca_gen.diffusion.flow_solvers import Trajectory, Velocity
+from vca_gen.diffusion.flow_solvers import TimedFunction, Trajectory, Velocity
 from vca_gen.diffusion.samplers import SolverConfig, once_a_step, register_sampler
 from vca_gen.runtime.errors import UserError
 
@@ -25,15 +26,23 @@ def _scheduler(sampler: str, steps: int, **options: Any) -> Any:
 
 
 def _run(
-    scheduler: Any, estimate: Callable[[Tensor, int], Tensor], x: Tensor, grid: list[float], trajectory: Trajectory
+    scheduler: Any,
+    estimate: TimedFunction,
+    sigma_at: Callable[[float], float],
+    x: Tensor,
+    grid: list[float],
+    trajectory: Trajectory,
 ) -> Tensor:
-    """Takes the scheduler's steps. `grid` holds their times as the model counts them, and the time of clean data."""
-    x, times = trajectory.begin(x, grid, on_grid=True)
+    """Takes the scheduler's steps. `grid` holds their times as the model counts them, and the time of clean data.
+    `sigma_at` gives the scheduler's measure of the noise at such a time."""
+    x, times = trajectory.begin(x, grid)
     first = len(grid) - len(times)
+    if times[0] != grid[first]:  # An edit starts between two steps.
+        scheduler.sigmas[first] = sigma_at(times[0])
     scheduler.set_begin_index(first)  # Otherwise it finds its step by the timestep, which is truncated to an integer.
-    for index in range(first, len(grid) - 1):
-        x = scheduler.step(estimate(x, index), scheduler.timesteps[index], x).prev_sample
-        x = trajectory.after_step(x, grid[index + 1])
+    for index, (now, then) in enumerate(itertools.pairwise(times), first):
+        x = scheduler.step(estimate(x, now), scheduler.timesteps[index], x).prev_sample
+        x = trajectory.after_step(x, then)
     return x
 
 
@@ -46,27 +55,29 @@ def check_multistep(flow: FlowConfig, steps: int) -> None:
 
 def _solve_flow(name: str, velocity: Velocity, x: Tensor, steps: int) -> Tensor:
     scheduler = _scheduler(name, steps, use_flow_sigmas=True, flow_shift=velocity.config.time_shift)
-    levels = scheduler.sigmas.tolist()
 
-    def estimate(state: Tensor, index: int) -> Tensor:
+    def estimate(state: Tensor, t: float) -> Tensor:
         if velocity.config.prediction == "data":
-            return velocity.network(state, 1 - levels[index])
-        return state + levels[index] * velocity(state, 1 - levels[index])
+            return velocity.network(state, t)
+        return state + (1 - t) * velocity(state, t)
 
-    return _run(scheduler, estimate, x, [1 - level for level in levels], velocity.trajectory)
+    grid = [1 - level for level in scheduler.sigmas.tolist()]
+    return _run(scheduler, estimate, lambda t: 1 - t, x, grid, velocity.trajectory)
 
 
 def _solve_diffusion(name: str, field: Velocity, x: Tensor, steps: int, clip: bool) -> Tensor:
     scheduler = _scheduler(name, steps, beta_start=1e-4, beta_end=0.02, beta_schedule="linear")
     alpha_bars = Schedule().alpha_bar.tolist()
 
-    def estimate(state: Tensor, index: int) -> Tensor:
-        t = int(scheduler.timesteps[index])
-        noise = field.network(state, t)[:, : state.shape[1]]
-        data = (state - (1 - alpha_bars[t]) ** 0.5 * noise) / alpha_bars[t] ** 0.5
+    def estimate(state: Tensor, t: float) -> Tensor:
+        noise, alpha_bar = field.network(state, t)[:, : state.shape[1]], alpha_bars[int(t)]
+        data = (state - (1 - alpha_bar) ** 0.5 * noise) / alpha_bar**0.5
         return data.clamp(-1, 1) if clip else data
 
-    return _run(scheduler, estimate, x, [*scheduler.timesteps.tolist(), CLEAN], field.trajectory)
+    def sigma_at(t: float) -> float:
+        return (1 / alpha_bars[int(t)] - 1) ** 0.5
+
+    return _run(scheduler, estimate, sigma_at, x, [*scheduler.timesteps.tolist(), CLEAN], field.trajectory)
 
 
 def _sample(field: Velocity, x: Tensor, times: Sequence[float], options: Any) -> Tensor:

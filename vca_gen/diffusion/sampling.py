@@ -21,13 +21,13 @@ class SamplerConfig(GuidanceConfig, SolverConfig):
     """The settings of sampling: the sampler, its steps and the guidance."""
 
     sampler: str | None = None
-    """DiT: ddpm (default) or ddim. SiT: heun (default), euler, heun_euler, dopri5, sde or sde_heun. Both: dpmpp or
-    unipc, in some 20 steps. A model may bring its own default. A plugin may add others."""
+    """Either family: dpmpp (default), unipc. DiT: ddpm or ddim. SiT: heun, euler, heun_euler, dopri5, sde or sde_heun.
+    A model may bring its own default. A plugin may add others."""
     sampler_options: dict[str, Any] = {}
     """The options of a plugin's sampler, as name=value."""
     num_sampling_steps: SamplingSteps = 250
-    """The number of solver steps. Heun calls the network twice in each, and dopri5 picks its own number. A model may
-    bring its own default."""
+    """The number of solver steps. The default sampler takes 25, and a model may bring its own number. Heun calls the
+    network twice in each, and dopri5 picks its own number."""
     eta: Share = 0.0
     """DDIM: how much fresh noise each step adds."""
     clip_denoised: bool | None = None

@@ -31,6 +31,7 @@ from vca_gen.evaluation.reference import NAMED, locate
 from vca_gen.evaluation.results import Result, model_of, over_seeds, over_sweep, sweep_panel, varies
 from vca_gen.evaluation.scoring import Scorer
 from vca_gen.evaluation.store import FeatureStore
+from vca_gen.models.autoencoders.names import TINY_VAE, vae_source
 from vca_gen.runtime.devices import usual_torch_state
 from vca_gen.runtime.errors import UserError, side_job
 from vca_gen.runtime.files import read_json_object, user_path, write_json
@@ -210,10 +211,12 @@ class _Evaluation:
         gc.collect()  # A sweep's last model is in reference cycles, and would hold its GPU memory.
         options = config.pipeline_config(ema_width)
         pipeline = Pipeline(load_weights(checkpoint, options), options).to(processes.device)
+        if vae_source(config.vae or pipeline.card.vae) == TINY_VAE or pipeline.autoencoder.is_approximate:
+            raise UserError("The tiny decoder blurs detail, so it is never scored. Give the model's own --vae.")
         scales = config.cfg_scale
         if (pipeline.card.fixed_guidance or pipeline.card.scores) and "cfg_scale" not in config.model_fields_set:
             scales = [pipeline.card.sampling.get("cfg_scale", 1.0)]
-        ways = [pipeline.resolve(asked, scales) for asked in config.sampler_configs()]
+        ways = [pipeline.resolve(asked, scales, quick=False) for asked in config.sampler_configs()]
         card, shapes = pipeline.card, Shapes.of_model(pipeline.card, all_of_them=config.image_size is None)
         lending_cache(config.condition_cache, card, config, config.drop_conditions)  # It raises before the long work.
         processes.on_main(lambda: _check_image_outputs(config, pipeline.origin, shapes))

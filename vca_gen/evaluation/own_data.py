@@ -23,7 +23,7 @@ def with_own_reference(config: EvaluateConfig) -> EvaluateConfig:
     if run is None or not run_checkpoints(run):
         raise UserError("--ref is required, unless --ckpt is one run, whose own data then serves.")
     trained = newest_whole(run_checkpoints(run), read_header)["training"]["settings"]
-    path = Path(trained["data_path"])
+    path = Path(trained.get("data_path") or "")
     if is_cache(path):
         manifest = own_caches(open_examples(DataConfig(data_path=path)))[0].manifest
         path, trained = Path(manifest.source or ""), trained | manifest.identity

@@ -76,7 +76,7 @@ class ConditionEmbedders(nn.ModuleDict):
         if unknown := given.keys() - self.forms.keys():
             raise UserError(f"This model has no condition '{min(unknown)}'.")
         for name, form in self.forms.items():
-            shape = (len(x), form.size, *x.shape[2:]) if form.is_picture else (len(x), form.size)
+            shape = (x.shape[0], form.size, *x.shape[2:]) if form.is_picture else (x.shape[0], form.size)
             values = given[name] if name in given else x.new_full(shape, torch.nan)
             if values.shape != shape:
                 raise UserError(f"The condition '{name}' must have the shape {shape}, not {tuple(values.shape)}.")

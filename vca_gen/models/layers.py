@@ -19,8 +19,10 @@ from vca_gen.attention.rotary import grid_positions
 from vca_gen.models.config import BlockOptions, ModelConfig
 from vca_gen.models.dropout import KeyedDropout
 from vca_gen.runtime.devices import at_least_fp32
+from vca_gen.runtime.forward_mode import in_forward_mode
 
 TIME_FEATURES = 256
+_GELU_SLOPE, _GELU_CUBE = math.sqrt(8 / math.pi), 0.044715
 
 
 def position_table(
@@ -79,11 +81,14 @@ class LabelEmbedding(nn.Module):
 
 
 def gelu(x: Tensor) -> Tensor:
-    """GELU's tanh approximation. When compiled it uses the equivalent sigmoid, which costs a fraction of a tanh."""
-    if not torch.compiler.is_compiling():
-        return F.gelu(x, approximate="tanh")
-    wide = at_least_fp32(x)
-    return (wide * torch.sigmoid(math.sqrt(8 / math.pi) * (wide + 0.044715 * wide**3))).to(x.dtype)
+    """GELU's tanh approximation. Where it pays, it is computed by the equivalent sigmoid, which costs far less."""
+    if torch.compiler.is_compiling():
+        wide = at_least_fp32(x)
+        return (wide * torch.sigmoid(_GELU_SLOPE * (wide + _GELU_CUBE * wide**3))).to(x.dtype)
+    if x.device.type == "cpu" and x.dtype == torch.float32 and not (torch.is_grad_enabled() or in_forward_mode()):
+        # In place, since each new tensor of this size would cost as much as the saving.
+        return x.square().mul_(_GELU_SLOPE * _GELU_CUBE).add_(_GELU_SLOPE).mul_(x).sigmoid_().mul_(x)
+    return F.gelu(x, approximate="tanh")
 
 
 class MLP(nn.Module):

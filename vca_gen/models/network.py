@@ -96,7 +96,7 @@ class PluginNetwork(Network):
         else:
             result = self.network(x, t, y, **given)
         shape, expected = Prediction.of(result).output.shape, self.config.output_channels
-        if shape != (len(x), expected, *x.shape[2:]):
+        if shape != (x.shape[0], expected, *x.shape[2:]):
             raise UserError(
                 f"The backbone '{self.config.backbone}' gave the shape {tuple(shape)} for {tuple(x.shape)}. It must "
                 f"keep the batch, height and width, and give site.output_channels, which is {expected}."

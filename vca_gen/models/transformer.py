@@ -118,8 +118,8 @@ class Backbone(Network):
 
     def _as_image(self, patches: Tensor, grid: tuple[int, int]) -> Tensor:
         size = self.config.patch_size
-        patches = patches.view(len(patches), *grid, size, size, -1).permute(0, 5, 1, 3, 2, 4)
-        return patches.reshape(len(patches), -1, grid[0] * size, grid[1] * size)[:, : self.output_channels]
+        patches = patches.view(patches.shape[0], *grid, size, size, -1).permute(0, 5, 1, 3, 2, 4)
+        return patches.reshape(patches.shape[0], -1, grid[0] * size, grid[1] * size)[:, : self.output_channels]
 
     def _check_call(self, x: Tensor, hidden: int | None, route: Tensor | None, end: Tensor | None) -> None:
         config = self.config

@@ -67,6 +67,19 @@ def atomic_write(path: Path) -> Iterator[Path]:
             scratch.unlink()
 
 
+@contextmanager
+def folder_written_whole(path: Path) -> Iterator[Path]:
+    """Yields a scratch folder, which takes the place of `path` once it is filled. `path` must be empty or absent."""
+    scratch = sibling_of(path.resolve(), "partial")
+    shutil.rmtree(scratch, ignore_errors=True)
+    scratch.mkdir(parents=True)
+    try:
+        yield scratch
+        scratch.replace(path)
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
 def remove_partial_files(folder: Path, of: Path | None = None) -> None:
     """Deletes the scratch files that killed writers left, ours and safetensors'. The caller must hold the folder's lock
     or, to clear only those of the file `of`, that file's lock."""

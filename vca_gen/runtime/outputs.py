@@ -22,7 +22,7 @@ RUN_MARK = b"# Written by vca-gen"
 TABLE_MARK = "Written by vca-gen report."
 # Pictures, PDFs and sets of samples carry the tag that `tag_of` gives. JSON files are known by their top-level keys,
 # and a few more kinds by other marks.
-_JSON_KEYS = {"result": {"metrics", "protocol"}, "benchmark": {"rows", "matrix_tflops"}}
+_JSON_KEYS = {"result": {"metrics", "protocol", "skipped"}, "benchmark": {"rows", "matrix_tflops"}}
 _MARKS = {
     "statistics": rb"\A(?!.*arr_0\.npy).*provenance\.npy",
     "list of samples": rb'\A\{"file_name": "([^\n]*/)?\d{6}[^\n]*"class_index": \d+\}',
@@ -39,7 +39,7 @@ def tag_of(kind: str) -> str:
 
 
 def mark_from_beside(path: Path) -> None:
-    """Marks a table whose format has no place for a mark, as CSV has none, by a hidden file that holds its digest."""
+    """Marks a table by a hidden file that holds its digest, so that one which the user has edited is no longer ours."""
     write_text(sibling_of(path, "mark"), sha256_of(path))
 
 

@@ -123,8 +123,7 @@ class Table(NamedTuple):
     def write(self, path: Path) -> None:
         """Writes the table in the format of the path's ending."""
         write_text(path, TABLE_FORMATS[path.suffix.lower()](self))
-        if path.suffix.lower() == ".csv":
-            mark_from_beside(path)
+        mark_from_beside(path)
 
 
 TABLE_FORMATS = {".md": Table.as_markdown, ".csv": Table.as_csv, ".tex": Table.as_latex}

@@ -37,6 +37,8 @@ class ImageGenerator:
     denoiser: Denoiser
     guide: Denoiser | None = None
     """A weaker model to guide away from, in place of the output for no class."""
+    guide_label: int | None = None
+    """The label that the guide is given in place of each image's, where it has other classes."""
     on_call: Callable[[], object] | None = None
 
     def _padded(self, numbers: Sequence[int]) -> list[int]:
@@ -70,6 +72,8 @@ class ImageGenerator:
         def network(x: Tensor, t: Tensor, labels: Tensor, end: Tensor | None = None) -> Tensor:
             if is_own and self.on_call:
                 self.on_call()
+            if not is_own and self.guide_label is not None:
+                labels = torch.full_like(labels, self.guide_label)
             # Guidance doubles the batch, and both halves keep their inputs. One row may serve every image.
             repeated = {name: torch.cat([each] * (len(x) // len(each))) for name, each in inputs.items()}
             return denoiser(x, t, labels, end, factor, repeated)

@@ -36,7 +36,7 @@ def read_labels(given: Any, card: ModelCard, guide: ModelCard | None = None) -> 
     """One label or several, checked against the model and its guide, with names turned into indices."""
     if hasattr(given, "tolist"):
         given = given.tolist()
-    given = [given] if given is None or isinstance(given, int | str | Mapping) else list(given)
+    given = [given] if given is None or isinstance(given, numbers.Real | str | Mapping) else list(given)
     plain = iter(class_indices([each for each in given if not isinstance(each, Mapping | None)], card.class_names))
     labels: list[Label] = []
     for each in given:

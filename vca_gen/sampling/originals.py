@@ -19,6 +19,7 @@ from vca_gen.models.autoencoders.base import Autoencoder
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import user_path
 from vca_gen.runtime.image_size import ImageSize, sides_of
+from vca_gen.weights.card import ModelCard
 
 log = logging.getLogger(__name__)
 Picture = Image.Image | str | os.PathLike[str]
@@ -99,16 +100,17 @@ class Originals:
         masks: Pictures | None,
         strength: float | None,
         count: int,
-        size: ImageSize,
+        card: ModelCard,
         channels: int,
     ) -> Self:
-        """Reads the originals of `count` images, and crops them to `size` as training does."""
+        """Reads the originals of `count` images, and converts and crops them as the model's training did."""
+        size, white_level = card.image_size, card.hyperparameters.get("white_level", FULL_RANGE)
         if strength is None:
             strength = USUAL_STRENGTH if masks is None else 1.0
         if not 0 <= strength <= 1:
             raise UserError(f"The strength runs from 0 to 1, and cannot be {strength}.")
         given = one_or_each(pictures, count, "picture")
-        images = list(map(opened_picture, given))
+        images = [opened_picture(picture, white_level) for picture in given]
         if {image.size for image in images} != {sides_of(size)[::-1]}:
             log.info("The model draws %s px, so the picture is scaled and cropped to that.", size)
         pixels = torch.from_numpy(np.stack([to_array(image, size, channels) for image in images]))

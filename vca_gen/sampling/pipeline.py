@@ -6,6 +6,7 @@ import inspect
 import logging
 import numbers
 import os
+import tempfile
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -13,9 +14,11 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, cast
 
 import torch
+from PIL import Image
 from torch import Tensor
 
 from vca_gen.data.images import to_pil
+from vca_gen.data.labels.classes import ClassIndex, caption
 from vca_gen.diffusion.families import FAMILIES
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.flow_solvers import takes_own_margin
@@ -28,10 +31,13 @@ from vca_gen.models.building import empty_model
 from vca_gen.models.network import Network
 from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.devices import Precision, default_device, resolve_precision, usual_torch_state
-from vca_gen.runtime.errors import UserError, suggestion
-from vca_gen.runtime.files import user_path
+from vca_gen.runtime.errors import UserError, side_job, suggestion
+from vca_gen.runtime.files import read_json_object, user_path
+from vca_gen.runtime.fingerprints import sha256_of
 from vca_gen.runtime.image_size import ImageSize, sides_of
 from vca_gen.runtime.limits import MOST_BATCH
+from vca_gen.runtime.outputs import is_own, run_of
+from vca_gen.runtime.progress import unlogged
 from vca_gen.runtime.registry import digests_behind, require_plugins
 from vca_gen.runtime.selfcheck.decide import Gather, alone, choose_path
 from vca_gen.runtime.selfcheck.paths import FastPath, FastPathConfig
@@ -40,18 +46,21 @@ from vca_gen.sampling.conditions import given_conditions
 from vca_gen.sampling.denoiser import Denoiser, SamplingJob
 from vca_gen.sampling.diffusers_style import starting_noise, step_callback
 from vca_gen.sampling.generator import ImageGenerator
+from vca_gen.sampling.grid import draw_grid
 from vca_gen.sampling.labels import Label, read_labels
 from vca_gen.sampling.live_model import LiveModel, is_plain, unwrapped
 from vca_gen.sampling.originals import Originals, Pictures
 from vca_gen.sampling.request import Request, check_guide, resolve_sampling
 from vca_gen.weights.card import GUESSABLE, LoadedWeights, ModelCard, is_stale
-from vca_gen.weights.export import export_weights
+from vca_gen.weights.export import export_weights, upload
 from vca_gen.weights.loading import LoadConfig, load_weights, with_given_time_shift
+from vca_gen.weights.model_card import write_model_card
 from vca_gen.weights.original import foreign_card
 from vca_gen.weights.resizing import at_image_size
 
 log = logging.getLogger(__name__)
 USUAL_CFG_SCALE = 4.0
+_MOST_SECONDS_FOR_A_CARD = 180
 OutputType = Literal["pil", "np", "pt", "latent"]
 GivenLabel = int | str | None | Mapping[Any, float]
 
@@ -64,9 +73,9 @@ class PipelineConfig(FastPathConfig, LoadConfig):
     image_size: ImageSize | None = None
     """The size to draw, such as 512 or 256x384. By default the one that the model was trained at."""
     vae: str | None = None
-    """Another decoder: ema, mse, a hub id or a folder. By default the one the model was trained with."""
+    """Another decoder: ema, mse, a hub id, a folder, or tiny (quick, but blurrier). By default the model's own."""
     guide: str | None = None
-    """Autoguidance: a smaller or less trained model, which --cfg-scale then pushes away from."""
+    """A smaller or less trained model, or the source of a fine-tune, which --cfg-scale then pushes away from."""
     precision: Precision = "auto"
     """auto is bf16 on a GPU and fp32 on a CPU."""
     vae_precision: Precision = "auto"
@@ -82,6 +91,14 @@ class PipelineOutput:
     labels: list[Any]
     """Each image's class index. It is None for no class, and a dict of weights for a mixture."""
     network_calls: int
+
+
+def _one_of(**words: Any) -> Any:
+    """The value of whichever of several words for one argument was given, or None."""
+    given = {word: value for word, value in words.items() if value is not None}
+    if len(given) > 1:
+        raise UserError(f"{' and '.join(given)} are the same argument. Give one.")
+    return next(iter(given.values()), None)
 
 
 def _as_output(batches: Iterable[Tensor], output_type: OutputType) -> Any:
@@ -107,10 +124,11 @@ class Pipeline:
         self._custom: LiveModel | None = None
         self._autoencoder: Autoencoder | None = None
         self.guide: Pipeline | None = None
+        self._guide_label: int | None = None
         if config.guide:
             shared = config.model_dump(include={"precision", "image_size", *FastPathConfig.model_fields})
             self.guide = Pipeline.from_pretrained(config.guide, **shared)
-            check_guide(self.card, self.guide.card)
+            self._guide_label = check_guide(self.card, self.guide.card)
             ours, theirs = self.model.state_dict(), self.guide.model.state_dict()
             if ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name].cpu()) for name in ours):
                 raise UserError("--guide has the very weights of --ckpt, so it would not guide. Give a weaker model.")
@@ -197,7 +215,46 @@ class Pipeline:
         self._follow_the_live_model()
         if self._custom and not self._custom.agrees_with(self.model):
             raise UserError("An export holds only the inner model, and yours gives other outputs. Save its state_dict.")
-        export_weights(user_path(folder), self.exported_weights())
+        path = export_weights(user_path(folder), self.exported_weights())
+        if path != user_path(folder):
+            with side_job("model card"):
+                grid = self._grid_for_a_card()
+                write_model_card(path.parent, self.exported_weights(), grid, self._results_of_its_run())
+
+    def push_to_hub(self, repo_id: str, private: bool = True) -> str:
+        """Uploads an export to the Hugging Face hub, and returns its address.
+
+        Args:
+            repo_id: OWNER/NAME. It is made if it does not exist.
+            private: Whether only you may see it.
+        """
+        with tempfile.TemporaryDirectory() as folder:
+            self.save_pretrained(folder)
+            return upload(Path(folder), repo_id, private)
+
+    def _grid_for_a_card(self) -> Image.Image | None:
+        """A few samples. None where they would show training pictures, need a condition, or take many minutes."""
+        card, job = self.card, SamplingJob(model=self.card.model, precision="fp32", batch=2)
+        seconds_each = 25 * job.plain_seconds(self.device) if self.device.type in ("cpu", "cuda") else 0
+        needs_conditions = card.model.conditions and not card.trained_without_conditions
+        if card.scores.get("is_copying") or needs_conditions or 4 * seconds_each > _MOST_SECONDS_FOR_A_CARD:
+            return None
+        trained, count = card.trained_classes(), 8 if 8 * seconds_each < _MOST_SECONDS_FOR_A_CARD / 4 else 4
+        labels = [ClassIndex(trained[index * len(trained) // count]) for index in range(count)]
+        with side_job("grid of samples for the card"), unlogged():
+            scale = card.sampling.get("cfg_scale", USUAL_CFG_SCALE if card.knows_no_class else 1)
+            return draw_grid(self(labels, scale).images, [caption(card.class_names[label]) for label in labels], 4)
+        return None
+
+    def _results_of_its_run(self) -> list[dict[str, Any]]:
+        """The results in the run's folder that are of these very weights."""
+        run = run_of(self.source)
+        results = (
+            [read_json_object(path) for path in sorted(run.glob("*.json")) if is_own(path, "result")] if run else []
+        )
+        digest = sha256_of(self.source) if results else None
+        wanted = {"weights_sha256": digest, "weights": self.kind, "ema_width": self.card.ema_width}
+        return [each for each in results if wanted.items() <= each["protocol"].items()]
 
     def to(self, device: torch.device | str) -> Self:
         """Moves the model, and returns the pipeline.
@@ -247,10 +304,13 @@ class Pipeline:
             self._autoencoder = found
         return self._autoencoder
 
-    def resolve(self, asked: SamplerConfig, cfg_scales: Sequence[float]) -> SamplerConfig:
-        """The settings with nothing left to decide. Raises now what sampling at those scales would raise later."""
+    def resolve(self, asked: SamplerConfig, cfg_scales: Sequence[float], quick: bool = True) -> SamplerConfig:
+        """The settings with nothing left to decide. Raises now what sampling at those scales would raise later.
+
+        Without `quick`, a model that records no sampler gets the papers' 250 steps.
+        """
         self.autoencoder  # noqa: B018 (loading it settles the card)
-        sampling = resolve_sampling(asked, self.card, cfg_scales, has_guide=self.guide is not None)
+        sampling = resolve_sampling(asked, self.card, cfg_scales, self.guide is not None, quick)
         if self.config.was_typed("sample_eps") and not takes_own_margin(sampling):
             self.card.flow.refuse_idle_margins("sample_eps")
         return sampling
@@ -286,7 +346,9 @@ class Pipeline:
         batch = copies * request.batch_size
         image_calls = copies * count * (sampling.traits.calls(sampling) or sampling.num_sampling_steps)
         guide = self.guide._denoiser(batch, image_calls, gather) if self.guide and is_guided else None
-        return ImageGenerator(request, self.card, autoencoder, self._denoiser(batch, image_calls, gather), guide)
+        return ImageGenerator(
+            request, self.card, autoencoder, self._denoiser(batch, image_calls, gather), guide, self._guide_label
+        )
 
     def _labels(self, class_labels: object, batch_size: int) -> list[Label]:
         labels = read_labels(class_labels, self.card, self.guide.card if self.guide else None)
@@ -340,6 +402,8 @@ class Pipeline:
         strength: float | None = None,
         mask_image: Pictures | None = None,
         callback_on_step_end: Callable[..., Any] | None = None,
+        guidance_scale: float | None = None,
+        num_inference_steps: int | None = None,
         **options: Any,
     ) -> PipelineOutput:
         """One image for each label.
@@ -349,8 +413,8 @@ class Pipeline:
                 is no class, and a dict of weights, such as `{"cat": 0.5, "dog": 0.5}`, is a mixture.
             cfg_scale: The strength of guidance. 1 is none. By default the model's own, or else 4.
             seed: Image i depends on this, on i and on its label.
-            num_steps: The number of solver steps. By default the model's own, or else 250.
-            sampler: As `--sampler`. By default `ddpm` for DiT and `heun` for SiT.
+            num_steps: The number of solver steps. By default the model's own, or else 25.
+            sampler: As `--sampler`. By default the model's own, or else `dpmpp`.
             batch_size: Images at a time.
             latents: The noise to start from, as (images, channels, height, width), in place of the seed's.
             generator: One for all images or one for each, in place of `seed`.
@@ -365,6 +429,8 @@ class Pipeline:
                 grey blends the two.
             callback_on_step_end: Called after each step of each batch as (pipeline, step, noise_level, tensors),
                 where `tensors["latents"]` is the state. It may return such a dict to replace the state.
+            guidance_scale: diffusers' word for `cfg_scale`.
+            num_inference_steps: diffusers' word for `num_steps`.
             **options: The other fields of `SamplerConfig`, such as `guidance_interval`.
         """
         if output_type not in typing.get_args(OutputType):
@@ -372,6 +438,9 @@ class Pipeline:
         if unknown := options.keys() - {*SamplerConfig.model_fields, PRESETS}:
             known = [*inspect.signature(self.__call__).parameters, *SamplerConfig.model_fields]
             raise UserError(f"Unknown argument '{min(unknown)}'.{suggestion(min(unknown), known)}")
+        cfg_scale = _one_of(cfg_scale=cfg_scale, guidance_scale=guidance_scale)
+        steps = options.pop("num_sampling_steps", None)
+        num_steps = _one_of(num_steps=num_steps, num_inference_steps=num_inference_steps, num_sampling_steps=steps)
         if cfg_scale is None:
             cfg_scale = self.card.sampling.get("cfg_scale", USUAL_CFG_SCALE)
         if not isinstance(cfg_scale, numbers.Real):
@@ -379,7 +448,7 @@ class Pipeline:
         if image is None and (strength is not None or mask_image is not None):
             raise UserError("A strength or a mask needs a picture to edit. Pass --image.")
         if num_steps is not None:
-            options.setdefault("num_sampling_steps", num_steps)
+            options["num_sampling_steps"] = num_steps
         self._follow_the_live_model()
         labels = self._labels(class_labels, batch_size)
         sampling = self.resolve(SamplerConfig.parse({"sampler": sampler} | options), [float(cfg_scale)])
@@ -402,7 +471,7 @@ class Pipeline:
             noise, generators = starting_noise(shape, latents, generator)
         if image is not None:
             channels = self.autoencoder.image_channels
-            originals = Originals.read(image, mask_image, strength, count, card.image_size, channels)
+            originals = Originals.read(image, mask_image, strength, count, card, channels)
         request = Request(
             labels,
             sampling,
@@ -449,7 +518,7 @@ class Pipeline:
         self._follow_the_live_model()
         labels = self._labels(class_labels, batch_size)
         channels = self.autoencoder.image_channels  # Loading the VAE settles the card's image size.
-        originals = Originals.read(image, None, 0, len(labels), self.card.image_size, channels)
+        originals = Originals.read(image, None, 0, len(labels), self.card, channels)
         family = self.card.model.family
         sampler = "ddim" if family == "DiT" else "heun"
         sampling = SamplerConfig.parse({"sampler": sampler, "num_sampling_steps": num_steps}).resolved(family, False)

@@ -3,11 +3,14 @@
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from vca_gen.data.dataset import Dataset
+from vca_gen.data.labels.classes import match_classes
+from vca_gen.diffusion.ddpm import TRAINING_STEPS
 from vca_gen.diffusion.editing import StepCallback
 from vca_gen.diffusion.flow_map import FLOW_MAP
 from vca_gen.diffusion.sampling import SamplerConfig
@@ -63,8 +66,15 @@ def lent_by(examples: Dataset, count: int, seed: int) -> tuple[list[int], InputR
     return torch.cat(labels).tolist(), rows
 
 
-def _over_the_card(asked: SamplerConfig, card: ModelCard) -> SamplerConfig:
-    """The settings, with those that were left out taken from the card where it has any."""
+def quick_sampling(card: ModelCard) -> dict[str, Any]:
+    """A sampler and its steps that draw well from this model in about 25 network calls."""
+    if card.flow.path_type == "linear" and not card.flow.has_singular_end:
+        return {"sampler": "dpmpp", "num_sampling_steps": 25}
+    return {"sampler": "heun_euler", "num_sampling_steps": 13}
+
+
+def _over_the_card(asked: SamplerConfig, card: ModelCard, quick: bool) -> SamplerConfig:
+    """The settings, with those that were left out taken from the card, and then under `quick` from `quick_sampling`."""
     given = {name: value for name, value in asked.given(SamplerConfig).items() if value is not None}
     own = {name: value for name, value in card.sampling.items() if name in SamplerConfig.model_fields}
     if "sampler" not in given:
@@ -74,6 +84,13 @@ def _over_the_card(asked: SamplerConfig, card: ModelCard) -> SamplerConfig:
         if card.fixed_guidance:
             of_its_sampler.add("num_sampling_steps")
         own = {name: value for name, value in own.items() if name not in of_its_sampler}
+    chosen, usual = own | given, quick_sampling(card)
+    if (
+        quick
+        and chosen.get("sampler", usual["sampler"]) == usual["sampler"]
+        and chosen.get("num_sampling_steps", 0) < TRAINING_STEPS
+    ):
+        own = usual | own
     return SamplerConfig.parse(own | given | presets_after(as_presets(own), given | asked.preset_names()))
 
 
@@ -91,10 +108,10 @@ def _check_scale(card: ModelCard, scale: float, has_guide: bool) -> None:
 
 
 def resolve_sampling(
-    asked: SamplerConfig, card: ModelCard, cfg_scales: Sequence[float], has_guide: bool = False
+    asked: SamplerConfig, card: ModelCard, cfg_scales: Sequence[float], has_guide: bool = False, quick: bool = True
 ) -> SamplerConfig:
     """The settings with nothing left to decide. Raises now what sampling at those scales would raise later."""
-    merged = _over_the_card(asked, card)
+    merged = _over_the_card(asked, card, quick)
     sampling = merged.resolved(card.model.family, card.vae == PIXELS)
     merged.refuse_idle(sampling.idle_options(), f"on --sampler {sampling.sampler}")
     if card.fixed_guidance:
@@ -119,16 +136,23 @@ def resolve_sampling(
     return sampling
 
 
-def check_guide(card: ModelCard, guide: ModelCard) -> None:
+def check_guide(card: ModelCard, guide: ModelCard) -> int | None:
+    """Raises unless `guide` can guide that model. For a guide of other classes it returns the guide's label for no
+    class, whose output then stands in for the model's own (Zhong et al.'s domain guidance)."""
+
     def task(each: ModelCard) -> dict[str, object]:
-        shape = each.model.model_dump(include={"family", "input_size", "in_channels", "num_classes"})
+        shape = each.model.model_dump(include={"family", "input_size", "in_channels"})
         return shape | each.flow.meaning() | {"conditions": meanings(each.model.conditions)}
 
     ours, theirs = task(card), task(guide)
     differing = [name for name in ours if ours[name] != theirs[name]]
-    if card.named_classes and guide.named_classes and card.class_names != guide.class_names:
-        differing.append("class names")
     if card.vae_encoder and guide.vae_encoder and card.vae_encoder != guide.vae_encoder:
         differing.append("VAE")
+    count = len(card.class_names)
+    matched = match_classes(card.class_names, card.named_classes, guide.class_names, guide.named_classes)
+    has_other_classes = count != len(guide.class_names) or matched != {index: index for index in range(count)}
+    if has_other_classes and not guide.knows_no_class:
+        differing.append("classes")
     if differing:
         raise UserError(f"--guide must be a weaker model of the same task, and differs in its {', '.join(differing)}.")
+    return guide.model.num_classes if has_other_classes else None

@@ -5,7 +5,7 @@ choice is an ordinary setting, and one that the user has made is left alone.
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -201,6 +201,16 @@ class _Planner:
             needed = count * cache_bytes_each((self.channels, *self.input_size))
             self.choose(encode=2 * needed < free_bytes(config.run_dir or config.results_dir))
 
+    def notes(self) -> Iterator[str]:
+        if self.set.size < FEWEST_TO_LEARN_FROM:
+            yield "This set is too small to learn from without copying. Collect a few hundred pictures or more."
+        suits_a_released_model = not self.set.is_grey and min(self.set.sides) >= 256 and self.set.cache is None
+        if suits_a_released_model and not self.parent:
+            yield (
+                "If these are photographs, a released model should learn them far sooner: add --config fine-tune "
+                "--init-from SiT-S-2-256."
+            )
+
     def watching(self) -> None:
         """How many samples each score takes and how often, so that scores take a fixed share of the work."""
         config, model = self.config, self._model(self.config)
@@ -219,8 +229,13 @@ class _Planner:
         self.choose(val_every=every, val_samples=self.config.score_samples, log_every=50)
 
 
-def choose_settings(config: TrainConfig, processes: Processes, parent: ModelCard | None) -> TrainConfig:
-    """The settings, with each that is still open chosen by the rules. `parent` is the model to be fine-tuned."""
+def choose_settings(
+    config: TrainConfig, processes: Processes, parent: ModelCard | None
+) -> tuple[TrainConfig, list[str]]:
+    """The settings, with each that is still open chosen by the rules, and what there is to say of the data. `parent`
+    is the model to be fine-tuned."""
+    if config.data_path is None:
+        raise UserError("--config auto plans from the data. Give --data-path.")
     planner = _Planner(config, processes, parent)
     if planner.set.size < 2:
         raise UserError(f"{config.data_path} has one picture, which is too small a set to learn from without copying.")
@@ -229,4 +244,4 @@ def choose_settings(config: TrainConfig, processes: Processes, parent: ModelCard
     planner.length()
     planner.recipe()
     planner.watching()
-    return planner.config
+    return planner.config, list(planner.notes())

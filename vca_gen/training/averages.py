@@ -37,7 +37,8 @@ class MovingAverage:
     `decay` gives its decay at a step."""
 
     def __init__(self, model: Backbone, decay: Callable[[int], float], compiled: bool) -> None:
-        self.model = copy.deepcopy(model).eval()
+        frozen = {id(parameter): parameter for parameter in model.parameters() if not parameter.requires_grad}
+        self.model = copy.deepcopy(model, frozen).eval()  # As its memo, those are shared and not copied.
         self._source, self._decay = model, decay
         self._share = torch.zeros((), device=model.device)
         self._weights, self._average = (

@@ -17,6 +17,8 @@ COPIES, IS_COPYING = "copies", "is_copying"
 # The run also goes on until it is this many times as long as at its best, since progress slows down.
 _LONGER_THAN_THE_BEST = 1.4
 _COPYING_SCORES_IN_A_ROW = 3
+# A distance within this factor of the least is a tie, which goes to the later weights.
+_TIE = 1.03
 
 
 def logged_scores(lines: Iterable[dict[str, Any]], key: str) -> list[tuple[int, Score]]:
@@ -58,7 +60,9 @@ def _kept_score(path: Path, key: str) -> Score | None:
 def keep_if_best(folder: Path, plan: Plan, step: int, trainer: TrainStep, score: Score) -> None:
     key, path = plan.config.score_key, folder / BEST_FILE
     kept = _kept_score(path, key)
-    if kept is None or score.rank() < kept.rank():
+    earlier = [each.distance for _, each in logged_scores(read_metrics(folder), key) if not each.is_copying]
+    is_a_tie = not score.is_copying and score.distance <= _TIE * min(earlier, default=0)
+    if kept is None or score.rank() < kept.rank() or is_a_tie:
         scores = {key: score.distance, COPIES: score.copies, IS_COPYING: score.is_copying}
         card = plan.card.replace(step=step, ema_initial_share=plan.config.ema_initial_share(step), scores=scores)
         groups = {group: tensors for group, tensors in trainer.state().items() if group in ("raw", "ema")}

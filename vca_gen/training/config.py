@@ -8,6 +8,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PositiveFloat,
     PositiveInt,
     model_validator,
@@ -18,6 +19,7 @@ from vca_gen.data.conditions import DropoutConfig
 from vca_gen.diffusion.families import has_flow
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.models.config import TRANSFORMER, Family, ModelName
+from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.limits import MOST_TRAINING_STEPS, TrainingSteps, Workers
 from vca_gen.runtime.plugins import PluginConfig
 from vca_gen.runtime.settings import Settings, UserPath, as_items
@@ -71,7 +73,11 @@ class RunConfig(
     """With --init-from at another size: stretch the trained positions, keep VCA's pool and shift a SiT's times, or
     only extend the position table."""
     init_from: str | None = None
-    """Weights to fine-tune. They also give the model, attention, VAE and image size that you leave out."""
+    """Weights to fine-tune, such as a run or SiT-S-2-256. They also give each setting that you leave out."""
+    fit_steps: NonNegativeInt = 100
+    """Where --init-from had another attention: first fit each new mixer to the old one, for this many steps."""
+    drop_conditions: bool = False
+    """Go without the conditions that the --init-from model has."""
     family: Family | None = None
     """DiT or SiT, for an --init-from file that does not record which."""
     num_heads: PositiveInt | None = None
@@ -118,6 +124,13 @@ class RunConfig(
             )
         return self
 
+    def require_sources(self) -> None:
+        """Raises if the data or the weights that these settings need are not named."""
+        if not self.init_from and (self.distil or self.trainable or self.source_samples):
+            raise UserError("These settings start from a trained model. Name it with --init-from.")
+        if not (self.data_path or (self.init_from and self.source_samples)):
+            raise UserError("--data-path is required.")
+
     def refuse_idle_settings(self) -> None:
         def fields_from(prefix: str) -> list[str]:
             return [name for name in RunConfig.model_fields if name.startswith(prefix)]
@@ -137,15 +150,17 @@ class RunConfig(
         if not self.val_path:
             self.refuse_idle(["val_labels", "val_split", "val_condition_images"], "without --val-path")
         if not (self.val_path or self.val_share):
-            self.warn_of_idle(["val_every", "val_samples"], "without --val-path or --val-share")
+            idle = ["val_every"] if self.distil else ["val_every", "val_samples"]
+            self.warn_of_idle(idle, "without --val-path or --val-share")
         if not self.keep_best:
             self.refuse_idle(["patience"], "without --keep-best")
         if self.flip and "flip" in self.augment:
             self.refuse_idle(["flip"], "beside --augment flip, which tells the model of each mirror")
-        if not (self.score_ref or self.keep_best):
+        if not (self.score_ref or self.keep_best or self.distil):
             self.warn_of_idle(["score_every", "score_samples"], "without --score-ref or --keep-best")
         if not self.init_from:
-            self.refuse_idle(["family", "num_heads", "latent_stats", "resize"], "without --init-from")
+            self.refuse_idle(["family", "num_heads", "latent_stats", "resize", "fit_steps"], "without --init-from")
+
         FlowConfig.parse(self.given(FlowConfig) | self.preset_names()).refuse_idle_margins("train_eps", "sample_eps")
         if self.lr_by_width:
             self.refuse_idle(["lr"], "beside --lr-by-width")
@@ -189,6 +204,6 @@ class TrainConfig(StartConfig, RunConfig):
 
     @model_validator(mode="after")
     def _apart_from_the_data(self) -> Self:
-        if self.run_dir and self.run_dir.resolve() == self.data_path.resolve():
+        if self.run_dir and self.data_path and self.run_dir.resolve() == self.data_path.resolve():
             raise ValueError("--run-dir and --data-path must be different folders")
         return self

@@ -12,12 +12,17 @@ from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
 from vca_gen.models.autoencoders.names import PIXELS
 from vca_gen.models.config import meanings
 from vca_gen.runtime.errors import UserError, flags_renamed
+from vca_gen.runtime.limits import SampleCount
 from vca_gen.runtime.settings import UserPath
 
 
 class RunDataConfig(DataConfig):
     """The settings of a run's training data and its held-out data."""
 
+    data_path: UserPath | None = None  # type: ignore[assignment]
+    """Your images, as class folders, or as zip, tar or parquet files, or a latent cache."""
+    source_samples: SampleCount | None = None
+    """With --init-from and no --data-path: train on this many of the source's own samples, or fewer in a short run."""
     val_path: UserPath | None = None
     """Held-out images or their cache, for a loss at fixed noise."""
     val_labels: str | None = None

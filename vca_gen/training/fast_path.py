@@ -48,6 +48,7 @@ class TrainingJob(ModelJob):
     posthoc_ema: bool = False
     clips_gradients: bool = False
     decays_weights: bool = False
+    trainable: list[str] = []
 
     @classmethod
     def of_run(
@@ -68,6 +69,7 @@ class TrainingJob(ModelJob):
             posthoc_ema=config.posthoc_ema,
             clips_gradients=bool(config.max_grad_norm),
             decays_weights=bool(config.weight_decay),
+            trainable=config.trainable,
         )
 
     def trainer(self, model: Backbone, path: FastPath, size: int) -> TrainStep:
@@ -77,6 +79,7 @@ class TrainingJob(ModelJob):
             optimizer=self.optimizer,
             posthoc_ema=self.posthoc_ema,
             max_grad_norm=1 if self.clips_gradients else None,
+            trainable=self.trainable,
             weight_decay=0.01 if self.decays_weights else 0,
         )
         speed = SpeedConfig(
@@ -110,7 +113,7 @@ class TrainingJob(ModelJob):
     def run_steps(self, model: Backbone, path: FastPath) -> tuple[Results, Work]:
         def matrices(of: Backbone) -> Tensor:
             # The gradient of a key's bias is pure rounding error, which Adam turns into steps of full size.
-            return subsample(each for each in of.parameters() if each.ndim > 1)
+            return subsample(each for each in of.parameters() if each.ndim > 1 or self.trainable)
 
         size = 2 * self.batch if self.accumulates else self.batch
         trainer, before = self.trainer(model, path, size), matrices(model)

@@ -34,11 +34,16 @@ log = logging.getLogger(__name__)
 Config = TypeVar("Config", bound=RunConfig)
 
 
+def _has_own_latents(config: RunConfig) -> bool:
+    """Whether the data is a latent cache, which records its own VAE and size."""
+    return config.data_path is not None and is_cache(config.data_path)
+
+
 def load_start(config: RunConfig) -> LoadedWeights | None:
     if config.init_from is None:
         return None
     start = load_weights(config.init_from, config.load_config())
-    if "image_size" in start.guessed and "vae" in config.model_fields_set and not is_cache(config.data_path):
+    if "image_size" in start.guessed and "vae" in config.model_fields_set and not _has_own_latents(config):
         size = size_of(*(side * latent_shape(config.vae)[1] for side in start.card.model.input_size))
         start = dataclasses.replace(start, card=start.card.replace(image_size=size))
     return start
@@ -47,7 +52,7 @@ def load_start(config: RunConfig) -> LoadedWeights | None:
 def _way_of_training(config: RunConfig, source: ModelCard) -> dict[str, Any]:
     """The source's recipe and hyperparameters, less those that belong to its length or cannot hold for this run."""
     way = source.recipe | source.hyperparameters
-    left_out = {"route_until", "align_until", "flip"}  # The flip depends on the classes.
+    left_out = {"route_until", "align_until", "distil", "flip", "white_level"}  # The last two depend on the data.
     if config.objective == FLOW_MAP:
         left_out |= {"route", "cosine_weight"}
     if "model" in config.model_fields_set and not has_flow(config.model):
@@ -72,7 +77,7 @@ def inherit(config: Config, source: ModelCard) -> Config:
     """Fills what the user left out from the model that is being fine-tuned."""
     model, given = source.model, config.model_fields_set
     inherited: dict[str, Any] = {"model": model.name, "attention": model.attention, "backbone": model.backbone}
-    if not is_cache(config.data_path):  # A latent cache records these itself.
+    if not _has_own_latents(config):
         inherited |= {"vae": source.vae, "image_size": source.image_size}
         if source.vae == PIXELS:
             inherited["channels"] = model.in_channels
@@ -95,9 +100,14 @@ def _scale_alike(first: Scaling, second: Scaling) -> bool:
     return len(first.scale) == len(second.scale) and np.allclose(first, second, rtol=1e-3, atol=1e-4)
 
 
-def require_same_latents(start: LoadedWeights, config: RunConfig, examples: Dataset) -> None:
-    """Raises where the run would, unasked, train the `init_from` model on other latents than it knows."""
+def require_same_inputs(start: LoadedWeights, config: RunConfig, examples: Dataset) -> None:
+    """Raises where the run would, unasked, train the `init_from` model on other latents, or without its conditions."""
     card, autoencoder = start.card, examples.autoencoder
+    if (gone := card.model.conditions.keys() - examples.inputs.keys()) and not config.drop_conditions:
+        raise UserError(
+            f"{start.path} has the condition '{min(gone)}', and this data does not. Give it, as with "
+            "--condition-images or --condition-columns, or pass --drop-conditions."
+        )
     if card.needs_latent_stats and not examples.scaling:
         raise UserError(f"{start.path} lacks the statistics of its latents. Give them as --latent-stats.")
     is_inherited = examples.vae == card.vae and not (config.was_typed("vae") or is_stable_diffusion(card.vae))
@@ -123,9 +133,6 @@ def warn_of_other_meaning(start: LoadedWeights, card: ModelCard) -> None:
 
     before, now = meaning(start.card), meaning(card)
     changes = differences(before, {name: now[name] for name in before if name in now})
-    changes += [
-        f"the condition '{name}' is gone" for name in start.card.model.conditions.keys() - card.model.conditions
-    ]
     learned = start.card.fixed_guidance or 1
     if learned not in (1, card.objective_options.get("cfg_scale", 1)):
         changes.append(f"the guidance of {learned:g} that it learned is no longer trained")

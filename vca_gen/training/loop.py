@@ -112,7 +112,7 @@ class Loop:
         """The last step, which comes sooner if the time runs out or the samples stop improving."""
         self._seconds_of: dict[str, float] = {}
         self._batches = Batches(plan.examples, plan.loss, plan.config, processes, range(self.step, plan.end))
-        self._intervals = side_job_intervals(plan)
+        self._intervals, self._score_key = side_job_intervals(plan), plan.config.score_key
         self._survived = {"val_loss", _PLOT}
         """The side jobs that are known not to kill the process, as a lack of memory can."""
         self._saved_time = self._said_time = time.monotonic()
@@ -180,7 +180,7 @@ class Loop:
             self._save(permanent=is_milestone)
         self._run_side_jobs(jobs)
         self._survived.update(jobs)
-        if config.score_key in jobs and self._end_if_converged():
+        if self._score_key in jobs and self._end_if_converged():
             self._save(permanent=True)
             self._run_side_jobs([job for job in (_PREVIEW, _PLOT) if job in self._intervals and job not in jobs])
         if logs:
@@ -192,8 +192,8 @@ class Loop:
         if config.max_minutes is None:
             return False
         step = (now - self._first_time) / max(1, self.step - self.plan.first_step)
-        score = self._seconds_of.get(config.score_key)
-        if score is None and config.score_key in self._intervals:  # A step costs about three forward passes.
+        score = self._seconds_of.get(self._score_key)
+        if score is None and self._score_key in self._intervals:  # A step costs about three forward passes.
             score = step * config.score_samples * config.preview_steps / (3 * config.global_batch_size)
         left = 2 * step + sum(self._seconds_of.values()) + (score or 0) * SCORES_AT_THE_END * config.keep_best
         return now + left + _SECONDS_TO_END > self._began + 60 * config.max_minutes * (1 - _SHARE_TO_END)
@@ -297,7 +297,7 @@ class Loop:
         config, plan, step = self.config, self.plan, self.step
         if job == _PLOT:
             weights = {term.name: term.weight for term in plan.loss.terms}
-            self._log.plot(weights if plan.card.has_plain_objective else None)
+            self._log.plot(weights if plan.card.has_plain_objective and not config.distil else None)
             return
         trainer = self.trainer
         model = trainer.ema.current()

@@ -7,7 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal, cast
 
 import torch
 import torch.nn.functional as F
-from pydantic import BeforeValidator, NonNegativeFloat, PositiveFloat, PositiveInt
+from pydantic import BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
 from torch import Tensor, nn
 
 from vca_gen.diffusion.flow import FlowConfig, FlowObjective
@@ -58,6 +58,8 @@ class RecipeConfig(Settings):
     """Use iREPA's convolutional projector, and normalise the teacher's features over each image."""
     augment: Annotated[list[Augmentation], BeforeValidator(_as_augmentations)] = []
     """Any of flip, shift and zoom, or none. The model is told of each, so they never show in its samples."""
+    distil: float = Field(default=0.0, ge=0, le=1)
+    """With --init-from: this share of the loss is the error to the source's own output."""
     route: bool = False
     """Let the middle blocks see one token of each 2 x 2 cell in training."""
     route_until: TrainingSteps | None = None
@@ -225,6 +227,8 @@ class Loss(nn.Module):
         total = losses["loss"]
         if self.terms:
             prediction = _trained_call(calls, total)
+            if self.recipes.distil:
+                total = (1 - self.recipes.distil) * total
             for term in self.terms:
                 losses[term.name] = term(prediction, batch)
                 total = total + term.weight * losses[term.name]

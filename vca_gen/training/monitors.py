@@ -16,6 +16,7 @@ from vca_gen.data.dataset import CONTENT, Dataset, encoded_inputs
 from vca_gen.data.images import to_pil
 from vca_gen.data.labels.classes import caption, match_classes
 from vca_gen.data.sources.base import ReadConfig
+from vca_gen.diffusion.ddpm import TRAINING_STEPS
 from vca_gen.diffusion.families import objective_for
 from vca_gen.diffusion.objective import Batch
 from vca_gen.diffusion.sampling import SamplerConfig
@@ -38,7 +39,7 @@ from vca_gen.runtime.settings import as_presets
 from vca_gen.sampling.denoiser import Denoiser
 from vca_gen.sampling.generator import ImageGenerator
 from vca_gen.sampling.grid import draw_grid
-from vca_gen.sampling.request import Request, lent_by
+from vca_gen.sampling.request import Request, lent_by, quick_sampling
 from vca_gen.training.judge import Judge, Measured, Score, measure_real
 from vca_gen.weights.card import ModelCard
 
@@ -111,6 +112,7 @@ class Monitors:
         self.fingerprint: dict[str, Any] = {}
         """Digests and settings of the held-out data and the reference, so that a resumed run notices a change."""
         self._reference: Summary | None = None
+        self._held_out_labels = torch.arange(len(card.class_names))
         if held_out is not None:
             self._held_out_labels = _training_labels(held_out, card)
             self.fingerprint["--val-path"] = [held_out.fingerprint.get(CONTENT), config.val_samples]
@@ -152,19 +154,20 @@ class Monitors:
 
         return self.processes.on_each(guarded)
 
-    @functools.cached_property
-    def sampling(self) -> SamplerConfig:
+    def _sampling(self, quick: bool) -> SamplerConfig:
         own = {name: value for name, value in self.card.sampling.items() if name in SamplerConfig.model_fields}
         own["num_sampling_steps"] = min(self.config.preview_steps, own.get("num_sampling_steps", math.inf))
-        if self.config.keep_best and self.card.flow.path_type == "linear":
-            own.setdefault("sampler", "dpmpp")
+        if quick and own["num_sampling_steps"] < TRAINING_STEPS:
+            own = quick_sampling(self.card) | own
         return SamplerConfig.parse(own).resolved(self.card.model.family, self.card.vae == PIXELS)
 
     def _of_the_drawn_shape(self, examples: Dataset | None) -> Dataset | None:
         shapes = examples.by_shape if examples is not None else []
         return next((each for each in shapes if each.image_size == self.card.image_size), None)
 
-    def _generator(self, denoiser: Denoiser, labels: list[int], scale: float, chunk: int) -> ImageGenerator:
+    def _generator(
+        self, denoiser: Denoiser, labels: list[int], scale: float, chunk: int, sampling: SamplerConfig
+    ) -> ImageGenerator:
         """A model that takes further inputs borrows them, and the labels too, from training examples. Under
         --keep-best they are held-out ones, since following a training picture's partner would look like copying."""
         inputs = None
@@ -174,19 +177,20 @@ class Monitors:
             labels = self._held_out_labels[labels].tolist() if lenders else labels
         # Guidance doubles a batch, and the doubled one must fit where training's does.
         request = Request(
-            labels, self.sampling, scale, batch_size=chunk if scale == 1 else max(1, chunk // 2), inputs=inputs
+            labels, sampling, scale, batch_size=chunk if scale == 1 else max(1, chunk // 2), inputs=inputs
         )
         return ImageGenerator(request, self.card, self.autoencoder, denoiser)
 
-    def grid(self, denoiser: Denoiser, chunk: int, scale: float, count: int) -> Image:
-        """That many samples, spread evenly over the classes."""
+    def pictures(self, denoiser: Denoiser, chunk: int, scale: float, count: int) -> tuple[list[Image], list[str]]:
+        """That many samples, spread evenly over the classes, and their captions."""
         names, trained = self.card.class_names, self.card.trained_classes()
-        generator = self._generator(
-            denoiser, [trained[at * len(trained) // count] for at in range(count)], scale, chunk
-        )
+        labels = [trained[index * len(trained) // count] for index in range(count)]
+        generator = self._generator(denoiser, labels, scale, chunk, self._sampling(quick=True))
         images = [to_pil(image) for batch in generator.request.batches() for image in generator.images(batch)]
-        captions = [caption(names[cast(int, label)]) for label in generator.request.labels]
-        return draw_grid(images, captions, 8 if count > _PREVIEWS else None)
+        return images, [caption(names[cast(int, label)]) for label in generator.request.labels]
+
+    def grid(self, denoiser: Denoiser, chunk: int, scale: float, count: int) -> Image:
+        return draw_grid(*self.pictures(denoiser, chunk, scale, count), 8 if count > _PREVIEWS else None)
 
     def preview(self, denoiser: Denoiser, chunk: int) -> Image:
         scale = self.config.cfg_scale
@@ -211,7 +215,8 @@ class Monitors:
 
     @torch.no_grad()
     def held_out_loss(self, denoiser: Denoiser, chunk: int) -> float:
-        held_out, processes = cast(Dataset, self.held_out), self.processes
+        """The plain loss at fixed noise and times. A run that holds nothing out takes it on its training set."""
+        held_out, processes = self.examples if self.held_out is None else self.held_out, self.processes
         objective = objective_for(self.card.model.family, self.card.flow, processes.device)
         chosen = torch.randperm(len(held_out), generator=generator_for("held out"))[: self.config.val_samples]
         # Evenly spread times give a steadier figure than random ones.
@@ -238,12 +243,12 @@ class Monitors:
         """The periodic score's samples, always from the same noise. The ranks share the work, and each gets all."""
         processes, counts = self.processes, self.card.examples_by_class(self.card.image_size)
         labels = sample_labels("data", self.config.score_samples, counts, 0).tolist()
-        if self.config.keep_best:  # Exact shares, since among so few samples a random mix would hide small gains.
+        if not self.config.score_ref:  # Exact shares, since among so few samples a random mix would hide small gains.
             ends = np.cumsum(counts) * len(labels) / sum(counts)
             labels = ends.searchsorted(np.arange(len(labels)) + 0.5, side="right").tolist()
 
         def my_share() -> list[tuple[int, Measured]]:
-            generator = self._generator(denoiser, labels, scale, chunk)
+            generator = self._generator(denoiser, labels, scale, chunk, self._sampling(quick=not self.config.score_ref))
             drawn = torch.tensor(generator.request.labels)
             return [
                 (batch.start, Measured.of(generator.images(batch), drawn[batch.start : batch.stop], self.extractor))

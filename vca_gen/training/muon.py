@@ -68,14 +68,17 @@ class _Group:
         return stack.view(len(stack) * self.parts, -1, stack.shape[-1])
 
 
-@register_optimizer("muon")
+def _hidden_matrices(parameters: Mapping[str, nn.Parameter]) -> dict[str, nn.Parameter]:
+    return {name: each for name, each in parameters.items() if _HIDDEN.fullmatch(name) and each.ndim == 2}
+
+
 class Muon(Optimizer):
     """Muon for the blocks' hidden matrices and AdamW for the rest. Ranks divide the orthogonalisation, but each keeps
     all of the momentum, so a checkpoint does not depend on the number of ranks."""
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], settings: OptimizationConfig, lr: Tensor) -> None:
         super().__init__(parameters, settings, lr)
-        hidden = {name: each for name, each in parameters.items() if _HIDDEN.fullmatch(name) and each.ndim == 2}
+        hidden = _hidden_matrices(parameters)
         if not hidden:
             raise UserError(
                 "--optimizer muon finds no matrix named blocks.N.attn.* or blocks.N.mlp.* in this backbone."
@@ -136,3 +139,10 @@ class Muon(Optimizer):
                 torch._foreach_mul_(weights, 1 - rate * self.settings.weight_decay)
             torch._foreach_sub_(weights, moves.unbind())
         self._rest.step(finite, divisor)
+
+
+@register_optimizer("muon")
+def _build(parameters: Mapping[str, nn.Parameter], settings: OptimizationConfig, lr: Tensor) -> Optimizer:
+    if settings.trainable and not _hidden_matrices(parameters):
+        return AdamW(parameters, settings, lr)  # It is what Muon gives all that is left.
+    return Muon(parameters, settings, lr)

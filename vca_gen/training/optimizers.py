@@ -3,8 +3,10 @@
 Every decision of an optimiser is made on the device, so that a step needs no host sync and can be a CUDA graph.
 """
 
+import fnmatch
 import math
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Annotated, Literal
 
@@ -20,9 +22,10 @@ from pydantic import (
 )
 from torch import Tensor, nn
 
+from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.limits import BatchSize, Seed
 from vca_gen.runtime.registry import Builder, NoOptions, Registry
-from vca_gen.runtime.settings import Settings, as_items
+from vca_gen.runtime.settings import Settings, as_items, as_list
 from vca_gen.weights.posthoc import TRACKED_WIDTHS, decay_at, exponent_of
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
@@ -61,6 +64,8 @@ class OptimizationConfig(Settings):
     """Let the decay grow as (1 + step) / (10 + step), so that a short run's average is not its initial weights."""
     posthoc_ema: bool = False
     """Keep snapshots from which an average of any width can be made after the run, by --ema-width."""
+    trainable: Annotated[list[str], BeforeValidator(as_list)] = []
+    """With --init-from: train only the parameters whose names match one of these shell patterns, such as '*.bias'."""
     flip: bool | None = None
     """Mirror half of the images. By default only ImageNet's are, since a mirrored digit or letter is another one."""
 
@@ -86,6 +91,17 @@ class OptimizationConfig(Settings):
     def ema_initial_share(self, steps: int) -> float:
         """How much of the EMA is still the initial weights. One that warms up forgets them within a few steps."""
         return 0.0 if self.ema_warmup else self.ema_decay**steps
+
+
+def freeze_all_but(model: nn.Module, patterns: Sequence[str]) -> None:
+    """Leaves trainable only the parameters that a pattern matches, and raises for a pattern that matches none."""
+    parameters = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    for pattern in patterns:
+        if not fnmatch.filter(parameters, pattern):
+            examples = ", ".join(dict.fromkeys(re.sub(r"\.\d+\..*|\..*", ".*", name) for name in parameters))
+            raise UserError(f"--trainable '{pattern}' matches no parameter. The model has {examples}.")
+    for name, parameter in parameters.items():
+        parameter.requires_grad_(not patterns or any(fnmatch.fnmatchcase(name, each) for each in patterns))
 
 
 OPTIMIZERS = Registry("optimizer")

@@ -13,7 +13,6 @@ from vca_gen.runtime.devices import device_name
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.selfcheck.paths import FastPath
 from vca_gen.runtime.timing import milliseconds_by_turns
-from vca_gen.training.auto import FEWEST_TO_LEARN_FROM
 from vca_gen.training.fast_path import TrainingJob
 from vca_gen.training.own_cache import cache_bytes_each
 from vca_gen.training.plan import Plan
@@ -85,6 +84,4 @@ def outlook(plan: Plan, processes: Processes) -> str:
             "keeps the best that do not copy, and stops once they no longer improve."
         )
     lines.append(costs)
-    if count < FEWEST_TO_LEARN_FROM:
-        lines.append("This set is too small to learn from without copying. Collect a few hundred pictures or more.")
-    return "\n".join(lines)
+    return "\n".join([*lines, *plan.notes])

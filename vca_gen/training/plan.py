@@ -16,6 +16,7 @@ from vca_gen.diffusion.families import OBJECTIVES, PLAIN_NAMES
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.flow_map import require_repeatable
 from vca_gen.diffusion.sampling import SamplerConfig
+from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
 from vca_gen.models.autoencoders.names import vae_source
 from vca_gen.models.building import empty_model
 from vca_gen.models.config import TRANSFORMER, ConditionInput, ModelConfig
@@ -31,7 +32,7 @@ from vca_gen.runtime.settings import PRESETS
 from vca_gen.training.auto import choose_settings
 from vca_gen.training.checkpoints import Checkpoint
 from vca_gen.training.config import RunConfig, TrainConfig
-from vca_gen.training.datasets import open_data
+from vca_gen.training.datasets import open_data, open_held_out
 from vca_gen.training.fine_tuning import (
     follow_scaling,
     grown,
@@ -40,13 +41,15 @@ from vca_gen.training.fine_tuning import (
     inherited_flip,
     inherited_scaling,
     load_start,
-    require_same_latents,
+    require_same_inputs,
     warn_of_other_meaning,
 )
 from vca_gen.training.loss import LEAST_ALIGNED_WIDTH, Loss, RecipeConfig
-from vca_gen.training.optimizers import OPTIMIZERS
-from vca_gen.training.resuming import check_resume, check_start, describe_start, run_fingerprint
+from vca_gen.training.optimizers import OPTIMIZERS, freeze_all_but
+from vca_gen.training.own_samples import SourceSamples
+from vca_gen.training.resuming import check_resume, check_start, describe_start, recorded_start, run_fingerprint
 from vca_gen.training.shape import plan_shape
+from vca_gen.training.teacher import Distillation, built_teacher
 from vca_gen.weights.card import HYPERPARAMETERS, LoadedWeights, ModelCard
 
 log = logging.getLogger(__name__)
@@ -163,6 +166,8 @@ class Plan:
     end: int
     record: dict[str, Any]
     """What each checkpoint says about the run, besides its progress."""
+    notes: list[str]
+    """What an automatic plan has to say of the data."""
 
     def all_settings(self) -> dict[str, Any]:
         """Every setting of the run, as written to its config.yaml."""
@@ -217,6 +222,7 @@ def _parsed(settings: Mapping[str, Any], saved: Checkpoint | None, processes: Pr
         require_plugins(saved.card.plugins, "objective", "optimizer", "autoencoder")
     config = TrainConfig.parse(continue_settings(saved.training["settings"] if saved else {}, dict(settings)))
     check_output(config.run_dir or config.results_dir, "--run-dir" if config.run_dir else "--results-dir", folder=True)
+    config.require_sources()
     config.require_trackers()
     config.asked_path(processes.device)
     resolve_precision(config.precision, processes.device)
@@ -247,6 +253,24 @@ def _derived_settings(config: TrainConfig, model: ModelConfig, saved: Checkpoint
     return derived
 
 
+def _open_sets(
+    config: TrainConfig, source: LoadedWeights | None, saved: Checkpoint | None, scaling: ScalingChoice, cell: int
+) -> tuple[Dataset, Dataset | None]:
+    """The training set and the held-out one. With no data, the first is the source's own samples."""
+    if config.data_path or source is None or config.source_samples is None:
+        return open_data(config, scaling, cell)
+    if config.val_share or config.image_size != source.card.image_size:
+        raise UserError("--val-share and a new --image-size need real pictures. Give --data-path.")
+    # A sample costs about three steps' work on it, so a short run draws only as many as it will see several times.
+    count = min(
+        config.source_samples, max(2, (config.max_steps or config.source_samples) * config.global_batch_size // 8)
+    )
+    if saved:
+        count = sum(saved.card.examples_by_class())
+    examples = SourceSamples(source, count)
+    return examples, open_held_out(config, examples, cell)
+
+
 def _check_flow_map(plan: Plan, learned: float) -> None:
     config, start = plan.config, plan.start
     require_repeatable(empty_model(plan.card.model))
@@ -270,6 +294,7 @@ def _check(plan: Plan) -> None:
     """The checks and warnings that need the whole plan."""
     config, card = plan.config, plan.card
     empty_model(card.model)  # A mixer that cannot take an option says so here.
+    freeze_all_but(empty_model(card.model), config.trainable)
     if not plan.first_step:
         _require_room_for_the_noise(card.model, card.flow)
     if not plan.examples.can_flip and config.flip:
@@ -281,7 +306,7 @@ def _check(plan: Plan) -> None:
     if card.fixed_guidance:
         _check_flow_map(plan, card.fixed_guidance)
     if plan.start:
-        require_same_latents(plan.start, config, plan.examples)
+        require_same_inputs(plan.start, config, plan.examples)
         warn_of_other_meaning(plan.start, card)
     if not card.model.conditions:
         config.refuse_idle(["condition_dropout"], "without conditions")
@@ -299,17 +324,20 @@ def plan_run(settings: Mapping[str, Any], saved: Checkpoint | None, processes: P
     typed = _parsed(settings, saved, processes)
     start = None if saved else load_start(typed)
     inherited = inherit(typed, start.card) if start else typed
+    notes: list[str] = []
     if inherited.auto and not saved:
-        inherited = processes.on_main(
-            functools.partial(choose_settings, inherited, processes, start.card if start else None)
-        )
+        choose = functools.partial(choose_settings, inherited, processes, start.card if start else None)
+        inherited, notes = processes.on_main(choose)
     inherited.refuse_idle_settings()
     parent = saved or start
     shape = plan_shape(inherited, parent.card if parent else None)
 
     scaling = saved.card.scaling if saved else inherited_scaling(inherited, start)
     cell = 2 * shape["patch_size"] if inherited.route else shape["patch_size"]  # A route's cells are 2 x 2 patches.
-    examples, held_out = open_data(inherited, scaling, cell)
+    source = start
+    if saved and (inherited.distil or not inherited.data_path):
+        source = recorded_start(saved, str(inherited.init_from), inherited)
+    examples, held_out = _open_sets(inherited, source, saved, scaling, cell)
     if parent and not inherited.normalise_latents:
         follow_scaling(parent.card, [examples, held_out])
     model = _model_for(shape, examples)
@@ -326,6 +354,11 @@ def plan_run(settings: Mapping[str, Any], saved: Checkpoint | None, processes: P
     loss = config.loss_plan().build(model, config.global_seed)
     given = given_settings(chosen)
     card = _card_for(config, given, model, examples, loss)
+    if parent:
+        card = card.replace(base_model=parent.card.base_model, base_license=parent.card.base_license)
+    for term in loss.terms:
+        if isinstance(term, Distillation) and source:
+            term.take_teacher(built_teacher(source, card, config.global_seed))
     record = {
         "identity": run_fingerprint(config, card, examples, loss),
         "settings": given,
@@ -343,6 +376,7 @@ def plan_run(settings: Mapping[str, Any], saved: Checkpoint | None, processes: P
         first_step=saved.step if saved else 0,
         end=end,
         record=record,
+        notes=notes,
     )
     _check(plan)
     if saved:

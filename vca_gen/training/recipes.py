@@ -9,11 +9,13 @@ from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.models.building import empty_model
 from vca_gen.models.config import TRANSFORMER, ModelConfig
 from vca_gen.models.dry_run import require_runnable
+from vca_gen.models.network import build_network
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.seeds import derive_seed
 from vca_gen.runtime.settings import Settings
 from vca_gen.training.alignment import Alignment, Teacher
 from vca_gen.training.loss import Cosine, EarlyHead, Loss, RecipeConfig, Term
+from vca_gen.training.teacher import Distillation, teacher_config
 
 
 def _check_backbone(model: ModelConfig, recipes: RecipeConfig) -> None:
@@ -62,10 +64,13 @@ class LossPlan(Settings):
     options: dict[str, Any] = {}
     flow: FlowConfig = FlowConfig()
     recipes: RecipeConfig = RecipeConfig()
+    source: ModelConfig | None = None
+    """The model that is distilled. The term starts with random weights in its shape, which serve for a trial."""
 
     def _check(self, model: ModelConfig) -> None:
         recipes = self.recipes
         rivals = {"--route": recipes.route, "--cosine-weight": recipes.cosine_weight, "--early-head": model.early_head}
+        rivals["--distil"] = recipes.distil
         if model.flow_map and any(rivals.values()):
             rival = next(name for name, is_used in rivals.items() if is_used)
             raise UserError(f"A flow map cannot be trained with {rival}. Leave it out, or pass --no-route after fast.")
@@ -98,6 +103,9 @@ class LossPlan(Settings):
                 terms.append(Cosine(self.flow, recipes.cosine_weight))
             if model.early_head:
                 terms.append(EarlyHead(objective))
+            if recipes.distil:
+                source = build_network(teacher_config(model, self.source or model))
+                terms.append(Distillation(source, objective, recipes.distil))
             if teacher := recipes.teacher_of(model):
                 block = _aligned_block(model, recipes)
                 terms.append(Alignment(Teacher(teacher), model, block, recipes))

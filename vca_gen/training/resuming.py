@@ -28,6 +28,10 @@ CLASSES = "the number of classes"
 TEACHER = "the weights of align_teacher"
 # The keys that `--allow-changed` can lift.
 _CONTENTS = {"data": CONTENT, "plugin": PLUGINS}
+_OTHER_START = (
+    "This run did not start from {} as it is now. To start from that, give a new --run-dir. To go on with this run, "
+    "leave --init-from out, or restore those weights if the run distils them."
+)
 _FIXED_SETTINGS = [
     name
     for name in (
@@ -104,19 +108,21 @@ def describe_start(start: LoadedWeights) -> dict[str, str]:
     return {"file": start.path.name, "weights": f"{checksum_of(weights):08x}"}
 
 
+def recorded_start(saved: Checkpoint, asked: str, config: RunConfig) -> LoadedWeights:
+    """The weights that `asked` names, which must be those that the run began with."""
+    recorded, source = saved.training["start"], user_path(asked)
+    # If --init-from is a run that has trained further since, use its checkpoint that this run began with.
+    kept = [file for file in run_checkpoints(source) if file.name == recorded["file"]] if source.exists() else []
+    start = load_weights(next(iter(kept), asked), config.load_config())
+    if describe_start(start)["weights"] != recorded["weights"]:
+        raise UserError(_OTHER_START.format(asked))
+    return start
+
+
 def check_start(saved: Checkpoint, asked: str, config: RunConfig) -> None:
     """Raises if a resuming command's --init-from is not what the run began with. It compares checksums of the weights
     where it can, and otherwise file names."""
-    recorded, path = saved.training["start"], user_path(asked)
-    if recorded and path.exists():
-        # If --init-from is a run that has trained further since, use its checkpoint that this run began with.
-        source = next((file for file in run_checkpoints(path) if file.name == recorded["file"]), path)
-        start = load_weights(source, config.load_config())
-        same = describe_start(start)["weights"] == recorded["weights"]
-    else:
-        same = path.name == Path(saved.training["settings"].get("init_from") or "").name
-    if not same:
-        raise UserError(
-            f"This run did not start from {asked} as it is now. To start from that, give a new --run-dir. To go on "
-            "with this run, leave --init-from out."
-        )
+    if saved.training["start"] and user_path(asked).exists():
+        recorded_start(saved, asked, config)
+    elif user_path(asked).name != Path(saved.training["settings"].get("init_from") or "").name:
+        raise UserError(_OTHER_START.format(asked))

@@ -19,7 +19,7 @@ from vca_gen.runtime.selfcheck.paths import FastPath, FastPathConfig
 from vca_gen.training.averages import MovingAverage
 from vca_gen.training.distributed import Ranks, keeps_state
 from vca_gen.training.loss import MOST_LOSSES, Loss
-from vca_gen.training.optimizers import OPTIMIZERS, OptimizationConfig
+from vca_gen.training.optimizers import OPTIMIZERS, OptimizationConfig, freeze_all_but
 
 _FIRST_SCALE, _GROWTH_INTERVAL = 65536.0, 2000
 
@@ -87,6 +87,7 @@ class TrainStep:
         self.model, self.loss, self.settings, self.path = model.train(), loss.to(device).train(), settings, path
         self.precision, self._micro_batch_size = resolve_precision(speed.precision, device), speed.micro_batch_size
         self._ranks = ranks or Ranks(joined=False)
+        freeze_all_but(model, settings.trainable)
         set_backend(model, path.backend, path.tiles)
         self.backend = describe_backend(model, device, DTYPES[self.precision])
         self.averages = {name: MovingAverage(model, decay, path.compile) for name, decay in settings.decays().items()}

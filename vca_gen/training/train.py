@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from vca_gen.models.building import fresh_model
+from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.devices import device_name, usual_torch_state
 from vca_gen.runtime.errors import UserError, side_job
 from vca_gen.runtime.files import sole_writer
@@ -21,12 +22,15 @@ from vca_gen.runtime.selfcheck.paths import FastPath
 from vca_gen.training.best import has_converged
 from vca_gen.training.checkpoints import Checkpoint, Checkpoints
 from vca_gen.training.config import StartConfig
+from vca_gen.training.conversion import report_conversion
 from vca_gen.training.distributed import Ranks
 from vca_gen.training.fast_path import path_of_run
+from vca_gen.training.fitting import fit_mixers
 from vca_gen.training.loop import Loop, unfinished_side_jobs
 from vca_gen.training.monitors import Monitors
 from vca_gen.training.outlook import outlook
 from vca_gen.training.own_cache import OWN_CACHE, from_own_cache
+from vca_gen.training.own_samples import SourceSamples
 from vca_gen.training.plan import Plan, plan_run
 from vca_gen.training.run_folder import (
     check_existing_folder,
@@ -74,11 +78,17 @@ def _is_finished(plan: Plan, saved: Checkpoint, monitors: Monitors, processes: P
     return saved.step > plan.end
 
 
-def _trainer(plan: Plan, saved: Checkpoint | None, path: FastPath, processes: Processes) -> TrainStep:
-    config, card = plan.config, plan.card
-    model = fresh_model(card.model, config.global_seed)
+def _first_model(plan: Plan) -> Backbone:
+    model = fresh_model(plan.card.model, plan.config.global_seed)
     if plan.start:
-        log.info(transfer(plan.start, model, card.class_names, card.named_classes))
+        log.info(transfer(plan.start, model, plan.card.class_names, plan.card.named_classes))
+    return model
+
+
+def _trainer(plan: Plan, model: Backbone, saved: Checkpoint | None, path: FastPath, processes: Processes) -> TrainStep:
+    config = plan.config
+    if plan.start:
+        fit_mixers(model.to(processes.device), plan.start, plan, processes)
         plan.start = None  # Frees the loaded weights, which are as large as the model.
     ranks = Ranks(joined=True) if processes.count > 1 else None
     trainer = TrainStep(model.to(processes.device), plan.loss, config, config, path, ranks)
@@ -150,18 +160,24 @@ def _train(settings: Mapping[str, Any]) -> Path:
 
         steps = plan.end if plan.first_step < plan.end else 0
         verdict = path_of_run(config, card.model, steps, processes, saved.training["path"] if saved else None)
-        trainer = _trainer(plan, saved, verdict.path, processes)
+        model = _first_model(plan)
         folder = run_dir or processes.on_main(lambda: numbered_folder(config.results_dir, card.model.name))
         if not exists and _claim(folder, processes, stack):
             raise UserError(f"Another job wrote to {folder} just now. Run the command again to resume from there.")
         processes.on_main(lambda: prepare_folder(folder, plan.all_settings(), saved))
-        processes.on_main(lambda: _announce(plan, trainer, verdict, folder, processes))
         if config.encode and plan.examples.decodes_files(with_images=False):
             _move_to_own_cache(plan, monitors, folder)
+        if isinstance(plan.examples, SourceSamples):
+            plan.examples.draw(folder, config.precision, processes)
+        trainer = _trainer(plan, model, saved, verdict.path, processes)
+        processes.on_main(lambda: _announce(plan, trainer, verdict, folder, processes))
         if config.keep_best:
             processes.on_main(lambda: (folder / VERDICT).unlink(missing_ok=True))
             processes.on_main(lambda: bool(monitors.judge))  # Its time must not come after the last step.
         Loop(plan, trainer, monitors, processes, folder, began).run()
+        if config.distil:
+            with side_job("report of the conversion"):
+                report_conversion(plan, trainer, monitors, processes, folder)
         if config.keep_best:
             with side_job("verdict"):
                 finish(plan, trainer, monitors, processes, folder)

@@ -10,6 +10,7 @@ from vca_gen.runtime.pictures import save_picture
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.selfcheck.paths import FastPath
 from vca_gen.sampling.denoiser import Denoiser
+from vca_gen.sampling.request import quick_sampling
 from vca_gen.training.auto import FEWEST_TO_LEARN_FROM
 from vca_gen.training.best import IS_COPYING, logged_scores, reason_to_stop
 from vca_gen.training.judge import Measured, Score
@@ -23,11 +24,11 @@ from vca_gen.weights.native import BEST_FILE, read_group, read_header, read_nati
 log = logging.getLogger(__name__)
 
 VERDICT, GRID = "verdict.txt", "grid.png"
-# Tried in this order, for as long as each is better than the one before.
+# Tried in this order, for as long as each is clearly better than the one before.
 _SCALES = (1.0, 1.5, 2.0, 3.0)
-# Guidance is taken even at this much more distance, since its samples show their class more clearly.
-_DISTANCE_TOLERATED = 1.02
-_USUAL_STEPS, _GRID_PICTURES = 25, 40
+# The first guidance is taken even at this much more distance, since its samples show their class far more clearly.
+_DISTANCE_TOLERATED, _CLEARLY_BETTER = 1.15, 0.9
+_GRID_PICTURES = 40
 _NEAR_THE_REAL = 1.5
 SCORES_AT_THE_END = 5
 """About how many periodic scores this takes as long as."""
@@ -35,19 +36,18 @@ SCORES_AT_THE_END = 5
 
 def _best_guidance(monitors: Monitors, denoiser: Denoiser, card: ModelCard, chunk: int) -> tuple[float, Measured]:
     """The scale whose samples are nearest to the real pictures without copying, and those samples."""
-    scales: Sequence[float] = _SCALES
+    first, *others = _SCALES
     if card.fixed_guidance or not card.knows_no_class or len(card.trained_classes()) == 1:
-        scales = [card.fixed_guidance or 1.0]
-    tried: list[tuple[float, Measured, Score]] = []
-    for scale in scales:
+        first, others = card.fixed_guidance or 1.0, []
+    best = first, monitors.samples(denoiser, chunk, first)
+    to_beat = _DISTANCE_TOLERATED * monitors.judged(best[1]).distance
+    for scale in others:
         samples = monitors.samples(denoiser, chunk, scale)
         score = monitors.judged(samples)
-        if tried and (
-            score.is_copying or score.distance > _DISTANCE_TOLERATED * min(each.distance for *_, each in tried)
-        ):
+        if score.is_copying or score.distance > to_beat:
             break
-        tried.append((scale, samples, score))
-    return tried[-1][:2]
+        best, to_beat = (scale, samples), _CLEARLY_BETTER * score.distance
+    return best
 
 
 def _figures(monitors: Monitors, samples: Measured) -> dict[str, float]:
@@ -113,7 +113,7 @@ def finish(plan: Plan, trainer: TrainStep, monitors: Monitors, processes: Proces
 
     def conclude() -> None:
         header = read_header(path)
-        sampling = {"sampler": monitors.sampling.sampler, "num_sampling_steps": _USUAL_STEPS} | plan.card.sampling
+        sampling = quick_sampling(plan.card) | plan.card.sampling
         card = ModelCard.parse(header["card"])
         card = card.replace(sampling=sampling | {"cfg_scale": scale}, scores=card.scores | _figures(monitors, samples))
         groups = {group: read_group(path, header, group) for group in header["crc32"]}

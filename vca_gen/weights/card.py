@@ -14,7 +14,7 @@ from torch import Tensor
 from vca_gen.diffusion.families import PLAIN_NAMES
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.models.autoencoders.base import Autoencoder, Scaling
-from vca_gen.models.autoencoders.names import PIXELS, UNNAMED_VAE, is_stable_diffusion
+from vca_gen.models.autoencoders.names import PIXELS, TINY_VAE, UNNAMED_VAE, is_stable_diffusion
 from vca_gen.models.building import empty_model
 from vca_gen.models.config import ModelConfig
 from vca_gen.models.transformer import Backbone
@@ -34,7 +34,7 @@ GUESSABLE = frozenset({"vae", "image_size"})
 
 HYPERPARAMETERS = (
     "global_batch_size", "lr", "lr_by_width", "lr_schedule", "warmup_steps", "min_lr_ratio", "muon_lr_ratio", "betas",
-    "weight_decay", "max_grad_norm", "ema_decay", "label_dropout", "condition_dropout", "flip",
+    "weight_decay", "max_grad_norm", "ema_decay", "label_dropout", "condition_dropout", "flip", "white_level",
 )  # fmt: skip
 """The settings of training that a card keeps beside its recipe, for a fine-tune to inherit."""
 # An average with more of the initial weights than this draws noise, or the model that a fine-tune began from.
@@ -95,6 +95,10 @@ class ModelCard(Settings):
     """Whether its latents were normalised by channel, with statistics that its file did not hold."""
     latent_multiplier: float = 1.0
     """LightningDiT's factor on latents that were normalised by channel. `scaling` includes it."""
+    license: str | None = None
+    base_model: str | None = None
+    """The published model that these weights began as."""
+    base_license: str | None = None
     plugins: dict[str, str] = {}
     """For each part that came from a plugin, written as `kind name`, that plugin's file or module."""
 
@@ -191,7 +195,10 @@ class LoadedWeights:
                 f"{self.path} does not hold the statistics that its latents were normalised with, and nor does the "
                 "VAE's config. Give its latents_stats.pt as --latent-stats."
             )
-        if not (is_stable_diffusion(autoencoder.source) or autoencoder.has_encoder(card.vae_encoder)):
+        if autoencoder.source == TINY_VAE and not (is_stable_diffusion(self.card.vae) or self.card.vae == TINY_VAE):
+            raise UserError(f"--vae tiny decodes Stable Diffusion's latents, and this model has those of {card.vae}.")
+        is_known = is_stable_diffusion(autoencoder.source) or autoencoder.is_approximate
+        if not (is_known or autoencoder.has_encoder(card.vae_encoder)):
             if not chosen:
                 raise UserError(
                     f"{autoencoder.source} no longer holds the VAE that this model was trained with. Say where that "

@@ -11,14 +11,19 @@ from typing import Any
 
 from torch import Tensor
 
-from vca_gen.runtime.errors import UserError, side_job
+from vca_gen.runtime.errors import UserError, first_line
 from vca_gen.runtime.files import atomic_write, read_json_object, write_text
 from vca_gen.runtime.fingerprints import sha256_of
 from vca_gen.runtime.outputs import check_output, is_run_folder, require_same_model
 from vca_gen.runtime.tensor_files import DamagedFile, checksum_of
 from vca_gen.weights.card import LoadedWeights
-from vca_gen.weights.model_card import write_model_card
 from vca_gen.weights.native import BEST_FILE, EXPORT_FILE, read_header, write_weights
+
+# Whatever else the user keeps in the folder stays there.
+_UPLOADED = [EXPORT_FILE, "README.md", "samples.png", "config.json", "model_index.json", "*.onnx", "*.onnx.data"]
+_UPLOADED += [
+    f"{part}/{name}" for part in ("vae", "transformer", "scheduler") for name in ("*config.json", "diffusion_*")
+]
 
 
 def _vae_files(folder: Path) -> list[Path]:
@@ -54,13 +59,40 @@ def _copy_vae(source: Path, target: Path, replaces_own: bool) -> None:
             shutil.copyfile(file, scratch)
 
 
+def upload(folder: Path, repo_id: str, private: bool) -> str:
+    """Uploads an export's folder to the hub, and returns its address."""
+    from huggingface_hub import HfApi
+
+    hub = HfApi()
+    try:
+        address = hub.create_repo(repo_id, private=private, exist_ok=True)
+        # Making a repository leaves one that exists as it is.
+        if private and not hub.model_info(address.repo_id).private:
+            raise UserError(f"{repo_id} exists and is public. To upload to it, pass --no-private.")
+        hub.upload_folder(repo_id=address.repo_id, folder_path=folder, allow_patterns=_UPLOADED)
+    except UserError:
+        raise
+    except Exception as error:  # Its HTTP client's errors share no base with its own.
+        raise UserError(f"Could not upload to {repo_id}: {first_line(error)}. Log in with: hf auth login") from None
+    return str(address)
+
+
 def require_folder_name(out: Path) -> None:
     """Raises for a name such as model.onnx, which promises a file of a format that a folder would not have."""
     if re.fullmatch(r"\.([a-z]{2,}\d?|h5)", out.suffix, re.I) and not out.is_dir():
         raise UserError(
-            f"An export is a .safetensors file or a folder of its own, and --out {out} would be neither. --layout "
-            "chooses another tool's format."
+            f"An export is a .safetensors file or a folder of its own, and --out {out} would be neither. Name "
+            "a folder, or choose another tool's format with --layout."
         )
+
+
+def require_empty(out: Path, folder: bool) -> None:
+    """Another tool's layout has no place for our mark, so it replaces nothing."""
+    check_output(out, "--out", folder=folder)
+    if folder:
+        require_folder_name(out)
+    if any(out.iterdir()) if out.is_dir() else out.exists():
+        raise UserError(f"{out} exists, and is left alone. Delete it, or choose another --out.")
 
 
 def _earlier_export(path: Path, tensors: Mapping[str, Tensor], origin: str) -> dict[str, Any] | None:
@@ -103,7 +135,4 @@ def export_weights(out: Path, weights: LoadedWeights) -> Path:
             _copy_vae(vae, copy, replaces_own=earlier is not None and earlier["card"]["vae"] == card.vae)
         companions = {f"{copy.name}/{file.name}": sha256_of(file) for file in _vae_files(copy)}
     write_weights(path, card, {weights.kind: tensors}, companions=companions, origin=weights.origin)
-    if is_folder:
-        with side_job("model card"):
-            write_model_card(out, card, weights.kind, sum(tensor.numel() for tensor in tensors.values()))
     return path

@@ -1,7 +1,6 @@
 """Opens whatever --ckpt points at."""
 
 import os
-import re
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, ClassVar
@@ -14,7 +13,7 @@ from vca_gen.models.autoencoders.base import read_scaling
 from vca_gen.models.config import Family
 from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.devices import usual_torch_state
-from vca_gen.runtime.errors import UserError, first_line
+from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import user_path
 from vca_gen.runtime.plugins import PluginConfig
 from vca_gen.runtime.settings import flag
@@ -24,6 +23,7 @@ from vca_gen.weights.from_diffusers import read_diffusers, transformer_folder
 from vca_gen.weights.native import BEST_FILE, EXPORT_FILE, checkpoints_in, is_native, newest_whole, read_native
 from vca_gen.weights.original import ImportConfig, read_original
 from vca_gen.weights.posthoc import averaged_at
+from vca_gen.weights.released import fetch_weights, provenance
 from vca_gen.weights.resizing import at_image_size
 
 EmaWidth = Annotated[float, Field(ge=0.005, le=0.28)]
@@ -40,23 +40,6 @@ class LoadConfig(PluginConfig, ImportConfig):
     """The averaged weights, or those of the last step. By default the average, once it has forgotten its start."""
     ema_width: EmaWidth | None = None
     """For a run with --posthoc-ema: make an average of this width, as a share of the run, such as 0.07."""
-
-
-def _from_hub(name: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    looks_like_an_id = re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) and not name.endswith((".pt", ".pth", ".safetensors"))
-    if not looks_like_an_id or Path(name).parent.exists():
-        raise UserError(f"{name} does not exist.")
-    try:
-        return Path(
-            snapshot_download(name, allow_patterns=["*.json", "*.safetensors", "*/diffusion_pytorch_model.bin"])
-        )
-    except Exception as error:  # Its HTTP client's errors share no base with its own.
-        raise UserError(
-            f"{name} is not on this disk, and the hub did not give it ({first_line(error)[:200]}). "
-            f"Pass a local folder that holds {EXPORT_FILE} to --ckpt."
-        ) from None
 
 
 def run_checkpoints(folder: Path) -> list[Path]:
@@ -79,10 +62,10 @@ def _read(path: Path, config: LoadConfig) -> LoadedWeights:
         if checkpoints[-1].suffix == ".pt":
             return _read(checkpoints[-1], config)
         return newest_whole(checkpoints, lambda file: read_native(file, config.weights))
-    if inner := transformer_folder(path):
-        return read_diffusers(path, inner)
     if (path / EXPORT_FILE).is_file():
         return _read(path / EXPORT_FILE, config)
+    if inner := transformer_folder(path):
+        return read_diffusers(path, inner)
     raise UserError(f"{path} holds no checkpoint, no {EXPORT_FILE} and no diffusers model.")
 
 
@@ -120,7 +103,9 @@ def load_weights(source: str | os.PathLike[str], config: LoadConfig) -> LoadedWe
     """Reads a file, folder or hub id, checks `config` against it, and applies the settings that change a model."""
     config.load_plugins()
     path = user_path(source)
-    loaded = _read(path if path.exists() else _from_hub(str(source)), config)
+    loaded = _read(path if path.exists() else fetch_weights(str(source)), config)
+    if not loaded.card.base_model and (base := provenance(str(source), loaded.path)):
+        loaded = loaded.with_card(**{"base_license": loaded.card.license} | base)
     if config.image_size and "image_size" in loaded.guessed:
         loaded = replace(loaded.with_card(image_size=config.image_size), guessed=loaded.guessed - {"image_size"})
     is_ours = is_native(loaded.path)
@@ -154,7 +139,7 @@ def load_model(
     """A trained model, in eval mode and on the CPU.
 
     Args:
-        path: A run folder, checkpoint, export, hub id, saved state_dict, original file or diffusers folder.
+        path: A run folder, checkpoint, export, released name, hub id, state_dict, original file or diffusers folder.
         weights: `ema` for the averaged weights, or `raw` for those of the last step. By default the average, unless
             it is still partly the initial weights.
         family: DiT or SiT, for a file that cannot tell.

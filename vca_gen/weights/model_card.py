@@ -1,60 +1,127 @@
 """The README that goes with an export, in the form that the Hugging Face hub shows."""
 
 import logging
+from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any, cast
 
+import yaml
+from PIL import Image
+
+from vca_gen.data.conditions import IMAGE
 from vca_gen.data.labels.classes import caption
 from vca_gen.models.config import TRANSFORMER
 from vca_gen.runtime.errors import first_few
-from vca_gen.runtime.files import write_text
+from vca_gen.runtime.files import write_json, write_text
 from vca_gen.runtime.fingerprints import digest_of
+from vca_gen.runtime.image_size import sides_of
+from vca_gen.runtime.outputs import is_own
+from vca_gen.runtime.pictures import save_picture
 from vca_gen.runtime.tables import markdown_table
-from vca_gen.weights.card import ModelCard, WeightsKind
+from vca_gen.weights.card import LoadedWeights, ModelCard
+from vca_gen.weights.native import EXPORT_FILE
 
 log = logging.getLogger(__name__)
 _MOST_CLASSES = 20
+GRID_FILE = "samples.png"
+_SCORE_TITLES = {
+    "distance": "Fréchet distance to the training pictures, on the run's own features",
+    "distance_held_out": "The same for real held-out pictures",
+    "recognised": "Share of samples that a classifier recognises as their class",
+    "copies_when_guided": "Share of samples that copy a training picture",
+}
 
 
 def _signed(text: str) -> str:
     return f"{text}<!-- vca-gen replaces this card until you edit it: {digest_of(text)[:12]} -->\n"
 
 
-def _text(card: ModelCard, kind: WeightsKind, parameters: int) -> str:
+def _facts(weights: LoadedWeights) -> list[tuple[str, str]]:
+    card, model, vae = weights.card, weights.card.model, Path(weights.card.vae)
     names = [" ".join(caption(name).split()).replace("`", "'") for name in card.class_names]
-    shown = first_few([f"`{name}`" for name in names], _MOST_CLASSES)
-    model = card.model
-    needed = [plugin for part, plugin in card.plugins.items() if not part.startswith(("objective ", "optimizer "))]
-    plugins = f", plugin={sorted(set(needed))!r}" if needed else ""
-    weights = "averaged (EMA)" if kind == "ema" else "raw"
-    if card.step:
-        weights += f", at step {card.step:,}"
-    vae = Path(card.vae)
+    kind = "averaged (EMA)" if weights.kind == "ema" else "raw"
     facts = [
-        ("Model", f"{model.name}, {parameters:,} parameters"),
+        ("Model", f"{model.name}, {sum(tensor.numel() for tensor in weights.tensors.values()):,} parameters"),
         ("Attention", model.attention) if model.backbone == TRANSFORMER else ("Backbone", model.backbone),
         ("Objective", card.objective_name),
-        ("Weights", weights),
+        ("Weights", f"{kind}, at step {card.step:,}" if card.step else kind),
         ("Images", f"{card.image_size} px"),
         ("VAE", f"`{vae.name if vae.is_absolute() else card.vae}`"),
-        ("Classes", f"{len(names):,}: {shown}"),
+        ("Classes", f"{len(names):,}: {first_few([f'`{name}`' for name in names], _MOST_CLASSES)}"),
     ]
-    guidance = "" if card.knows_no_class or card.fixed_guidance else ", cfg_scale=1"
+    if card.class_counts:
+        counts = [count for count in card.examples_by_class() if count]
+        facts.append(("Training data", f"{sum(counts):,} pictures, from {min(counts):,} to {max(counts):,} in a class"))
+    if card.base_model:
+        facts.append(("Base model", f"{card.base_model}, under the licence {card.base_license or 'that it states'}"))
+    return [*facts, ("Licence", card.license or card.base_license or "not stated")]
+
+
+def _scores(card: ModelCard, results: Sequence[Mapping[str, Any]]) -> list[tuple[str, str]]:
+    scores = [(title, f"{card.scores[key]:.3g}") for key, title in _SCORE_TITLES.items() if key in card.scores]
+    for result in results:
+        way = "{name}, by {sampler} in {network_calls:g} calls at a guidance of {cfg_scale:g}".format(
+            **result["protocol"]
+        )
+        scores.append((way, f"{next(iter(result['metrics'].values())):.4g}"))
+    return scores
+
+
+def _snippet(card: ModelCard) -> str:
+    needed = [plugin for part, plugin in card.plugins.items() if not part.startswith(("objective ", "optimizer "))]
+    plugins = f", plugin={sorted(set(needed))!r}" if needed else ""
+    arguments, imports = [f"[{card.class_names[card.trained_classes()[0]]!r}]"], "import vca_gen"
+    if not (card.knows_no_class or "cfg_scale" in card.sampling):
+        arguments.append("cfg_scale=1")
+    forms = card.model.conditions
+    if IMAGE in forms:
+        imports += "\nfrom PIL import Image"
+        arguments.append(f'condition_image=Image.new("RGB", {sides_of(card.image_size)[::-1]}, "grey")')
+    if values := {
+        name: float(f"{mean:.6g}") for form in forms.values() for name, mean in zip(form.names, form.mean, strict=True)
+    }:
+        arguments.append(f"condition={values!r}")
     return (
-        "---\nlibrary_name: vca-gen\ntags: [image-generation, class-conditional]\n---\n\n"
-        f"# {card.model.name}\n\nA class-conditional image generator, exported by vca-gen.\n\n"
-        f"{markdown_table(['Fact', 'Value'], facts)}\n\n"
-        "```python\nimport vca_gen\n\n"
-        f'pipeline = vca_gen.Pipeline.from_pretrained("this folder, or its hub id"{plugins})\n'
-        f"images = pipeline([{card.class_names[card.trained_classes()[0]]!r}]{guidance}).images\n```\n\n"
-        "Before you share it, add its training data, its scores and its licence. Weights that began as another\n"
-        "model's keep that model's licence.\n\n"
+        f"```python\n{imports}\n\n"
+        f'pipeline = vca_gen.Pipeline.from_pretrained("."{plugins})  # This folder, or its hub id.\n'
+        f"images = pipeline({', '.join(arguments)}).images\n```"
     )
 
 
-def write_model_card(folder: Path, card: ModelCard, kind: WeightsKind, parameters: int) -> None:
-    path = folder / "README.md"
+def _text(weights: LoadedWeights, has_grid: bool, results: Sequence[Mapping[str, Any]]) -> str:
+    card = weights.card
+    header = {
+        "library_name": "vca-gen",
+        "pipeline_tag": "unconditional-image-generation",
+        "tags": ["image-generation", "class-conditional"],
+        "license": card.license or card.base_license,
+        "base_model": card.base_model,
+    }
+    parts = [
+        f"---\n{yaml.safe_dump({key: value for key, value in header.items() if value}, sort_keys=False)}---",
+        f"# {card.model.name}\n\nA class-conditional image generator, exported by vca-gen.",
+    ]
+    if has_grid:
+        parts.append(f"![Samples by class]({GRID_FILE})")
+    parts.append(markdown_table(["Fact", "Value"], _facts(weights)))
+    if scores := _scores(card, results):
+        parts.append(markdown_table(["Score", "Value"], scores))
+    return "\n\n".join([*parts, _snippet(card), "Weights that began as another model's keep that model's licence.\n\n"])
+
+
+def write_model_card(
+    folder: Path, weights: LoadedWeights, grid: Image.Image | None, results: Sequence[Mapping[str, Any]]
+) -> None:
+    """Writes README.md with its grid, and the config.json by which the hub counts downloads."""
+    path, picture = folder / "README.md", folder / GRID_FILE
+    if is_own(picture, "card's grid"):
+        picture.unlink()
+    if has_grid := bool(grid) and not picture.exists():
+        save_picture(cast(Image.Image, grid), picture, "card's grid")
+    if not (folder / "config.json").exists():
+        write_json(folder / "config.json", {"library_name": "vca-gen", "weights": EXPORT_FILE})
     earlier = path.read_text(encoding="utf-8", errors="replace") if path.exists() else _signed("")
     if earlier == _signed(earlier.rpartition("<!-- vca-gen")[0]):
-        write_text(path, _signed(_text(card, kind, parameters)))
+        write_text(path, _signed(_text(weights, has_grid, results)))
     else:
         log.warning("%s has your own text, so it is left as it is. See that it still describes the model.", path)

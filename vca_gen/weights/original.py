@@ -25,6 +25,8 @@ from vca_gen.runtime.settings import UserPath, as_items
 from vca_gen.runtime.tensor_files import read_foreign_file
 from vca_gen.weights import fork_settings, forks
 from vca_gen.weights.card import GUESSABLE, LoadedWeights, ModelCard, WeightsKind
+from vca_gen.weights.jit import from_jit, is_jit
+from vca_gen.weights.released import RELEASED
 from vca_gen.weights.state_dicts import (
     PATCH_LAYER,
     find_state_dict,
@@ -151,7 +153,7 @@ def _inferred_config(
             continue  # It is a constant, which some forks do not save.
         if name not in tensors or tensors[name].ndim != axes:
             raise UserError(f"{path} is not a whole DiT or SiT: it has no tensor '{name}' of the usual shape.")
-    width, channels, patch, _ = tensors[PATCH_LAYER].shape
+    width, (channels, patch) = tensors[LABEL_TABLE].shape[1], tensors[PATCH_LAYER].shape[1:3]
     heads = config.num_heads or known.get("num_heads") or _num_heads(width, str(known.get("model")), path)
     if "pos_embed" in tensors:
         side = math.isqrt(tensors["pos_embed"].shape[1]) * patch
@@ -163,7 +165,8 @@ def _inferred_config(
     if classes not in (rows, rows - 1):
         # The last row is for no class, but for ImageNet's or an unconditional model trained without label dropout.
         classes = rows if rows in (1000, 1) else rows - 1
-    attention, options = _attention(tensors, path, config, from_training="model" in known or "path_type" in known)
+    is_original = "model" in known or "path_type" in known or path.stem in RELEASED
+    attention, options = _attention(tensors, path, config, from_training=is_original)
     return {
         "depth": forks.block_count(tensors),
         "width": width,
@@ -196,6 +199,8 @@ def read_original(path: Path, kind: WeightsKind | None, config: ImportConfig) ->
     content = read_foreign_file(path)
     if not isinstance(content, Mapping):
         content = {}
+    if is_jit(content):
+        content = from_jit(content)
     tensors, kind = find_state_dict(content, kind, path)
     flags = _training_flags(content, tensors, path, config.source_config)
     if forks.is_repa(tensors, flags):

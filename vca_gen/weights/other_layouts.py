@@ -1,7 +1,6 @@
 """Exports for other tools: the original DiT's file, and a diffusers pipeline."""
 
 import logging
-import shutil
 from pathlib import Path
 from typing import Any
 
@@ -16,11 +15,10 @@ from vca_gen.models.autoencoders.diffusers_vae import VAE
 from vca_gen.models.config import TRANSFORMER, BlockOptions
 from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import atomic_write, sibling_of, write_text
-from vca_gen.runtime.outputs import check_output
+from vca_gen.runtime.files import atomic_write, folder_written_whole, write_text
 from vca_gen.runtime.seeds import generator_for
 from vca_gen.weights.card import ModelCard
-from vca_gen.weights.export import require_folder_name, shareable_config
+from vca_gen.weights.export import require_empty, shareable_config
 from vca_gen.weights.from_diffusers import in_diffusers_names
 from vca_gen.weights.original import LABEL_TABLE
 
@@ -48,9 +46,7 @@ def _check(card: ModelCard, out: Path, layout: str, own_reasons: dict[str, bool]
     } | own_reasons
     if found := [reason for reason, holds in reasons.items() if holds]:
         raise UserError(f"The {layout} layout cannot hold a model with {' or '.join(found)}.")
-    check_output(out, "--out", folder=layout == "diffusers")
-    if any(out.iterdir()) if out.is_dir() else out.exists():
-        raise UserError(f"{out} exists, and is left alone. Delete it, or choose another --out.")
+    require_empty(out, folder=layout == "diffusers")
 
 
 def export_original(out: Path, card: ModelCard, model: Backbone) -> Path:
@@ -109,23 +105,25 @@ def _diffusers_transformer(model: Backbone) -> Any:
 def export_diffusers(out: Path, card: ModelCard, model: Backbone, autoencoder: Autoencoder) -> Path:
     from diffusers import DDIMScheduler, DiTPipeline
 
-    scalar_vae = isinstance(autoencoder, VAE) and autoencoder.scaling is None and not any(autoencoder.shift)
+    scalar_vae = (
+        isinstance(autoencoder, VAE)
+        and not autoencoder.is_approximate
+        and autoencoder.scaling is None
+        and not any(autoencoder.shift)
+    )
     reasons = {
         "a flow objective": card.model.family != "DiT",
         f"more than {_NULL_LABEL} classes": card.model.num_classes > _NULL_LABEL,
         "pixels, or latents that are shifted or scaled by channel": not scalar_vae,
     }
     _check(card, out, "diffusers", reasons)
-    require_folder_name(out)
     assert isinstance(autoencoder, VAE)
     names = {index: caption(name) for index, name in enumerate(card.class_names)}
     pipeline = DiTPipeline(_diffusers_transformer(model), autoencoder.network, DDIMScheduler(clip_sample=False), names)
     pipeline.register_to_config(id2label=names)  # The pipeline uses the names it is given, but does not save them.
-    scratch = sibling_of(out.resolve(), "partial")
-    shutil.rmtree(scratch, ignore_errors=True)
     for parameter in autoencoder.network.parameters():
         parameter.data = parameter.data.contiguous()  # safetensors takes no channels-last tensor.
-    pipeline.save_pretrained(scratch)
-    write_text(scratch / "vae" / "config.json", shareable_config(scratch / "vae" / "config.json"))
-    scratch.replace(out)
+    with folder_written_whole(out) as scratch:
+        pipeline.save_pretrained(scratch)
+        write_text(scratch / "vae" / "config.json", shareable_config(scratch / "vae" / "config.json"))
     return out

@@ -41,11 +41,13 @@ def transfer(source: LoadedWeights, model: Backbone, class_names: list[str], nam
         if name == LABEL_TABLE:
             rows = match_classes(class_names, named_classes, source.card.class_names, source.card.named_classes)
             if old.null_class:
+                tensor[:] = source.tensors[name][-1].float()  # A new class starts as no class.
                 rows[len(class_names)] = len(source.card.class_names)
             tensor[list(rows)] = source.tensors[name][list(rows.values())].float()
             kept.append(f"{len(rows)} of {len(tensor)} rows of {name}")
             if len(rows) < len(tensor):
-                reset.append(f"the other {len(tensor) - len(rows)} rows of {name}")
+                start = ", to that of no class" if old.null_class else ""
+                reset.append(f"the other {len(tensor) - len(rows)} rows of {name}{start}")
         elif name == "pos_embed" and old.grid != new.grid:
             # The new model already has the table of its own grid, so nothing is copied.
             if stretches:

@@ -78,6 +78,8 @@ def _check_continues(config: CompareConfig, before: dict[str, Any], now: dict[st
 
 
 def _check_settings(config: CompareConfig, entries: list[Entry]) -> None:
+    if config.data_path is None:
+        raise UserError("--data-path is required.")
     if config.attention != "vca" or config.global_seed:
         raise UserError("compare takes its mixers from --variants and its seeds from --seeds.")
     if not (config.val_path or config.val_share):
@@ -101,7 +103,7 @@ def _check_training(config: CompareConfig, entries: list[Entry], runs: list[Path
     for variant, entry in {entry.variant: entry for entry in entries}.items():
         plan = plan_run(entry.settings | {"run_dir": config.out / entry.name}, None, current_processes())
         assert plan.held_out is not None
-        resolve_sampling(config, plan.card, [plan.card.fixed_guidance or 1, config.grid_scale(plan.card)])
+        resolve_sampling(config, plan.card, [plan.card.fixed_guidance or 1, config.grid_scale(plan.card)], quick=False)
         if plan.examples.inputs and not (plan.card.trained_without_conditions or config.condition_cache):
             raise UserError("With --condition-dropout 0, scoring needs conditions. Give a cache of them as --val-path.")
         if plan.examples.inputs and not (config.condition_cache or config.drop_conditions):

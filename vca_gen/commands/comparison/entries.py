@@ -47,7 +47,7 @@ class CompareConfig(SamplerConfig, RunConfig):
     batch_size: BatchSize = 250
     """Samples at a time."""
     drop_conditions: bool = False
-    """For models with conditions, where --val-path is no cache that could lend them some: score them without."""
+    """For models with conditions, where --val-path is no cache that could lend them some: go without them."""
     report: bool = True
     """Time the variants and write the report. Turn it off in jobs that share out the runs, then run once more."""
     out: UserPath = Path("results/compare")

@@ -111,6 +111,8 @@ class _Decider:
         places = [place for place, split in enumerate(splits) if split in wanted]
         if not places:
             raise UserError(f"{where} has no split '{asked}'. It has {', '.join(found)}.")
+        in_none = [self.catalogue.paths[index] for index, split in zip(self.chosen, splits, strict=True) if not split]
+        self.config.account_for(in_none, len(splits), f"of {where} are in no split", "Give each one")
         self._keep(places)
         self.used_split = True
         return places

@@ -38,12 +38,18 @@ def top_folders(paths: Sequence[str]) -> set[str]:
 
 
 def split_named_by(name: str) -> str | None:
-    """The word of a folder's or a shard's name that names a split, as `train` does in seg_train."""
-    return next((word for word in re.findall("[a-z]+", name.lower()) if word in SPLITS | _MORE_SPLITS), None)
+    """The word of a folder's or a shard's name that names a split, as `train` does in seg_train and trainset."""
+    for word in re.findall("[a-z]+", name.lower()):
+        for form in (word, word.removesuffix("set")):
+            if form in SPLITS | _MORE_SPLITS:
+                return form
+    return None
 
 
 def are_splits(folders: Collection[str]) -> bool:
-    """Whether the folders are splits. Most must be named as splits, since a set may well have a class named train."""
+    """Whether the folders are splits. Two or most must be named so, since one class may well be named train."""
+    if len(SPLITS.intersection(folders)) > 1:
+        return True
     words = [word for word in map(split_named_by, folders) if word]
     return 2 * len(words) > len(folders) and not SPLITS.isdisjoint(words) and len(set(words)) == len(words)
 
@@ -117,6 +123,10 @@ def refuse_unclear_classes(paths: Sequence[str], where: object) -> None:
     if len(counts) < 2:
         return
     (largest, count), *others = counts.most_common()
+    if packaging := next((top for top in counts if top.lower() == "images"), None):
+        raise UserError(
+            f"The folder {packaging} of {where} is probably no class. Give that folder, or pass --labels folders."
+        )
     only_it_is_nested = len(inner[largest] - {""}) > 1 and all(inner[top] == {""} for top, _ in others)
     if only_it_is_nested and count > 2 * (counts.total() - count):
         raise UserError(

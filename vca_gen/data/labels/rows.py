@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from vca_gen.data.images import has_picture_ending
-from vca_gen.data.labels.layouts import SPLITS
+from vca_gen.data.labels.layouts import SPLITS, split_named_by
 from vca_gen.data.sources.listing import composed
 from vca_gen.runtime.errors import UserError
 
@@ -34,7 +34,7 @@ class ImageNames:
 
 def _split_of(folders: Sequence[str]) -> str | None:
     """The innermost split that these folders name, by the three letters that val and validation share."""
-    return next((folder.lower()[:3] for folder in reversed(folders) if folder.lower() in SPLITS), None)
+    return next((split[:3] for split in map(split_named_by, reversed(folders)) if split), None)
 
 
 class _Folders:
@@ -44,17 +44,26 @@ class _Folders:
         self._root = root.resolve()
         paths = {tuple(composed(image).split("/")[:-1]) for image in images}
         self._own = {folder for path in paths for folder in path}
-        self._splits = {_split_of([*self._root.parts[-2:], *path]) for path in paths}
-        self.lie_elsewhere = functools.cache(self._lie_elsewhere)
+        above = [self._root.parent.name] if self._root.parent.name.lower() in SPLITS else []
+        self._splits = {_split_of([*above, self._root.name, *path]) for path in paths}
+        self._place_of = functools.cache(self._other_place)
 
-    def _lie_elsewhere(self, folders: tuple[str, ...]) -> bool:
-        """Whether they name another split, or another folder beside the set's."""
-        if None not in self._splits and _split_of(folders) not in (None, *self._splits):
+    def _other_place(self, folders: tuple[str, ...]) -> Path | None:
+        """The folder beside the set's that these name, if there is one."""
+        outer = [place for place, folder in enumerate(folders) if folder not in self._own]
+        if not outer or folders[outer[-1]] in ("/", ".."):
+            return None
+        beside = self._root.parent / folders[outer[-1]]
+        if beside.is_dir() and not self._root.is_relative_to(beside.resolve()):
+            return beside.joinpath(*folders[outer[-1] + 1 :])
+        return None
+
+    def lies_elsewhere(self, folders: tuple[str, ...], file: str) -> bool:
+        """Whether a row names another split, or a file that lies in another folder beside the set's."""
+        if folders and None not in self._splits and _split_of(folders[-2:]) not in (None, *self._splits):
             return True
-        outer = next((folder for folder in reversed(folders) if folder not in self._own), "..")
-        beside = self._root.parent / outer
-        is_a_name = outer not in ("/", "..")
-        return is_a_name and beside.is_dir() and not self._root.is_relative_to(beside.resolve())
+        place = self._place_of(folders)
+        return place is not None and (place / file).exists()
 
     def allow(self, folders: tuple[str, ...], image: str) -> bool:
         """Whether a row in those folders can be about the image, whose file name it has."""
@@ -72,8 +81,9 @@ def rows_of_images(
     found: dict[int, int] = {}
     absent, elsewhere = [], []
     for row, name in enumerate(names):
-        folders = PurePosixPath(composed(name).replace("\\", "/")).parts[:-1]
-        if judge.lie_elsewhere(folders):
+        path = PurePosixPath(composed(name).replace("\\", "/"))
+        folders, file = path.parts[:-1], path.name
+        if judge.lies_elsewhere(folders, file):
             elsewhere.append(name)
             continue
         places = [place for place in known.places_of(name) if judge.allow(folders, images[place])]

@@ -46,16 +46,18 @@ def _as_index(text: str) -> int:
 
 def _several_labels(text: str, names: Collection[str]) -> bool:
     """Whether a name is a list of other labels. With a space or the like between them, all must be labels."""
-    if any(part.strip() in names for part in re.split("[;|]", text) if part != text):
+    if any(part.strip(" (){}'\"") in names for part in re.split("[;|,]", text) if part != text):
         return True
-    splittings = (re.split(between, text) for between in (r"\s*[,+/&]\s*", r"\s+"))
+    splittings = (re.split(between, text) for between in (r"\s*[:+/&]\s*", r"\s+"))
     return any(len(parts) > 1 and all(part in names for part in parts) for parts in splittings)
 
 
 def _why_no_name(text: str, names: Collection[str], words: Sequence[str]) -> str | None:
     """Why a label that would be a class's name may not be meant as one. `words` are those that are no numbers."""
-    if text in ("NA", "NULL", "null", "?") or (words == [text] and len(names) > 1):
+    if text in ("NA", "NULL", "Null", "null", "?", "-") or (words == [text] and len(names) > 1):
         return "which may stand for a missing one. Give every image a label"
+    if len(text) > 1 and text != text.lower() and text.lower() in names:
+        return f"which may be '{text.lower()}' in other letters. Spell each class in one way"
     if _several_labels(text, names):
         return "which may be several labels. An image has one class, and --condition-columns takes further labels"
     return None

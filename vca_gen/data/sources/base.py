@@ -11,7 +11,7 @@ import numpy as np
 from PIL import Image
 from pydantic import Field
 
-from vca_gen.data.images import FULL_RANGE, BrokenImage, Header, brightest_level, image_header, open_image, to_array
+from vca_gen.data.images import FULL_RANGE, BrokenImage, Header, image_header, levels_used, open_image, to_array
 from vca_gen.data.labels.classes import is_imagenet
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.image_size import ImageSize
@@ -152,7 +152,13 @@ class ImageSource:
         headers = self.sampled_headers()
         deep = [index for index, header in headers.items() if header.is_sixteen_bit]
         indices, full = (deep, FULL_RANGE) if deep or of_photographs else (list(headers), 255)
-        brightest = max((brightest_level(self.opener(index)) for index in indices), default=0)
+        levels = [levels_used(self.opener(index)) for index in indices] or [(0, 0)]
+        darkest, brightest = min(least for least, _ in levels), max(most for _, most in levels)
+        if deep and brightest >= full / 4 and 0 < brightest - darkest < full / 16:
+            raise UserError(
+                f"The images in {self.root} lie between about {darkest:,} and {brightest:,}, so they would be read as "
+                f"one flat tone. Stretch them over their {full:,} levels, or pass {flag} {full} to read them so."
+            )
         if 0 < brightest < full / 4:
             raise UserError(
                 f"The images in {self.root} reach about {brightest:,} of their {full:,} levels, so they would be read "

@@ -14,7 +14,8 @@ from vca_gen.data.sources.archives import archive_stem
 from vca_gen.runtime.errors import UserError
 
 _COUNTED = re.compile(r"(.*?)(\d+)-of-(\d+)")
-_SERIAL = re.compile(r"(|.*[-_.])(\d{3,})")
+# A number of four digits or more with no leading zero may be a year or an id, and n01440764 is a synset.
+_SERIAL = re.compile(r"(?!n\d{8}$)(.*\D|(?=0\d\d))(0\d+|\d{1,3})\D*")
 _COPY = re.compile(r"(.*?)( ?\(\d+\)|( -)? copy( \d+| \(\d+\))?)", re.I)
 _BYTES_COMPARED = 2**16
 
@@ -38,7 +39,7 @@ def _set_of(name: str) -> str | None:
     word = split_named_by(name)
     if word and (series or word in SPLITS):  # Without a number, extra.zip may well be a class.
         return word
-    return series[1].strip("-_. ").lower() if series else None
+    return series[1].strip("-_. ").lower() if series and len(series[2]) > 2 else None
 
 
 def of_one_split(root: Path, shards: list[Path], asked: str | None) -> tuple[list[Path], bool]:
@@ -87,7 +88,7 @@ def refuse_copies(shards: list[Path]) -> None:
 
 
 def refuse_gaps(shards: list[Path]) -> None:
-    """Raises if a shard is missing from a series whose numbers have leading zeros, or whose names give the total."""
+    """Raises if a shard is missing from a numbered series. One with leading zeros must start at 0."""
     series: dict[tuple[Path, str, str], dict[int, str]] = defaultdict(dict)
     for path in shards:
         stem = archive_stem(path)
@@ -104,7 +105,7 @@ def refuse_gaps(shards: list[Path]) -> None:
             start = int(first > 0 and int(total) in numbers)  # Some tools count from 1.
             expected = range(start, start + int(total))
         else:
-            expected = range(max(numbers) if digits.startswith("0") else 0)
+            expected = range(0 if digits.startswith("00") else first, max(numbers))
         if lacking := [number for number in expected if number not in numbers]:
             name = f"{prefix}{lacking[0]:0{len(digits)}d}"
             if total:

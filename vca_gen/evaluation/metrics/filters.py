@@ -34,13 +34,13 @@ class RandomFilters(nn.Module):
         self.layout = drawn(_LAYOUT_FEATURES, third * 16)
 
     def forward(self, images: Tensor) -> Tensor:
+        images = images.contiguous(memory_format=torch.channels_last)
         large, small = (
             2 * F.interpolate(images, side, mode="bilinear", antialias=True) - 1 for side in (2 * _SIDE, _SIDE)
         )
-        finest, fine = (
-            F.conv2d(large, self.finest).relu(),
-            F.conv2d(F.pad(small, [1] * 4, "replicate"), self.fine).relu(),
-        )
+        # A ReLU that stops just short of zero, whose root would take a slow path.
+        finest = F.conv2d(large, self.finest).clamp_(min=1e-16)
+        fine = F.conv2d(F.pad(small, [1] * 4, "replicate"), self.fine).clamp_(min=1e-16)
         joined = torch.cat([4 * fine, F.conv2d(small, self.colours)], dim=1)
         middle = F.conv2d(F.max_pool2d(joined, 2), self.middle, padding=1).relu()
         coarse = F.avg_pool2d(F.conv2d(F.max_pool2d(middle, 2), self.coarse, padding=1).relu(), 2)

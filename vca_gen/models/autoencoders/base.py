@@ -53,6 +53,8 @@ class Autoencoder:
     stride: int
     channels: int
     image_channels: int = 3
+    is_approximate: bool = False
+    """Whether it only imitates another VAE, and so serves for looking at pictures and for nothing else."""
     shift: list[float]
     scale: list[float]
     """For each channel: a model sees (latent - shift) * scale."""

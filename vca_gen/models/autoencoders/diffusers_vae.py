@@ -1,4 +1,4 @@
-"""diffusers' AutoencoderKL, of which Stable Diffusion's VAE is one, and its AutoencoderDC."""
+"""diffusers' AutoencoderKL, of which Stable Diffusion's VAE is one, its AutoencoderDC, and TAESD."""
 
 import warnings
 from collections.abc import Callable
@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 
 from vca_gen.models.autoencoders.base import Autoencoder, Scaling, to_bytes
+from vca_gen.models.autoencoders.names import SD_SCALE
 from vca_gen.models.autoencoders.tiles import in_tiles
+from vca_gen.models.autoencoders.upsampling import fuse_upsampling
 from vca_gen.runtime.devices import Precision, computing_in
 from vca_gen.runtime.errors import UserError, first_line
 from vca_gen.runtime.fingerprints import digest_tensors
@@ -16,13 +18,13 @@ from vca_gen.runtime.fingerprints import digest_tensors
 _PIXELS_PER_CHUNK = 32 * 256 * 256
 # Stable Diffusion's decoder takes about 4 GB for this many pixels. A larger image goes through in tiles.
 MOST_UNTILED_PIXELS, TILE_PIXELS, OVERLAP_PIXELS = 1024 * 1024, 768, 128
-_CLASSES = ("AutoencoderKL", "AutoencoderDC")
+_CLASSES = ("AutoencoderKL", "AutoencoderDC", "AutoencoderTiny")
 # None uses only the config's scalar factors. "config" also uses its per-channel statistics.
 ScalingChoice = Scaling | Literal["config"] | None
 
 
 class VAE(Autoencoder):
-    """A frozen diffusers AutoencoderKL or AutoencoderDC, which moves itself to its input's device."""
+    """A frozen autoencoder of diffusers', which moves itself to its input's device."""
 
     def __init__(self, source: str, precision: Precision = "auto", scaling: ScalingChoice = "config") -> None:
         self.source, self.network = source, _load_network(source)
@@ -41,6 +43,9 @@ class VAE(Autoencoder):
         self.shift, self.scale = self.scaling or ([shift] * self.channels, [scale] * self.channels)
         if len(self.shift) != self.channels:
             raise UserError(f"--vae {source} has {self.channels} channels, and these latents have {len(self.shift)}.")
+        self.is_approximate = type(self.network).__name__ == "AutoencoderTiny"
+        if self.is_approximate and self.scaling:  # TAESD takes latents that carry Stable Diffusion's factor.
+            self.shift, self.scale = [SD_SCALE * each for each in self.shift], [each / SD_SCALE for each in self.scale]
         self._pixels_per_chunk = _PIXELS_PER_CHUNK
         self._on_device = torch.tensor([self.shift, self.scale])[..., None, None]
 
@@ -97,7 +102,8 @@ class VAE(Autoencoder):
     def _encode_chunk(self, images: Tensor) -> Tensor:
         return self._whole_or_in_tiles(self._posterior, images, (self.stride, 1))
 
-    def _pixels(self, latents: Tensor) -> Tensor:
+    def pixels(self, latents: Tensor) -> Tensor:
+        """From latents as a model sees them to pixels around [-1, 1], in one pass."""
         shift, scale = self._on_device
         return self.network.decode(latents / scale + shift).sample.float()
 
@@ -106,12 +112,12 @@ class VAE(Autoencoder):
         encoded = self.network.encode(images / 127.5 - 1)
         if hasattr(encoded, "latent_dist"):
             mean, spread = encoded.latent_dist.mean, encoded.latent_dist.std
-        else:  # DC-AE is deterministic.
-            mean, spread = encoded.latent, torch.zeros_like(encoded.latent)
+        else:  # DC-AE and TAESD are deterministic.
+            mean, spread = encoded[0], torch.zeros_like(encoded[0])
         return torch.cat([(mean.float() - shift) * scale, spread.float() * scale], 1)
 
     def _decode_chunk(self, latents: Tensor) -> Tensor:
-        images = self._whole_or_in_tiles(self._pixels, latents, (1, self.stride))
+        images = self._whole_or_in_tiles(self.pixels, latents, (1, self.stride))
         if not images.isfinite().all():
             raise UserError(f"The VAE overflowed in {self.precision}. Try --vae-precision fp32.")
         return to_bytes(images)
@@ -141,7 +147,7 @@ def _load_network(source: str) -> Any:
             place = _place_of(source)
             name = diffusers.AutoencoderKL.load_config(**place).get("_class_name", "AutoencoderKL")
             if name not in _CLASSES:
-                raise UserError(f"--vae {source} is of the class {name}. Only {' and '.join(_CLASSES)} are supported.")
+                raise UserError(f"--vae {source} is of the class {name}. Only {', '.join(_CLASSES)} are supported.")
             network, report = getattr(diffusers, name).from_pretrained(**place, output_loading_info=True)
         if report["missing_keys"]:
             raise ValueError(f"it has no tensor {report['missing_keys'][0]}")
@@ -153,4 +159,6 @@ def _load_network(source: str) -> Any:
             "both in a folder and pass --vae FOLDER, name the hub's subfolder as in OWNER/MODEL/vae, or work in pixels "
             f"with --vae none. One that a plugin registers needs its --plugin. ({first_line(error)[:200]})"
         ) from None
+    if name == "AutoencoderKL":
+        fuse_upsampling(network.decoder)
     return network.eval().requires_grad_(False).to(memory_format=torch.channels_last)

@@ -6,6 +6,7 @@ PIXELS = "none"
 # A model card's placeholder for a VAE that the model needs, and that only the user can name.
 UNNAMED_VAE = "not named"
 SD_VAES = {"ema": "stabilityai/sd-vae-ft-ema", "mse": "stabilityai/sd-vae-ft-mse"}
+TINY_VAE = "madebyollin/taesd"
 SD_SCALE, SD_STRIDE, SD_CHANNELS = 0.18215, 8, 4
 
 
@@ -13,6 +14,8 @@ def vae_source(name: str) -> str:
     """Resolves --vae to `none`, a hub id, or a folder, made absolute so that it opens from any working directory."""
     if name.lower() == PIXELS:
         return PIXELS
+    if name.lower() == "tiny":
+        return TINY_VAE
     folder = user_path(name)
     return SD_VAES.get(name.lower()) or (str(folder.resolve()) if folder.is_dir() else name)
 

@@ -1,0 +1,198 @@
+"""Converts a trained softmax model to VCA, grows it, and fine-tunes it, against training from scratch.
+
+Run it as `python benchmarks/auto/from_a_source.py FOLDER`. It needs the Debian package dataset-fashion-mnist. Each run
+has one core, and its cost is its processor time. The same command again goes on where it stopped.
+"""
+
+import functools
+import json
+import math
+import multiprocessing
+import os
+import shutil
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from diffusers import DPMSolverMultistepScheduler  # noqa: F401 (so that importing it is no part of a run's cost)
+from PIL import Image
+from sets import Judge, as_tensor, pictures
+
+import vca_gen
+from vca_gen.data.small_sets import FASHION_CLASSES, write_class_folders
+from vca_gen.models.config import ModelConfig, shape_of
+from vca_gen.runtime.selfcheck.paths import FastPath
+from vca_gen.runtime.tables import Figure, Table
+from vca_gen.training import train as training
+from vca_gen.training.fast_path import TrainingJob
+from vca_gen.weights.native import checkpoints_in
+
+SEEDS, SMALL, LARGE = (0, 1, 2), 14, 28
+SEEN, UNSEEN = (0, 1, 3, 4, 7), (2, 5, 6, 8, 9)
+# Each set's classes, its pictures' side and their number.
+SETS = {
+    "all": (range(10), SMALL, 12_000),
+    "large": (range(10), LARGE, 12_000),
+    "seen": (SEEN, SMALL, 12_000),
+    "unseen": (UNSEEN, SMALL, 200),
+}
+QUIET = {"sample_every": 0, "compile": False, "backend": "reference", "decode_workers": 0, "global_batch_size": 16}
+FROM_SCRATCH = {
+    "model": "SiT-Nano/1", "vae": "none", "channels": 1, "optimizer": "muon", "lr_by_width": 0.15, "betas": [0.9, 0.95],
+    "max_grad_norm": 1, "warmup_steps": 10,
+}  # fmt: skip
+TEACHER = FROM_SCRATCH | {"attention": "softmax", "image_size": SMALL, "max_steps": 5000, "ckpt_every": 2500}
+UNWATCHED = {"keep_best": False, "auto": False}
+WITH_DATA = {"fit_steps": 100, "max_steps": 230}
+WITHOUT_DATA = {"fit_steps": 100, "max_steps": 400, "source_samples": 10_000}
+LARGE_FROM_SCRATCH = {"image_size": LARGE, "max_steps": 600}
+GROWING = {"max_steps": 120, "ckpt_every": 40}
+SMALL_SET_FROM_SCRATCH = {"max_steps": 2500, "ckpt_every": 500}
+FINE_TUNING = {"max_steps": 500, "ckpt_every": 125}
+
+
+def real(name, split):
+    classes, side, count = SETS[name]
+    images, labels, _ = pictures("fashion", split)
+    chosen = np.flatnonzero(np.isin(labels, classes))[: count if split == "train" else None]
+    resized = [Image.fromarray(image).resize((side, side), Image.Resampling.BOX) for image in images[chosen]]
+    return np.stack(resized), labels[chosen]
+
+
+@functools.cache
+def judge_of(folder, name):
+    judge = Judge("fashion", folder)
+    judge.take_reference(enlarged(as_tensor(real(name, "test")[0])))
+    return judge
+
+
+def enlarged(images):
+    return F.interpolate(images.float(), size=LARGE, mode="bilinear")
+
+
+@torch.no_grad()
+def held_out_loss(pipeline, name, count=1000):
+    images, labels = (each[:count] for each in real(name, "test"))
+    data, t = as_tensor(images) / 127.5 - 1, (torch.arange(count) + 0.5) / count
+    y = torch.tensor([pipeline.class_names.index(FASHION_CLASSES[label]) for label in labels])
+    noise = torch.randn(data.shape, generator=torch.Generator().manual_seed(0))
+    x = torch.lerp(noise, data, t[:, None, None, None])
+    outputs = [pipeline.model(*batch)[:, :1] for batch in zip(x.split(25), t.split(25), y.split(25), strict=True)]
+    return F.mse_loss(torch.cat(outputs), data - noise).item()
+
+
+def distance(folder, name, checkpoint, count, scale=1, **options):
+    pipeline = vca_gen.Pipeline.from_pretrained(checkpoint, compile=False, **options)
+    labels = [index % len(pipeline.class_names) for index in range(count)]
+    images = pipeline(labels, scale, num_steps=8, batch_size=20, output_type="pt").images
+    return judge_of(folder, name).distance(enlarged(255 * images))
+
+
+def run(folder, title, name, settings, samples):
+    """Trains, and gives the cost, the last held-out loss, and the step and distance of each checkpoint."""
+    place, record = folder / title, folder / f"{title}.json"
+    if not record.exists():
+        torch.set_num_threads(1)
+        shutil.rmtree(place, ignore_errors=True)
+        data = {} if "source_samples" in settings else {"data_path": folder / name}
+        began = time.process_time()
+        with mock.patch.object(training, "report_conversion"):
+            vca_gen.train(run_dir=place, **data, **QUIET | settings)
+        found = {"seconds": time.process_time() - began}
+        checkpoints = checkpoints_in(place / "checkpoints")
+        found["curve"] = [(int(each.stem), distance(folder, name, each, samples)) for each in checkpoints]
+        if name == "all":
+            found["loss"] = held_out_loss(vca_gen.Pipeline.from_pretrained(checkpoints[-1]), name)
+        record.write_text(json.dumps(found))
+    return json.loads(record.read_text())
+
+
+def write_sets(folder):
+    for name in SETS:
+        if not (folder / name).exists():
+            images, labels = real(name, "train")
+            classes = sorted(set(labels))
+            names = [FASHION_CLASSES[label] for label in classes]
+            write_class_folders(folder / name, images, np.searchsorted(classes, labels), names)
+    Judge("fashion", folder)
+
+
+def time_to_reach(goal, result):
+    """The seconds after which a run's distance first fell to the goal, by interpolation. Infinite if it never did."""
+    curve = result["curve"]
+    seconds_a_step = result["seconds"] / curve[-1][0]
+    for (before, above), (step, value) in zip([curve[0], *curve], curve, strict=False):
+        if value <= goal:
+            share = (above - goal) / (above - value) if step > before else 0
+            return seconds_a_step * (before + share * (step - before))
+    return math.inf
+
+
+def bytes_in_training(trainable):
+    """Those of weights, gradients, the optimiser and the average after a step, for four blocks of XL/2."""
+    config = ModelConfig.parse(shape_of("SiT-XL/2") | {"depth": 4, "input_size": 4})
+    job = TrainingJob(model=config, precision="fp32", batch=1, trainable=trainable)
+    step = job.step_to_time(FastPath(), 1, torch.device("cpu"))
+    step()
+    trainer = step.func
+    weights = [*trainer.model.parameters(), *trainer.ema.model.parameters()]
+    tensors = [*weights, *(each.grad for each in weights if each.grad is not None), *trainer.optimizer.state().values()]
+    return sum({each.untyped_storage().data_ptr(): each.untyped_storage().nbytes() for each in tensors}.values())
+
+
+def main(folder):
+    def converting(steps):
+        return {"config": "to-vca", "init_from": folder / "teacher"} | steps
+
+    def growing(seed):
+        return {"config": "grow", "init_from": folder / f"converted-{seed}", "image_size": LARGE} | GROWING
+
+    tuning = {"config": "fine-tune", "init_from": folder / "source"} | UNWATCHED | FINE_TUNING
+    with multiprocessing.get_context("spawn").Pool(len(os.sched_getaffinity(0)), maxtasksperchild=1) as pool:
+
+        def results(jobs):
+            return dict(
+                zip(jobs, pool.starmap(run, [(folder, title, *job) for title, job in jobs.items()], 1), strict=True)
+            )
+
+        def seeded(title, name, settings, samples):
+            return {f"{title}-{seed}": (name, settings(seed) | {"global_seed": seed}, samples) for seed in SEEDS}
+
+        pool.apply(write_sets, [folder])
+        found = results({"teacher": ("all", TEACHER, 1000), "source": ("seen", TEACHER, 1000)})
+        found |= results(
+            seeded("large", "large", lambda _: FROM_SCRATCH | LARGE_FROM_SCRATCH, 300)
+            | seeded("small-set", "unseen", lambda _: TEACHER | SMALL_SET_FROM_SCRATCH, 500)
+            | seeded("converted", "all", lambda _: converting(WITH_DATA), 1000)
+            | seeded("without-data", "all", lambda _: converting(WITHOUT_DATA), 1000)
+            | seeded("tuned", "unseen", lambda _: tuning, 500)
+        )
+        found |= results(seeded("grown", "large", growing, 300))
+
+    def of(title):
+        return [found[f"{title}-{seed}"] for seed in SEEDS]
+
+    teacher, rows = found["teacher"], []
+    print(f"The teacher's steps and distances: {teacher['curve']}. Its held-out loss: {teacher['loss']:.4f}")
+    for title in ("converted", "without-data"):
+        row = {key: Figure.over([each[key] / teacher[key] for each in of(title)]) for key in ("seconds", "loss")}
+        row["distance"] = Figure.over([each["curve"][-1][1] / teacher["curve"][-1][1] for each in of(title)])
+        rows.append({"over the teacher's": title} | row)
+    print(Table(rows).as_text())
+    for ours, rival, before in (("grown", "large", of("converted")), ("tuned", "small-set", [{"seconds": 0}] * 3)):
+        shares = []
+        for own, theirs, earlier in zip(of(ours), of(rival), before, strict=True):
+            best = min(value for _, value in theirs["curve"])
+            shares.append((earlier["seconds"] + time_to_reach(best, own)) / time_to_reach(best, theirs))
+            print(f"{ours}: {own['curve']}, and from scratch: {theirs['curve']}")
+        print(f"{ours}: shares of the time to the best distance from scratch: {[round(each, 3) for each in shares]}")
+    share = bytes_in_training(["*.bias", "y_embedder.*"]) / bytes_in_training([])
+    print(f"Memory with only biases and classes trained, over that with all: {share:.3f}")
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,100 @@
+"""Learning from the model that --init-from names: fitting new mixers to its own, and distilling the whole."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from vca_gen.diffusion.objective import Batch, Objective
+from vca_gen.models.building import fresh_model
+from vca_gen.models.config import ModelConfig
+from vca_gen.models.network import Prediction, with_inputs
+from vca_gen.models.transformer import Backbone
+from vca_gen.runtime.devices import Precision
+from vca_gen.training.loss import Term
+from vca_gen.weights.card import LoadedWeights, ModelCard
+from vca_gen.weights.transfer import transfer
+
+
+def teacher_config(student: ModelConfig, source: ModelConfig) -> ModelConfig:
+    """The source's attention, in a model of the student's size, classes and conditions."""
+    return student.replace(attention=source.attention, attention_options=source.attention_options, dropout=0)
+
+
+def changed_blocks(student: ModelConfig, source: ModelConfig) -> list[int]:
+    """The blocks whose mixer, or its options, are not the source's."""
+
+    def mixer(config: ModelConfig, block: int) -> tuple[str, dict[str, Any]]:
+        return config.mixer_of(block), config.attention_options[config.mixer_of(block)]
+
+    return [block for block in range(student.depth) if mixer(student, block) != mixer(source, block)]
+
+
+def built_teacher(start: LoadedWeights, card: ModelCard, seed: int) -> Backbone:
+    """The source as a frozen model that takes the student's inputs."""
+    teacher = fresh_model(teacher_config(card.model, start.card.model), seed)
+    transfer(start, teacher, card.class_names, card.named_classes)
+    return teacher.eval().requires_grad_(False)
+
+
+def _teacher_output(teacher: Backbone, noised: Tensor, batch: Batch) -> Tensor:
+    with torch.no_grad():
+        return with_inputs(teacher, batch.inputs)(noised, batch.t, batch.labels).float()
+
+
+class Distillation(Term):
+    """The squared error to the teacher's output. The teacher is no submodule, so it is neither trained nor saved."""
+
+    name = "distil"
+
+    def __init__(self, teacher: Backbone, objective: Objective, weight: float) -> None:
+        super().__init__()
+        self.weight, self._noised = weight, objective.noised
+        self.take_teacher(teacher)
+
+    def take_teacher(self, teacher: Backbone) -> None:
+        self._held = (teacher.eval().requires_grad_(False),)
+
+    @property
+    def teacher(self) -> Backbone:
+        return self._held[0]
+
+    def prepare(self, device: torch.device, precision: Precision, compiled: bool) -> None:
+        self.teacher.to(device)
+        if compiled:
+            self.teacher.compile_blocks()
+
+    def forward(self, prediction: Prediction, batch: Batch) -> Tensor:
+        target = _teacher_output(self.teacher, self._noised(batch.data, batch.noise, batch.t), batch)
+        return (prediction.output.float() - target).square().mean((1, 2, 3))
+
+
+class MixerFit(Objective):
+    """Each new mixer's squared error to the teacher's mixer at the same block, on the teacher's own input there, over
+    the size of that mixer's output (Chandrasegaran et al.'s grafting). The rest of the student never runs."""
+
+    def __init__(self, plain: Objective, teacher: Backbone, student: Backbone, blocks: Sequence[int]) -> None:
+        super().__init__()
+        self.plain = plain
+        new_by_old: dict[Any, Any] = {teacher.blocks[block].attn: student.blocks[block].attn for block in blocks}
+        self._held = teacher, new_by_old
+
+    def times(self, uniform: Tensor) -> Tensor:
+        return self.plain.times(self.plain.shift_draws(uniform))
+
+    def batch_noise_deviation(self) -> float:
+        return self.plain.batch_noise_deviation()
+
+    def forward(self, model: Callable[..., Any], batch: Batch) -> dict[str, Tensor]:
+        (teacher, new_mixers), calls = self._held, []
+        with ExitStack() as stack:
+            for old in new_mixers:
+                stack.enter_context(old.register_forward_hook(lambda *call: calls.append(call)))
+            _teacher_output(teacher, self.plain.noised(batch.data, batch.noise, batch.t), batch)
+        errors = []
+        for old, inputs, target in calls:
+            error = (new_mixers[old](*inputs).float() - target.float()).square().mean((1, 2))
+            errors.append(error / (target.float().var((1, 2)) + 1e-8))
+        return {"loss": torch.stack(errors).mean(0)}
