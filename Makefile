@@ -24,7 +24,9 @@ lint: .venv/.installed-dev
 	$(BIN)/mypy
 
 # These tests hold the CPU's promises, such as resuming to the bit, so they are shown no GPU.
+# Many start a process, which would compile the package anew wherever Python is told to write no bytecode.
 test: lint
+	$(BIN)/python -m compileall -q vca_gen
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not gpu'
 
 test-quick: .venv/.installed-dev

@@ -108,4 +108,13 @@ def automatic(data, **_):
     return [_drawn("run")]
 
 
+def conversion(data, **_):
+    source = train(data, Path("source"), *PLAIN, "--attention", "softmax")
+    short = ["--max-steps", 2, "--fit-steps", 1, "--global-batch-size", 4, "--score-samples", 4, "--preview-steps", 2]
+    cli("train", "--config", "to-vca", "--init-from", source, "--run-dir", "run", *short, "--trainable", "*.attn.*")
+    assert Path("run/conversion.md").exists()
+    return [Pipeline.from_pretrained("run", guide=str(source))([0], 2, num_steps=2, output_type="np").images]
+
+
 FEATURES = [automatic, diffusion, flow_and_scores, recipes_on_a_cache, sizes, buckets, conditions, editing, flow_maps]
+FEATURES.append(conversion)

@@ -1,8 +1,10 @@
 import json
+import multiprocessing
 import os
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -133,6 +135,39 @@ def finish(process, code=0):
         process.kill()
     assert process.returncode == code, output[-3000:]
     return output
+
+
+def _run_as_rank(arguments, environment, output):
+    os.environ.clear()
+    os.environ.update(environment)
+    with open(output, "a") as file:
+        for stream in (1, 2):
+            os.dup2(file.fileno(), stream)
+    sys.exit(main(arguments))
+
+
+def in_own_process(*arguments, ranks=1):
+    """Runs vca-gen to its end, as torchrun would for several ranks, and gives the output. The processes are forked
+    from one that has imported the libraries, which would otherwise take most of such a test's time."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["vca_gen.public", "torch._dynamo", "matplotlib.figure", "pytest"])
+    shared = os.environ | {"GLOO_SOCKET_IFNAME": "lo"}
+    places = [{}]
+    if ranks > 1:
+        shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+        shared |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(ranks))
+        places = [dict.fromkeys(["RANK", "LOCAL_RANK"], str(rank)) for rank in range(ranks)]
+    with tempfile.NamedTemporaryFile("r") as output:
+        words = [str(word) for word in arguments]
+        processes = [context.Process(target=_run_as_rank, args=(words, shared | own, output.name)) for own in places]
+        for process in processes:
+            process.start()
+        for process in processes:
+            process.join(300)
+            process.kill()
+        text = output.read()
+    assert [process.exitcode for process in processes] == [0] * ranks, text[-3000:]
+    return text
 
 
 def torchrun(ranks, *extra, port=None):

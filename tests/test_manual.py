@@ -9,7 +9,6 @@ import shutil
 import subprocess
 import sys
 from contextlib import ExitStack, chdir
-from functools import partialmethod
 from pathlib import Path
 from unittest import mock
 
@@ -92,6 +91,11 @@ def stand_ins(teacher):
     from transformers import Dinov2Model
 
     vae, dinov2 = tiny_vae(), Dinov2Model.from_pretrained(teacher)
+    call = vca_gen.Pipeline.__call__
+
+    def in_two_steps(*arguments, **named):
+        return call(*arguments, **named if "num_sampling_steps" in named else {"num_steps": 2} | named)
+
     with ExitStack() as stack:
         for patch in (
             mock.patch.dict(SIZES, NARROW),
@@ -99,7 +103,7 @@ def stand_ins(teacher):
             mock.patch.dict(NAMED, clear=True),
             mock.patch.dict(FEATURES, inception=FEATURES["pixels"]),
             mock.patch.object(RemoteFile, "fetch"),
-            mock.patch.object(vca_gen.Pipeline, "__call__", partialmethod(vca_gen.Pipeline.__call__, num_steps=2)),
+            mock.patch.object(vca_gen.Pipeline, "__call__", in_two_steps),
             mock.patch("vca_gen.models.autoencoders.diffusers_vae._load_network", return_value=vae),
             mock.patch("transformers.AutoModel.from_pretrained", return_value=dinov2),
             mock.patch("vca_gen.weights.released._from_hub", return_value=Path("SiT-S-2-256.pt")),

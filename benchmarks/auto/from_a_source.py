@@ -41,17 +41,16 @@ SETS = {
     "unseen": (UNSEEN, SMALL, 200),
 }
 QUIET = {"sample_every": 0, "compile": False, "backend": "reference", "decode_workers": 0, "global_batch_size": 16}
-FROM_SCRATCH = {
-    "model": "SiT-Nano/1", "vae": "none", "channels": 1, "optimizer": "muon", "lr_by_width": 0.15, "betas": [0.9, 0.95],
-    "max_grad_norm": 1, "warmup_steps": 10,
-}  # fmt: skip
-TEACHER = FROM_SCRATCH | {"attention": "softmax", "image_size": SMALL, "max_steps": 5000, "ckpt_every": 2500}
+SMALL_MODEL = {"model": "SiT-Nano/1", "model_options": {"depth": 2}, "vae": "none", "channels": 1}
+MUON = {"optimizer": "muon", "lr_by_width": 0.15, "betas": [0.9, 0.95], "max_grad_norm": 1, "warmup_steps": 10}
+FROM_SCRATCH = SMALL_MODEL | MUON
+TEACHER = FROM_SCRATCH | {"attention": "softmax", "image_size": SMALL, "max_steps": 4000, "ckpt_every": 2000}
 UNWATCHED = {"keep_best": False, "auto": False}
 WITH_DATA = {"fit_steps": 100, "max_steps": 230}
 WITHOUT_DATA = {"fit_steps": 100, "max_steps": 400, "source_samples": 10_000}
-LARGE_FROM_SCRATCH = {"image_size": LARGE, "max_steps": 600}
+LARGE_FROM_SCRATCH = {"image_size": LARGE, "max_steps": 450}
 GROWING = {"max_steps": 120, "ckpt_every": 40}
-SMALL_SET_FROM_SCRATCH = {"max_steps": 2500, "ckpt_every": 500}
+SMALL_SET_FROM_SCRATCH = {"max_steps": 2000, "ckpt_every": 500}
 FINE_TUNING = {"max_steps": 500, "ckpt_every": 125}
 
 

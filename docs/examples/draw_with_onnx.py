@@ -7,13 +7,16 @@ It takes Euler's steps for a SiT on a linear path, and DDIM's for a DiT. Run it 
 import itertools
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import onnxruntime
 
+Predict = Callable[[np.ndarray, float], np.ndarray]
 
-def euler(predict, x, steps, config):
+
+def euler(predict: Predict, x: np.ndarray, steps: int, config: dict) -> np.ndarray:
     if config["path_type"] != "linear" or config["prediction"] not in ("velocity", "data"):
         raise ValueError("This example follows only a linear path, for a model that predicts the velocity or the data.")
     even = np.linspace(0, 1, steps + 1)
@@ -25,7 +28,7 @@ def euler(predict, x, steps, config):
     return x
 
 
-def ddim(predict, x, steps, in_pixels):
+def ddim(predict: Predict, x: np.ndarray, steps: int, in_pixels: bool) -> np.ndarray:
     alpha_bars = np.cumprod(1 - np.linspace(1e-4, 0.02, 1000))
     times = np.linspace(999, 0, steps).round().astype(int)
     for t, now, then in zip(times, alpha_bars[times], [*alpha_bars[times[1:]], 1], strict=True):
@@ -36,19 +39,23 @@ def ddim(predict, x, steps, in_pixels):
     return x
 
 
-def draw(folder, names, steps=25, guidance=None, noise=None):
+def draw(
+    folder: str, names: list[str], steps: int = 25, guidance: float | None = None, noise: np.ndarray | None = None
+) -> np.ndarray:
     """One picture for each class name, as uint8 (pictures, height, width, channels)."""
     config = json.loads(Path(folder, "config.json").read_text(encoding="utf-8"))
     model, decoder = onnxruntime.InferenceSession(Path(folder, "model.onnx")), Path(folder, "decoder.onnx")
-    guidance = guidance or config["sampling"].get("cfg_scale", 4)
+    guidance = guidance or config["sampling"].get("cfg_scale", 4 if config["can_be_guided"] else 1)
+    if len(model.get_inputs()) > 3:
+        raise ValueError("This example gives no conditions, and no end time to a flow map.")
     labels = np.array([config["class_names"].index(name) for name in names])
     no_class = np.full_like(labels, len(config["class_names"]))
 
-    def output(x, t, y):
+    def output(x: np.ndarray, t: float, y: np.ndarray) -> np.ndarray:
         inputs = {"x": x.astype(np.float32), "t": np.full(len(x), t, np.float32), "y": y}
         return model.run(None, inputs)[0][:, : x.shape[1]]  # Any further channels are variances.
 
-    def predict(x, t):
+    def predict(x: np.ndarray, t: float) -> np.ndarray:
         if guidance == 1:
             return output(x, t, labels)
         return guidance * output(x, t, labels) + (1 - guidance) * output(x, t, no_class)

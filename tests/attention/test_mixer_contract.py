@@ -4,7 +4,7 @@ import re
 
 import pytest
 import torch
-from helpers import ROOT, cli, example_inputs, finish, nano, relative_error, start, train_arguments
+from helpers import ROOT, cli, example_inputs, in_own_process, nano, relative_error, train_arguments
 
 import vca_gen
 from vca_gen.models.cost import multiply_adds
@@ -104,8 +104,8 @@ def test_the_manual_s_own_mixer_trains_and_samples(data, tmp_path, capsys):
     assert len(example.splitlines()) <= 20
     (tmp_path / "my_mixer.py").write_text(example)
     flags = ["--plugin", "my_mixer", "--attention", "pooled", "--attention-options", "size=1", "--max-steps", 2]
-    finish(start(*train_arguments(data, "run", *flags)))
-    finish(start("sample", "--plugin", "my_mixer.py", "--ckpt", "run", "--num-sampling-steps", 2))
+    in_own_process(*train_arguments(data, "run", *flags))
+    in_own_process("sample", "--plugin", "my_mixer.py", "--ckpt", "run", "--num-sampling-steps", 2)
     with pytest.raises(AssertionError):
         cli("sample", "--ckpt", "run")
     assert "--plugin" in capsys.readouterr().err

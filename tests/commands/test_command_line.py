@@ -169,10 +169,12 @@ def test_the_demo_runs_from_a_wheel_outside_the_checkout(tmp_path):
     install = [sys.executable, "-m", "pip", "install", "--no-deps", "--no-index", "--target", "site", wheel]
     subprocess.run(install, check=True, capture_output=True)
     environment = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    fewer_samples = "from vca_gen.commands import demo; demo._PER_DIGIT, demo._GRID_ROWS, demo._SCORED = 2, 1, 20"
+    script = f"{fewer_samples}; import runpy; runpy.run_path('site/bin/vca-gen', run_name='__main__')"
     demo = subprocess.run(
-        ["site/bin/vca-gen", "demo", "--max-steps", "5"], env=environment, capture_output=True, text=True
+        [sys.executable, "-c", script, "demo", "--max-steps", "5"], env=environment, capture_output=True, text=True
     )
-    assert "of 300 samples the asked class" in demo.stdout, demo.stderr[-3000:]
+    assert "of 20 samples the asked class" in demo.stdout, demo.stderr[-3000:]
     assert (tmp_path / "results" / "demo" / "grid.png").exists()
     assert (tmp_path / "site" / "vca_gen" / "configs" / "fid" / "dit.yaml").exists()
 

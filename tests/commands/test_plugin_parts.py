@@ -12,12 +12,10 @@ from helpers import (
     ROOT,
     cli,
     final_state,
-    finish,
+    in_own_process,
     logged,
     refusal,
     same_bits,
-    start,
-    torchrun,
     train,
     train_arguments,
 )
@@ -102,7 +100,7 @@ def test_a_backbone_resumes_exports_fine_tunes_and_is_scored(data, capsys, plugi
 @pytest.mark.slow
 def test_a_u_net_learns_alike_on_two_ranks_and_refuses_what_it_does_not_offer(data, capsys):
     flags = [*UNET, "--backbone", "unet", "--backbone-options", "dropout=0", "--max-steps", 30, "--log-every", 10]
-    finish(start(*train_arguments(data, "two", *flags), launcher=torchrun(2)))
+    in_own_process(*train_arguments(data, "two", *flags), ranks=2)
     losses = logged(train(data, Path("one"), *flags))
     assert np.allclose(logged(Path("two")), losses, rtol=1e-3) and losses[-1][1] < 0.8 * losses[0][1]
     for recipe, reason in ((["--route"], "takes `route`"), (["--optimizer", "muon"], "finds no matrix")):

@@ -12,14 +12,12 @@ import torch
 from helpers import (
     cli,
     final_state,
-    finish,
+    in_own_process,
     logged,
     nano,
     refusal,
     relative_error,
     same_bits,
-    start,
-    torchrun,
     train,
     train_arguments,
     warnings_of,
@@ -146,7 +144,7 @@ def test_buckets_train_alike_from_images_and_from_a_cache_and_resume(mixed, teac
 @pytest.mark.slow
 def test_buckets_give_the_same_run_on_two_ranks(mixed):
     flags = [*BUCKETS, "--max-steps", 5, "--log-every", 1]
-    finish(start(*train_arguments(mixed, "two", *flags), launcher=torchrun(2)))
+    in_own_process(*train_arguments(mixed, "two", *flags), ranks=2)
     losses = [[loss for _, loss in logged(run)] for run in (Path("two"), train(mixed, Path("one"), *flags))]
     assert losses[0] == pytest.approx(losses[1], rel=1e-4) and len(losses[0]) == 5
 

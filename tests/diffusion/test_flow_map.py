@@ -13,14 +13,12 @@ from helpers import (
     cli,
     example_inputs,
     final_state,
-    finish,
+    in_own_process,
     logged,
     nano,
     refusal,
     relative_error,
     same_bits,
-    start,
-    torchrun,
     train,
     train_arguments,
     warnings_of,
@@ -151,11 +149,8 @@ def test_a_flow_map_resumes_to_the_bit_and_is_the_same_on_two_ranks_and_in_a_gra
     for steps in (1, 4):
         run = train(data, Path("run"), *flags, steps)
     assert same_bits(final_state(run), final_state(whole))
-    finish(
-        start(
-            *train_arguments(data, "two", *flags, 4, "--micro-batch-size", 3, "--activation-checkpointing"),
-            launcher=torchrun(2),
-        )
+    in_own_process(
+        *train_arguments(data, "two", *flags, 4, "--micro-batch-size", 3, "--activation-checkpointing"), ranks=2
     )
     replayed_step.install(monkeypatch.setattr)
     for other in (Path("two"), train(data, Path("replayed"), *flags, 4)):

@@ -10,13 +10,11 @@ from helpers import (
     ROOT,
     cli,
     final_state,
-    finish,
+    in_own_process,
     logged,
     nano,
     refusal,
     same_bits,
-    start,
-    torchrun,
     train,
     train_arguments,
 )
@@ -143,7 +141,7 @@ def test_a_run_is_the_same_from_a_cache_and_after_resuming(pairs, vae_folder, me
 @pytest.mark.slow
 def test_two_ranks_drop_and_train_as_one_does(pairs):
     flags = [*flags_of(pairs), "--max-steps", 4, "--log-every", 1, "--condition-dropout", 0.4, "--lr", 0.01]
-    finish(start(*train_arguments(pairs / "images", "two", *flags), launcher=torchrun(2)))
+    in_own_process(*train_arguments(pairs / "images", "two", *flags), ranks=2)
     one = train(pairs / "images", Path("one"), *flags)
     assert dict(logged(Path("two"))) == pytest.approx(dict(logged(one)), rel=1e-4)
 

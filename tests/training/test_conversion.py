@@ -9,14 +9,12 @@ from helpers import (
     cli,
     example_inputs,
     final_state,
-    finish,
+    in_own_process,
     logged,
     nano,
     refusal,
     relative_error,
     same_bits,
-    start,
-    torchrun,
     write_images,
 )
 
@@ -76,8 +74,8 @@ def test_a_student_that_is_its_teacher_has_nothing_to_learn(data, family):
     assert [
         cell.strip() for cell in Path("run/conversion.md").read_text().split("over teacher")[1].split("|")[2:4]
     ] == [
-        "1.00",
-        "1.00",
+        "1.000",
+        "1.000",
     ]
 
 
@@ -96,7 +94,7 @@ def test_a_conversion_resumes_exactly(data, has_data):
 def test_two_ranks_convert_as_one_does_and_the_result_grows_and_becomes_a_flow_map(data):
     source_of()
     cli(*from_source("one", *CONVERT))
-    finish(start(*from_source("two", *CONVERT), launcher=torchrun(2)))
+    in_own_process(*from_source("two", *CONVERT), ranks=2)
     assert torch.allclose(torch.tensor(logged(Path("two"))), torch.tensor(logged(Path("one"))), rtol=1e-2)
     for config, size in (("grow", 16), ("one-step", 8)):
         flags = ["--config", config, "--image-size", size, "--data-path", data, "--run-dir", config, *SHORT]
@@ -135,3 +133,40 @@ def test_fine_tune_scores_and_keeps_its_best_as_auto_does():
     card = Pipeline.from_pretrained("run").card
     assert (card.class_names, card.image_size, card.model.attention) == (["owl", "tit"], 8, "softmax")
     assert "distance" in card.scores and Path("run/verdict.txt").is_file()
+
+
+def test_distilling_refuses_classes_that_the_source_cannot_teach(capsys):
+    source_of()
+    birds = write_images(Path("birds"), {"cat": 2, "owl": 2})
+    assert "does not know 'owl'" in refusal(capsys, *from_source("run", *CONVERT, "--data-path", birds))
+
+
+def test_a_conversion_keeps_every_class_and_the_sampling_and_remakes_its_report_from_a_moved_source():
+    source_of()
+    cli("export", "source.safetensors", "--out", "source.safetensors", "--cfg-scale", 1.5)
+    cli(*from_source("run", *CONVERT, "--source-samples", 2, "--trainable", "*.attn.qkv.weight"))
+    card = Pipeline.from_pretrained("run").card
+    assert card.examples_by_class() == [1, 1, 1] and card.sampling == {"cfg_scale": 1.5}
+    Path("run/conversion.md").unlink()
+    cli("train", "--run-dir", "run", "--init-from", Path("source.safetensors").rename("moved.safetensors"))
+    assert Path("run/conversion.md").is_file()
+
+
+def test_a_source_that_names_no_vae_is_converted_under_the_one_given(vae_folder):
+    torch.save(dict(nano("SiT-Nano/2", attention="softmax", in_channels=5, input_size=4).state_dict()), "bare.pt")
+    command = [
+        "train",
+        "--init-from",
+        "bare.pt",
+        "--family",
+        "SiT",
+        "--vae",
+        vae_folder,
+        "--run-dir",
+        "run",
+        *CONVERT,
+        *SHORT,
+    ]
+    cli(*command)
+    cli(*command, "--max-steps", 5)
+    assert Path("run/conversion.md").is_file() and Pipeline.from_pretrained("run")(0).images[0].size == (8, 8)

@@ -14,6 +14,7 @@ from helpers import (
     final_state,
     finish,
     free_port,
+    in_own_process,
     logged,
     same_bits,
     start,
@@ -79,7 +80,7 @@ def test_ranks_skip_a_bad_step_together_and_stop_together(data, tmp_path):
 def test_seven_images_on_two_ranks_give_seven_rows(tmp_path):
     images = write_images(tmp_path / "images", {"a": 3, "b": 4})
     flags = ["encode", images, "--vae", "none", "--image-size", 8, "--shard-size", 2, "--out"]
-    finish(start(*flags, "two", launcher=torchrun(2)))
+    in_own_process(*flags, "two", ranks=2)
     cli(*flags, "one")
     cache = LatentCache(tmp_path / "two")
     assert [cache.read(index, False)[1] for index in range(len(cache))] == [0, 0, 0, 1, 1, 1, 1]
@@ -92,7 +93,7 @@ def test_seven_images_on_two_ranks_give_seven_rows(tmp_path):
 def test_two_ranks_score_as_one(data, sit_run, tmp_path):
     flags = ["evaluate", *HERE, "--ckpt", sit_run, "--ref", data, "--features", "pixels", "--num-fid-samples", 23]
     flags += ["--sampler", "sde", "--num-sampling-steps", 4]
-    finish(start(*flags, "--batch-size", 5, "--out", "two.json", launcher=torchrun(2)))
+    in_own_process(*flags, "--batch-size", 5, "--out", "two.json", ranks=2)
     cli(*flags, "--out", "one.json")
     one, two = (json.loads((tmp_path / name).read_text()) for name in ("one.json", "two.json"))
     assert two["metrics"] == pytest.approx(one["metrics"], rel=1e-4)

@@ -12,14 +12,12 @@ from helpers import (
     cli,
     example_inputs,
     final_state,
-    finish,
+    in_own_process,
     logged,
     nano,
     refusal,
     relative_error,
     same_bits,
-    start,
-    torchrun,
     train,
     train_arguments,
 )
@@ -274,7 +272,7 @@ def test_all_together_are_the_same_on_two_ranks_and_in_a_graph(data, teacher, fa
     import replayed_step
 
     flags = [*everything_on(teacher), "--max-steps", 8]
-    finish(start(*train_arguments(data, "two", *flags, "--micro-batch-size", 3), launcher=torchrun(2)))
+    in_own_process(*train_arguments(data, "two", *flags, "--micro-batch-size", 3), ranks=2)
     assert_same_course(Path("two"), fast_run)
     replayed_step.install(monkeypatch.setattr)
     assert_same_course(train(data, Path("replayed"), *flags), fast_run)

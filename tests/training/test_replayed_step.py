@@ -3,7 +3,7 @@
 import pytest
 import replayed_step
 import torch
-from helpers import final_state, finish, logged, same_bits, start, torchrun, train, train_arguments
+from helpers import final_state, in_own_process, logged, same_bits, train, train_arguments
 
 FLAGS = ["--log-every", 1, "--lr-schedule", "cosine", "--decay-steps", 8, "--warmup-steps", 3, "--max-grad-norm", 0.5]
 FLAGS += ["--micro-batch-size", 3, "--attention", "softmax"]
@@ -49,7 +49,7 @@ Loop.run = run
 @pytest.mark.slow
 def test_two_ranks_average_their_gradients_between_the_two_halves(data, tmp_path):
     arguments = train_arguments(data, "two", *FLAGS, "--max-steps", 8, "--plugin", replayed_step.__file__)
-    assert ", graphed" in finish(start(*arguments, launcher=torchrun(2)))
+    assert ", graphed" in in_own_process(*arguments, ranks=2)
     assert_alike(tmp_path / "two", train(data, tmp_path / "one", *FLAGS, "--max-steps", 8))
 
 
@@ -58,6 +58,6 @@ def test_two_graphed_ranks_share_muon_s_work_and_a_mixer_s_buffers(data, tmp_pat
     (tmp_path / "stateful.py").write_text(STATEFUL)
     flags = ["--plugin", replayed_step.__file__, "--plugin", "stateful.py", "--attention", "centred", "--max-steps", 5]
     flags += ["--optimizer", "muon", "--model-options", "depth=1"]
-    assert ", graphed" in finish(start(*train_arguments(data, "two", *flags), launcher=torchrun(2)))
+    assert ", graphed" in in_own_process(*train_arguments(data, "two", *flags), ranks=2)
     first, second = (torch.load(f"rank-{rank}.pt") for rank in (0, 1))
     assert same_bits(first, second) and first["blocks.0.attn.mean"].any()

@@ -8,13 +8,11 @@ from helpers import (
     ROOT,
     cli,
     final_state,
-    finish,
+    in_own_process,
     logged,
     nano,
     refusal,
     same_bits,
-    start,
-    torchrun,
     train,
     train_arguments,
 )
@@ -85,7 +83,7 @@ def test_an_objective_s_draws_and_parameters_are_the_same_on_two_ranks_and_in_a_
         "hydra",
     ]
     one = train(data, Path("one"), *flags)
-    finish(start(*train_arguments(data, "two", *flags, "--micro-batch-size", 3), launcher=torchrun(2)))
+    in_own_process(*train_arguments(data, "two", *flags, "--micro-batch-size", 3), ranks=2)
     replayed_step.install(monkeypatch.setattr)
     for other in (Path("two"), train(data, Path("replayed"), *flags)):
         for key in ("loss", "loss_side", "grad_norm"):

@@ -6,7 +6,16 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import HERE, cli, final_state, finish, logged, same_bits, start, torchrun, train_arguments, warnings_of
+from helpers import (
+    HERE,
+    cli,
+    final_state,
+    in_own_process,
+    logged,
+    same_bits,
+    train_arguments,
+    warnings_of,
+)
 from matplotlib.figure import Figure
 
 from vca_gen.commands.main import main
@@ -90,8 +99,8 @@ def test_one_rank_s_failing_score_stops_no_rank(data):
         "def fail(*_): raise torch.OutOfMemoryError('no room')\n"
         "if os.environ['RANK'] == '1': ImageGenerator.latents = fail\n"
     )
-    arguments = watched(data, "run", "--plugin", "failing.py", "--micro-batch-size", 2)
-    assert "No fd_pixels_4 at step 4: no room" in finish(start(*arguments, launcher=torchrun(2)))
+    arguments = watched(data, "run", "--plugin", "failing.py", "--micro-batch-size", 1)
+    assert "No fd_pixels_4 at step 4: no room" in in_own_process(*arguments, ranks=2)
     assert logged(Path("run"), "val_loss")[-1][0] == 4
 
 

@@ -41,6 +41,14 @@ def test_the_card_has_a_grid_the_scores_and_the_licence_and_no_path(data, tmp_pa
     assert not any(str(tmp_path.parent).encode() in content for content in everything("shared").values())
 
 
+def test_no_checkpoint_of_a_run_that_copied_gets_a_grid(data):
+    run = train(data, Path("run"), "--max-steps", 1)
+    with (run / "metrics.jsonl").open("a") as log:
+        log.write(json.dumps({"step": 1, "is_copying": True}) + "\n")
+    cli("export", run, "--out", "shared")
+    assert Path("shared/README.md").is_file() and not Path("shared/samples.png").exists()
+
+
 def test_the_snippet_of_a_model_with_conditions_runs():
     write_images(Path(), {"faces": 4})
     Path("faces.csv").write_text("file,age\n000.png,20\n001.png,40\n002.png,30\n003.png,35\n")
@@ -175,6 +183,14 @@ def test_an_upload_is_private_and_holds_only_the_export(sit_run, hub):
     assert hub["me/cats"]["private"] and set(files) == {"model.safetensors", "README.md", "samples.png", "config.json"}
     assert files["model.safetensors"] == Path("shared/model.safetensors").read_bytes()
     assert yaml.safe_load(files["README.md"].split(b"---")[1])["library_name"] == "vca-gen"
+
+
+def test_the_user_s_files_under_an_export_s_names_are_not_uploaded(sit_run, data, hub):
+    Path("shared").mkdir()
+    Path("shared/config.json").write_text('{"key": "secret"}')
+    Path("shared/samples.png").write_bytes((data / "cat" / "000.png").read_bytes())
+    cli("export", sit_run, "--out", "shared", "--push-to-hub", "me/cats")
+    assert set(hub["me/cats"]["files"]) == {"model.safetensors", "README.md"}
 
 
 def test_a_public_repository_is_written_only_when_asked(sit_run, hub, capsys):

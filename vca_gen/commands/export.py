@@ -4,14 +4,16 @@ import tempfile
 from pathlib import Path
 from typing import Literal
 
+from vca_gen.diffusion.guidance import GuidanceConfig
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.settings import UserPath
 from vca_gen.sampling.pipeline import USUAL_CFG_SCALE, Pipeline, PipelineConfig
 from vca_gen.sampling.request import resolve_sampling
 from vca_gen.weights.card import LoadedWeights
-from vca_gen.weights.export import upload
+from vca_gen.weights.hub import upload
 from vca_gen.weights.loading import LoadConfig, load_weights
+from vca_gen.weights.model_card import write_card_for
 from vca_gen.weights.native import EXPORT_FILE
 from vca_gen.weights.onnx_layout import export_onnx
 from vca_gen.weights.other_layouts import export_diffusers, export_original
@@ -43,14 +45,16 @@ def _with_defaults(loaded: LoadedWeights, config: ExportConfig) -> LoadedWeights
     """The weights with the licence and the sampling flags in their card, checked as sampling would check them."""
     card = loaded.card
     typed = config.model_dump(mode="json", include=config.model_fields_set & {"cfg_scale", *SamplerConfig.model_fields})
+    if config.layout == "diffusers":
+        config.refuse_idle(typed, "under --layout diffusers, which has no place for it")
     if typed:
         scale = config.cfg_scale or card.sampling.get("cfg_scale", USUAL_CFG_SCALE if card.knows_no_class else 1)
         resolved = resolve_sampling(config, card, [scale])
-        typed |= {"sampler": resolved.sampler, "num_sampling_steps": resolved.num_sampling_steps}
+        if typed.keys() - {"cfg_scale", *GuidanceConfig.model_fields}:
+            typed |= {"sampler": resolved.sampler, "num_sampling_steps": resolved.num_sampling_steps}
     if card.base_license and "-nc" in card.base_license and "-nc" not in (config.license or "-nc").lower():
-        raise UserError(
-            f"These weights began as {card.base_model}, so their --license must keep its {card.base_license}."
-        )
+        base = card.base_model or "another model"
+        raise UserError(f"These weights began as {base}, so their --license must keep its {card.base_license}.")
     return loaded.with_card(sampling=card.sampling | typed, license=config.license or card.license)
 
 
@@ -64,7 +68,9 @@ def _write(out: Path, pipeline: Pipeline, layout: str) -> Path:
         return export_original(out, pipeline.model.card, pipeline.model)
     autoencoder = pipeline.autoencoder
     writer = export_diffusers if layout == "diffusers" else export_onnx
-    return writer(out, pipeline.exported_card(), pipeline.model, autoencoder)
+    writer(out, pipeline.exported_card(), pipeline.model, autoencoder)
+    write_card_for(layout, out, pipeline.exported_weights())
+    return out
 
 
 def export(config: ExportConfig) -> str:

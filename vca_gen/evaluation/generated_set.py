@@ -43,6 +43,12 @@ def sample_labels(kind: str, count: int, examples: Sequence[int], seed: int) -> 
     return torch.searchsorted(counts.cumsum(0), draws, right=True)
 
 
+def labels_in_exact_shares(count: int, examples: Sequence[int]) -> Tensor:
+    """`count` labels, in order, with each class in the share that it has of the `examples`."""
+    ends = torch.tensor(examples, dtype=torch.float64).cumsum(0) * count / sum(examples)
+    return torch.searchsorted(ends, torch.arange(count, dtype=torch.float64) + 0.5, right=True)
+
+
 def is_even(examples: Sequence[int]) -> bool:
     """Whether all classes that have images have equally many."""
     return len(set(examples) - {0}) == 1

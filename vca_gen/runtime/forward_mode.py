@@ -70,9 +70,14 @@ def forward_derivative(function: Callable[..., Tensor], inputs: Sequence[Tensor]
     global _active
     _active = True
     try:
-        with torch.compiler.set_stance("force_eager"), sdpa_kernel(SDPBackend.MATH), torch.no_grad():
-            with dual_level(), _SkipsZeroTangents():
-                value, tangent = unpack_dual(function(*map(make_dual, inputs, tangents)))
+        with (
+            torch.compiler.set_stance("force_eager"),
+            sdpa_kernel(SDPBackend.MATH),
+            torch.no_grad(),
+            dual_level(),
+            _SkipsZeroTangents(),
+        ):
+            value, tangent = unpack_dual(function(*map(make_dual, inputs, tangents)))
     finally:
         _active = False
     return torch.zeros_like(value) if tangent is None else tangent

@@ -32,11 +32,9 @@ from vca_gen.models.network import Network
 from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.devices import Precision, default_device, resolve_precision, usual_torch_state
 from vca_gen.runtime.errors import UserError, side_job, suggestion
-from vca_gen.runtime.files import read_json_object, user_path
-from vca_gen.runtime.fingerprints import sha256_of
+from vca_gen.runtime.files import user_path
 from vca_gen.runtime.image_size import ImageSize, sides_of
 from vca_gen.runtime.limits import MOST_BATCH
-from vca_gen.runtime.outputs import is_own, run_of
 from vca_gen.runtime.progress import unlogged
 from vca_gen.runtime.registry import digests_behind, require_plugins
 from vca_gen.runtime.selfcheck.decide import Gather, alone, choose_path
@@ -52,9 +50,10 @@ from vca_gen.sampling.live_model import LiveModel, is_plain, unwrapped
 from vca_gen.sampling.originals import Originals, Pictures
 from vca_gen.sampling.request import Request, check_guide, resolve_sampling
 from vca_gen.weights.card import GUESSABLE, LoadedWeights, ModelCard, is_stale
-from vca_gen.weights.export import export_weights, upload
+from vca_gen.weights.export import export_weights
+from vca_gen.weights.hub import upload
 from vca_gen.weights.loading import LoadConfig, load_weights, with_given_time_shift
-from vca_gen.weights.model_card import write_model_card
+from vca_gen.weights.model_card import may_copy, write_model_card
 from vca_gen.weights.original import foreign_card
 from vca_gen.weights.resizing import at_image_size
 
@@ -218,8 +217,7 @@ class Pipeline:
         path = export_weights(user_path(folder), self.exported_weights())
         if path != user_path(folder):
             with side_job("model card"):
-                grid = self._grid_for_a_card()
-                write_model_card(path.parent, self.exported_weights(), grid, self._results_of_its_run())
+                write_model_card(path.parent, self.exported_weights(), self._grid_for_a_card())
 
     def push_to_hub(self, repo_id: str, private: bool = True) -> str:
         """Uploads an export to the Hugging Face hub, and returns its address.
@@ -237,7 +235,7 @@ class Pipeline:
         card, job = self.card, SamplingJob(model=self.card.model, precision="fp32", batch=2)
         seconds_each = 25 * job.plain_seconds(self.device) if self.device.type in ("cpu", "cuda") else 0
         needs_conditions = card.model.conditions and not card.trained_without_conditions
-        if card.scores.get("is_copying") or needs_conditions or 4 * seconds_each > _MOST_SECONDS_FOR_A_CARD:
+        if may_copy(self._loaded) or needs_conditions or 4 * seconds_each > _MOST_SECONDS_FOR_A_CARD:
             return None
         trained, count = card.trained_classes(), 8 if 8 * seconds_each < _MOST_SECONDS_FOR_A_CARD / 4 else 4
         labels = [ClassIndex(trained[index * len(trained) // count]) for index in range(count)]
@@ -245,16 +243,6 @@ class Pipeline:
             scale = card.sampling.get("cfg_scale", USUAL_CFG_SCALE if card.knows_no_class else 1)
             return draw_grid(self(labels, scale).images, [caption(card.class_names[label]) for label in labels], 4)
         return None
-
-    def _results_of_its_run(self) -> list[dict[str, Any]]:
-        """The results in the run's folder that are of these very weights."""
-        run = run_of(self.source)
-        results = (
-            [read_json_object(path) for path in sorted(run.glob("*.json")) if is_own(path, "result")] if run else []
-        )
-        digest = sha256_of(self.source) if results else None
-        wanted = {"weights_sha256": digest, "weights": self.kind, "ema_width": self.card.ema_width}
-        return [each for each in results if wanted.items() <= each["protocol"].items()]
 
     def to(self, device: torch.device | str) -> Self:
         """Moves the model, and returns the pipeline.

@@ -50,8 +50,8 @@ class _Size(NamedTuple):
 
 _DEVICES = {"cpu": _Device(15, 32, 64, 32, 1.0), "cuda": _Device(60, 256, 256, 64, 2.5)}
 _SIZES = (
-    _Size("Nano", {"depth": 2}, 0),
-    _Size("Nano", {}, 0),
+    _Size("Nano", {"depth": 2, "width": 96, "heads": 3}, 0),
+    _Size("Nano", {"depth": 4, "width": 96, "heads": 3}, 0),
     _Size("Nano", {"depth": 6, "width": 128, "heads": 4}, 0),
     _Size("Nano", {"depth": 8, "width": 256, "heads": 4}, 1000),
     _Size("S", {}, 5000),
@@ -64,7 +64,7 @@ _SMALLEST_LATENT_SIDE = 128
 _MOST_PASSES, _PASSES_THAT_NEED_AUGMENTATION, _PASSES_THAT_REPAY_A_CACHE = 3000, 1000, 3
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _FEWEST_TO_HOLD_OUT = 0.1, 1000, 20
 FEWEST_TO_LEARN_FROM = 100
-_SAMPLING_STEPS, _SHARE_FOR_SCORES, _SCORES_A_RUN = 8, 0.06, 12
+_SAMPLING_STEPS, _SHARE_FOR_SCORES, _SCORES_A_RUN = 8, 0.04, 12
 # At this width, the work between a block's matrix products takes as long as they do.
 _WIDTH_OF_EQUAL_OVERHEAD = 100
 # The multiply-adds of Stable Diffusion's decoder, for each pixel.

@@ -193,9 +193,14 @@ class Loop:
             return False
         step = (now - self._first_time) / max(1, self.step - self.plan.first_step)
         score = self._seconds_of.get(self._score_key)
-        if score is None and self._score_key in self._intervals:  # A step costs about three forward passes.
+        if score is None and (
+            self._score_key in self._intervals or config.distil
+        ):  # A step costs about three forward passes.
             score = step * config.score_samples * config.preview_steps / (3 * config.global_batch_size)
-        left = 2 * step + sum(self._seconds_of.values()) + (score or 0) * SCORES_AT_THE_END * config.keep_best
+        left = 2 * step + sum(self._seconds_of.values())
+        for has_a_report in (config.keep_best, config.distil):
+            if has_a_report:
+                left += SCORES_AT_THE_END * (score or 0)
         return now + left + _SECONDS_TO_END > self._began + 60 * config.max_minutes * (1 - _SHARE_TO_END)
 
     def _end_if_converged(self) -> bool:

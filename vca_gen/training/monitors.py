@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
-import numpy as np
 import torch
 from PIL.Image import Image
 from pydantic import Field, NonNegativeInt, PositiveInt
@@ -20,7 +19,7 @@ from vca_gen.diffusion.ddpm import TRAINING_STEPS
 from vca_gen.diffusion.families import objective_for
 from vca_gen.diffusion.objective import Batch
 from vca_gen.diffusion.sampling import SamplerConfig
-from vca_gen.evaluation.generated_set import sample_labels
+from vca_gen.evaluation.generated_set import labels_in_exact_shares, sample_labels
 from vca_gen.evaluation.image_sets import Shapes
 from vca_gen.evaluation.metrics.features import Extractor, FeatureConfig, load_extractor, metric_name
 from vca_gen.evaluation.metrics.frechet import Gaussian, frechet_distance
@@ -244,8 +243,7 @@ class Monitors:
         processes, counts = self.processes, self.card.examples_by_class(self.card.image_size)
         labels = sample_labels("data", self.config.score_samples, counts, 0).tolist()
         if not self.config.score_ref:  # Exact shares, since among so few samples a random mix would hide small gains.
-            ends = np.cumsum(counts) * len(labels) / sum(counts)
-            labels = ends.searchsorted(np.arange(len(labels)) + 0.5, side="right").tolist()
+            labels = labels_in_exact_shares(len(labels), counts).tolist()
 
         def my_share() -> list[tuple[int, Measured]]:
             generator = self._generator(denoiser, labels, scale, chunk, self._sampling(quick=not self.config.score_ref))

@@ -167,7 +167,7 @@ class AdamW(Optimizer):
     def __init__(self, parameters: Mapping[str, nn.Parameter], settings: OptimizationConfig, lr: Tensor) -> None:
         super().__init__(parameters, settings, lr)
         self._fused = torch.optim.AdamW(
-            parameters.values(),
+            [{"params": list(parameters.values())}],  # As a group, it may be empty.
             lr,
             settings.betas,
             weight_decay=settings.weight_decay,

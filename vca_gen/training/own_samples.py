@@ -1,6 +1,7 @@
 """A training set of the source's own samples, for a conversion that is given no data."""
 
 import logging
+import math
 from pathlib import Path
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 
 from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.diffusion.sampling import SamplerConfig
-from vca_gen.evaluation.generated_set import sample_labels
+from vca_gen.evaluation.generated_set import labels_in_exact_shares
 from vca_gen.evaluation.store import FeatureStore
 from vca_gen.models.autoencoders.base import Autoencoder
 from vca_gen.runtime.devices import Precision
@@ -40,7 +41,9 @@ class SourceSamples(Dataset):
         self.class_names, self.named_classes = card.class_names, card.named_classes
         self.image_size, self.vae, self.scaling = card.image_size, card.vae, card.scaling
         self.shape = card.model.in_channels, card.model.input_size[0], card.model.input_size[1]
-        self._labels = sample_labels("data", count, card.examples_by_class(), 0)
+        classes = len(card.trained_classes())
+        count = math.ceil(count / classes) * classes  # So that an even source gives an even set.
+        self._labels = labels_in_exact_shares(count, card.examples_by_class())
         self.fingerprint = {
             "data_path": f"{count} samples of the source",
             CONTENT: describe_start(start)["weights"],

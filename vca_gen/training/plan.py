@@ -18,6 +18,7 @@ from vca_gen.diffusion.flow_map import require_repeatable
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
 from vca_gen.models.autoencoders.names import vae_source
+from vca_gen.models.autoencoders.registry import load_autoencoder
 from vca_gen.models.building import empty_model
 from vca_gen.models.config import TRANSFORMER, ConditionInput, ModelConfig
 from vca_gen.models.cost import parameter_count
@@ -49,7 +50,7 @@ from vca_gen.training.optimizers import OPTIMIZERS, freeze_all_but
 from vca_gen.training.own_samples import SourceSamples
 from vca_gen.training.resuming import check_resume, check_start, describe_start, recorded_start, run_fingerprint
 from vca_gen.training.shape import plan_shape
-from vca_gen.training.teacher import Distillation, built_teacher
+from vca_gen.training.teacher import Distillation, as_its_teacher, built_teacher
 from vca_gen.weights.card import HYPERPARAMETERS, LoadedWeights, ModelCard
 
 log = logging.getLogger(__name__)
@@ -259,12 +260,15 @@ def _open_sets(
     """The training set and the held-out one. With no data, the first is the source's own samples."""
     if config.data_path or source is None or config.source_samples is None:
         return open_data(config, scaling, cell)
+    if vae_source(config.vae) != source.card.vae:
+        decoder = load_autoencoder(config.vae, source.card.model.in_channels, scaling=scaling)
+        source = source.with_card(**dict(source.card_under(decoder, chosen=True)) | {"vae": decoder.source})
     if config.val_share or config.image_size != source.card.image_size:
         raise UserError("--val-share and a new --image-size need real pictures. Give --data-path.")
     # A sample costs about three steps' work on it, so a short run draws only as many as it will see several times.
-    count = min(
-        config.source_samples, max(2, (config.max_steps or config.source_samples) * config.global_batch_size // 8)
-    )
+    count = config.source_samples
+    if config.max_steps:
+        count = min(count, max(2, config.max_steps * config.global_batch_size // 8))
     if saved:
         count = sum(saved.card.examples_by_class())
     examples = SourceSamples(source, count)
@@ -336,7 +340,7 @@ def plan_run(settings: Mapping[str, Any], saved: Checkpoint | None, processes: P
     cell = 2 * shape["patch_size"] if inherited.route else shape["patch_size"]  # A route's cells are 2 x 2 patches.
     source = start
     if saved and (inherited.distil or not inherited.data_path):
-        source = recorded_start(saved, str(inherited.init_from), inherited)
+        source = recorded_start(saved, str(settings.get("init_from") or inherited.init_from), inherited)
     examples, held_out = _open_sets(inherited, source, saved, scaling, cell)
     if parent and not inherited.normalise_latents:
         follow_scaling(parent.card, [examples, held_out])
@@ -355,7 +359,10 @@ def plan_run(settings: Mapping[str, Any], saved: Checkpoint | None, processes: P
     given = given_settings(chosen)
     card = _card_for(config, given, model, examples, loss)
     if parent:
-        card = card.replace(base_model=parent.card.base_model, base_license=parent.card.base_license)
+        licence = parent.card.base_license or parent.card.license
+        card = card.replace(base_model=parent.card.base_model, base_license=licence)
+    if source and config.distil == 1:
+        card = as_its_teacher(card, source.card)
     for term in loss.terms:
         if isinstance(term, Distillation) and source:
             term.take_teacher(built_teacher(source, card, config.global_seed))

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vca_gen.data.labels.classes import match_classes
 from vca_gen.diffusion.objective import Batch, Objective
 from vca_gen.models.building import fresh_model
 from vca_gen.models.config import ModelConfig
 from vca_gen.models.network import Prediction, with_inputs
 from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.devices import Precision
+from vca_gen.runtime.errors import UserError
 from vca_gen.training.loss import Term
 from vca_gen.weights.card import LoadedWeights, ModelCard
 from vca_gen.weights.transfer import transfer
@@ -37,6 +39,21 @@ def built_teacher(start: LoadedWeights, card: ModelCard, seed: int) -> Backbone:
     teacher = fresh_model(teacher_config(card.model, start.card.model), seed)
     transfer(start, teacher, card.class_names, card.named_classes)
     return teacher.eval().requires_grad_(False)
+
+
+def as_its_teacher(card: ModelCard, source: ModelCard) -> ModelCard:
+    """The card of a student that learns from the source alone, and so is to be sampled as the source is. Raises if
+    it has classes or conditions that the source cannot teach."""
+    known = match_classes(card.class_names, card.named_classes, source.class_names, source.named_classes)
+    new = [card.class_names[index] for index in card.trained_classes() if index not in known]
+    if new := new or list(card.model.conditions.keys() - source.model.conditions.keys()):
+        raise UserError(
+            f"The source does not know '{new[0]}', so distilling it would never teach that. Convert it with no "
+            "--data-path, and then train the result on your data with --config fine-tune."
+        )
+    if "time_shift" in source.sampling:  # It was never meant for training.
+        card = card.replace(flow=card.flow.replace(time_shift=source.flow.time_shift))
+    return card.replace(sampling=source.sampling)
 
 
 def _teacher_output(teacher: Backbone, noised: Tensor, batch: Batch) -> Tensor:

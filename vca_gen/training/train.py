@@ -22,7 +22,7 @@ from vca_gen.runtime.selfcheck.paths import FastPath
 from vca_gen.training.best import has_converged
 from vca_gen.training.checkpoints import Checkpoint, Checkpoints
 from vca_gen.training.config import StartConfig
-from vca_gen.training.conversion import report_conversion
+from vca_gen.training.conversion import CONVERSION, report_conversion
 from vca_gen.training.distributed import Ranks
 from vca_gen.training.fast_path import path_of_run
 from vca_gen.training.fitting import fit_mixers
@@ -67,6 +67,8 @@ def _is_finished(plan: Plan, saved: Checkpoint, monitors: Monitors, processes: P
                 "%s has changed, so its figures after step %d do not compare with the earlier ones.", name, saved.step
             )
     processes.on_main(lambda: tidy_folder(saved.run_folder, saved))
+    if plan.config.distil and not processes.on_main((saved.run_folder / CONVERSION).exists):
+        return False
     if plan.config.keep_best:
         folder = saved.run_folder
         if not processes.on_main((folder / VERDICT).exists):
@@ -171,6 +173,8 @@ def _train(settings: Mapping[str, Any]) -> Path:
             plan.examples.draw(folder, config.precision, processes)
         trainer = _trainer(plan, model, saved, verdict.path, processes)
         processes.on_main(lambda: _announce(plan, trainer, verdict, folder, processes))
+        if config.distil:
+            processes.on_main(lambda: (folder / CONVERSION).unlink(missing_ok=True))
         if config.keep_best:
             processes.on_main(lambda: (folder / VERDICT).unlink(missing_ok=True))
             processes.on_main(lambda: bool(monitors.judge))  # Its time must not come after the last step.

@@ -11,19 +11,13 @@ from typing import Any
 
 from torch import Tensor
 
-from vca_gen.runtime.errors import UserError, first_line
+from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import atomic_write, read_json_object, write_text
 from vca_gen.runtime.fingerprints import sha256_of
 from vca_gen.runtime.outputs import check_output, is_run_folder, require_same_model
 from vca_gen.runtime.tensor_files import DamagedFile, checksum_of
 from vca_gen.weights.card import LoadedWeights
 from vca_gen.weights.native import BEST_FILE, EXPORT_FILE, read_header, write_weights
-
-# Whatever else the user keeps in the folder stays there.
-_UPLOADED = [EXPORT_FILE, "README.md", "samples.png", "config.json", "model_index.json", "*.onnx", "*.onnx.data"]
-_UPLOADED += [
-    f"{part}/{name}" for part in ("vae", "transformer", "scheduler") for name in ("*config.json", "diffusion_*")
-]
 
 
 def _vae_files(folder: Path) -> list[Path]:
@@ -57,24 +51,6 @@ def _copy_vae(source: Path, target: Path, replaces_own: bool) -> None:
     for file in set(_vae_files(source)) - {source / "config.json"}:
         with atomic_write(target / file.name) as scratch:
             shutil.copyfile(file, scratch)
-
-
-def upload(folder: Path, repo_id: str, private: bool) -> str:
-    """Uploads an export's folder to the hub, and returns its address."""
-    from huggingface_hub import HfApi
-
-    hub = HfApi()
-    try:
-        address = hub.create_repo(repo_id, private=private, exist_ok=True)
-        # Making a repository leaves one that exists as it is.
-        if private and not hub.model_info(address.repo_id).private:
-            raise UserError(f"{repo_id} exists and is public. To upload to it, pass --no-private.")
-        hub.upload_folder(repo_id=address.repo_id, folder_path=folder, allow_patterns=_UPLOADED)
-    except UserError:
-        raise
-    except Exception as error:  # Its HTTP client's errors share no base with its own.
-        raise UserError(f"Could not upload to {repo_id}: {first_line(error)}. Log in with: hf auth login") from None
-    return str(address)
 
 
 def require_folder_name(out: Path) -> None:

@@ -1,6 +1,7 @@
 """The README that goes with an export, in the form that the Hugging Face hub shows."""
 
 import logging
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, cast
@@ -12,10 +13,10 @@ from vca_gen.data.conditions import IMAGE
 from vca_gen.data.labels.classes import caption
 from vca_gen.models.config import TRANSFORMER
 from vca_gen.runtime.errors import first_few
-from vca_gen.runtime.files import write_json, write_text
-from vca_gen.runtime.fingerprints import digest_of
+from vca_gen.runtime.files import read_json_object, write_json, write_text
+from vca_gen.runtime.fingerprints import digest_of, sha256_of
 from vca_gen.runtime.image_size import sides_of
-from vca_gen.runtime.outputs import is_own
+from vca_gen.runtime.outputs import is_own, run_of
 from vca_gen.runtime.pictures import save_picture
 from vca_gen.runtime.tables import markdown_table
 from vca_gen.weights.card import LoadedWeights, ModelCard
@@ -57,12 +58,33 @@ def _facts(weights: LoadedWeights) -> list[tuple[str, str]]:
     return [*facts, ("Licence", card.license or card.base_license or "not stated")]
 
 
+def _results(weights: LoadedWeights) -> list[dict[str, Any]]:
+    """The results in the run's folder that are of these very weights."""
+    run = run_of(weights.path)
+    results = [read_json_object(path) for path in sorted(run.glob("*.json")) if is_own(path, "result")] if run else []
+    digest = sha256_of(weights.path) if results else None
+    wanted = {"weights_sha256": digest, "weights": weights.kind, "ema_width": weights.card.ema_width}
+    return [each for each in results if wanted.items() <= each["protocol"].items()]
+
+
+def may_copy(weights: LoadedWeights) -> bool:
+    """Whether these weights were found to copy training pictures, or, if they were not tested, others of their run."""
+    if weights.card.scores.get("is_copying"):
+        return True
+    run = run_of(weights.path)
+    records = list(run.glob("*.json")) if run else []
+    if run and "is_copying" not in weights.card.scores:
+        records += run.glob("metrics.jsonl")
+    return any(re.search(rb'"(is_copying|copies_training_images)": (true|1)', each.read_bytes()) for each in records)
+
+
 def _scores(card: ModelCard, results: Sequence[Mapping[str, Any]]) -> list[tuple[str, str]]:
     scores = [(title, f"{card.scores[key]:.3g}") for key, title in _SCORE_TITLES.items() if key in card.scores]
     for result in results:
-        way = "{name}, by {sampler} in {network_calls:g} calls at a guidance of {cfg_scale:g}".format(
-            **result["protocol"]
-        )
+        protocol = result["protocol"]
+        name = re.sub(r"(?<=[(:]).*/", "", protocol["name"])  # An extractor may be named by its folder.
+        way = f"{name}, by {protocol['sampler']} in {protocol['network_calls']:g} calls"
+        way += f" at a guidance of {protocol['cfg_scale']:g}"
         scores.append((way, f"{next(iter(result['metrics'].values())):.4g}"))
     return scores
 
@@ -88,10 +110,10 @@ def _snippet(card: ModelCard) -> str:
     )
 
 
-def _text(weights: LoadedWeights, has_grid: bool, results: Sequence[Mapping[str, Any]]) -> str:
+def _text(weights: LoadedWeights, has_grid: bool, usage: str, library: str) -> str:
     card = weights.card
     header = {
-        "library_name": "vca-gen",
+        "library_name": library,
         "pipeline_tag": "unconditional-image-generation",
         "tags": ["image-generation", "class-conditional"],
         "license": card.license or card.base_license,
@@ -104,24 +126,32 @@ def _text(weights: LoadedWeights, has_grid: bool, results: Sequence[Mapping[str,
     if has_grid:
         parts.append(f"![Samples by class]({GRID_FILE})")
     parts.append(markdown_table(["Fact", "Value"], _facts(weights)))
-    if scores := _scores(card, results):
+    if scores := _scores(card, _results(weights)):
         parts.append(markdown_table(["Score", "Value"], scores))
-    return "\n\n".join([*parts, _snippet(card), "Weights that began as another model's keep that model's licence.\n\n"])
+    return "\n\n".join([*parts, usage, "Weights that began as another model's keep that model's licence.\n\n"])
 
 
-def write_model_card(
-    folder: Path, weights: LoadedWeights, grid: Image.Image | None, results: Sequence[Mapping[str, Any]]
-) -> None:
-    """Writes README.md with its grid, and the config.json by which the hub counts downloads."""
+def write_card_for(library: str, folder: Path, weights: LoadedWeights) -> None:
+    """Writes the README.md of a new folder in another library's layout."""
+    write_text(folder / "README.md", _text(weights, False, f"This folder is in the layout of {library}.", library))
+
+
+def hub_config() -> dict[str, str]:
+    """The content of the config.json by which the hub counts downloads."""
+    return {"library_name": "vca-gen", "weights": EXPORT_FILE}
+
+
+def write_model_card(folder: Path, weights: LoadedWeights, grid: Image.Image | None) -> None:
+    """Writes README.md with its grid, and config.json."""
     path, picture = folder / "README.md", folder / GRID_FILE
     if is_own(picture, "card's grid"):
         picture.unlink()
     if has_grid := bool(grid) and not picture.exists():
         save_picture(cast(Image.Image, grid), picture, "card's grid")
     if not (folder / "config.json").exists():
-        write_json(folder / "config.json", {"library_name": "vca-gen", "weights": EXPORT_FILE})
+        write_json(folder / "config.json", hub_config())
     earlier = path.read_text(encoding="utf-8", errors="replace") if path.exists() else _signed("")
     if earlier == _signed(earlier.rpartition("<!-- vca-gen")[0]):
-        write_text(path, _signed(_text(weights, has_grid, results)))
+        write_text(path, _signed(_text(weights, has_grid, _snippet(weights.card), "vca-gen")))
     else:
         log.warning("%s has your own text, so it is left as it is. See that it still describes the model.", path)

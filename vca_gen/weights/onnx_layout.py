@@ -85,8 +85,6 @@ def export_onnx(out: Path, card: ModelCard, model: Backbone, autoencoder: Autoen
         facts = card.model_dump(
             mode="json", include={"class_names", "image_size", "sampling", "license", "base_model", "base_license"}
         )
-        write_json(
-            scratch / "config.json",
-            facts | {"family": config.family, "shape": list(x.shape[1:])} | card.flow.model_dump(),
-        )
+        facts |= {"family": config.family, "shape": list(x.shape[1:]), "can_be_guided": card.knows_no_class}
+        write_json(scratch / "config.json", facts | card.flow.model_dump())
     return out
