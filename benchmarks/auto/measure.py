@@ -68,6 +68,7 @@ def run(folder, minutes, name, variant, seed):
     spent, began = Counter(), time.monotonic()
     with (
         mock.patch.object(Loop, "_run_side_jobs", timed(spent, Loop._run_side_jobs)),
+        mock.patch.object(Monitors, "__init__", timed(spent, Monitors.__init__)),
         mock.patch.object(Monitors.judge, "func", timed(spent, Monitors.judge.func)),
         mock.patch.object(train, "finish", timed(spent, train.finish)),
     ):

@@ -31,7 +31,7 @@ SWEEPS = {
 WHOLE_RECIPES = ("papers", "adamw", "fast")
 # The other variants race only AdamW, whose last distance none reaches before step 600.
 FIRST_SCORED = dict.fromkeys(WHOLE_RECIPES, 100) | {"fast-without-route": 400}
-# Each sampler's steps, and the network calls that they make. The first is the default.
+# Each sampler's steps, and the network calls that they make. The first is SiT's own.
 SOLVERS = (("heun", 250, 500), *((name, steps, steps) for steps in (25, 10) for name in ("dpmpp", "unipc", "euler")))
 
 
@@ -108,7 +108,7 @@ def solvers(runs: Runs) -> None:
         [name, calls, f"{distance:.1f}", f"{distance / distances[0] - 1:+.1%}"]
         for (name, _, calls), distance in zip(SOLVERS, distances, strict=True)
     ]
-    print(markdown_table(["sampler", "network calls", "distance", "against the default"], rows))
+    print(markdown_table(["sampler", "network calls", "distance", "against the first"], rows))
 
 
 if __name__ == "__main__":

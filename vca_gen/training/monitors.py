@@ -119,6 +119,9 @@ class Monitors:
             self.fingerprint["--score-ref"] = processes.on_main(self._prepare_reference)
         if config.score_ref or config.keep_best:
             self.autoencoder, self.extractor  # noqa: B018 (one that cannot be loaded must stop the run now)
+        if config.keep_best:
+            # This takes seconds. As part of the first score, it would make --max-minutes set too much time aside.
+            from diffusers import DPMSolverMultistepScheduler  # noqa: F401
 
     def _prepare_reference(self) -> list[Any]:
         reading = ReadConfig.parse(as_presets(self.config.part(ReadConfig)))
