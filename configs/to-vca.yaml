@@ -1,6 +1,6 @@
 # Converts a trained model to VCA: --config to-vca --init-from SOURCE. Without --data-path it uses the source's samples.
 attention: vca
-fit_steps: 200
+fit_steps: 500
 distil: 1
 source_samples: 10000
 optimizer: muon

@@ -46,12 +46,13 @@ MUON = {"optimizer": "muon", "lr_by_width": 0.15, "betas": [0.9, 0.95], "max_gra
 FROM_SCRATCH = SMALL_MODEL | MUON
 TEACHER = FROM_SCRATCH | {"attention": "softmax", "image_size": SMALL, "max_steps": 4000, "ckpt_every": 2000}
 UNWATCHED = {"keep_best": False, "auto": False}
-WITH_DATA = {"fit_steps": 100, "max_steps": 230}
-WITHOUT_DATA = {"fit_steps": 100, "max_steps": 400, "source_samples": 10_000}
+WITH_DATA = {"fit_steps": 250, "max_steps": 370, "global_batch_size": 8}
+WITHOUT_DATA = {"fit_steps": 250, "max_steps": 750, "global_batch_size": 8, "source_samples": 10_000}
 LARGE_FROM_SCRATCH = {"image_size": LARGE, "max_steps": 450}
 GROWING = {"max_steps": 120, "ckpt_every": 40}
 SMALL_SET_FROM_SCRATCH = {"max_steps": 2000, "ckpt_every": 500}
-FINE_TUNING = {"max_steps": 500, "ckpt_every": 125}
+FINE_TUNING = {"max_steps": 1200, "ckpt_every": 300}
+ONLY_BIASES = {"trainable": ["*.bias", "y_embedder.*"], "lr": 0.015, "max_steps": 300}
 
 
 def real(name, split):
@@ -169,6 +170,7 @@ def main(folder):
             | seeded("converted", "all", lambda _: converting(WITH_DATA), 1000)
             | seeded("without-data", "all", lambda _: converting(WITHOUT_DATA), 1000)
             | seeded("tuned", "unseen", lambda _: tuning, 500)
+            | {"biases": ("unseen", tuning | ONLY_BIASES, 500)}
         )
         found |= results(seeded("grown", "large", growing, 300))
 
@@ -189,7 +191,11 @@ def main(folder):
             shares.append((earlier["seconds"] + time_to_reach(best, own)) / time_to_reach(best, theirs))
             print(f"{ours}: {own['curve']}, and from scratch: {theirs['curve']}")
         print(f"{ours}: shares of the time to the best distance from scratch: {[round(each, 3) for each in shares]}")
-    share = bytes_in_training(["*.bias", "y_embedder.*"]) / bytes_in_training([])
+    print(f"tuned, with only biases and classes trained: {found['biases']['curve']}")
+    for guide in (None, folder / "source"):
+        guided = distance(folder, "unseen", folder / "tuned-0", 500, 1.5, guide=guide)
+        print(f"tuned, and guided by {'the source' if guide else 'itself'}: {guided:.1f}")
+    share = bytes_in_training(ONLY_BIASES["trainable"]) / bytes_in_training([])
     print(f"Memory with only biases and classes trained, over that with all: {share:.3f}")
 
 

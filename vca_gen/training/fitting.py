@@ -27,7 +27,11 @@ from vca_gen.weights.card import LoadedWeights
 
 log = logging.getLogger(__name__)
 
-_BATCH, _RATE_BY_WIDTH = 16, 0.64
+# Many small steps fit better than a few large ones.
+_BATCH = 4
+# Embeddings and gains are near 1 in size, and need a high rate. The inherited matrices would be wrecked by it, so
+# Muon takes those, at its rate over the root of the width.
+_RATE, _MUON_RATE = 0.04, 0.2
 
 
 @torch.no_grad()
@@ -55,7 +59,10 @@ def fit_mixers(model: Backbone, start: LoadedWeights, plan: Plan, processes: Pro
     settings = OptimizationConfig(
         global_batch_size=max(processes.count, min(config.global_batch_size, _BATCH * processes.count)),
         global_seed=derive_seed(config.global_seed, "fit"),
-        lr=_RATE_BY_WIDTH / card.model.width,
+        optimizer="muon",
+        trainable=["*"],  # A mixer may then have no matrix for Muon.
+        lr=_RATE,
+        muon_lr_ratio=_MUON_RATE / card.model.width**0.5 / _RATE,
         lr_schedule="cosine",
         decay_steps=config.fit_steps,
         betas=(0.9, 0.95),
