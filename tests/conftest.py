@@ -5,10 +5,13 @@ from unittest import mock
 import pytest
 import torch
 from helpers import train, write_images
+from PIL import Image
 
 import vca_gen.public  # noqa: F401 (it makes every registry)
 from vca_gen.runtime import plugins
+from vca_gen.runtime.pictures import save_picture
 from vca_gen.runtime.registry import REGISTRIES
+from vca_gen.training import tracking
 
 # One thread each, since the suite runs a worker a core, and subprocesses must round as this one does.
 torch.set_num_threads(1)
@@ -37,6 +40,15 @@ def own_registries():
     for table, entries in zip(tables, before, strict=True):
         table.clear()
         table.update(entries)
+
+
+@pytest.fixture(autouse=True)
+def blank_loss_plots(request, monkeypatch):
+    """Drawing the plot is half of a tiny run's time. Runs that tests share, and those marked plots, draw real ones."""
+    if not request.node.get_closest_marker("plots"):
+        monkeypatch.setattr(
+            tracking, "plot_curves", lambda path, _: save_picture(Image.new("RGB", (8, 8)), path, "plot")
+        )
 
 
 @pytest.fixture(scope="session")

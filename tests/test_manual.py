@@ -180,6 +180,7 @@ def run_python(source, names):
 
 
 @pytest.mark.slow
+@pytest.mark.plots
 @pytest.mark.parametrize("page", [page for page in PAGES if page not in ("measurements", "code")])
 def test_every_command_and_example_of_a_page_runs(page, readers_folder, tmp_path):
     shutil.copytree(readers_folder, tmp_path, symlinks=True, dirs_exist_ok=True)

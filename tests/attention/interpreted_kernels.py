@@ -12,7 +12,8 @@ from vca_gen.attention.kernels.adaln import adaln_forward
 from vca_gen.attention.kernels.vca_fused import vca_forward
 
 
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 3e-3)])
+# The interpreter runs one program after another. fp32 proves the indexing of several, so one will do for fp16.
+@pytest.mark.parametrize(("dtype", "tolerance", "count"), [(torch.float32, 1e-5, 2), (torch.float16, 3e-3, 1)])
 @pytest.mark.parametrize(
     ("head_size", "grid", "pool", "options"),
     [
@@ -24,8 +25,8 @@ from vca_gen.attention.kernels.vca_fused import vca_forward
         (32, (3, 4), (2, 2), {"prefix": 70, "tiles": "by-phase"}),
     ],
 )
-def test_mixer(head_size, grid, pool, options, dtype, tolerance):
-    assert_within(mixer_errors(head_size, grid, pool, dtype, **options), tolerance)
+def test_mixer(head_size, grid, pool, options, dtype, tolerance, count):
+    assert_within(mixer_errors(head_size, grid, pool, dtype, batch=count, heads=count, **options), tolerance)
 
 
 @pytest.mark.parametrize(

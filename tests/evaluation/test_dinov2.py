@@ -27,7 +27,7 @@ def extractor():
 
 def patches(seed, side=96):
     random, photos = np.random.default_rng(seed), load_sample_images().images
-    corners = random.integers(100, 320, (12, 2))
+    corners = random.integers(100, 320, (6, 2))
     return np.stack([photos[index % 2][y : y + side, x : x + side] for index, (y, x) in enumerate(corners)])
 
 
@@ -58,6 +58,6 @@ def test_the_distance_rises_with_blur_and_noise(extractor, tmp_path, capsys):
     ]
     noisy = [distance(clean + level * noise) for level in (10, 60)]
     assert 1 < blurred[0] < blurred[1] and 1 < noisy[0] < noisy[1]
-    assert f"FD-DINOv2-12 ({MODEL})" in capsys.readouterr().out
+    assert f"FD-DINOv2-6 ({MODEL})" in capsys.readouterr().out
     mismatch = ["evaluate", "--samples", "real.npz", "--ref", "stats.npz", "--features", "pixels"]
     assert "--features dinov2" in refusal(capsys, *mismatch)

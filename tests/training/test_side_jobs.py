@@ -63,6 +63,7 @@ def test_training_outlives_its_monitors_and_a_rerun_makes_up_for_the_last(data, 
     assert_as_whole(Path("run"), whole)
 
 
+@pytest.mark.plots
 def test_a_rerun_plots_the_held_out_loss_that_it_makes_up_for(data, monkeypatch):
     arguments = train_arguments(data, "run", "--val-path", data, "--max-steps", 1)
     with monkeypatch.context() as patch:
