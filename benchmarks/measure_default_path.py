@@ -6,7 +6,7 @@ than they differ. It also times a flow map's step.
 
 import torch
 
-from vca_gen.commands.contenders import attention_of, matrix_rate, training_step
+from vca_gen.commands.contenders import attention_of, training_step
 from vca_gen.diffusion.flow_map import FLOW_MAP
 from vca_gen.models.config import ModelConfig, shape_of
 from vca_gen.models.cost import multiply_adds
@@ -23,11 +23,13 @@ def against_the_others(device):
     torch._dynamo.config.recompile_limit = 32
     configs = [ModelConfig.parse(shape_of("DiT-S/2") | attention_of(each)) for each in CONTENDERS]
     steps = [training_step(each, config, BATCH, device) for each, config in zip(CONTENDERS, configs, strict=True)]
-    ours, *others = milliseconds_by_turns(steps, 7)
+    side = 8192 if device.type == "cuda" else 2048
+    matrix = torch.randn(side, side, device=device, dtype=DTYPES[resolve_precision("auto", device)])
+    ours, *others, product = milliseconds_by_turns([*steps, lambda: matrix @ matrix], 9, seconds=1)
     for contender, theirs in zip(CONTENDERS[1:], others, strict=True):
         print(f"DiT-S/2: {theirs / ours:.2f} times the speed of {contender}")
-    rate = 6000 * BATCH * multiply_adds(configs[0]) / ours
-    print(f"That is {rate / matrix_rate(device, DTYPES[resolve_precision('auto', device)]):.0%} of the matrix rate")
+    rate = 3 * BATCH * multiply_adds(configs[0]) / ours
+    print(f"That is {rate / (side**3 / product):.0%} of the rate of one large matrix product")
 
 
 def flow_map_over_plain(name, side, batch, device):

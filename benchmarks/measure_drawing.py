@@ -32,14 +32,16 @@ def ours(name, vae, **options):
     if model.config.flow_map:
         model.card = foreign_card(model.config).replace(**BARE_FLOW_MAP)
     pipeline = Pipeline.from_model(model, vae)
-    pipeline([0], num_steps=2, output_type="latent")
+    pipeline([0], num_steps=2)  # It loads the decoder.
     return pipeline
 
 
 def theirs():
     network = DiTTransformer2DModel(6, 64, out_channels=8, num_layers=12)
     vae = AutoencoderKL.from_pretrained("stabilityai/sd-vae-ft-ema")
-    return DiTPipeline(network.eval(), vae, DPMSolverMultistepScheduler()).to(default_device())
+    pipeline = DiTPipeline(network.eval(), vae, DPMSolverMultistepScheduler()).to(default_device())
+    pipeline([0], num_inference_steps=2)
+    return pipeline
 
 
 if __name__ == "__main__":

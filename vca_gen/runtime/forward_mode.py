@@ -1,5 +1,6 @@
 """A network's derivative in forward mode, which no fused or compiled code supports."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -76,7 +77,9 @@ def forward_derivative(function: Callable[..., Tensor], inputs: Sequence[Tensor]
             torch.no_grad(),
             dual_level(),
             _SkipsZeroTangents(),
+            warnings.catch_warnings(),
         ):
+            warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")  # torch's own first call uses it.
             value, tangent = unpack_dual(function(*map(make_dual, inputs, tangents)))
     finally:
         _active = False

@@ -156,8 +156,11 @@ class LatentCache(Dataset):
 
     def read_batch(self, indices: list[int], flips: list[bool], pinned: bool = False) -> tuple[Tensor, Tensor]:
         """Posteriors, (batch, 2 x channels, height, width), and labels. Pinned ones reach a GPU with no extra copy."""
-        channels, *sides = self.shape
-        batch = torch.empty(len(indices), 2 * channels, *sides, dtype=torch.float32, device="cpu", pin_memory=pinned)
+        shape = len(indices), 2 * self.shape[0], *self.shape[1:]
+        if pinned:
+            batch = torch.empty(shape, dtype=torch.float32, device="cpu", pin_memory=True)
+        else:  # NumPy asks for huge pages, which spares a large batch thousands of page faults.
+            batch = torch.from_numpy(np.empty(shape, np.float32))
         rows, labels = batch.numpy(), []
         for values, index, flip in zip(rows, indices, flips, strict=True):
             shard, row = self._locate(index)

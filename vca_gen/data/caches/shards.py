@@ -152,13 +152,14 @@ class RowFile:
 
     def read_into(self, values: np.ndarray, row: int, view: int = 0) -> None:
         """Fills `values`, a contiguous array of `row_shape`, and checks it."""
-        if self._fill(values.data, self.offset + (self.views * row + view) * values.nbytes) != values.nbytes:
+        buffer, size = values.data, values.nbytes
+        if self._fill(buffer, self.offset + (self.views * row + view) * size) != size:
             raise damaged(self.path, "it is cut short")
         if self.checksum is None:
             # No image gives a row of zeros, which is what a lost block of a disk reads as.
             if not (values.any() and np.isfinite(values).all()):
                 raise damaged(self.path, f"row {row} is all zeros or not finite")
-        elif crc32(values.data) != self.columns["row_crc32"].item(row, view) % 2**32:
+        elif crc32(buffer) != self.columns["row_crc32"].item(row, view) % 2**32:
             raise damaged(self.path, f"row {row} fails its checksum")
 
     def read(self, row: int, view: int = 0) -> np.ndarray:

@@ -21,6 +21,8 @@ MOST_UNTILED_PIXELS, TILE_PIXELS, OVERLAP_PIXELS = 1024 * 1024, 768, 128
 _CLASSES = ("AutoencoderKL", "AutoencoderDC", "AutoencoderTiny")
 # None uses only the config's scalar factors. "config" also uses its per-channel statistics.
 ScalingChoice = Scaling | Literal["config"] | None
+# More at once is slower, since the activations no longer fit the caches.
+_PIXELS_DECODED_ON_A_CPU = 256**2
 
 
 class VAE(Autoencoder):
@@ -126,7 +128,9 @@ class VAE(Autoencoder):
         return self._in_chunks(self._encode_chunk, images, images[0, 0].numel())
 
     def decode(self, latents: Tensor) -> Tensor:
-        return self._in_chunks(self._decode_chunk, latents, latents[0, 0].numel() * self.stride**2).contiguous()
+        pixels_each = latents[0, 0].numel() * self.stride**2
+        parts = latents.split(max(1, _PIXELS_DECODED_ON_A_CPU // pixels_each)) if latents.is_cpu else [latents]
+        return torch.cat([self._in_chunks(self._decode_chunk, part, pixels_each) for part in parts]).contiguous()
 
 
 def _place_of(source: str) -> dict[str, Any]:
