@@ -10,7 +10,7 @@ from sets import Judge, write_set
 
 import vca_gen
 
-SET, SAMPLES, SCALE = "fashion-2000", 600, 1.5
+SET, SAMPLES, SCALE = "fashion-2000", 500, 1.5
 PAPERS_SAMPLER = {"DiT": "ddpm", "SiT": "heun"}
 
 if __name__ == "__main__":
@@ -21,7 +21,7 @@ if __name__ == "__main__":
         model_options={"depth": 2},
         data_path=write_set(SET, folder / SET / "pictures"),
         run_dir=folder / f"sampler-{family}",
-        max_steps=3000,
+        max_steps=2000,
         keep_best=False,
     )
     pipeline, judge = vca_gen.Pipeline.from_pretrained(run), Judge(SET, folder)

@@ -1,5 +1,6 @@
 """A network's derivative in forward mode, which no fused or compiled code supports."""
 
+import functools
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -66,9 +67,17 @@ class _SkipsZeroTangents(TorchFunctionMode):
         return function(*args, **kwargs)
 
 
+@functools.cache
+def _load_rules_quietly() -> None:
+    """torch loads its rules at the first dual tensor, through a function of its own that it warns is deprecated."""
+    with warnings.catch_warnings(action="ignore", category=FutureWarning), dual_level():
+        make_dual(torch.zeros(1), torch.zeros(1))
+
+
 def forward_derivative(function: Callable[..., Tensor], inputs: Sequence[Tensor], tangents: Sequence[Tensor]) -> Tensor:
     """How a network's output changes as its inputs move along the tangents. It is exact, and carries no gradient."""
     global _active
+    _load_rules_quietly()
     _active = True
     try:
         with (
@@ -77,9 +86,7 @@ def forward_derivative(function: Callable[..., Tensor], inputs: Sequence[Tensor]
             torch.no_grad(),
             dual_level(),
             _SkipsZeroTangents(),
-            warnings.catch_warnings(),
         ):
-            warnings.filterwarnings("ignore", "`torch.jit.script` is deprecated")  # torch's own first call uses it.
             value, tangent = unpack_dual(function(*map(make_dual, inputs, tangents)))
     finally:
         _active = False

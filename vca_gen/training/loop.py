@@ -193,9 +193,8 @@ class Loop:
             return False
         step = (now - self._first_time) / max(1, self.step - self.plan.first_step)
         score = self._seconds_of.get(self._score_key)
-        if score is None and (
-            self._score_key in self._intervals or config.distil
-        ):  # A step costs about three forward passes.
+        if score is None and (self._score_key in self._intervals or config.distil):
+            # A step costs about three forward passes.
             score = step * config.score_samples * config.preview_steps / (3 * config.global_batch_size)
         left = 2 * step + sum(self._seconds_of.values())
         for has_a_report in (config.keep_best, config.distil):
