@@ -14,9 +14,11 @@ from helpers import (
     TINY,
     cli,
     final_state,
-    in_own_process,
+    finish,
     nano,
     same_bits,
+    start,
+    torchrun,
     train,
     train_arguments,
 )
@@ -56,9 +58,9 @@ def starts(run):
 @pytest.mark.slow
 def test_a_run_takes_the_one_good_kernel_and_checks_only_once(data, plant):
     plant("wrong-gradient slow good")
-    first = in_own_process(*train_arguments(data, "run", *PLANTED, "--max-steps", 2))
+    first = finish(start(*train_arguments(data, "run", *PLANTED, "--max-steps", 2)))
     assert "trying the planted kernel (slow)" in first and "planted: triton (good)" in first
-    again = in_own_process(*train_arguments(data, "run", *PLANTED, "--max-steps", 3))
+    again = finish(start(*train_arguments(data, "run", *PLANTED, "--max-steps", 3)))
     assert "trying" not in again
     assert [(line["step"], line["tiles"]) for line in starts("run")] == [
         (0, {"planted": "good"}),
@@ -69,12 +71,12 @@ def test_a_run_takes_the_one_good_kernel_and_checks_only_once(data, plant):
 @pytest.mark.slow
 def test_a_run_outlives_every_bad_kernel_and_says_why_in_one_line(data, plant):
     plant("crashing wrong racing slow")
-    output = in_own_process(*train_arguments(data, "run", *PLANTED, "--max-steps", 2))
+    output = finish(start(*train_arguments(data, "run", *PLANTED, "--max-steps", 2)))
     (line,) = [line for line in output.splitlines() if "Going without the planted kernel" in line]
     for reason in ("crashed (Segmentation fault)", "gets the output wrong", "gave different results", "is slower"):
         assert reason in line
     assert starts("run")[0]["tiles"] == {} and starts("run")[0]["left_out"]["the planted kernel"] in line
-    in_own_process(*train_arguments(data, "plain", *PLANTED, "--max-steps", 2, "--backend", "reference"))
+    finish(start(*train_arguments(data, "plain", *PLANTED, "--max-steps", 2, "--backend", "reference")))
     assert same_bits(final_state(Path("run")), final_state(Path("plain")))
 
 
@@ -82,7 +84,7 @@ def test_a_run_outlives_every_bad_kernel_and_says_why_in_one_line(data, plant):
 def test_ranks_agree_when_a_kernel_fails_on_one_of_them(data, plant):
     plant("raising-on-odd-batches")
     arguments = train_arguments(data, "run", *PLANTED, "--max-steps", 2, "--global-batch-size", 5)
-    output = in_own_process(*arguments, ranks=2)
+    output = finish(start(*arguments, launcher=torchrun(2)))
     # Rank 0 has two images and finds the kernel right and faster. Rank 1 has three.
     (own,) = (json.loads(path.read_text()) for path in findings.findings_folder().iterdir())
     assert own["trial"]["job"]["batch"] == 2 and own["finding"]["problem"] is None

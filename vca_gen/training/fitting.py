@@ -57,7 +57,7 @@ def fit_mixers(model: Backbone, start: LoadedWeights, plan: Plan, processes: Pro
         for parameter in mixer.parameters():
             parameter.requires_grad_(trainable[parameter])
     settings = OptimizationConfig(
-        global_batch_size=max(processes.count, min(config.global_batch_size, _BATCH * processes.count)),
+        global_batch_size=max(processes.count, min(config.global_batch_size, _BATCH)),
         global_seed=derive_seed(config.global_seed, "fit"),
         optimizer="muon",
         trainable=["*"],  # A mixer may then have no matrix for Muon.
