@@ -122,6 +122,7 @@ def test_an_objective_s_own_head_is_named_and_its_plugin_is_not_in_another_proto
     assert json.loads(Path("result.json").read_text())["protocol"]["plugins"] == []
 
 
+@pytest.mark.plots
 def test_the_loss_plot_compares_like_with_like_and_loses_no_point(data, teacher):
     from matplotlib.axes import Axes
 

@@ -51,6 +51,7 @@ def assert_as_whole(run, whole):
     assert (run / "loss.png").exists()
 
 
+@pytest.mark.plots
 def test_training_outlives_its_monitors_and_a_rerun_makes_up_for_the_last(data, whole, monkeypatch, capsys):
     with monkeypatch.context() as patch:
         patch.setattr(ImageGenerator, "latents", raising(torch.OutOfMemoryError("CUDA out of memory")))
