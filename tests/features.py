@@ -116,5 +116,15 @@ def conversion(data, **_):
     return [Pipeline.from_pretrained("run", guide=str(source))([0], 2, num_steps=2, output_type="np").images]
 
 
-FEATURES = [automatic, diffusion, flow_and_scores, recipes_on_a_cache, sizes, buckets, conditions, editing, flow_maps]
-FEATURES.append(conversion)
+FEATURES = [
+    automatic,
+    diffusion,
+    flow_and_scores,
+    recipes_on_a_cache,
+    sizes,
+    buckets,
+    conditions,
+    editing,
+    flow_maps,
+    conversion,
+]

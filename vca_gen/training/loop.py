@@ -197,9 +197,11 @@ class Loop:
             # A step costs about three forward passes.
             score = step * config.score_samples * config.preview_steps / (3 * config.global_batch_size)
         left = 2 * step + sum(self._seconds_of.values())
-        for has_a_report in (config.keep_best, config.distil):
-            if has_a_report:
-                left += SCORES_AT_THE_END * (score or 0)
+        report = SCORES_AT_THE_END * (score or 0)
+        if config.keep_best:
+            left += report
+        if config.distil:
+            left += report
         return now + left + _SECONDS_TO_END > self._began + 60 * config.max_minutes * (1 - _SHARE_TO_END)
 
     def _end_if_converged(self) -> bool:

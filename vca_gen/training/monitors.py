@@ -244,9 +244,10 @@ class Monitors:
     def samples(self, denoiser: Denoiser, chunk: int, scale: float = 1.0) -> Measured:
         """The periodic score's samples, always from the same noise. The ranks share the work, and each gets all."""
         processes, counts = self.processes, self.card.examples_by_class(self.card.image_size)
-        labels = sample_labels("data", self.config.score_samples, counts, 0).tolist()
-        if not self.config.score_ref:  # Exact shares, since among so few samples a random mix would hide small gains.
-            labels = labels_in_exact_shares(len(labels), counts).tolist()
+        if self.config.score_ref:
+            labels = sample_labels("data", self.config.score_samples, counts, 0).tolist()
+        else:  # Exact shares, since among so few samples a random mix would hide small gains.
+            labels = labels_in_exact_shares(self.config.score_samples, counts).tolist()
 
         def my_share() -> list[tuple[int, Measured]]:
             generator = self._generator(denoiser, labels, scale, chunk, self._sampling(quick=not self.config.score_ref))

@@ -74,14 +74,14 @@ class VAE(Autoencoder):
             "scaling": scaling,
         }
 
-    def _in_chunks(self, work: Callable[[Tensor], Tensor], batch: Tensor, pixels_each: int) -> Tensor:
+    def _in_chunks(self, work: Callable[[Tensor], Tensor], batch: Tensor, pixels_each: int, most_pixels: int) -> Tensor:
         """Applies `work` to the batch in chunks. Running out of GPU memory halves the chunk size for good."""
         if self.network.device != batch.device:
             self.network.to(batch.device)
             self._on_device = self._on_device.to(batch.device)
         results: list[Tensor] = []
         while len(batch):
-            chunk = batch[: max(1, self._pixels_per_chunk // pixels_each)]
+            chunk = batch[: max(1, min(most_pixels, self._pixels_per_chunk) // pixels_each)]
             try:
                 with torch.no_grad(), computing_in(self.precision, batch.device):
                     results.append(work(chunk))
@@ -125,12 +125,12 @@ class VAE(Autoencoder):
         return to_bytes(images)
 
     def moments(self, images: Tensor) -> Tensor:
-        return self._in_chunks(self._encode_chunk, images, images[0, 0].numel())
+        return self._in_chunks(self._encode_chunk, images, images[0, 0].numel(), _PIXELS_PER_CHUNK)
 
     def decode(self, latents: Tensor) -> Tensor:
         pixels_each = latents[0, 0].numel() * self.stride**2
-        parts = latents.split(max(1, _PIXELS_DECODED_ON_A_CPU // pixels_each)) if latents.is_cpu else [latents]
-        return torch.cat([self._in_chunks(self._decode_chunk, part, pixels_each) for part in parts]).contiguous()
+        most_pixels = _PIXELS_DECODED_ON_A_CPU if latents.is_cpu else _PIXELS_PER_CHUNK
+        return self._in_chunks(self._decode_chunk, latents, pixels_each, most_pixels).contiguous()
 
 
 def _place_of(source: str) -> dict[str, Any]:
