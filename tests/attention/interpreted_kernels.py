@@ -71,7 +71,6 @@ def test_the_block_s_options_stay_on_the_kernels(call, tiles):
 
 def test_the_ops_keep_their_contracts():
     shapes = [(1, 16, 96), (2, 4, 32), (2,), (2, 32), (10, 32)]
-    torch.library.opcheck(
-        vca_forward, (*(torch.rand(shape, requires_grad=True) for shape in shapes), 1, [4, 4], [2, 2], 0.2, True)
-    )
+    tensors = [torch.rand(shape, requires_grad=True) for shape in shapes]
+    torch.library.opcheck(vca_forward, (*tensors, 1, [4, 4], [2, 2], 0.2, True, "joined"))
     torch.library.opcheck(adaln_forward, (*torch.rand(2, 1, 5, 32), *torch.rand(1, 96).chunk(3, 1)))

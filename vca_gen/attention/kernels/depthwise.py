@@ -24,7 +24,7 @@ class _ShiftedSums(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, image: Tensor, taps: Tensor, bias: Tensor) -> Tensor:
         ctx.save_for_backward(image, taps)
-        return sum((view * tap for view, tap in zip(_shifted(image), taps, strict=True)), bias).to(image.dtype)
+        return sum((view * tap for view, tap in zip(_shifted(image), taps, strict=True)), bias)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -38,4 +38,6 @@ class _ShiftedSums(torch.autograd.Function):
 
 def shifted_sums(image: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
     """Equals `conv2d(image, weight, bias, padding=1, groups=channels)`."""
-    return _ShiftedSums.apply(image.movedim(1, -1), weight.flatten(1).T.contiguous(), bias).movedim(-1, 1)
+    sums = _ShiftedSums.apply(image.movedim(1, -1), weight.flatten(1).T.contiguous(), bias)
+    # Were a cast that changes nothing the Function's last step, torch 2.11 would compile its gradients to zeros.
+    return sums.to(image.dtype).movedim(-1, 1)

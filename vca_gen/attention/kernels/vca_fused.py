@@ -12,10 +12,11 @@ MOST_CELLS = 64
 _DEFAULT_TILES = next(iter(VCA_TILES))
 
 
+# No argument has a default: the dispatcher drops one that equals it, and torch 2.11 then wants one gradient fewer.
 @torch.library.custom_op("vca_gen::vca_forward", mutates_args=())
 def vca_forward(
     qkv: Tensor, embedding: Tensor, lams: Tensor, gains: Tensor, taps: Tensor | None,
-    heads: int, grid: list[int], pool: list[int], scale: float, joint: bool, tiles: str = _DEFAULT_TILES,
+    heads: int, grid: list[int], pool: list[int], scale: float, joint: bool, tiles: str,
 ) -> list[Tensor]:  # fmt: skip
     from vca_gen.attention.kernels import vca_launch
 
@@ -35,8 +36,7 @@ def _forward_shapes(qkv: Tensor, embedding: Tensor, _lams: Any, _gains: Any, _ta
 @torch.library.custom_op("vca_gen::vca_backward", mutates_args=())
 def vca_backward(
     qkv: Tensor, saved: list[Tensor], dout: Tensor, lams: Tensor, gains: Tensor, taps: Tensor | None,
-    heads: int, grid: list[int], pool: list[int], scale: float, joint: bool, tiles: str = _DEFAULT_TILES,
-    pooled: bool = True,
+    heads: int, grid: list[int], pool: list[int], scale: float, joint: bool, tiles: str, pooled: bool,
 ) -> list[Tensor]:  # fmt: skip
     from vca_gen.attention.kernels import vca_launch
 
