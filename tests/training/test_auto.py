@@ -1,6 +1,7 @@
 """The front door: a plan from the data, the best weights that do not copy, and a verdict."""
 
 import json
+import re
 import time
 from pathlib import Path
 from unittest import mock
@@ -19,6 +20,7 @@ from vca_gen.training.best import reason_to_stop
 from vca_gen.training.config import TrainConfig
 from vca_gen.training.judge import Score
 from vca_gen.training.monitors import Monitors
+from vca_gen.training.step import TrainStep
 
 SHORT = ["--max-steps", 20, "--score-every", 5, "--score-samples", 8, "--preview-steps", 2, "--sample-every", 0]
 
@@ -151,6 +153,21 @@ def test_any_run_ends_within_its_minutes_and_goes_on_from_there(data):
     step = load_model(run).card.step
     cli("train", "--run-dir", run, "--max-steps", step + 2)
     assert same_bits(final_state(run), final_state(train(data, Path("whole"), "--max-steps", step + 2)))
+
+
+def test_the_time_of_compiling_is_not_taken_for_that_of_every_step(data, monkeypatch, capsys):
+    clock, take_step = [0], TrainStep.__call__
+
+    def timed_step(trainer, step, batch):
+        clock[0] += 1 if step else 50
+        take_step(trainer, step, batch)
+
+    monkeypatch.setattr(time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(TrainStep, "__call__", timed_step)
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    run = train(data, Path("run"), "--max-steps", 30, "--max-minutes", 2, "--log-every", 10, "--compile")
+    assert logged(run, "images_per_second") == [(10, 8), (20, 8), (30, 8)]
+    assert re.findall(r"(\S+) left", capsys.readouterr().err) == ["00:20", "00:10", "00:00"]
 
 
 def test_class_folders_open_in_torchvision_and_replace_only_themselves(capsys):

@@ -152,6 +152,6 @@ def sampling_step(
 
 def matrix_rate(device: torch.device, dtype: torch.dtype) -> float:
     """Floating-point operations a second, in one large product."""
-    side = 8192 if device.type == "cuda" else 1024
+    side = 8192 if device.type == "cuda" else 2048
     matrix = torch.randn(side, side, device=device, dtype=dtype)
     return 2000 * side**3 / milliseconds_by_turns([lambda: matrix @ matrix], 3)[0]

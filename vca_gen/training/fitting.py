@@ -19,6 +19,7 @@ from vca_gen.runtime.selfcheck.paths import FastPath
 from vca_gen.training.batches import Batches
 from vca_gen.training.distributed import Ranks
 from vca_gen.training.loss import Loss, RecipeConfig
+from vca_gen.training.muon import hidden_matrices
 from vca_gen.training.optimizers import OptimizationConfig
 from vca_gen.training.plan import Plan
 from vca_gen.training.step import TrainStep
@@ -56,11 +57,11 @@ def fit_mixers(model: Backbone, start: LoadedWeights, plan: Plan, processes: Pro
         _start_near_the_source(mixer, cast(nn.Module, teacher.blocks[block].attn))
         for parameter in mixer.parameters():
             parameter.requires_grad_(trainable[parameter])
+    fitted = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     settings = OptimizationConfig(
         global_batch_size=max(processes.count, min(config.global_batch_size, _BATCH)),
         global_seed=derive_seed(config.global_seed, "fit"),
-        optimizer="muon",
-        trainable=["*"],  # A mixer may then have no matrix for Muon.
+        optimizer="muon" if hidden_matrices(fitted) else "adamw",
         lr=_RATE,
         muon_lr_ratio=_MUON_RATE / card.model.width**0.5 / _RATE,
         lr_schedule="cosine",

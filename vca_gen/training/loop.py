@@ -16,6 +16,7 @@ from tqdm import tqdm
 
 from vca_gen.data.images import BrokenImage
 from vca_gen.runtime.errors import Diverged, Interrupted, UserError, side_job
+from vca_gen.runtime.graphs import CALLS_UNTIL_STEADY
 from vca_gen.runtime.pictures import save_picture
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.progress import on_a_terminal, say
@@ -117,6 +118,10 @@ class Loop:
         """The side jobs that are known not to kill the process, as a lack of memory can."""
         self._saved_time = self._said_time = time.monotonic()
         self._rate_from = self.step, self._saved_time
+        self._first_timed_step = self.step
+        """The steps before this one compile or capture, so their time says nothing of the later ones'."""
+        if trainer.path.warms_up:
+            self._first_timed_step += CALLS_UNTIL_STEADY
         self._news = ""
 
     def run(self) -> None:
@@ -167,7 +172,7 @@ class Loop:
             self._write_line()
         self._bar.update()
         line_is_due = logs or time.monotonic() - self._said_time > _SECONDS_BETWEEN_LINES
-        if line_is_due and self._bar.disable and self.processes.is_main:
+        if line_is_due and self._bar.disable and self.processes.is_main and step > self._first_timed_step:
             self._say_progress()
         # Reading the count of skipped steps makes the host wait for a GPU, which it does at a log anyway.
         if logs or is_milestone or self.processes.device.type == "cpu":
@@ -183,7 +188,9 @@ class Loop:
         if self._score_key in jobs and self._end_if_converged():
             self._save(permanent=True)
             self._run_side_jobs([job for job in (_PREVIEW, _PLOT) if job in self._intervals and job not in jobs])
-        if logs:
+        if step == self._first_timed_step:
+            self._first_time = time.monotonic()
+        if logs or step == self._first_timed_step:
             self._rate_from = step, time.monotonic()
 
     def _is_out_of_time(self) -> bool:
@@ -191,7 +198,8 @@ class Loop:
         config, now = self.config, time.monotonic()
         if config.max_minutes is None:
             return False
-        step = (now - self._first_time) / max(1, self.step - self.plan.first_step)
+        timed_steps = self.step - self._first_timed_step
+        step = (now - self._first_time) / timed_steps if timed_steps > 0 else 0
         score = self._seconds_of.get(self._score_key)
         if score is None and (self._score_key in self._intervals or config.distil):
             # A step costs about three forward passes.

@@ -68,7 +68,8 @@ class _Group:
         return stack.view(len(stack) * self.parts, -1, stack.shape[-1])
 
 
-def _hidden_matrices(parameters: Mapping[str, nn.Parameter]) -> dict[str, nn.Parameter]:
+def hidden_matrices(parameters: Mapping[str, nn.Parameter]) -> dict[str, nn.Parameter]:
+    """The parameters that Muon takes."""
     return {name: each for name, each in parameters.items() if _HIDDEN.fullmatch(name) and each.ndim == 2}
 
 
@@ -78,7 +79,7 @@ class Muon(Optimizer):
 
     def __init__(self, parameters: Mapping[str, nn.Parameter], settings: OptimizationConfig, lr: Tensor) -> None:
         super().__init__(parameters, settings, lr)
-        hidden = _hidden_matrices(parameters)
+        hidden = hidden_matrices(parameters)
         if not hidden:
             raise UserError(
                 "--optimizer muon finds no matrix named blocks.N.attn.* or blocks.N.mlp.* in this backbone."
@@ -143,6 +144,6 @@ class Muon(Optimizer):
 
 @register_optimizer("muon")
 def _build(parameters: Mapping[str, nn.Parameter], settings: OptimizationConfig, lr: Tensor) -> Optimizer:
-    if settings.trainable and not _hidden_matrices(parameters):
+    if settings.trainable and not hidden_matrices(parameters):
         return AdamW(parameters, settings, lr)  # It is what Muon gives all that is left.
     return Muon(parameters, settings, lr)

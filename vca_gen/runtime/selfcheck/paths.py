@@ -21,6 +21,11 @@ class FastPath(Settings):
     tiles: dict[str, str] = {}
     """The launch configuration of each kernel that `auto` takes, by the kernel's name."""
 
+    @property
+    def warms_up(self) -> bool:
+        """Whether its first calls compile or capture something."""
+        return self.compile or self.cuda_graph or self.backend == "triton" or bool(self.tiles)
+
     def describe(self) -> str:
         kernels = ", ".join(f"{name} kernel ({tiles})" for name, tiles in self.tiles.items()) or "no kernels"
         if self.backend == "triton":
