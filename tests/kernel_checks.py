@@ -1,6 +1,7 @@
 """Holds the fused ops to the plain path in float64. The interpreter's tests and the GPU's share it."""
 
 import copy
+import functools
 
 import torch
 from helpers import relative_error
@@ -10,7 +11,11 @@ from vca_gen.models.config import BlockOptions, ModelConfig
 from vca_gen.models.layers import Block
 
 
-def _errors(fused, run, inputs, dtype, tiles):
+def directly(work, *inputs):
+    return work(*inputs)
+
+
+def _errors(fused, run, inputs, dtype, tiles, call=directly):
     """The relative error of the output, of each input's gradient and of each parameter's."""
     exact = copy.deepcopy(fused).double()
     set_backend(fused, "triton", tiles)
@@ -18,7 +23,7 @@ def _errors(fused, run, inputs, dtype, tiles):
     ours = [tensor.clone().requires_grad_() for tensor in inputs]
     theirs = [tensor.double().requires_grad_() for tensor in inputs]
     with torch.autocast(inputs[0].device.type, dtype, enabled=dtype != torch.float32):
-        output = run(fused, *ours)
+        output = call(functools.partial(run, fused), *ours)
     expected, upstream = run(exact, *theirs), torch.randn_like(output)
     output.backward(upstream)
     expected.backward(upstream.double())
@@ -49,9 +54,7 @@ def mixer_errors(head_size, grid, pool, dtype, device="cpu", batch=2, heads=2, p
     return _errors(layer, lambda module, packed: module.mix(packed, grid), [qkv], dtype, {"VCA": tiles})
 
 
-def block_errors(
-    width, heads, grid, dtype, device="cpu", call=lambda block, *inputs: block(*inputs), tiles=None, modern=False
-):
+def block_errors(width, heads, grid, dtype, device="cpu", call=directly, tiles=None, modern=False):
     torch.manual_seed(0)
     options = BlockOptions(norm="rms", mlp="swiglu", rope=True, qk_norm=True) if modern else BlockOptions()
     mixer = VisualContrastAttention(width, heads, (2, 2))
@@ -62,13 +65,8 @@ def block_errors(
     for norm in filter(None, (block.norm1, block.norm2)):
         norm.weight.data.uniform_(0.5, 1.5)
     inputs = [torch.randn(2, grid[0] * grid[1], width, device=device) + 0.5, torch.randn(2, width, device=device)]
-    return _errors(
-        block,
-        lambda module, *tensors: call(module, *tensors, grid),
-        inputs,
-        dtype,
-        {"adaLN": tiles, "VCA": "by-phase" if tiles == "two-rows" else None},
-    )
+    chosen = {"adaLN": tiles, "VCA": "by-phase" if tiles == "two-rows" else None}
+    return _errors(block, lambda module, *tensors: module(*tensors, grid), inputs, dtype, chosen, call)
 
 
 def assert_within(errors, tolerance):

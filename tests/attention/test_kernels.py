@@ -26,8 +26,10 @@ def test_every_output_and_gradient_in_the_interpreter():
     assert result.returncode == 0, result.stdout[-4000:]
 
 
-@pytest.mark.parametrize("head_size", [64, 72])
-@pytest.mark.parametrize(("capability", "dtype"), [(80, torch.float16), (89, torch.bfloat16), (90, torch.bfloat16)])
+# The widest head goes to the generation with the least shared memory.
+@pytest.mark.parametrize(
+    ("capability", "dtype", "head_size"), [(80, torch.float16, 64), (89, torch.bfloat16, 72), (90, torch.bfloat16, 64)]
+)
 @pytest.mark.slow
 def test_kernels_compile_and_fit_registers_and_shared_memory(capability, dtype, head_size):
     """The default launches at 256 tokens, with every phase but one. benchmarks/kernel_resources.py has the rest."""

@@ -8,6 +8,7 @@ import torch
 from helpers import randomised, relative_error
 
 from vca_gen import UserError, VisualContrastAttention
+from vca_gen.attention.kernels.depthwise import shifted_sums
 
 
 def windows(side, cells):
@@ -126,3 +127,13 @@ def test_a_grid_that_does_not_fit_is_refused():
 def test_a_misspelt_option_is_refused_with_its_nearest():
     with pytest.raises(UserError, match="Did you mean 'local'"):
         VisualContrastAttention(16, 2, locl=False)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-6), (torch.bfloat16, 1e-2)])
+def test_the_compiled_depthwise_term_has_the_convolution_s_gradients(dtype, tolerance):
+    torch.manual_seed(0)
+    ours = [torch.randn(2, 8, 4, 5).to(dtype), torch.randn(8, 1, 3, 3), torch.randn(8)]
+    exact = [tensor.requires_grad_().detach().double().requires_grad_() for tensor in ours]
+    torch.compile(shifted_sums, backend="aot_eager", fullgraph=True)(*ours).square().sum().backward()
+    torch.nn.functional.conv2d(*exact, padding=1, groups=8).square().sum().backward()
+    assert all(relative_error(mine.grad, other.grad) < tolerance for mine, other in zip(ours, exact, strict=True))

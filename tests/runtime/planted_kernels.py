@@ -7,6 +7,7 @@ import time
 import torch
 
 from vca_gen import ProjectedMixer, register_attention
+from vca_gen.attention import backend
 from vca_gen.attention.backend import HasKernels
 from vca_gen.models.layers import Block
 from vca_gen.models.trials import ModelJob
@@ -49,7 +50,8 @@ class Planted(ProjectedMixer, HasKernels):
         return values * 1.01 if way == "wrong" else _WrongGradient.apply(values) if way == "wrong-gradient" else values
 
 
-# The real adaLN kernel would only be slow here, in Triton's interpreter.
+# The planted kernels run on a CPU, as ours do in Triton's interpreter. The real adaLN kernel would only be slow there.
+backend._INTERPRETED = True
 Block.why_not_covered = lambda _: "it is not under test"
 # So short a run would not repay the check, and the run is what is under test.
 ModelJob.repays_checking = lambda *_: True

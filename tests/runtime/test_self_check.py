@@ -14,11 +14,9 @@ from helpers import (
     TINY,
     cli,
     final_state,
-    finish,
+    in_own_process,
     nano,
     same_bits,
-    start,
-    torchrun,
     train,
     train_arguments,
 )
@@ -47,7 +45,6 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda")
 
 @pytest.fixture
 def plant(monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
     return lambda ways: monkeypatch.setenv("PLANTED", ways)
 
 
@@ -58,9 +55,9 @@ def starts(run):
 @pytest.mark.slow
 def test_a_run_takes_the_one_good_kernel_and_checks_only_once(data, plant):
     plant("wrong-gradient slow good")
-    first = finish(start(*train_arguments(data, "run", *PLANTED, "--max-steps", 2)))
+    first = in_own_process(*train_arguments(data, "run", *PLANTED, "--max-steps", 2))
     assert "trying the planted kernel (slow)" in first and "planted: triton (good)" in first
-    again = finish(start(*train_arguments(data, "run", *PLANTED, "--max-steps", 3)))
+    again = in_own_process(*train_arguments(data, "run", *PLANTED, "--max-steps", 3))
     assert "trying" not in again
     assert [(line["step"], line["tiles"]) for line in starts("run")] == [
         (0, {"planted": "good"}),
@@ -71,12 +68,12 @@ def test_a_run_takes_the_one_good_kernel_and_checks_only_once(data, plant):
 @pytest.mark.slow
 def test_a_run_outlives_every_bad_kernel_and_says_why_in_one_line(data, plant):
     plant("crashing wrong racing slow")
-    output = finish(start(*train_arguments(data, "run", *PLANTED, "--max-steps", 2)))
+    output = in_own_process(*train_arguments(data, "run", *PLANTED, "--max-steps", 2))
     (line,) = [line for line in output.splitlines() if "Going without the planted kernel" in line]
     for reason in ("crashed (Segmentation fault)", "gets the output wrong", "gave different results", "is slower"):
         assert reason in line
     assert starts("run")[0]["tiles"] == {} and starts("run")[0]["left_out"]["the planted kernel"] in line
-    finish(start(*train_arguments(data, "plain", *PLANTED, "--max-steps", 2, "--backend", "reference")))
+    in_own_process(*train_arguments(data, "plain", *PLANTED, "--max-steps", 2, "--backend", "reference"))
     assert same_bits(final_state(Path("run")), final_state(Path("plain")))
 
 
@@ -84,7 +81,7 @@ def test_a_run_outlives_every_bad_kernel_and_says_why_in_one_line(data, plant):
 def test_ranks_agree_when_a_kernel_fails_on_one_of_them(data, plant):
     plant("raising-on-odd-batches")
     arguments = train_arguments(data, "run", *PLANTED, "--max-steps", 2, "--global-batch-size", 5)
-    output = finish(start(*arguments, launcher=torchrun(2)))
+    output = in_own_process(*arguments, ranks=2)
     # Rank 0 has two images and finds the kernel right and faster. Rank 1 has three.
     (own,) = (json.loads(path.read_text()) for path in findings.findings_folder().iterdir())
     assert own["trial"]["job"]["batch"] == 2 and own["finding"]["problem"] is None
@@ -122,7 +119,8 @@ def test_a_hanging_kernel_is_killed_and_the_next_trial_starts_afresh(plant, monk
 
 
 @pytest.mark.slow
-def test_our_kernels_are_found_right_in_half_precision(plant, monkeypatch):
+def test_our_kernels_are_found_right_in_half_precision(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.setattr(plugins, "_LOADED", {str(QUICK_INTERPRETER): ""})
     job = job_of(precision="fp16")
     with worker.Worker(CPU) as trials:

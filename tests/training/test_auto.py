@@ -167,7 +167,7 @@ def test_the_time_of_compiling_is_not_taken_for_that_of_every_step(data, monkeyp
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     run = train(data, Path("run"), "--max-steps", 30, "--max-minutes", 2, "--log-every", 10, "--compile")
     assert logged(run, "images_per_second") == [(10, 8), (20, 8), (30, 8)]
-    assert re.findall(r"(\S+) left", capsys.readouterr().err) == ["00:20", "00:10", "00:00"]
+    assert re.findall(r"(\S+) left", capsys.readouterr().err) == ["00:25", "00:20", "00:10", "00:00"]
 
 
 def test_class_folders_open_in_torchvision_and_replace_only_themselves(capsys):

@@ -166,6 +166,8 @@ def test_a_killed_decoding_process_stops_the_run_with_a_save(data, monkeypatch, 
     message = refusal(capsys, *arguments)
     assert "--decode-workers" in message and "is saved" in message
     gc.collect()
+    for process in set(multiprocessing.active_children()) - before:
+        process.join(5)  # One that has been told to end may still be on its way.
     assert set(multiprocessing.active_children()) <= before
 
 
