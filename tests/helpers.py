@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -19,6 +20,9 @@ from vca_gen.weights.native import checkpoints_in
 ROOT = Path(__file__).parents[1]
 QUICK_INTERPRETER = ROOT / "tests" / "quick_interpreter.py"
 TINY = ["--vae", "none", "--image-size", 8, "--global-batch-size", 8, "--sample-every", 0, "--lr", 1e-3]
+# Two cards as their data sheets give them: 3,350 and 320 GB/s.
+H100 = SimpleNamespace(total_memory=80 * 2**30, memory_clock_rate=2_619_000, memory_bus_width=5120)
+T4 = SimpleNamespace(total_memory=15 * 2**30, memory_clock_rate=5_001_000, memory_bus_width=256)
 # By default a result goes into its run, and some runs are shared between tests.
 HERE = ["--out", "result.json"]
 # So long a run would go through the self-check, and then round differently from the short one that it is held to.

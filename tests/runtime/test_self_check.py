@@ -9,8 +9,10 @@ from unittest import mock
 import pytest
 import torch
 from helpers import (
+    H100,
     QUICK_INTERPRETER,
     ROOT,
+    T4,
     TINY,
     cli,
     final_state,
@@ -217,7 +219,25 @@ def test_a_time_out_or_a_drift_is_tried_again_after_a_day(monkeypatch, doubt):
         assert len(card.trials) == expected
 
 
-def test_only_a_long_job_is_checked(data):
+@pytest.mark.parametrize(
+    ("card", "steps", "expected"),
+    [
+        (H100, 100, FastPath()),
+        (H100, 3000, FastPath(cuda_graph=True)),
+        (H100, 400_000, FastPath(compile=True, cuda_graph=True, tiles=BEST)),
+        (T4, 3000, FastPath()),  # So slow a card never waits for the host.
+        (T4, 8000, FastPath(compile=True, cuda_graph=True, tiles=BEST)),
+    ],
+)
+def test_a_job_tries_what_its_length_repays_on_its_card(monkeypatch, card, steps, expected):
+    Card(monkeypatch, GOOD)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    job = TrainingJob(model=ModelConfig.parse(shape_of("DiT-S/2")), precision="bf16", batch=32)
+    assert decide.choose_path(job, FastPathConfig(), GPU, 32 * steps).path == expected
+
+
+def test_only_a_long_job_is_checked(data, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: H100)
     job = TrainingJob(model=ModelConfig.parse(shape_of("DiT-S/2")), precision="bf16", batch=32)
     assert job.repays_checking(32 * 400_000, GPU) and not job.repays_checking(32 * 100, GPU)
     assert job.repays_checking(32 * 400_000, CPU) and not job.repays_checking(32 * 2, CPU)

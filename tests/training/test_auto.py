@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 import yaml
-from helpers import cli, final_state, logged, refusal, same_bits, train, write_images
+from helpers import H100, T4, cli, final_state, logged, refusal, same_bits, train, write_images
 from PIL import Image
 from torchvision.datasets import ImageFolder
 
@@ -33,9 +33,9 @@ def pictures(sizes, mode="RGB"):
     return "set"
 
 
-def chosen(data, device="cpu", **settings):
+def chosen(data, device="cpu", card=H100, **settings):
     processes = mock.Mock(device=torch.device(device), count=1)
-    with mock.patch("torch.cuda.get_device_properties", return_value=mock.Mock(total_memory=80 * 2**30)):
+    with mock.patch("torch.cuda.get_device_properties", return_value=card):
         return choose_settings(TrainConfig.parse({"data_path": data, "auto": True} | settings), processes, None)[0]
 
 
@@ -67,6 +67,14 @@ def test_grey_pictures_get_one_channel_and_a_flag_beats_every_rule():
         config.model_dump().items()
         >= (own | {"lr_by_width": None, "max_steps": None, "time_sampling": "uniform"}).items()
     )
+
+
+def test_the_plan_follows_the_card_s_speed_and_memory():
+    data, named = pictures([(256, 256)] * 2), {"model": "SiT-B/2", "global_batch_size": 256}
+    large, small = (chosen(data, "cuda", card, **named) for card in (H100, T4))
+    assert (large.micro_batch_size, small.micro_batch_size) == (128, 32)
+    assert small.max_steps < large.max_steps
+    assert chosen(data, "cuda", model="SiT-S/2", global_batch_size=256).micro_batch_size is None
 
 
 def test_a_dry_run_says_the_plan_in_ten_lines_and_makes_nothing(capsys):

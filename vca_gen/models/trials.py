@@ -5,7 +5,7 @@ import gc
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, Self
 
 import torch
 import torch.nn.functional as F
@@ -16,6 +16,7 @@ from vca_gen.attention.kernels.linear import KERNEL_NAME, ONEDNN, why_no_onednn
 from vca_gen.attention.rotary import grid_positions
 from vca_gen.models.building import empty_model
 from vca_gen.models.config import TRANSFORMER, ModelConfig
+from vca_gen.models.estimates import Seconds, estimated_seconds
 from vca_gen.models.network import build_network
 from vca_gen.models.transformer import Backbone, rotary_positions
 from vca_gen.runtime.devices import DTYPES, Precision, computing_in, tf32
@@ -32,23 +33,9 @@ ROUNDING = {"fp32": 1e-4, "tf32": 2e-3, "fp16": 2e-3, "bf16": 1.6e-2}
 _SPARE_BYTES = 6 * 2**30
 # A trial takes about twenty steps, which must fit its time limit on a slow device too.
 _SECONDS_A_TRIAL_STEP = 3
-
-
-class _Costs(NamedTuple):
-    """Rough figures for one kind of device, which decide only whether a job is long enough to check."""
-
-    flops: float
-    """The plain path's floating-point operations a second. For a CPU, those of one thread."""
-    block_seconds: float
-    """The least that one block's forward pass takes, which is the cost of launching it."""
-    check_seconds: float
-    """The time to check and compile a training job. A sampling job has no backward pass, and takes about half."""
-    saving: float
-    """The share of the time that the fast path saves."""
-
-
-# The GPU figures are estimates. The CPU figures were measured on two cores.
-_COSTS = {"cuda": _Costs(1e14, 1.5e-3, 480, 0.6), "cpu": _Costs(4e10, 1e-3, 120, 0.3)}
+# The time to check and compile a training job on each kind of device. A sampling job has no backward pass, and takes
+# about half. A graph alone needs no compilation.
+_SECONDS_TO_CHECK, _SECONDS_TO_CHECK_A_GRAPH = {"cuda": 480, "cpu": 120}, 40
 
 
 def relative_error(found: Tensor, expected: Tensor) -> float:
@@ -226,24 +213,22 @@ class ModelJob(Job):
         data = torch.randn(size, self.model.in_channels, *self.model.input_size, device=device)
         return data, torch.randint(self.model.num_classes, (size,), device=device)
 
-    def plain_seconds(self, device: torch.device) -> float:
-        """An estimate of the time that one batch takes on the plain path."""
-        model, costs = self.model, _COSTS[device.type]
-        flops = 2 * 12 * model.width**2 * math.prod(model.grid) * self.batch
-        rate = costs.flops * (torch.get_num_threads() if device.type == "cpu" else 1)
-        return (3 if self.training else 1) * model.depth * max(flops / rate, costs.block_seconds)
+    def seconds(self, device: torch.device) -> Seconds:
+        return estimated_seconds(self.model, self.batch, self.training, device)
 
     def repays_checking(self, images: int, device: torch.device) -> bool:
-        if device.type not in _COSTS:
-            return False
-        costs = _COSTS[device.type]
-        saved = images / self.batch * self.plain_seconds(device) * costs.saving
-        return saved > costs.check_seconds * (1 if self.training else 0.5)
+        _, graphed, fast = self.seconds(device)
+        cost = _SECONDS_TO_CHECK.get(device.type, math.inf) * (1 if self.training else 0.5)
+        return images / self.batch * (graphed - fast) > cost
+
+    def repays_a_graph(self, images: int, device: torch.device) -> bool:
+        plain, graphed, _ = self.seconds(device)
+        return images / self.batch * (plain - graphed) > _SECONDS_TO_CHECK_A_GRAPH
 
     def as_tried(self, device: torch.device) -> Self:
         if device.type != "cpu":
             return self
-        fitting = int(self.batch * _SECONDS_A_TRIAL_STEP / self.plain_seconds(device))
+        fitting = int(self.batch * _SECONDS_A_TRIAL_STEP / self.seconds(device).plain)
         return self.model_copy(update={"batch": min(self.batch, max(1, fitting))})
 
     def kernels(self, device: torch.device) -> list[Kernel]:

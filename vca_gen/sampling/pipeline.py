@@ -28,6 +28,7 @@ from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
 from vca_gen.models.autoencoders.names import UNNAMED_VAE
 from vca_gen.models.autoencoders.registry import load_autoencoder
 from vca_gen.models.building import empty_model
+from vca_gen.models.estimates import estimated_seconds
 from vca_gen.models.network import Network
 from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.devices import Precision, default_device, resolve_precision, usual_torch_state
@@ -232,8 +233,8 @@ class Pipeline:
 
     def _grid_for_a_card(self) -> Image.Image | None:
         """A few samples. None where they would show training pictures, need a condition, or take many minutes."""
-        card, job = self.card, SamplingJob(model=self.card.model, precision="fp32", batch=2)
-        seconds_each = 25 * job.plain_seconds(self.device) if self.device.type in ("cpu", "cuda") else 0
+        card = self.card
+        seconds_each = 25 * estimated_seconds(card.model, 2, False, self.device).plain
         needs_conditions = card.model.conditions and not card.trained_without_conditions
         if may_copy(self._loaded) or needs_conditions or 4 * seconds_each > _MOST_SECONDS_FOR_A_CARD:
             return None

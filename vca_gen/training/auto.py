@@ -15,13 +15,13 @@ from vca_gen.diffusion.families import has_flow
 from vca_gen.models.autoencoders.names import PIXELS, SD_STRIDE, vae_source
 from vca_gen.models.autoencoders.registry import latent_shape
 from vca_gen.models.config import TRANSFORMER, ModelConfig
+from vca_gen.models.estimates import estimated_seconds, images_that_fit
 from vca_gen.runtime.config_files import not_overruled
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import free_bytes
 from vca_gen.runtime.image_size import sides_of, size_of
 from vca_gen.runtime.processes import Processes
 from vca_gen.training.config import TrainConfig
-from vca_gen.training.fast_path import TrainingJob
 from vca_gen.training.fine_tuning import inherited_flip
 from vca_gen.training.own_cache import cache_bytes_each
 from vca_gen.training.shape import plan_shape
@@ -37,8 +37,6 @@ class _Device(NamedTuple):
     """The side of the largest picture to train on."""
     tokens: int
     batch: int
-    speed_up: float
-    """The fast path's speed over the plain one's. The GPU's is a guess."""
 
 
 class _Size(NamedTuple):
@@ -48,7 +46,7 @@ class _Size(NamedTuple):
     """A smaller set would only be copied sooner."""
 
 
-_DEVICES = {"cpu": _Device(15, 32, 64, 32, 1.0), "cuda": _Device(60, 256, 256, 64, 2.5)}
+_DEVICES = {"cpu": _Device(15, 32, 64, 32), "cuda": _Device(60, 256, 256, 64)}
 _SIZES = (
     _Size("Nano", {"depth": 2, "width": 96, "heads": 3}, 0),
     _Size("Nano", {"depth": 4, "width": 96, "heads": 3}, 0),
@@ -65,8 +63,10 @@ _MOST_PASSES, _PASSES_THAT_NEED_AUGMENTATION, _PASSES_THAT_REPAY_A_CACHE = 3000,
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _FEWEST_TO_HOLD_OUT = 0.1, 1000, 20
 FEWEST_TO_LEARN_FROM = 100
 _SAMPLING_STEPS, _SHARE_FOR_SCORES, _SCORES_A_RUN = 8, 0.04, 12
-# At this width, the work between a block's matrix products takes as long as they do.
+# At this width, a CPU's work between a block's matrix products takes as long as they do.
 _WIDTH_OF_EQUAL_OVERHEAD = 100
+# The host's work on a batch, which a GPU's step waits for however small the model is.
+_LEAST_STEP_SECONDS = 5e-3
 # The multiply-adds of Stable Diffusion's decoder, for each pixel.
 _DECODER_WORK = 4.7e6
 
@@ -137,9 +137,11 @@ class _Planner:
         return ModelConfig.parse(plan_shape(config, self.parent) | shape)
 
     def _affordable_steps(self, config: TrainConfig, batch: int) -> int:
-        job = TrainingJob(model=self._model(config), precision="fp32", batch=max(1, batch // self.processes.count))
-        seconds = job.plain_seconds(self.processes.device) * (1 + _WIDTH_OF_EQUAL_OVERHEAD / job.model.width)
-        return int(self.seconds * self.device.speed_up / seconds)
+        model, device = self._model(config), self.processes.device
+        step = estimated_seconds(model, max(1, batch // self.processes.count), True, device)
+        if device.type == "cuda":
+            return int(self.seconds / max(step.fast, _LEAST_STEP_SECONDS))
+        return int(self.seconds / (step.plain * (1 + _WIDTH_OF_EQUAL_OVERHEAD / model.width)))
 
     def model(self) -> None:
         """The largest model that the set, the card and the time allow, and the batch."""
@@ -167,8 +169,10 @@ class _Planner:
         ):
             batch *= 2
         self.choose(global_batch_size=max(batch, self.processes.count))
-        if self.config.global_batch_size > self.device.batch * self.processes.count and device.type == "cuda":
-            self.choose(micro_batch_size=self.device.batch)
+        if device.type == "cuda":
+            fitting = images_that_fit(self._model(self.config), device)
+            if self.config.global_batch_size > fitting * self.processes.count:
+                self.choose(micro_batch_size=2 ** int(math.log2(fitting)))
 
     def recipe(self) -> None:
         """The optimiser, with twice the rate for a short run, and for a flow its times and its prediction."""

@@ -193,8 +193,8 @@ def path_of_run(
         return _kept_path(FastPath.parse(recorded["path"]), config, processes)
     images = share.stop - share.start
     job = TrainingJob.of_run(config, model, images, device, processes.count)
-    if config.max_minutes and device.type in ("cpu", "cuda"):
-        steps = min(steps, int(60 * config.max_minutes * job.batch / images / job.plain_seconds(device)))
+    if config.max_minutes:
+        steps = min(steps, int(60 * config.max_minutes * job.batch / images / job.seconds(device).graphed))
     verdict = choose_path(
         job,
         config,

@@ -84,4 +84,6 @@ def outlook(plan: Plan, processes: Processes) -> str:
             "keeps the best that do not copy, and stops once they no longer improve."
         )
     lines.append(costs)
+    if processes.device.type == "cuda":
+        lines[-1] += " The speed-ups that a run then tries should take a large part off that time."
     return "\n".join([*lines, *plan.notes])

@@ -127,10 +127,10 @@ class _Check:
                 verdict.left_out[f"the path {verdict.path.describe()}"] = f"on {name}, {problem}"
                 verdict.path = fallback
 
-    def run(self, config: FastPathConfig, all_reduce_ms: float) -> None:
+    def run(self, config: FastPathConfig, all_reduce_ms: float, graph_only: bool) -> None:
         verdict = self.verdict
         whole = verdict.path  # The fallback: the last path that the flags asked for, or that passed a whole step.
-        if config.compile == "auto":
+        if config.compile == "auto" and not graph_only:
             self.keep_best("compilation", "blocks", {"compilation": verdict.path.replace(compile=True)})
         # Try the graph before the kernels, since it removes the launch overhead that would count against them.
         if config.cuda_graph == "auto" and self.device.type != "cuda":
@@ -141,7 +141,7 @@ class _Check:
             graphed = {"the CUDA graph": verdict.path.replace(cuda_graph=True)}
             if self.keep_best("the CUDA graph", "step", graphed, all_reduce_ms):
                 whole = verdict.path
-        if config.backend == "auto":
+        if config.backend == "auto" and not graph_only:
             self.try_kernels()
         if verdict.path != whole:
             problem = self.find("the whole step", "step", verdict.path.replace(cuda_graph=False), verdict.path).problem
@@ -158,6 +158,7 @@ def self_check(
     gather: Gather = alone,
     all_reduce_ms: float = 0,
     afresh: bool = False,
+    graph_only: bool = False,
 ) -> Verdict:
     """Settles all that `config` leaves to `auto`. Every rank must call it, and every rank gets the same verdict.
 
@@ -168,10 +169,11 @@ def self_check(
         gather: Gives every rank's value on every rank.
         all_reduce_ms: The time that sharing one step's gradients takes, the same on every rank.
         afresh: Pass over the cached findings, and replace them.
+        graph_only: Leave compilation and the kernels untried, since those take most of the time.
     """
     verdict = Verdict(config.asked_path(device))
     with Worker(device) as worker:
-        _Check(job.as_tried(device), device, worker, gather, afresh, verdict).run(config, all_reduce_ms)
+        _Check(job.as_tried(device), device, worker, gather, afresh, verdict).run(config, all_reduce_ms, graph_only)
     return verdict
 
 
@@ -185,10 +187,12 @@ def choose_path(
 ) -> Verdict:
     """The fast path for a job that puts `images` images through the model in each process.
 
-    It comes from the self-check if the job is long enough to repay that, and otherwise from the flags alone.
+    A long job takes the whole self-check, a shorter one tries only the CUDA graph, and a short one follows its flags.
     """
-    if not (config.leaves_a_choice() and any(gather(job.repays_checking(images, device)))):
+    tries_all = config.leaves_a_choice() and any(gather(job.repays_checking(images, device)))
+    tries_a_graph = config.cuda_graph == "auto" and any(gather(job.repays_a_graph(images, device)))
+    if not (tries_all or tries_a_graph):
         return Verdict(config.asked_path(device))
-    verdict = self_check(job, config, device, gather, time_all_reduce())
+    verdict = self_check(job, config, device, gather, time_all_reduce(), graph_only=not tries_all)
     verdict.log()
     return verdict

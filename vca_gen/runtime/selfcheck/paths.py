@@ -86,7 +86,12 @@ class Job(Settings):
     """
 
     def repays_checking(self, images: int, device: torch.device) -> bool:
-        """Whether the fast path would save more time than the check takes, on `images` images in one process."""
+        """Whether compilation and the kernels would save more time than their check takes, on `images` images in one
+        process."""
+        raise NotImplementedError
+
+    def repays_a_graph(self, images: int, device: torch.device) -> bool:
+        """The same for a CUDA graph alone, which is quick to try."""
         raise NotImplementedError
 
     def as_tried(self, device: torch.device) -> "Job":

@@ -1,0 +1,57 @@
+"""Rough estimates of a model's time and memory on a device, which size an automatic run and its self-check.
+
+They come from counts and never from a clock, so that the same command on the same machine always gives the same plan.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+
+from vca_gen.models.config import ModelConfig
+
+# One CPU thread's floating-point operations a second, and the share of the time that the fast path leaves.
+_CPU_FLOPS, _CPU_FAST_SHARE = 4e10, 0.7
+# On a GPU most of the time goes on moving activations, so the rate is in operations for each byte of bandwidth. At the
+# given width, the work between a block's matrix products takes as long as they do.
+_GPU_FLOPS_A_BYTE, _GPU_WIDTH_OF_EQUAL_OVERHEAD, _GPU_FAST_SHARE = 165, 2500, 0.5
+_USUAL_BANDWIDTH = 1e12
+# The least that one pass of one block takes, which is the host's time to launch it.
+_CPU_LAUNCH_SECONDS, _GPU_LAUNCH_SECONDS = 1e-3, 1.9e-3
+# What a GPU spends between the kernels of one such pass, even in a graph.
+_GPU_GAP_SECONDS = 1.5e-4
+# What the plain path keeps for the backward pass, for each value of each block's stream.
+_BYTES_KEPT_A_VALUE = 80
+
+
+class Seconds(NamedTuple):
+    """The time of one batch on three paths."""
+
+    plain: float
+    graphed: float
+    """With a CUDA graph and nothing else, which takes away the host's time."""
+    fast: float
+
+
+def _bandwidth(device: torch.device) -> float:
+    """The bytes a second of a GPU's memory, which transfers twice in each cycle. Not every card reports its clock."""
+    card = torch.cuda.get_device_properties(device)
+    kilohertz = getattr(card, "memory_clock_rate", 0)
+    return 2 * 1000 * kilohertz * card.memory_bus_width / 8 if kilohertz else _USUAL_BANDWIDTH
+
+
+def estimated_seconds(model: ModelConfig, images: int, training: bool, device: torch.device) -> Seconds:
+    block_passes = model.depth * (3 if training else 1)  # A backward pass costs two forward ones.
+    flops = 2 * 12 * model.width**2 * math.prod(model.grid) * images
+    if device.type != "cuda":
+        plain = block_passes * max(flops / (_CPU_FLOPS * torch.get_num_threads()), _CPU_LAUNCH_SECONDS)
+        return Seconds(plain, plain, _CPU_FAST_SHARE * plain)
+    overhead = 1 + _GPU_WIDTH_OF_EQUAL_OVERHEAD / model.width
+    busy = block_passes * (_GPU_GAP_SECONDS + overhead * flops / (_GPU_FLOPS_A_BYTE * _bandwidth(device)))
+    return Seconds(max(busy, block_passes * _GPU_LAUNCH_SECONDS), busy, _GPU_FAST_SHARE * busy)
+
+
+def images_that_fit(model: ModelConfig, device: torch.device) -> int:
+    """The images to train on at a time, for their activations to leave half of a GPU's memory to everything else."""
+    bytes_each = _BYTES_KEPT_A_VALUE * model.depth * model.width * math.prod(model.grid)
+    return max(1, torch.cuda.get_device_properties(device).total_memory // 2 // bytes_each)
