@@ -24,7 +24,7 @@ from vca_gen.runtime.timing import milliseconds_by_turns
 from vca_gen.training.alignment import Teacher
 from vca_gen.training.config import TrainConfig
 from vca_gen.training.fast_path import TrainingJob
-from vca_gen.training.plan import plan_run
+from vca_gen.training.planning import plan_run
 from vca_gen.training.tracking import read_metrics
 
 IMAGES_A_CLASS = {"train": 400, "test": 50}

@@ -14,7 +14,7 @@ from vca_gen.runtime.processes import current_processes
 from vca_gen.runtime.timing import milliseconds_by_turns
 from vca_gen.training.batches import Batches
 from vca_gen.training.config import TrainConfig
-from vca_gen.training.plan import plan_run
+from vca_gen.training.planning import plan_run
 from vca_gen.training.step import TrainStep
 
 _ROUNDS = 40

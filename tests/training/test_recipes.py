@@ -36,7 +36,7 @@ from vca_gen.training.fast_path import TrainingJob
 from vca_gen.training.loss import RecipeConfig
 from vca_gen.training.muon import Muon, share_out
 from vca_gen.training.optimizers import OptimizationConfig
-from vca_gen.training.plan import plan_run
+from vca_gen.training.planning import plan_run
 from vca_gen.training.recipes import LossPlan
 from vca_gen.training.step import SpeedConfig, TrainStep
 from vca_gen.weights import posthoc

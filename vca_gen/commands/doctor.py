@@ -23,7 +23,7 @@ from vca_gen.runtime.tables import markdown_table
 from vca_gen.sampling.denoiser import SamplingJob
 from vca_gen.training.config import RunConfig
 from vca_gen.training.fast_path import TrainingJob
-from vca_gen.training.plan import plan_run
+from vca_gen.training.planning import plan_run
 
 
 class DoctorConfig(NamedModelConfig, RunConfig):  # type: ignore[misc]

@@ -21,7 +21,7 @@ from vca_gen.runtime.selfcheck.decide import Verdict
 from vca_gen.runtime.selfcheck.paths import FastPath
 from vca_gen.training.best import has_converged
 from vca_gen.training.checkpoints import Checkpoint, Checkpoints
-from vca_gen.training.config import StartConfig
+from vca_gen.training.config import RunConfig, StartConfig
 from vca_gen.training.conversion import CONVERSION, report_conversion
 from vca_gen.training.distributed import Ranks
 from vca_gen.training.fast_path import path_of_run
@@ -31,7 +31,8 @@ from vca_gen.training.monitors import Monitors
 from vca_gen.training.outlook import outlook
 from vca_gen.training.own_cache import OWN_CACHE, from_own_cache
 from vca_gen.training.own_samples import SourceSamples
-from vca_gen.training.plan import Plan, plan_run
+from vca_gen.training.plan import Plan
+from vca_gen.training.planning import plan_run
 from vca_gen.training.run_folder import (
     check_existing_folder,
     numbered_folder,
@@ -128,71 +129,92 @@ def _move_to_own_cache(plan: Plan, monitors: Monitors, folder: Path) -> None:
         plan.examples.find_images(None)
 
 
-def _train(settings: Mapping[str, Any]) -> Path:
+def _prepare_data(plan: Plan, monitors: Monitors, folder: Path, processes: Processes) -> None:
+    """Encodes or draws the examples that the run keeps in its own folder."""
+    if plan.config.encode and plan.examples.decodes_files(with_images=False):
+        _move_to_own_cache(plan, monitors, folder)
+    if isinstance(plan.examples, SourceSamples):
+        plan.examples.draw(folder, plan.config.precision, processes)
+
+
+def _train_and_report(
+    plan: Plan, trainer: TrainStep, monitors: Monitors, processes: Processes, folder: Path, began: float
+) -> None:
+    """Runs the loop, and then writes the reports whose presence marks a run as finished."""
+    config = plan.config
+    if config.distil:
+        processes.on_main(lambda: (folder / CONVERSION).unlink(missing_ok=True))
+    if config.keep_best:
+        processes.on_main(lambda: (folder / VERDICT).unlink(missing_ok=True))
+        processes.on_main(lambda: bool(monitors.judge))  # Its time must not come after the last step.
+    Loop(plan, trainer, monitors, processes, folder, began).run()
+    if config.distil:
+        with side_job("report of the conversion"):
+            report_conversion(plan, trainer, monitors, processes, folder)
+    if config.keep_best:
+        with side_job("verdict"):
+            finish(plan, trainer, monitors, processes, folder)
+    log.info("Done. Draw from it with: vca-gen sample --ckpt %s", folder)
+
+
+def _names_it_adds(config: RunConfig) -> list[str]:
+    """What these settings put into the run's folder, beyond what every run writes."""
+    names = [VERDICT, GRID] if config.keep_best else []
+    if config.encode:
+        names.append(OWN_CACHE)
+    return names
+
+
+def _train(settings: Mapping[str, Any], locks: ExitStack) -> Path:
     began, processes = time.monotonic(), current_processes()
     PluginConfig.parse({"plugin": settings.get("plugin")}).load_plugins()
     place = StartConfig.parse({name: settings[name] for name in StartConfig.model_fields if name in settings})
     run_dir = place.run_dir
-    # A new folder is made only once the settings and the data have passed, so that a mistake leaves nothing behind.
-    exists = processes.on_main(lambda: run_dir is not None and run_dir.exists())
-    with ExitStack() as stack:
-        saved = None
-        if run_dir and exists:
-            saved = _claim(run_dir, processes, None if place.dry_run else stack)
-        plan = plan_run(settings, saved, processes)
-        config, card = plan.config, plan.card
-        is_planned_here = config.auto and not saved
-        if place.dry_run:
-            processes.on_main(lambda: print(outlook(plan, processes) if is_planned_here else plan.describe()))
-            return run_dir or config.results_dir
-        if run_dir and exists:
-            own_names = [VERDICT, GRID] if config.keep_best else []
-            processes.on_main(
-                lambda: require_room_for(run_dir, [*own_names, OWN_CACHE] if config.encode else own_names)
-            )
-        if is_planned_here:
-            processes.on_main(lambda: log.info(outlook(plan, processes)))
-        monitors = Monitors(config, card, plan.examples, plan.held_out, processes)
-        if saved:
-            if _is_finished(plan, saved, monitors, processes):
-                more = "--patience 0" if saved.step < plan.end else "a larger --max-steps"
-                log.info("%s has reached step %d. Give %s to go on.", run_dir, saved.step, more)
-                return saved.run_folder
-            log.info("Resuming from %s", saved.path)
+    existing = processes.on_main(lambda: run_dir if run_dir and run_dir.exists() else None)
+    saved = None
+    if existing:
+        saved = _claim(existing, processes, None if place.dry_run else locks)
 
-        steps = plan.end if plan.first_step < plan.end else 0
-        verdict = path_of_run(config, card.model, steps, processes, saved.training["path"] if saved else None)
-        model = _first_model(plan)
-        folder = run_dir or processes.on_main(lambda: numbered_folder(config.results_dir, card.model.name))
-        if not exists and _claim(folder, processes, stack):
-            raise UserError(f"Another job wrote to {folder} just now. Run the command again to resume from there.")
-        processes.on_main(lambda: prepare_folder(folder, plan.all_settings(), saved))
-        if config.encode and plan.examples.decodes_files(with_images=False):
-            _move_to_own_cache(plan, monitors, folder)
-        if isinstance(plan.examples, SourceSamples):
-            plan.examples.draw(folder, config.precision, processes)
-        trainer = _trainer(plan, model, saved, verdict.path, processes)
-        processes.on_main(lambda: _announce(plan, trainer, verdict, folder, processes))
-        if config.distil:
-            processes.on_main(lambda: (folder / CONVERSION).unlink(missing_ok=True))
-        if config.keep_best:
-            processes.on_main(lambda: (folder / VERDICT).unlink(missing_ok=True))
-            processes.on_main(lambda: bool(monitors.judge))  # Its time must not come after the last step.
-        Loop(plan, trainer, monitors, processes, folder, began).run()
-        if config.distil:
-            with side_job("report of the conversion"):
-                report_conversion(plan, trainer, monitors, processes, folder)
-        if config.keep_best:
-            with side_job("verdict"):
-                finish(plan, trainer, monitors, processes, folder)
-        log.info("Done. Draw from it with: vca-gen sample --ckpt %s", folder)
-        return folder
+    plan = plan_run(settings, saved, processes)
+    config, model_config = plan.config, plan.card.model
+    is_planned_here = config.auto and not saved
+    if place.dry_run:
+        processes.on_main(lambda: print(outlook(plan, processes) if is_planned_here else plan.describe()))
+        return run_dir or config.results_dir
+    if existing:
+        processes.on_main(lambda: require_room_for(existing, _names_it_adds(config)))
+    if is_planned_here:
+        processes.on_main(lambda: log.info(outlook(plan, processes)))
+    monitors = Monitors(config, plan.card, plan.examples, plan.held_out, processes)
+    if saved:
+        if _is_finished(plan, saved, monitors, processes):
+            more = "--patience 0" if saved.step < plan.end else "a larger --max-steps"
+            log.info("%s has reached step %d. Give %s to go on.", run_dir, saved.step, more)
+            return saved.run_folder
+        log.info("Resuming from %s", saved.path)
+
+    steps = plan.end if plan.first_step < plan.end else 0
+    verdict = path_of_run(config, model_config, steps, processes, saved.training["path"] if saved else None)
+    model = _first_model(plan)
+
+    # A new folder is made only once the settings and the data have passed, so that a mistake leaves nothing behind.
+    folder = run_dir or processes.on_main(lambda: numbered_folder(config.results_dir, model_config.name))
+    if not existing and _claim(folder, processes, locks):
+        raise UserError(f"Another job wrote to {folder} just now. Run the command again to resume from there.")
+    processes.on_main(lambda: prepare_folder(folder, plan.all_settings(), saved))
+    _prepare_data(plan, monitors, folder, processes)
+
+    trainer = _trainer(plan, model, saved, verdict.path, processes)
+    processes.on_main(lambda: _announce(plan, trainer, verdict, folder, processes))
+    _train_and_report(plan, trainer, monitors, processes, folder, began)
+    return folder
 
 
 @usual_torch_state()
 def run_training(settings: Mapping[str, Any]) -> Path:
     """Takes the fields of `TrainConfig` that the user chose, trains to the end, and returns the run folder."""
     try:
-        return _train(settings)
+        with ExitStack() as locks:
+            return _train(settings, locks)
     finally:
         gc.collect()  # torch's optimisers and graphs lie in reference cycles, which would hold the GPU's memory.

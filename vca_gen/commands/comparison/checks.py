@@ -26,7 +26,7 @@ from vca_gen.runtime.progress import progress
 from vca_gen.runtime.tensor_files import DamagedFile
 from vca_gen.sampling.request import resolve_sampling
 from vca_gen.training.config import RunConfig
-from vca_gen.training.plan import plan_run
+from vca_gen.training.planning import plan_run
 from vca_gen.training.resuming import PLUGINS
 from vca_gen.weights.loading import run_checkpoints
 from vca_gen.weights.native import read_header
