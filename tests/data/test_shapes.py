@@ -132,6 +132,9 @@ def test_buckets_train_alike_from_images_and_from_a_cache_and_resume(mixed, teac
     cli(*again)
     assert same_bits(final_state(Path("again")), final_state(whole))
 
+    tuned = vca_gen.train(init_from=whole, data_path=mixed, run_dir="tuned", max_steps=1, sample_every=0)
+    assert vca_gen.load_model(tuned).config.buckets == vca_gen.load_model(whole).config.buckets != []
+
     assert Pipeline.from_pretrained(whole)([0], num_steps=2).images[0].size == (20, 12)
     quick = ["sample", whole, "--num-sampling-steps", 2, "--image-size"]
     assert "never seen" not in warnings_of(capsys, *quick, "20x12")

@@ -346,6 +346,18 @@ def test_the_linear_kernel_is_found_right_and_leaves_the_caller_s_generator_alon
     assert torch.equal(torch.get_rng_state(), before)
 
 
+@pytest.mark.slow
+def test_a_compiled_teacher_and_a_compiled_denoiser_are_found_right(teacher, monkeypatch):
+    compile_, compiled = torch.compile, []
+    monkeypatch.setattr(torch, "compile", lambda work, **_: compiled.append(work) or compile_(work, backend="eager"))
+    aligned = job_of("softmax", loss=LossPlan(recipes=RecipeConfig(align_teacher=str(teacher))))
+    sampling = SamplingJob(model=aligned.model, precision="fp32", batch=2)
+    for job, scope in ((aligned, "blocks"), (sampling, "step")):
+        finding = Trial(job, scope, FastPath(), FastPath(compile=True)).run(CPU)
+        assert finding.problem is None and finding.error_share < 0.5
+    assert {type(work.__self__).__name__ for work in compiled} == {"Block", "Dinov2Layer", "FinalLayer"}
+
+
 def test_evaluation_counts_only_a_rank_s_own_images(sit_run):
     pipeline = Pipeline.from_pretrained(sit_run)
     with mock.patch.object(ModelJob, "repays_checking", return_value=False) as asked:

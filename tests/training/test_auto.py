@@ -21,6 +21,7 @@ from vca_gen.training.config import TrainConfig
 from vca_gen.training.judge import Score
 from vca_gen.training.monitors import Monitors
 from vca_gen.training.step import TrainStep
+from vca_gen.training.verdict import _advice
 
 SHORT = ["--max-steps", 20, "--score-every", 5, "--score-samples", 8, "--preview-steps", 2, "--sample-every", 0]
 
@@ -161,6 +162,32 @@ def test_any_run_ends_within_its_minutes_and_goes_on_from_there(data):
     step = load_model(run).card.step
     cli("train", "--run-dir", run, "--max-steps", step + 2)
     assert same_bits(final_state(run), final_state(train(data, Path("whole"), "--max-steps", step + 2)))
+
+
+@pytest.mark.slow
+def test_a_cache_of_one_class_goes_the_same_road_and_is_scored_against_its_images(data, capsys):
+    cli("encode", data / "dog", "--vae", "none", "--image-size", 8, "--out", "cache")
+    cli("train", "--data-path", "cache", "--run-dir", "run", *SHORT, "--max-steps", 5, "--max-minutes", 2)
+    card = load_model("run").card
+    assert (card.image_size, card.step, card.sampling["cfg_scale"]) == (8, 5, 1) and "recognised" not in card.scores
+    cli("evaluate", "--ckpt", "run", "--num-fid-samples", 4, "--num-sampling-steps", 2)
+    assert f"Reference: {data / 'dog'} (8 images)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("logged_scores", "distance", "advice"),
+    [
+        (scores(9, 5, 4, copying=1), 4, "--augment flip shift zoom, since training any longer makes it copy"),
+        (scores(9, 5, 1.2), 1.2, "already near to real ones"),
+        (scores(9, 5), 5, "the same command again"),
+        (scores(9, 5, 4), 4, "a larger --max-steps"),
+        (scores(5, 6, 7), 5, "a larger model"),
+    ],
+)
+def test_the_verdict_advises_what_the_scores_call_for(logged_scores, distance, advice):
+    plan = mock.Mock(examples=range(500), end=300, config=mock.Mock(patience=2, augment=[]))
+    card = mock.Mock(scores={"is_copying": False, "distance": distance, "distance_held_out": 1})
+    assert advice in _advice(plan, card, logged_scores)
 
 
 def test_the_time_of_compiling_is_not_taken_for_that_of_every_step(data, monkeypatch, capsys):
