@@ -337,6 +337,11 @@ def test_a_card_that_takes_one_process_is_tried_in_the_job_s_own(monkeypatch):
     assert path == FastPath(compile=True, cuda_graph=True, tiles=BEST | {"VCA": "joined"})
 
 
+def test_a_trial_runs_on_the_lone_gpu_that_accelerate_names_without_an_index():
+    job = mock.Mock(try_blocks=lambda *_: Finding(base_ms=2, ms=1))
+    assert Trial(job, "blocks", FastPath(), FastPath(compile=True)).run(GPU) == Finding(base_ms=2, ms=1)
+
+
 def test_the_linear_kernel_is_found_right_and_leaves_the_caller_s_generator_alone(monkeypatch):
     monkeypatch.setattr(linear, "_product", product := mock.Mock(wraps=linear._product))
     trial = Trial(scope="blocks", job=job_of(batch=16), base=FastPath(), candidate=FastPath(tiles={"linear": "oneDNN"}))

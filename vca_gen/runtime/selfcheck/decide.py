@@ -1,5 +1,6 @@
 """Tries each part of the fast path in turn, on top of those already kept, and keeps what is right and faster."""
 
+import gc
 import logging
 import math
 import uuid
@@ -171,6 +172,9 @@ def self_check(
         afresh: Pass over the cached findings, and replace them.
         graph_only: Leave compilation and the kernels untried, since those take most of the time.
     """
+    # The worker needs all the GPU memory that this process has used and no longer does.
+    gc.collect()
+    torch.cuda.empty_cache()
     verdict = Verdict(config.asked_path(device))
     with Worker(device) as worker:
         _Check(job.as_tried(device), device, worker, gather, afresh, verdict).run(config, all_reduce_ms, graph_only)

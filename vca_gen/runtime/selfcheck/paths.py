@@ -127,9 +127,9 @@ class Trial(NamedTuple):
         gc.collect()
         attempt = self.job.try_blocks if self.scope == "blocks" else self.job.try_step
         try:
-            if device.type == "cuda":
+            if device.type == "cuda" and device.index is not None:
                 torch.cuda.set_device(device)
-                torch.cuda.empty_cache()
+            torch.cuda.empty_cache()
             return attempt(self.base, self.candidate, device)
         except Exception as error:  # Any failure at all is a finding.
             cause = getattr(error, "inner_exception", error)  # The compiler wraps the error that says what is wrong.
