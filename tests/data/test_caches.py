@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,9 +16,11 @@ from PIL import Image
 
 from vca_gen import Pipeline
 from vca_gen.data.caches import encoding
+from vca_gen.data.dataset import split
 from vca_gen.data.opening import DataConfig, open_examples
 from vca_gen.models.autoencoders.diffusers_vae import VAE
 from vca_gen.runtime.errors import UserError
+from vca_gen.training.fine_tuning import follow_scaling
 
 
 def encoding_of(data, vae, out):
@@ -127,6 +130,18 @@ def test_a_cache_refuses_other_settings(cache, vae_folder, tmp_path):
         with pytest.raises(UserError, match=named):
             opened(cache, **options)
     assert len(opened(cache, vae=str(shutil.copytree(vae_folder, tmp_path / "copy")))) == 21
+
+
+@pytest.mark.parametrize("flags", [[], ["--buckets"]])
+def test_both_parts_of_a_split_cache_follow_the_asked_vae_and_a_parent_s_scaling(data, vae_folder, flags):
+    cli(*encoding_of(data, vae_folder, "cache"), *flags)
+    moved = str(shutil.copytree(vae_folder, Path("moved").resolve()))
+    normalised = opened("cache", vae=moved, normalise_latents=True)
+    parts = split(opened("cache", vae=moved), 0.25)
+    follow_scaling(SimpleNamespace(vae=moved, scaling=normalised.scaling), parts)
+    for part, expected in zip(parts, split(normalised, 0.25), strict=True):
+        assert part.vae == moved and part.scaling == part.by_shape[0].scaling == normalised.scaling
+        assert torch.equal(*(each.by_shape[0].read_batch([0], [False])[0] for each in (part, expected)))
 
 
 def test_a_missing_vae_names_its_files_and_flag(data, tmp_path, capsys):

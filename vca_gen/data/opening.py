@@ -9,7 +9,7 @@ from vca_gen.data.caches.latent_cache import MANIFEST, LatentCache, refuse_unfin
 from vca_gen.data.caches.lightning_cache import LightningCache, lightning_shards
 from vca_gen.data.caches.npy_caches import FastDiTCache, RepaCache, fast_dit_features, repa_folder
 from vca_gen.data.caches.shards import shard_path
-from vca_gen.data.dataset import Dataset, ImageConfig, ImageDataset
+from vca_gen.data.dataset import Dataset, ImageConfig, ImageDataset, Subset
 from vca_gen.data.images import FULL_RANGE
 from vca_gen.data.labels.decision import describe_classes
 from vca_gen.models.autoencoders.base import Autoencoder, Scaling
@@ -61,15 +61,17 @@ def open_cache(config: DataConfig) -> Dataset | None:
 
 
 def own_caches(examples: Dataset) -> list[LatentCache]:
-    """The caches that vca-gen encode wrote, of which the dataset consists. There is one for each bucket, or none."""
-    return [each for each in examples.by_shape if isinstance(each, LatentCache)]
+    """The caches that vca-gen encode wrote, of which the dataset is all or a part: one for each bucket, or none."""
+    wholes = (each.whole if isinstance(each, Subset) else each for each in examples.by_shape)
+    return [each for each in wholes if isinstance(each, LatentCache)]
 
 
 def rescale(examples: Dataset, scaling: Scaling) -> None:
     """Makes a dataset of our own caches read as if it had been stored under this scaling."""
     for cache in own_caches(examples):
         cache.rescale(scaling)
-    examples.scaling = scaling
+    for each in (examples, *examples.by_shape):
+        each.scaling = scaling
 
 
 def _could_have_encoded(vae: str, cache: Dataset) -> bool:
@@ -105,7 +107,8 @@ def _check_settings(cache: Dataset, config: DataConfig) -> None:
         asked = vae_source(config.vae)
         if not _could_have_encoded(asked, cache):
             raise UserError(f"{config.data_path} was encoded with the VAE '{cache.vae}', and this run uses '{asked}'.")
-        cache.vae = asked
+        for each in (cache, *cache.by_shape):
+            each.vae = asked
 
 
 def open_examples(
