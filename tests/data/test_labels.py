@@ -383,6 +383,17 @@ def test_two_series_of_shards_are_not_merged(pictures):
         found("hub")
 
 
+def test_a_parquet_column_may_have_a_dot_in_its_name(pictures):
+    write_parquet("set.parquet", pictures, **{"insect.kind": [name for _, name in pictures]})
+    assert found("set.parquet") == found("plain")
+
+
+def test_the_words_of_labels_may_have_capitals(pictures):
+    for number in (1, 3):
+        pack(f"set/{number:03d}.zip", {"a.png": pictures[number][0]})
+    assert found("set", "Folders") == found("set", "folders")
+
+
 def test_a_reference_and_a_cache_are_of_the_asked_split(pictures, capsys):
     write_parquet("set.parquet", pictures, label=LABELS, split=["train"] * 4 + ["test"] * 2)
     assert len(open_images(Path("set.parquet"), ReadConfig(split="test"), by_class=False)) == 2

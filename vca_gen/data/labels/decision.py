@@ -95,7 +95,7 @@ class _Decider:
         self.catalogue, self.config, self.by_class = catalogue, config, by_class
         self.root, self.chosen = catalogue.root, list(range(len(catalogue.paths)))
         self.file = user_path(str(labels)) if is_label_file(labels) else None
-        self.word = labels.lower() if labels and not self.file else None
+        self.word = labels if labels and not self.file else None
         self.used_split = self.used_column = self.has_counted_rows = False
 
     def _keep(self, places: Sequence[int]) -> None:

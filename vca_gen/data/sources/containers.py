@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from vca_gen.data.labels.decision import TOP_FOLDERS
+from vca_gen.data.labels.decision import TOP_FOLDERS, is_label_file
 from vca_gen.data.sources.archives import COMPRESSED_TAR, ArchiveMembers
 from vca_gen.data.sources.base import ImageSource, ReadConfig
 from vca_gen.data.sources.folder import ImageFolder
@@ -30,11 +30,10 @@ def _from_shards(root: Path, files: list[Path], config: ReadConfig, by_class: bo
     shards = [path for path in files if _kind_of(path.name) and path not in indices]
     if len({_kind_of(path.name) for path in shards}) != 1:
         raise UserError(f"{root} must be a folder of images, or parquet, tar or zip files of one kind.")
-    took_split = False
     if labels != TOP_FOLDERS or config.split:
         shards, took_split = of_one_split(root, shards, config.split)
-    if took_split:
-        config = config.model_copy(update={"split": None})
+        if took_split:
+            config = config.model_copy(update={"split": None})
     refuse_copies(shards)
     is_chosen_by_name = root.is_file() or (not root.is_dir() and ("{" in root.name or "[" in root.name))
     if not is_chosen_by_name and labels != TOP_FOLDERS:
@@ -63,6 +62,8 @@ def open_images(path: Path, config: ReadConfig, by_class: bool = True, labels: s
 
     `by_class` is false where the labels do not matter, as for a reference. `labels` is the value of `--labels`.
     """
+    if labels and not is_label_file(labels):
+        labels = labels.lower()
     files = [path] if path.is_file() else matching(path)
     if files:
         return _from_shards(path, files, config, by_class, labels)

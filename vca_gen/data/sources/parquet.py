@@ -1,12 +1,12 @@
 """Hugging Face's parquet shards: a column of encoded images, and one of labels."""
 
+import bisect
 import functools
 import io
 import json
 import os
 import re
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -86,6 +86,22 @@ def _encoded(path: Path, file: Any, group: int, column: str) -> list[bytes]:
     return [_bytes_of(cell, path) for cell in cells]
 
 
+def _read_group(path: Path, group: int, column: str) -> list[bytes]:
+    with _reading(path) as file:
+        return _encoded(path, file, group, column)
+
+
+def _packed_names(shards: Sequence[Path], column: str) -> list[str] | None:
+    """The file names that the images were packed under, if the shards keep them."""
+    paths = []
+    for shard in shards:
+        with _reading(shard) as file:
+            if "path:" not in str(file.schema_arrow.field(column).type):
+                return None
+            paths += file.read([f"{column}.path"])[column].flatten()[0].to_pylist()
+    return [os.path.basename(str(path)) for path in paths]
+
+
 def _digests(path: Path, column: str) -> dict[str, np.ndarray]:
     with _reading(path) as file:
         groups = (_encoded(path, file, group, column) for group in range(file.num_row_groups))
@@ -121,8 +137,7 @@ class _Columns(Mapping[str, list[Any]]):
             self._read[name] = []
             for path in self._shards:
                 with _reading(path) as file:
-                    column = file.read([name])[name.partition(".")[0]]
-                    self._read[name] += (column.flatten()[0] if "." in name else column).to_pylist()
+                    self._read[name] += file.read([name])[name].to_pylist()
         return self._read[name]
 
     def __iter__(self) -> Iterator[str]:
@@ -141,32 +156,33 @@ class ParquetImages(ImageSource):
         self, root: Path, shards: Sequence[Path], config: ReadConfig, by_class: bool, labels: str | None
     ) -> None:
         super().__init__(root, config)
-        self._shards, self._groups = shards, []
-        rows, sizes, schemas = [], [0], []
+        self._shards = shards
+        self._groups: list[tuple[Path, int]] = []
+        self._starts = [0]
+        rows, schemas = [], []
         for path in progress(shards, desc="opening shards"):
             with _reading(path) as file:
                 rows += [f"{path.name}, row {row}" for row in range(file.metadata.num_rows)]
-                self._groups += [(path, group) for group in range(file.num_row_groups)]
-                sizes += [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
+                for group in range(file.num_row_groups):
+                    self._groups.append((path, group))
+                    self._starts.append(self._starts[-1] + file.metadata.row_group(group).num_rows)
                 self._column = _image_column(path, file, None if is_label_file(labels) else config.image_column)
                 fields = _label_columns(file, config.label_column)
-                has_paths = "path:" in str(file.schema_arrow.field(self._column).type)
-                schemas.append((self._column, sorted(fields), _class_lists(file) if by_class else {}))
-        if not rows or any(schema != schemas[0] for schema in schemas):
-            raise UserError(f"{root} holds {'shards whose columns or classes differ' if rows else 'no images'}.")
-        columns, names = _Columns(shards, fields), rows
-        # A label file finds its images by the names that they were packed under.
-        if is_label_file(labels) and has_paths:
-            names = [os.path.basename(str(name)) for name in columns[f"{self._column}.path"]]
-        table = LabelTable(root, columns, class_lists=schemas[0][2])
-        decision = decide_classes(Catalogue(root, names, lambda: table), config, labels, by_class)
+                class_lists = _class_lists(file) if by_class else {}
+                schemas.append((self._column, sorted(fields), class_lists))
+        if not rows:
+            raise UserError(f"{root} holds no images.")
+        if any(schema != schemas[0] for schema in schemas):
+            raise UserError(f"{root} holds shards whose columns or classes differ.")
+        names = _packed_names(shards, self._column) if is_label_file(labels) else None
+        table = LabelTable(root, _Columns(shards, fields), class_lists=class_lists)
+        decision = decide_classes(Catalogue(root, names or rows, lambda: table), config, labels, by_class)
         self._rows, self.origin = np.array(decision.chosen), decision.origin
         self.files = [rows[row] for row in decision.chosen]
         self.labels, self.class_names, self.named_classes = decision.labelling
         self.column = decision.column
-        self._starts = np.cumsum(sizes)
-        self._lock, self._most_kept = threading.Lock(), _GROUPS_KEPT
-        self._kept: OrderedDict[int, list[bytes]] = OrderedDict()
+        self._read_group = functools.lru_cache(_GROUPS_KEPT)(_read_group)
+        self._lock = threading.Lock()  # Threads that want the same group would each read it.
 
     def expect_any_order(self) -> None:
         if sum(path.stat().st_size for path in self._shards) > MOST_HELD_BYTES:
@@ -174,26 +190,17 @@ class ParquetImages(ImageSource):
                 f"{self.root} is parquet, which at this size can be read only in order. Run vca-gen encode on it "
                 "first, and use that cache."
             )
-        self._most_kept = len(self._groups)
-        for number in range(len(self._groups)):  # Read here, so that forked workers share one copy.
-            self._group(number)
-
-    def _group(self, number: int) -> list[bytes]:
-        with self._lock:
-            if number not in self._kept:
-                path, group = self._groups[number]
-                with _reading(path) as file:
-                    self._kept[number] = _encoded(path, file, group, self._column)
-            self._kept.move_to_end(number)
-            if len(self._kept) > self._most_kept:
-                self._kept.popitem(last=False)
-            return self._kept[number]
+        self._read_group = functools.cache(_read_group)
+        for path, group in self._groups:  # Read here, so that forked workers share one copy.
+            self._read_group(path, group, self._column)
 
     def opener(self, index: int) -> Callable[[], IO[bytes]]:
         """The row is read at once, since a damaged shard is no broken image that could be skipped."""
-        number = int(self._starts.searchsorted(self._rows[index], side="right")) - 1
-        content = self._group(number)[self._rows[index] - self._starts[number]]
-        return functools.partial(io.BytesIO, content)
+        row = self._rows[index]
+        number = bisect.bisect_right(self._starts, row) - 1
+        with self._lock:
+            images = self._read_group(*self._groups[number], self._column)
+        return functools.partial(io.BytesIO, images[row - self._starts[number]])
 
     @property
     def digests(self) -> np.ndarray:
