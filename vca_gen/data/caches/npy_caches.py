@@ -113,7 +113,7 @@ class RepaCache(_ArrayFiles):
 
     def __init__(self, folder: Path, num_classes: int | None) -> None:
         files = ArchiveMembers(folder, [folder]) if folder.is_file() else FolderMembers(folder)
-        table = read_table(files.read("dataset.json"), ".json", folder / "dataset.json")
+        table = read_table(files.read("dataset.json"), folder / "dataset.json")
         if table.names:
             labelled = dict(zip(table.names, table.fields["label"], strict=True))
         else:

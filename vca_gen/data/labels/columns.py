@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from vca_gen.runtime.errors import UserError, suggestion
@@ -35,7 +35,7 @@ def loosely(column: str) -> str:
     return re.sub(r"[\W_]", "", column.lower())
 
 
-def column_among(columns: Sequence[str], wanted: Sequence[str]) -> str | None:
+def column_among(columns: Collection[str], wanted: Sequence[str]) -> str | None:
     """The column that has the earliest of the wanted names."""
     return next((column for name in wanted for column in columns if loosely(column) == name), None)
 
@@ -50,7 +50,7 @@ def asked_column(columns: Sequence[str], asked: str, flag: str, where: object) -
     return found
 
 
-def _listed(columns: Sequence[str]) -> str:
+def _listed(columns: Collection[str]) -> str:
     return ", ".join(f"'{column}'" for column in columns) or "no other"
 
 
@@ -65,28 +65,27 @@ def _could_be_classes(column: str, values: Sequence[Any]) -> bool:
     return len(values) <= _MOST_CLASSES_OF_ONE or len(set(map(str, values))) < len(values)
 
 
-def label_column(fields: Fields, marked: Sequence[str], where: object, by_elimination: bool) -> str:
+def label_column(fields: Fields, marked: Collection[str], where: object, by_elimination: bool) -> str:
     """The column of classes: one with a name such as `label`, else the marked one.
 
     Args:
         marked: The columns that the container itself marks as classes, such as parquet's ClassLabel columns.
         by_elimination: Whether a column that is neither may be taken when it is the only one left.
     """
-    columns = list(fields)
-    if named := column_among(columns, LABEL_COLUMNS):
-        rivals = [each for each in columns if loosely(each) in LABEL_COLUMNS or each in marked]
+    if named := column_among(fields, LABEL_COLUMNS):
+        rivals = [each for each in fields if loosely(each) in LABEL_COLUMNS or each in marked]
         differing = [each for each in rivals if each != named and not group_alike(fields[each], fields[named])]
         if differing:
             log.info(
                 "The classes of %s come from '%s'. --label-column would take %s.", where, named, _listed(differing)
             )
         return named
-    candidates = list(marked) or [column for column in columns if _could_be_classes(column, fields[column])]
+    candidates = list(marked) or [column for column in fields if _could_be_classes(column, fields[column])]
     if len(candidates) == 1 and (marked or by_elimination):
-        if not marked and len(columns) > 1:
+        if not marked and len(fields) > 1:
             log.info("No column of %s is named as the class. '%s' is the only one that could be.", where, candidates[0])
         return candidates[0]
     raise NoLabelColumn(
-        f"{where} does not say which column holds the classes. It has {_listed(candidates or columns)}. Name one with "
+        f"{where} does not say which column holds the classes. It has {_listed(candidates or fields)}. Name one with "
         "--label-column, or pass --labels none to go without."
     )

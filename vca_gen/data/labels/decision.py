@@ -3,6 +3,7 @@
 import functools
 import logging
 from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from vca_gen.data.labels.classes import caption, imagenet_classes
 from vca_gen.data.labels.columns import (
     LABEL_COLUMNS,
     SPLIT_COLUMNS,
+    Fields,
     NoLabelColumn,
     asked_column,
     column_among,
@@ -24,6 +26,7 @@ from vca_gen.data.labels.layouts import (
     SPLITS,
     Layout,
     are_splits,
+    below_top,
     layout_of,
     refuse_unclear_classes,
     split_named_by,
@@ -51,13 +54,13 @@ class Catalogue(NamedTuple):
     table: Callable[[], LabelTable | None]
     """Reads the container's own columns, or its standard label file."""
     sidecars: Callable[[bool], LabelTable | None] = lambda _has_class_folders: None
-    """Reads a file beside each image, which is costly."""
+    """Reads a file beside each image, which is costly. It is told whether folders could give the classes instead."""
     others: Collection[str] = ()
     """The paths of the files that are not images."""
     archives: bool = False
     """Whether each top folder stands for an archive of that name."""
     possible_label_file: str | None = None
-    read_file: Callable[[str], LabelTable] | None = None
+    read_file: Callable[[str], LabelTable | None] = lambda _name: None
     """Reads one of `others` as a label file."""
 
 
@@ -88,18 +91,49 @@ def _split_columns(table: LabelTable) -> list[str]:
     return [name for name in table.fields if loosely(name) in SPLIT_COLUMNS]
 
 
+def _without_inputs(table: LabelTable, candidates: Fields, taken: Sequence[str]) -> Fields:
+    """The columns that may still hold the class, in a table whose `taken` columns hold inputs of the model."""
+    candidates = {name: candidates[name] for name in candidates if loosely(name) not in map(loosely, taken)}
+    if table.class_lists or column_among(candidates, LABEL_COLUMNS):
+        return candidates
+    candidates = {name: cells for name, cells in candidates.items() if not are_quantities(cells)}
+    if candidates:
+        log.warning(
+            "%s has no column named as the class, and also has %s. If that should be the class, name it with "
+            "--label-column. The next line says where the classes came from.",
+            table.where, ", ".join(list(candidates)[:5]),
+        )  # fmt: skip
+    return candidates
+
+
 class _Decider:
-    """The working state of `decide_classes`: it narrows a catalogue to one split, and then labels those images."""
+    """The working state of `decide_classes`: it narrows a catalogue to one split, and then labels those images.
+
+    For each image that is still kept, `chosen` holds its index in the catalogue, `paths` its path, and `inner_paths`
+    that path without the folders that only package the set.
+    """
 
     def __init__(self, catalogue: Catalogue, config: ReadConfig, labels: str | None, by_class: bool) -> None:
-        self.catalogue, self.config, self.by_class = catalogue, config, by_class
-        self.root, self.chosen = catalogue.root, list(range(len(catalogue.paths)))
+        self.catalogue, self.root, self.config, self.by_class = catalogue, catalogue.root, config, by_class
         self.file = user_path(str(labels)) if is_label_file(labels) else None
         self.word = labels if labels and not self.file else None
         self.used_split = self.used_column = self.has_counted_rows = False
+        self.chosen, self.paths = list(range(len(catalogue.paths))), list(catalogue.paths)
+        self.inner_paths, self.in_shards = self._layout(self.paths, catalogue.archives)
+        self._keep_one_split_folder()
+        self.has_class_folders = len(top_folders(self.inner_paths)) > 1
+
+    def _layout(self, paths: list[str], archives: bool) -> Layout:
+        if self.word == TOP_FOLDERS:
+            return Layout(paths)
+        folders_are_no_classes = self.file is not None or not self.by_class
+        inner = self.word == SUBFOLDERS or (archives and folders_are_no_classes)
+        return layout_of(paths, self.catalogue.others, archives, self.root, inner)
 
     def _keep(self, places: Sequence[int]) -> None:
         self.chosen = [self.chosen[place] for place in places]
+        self.paths = [self.paths[place] for place in places]
+        self.inner_paths = [self.inner_paths[place] for place in places]
 
     def _keep_one_split(self, splits: Sequence[str], where: object, example: str) -> list[int]:
         """Keeps the images of the asked split, and returns their places. `splits` gives each image's split."""
@@ -111,35 +145,21 @@ class _Decider:
         places = [place for place, split in enumerate(splits) if split in wanted]
         if not places:
             raise UserError(f"{where} has no split '{asked}'. It has {', '.join(found)}.")
-        in_none = [self.catalogue.paths[index] for index, split in zip(self.chosen, splits, strict=True) if not split]
+        in_none = [path for path, split in zip(self.paths, splits, strict=True) if not split]
         self.config.account_for(in_none, len(splits), f"of {where} are in no split", "Give each one")
         self._keep(places)
         self.used_split = True
         return places
 
-    @property
-    def paths(self) -> list[str]:
-        return [self.catalogue.paths[index] for index in self.chosen]
-
-    def _layout(self, paths: Sequence[str], archives: bool) -> Layout:
-        if self.word == TOP_FOLDERS:
-            return Layout(list(paths))
-        folders_are_no_classes = self.file is not None or not self.by_class
-        inner = self.word == SUBFOLDERS or (archives and folders_are_no_classes)
-        return layout_of(paths, self.catalogue.others, archives, self.root, inner)
-
-    def of_one_split(self) -> Layout:
-        """The layout, after leaving out any split folders but the asked one."""
-        layout, asked = self._layout(self.paths, self.catalogue.archives), self.config.split
-        tops = [top_of(path) for path in layout.paths]
-        folders = set(tops) - {""}
-        if not are_splits(folders) or (asked is None and len(folders) == 1):
-            return layout
-
-        first = next((top for top in sorted(folders) if "train" in top.lower()), min(folders))
-        example = f", such as {self.root / first}, or pass --split" if (self.root / first).is_dir() else " with --split"
-        places = self._keep_one_split(tops, self.root, example)
-        return self._layout([layout.paths[place].partition("/")[2] for place in places], archives=False)
+    def _keep_one_split_folder(self) -> None:
+        """Where the top folders are splits, keeps the asked one, and looks for the classes inside it."""
+        folders = top_folders(self.inner_paths)
+        if not are_splits(folders) or (self.config.split is None and len(folders) == 1):
+            return
+        first = self.root / next((top for top in sorted(folders) if "train" in top.lower()), min(folders))
+        example = f", such as {first}, or pass --split" if first.is_dir() else " with --split"
+        self._keep_one_split(list(map(top_of, self.inner_paths)), self.root, example)
+        self.inner_paths, self.in_shards = self._layout(below_top(self.inner_paths), archives=False)
 
     def _read_table(self, has_class_folders: bool) -> LabelTable | None:
         """The user's label file, or else the container's own fields."""
@@ -147,8 +167,7 @@ class _Decider:
             return self.catalogue.table() or self.catalogue.sidecars(has_class_folders and not self.config.label_column)
         if not self.file.is_file():
             raise UserError(f"The label file {self.file} does not exist.")
-        content, ending = self.file.read_bytes(), self.file.suffix.lower()
-        return read_table(content, ending, self.file, self.paths, self.config.image_column)
+        return read_table(self.file.read_bytes(), self.file, self.paths, self.config.image_column)
 
     def _rows(self, table: LabelTable, cells: Sequence[Any]) -> list[int]:
         """Each chosen image's row. The rows of an image that has several must agree in `cells`."""
@@ -168,25 +187,19 @@ class _Decider:
             self.config.account_for(missing, len(rows) + len(missing), fate, "Fetch them")
         return rows
 
-    def _of_the_split_column(self, table: LabelTable, rows: list[int], class_column: str | None = None) -> list[int]:
-        """Keeps the images of the asked split, where a column names splits. `rows` holds each image's row."""
+    def _keep_one_split_of_rows(self, table: LabelTable, rows: list[int], class_column: str | None = None) -> list[int]:
+        """Where a column names splits, keeps the asked one. `rows` holds each image's row, as does the result."""
         for name in _split_columns(table):
             cells = table.fields[name]
             splits = [str(cells[row]).lower() for row in rows]
-            if name == class_column or SPLITS.isdisjoint(splits):
-                continue
-
-            places = self._keep_one_split(splits, table.where, " with --split")
-            return [rows[place] for place in places]
+            if name != class_column and not SPLITS.isdisjoint(splits):
+                places = self._keep_one_split(splits, table.where, " with --split")
+                return [rows[place] for place in places]
         return rows
 
-    def _of_one_split_without_classes(self, table: LabelTable | None = None) -> None:
-        try:
-            table = table or self.catalogue.table()
-        except UserError:
-            return  # A set whose classes do not matter may have a label file that cannot be read.
+    def _keep_one_split_without_classes(self, table: LabelTable | None) -> None:
         if table and (columns := _split_columns(table)):
-            self._of_the_split_column(table, self._rows(table, table.fields[columns[0]]))
+            self._keep_one_split_of_rows(table, self._rows(table, table.fields[columns[0]]))
 
     def _decision(self, labelling: Labelling, origin: str, by_folders: bool = True) -> Decision:
         return Decision(self.chosen, labelling, origin, by_folders, self.column)
@@ -194,32 +207,24 @@ class _Decider:
     def _one_class(self, name: str) -> Labelling:
         return Labelling(np.zeros(len(self.chosen), int), [name], False)
 
-    def _class_column(self, table: LabelTable, has_class_folders: bool) -> str:
+    def _class_column(self, table: LabelTable) -> str:
         if self.config.label_column:
             return asked_column(list(table.fields), self.config.label_column, "--label-column", table.where)
         candidates, taken = table.likely_classes(), self.config.input_columns()
-        by_elimination = table.beats_folders and not has_class_folders
-        if taken is None:
-            by_elimination = by_elimination or self.file is not None
-        else:
-            candidates = {name: candidates[name] for name in candidates if loosely(name) not in map(loosely, taken)}
-            if not (table.class_lists or column_among(list(candidates), LABEL_COLUMNS)):
-                candidates = {name: cells for name, cells in candidates.items() if not are_quantities(cells)}
-            if candidates and not (table.class_lists or column_among(list(candidates), LABEL_COLUMNS)):
-                log.warning(
-                    "%s has no column named as the class, and also has %s. If that should be the class, name it with "
-                    "--label-column. The next line says where the classes came from.",
-                    table.where, ", ".join(list(candidates)[:5]),
-                )  # fmt: skip
-        return label_column(candidates, list(table.class_lists), table.where, by_elimination)
+        by_elimination = table.beats_folders and not self.has_class_folders
+        if taken is not None:
+            candidates = _without_inputs(table, candidates, taken)
+        elif self.file:
+            by_elimination = True
+        return label_column(candidates, table.class_lists, table.where, by_elimination)
 
-    def from_table(self, table: LabelTable, has_class_folders: bool) -> Decision:
+    def _from_table(self, table: LabelTable) -> Decision:
         where = table.where
         if table.unlabelled:
             return self._decision(self._one_class("0"), f"{where}, which gives none", by_folders=False)
-        column = self._class_column(table, has_class_folders)
+        column = self._class_column(table)
         cells = class_cells(column, table.fields[column])
-        rows = self._of_the_split_column(table, self._rows(table, cells), column)
+        rows = self._keep_one_split_of_rows(table, self._rows(table, cells), column)
         self.used_column = True
         found = labelling_of([cells[row] for row in rows], self.paths, where, self.config.literal_labels)
         labelling = _named(found, table.class_lists.get(column), where)
@@ -237,74 +242,78 @@ class _Decider:
         cells = table.fields[asked_column(list(table.fields), name, "a condition", table.where)]
         return [cells[row] for row in self._rows(table, cells)]
 
-    def from_folders(self, layout: Layout) -> Decision:
+    def _from_folders(self) -> Decision:
         """Takes each image's top folder as its class. A set with no folders is one class, named after the set."""
-        root, tops = self.root, [top_of(path) for path in layout.paths]
+        root, tops = self.root, list(map(top_of, self.inner_paths))
         if not any(tops):
             name = composed(root.resolve().name if root.is_dir() else root.stem)
             return self._decision(self._one_class(name), "its own name")
-        if "" in tops:
-            loose = [str(root / path) for path, top in zip(self.paths, tops, strict=True) if not top]
-            self.config.account_for(loose, len(tops), "lie outside any class folder", "Move them into one")
+        loose = [str(root / path) for path, top in zip(self.paths, tops, strict=True) if not top]
+        self.config.account_for(loose, len(tops), "lie outside any class folder", "Move them into one")
         # The order is that of the same images in one folder of class folders.
         order = [place for place, top in enumerate(tops) if top]
-        order.sort(key=lambda place: composed(layout.paths[place]).split("/"))
+        order.sort(key=lambda place: composed(self.inner_paths[place]).split("/"))
         self._keep(order)
         classes = [composed(tops[place]) for place in order]
         indices = {name: index for index, name in enumerate(dict.fromkeys(classes))}
         labels = np.array([indices[name] for name in classes])
         return self._decision(Labelling(labels, list(indices), True), "its folders")
 
-    def _contradicts_folders(self, name: str, layout: Layout) -> bool:
+    def _contradicts_folders(self, name: str) -> bool:
         """Whether the file is a table of these images' classes, which groups them otherwise than their folders."""
-        try:
-            table = self.catalogue.read_file(name) if self.catalogue.read_file else None
-            if not (table and table.names and (column := column_among(list(table.fields), LABEL_COLUMNS))):
-                return False
-            cells = class_cells(column, table.fields[column])
-            rows, _ = rows_of_images(table.names, cells, self.paths, self.root, table.where)
-        except UserError:
-            return False
-        return not group_alike([cells[row] for row in rows], [top_of(path) for path in layout.paths])
+        with suppress(UserError):
+            table = self.catalogue.read_file(name)
+            if table and table.names and (column := column_among(table.fields, LABEL_COLUMNS)):
+                cells = class_cells(column, table.fields[column])
+                rows, _ = rows_of_images(table.names, cells, self.paths, self.root, table.where)
+                return not group_alike([cells[row] for row in rows], list(map(top_of, self.inner_paths)))
+        return False
 
-    def decide(self) -> Decision:
-        layout, root = self.of_one_split(), self.root
-        if not self.by_class:
-            self._of_one_split_without_classes()
-            return self._decision(self._one_class(root.name), "nothing")
-        has_class_folders = len(top_folders(layout.paths)) > 1
-        if self.word == SUBFOLDERS and layout.paths == self.paths:
+    def _check_possible_label_file(self, name: str) -> None:
+        """Raises if a file that the user did not name may be what gives the classes."""
+        if not self.has_class_folders:
+            raise UserError(
+                f"{self.root / name} may hold these images' labels. Pass it as --labels, or pass "
+                "--labels none to take them as one class."
+            )
+        if self._contradicts_folders(name):
+            raise UserError(
+                f"{self.root / name} gives these images other classes than their folders do. Pass it as --labels, or "
+                "pass --labels folders."
+            )
+
+    def without_classes(self) -> Decision:
+        try:
+            table = self.catalogue.table()
+        except UserError:  # A set whose classes do not matter may have a label file that cannot be read.
+            table = None
+        self._keep_one_split_without_classes(table)
+        return self._decision(self._one_class(self.root.name), "nothing")
+
+    def with_classes(self) -> Decision:
+        root = self.root
+        if self.word == SUBFOLDERS and self.inner_paths == self.paths:
             raise UserError(f"--labels subfolders needs class folders inside each top folder or archive of {root}.")
-        table = None if self.word else self._read_table(has_class_folders)
+        table = None if self.word else self._read_table(self.has_class_folders)
         if table:
             try:
-                return self.from_table(table, has_class_folders)
+                return self._from_table(table)
             except NoLabelColumn:
                 if self.config.input_columns() is not None:  # The table may be there for those alone.
-                    places = dict(zip(self.chosen, layout.paths, strict=True))
-                    self._of_one_split_without_classes(table)
-                    return self.from_folders(Layout([places[index] for index in self.chosen]))
-                if self.file or layout.in_shards or (table.beats_folders and not has_class_folders):
+                    self._keep_one_split_without_classes(table)
+                    return self._from_folders()
+                if self.file or self.in_shards or (table.beats_folders and not self.has_class_folders):
                     raise
-        elif not self.word and (name := self.catalogue.possible_label_file):
-            if not has_class_folders:
-                raise UserError(
-                    f"{root / name} may hold these images' labels. Pass it as --labels, or pass "
-                    "--labels none to take them as one class."
-                )
-            if self._contradicts_folders(name, layout):
-                raise UserError(
-                    f"{root / name} gives these images other classes than their folders do. Pass it as --labels, or "
-                    "pass --labels folders."
-                )
+        elif not self.word and self.catalogue.possible_label_file:
+            self._check_possible_label_file(self.catalogue.possible_label_file)
         if self.word in (None, NO_LABELS):
-            refuse_unclear_classes(layout.paths, root)
-        if layout.in_shards and self.word != NO_LABELS:
+            refuse_unclear_classes(self.inner_paths, root)
+        if self.in_shards and self.word != NO_LABELS:
             raise UserError(
                 f"The shards in {root} have no .cls files and no labels in .json files, so their classes are unknown. "
                 "Pass --labels FILE, --labels none for one class, or --labels folders if each shard is a class."
             )
-        return self.from_folders(layout)
+        return self._from_folders()
 
 
 def _named(found: Labelling, names: list[str] | None, where: object) -> Labelling:
@@ -327,8 +336,8 @@ def decide_classes(catalogue: Catalogue, config: ReadConfig, labels: str | None,
         labels: A label file, or one of the words none, folders and subfolders.
         by_class: False where the classes do not matter, as in a reference.
     """
-    decider = _Decider(catalogue, config, labels, by_class)
-    decision, root = decider.decide(), catalogue.root
+    decider, root = _Decider(catalogue, config, labels, by_class), catalogue.root
+    decision = decider.with_classes() if by_class else decider.without_classes()
     if not decider.used_column:
         config.refuse_idle(["label_column"], f"on {root}, whose classes come from no column")
     if not decider.used_split and str(config.split).lower() not in root.name.lower():

@@ -4,7 +4,8 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from vca_gen.data.images import has_picture_ending
@@ -58,7 +59,7 @@ def _image_column(fields: dict[str, list[Any]], images: ImageNames, where: objec
     best = [name for name in heads if found[name] == max(found.values()) > 0]
     whole_names = [name for name in best or heads if any(map(has_picture_ending, heads[name]))]
     best = whole_names or [name for name in best if loosely(name) not in INDEX_COLUMNS] or best
-    if named := column_among(best or list(fields), IMAGE_COLUMNS):
+    if named := column_among(best or fields, IMAGE_COLUMNS):
         return named
     if len({str([images.places_of(cell) for cell in heads[name]]) for name in best}) == 1:
         return best[0]
@@ -107,31 +108,32 @@ def _check_row_lengths(first: list[str], rows: list[list[str]], where: object) -
             )
 
 
-def _read_text(text: str, asked: str | None, images: ImageNames, where: object) -> LabelTable:
-    lines = [line for line in io.StringIO(text, newline=None) if line.strip(f' "\n{_DELIMITERS}')]
-    headings = {*IMAGE_COLUMNS, loosely(asked or "file")}
-
-    def has_cell(line: str, test: Callable[[str], bool]) -> bool:
-        cells = [cell.strip(' "\n') for cell in re.split(f"[{_DELIMITERS}]", line)]
-        return len(cells) > 1 and any(map(test, cells))
-
-    def is_header(line: str) -> bool:
-        return has_cell(line, lambda cell: loosely(cell) in headings or loosely(cell) in LABEL_COLUMNS)
-
-    def is_of_the_table(line: str) -> bool:
-        return is_header(line) or has_cell(line, images.__contains__)
-
+def _delimiter_of(lines: list[str], headings: set[str], images: ImageNames) -> str:
+    """A tab, a semicolon or a comma, or else a space. `headings` are the names that the column of images may have."""
+    sample = lines[:_LINES_SNIFFED]
     # A title may stand above the table, and would mislead the sniffer.
-    first = next((number for number, line in enumerate(lines[:_MOST_TITLE_LINES]) if is_of_the_table(line)), 0)
-    sample = lines[first : first + _LINES_SNIFFED]
-    if sample and is_header(sample[0]):
-        sample = sample[:1]  # A header has no notes and no ragged end, so it shows the delimiter best.
+    for number, line in enumerate(lines[:_MOST_TITLE_LINES]):
+        cells = [cell.strip(' "\n') for cell in re.split(f"[{_DELIMITERS}]", line)]
+        if len(cells) < 2:
+            continue
+        if any(loosely(cell) in (*headings, *LABEL_COLUMNS) for cell in cells):
+            sample = [line]  # A header has no notes and no ragged end, so it shows the delimiter best.
+            break
+        if any(cell in images for cell in cells):
+            sample = lines[number : number + _LINES_SNIFFED]
+            break
     sniffer = csv.Sniffer()
     sniffer.preferred = list(_DELIMITERS)
     try:
-        delimiter = sniffer.sniff("".join(sample), _DELIMITERS).delimiter
+        return sniffer.sniff("".join(sample), _DELIMITERS).delimiter
     except csv.Error:
-        delimiter = " "
+        return " "
+
+
+def _read_text(text: str, asked: str | None, images: ImageNames, where: object) -> LabelTable:
+    lines = [line for line in io.StringIO(text, newline=None) if line.strip(f' "\n{_DELIMITERS}')]
+    headings = {*IMAGE_COLUMNS, loosely(asked or "file")}
+    delimiter = _delimiter_of(lines, headings, images)
     rows = _split_into_cells(lines, delimiter)
     start = _first_row_of_data(rows, headings, images, where)
     if start == len(rows):
@@ -140,10 +142,7 @@ def _read_text(text: str, asked: str | None, images: ImageNames, where: object) 
     header = rows[start - 1] if has_header else [str(number + 1) for number in range(len(rows[start]))]
     if delimiter == " " and len(header) + 1 == len(rows[start]):
         header = ["file", *header]  # As in CelebA's attributes, whose first column has no name.
-    if has_header:
-        _check_row_lengths(header, rows[start:], where)
-    else:
-        _check_row_lengths(rows[start], rows[start:], where)
+    _check_row_lengths(header if has_header else rows[start], rows[start:], where)
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise UserError(f"{where} has two columns named '{repeated[0]}'. Rename one.")
     records = [dict(zip(header, row + [""] * len(header), strict=False)) for row in rows[start:]]
@@ -152,11 +151,9 @@ def _read_text(text: str, asked: str | None, images: ImageNames, where: object) 
     return LabelTable(where, fields, table.names, has_header)
 
 
-def read_table(
-    content: bytes, ending: str, where: object, images: Sequence[str] = (), image_column: str | None = None
-) -> LabelTable:
-    """Parses a label file by its extension."""
-    names = ImageNames(images)
+def read_table(content: bytes, where: Path, images: Sequence[str] = (), image_column: str | None = None) -> LabelTable:
+    """Parses a label file by the extension of `where`, which may be a path inside an archive."""
+    names, ending = ImageNames(images), where.suffix.lower()
     try:
         if ending == ".parquet":
             from pyarrow import parquet

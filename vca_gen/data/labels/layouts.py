@@ -54,7 +54,8 @@ def are_splits(folders: Collection[str]) -> bool:
     return 2 * len(words) > len(folders) and not SPLITS.isdisjoint(words) and len(set(words)) == len(words)
 
 
-def _below_top(paths: Sequence[str]) -> list[str]:
+def below_top(paths: Sequence[str]) -> list[str]:
+    """The paths without their first folders."""
     return [path.partition("/")[2] for path in paths]
 
 
@@ -91,18 +92,22 @@ def layout_of(
     """
     paths = _unwrapped(images)
     first_paths = {top_of(path): path for path in reversed(paths)}
-
-    if "" in first_paths or len(first_paths) < 2:
-        return Layout(paths)
     tops = list(first_paths)
+    if "" in tops or len(tops) < 2:
+        return Layout(paths)
     archives = archives and paths == list(images)
-    repeats_top = all(top_of(below) == top_of(path) for path, below in zip(paths, _below_top(paths), strict=True))
-    below = _unwrapped(_below_top(_below_top(paths) if repeats_top else paths))
+    below = below_top(paths)
+    repeats_top = list(map(top_of, below)) == list(map(top_of, paths))  # As where cat.zip holds the folder cat.
+    if repeats_top:
+        below = below_top(below)
+    below = _unwrapped(below)
     folders = set(map(top_of, below))
-    are_parts = all(_PART.fullmatch(top) or _is_chunk(top, first_paths[top], others) for top in tops)
-    are_parts |= archives and all(map(_NUMBERED_SHARD.fullmatch, tops))
+    are_shards = archives and all(map(_NUMBERED_SHARD.fullmatch, tops))
+    are_parts = are_shards or all(_PART.fullmatch(top) or _is_chunk(top, first_paths[top], others) for top in tops)
     if "" in folders or len(folders) < 2:
-        return Layout(list(map(os.path.basename, paths)), in_shards=True) if are_parts else Layout(paths)
+        if are_parts:
+            return Layout(list(map(os.path.basename, paths)), in_shards=True)
+        return Layout(paths)
     in_a_series = len({re.sub(r"[\d\W_]", "", top) for top in tops}) == 1 and not _SYNSET.fullmatch(tops[0])
     if inner or are_parts or (archives and in_a_series):
         return Layout(below)

@@ -12,6 +12,11 @@ from vca_gen.data.sources.listing import composed
 from vca_gen.runtime.errors import UserError
 
 
+def _path_in_row(name: str) -> PurePosixPath:
+    """A row's name for its image, which may have been written on Windows."""
+    return PurePosixPath(composed(name).replace("\\", "/"))
+
+
 class ImageNames:
     """An index of images by the names that a label file may use: a path or file name, with or without its extension."""
 
@@ -24,7 +29,7 @@ class ImageNames:
 
     def places_of(self, name: str) -> list[int]:
         """The indices of the images that match `name`. Leading folders from outside the set are ignored."""
-        parts = PurePosixPath(composed(name).replace("\\", "/")).parts
+        parts = _path_in_row(name).parts
         tails = ("/".join(parts[start:]) for start in range(len(parts)))
         return next(filter(None, map(self._places.get, tails)), [])
 
@@ -81,7 +86,7 @@ def rows_of_images(
     found: dict[int, int] = {}
     absent, elsewhere = [], []
     for row, name in enumerate(names):
-        path = PurePosixPath(composed(name).replace("\\", "/"))
+        path = _path_in_row(name)
         folders, file = path.parts[:-1], path.name
         if judge.lies_elsewhere(folders, file):
             elsewhere.append(name)

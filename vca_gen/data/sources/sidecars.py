@@ -52,8 +52,7 @@ def catalogue_of(members: Members, images: Sequence[str], others: Collection[str
     known = set(others)
 
     def read_file(name: str) -> LabelTable:
-        ending = os.path.splitext(name)[1].lower()
-        return read_table(members.read(name), ending, members.root / name, images, config.image_column)
+        return read_table(members.read(name), members.root / name, images, config.image_column)
 
     def table() -> LabelTable | None:
         name = next((name for each in _STANDARD_FILES for name in beside if os.path.basename(name) == each), None)
