@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import ConcatDataset
 
 from vca_gen.data.caches.latent_cache import CACHE_VERSION, MANIFEST, LatentCache
 from vca_gen.data.dataset import CONTENT, Dataset, ImageDataset, Subset
@@ -57,7 +58,8 @@ def _turns(counts: tuple[int, ...], seed: int, number: int) -> tuple[Tensor, Ten
     order = torch.randperm(sum(counts), generator=generator_for(seed, "buckets", number))
     buckets, earlier = torch.empty_like(order), torch.empty_like(order)
     for bucket, steps in enumerate(order.split(list(counts))):
-        buckets[steps], earlier[steps.sort().values] = bucket, torch.arange(len(steps))
+        buckets[steps] = bucket
+        earlier[steps.sort().values] = torch.arange(len(steps))
     return buckets, earlier
 
 
@@ -83,9 +85,7 @@ class Buckets(Dataset):
         return sum(self._counts)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
-        index, ends = range(len(self))[index], np.cumsum(self._counts)
-        number = int(ends.searchsorted(index, side="right"))
-        return self._buckets[number][index - int(ends[number])]  # A negative index, from the bucket's end.
+        return ConcatDataset(self._buckets)[range(len(self))[index]]
 
     def step_examples(self, batch_size: int, seed: int, step: int) -> tuple[Dataset, Tensor]:
         """Steps come in shuffled rounds that give a bucket one step for each of its examples, so that every example is
@@ -93,7 +93,9 @@ class Buckets(Dataset):
         round_number, place = divmod(step, len(self))
         number, earlier = (int(each[place]) for each in _turns(self._counts, seed, round_number))
         turn = round_number * self._counts[number] + earlier
-        return self._buckets[number].step_examples(batch_size, derive_seed(seed, number) if number else seed, turn)
+        if number:  # The first bucket keeps the run's seed, so that one bucket alone trains as a plain set does.
+            seed = derive_seed(seed, number)
+        return self._buckets[number].step_examples(batch_size, seed, turn)
 
     def subset(self, indices: np.ndarray) -> Dataset:
         parts = []

@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -151,9 +150,12 @@ class PairedImages(Condition):
         self.options, self.folder = options, options.folder
 
     def _open_partners(self, images: ImageSource) -> ImageSource:
-        split = images.config.split or split_named_by(images.root.name)
-        reading: dict[str, Any] = {"exif_rotate": images.exif_rotate, "white_level": self.options.white_level}
-        reading |= {"split": split, "skip_broken": True}  # A partner that is not there is reported with its image.
+        reading = {
+            "exif_rotate": images.exif_rotate,
+            "white_level": self.options.white_level,
+            "split": images.config.split or split_named_by(images.root.name),
+            "skip_broken": True,  # A partner that is not there is reported with its image.
+        }
         partners = open_images(self.folder, ReadConfig.parse(as_presets(reading)), by_class=False)
         partners.expect_any_order()
         partners.require_white_level("--condition-white-level", of_photographs=False)
@@ -296,8 +298,11 @@ class ConditionConfig(ReadConfig):
         """The options of each condition that these settings name. Each plugin takes those options that it has."""
         asked: dict[str, dict[str, Any]] = {}
         if self.condition_images:
-            asked[IMAGE] = {name.removeprefix("condition_"): getattr(self, name) for name in _OF_PAIRS}
-            asked[IMAGE]["folder"] = self.condition_images
+            asked[IMAGE] = {
+                "folder": self.condition_images,
+                "white_level": self.condition_white_level,
+                "orientation": self.condition_orientation,
+            }
         else:
             self.refuse_idle(_OF_PAIRS, "without --condition-images")
         if self.condition_columns:
@@ -325,43 +330,44 @@ def as_array(converted: Any, name: str, size: ImageSize, channels: int, is_named
     return vector
 
 
-def _first_readable(condition: Condition, values: Sequence[Any]) -> Any:
-    for value in values[:-1]:
-        with suppress(BrokenImage):  # It is reported when its own turn comes.
-            return condition.convert(value)
-    return condition.convert(values[-1])
+def _recorded_options(name: str, options: dict[str, Any]) -> dict[str, Any]:
+    """The options that a model keeps: all of a plugin's, and an unusual white level of paired pictures."""
+    if name not in (IMAGE, COLUMNS):
+        return options
+    if name == IMAGE and options["white_level"] not in (None, FULL_RANGE):
+        return {"white_level": options["white_level"]}
+    return {}
 
 
-@dataclass(frozen=True)
 class ConditionValues:
     """One condition, with its value and that value's digest for each image of a set."""
 
-    name: str
-    condition: Condition
-    values: Sequence[Any]
-    digests: np.ndarray
-    input: ConditionInput
+    def __init__(self, name: str, options: dict[str, Any], images: ImageSource, latent_channels: int) -> None:
+        self.name, self.condition = name, CONDITIONS[name].create(options=options)
+        self.values = self.condition.values(images)
+        if len(self.values) != len(images):
+            raise UserError(f"The condition '{name}' gave {len(self.values)} values for {len(images)} images.")
+        self.digests = self.condition.digests(self.values)
+        self.input = self._form(_recorded_options(name, options), latent_channels)
 
-    @classmethod
-    def find(cls, name: str, options: dict[str, Any], images: ImageSource, latent_channels: int) -> Self:
-        condition = CONDITIONS[name].create(options=options)
-        values = condition.values(images)
-        if len(values) != len(images):
-            raise UserError(f"The condition '{name}' gave {len(values)} values for {len(images)} images.")
-        first = _first_readable(condition, values)
-        facts: dict[str, Any] = {"options": {} if name in (IMAGE, COLUMNS) else options}
-        if name == IMAGE and options["white_level"] not in (None, FULL_RANGE):
-            facts["options"] = {"white_level": options["white_level"]}
+    def _first_readable(self) -> Any:
+        for value in self.values[:-1]:
+            with suppress(BrokenImage):  # It is reported when its own turn comes.
+                return self.condition.convert(value)
+        return self.condition.convert(self.values[-1])
+
+    def _form(self, options: dict[str, Any], latent_channels: int) -> ConditionInput:
+        """The form in which these values reach the model."""
+        first, names = self._first_readable(), list(self.condition.names)
         if isinstance(first, Image.Image):
-            facts |= {"is_picture": True, "size": latent_channels}
-        else:
-            facts |= {"size": len(as_array(first, name, 1, 1)), "names": list(condition.names)}
-        if facts.get("names"):
-            table = np.array([condition.convert(value) for value in values], np.float64)
-            # The deviation of a constant column is rounding error, which must not be divided by.
-            deviation = np.where(np.ptp(table, axis=0) == 0, 1.0, table.std(0))
-            facts |= {"mean": table.mean(0).tolist(), "deviation": deviation.tolist()}
-        return cls(name, condition, values, condition.digests(values), ConditionInput(**facts))
+            return ConditionInput(is_picture=True, size=latent_channels, options=options)
+        size = len(as_array(first, self.name, 1, 1))
+        if not names:
+            return ConditionInput(size=size, options=options)
+        table = np.array([self.condition.convert(value) for value in self.values], np.float64)
+        # The deviation of a constant column is rounding error, which must not be divided by.
+        deviation = np.where(np.ptp(table, axis=0) == 0, 1.0, table.std(0)).tolist()
+        return ConditionInput(size=size, names=names, mean=table.mean(0).tolist(), deviation=deviation, options=options)
 
     def read(self, indices: Sequence[int], flips: Sequence[bool], size: ImageSize, channels: int) -> Tensor:
         """Those examples' uint8 crops, flipped as their targets are, or their vectors."""

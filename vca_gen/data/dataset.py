@@ -233,7 +233,7 @@ class ImageDataset(Dataset):
         self.vae, self.scaling = self.autoencoder.source, self.autoencoder.scaling
         self.image_size, self.shape = config.image_size, self.autoencoder.latent_shape(config.image_size)
         self.input_values = {
-            name: ConditionValues.find(name, options, source, self.shape[0])
+            name: ConditionValues(name, options, source, self.shape[0])
             for name, options in config.asked_conditions().items()
         }
         self.inputs = {name: each.input for name, each in self.input_values.items()}

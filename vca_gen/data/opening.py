@@ -2,10 +2,10 @@
 
 import logging
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from vca_gen.data.buckets import USUAL_PATCH, Buckets, is_bucket_cache, open_bucket_cache, sorted_into_buckets
-from vca_gen.data.caches.latent_cache import MANIFEST, LatentCache, refuse_unfinished
+from vca_gen.data.caches.latent_cache import MANIFEST, LatentCache, measured_scaling, refuse_unfinished
 from vca_gen.data.caches.lightning_cache import LightningCache, lightning_shards
 from vca_gen.data.caches.npy_caches import FastDiTCache, RepaCache, fast_dit_features, repa_folder
 from vca_gen.data.caches.shards import shard_path
@@ -88,10 +88,9 @@ def _could_have_encoded(vae: str, cache: Dataset) -> bool:
 def _check_settings(cache: Dataset, config: DataConfig) -> None:
     """Raises for a setting that contradicts what the cache recorded."""
     config.check_stored(cache.inputs, config.data_path)
-    recorded = {name: value for name, value in cache.fingerprint.items() if name in ("image_size", "exif_rotate")}
-    if config.exif_rotate is None:
-        recorded.pop("exif_rotate", None)
-    recorded["buckets"] = isinstance(cache, Buckets)
+    recorded: dict[str, Any] = {"image_size": cache.budget or cache.image_size, "buckets": isinstance(cache, Buckets)}
+    if config.exif_rotate is not None and "exif_rotate" in cache.fingerprint:
+        recorded["exif_rotate"] = cache.fingerprint["exif_rotate"]
     if cache.vae == PIXELS:
         recorded["channels"] = cache.shape[0]
     for name in ("split", "image_column", "white_level"):
@@ -138,11 +137,10 @@ def open_examples(
     if config.normalise_latents:
         if not (caches := own_caches(examples)):
             raise UserError("--normalise-latents takes the statistics that vca-gen encode measures. Encode first.")
-        rescale(examples, caches[0].measured_scaling(caches[1:]))
+        rescale(examples, measured_scaling(caches))
     found = len(examples.class_names)
     if config.num_classes and config.num_classes != found and config.was_typed("num_classes"):
         raise UserError(f"--num-classes is {config.num_classes}, but {config.data_path} has {found}. Drop the flag.")
-
     return examples
 
 

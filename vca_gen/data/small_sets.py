@@ -27,8 +27,10 @@ def write_class_folders(folder: Path, images: np.ndarray, labels: np.ndarray, na
     """Writes the images as PNGs in class folders. It completes a partial folder, and refuses one with other files."""
     missing = {folder / names[label] / f"{index:05d}.png": images[index] for index, label in enumerate(labels)}
     for path in progress(list(folder.rglob("[!.]*")), desc=f"checking {folder}", unit=" files"):
-        if path.is_file() and path.stat().st_size and not (path in missing and _holds(path, missing.pop(path))):
-            raise UserError(f"{folder} holds other files, such as {path}. Choose an empty folder for --out.")
+        if path.is_file() and path.stat().st_size:
+            if path not in missing or not _holds(path, missing[path]):
+                raise UserError(f"{folder} holds other files, such as {path}. Choose an empty folder for --out.")
+            del missing[path]
     for name in names:
         (folder / name).mkdir(parents=True, exist_ok=True)
     for path, image in progress(missing.items(), desc=f"writing {folder}", unit=" images", delay=1):

@@ -10,6 +10,7 @@ from vca_gen.data.images import BrokenImage
 from vca_gen.data.opening import DataConfig, open_cache
 from vca_gen.data.sources.base import ImageSource
 from vca_gen.data.sources.containers import open_images
+from vca_gen.data.sources.listing import evenly_spaced
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.image_size import sides_of
 from vca_gen.runtime.progress import progress, unlogged
@@ -32,7 +33,7 @@ class Survey(NamedTuple):
 
 
 def _is_grey(source: ImageSource) -> bool:
-    for index in range(0, len(source), len(source) // _PICTURES_TRIED_FOR_COLOUR + 1):
+    for index in evenly_spaced(len(source), _PICTURES_TRIED_FOR_COLOUR):
         with suppress(BrokenImage):  # Training reports it.
             pixels = np.asarray(source.open(index))
             if (pixels != pixels[..., :1]).any():
@@ -41,7 +42,7 @@ def _is_grey(source: ImageSource) -> bool:
 
 
 def _largest_crop(source: ImageSource) -> tuple[int, int]:
-    indices = progress(range(0, len(source), len(source) // _MOST_HEADERS + 1), desc="reading sizes")
+    indices = progress(evenly_spaced(len(source), _MOST_HEADERS), desc="reading sizes")
     sides = np.array([each for each in map(source.sides, indices) if each])
     if not len(sides):
         raise UserError(f"No image of {source.root} can be read.")

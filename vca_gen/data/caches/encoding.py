@@ -20,6 +20,7 @@ from vca_gen.data.caches.latent_cache import MANIFEST, PLAN, Manifest, has_crops
 from vca_gen.data.caches.shards import Shard, input_shape, shard_path, write_crops, write_inputs, write_shard
 from vca_gen.data.dataset import CONTENT, ImageConfig, ImageDataset, Subset, content_of, encoded_inputs
 from vca_gen.data.images import BrokenImage
+from vca_gen.data.sources.listing import evenly_spaced
 from vca_gen.models.autoencoders.names import PIXELS
 from vca_gen.runtime.devices import usual_torch_state
 from vca_gen.runtime.errors import UserError
@@ -98,6 +99,7 @@ class _Encoder:
         self.examples, self.config, self.out = examples, config, config.out
         self.images = cast(ImageDataset, examples.whole)
         self.digests, self.labels = self.images.digests[examples.indices], self.images.source.labels[examples.indices]
+        self.input_digests = {name: each.digests[examples.indices] for name, each in self.images.input_values.items()}
         self.spans = _batches(range(len(examples)), config.shard_size)
         self.crop_shape = self.images.autoencoder.image_channels, *sides_of(examples.image_size)
         self.device = current_processes().device
@@ -127,16 +129,13 @@ class _Encoder:
         images = torch.from_numpy(np.stack(list(loaded.values()))).to(self.device)
         return torch.stack([self.images.autoencoder.moments(view) for view in (images, images.flip(-1))], 1).cpu()
 
-    def _input_digests(self, name: str, sources: list[int]) -> np.ndarray:
-        return self.images.input_values[name].digests[self.examples.indices[sources]]
-
     def _refusal(self, source: int) -> UserError:
         changed = self._name_of(source)
         return UserError(f"{self.out} was encoded from other images: {changed} has changed. Choose another --out.")
 
     def check_by_encoding(self, shard: Shard, sources: Sequence[int]) -> None:
         """Encodes a few rows again and raises if they differ. For a shard with no digests or lost settings."""
-        for row in range(0, len(shard), len(shard) // _ROWS_ENCODED_AGAIN + 1):
+        for row in evenly_spaced(len(shard), _ROWS_ENCODED_AGAIN):
             stored, loaded = shard.read(row), self._load([sources[row]])
             fresh = self._moments(loaded)[0, 0].numpy() if loaded else np.empty(0)
             if fresh.shape != stored.shape or np.linalg.norm(fresh - stored) > _SAME_LATENT * np.linalg.norm(stored):
@@ -146,7 +145,7 @@ class _Encoder:
         """Whether a shard is absent or damaged, or lacks an image that can be read now."""
         try:
             shard = Shard.open(shard_path(self.out, number))
-            inputs = {name: shard.open_inputs(name, form) for name, form in self.examples.inputs.items()}
+            inputs = {name: shard.inputs(name, form) for name, form in self.examples.inputs.items()}
             for rows in (shard, *inputs.values()):
                 rows.check_rows()
         except DamagedFile:
@@ -158,7 +157,7 @@ class _Encoder:
         if len(changed):
             raise self._refusal(sources[changed[0]])
         for name, rows in inputs.items():
-            if not np.array_equal(rows.columns["value_digests"], self._input_digests(name, sources)):
+            if not np.array_equal(rows.columns["value_digests"], self.input_digests[name][sources]):
                 return True
         if not trusts_settings:
             self.check_by_encoding(shard, sources)
@@ -167,7 +166,7 @@ class _Encoder:
     def lacks_crops(self, number: int) -> bool:
         """Whether the crops file of an intact shard is missing or damaged."""
         try:
-            Shard.open(shard_path(self.out, number)).open_crops(self.crop_shape).check_rows()
+            Shard.open(shard_path(self.out, number)).crops(self.crop_shape).check_rows()
         except DamagedFile:
             return True
         return False
@@ -192,9 +191,10 @@ class _Encoder:
             for name in forms:
                 rows[name].append(torch.stack([view[name] for view in views], 1).cpu())
         for name in forms:
-            write_inputs(shard, name, torch.cat(rows[name]), self.digests[sources], self._input_digests(name, sources))
+            write_inputs(shard, name, torch.cat(rows[name]), self.digests[sources], self.input_digests[name][sources])
 
     def write(self, number: int, with_latents: bool, with_crops: bool, bar: Any) -> None:
+        """Writes one shard with its conditions, or its crops, or both, from one reading of its images."""
         channels, *sides = self.examples.shape
         rows = [torch.empty(0, 2, 2 * channels, *sides)]
         crops = np.empty((len(self.spans[number]) if with_crops else 0, *self.crop_shape), np.uint8)
@@ -247,7 +247,7 @@ class _Encoder:
         values = 2 * sum(rows) * plan.shape[1] * plan.shape[2]
         mean, mean_square = np.sum([shard.columns["channel_sums"] for shard in shards], axis=0) / values
         sources = np.concatenate([shard.columns["sources"] for shard in shards]).tolist()
-        of_inputs = [self._input_digests(name, sources) for name in self.examples.inputs]
+        of_inputs = [digests[sources] for digests in self.input_digests.values()]
         plan.replace(
             identity=plan.identity | {CONTENT: content_of(self.digests[sources], of_inputs)},
             shard_rows=rows,

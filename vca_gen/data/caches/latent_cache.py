@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from vca_gen.data.caches.shards import RowFile, Shard, damaged, shard_path
+from vca_gen.data.caches.shards import Shard, damaged, shard_path
 from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.containers import open_images
+from vca_gen.data.sources.listing import evenly_spaced
 from vca_gen.data.sources.shard_sets import matching
 from vca_gen.models.autoencoders.base import Scaling
 from vca_gen.models.autoencoders.names import PIXELS
@@ -73,7 +74,7 @@ class Manifest(Settings):
             raise DamagedFile(f"{error} {mend}") from None
         is_first_version = content.get("format_version") == 1 and "shard_crc32" not in content
         if not is_first_version and with_checksum(content) != content:
-            raise DamagedFile(f"{path} is damaged: it fails its checksum. {mend}")
+            raise damaged(path, "it fails its checksum")
         require_known_version(content["format_version"], CACHE_VERSION, path)
         try:
             return cls.parse({key: value for key, value in content.items() if key != "checksum"})
@@ -84,6 +85,11 @@ class Manifest(Settings):
     def has_checksums(self) -> bool:
         """Whether the shards have checksums and record their rows' images, which those of format version 1 do not."""
         return self.format_version > 1
+
+    @property
+    def scaling(self) -> Scaling:
+        """The scaling under which the rows are stored. It is empty in format version 1."""
+        return Scaling(self.latent_shift or [], self.latent_scale or [])
 
     def write(self, path: Path) -> None:
         write_json(path, with_checksum(self.model_dump(mode="json")))
@@ -110,21 +116,20 @@ class LatentCache(Dataset):
         manifest = self.manifest = Manifest.read(folder / MANIFEST)
         self.class_names, self.image_size, self.vae = manifest.class_names, manifest.image_size, manifest.vae
         self.shape, self.fingerprint, self.named_classes = manifest.shape, manifest.identity, manifest.named_classes
-        self._stored_scaling = Scaling(manifest.latent_shift or [], manifest.latent_scale or [])
-        self.scaling = self._stored_scaling if manifest.scaled_by_channel else None
+        self._folder, self.inputs = folder, manifest.conditions
+        self.scaling = manifest.scaling if manifest.scaled_by_channel else None
+        # What `rescale` multiplies a row by, and then adds to it.
         self._change: tuple[np.ndarray, np.ndarray] | None = None
-        self._paths = [shard_path(folder, index) for index in range(len(manifest.shard_rows))]
+        self._paths = [shard_path(folder, number) for number in range(len(manifest.shard_rows))]
         self._starts = list(itertools.accumulate(manifest.shard_rows, initial=0))
         self._shards: dict[int, Shard] = {}
-        self._folder, self.inputs = folder, manifest.conditions
-        self._input_rows: dict[tuple[Shard, str], RowFile] = {}
-        self._crops: dict[Shard, RowFile] | None = None
+        self._reads_crops = False
         for path, size in zip(self._paths, manifest.shard_bytes, strict=True):
             if not path.is_file() or path.stat().st_size != size:
                 raise damaged(path, "it is missing or cut short")
         if CONTENT not in self.fingerprint:
             # With no digests of the images, evenly spaced rows are hashed instead.
-            rows = [self.read(index, False)[0] for index in range(0, len(self), len(self) // _ROWS_THAT_STAND_IN + 1)]
+            rows = [self.read(index, False)[0] for index in evenly_spaced(len(self), _ROWS_THAT_STAND_IN)]
             self.fingerprint = self.fingerprint | {CONTENT: f"{len(self)} rows, {digest_array(np.stack(rows))}"}
 
     def __len__(self) -> int:
@@ -134,21 +139,25 @@ class LatentCache(Dataset):
         manifest, (channels, *sides) = self.manifest, self.shape
         shard = Shard.open(self._paths[number], checked=manifest.has_checksums)
         labels = shard.columns["labels"]
-        fits = shard.row_shape == (2 * channels, *sides) and len(shard) >= manifest.shard_rows[number]
-        fits &= labels.min() >= 0 and labels.max() < len(self.class_names)
-        if not fits or (manifest.has_checksums and shard.checksum != manifest.shard_crc32[number]):
+        has_the_rows = shard.row_shape == (2 * channels, *sides) and len(shard) >= manifest.shard_rows[number]
+        has_the_classes = labels.min() >= 0 and labels.max() < len(self.class_names)
+        has_the_checksum = not manifest.has_checksums or shard.checksum == manifest.shard_crc32[number]
+        if not (has_the_rows and has_the_classes and has_the_checksum):
             raise damaged(shard.path, f"it is not the file that {MANIFEST} describes")
         return shard
 
+    def _shard(self, number: int) -> Shard:
+        if number not in self._shards:
+            self._shards.setdefault(number, self._open(number))  # Threads that race here must agree on one.
+        return self._shards[number]
+
     def all_labels(self) -> np.ndarray:
-        spans = [(start, stop) for start, stop in itertools.pairwise(self._starts) if stop > start]
-        return np.concatenate([self._locate(start)[0].columns["labels"][: stop - start] for start, stop in spans])
+        counts = enumerate(self.manifest.shard_rows)
+        return np.concatenate([self._shard(number).columns["labels"][:rows] for number, rows in counts if rows])
 
     def _locate(self, index: int) -> tuple[Shard, int]:
         number = bisect.bisect_right(self._starts, index) - 1
-        if number not in self._shards:
-            self._shards.setdefault(number, self._open(number))  # Threads that race here must agree on one.
-        return self._shards[number], index - self._starts[number]
+        return self._shard(number), index - self._starts[number]
 
     def read(self, index: int, flip: bool) -> tuple[np.ndarray, int]:
         rows, labels = self.read_batch([index], [flip])
@@ -166,46 +175,33 @@ class LatentCache(Dataset):
             shard, row = self._locate(index)
             shard.read_into(values, row, int(flip))
             labels.append(shard.columns["labels"].item(row))
-        if self._change is not None:
-            rows *= self._change[0]
-            rows += self._change[1]
+        self._rescale_in_place(rows)
         return batch, torch.tensor(labels)
-
-    def measured_scaling(self, others: Sequence["LatentCache"]) -> Scaling:
-        """The scaling that gives each channel a mean of 0 and a standard deviation of 1, here and in `others`."""
-        caches, (shift, scale) = [self, *others], map(np.array, self._stored_scaling)
-        if self.manifest.channel_mean is None or self.vae == PIXELS:
-            raise UserError("--normalise-latents needs a cache of a VAE's latents, of format version 2 or later.")
-        statistics = [(each.manifest.channel_mean, each.manifest.channel_std) for each in caches]
-        means, deviations = (np.array(statistics) / scale).swapaxes(0, 1)
-        shares = np.array([len(each) for each in caches]) / sum(map(len, caches))
-        mean = shares @ means
-        deviation = np.sqrt(shares @ (deviations**2 + (means - mean) ** 2))
-        return Scaling.normalising(mean + shift, deviation, len(shift), MANIFEST)
 
     def rescale(self, scaling: Scaling) -> None:
         """Makes rows read as if they had been stored under this scaling."""
-        if not self._stored_scaling.scale:
+        if not self.manifest.latent_scale:
             raise UserError("A cache of format version 1 cannot be scaled by channel. Encode it again.")
-        (old_shift, old_scale), (shift, scale) = np.array(self._stored_scaling), np.array(scaling)
+        (old_shift, old_scale), (shift, scale) = np.array(self.manifest.scaling), np.array(scaling)
         factor, offset = np.tile(scale / old_scale, 2), np.concatenate([(old_shift - shift) * scale, 0 * shift])
         self._change = factor.astype(np.float32)[:, None, None], offset.astype(np.float32)[:, None, None]
         self.scaling = scaling
 
-    def _read_input(self, name: str, index: int, flip: bool) -> np.ndarray:
-        shard, row = self._locate(index)
-        if (shard, name) not in self._input_rows:
-            self._input_rows[shard, name] = shard.open_inputs(name, self.inputs[name])
-        values = self._input_rows[shard, name].read(row, int(flip))
-        if self._change is not None and self.inputs[name].is_picture:
-            return values * self._change[0][: len(values)] + self._change[1][: len(values)]
-        return values
+    def _rescale_in_place(self, rows: np.ndarray) -> None:
+        """`rows` is a batch of posteriors, or of their means alone."""
+        if self._change is not None:
+            (factor, offset), channels = self._change, rows.shape[1]
+            rows *= factor[:channels]
+            rows += offset[:channels]
 
     def read_inputs(self, indices: list[int], flips: list[bool]) -> dict[str, Tensor]:
         batches = {}
-        for name in self.inputs:
-            rows = [self._read_input(name, index, flip) for index, flip in zip(indices, flips, strict=True)]
-            batches[name] = torch.from_numpy(np.stack(rows))
+        for name, form in self.inputs.items():
+            places = zip(map(self._locate, indices), flips, strict=True)
+            rows = np.stack([shard.inputs(name, form).read(row, int(flip)) for (shard, row), flip in places])
+            if form.is_picture:
+                self._rescale_in_place(rows)
+            batches[name] = torch.from_numpy(rows)
         return batches
 
     def source_of(self, index: int) -> int:
@@ -216,19 +212,18 @@ class LatentCache(Dataset):
     def find_images(self, folder: Path | None) -> None:
         if not self.manifest.has_checksums:
             super().find_images(folder)
-        if has_crops(self._folder):
+        self._reads_crops = has_crops(self._folder)
+        if self._reads_crops:
             if folder:
                 log.warning("%s holds its own crops, so --align-images has no effect.", self._folder)
-            self._crops = {}
             return
         folder = folder or Path(str(self.manifest.source))
         if not (folder.exists() or matching(folder)):
             raise UserError(f"This cache's images were in {folder}. Say where they are now with --align-images.")
         # Each image is found by its digest, so the container and its labels may have changed.
         recorded = {name: each for name, each in self.fingerprint.items() if name in ReadConfig.model_fields}
-        self._images = open_images(
-            folder, ReadConfig.parse(as_presets(recorded | {"skip_broken": True})), by_class=False
-        )
+        reading = ReadConfig.parse(as_presets(recorded | {"skip_broken": True}))
+        self._images = open_images(folder, reading, by_class=False)
         try:
             self._images.expect_any_order()
         except UserError:
@@ -241,14 +236,12 @@ class LatentCache(Dataset):
             raise UserError(f"{folder} does not hold the images that this cache was encoded from.")
 
     def decodes_files(self, with_images: bool) -> bool:
-        return with_images and self._crops is None
+        return with_images and not self._reads_crops
 
     def _read_crop(self, index: int, pixels: np.ndarray) -> None:
-        shard, row = self._locate(index)
-        if self._crops is not None:
-            if shard not in self._crops:
-                self._crops[shard] = shard.open_crops(pixels.shape)
-            self._crops[shard].read_into(pixels, row)
+        if self._reads_crops:
+            shard, row = self._locate(index)
+            shard.crops(pixels.shape).read_into(pixels, row)
         elif (place := self._places.get(self.source_of(index))) is not None:
             pixels[:] = self._images.read(place, self.image_size, len(pixels))
         else:
@@ -262,3 +255,17 @@ class LatentCache(Dataset):
             if flip:
                 image.copy_(image.flip(-1))
         return images
+
+
+def measured_scaling(caches: Sequence[LatentCache]) -> Scaling:
+    """The scaling that gives each channel a mean of 0 and a standard deviation of 1, over all of these caches."""
+    first = caches[0].manifest
+    if first.channel_mean is None or first.vae == PIXELS:
+        raise UserError("--normalise-latents needs a cache of a VAE's latents, of format version 2 or later.")
+    shift, scale = np.array(first.scaling)
+    means = np.array([each.manifest.channel_mean for each in caches]) / scale
+    deviations = np.array([each.manifest.channel_std for each in caches]) / scale
+    shares = np.array([len(each) for each in caches]) / sum(map(len, caches))
+    mean = shares @ means
+    deviation = np.sqrt(shares @ (deviations**2 + (means - mean) ** 2))
+    return Scaling.normalising(mean + shift, deviation, len(shift), MANIFEST)

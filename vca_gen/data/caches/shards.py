@@ -5,9 +5,9 @@ import math
 import os
 import resource
 import weakref
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import IO, ClassVar, Self
+from typing import IO, Any, Self
 
 import numpy as np
 import torch
@@ -18,9 +18,11 @@ from vca_gen.models.config import ConditionInput
 from vca_gen.runtime.tensor_files import DamagedFile, write_tensors
 
 _DTYPES = {"I32": "<i4", "I64": "<i8", "F64": "<f8", "F32": "<f4", "U8": "u1"}
+# The tensor of rows in each kind of file, and the types that it may have.
+_ROW_TYPES = {"moments": ("F32",), "pixels": ("U8",), "values": ("F32", "F64")}
 _LONGEST_HEADER = 2**16
-# Opening is slow on a network file system, so a file stays open for as long as its `RowFile` lives.
-_KEPT_OPEN: weakref.WeakKeyDictionary["RowFile", IO[bytes]] = weakref.WeakKeyDictionary()
+# Opening is slow on a network file system, so a file stays open for as long as its `Shard` lives.
+_KEPT_OPEN: weakref.WeakKeyDictionary["Shard", IO[bytes]] = weakref.WeakKeyDictionary()
 
 
 def shard_path(folder: Path, index: int) -> Path:
@@ -92,51 +94,64 @@ def _may_keep_another_open() -> bool:
     return len(_KEPT_OPEN) < soft // 2
 
 
+def _read_column(file: IO[bytes], start: int, entry: dict[str, Any]) -> np.ndarray:
+    """The tensor that an entry of the header describes. A damaged entry may claim more bytes than the file has."""
+    begin, end = entry["data_offsets"]
+    file.seek(start + begin)
+    content = file.read(min(end - begin, os.fstat(file.fileno()).st_size))
+    return np.frombuffer(content, _DTYPES[entry["dtype"]]).reshape(entry["shape"])
+
+
 @dataclass(frozen=True, eq=False)
-class RowFile:
-    """A safetensors file of fixed-size rows, with its small columns held in memory.
+class Shard:
+    """A safetensors file of rows, with its small columns held in memory.
 
-    Rows are read straight from the file, since a memory map would count each page touched as the process's memory.
+    In a shard itself, a row is one image's posterior, as (2 x channels, height, width), in two views: unflipped and
+    flipped. The files of crops and of conditions beside it have the same form. Rows are read straight from the file,
+    since a memory map would count each page touched as the process's memory.
     """
-
-    rows_name: ClassVar[str]
-    dtypes: ClassVar[tuple[str, ...]]
-    views: ClassVar[int]
-    counted_column: ClassVar[str] = "source_digests"
 
     path: Path
     offset: int
     dtype: str
-    row_shape: tuple[int, ...]
+    shape: tuple[int, ...]
+    """(rows, views, ...)."""
     columns: dict[str, np.ndarray]
     checksum: int | None
     """The CRC-32 of the columns, which covers the rows too through `row_crc32`. None if the cache has no checksums."""
+    _opened_beside: dict[str, "Shard"] = field(default_factory=dict)
 
     @classmethod
-    def open(cls, path: Path, checked: bool = True) -> Self:
+    def open(cls, path: Path, checked: bool = True, rows_name: str = "moments") -> Self:
         try:
             with path.open("rb") as file:
                 start = 8 + min(int.from_bytes(file.read(8), "little"), _LONGEST_HEADER)
                 header = json.loads(file.read(start - 8))
-                recorded, rows, columns = header.pop("__metadata__", {}), header.pop(cls.rows_name), {}
-                for name, entry in header.items():
-                    file.seek(start + entry["data_offsets"][0])
-                    content = file.read(min(np.diff(entry["data_offsets"])[0], os.fstat(file.fileno()).st_size))
-                    columns[name] = np.frombuffer(content, _DTYPES[entry["dtype"]]).reshape(entry["shape"])
-                (begin, end), size = rows["data_offsets"], np.dtype(_DTYPES[rows["dtype"]]).itemsize
-                fits = rows["dtype"] in cls.dtypes and end - begin == size * math.prod(rows["shape"])
-                fits &= len(columns[cls.counted_column]) == rows["shape"][0]
-                checksum = int(recorded["crc32"]) if checked else None
+                metadata, rows = header.pop("__metadata__", {}), header.pop(rows_name)
+                columns = {name: _read_column(file, start, entry) for name, entry in header.items()}
+            (begin, end), dtype, shape = rows["data_offsets"], rows["dtype"], rows["shape"]
+            size = np.dtype(_DTYPES[dtype]).itemsize * math.prod(shape)
+            if checked:
+                checksum = int(metadata["crc32"])
+                columns_fit = checksum == _checksum(columns, shape)
+            else:
+                checksum = None
+                columns_fit = len(columns["labels"]) == shape[0] and shape[1] == 2
+            fits = columns_fit and dtype in _ROW_TYPES[rows_name] and end - begin == size
         except FileNotFoundError:
             raise damaged(path, "it is missing") from None
         except (ValueError, LookupError, TypeError, AttributeError):
             raise damaged(path, "its header cannot be read") from None
-        if not fits or checksum not in (None, _checksum(columns, rows["shape"])):
+        if not fits:
             raise damaged(path, "its labels or their header fail their checksum")
-        return cls(path, start + begin, rows["dtype"], tuple(rows["shape"][2:]), columns, checksum)
+        return cls(path, start + begin, dtype, tuple(shape), columns, checksum)
 
     def __len__(self) -> int:
-        return len(self.columns[self.counted_column])
+        return self.shape[0]
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return self.shape[2:]
 
     def _fill(self, buffer: memoryview, offset: int) -> int:
         """Reads by position, so that threads and forked processes can share the file. Returns the bytes read."""
@@ -153,7 +168,7 @@ class RowFile:
     def read_into(self, values: np.ndarray, row: int, view: int = 0) -> None:
         """Fills `values`, a contiguous array of `row_shape`, and checks it."""
         buffer, size = values.data, values.nbytes
-        if self._fill(buffer, self.offset + (self.views * row + view) * size) != size:
+        if self._fill(buffer, self.offset + (self.shape[1] * row + view) * size) != size:
             raise damaged(self.path, "it is cut short")
         if self.checksum is None:
             # No image gives a row of zeros, which is what a lost block of a disk reads as.
@@ -168,34 +183,22 @@ class RowFile:
         return values
 
     def check_rows(self) -> None:
-        for row in range(len(self)):
-            for view in range(self.views):
-                self.read(row, view)
+        for row, view in np.ndindex(self.shape[:2]):
+            self.read(row, view)
 
-
-class _Crops(RowFile):
-    rows_name, dtypes, views = "pixels", ("U8",), 1
-
-
-class _Inputs(RowFile):
-    rows_name, dtypes, views = "values", ("F32", "F64"), 2
-
-
-class Shard(RowFile):
-    """Each row is one image's posterior, as (2 x channels, height, width), unflipped and flipped."""
-
-    rows_name, dtypes, views, counted_column = "moments", ("F32",), 2, "labels"
-
-    def open_crops(self, image_shape: tuple[int, ...]) -> RowFile:
+    def crops(self, image_shape: tuple[int, ...]) -> "Shard":
         """The file of the uint8 crops, (channels, height, width), that these rows were encoded from."""
-        return self._matching(_Crops.open(_beside(self.path, "crops")), image_shape)
+        return self._file_beside("crops", "pixels", image_shape)
 
-    def open_inputs(self, name: str, form: ConditionInput) -> RowFile:
+    def inputs(self, name: str, form: ConditionInput) -> "Shard":
         """The file of one condition of these rows, unflipped and flipped: a picture's latents, or a vector."""
-        return self._matching(_Inputs.open(_beside(self.path, f"condition-{name}")), input_shape(form, self.row_shape))
+        return self._file_beside(f"condition-{name}", "values", input_shape(form, self.row_shape))
 
-    def _matching(self, found: RowFile, row_shape: tuple[int, ...]) -> RowFile:
-        same_images = np.array_equal(found.columns["source_digests"], self.columns["source_digests"])
-        if not same_images or found.row_shape != row_shape:
-            raise damaged(found.path, f"it does not hold the images of {self.path.name}")
-        return found
+    def _file_beside(self, kind: str, rows_name: str, row_shape: tuple[int, ...]) -> "Shard":
+        if kind not in self._opened_beside:
+            found = Shard.open(_beside(self.path, kind), rows_name=rows_name)
+            same_images = np.array_equal(found.columns["source_digests"], self.columns["source_digests"])
+            if not same_images or found.row_shape != row_shape:
+                raise damaged(found.path, f"it does not hold the images of {self.path.name}")
+            self._opened_beside[kind] = found
+        return self._opened_beside[kind]

@@ -16,6 +16,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from vca_gen.data.labels.layouts import below_top, top_folders
 from vca_gen.data.sources.listing import composed, is_visible
 from vca_gen.data.sources.members import Members
 from vca_gen.runtime.errors import UserError, first_line
@@ -71,7 +72,9 @@ def _open_zip(file: IO[bytes]) -> zipfile.ZipFile:
 
 def _zip_entries(file: IO[bytes]) -> Iterator[Entry]:
     with _open_zip(file) as archive:
-        for member in (member for member in archive.infolist() if not member.is_dir()):
+        for member in archive.infolist():
+            if member.is_dir():
+                continue
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise ValueError(f"{member.filename} is neither stored nor deflated")
             _checked_size(member.filename, member.file_size)
@@ -145,8 +148,8 @@ class ArchiveMembers(Members):
             names += [f"{archive_stem(path)}/{name}" for name in own] if len(archives) > 1 else own
             rows.append(np.column_stack([np.full(len(own), number), index["rows"]]))
         self.tops_are_archives = len(archives) > 1
-        while names and all("/" in name for name in names) and len({name.partition("/")[0] for name in names}) == 1:
-            names = [name.partition("/")[2] for name in names]
+        while all("/" in name for name in names) and len(top_folders(names)) == 1:
+            names = below_top(names)
         self._rows, self._places = np.concatenate(rows), {name: place for place, name in enumerate(names)}
         if len(self._places) < len(names):
             twice = next(name for place, name in enumerate(names) if self._places[name] != place)

@@ -13,14 +13,13 @@ from pydantic import Field
 
 from vca_gen.data.images import FULL_RANGE, BrokenImage, Header, image_header, levels_used, open_image, to_array
 from vca_gen.data.labels.classes import is_imagenet
+from vca_gen.data.sources.listing import evenly_spaced
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.image_size import ImageSize
 from vca_gen.runtime.progress import progress
 from vca_gen.runtime.settings import Settings
 
 log = logging.getLogger(__name__)
-
-
 WhiteLevel = Annotated[int, Field(gt=0, le=FULL_RANGE)]
 _IMAGES_SAMPLED = 32
 
@@ -139,7 +138,7 @@ class ImageSource:
 
     def sampled_headers(self) -> dict[int, Header]:
         """The headers of a few evenly spaced images, by their indices."""
-        headers = {index: self.header(index) for index in range(0, len(self), len(self) // _IMAGES_SAMPLED + 1)}
+        headers = {index: self.header(index) for index in evenly_spaced(len(self), _IMAGES_SAMPLED)}
         return {index: header for index, header in headers.items() if header}
 
     def require_white_level(self, flag: str = "--white-level", of_photographs: bool = True) -> None:
@@ -151,8 +150,10 @@ class ImageSource:
             return
         headers = self.sampled_headers()
         deep = [index for index, header in headers.items() if header.is_sixteen_bit]
-        indices, full = (deep, FULL_RANGE) if deep or of_photographs else (list(headers), 255)
-        levels = [levels_used(self.opener(index)) for index in indices] or [(0, 0)]
+        if not headers or (of_photographs and not deep):
+            return
+        full = FULL_RANGE if deep else 255
+        levels = [levels_used(self.opener(index)) for index in deep or headers]
         darkest, brightest = min(least for least, _ in levels), max(most for _, most in levels)
         if deep and brightest >= full / 4 and 0 < brightest - darkest < full / 16:
             raise UserError(

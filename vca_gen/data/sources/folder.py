@@ -38,7 +38,10 @@ class ImageFolder(ImageSource):
         self._members, self.files = members or FolderMembers(root), []
         others: list[str] = []
         for name in self._members.names:
-            (self.files if self._members.is_image(name) else others).append(name)
+            if self._members.is_image(name):
+                self.files.append(name)
+            else:
+                others.append(name)
         self._pass_over_grids()
         self._check_unreadable([name for name in others if is_unreadable_picture(name)])
         if not self.files:

@@ -1,4 +1,4 @@
-"""Lists the visible files under a folder, in an order that is the same on every system."""
+"""Lists the visible files under a folder, in an order that is the same on every system, and samples a list."""
 
 import os
 import unicodedata
@@ -32,3 +32,8 @@ def walk(folder: str, prefix: str = "", above: frozenset[str] = frozenset()) -> 
             yield from walk(entry.path, f"{prefix}{entry.name}/", above | {real})
         elif entry.is_file() or entry.is_symlink():
             yield prefix + entry.name
+
+
+def evenly_spaced(count: int, most: int) -> range:
+    """Up to `most` indices that are spread over a list of `count`."""
+    return range(0, count, count // most + 1)

@@ -40,7 +40,9 @@ def read_arrays(path: Path, names: tuple[str, ...]) -> dict[str, np.ndarray]:
     """Loads the arrays among `names` that the .npz file has."""
     arrays = {}
     with reading_npz(path) as archive:
-        for name in (name for name in names if f"{name}.npy" in archive.namelist()):
+        for name in names:
+            if f"{name}.npy" not in archive.namelist():
+                continue
             if archive.getinfo(f"{name}.npy").file_size > MOST_ARRAY_BYTES:
                 raise UserError(f"{name} in {path} is past the limit of {MOST_ARRAY_BYTES // 2**30} GiB.")
             # Only a member that is read to its end has its checksum compared.

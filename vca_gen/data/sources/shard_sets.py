@@ -33,10 +33,15 @@ def matching(path: Path) -> list[Path]:
     return sorted({Path(name) for names in found.values() for name in names}, key=str)
 
 
+def _numbering(path: Path) -> re.Match[str] | None:
+    """In a shard of a series: what precedes its number, that number, and any total, as in train-003-of-012."""
+    stem = archive_stem(path)
+    return _COUNTED.match(stem) or _SERIAL.fullmatch(stem)
+
+
 def _set_of(name: str) -> str | None:
     """The split that a shard's path names, or else the name that a numbered series shares."""
-    series = _COUNTED.match(stem := archive_stem(Path(name))) or _SERIAL.fullmatch(stem)
-    word = split_named_by(name)
+    series, word = _numbering(Path(name)), split_named_by(name)
     if word and (series or word in SPLITS):  # Without a number, extra.zip may well be a class.
         return word
     return series[1].strip("-_. ").lower() if series and len(series[2]) > 2 else None
@@ -51,9 +56,9 @@ def of_one_split(root: Path, shards: list[Path], asked: str | None) -> tuple[lis
     sets = list(map(_set_of, names))
     found = sorted({each for each in sets if each})
     if asked and (len(found) > 1 or any(map(split_named_by, found))):
-        wanted = (
-            [asked.lower()] if asked.lower() in found else [each for each in found if each.startswith(asked.lower())]
-        )
+        wanted = [asked.lower()]
+        if asked.lower() not in found:
+            wanted = [each for each in found if each.startswith(asked.lower())]
         if len(wanted) != 1:
             raise UserError(f"{root} has no split '{asked}'. It has {', '.join(found)}.")
         return [path for path, own in zip(shards, sets, strict=True) if own in wanted], True
@@ -91,8 +96,7 @@ def refuse_gaps(shards: list[Path]) -> None:
     """Raises if a shard is missing from a numbered series. One with leading zeros must start at 0."""
     series: dict[tuple[Path, str, str], dict[int, str]] = defaultdict(dict)
     for path in shards:
-        stem = archive_stem(path)
-        if match := _COUNTED.match(stem) or _SERIAL.fullmatch(stem):
+        if match := _numbering(path):
             total = match[3] if match.re is _COUNTED else ""
             series[path.parent, match[1], total][int(match[2])] = match[2]
     whole_sets = sorted(f"{folder / prefix}*" for folder, prefix, total in series if total)
