@@ -89,4 +89,4 @@ def invert(network: TimedFunction, data: Tensor, family: str, flow: FlowConfig, 
     if family == "DiT":
         return _invert_chain(network, data, steps)
     field = Velocity(at_unit_noise(network, flow.noise_scale), flow, noise=lambda: torch.zeros_like(data))
-    return take_steps(field, data / flow.noise_scale, sampling_times(flow, steps)[::-1], heun=True)
+    return take_steps(field, data / flow.noise_scale, sampling_times(flow, steps)[::-1], "heun")

@@ -109,21 +109,27 @@ def _advance(drift: TimedFunction, x: Tensor, now: float, then: float, heun: boo
     return x + (then - now) * slope
 
 
-def take_steps(
-    field: Velocity, x: Tensor, times: Sequence[float], _options: object = None, heun: bool = False
-) -> Tensor:
-    """Euler's method or Heun's, through those times."""
+def take_steps(field: Velocity, x: Tensor, times: Sequence[float], method: str) -> Tensor:
+    """Steps through those times by `euler`, `heun`, or JiT's `heun_euler`, whose last step alone is Euler's."""
     x, times = field.trajectory.begin(x, times)
     for now, then in itertools.pairwise(times):
+        heun = method == "heun" or (method == "heun_euler" and then != times[-1])
         x = field.trajectory.after_step(_advance(field, x, now, then, heun), then)
     return x
 
 
+@register_sampler("euler", SolverConfig, stepwise=True, calls=once_a_step)
+@register_sampler("heun", SolverConfig, stepwise=True, calls=lambda config: 2 * config.num_sampling_steps)
+@register_sampler("heun_euler", SolverConfig, stepwise=True, calls=lambda config: 2 * config.num_sampling_steps - 1)
+def _solve_ode(field: Velocity, x: Tensor, times: Sequence[float], options: Any) -> Tensor:
+    return take_steps(field, x, times, options.sampler)
+
+
 @register_sampler("dopri5", SolverConfig, reads=("atol", "rtol"))
-def _dopri5(field: Velocity, x: Tensor, _times: Sequence[float], options: SolverConfig) -> Tensor:
+def _dopri5(field: Velocity, x: Tensor, times: Sequence[float], options: SolverConfig) -> Tensor:
     from torchdiffeq import odeint
 
-    start, end = field.config.time_range(field.config.sample_eps, vp_default=_SINGULAR_MARGIN)
+    start, end = times[0], times[-1]
     ends = torch.tensor([start, end], dtype=widest_float(x.device), device=x.device)
     # Left alone, the solver steps past the end and interpolates back, and there the field is undefined.
     return odeint(
@@ -137,10 +143,17 @@ def _dopri5(field: Velocity, x: Tensor, _times: Sequence[float], options: Solver
     )[-1]
 
 
-def solve_sde(field: Velocity, x: Tensor, times: Sequence[float], solver: SolverConfig, heun: bool = False) -> Tensor:
+def _sde_heun_calls(config: Any) -> int:
+    """Two in each step, but for a noiseless last one."""
+    return 2 * config.num_sampling_steps - int(config.has_last_step)
+
+
+@register_sampler("sde", SolverConfig, stepwise=True, calls=once_a_step, reads=_SDE_OPTIONS)
+@register_sampler("sde_heun", SolverConfig, stepwise=True, calls=_sde_heun_calls, reads=_SDE_OPTIONS)
+def _solve_sde(field: Velocity, x: Tensor, times: Sequence[float], solver: Any) -> Tensor:
     """Integrates the SDE from noise to data, by Euler-Maruyama or Heun. The steps include the noiseless last one."""
-    flow, steps = field.config, len(times) - 1
-    start, end = flow.time_range(flow.sample_eps, vp_default=_SINGULAR_MARGIN)
+    flow, heun = field.config, solver.sampler == "sde_heun"
+    start, end, steps = times[0], times[-1], len(times) - 1
     if solver.has_last_step and steps < 2:
         raise UserError("An SDE with a last step needs --num-sampling-steps of 2 or more.")
     if solver.diffusion_form == "sbdm" and flow.path_type != "vp":
@@ -179,31 +192,3 @@ def takes_own_margin(config: Any) -> bool:
     if config.sampler not in ("sde", "sde_heun"):
         return False
     return config.diffusion_form == "sbdm" or (config.sampler == "sde_heun" and not config.has_last_step)
-
-
-@register_sampler("heun_euler", SolverConfig, stepwise=True, calls=lambda config: 2 * config.num_sampling_steps - 1)
-def _heun_then_euler(field: Velocity, x: Tensor, times: Sequence[float], _options: SolverConfig) -> Tensor:
-    """JiT's sampler: Heun's method, with Euler's for the last step."""
-    x, times = field.trajectory.begin(x, times)
-    for now, then in itertools.pairwise(times):
-        x = field.trajectory.after_step(_advance(field, x, now, then, heun=then != times[-1]), then)
-    return x
-
-
-def _sde_heun_calls(config: Any) -> int:
-    """Two in each step, but for a noiseless last one."""
-    return 2 * config.num_sampling_steps - int(config.has_last_step)
-
-
-def _heun_calls(config: Any) -> int:
-    return 2 * config.num_sampling_steps
-
-
-register_sampler("euler", SolverConfig, stepwise=True, calls=once_a_step)(take_steps)
-register_sampler("heun", SolverConfig, stepwise=True, calls=_heun_calls)(
-    lambda field, x, times, _options: take_steps(field, x, times, heun=True)
-)
-register_sampler("sde", SolverConfig, stepwise=True, calls=once_a_step, reads=_SDE_OPTIONS)(solve_sde)
-register_sampler("sde_heun", SolverConfig, stepwise=True, calls=_sde_heun_calls, reads=_SDE_OPTIONS)(
-    lambda field, x, times, options: solve_sde(field, x, times, options, heun=True)
-)

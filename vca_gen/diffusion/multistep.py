@@ -16,12 +16,12 @@ from vca_gen.diffusion.samplers import SolverConfig, once_a_step, register_sampl
 from vca_gen.runtime.errors import UserError
 
 
-def _scheduler(sampler: str, steps: int, **options: Any) -> Any:
+def _scheduler(options: Any, **schedule: Any) -> Any:
     from diffusers import DPMSolverMultistepScheduler, UniPCMultistepScheduler
 
-    kind = DPMSolverMultistepScheduler if sampler == "dpmpp" else UniPCMultistepScheduler
-    scheduler = kind(TRAINING_STEPS, prediction_type="sample", solver_order=2, **options)
-    scheduler.set_timesteps(steps)
+    kind = DPMSolverMultistepScheduler if options.sampler == "dpmpp" else UniPCMultistepScheduler
+    scheduler = kind(TRAINING_STEPS, prediction_type="sample", solver_order=2, **schedule)
+    scheduler.set_timesteps(options.num_sampling_steps)
     return scheduler
 
 
@@ -53,8 +53,8 @@ def check_multistep(flow: FlowConfig, steps: int) -> None:
         raise UserError(f"dpmpp and unipc take fewer than {TRAINING_STEPS} steps. About 20 are usual.")
 
 
-def _solve_flow(name: str, velocity: Velocity, x: Tensor, steps: int) -> Tensor:
-    scheduler = _scheduler(name, steps, use_flow_sigmas=True, flow_shift=velocity.config.time_shift)
+def _solve_flow(velocity: Velocity, x: Tensor, options: Any) -> Tensor:
+    scheduler = _scheduler(options, use_flow_sigmas=True, flow_shift=velocity.config.time_shift)
 
     def estimate(state: Tensor, t: float) -> Tensor:
         if velocity.config.prediction == "data":
@@ -65,14 +65,14 @@ def _solve_flow(name: str, velocity: Velocity, x: Tensor, steps: int) -> Tensor:
     return _run(scheduler, estimate, lambda t: 1 - t, x, grid, velocity.trajectory)
 
 
-def _solve_diffusion(name: str, field: Velocity, x: Tensor, steps: int, clip: bool) -> Tensor:
-    scheduler = _scheduler(name, steps, beta_start=1e-4, beta_end=0.02, beta_schedule="linear")
+def _solve_diffusion(field: Velocity, x: Tensor, options: Any) -> Tensor:
+    scheduler = _scheduler(options, beta_start=1e-4, beta_end=0.02, beta_schedule="linear")
     alpha_bars = Schedule().alpha_bar.tolist()
 
     def estimate(state: Tensor, t: float) -> Tensor:
         noise, alpha_bar = field.network(state, t)[:, : state.shape[1]], alpha_bars[int(t)]
         data = (state - (1 - alpha_bar) ** 0.5 * noise) / alpha_bar**0.5
-        return data.clamp(-1, 1) if clip else data
+        return data.clamp(-1, 1) if options.clip_denoised else data
 
     def sigma_at(t: float) -> float:
         return (1 / alpha_bars[int(t)] - 1) ** 0.5
@@ -80,12 +80,12 @@ def _solve_diffusion(name: str, field: Velocity, x: Tensor, steps: int, clip: bo
     return _run(scheduler, estimate, sigma_at, x, [*scheduler.timesteps.tolist(), CLEAN], field.trajectory)
 
 
-def _sample(field: Velocity, x: Tensor, times: Sequence[float], options: Any) -> Tensor:
-    steps = len(times) - 1
-    check_multistep(field.config, steps)
+def _sample(field: Velocity, x: Tensor, _times: Sequence[float], options: Any) -> Tensor:
+    """The schedulers choose their own times."""
+    check_multistep(field.config, options.num_sampling_steps)
     if field.family == "SiT":
-        return _solve_flow(options.sampler, field, x, steps)
-    return _solve_diffusion(options.sampler, field, x, steps, bool(options.clip_denoised))
+        return _solve_flow(field, x, options)
+    return _solve_diffusion(field, x, options)
 
 
 for _name in ("dpmpp", "unipc"):
