@@ -56,6 +56,17 @@ def test_each_shape_is_drawn_and_read_in_its_share():
     assert vca_gen.evaluate(ckpt=run, ref="set", image_size="12x20", **QUICK).protocol["reference"]["count"] == 4
 
 
+def test_labels_of_a_shape_with_uneven_classes_are_not_recorded_as_random():
+    for name, wide in (("a", 1), ("b", 3)):
+        Path("set", name).mkdir(parents=True)
+        for number in range(6):
+            Image.new("RGB", (32, 16) if number < wide else (16, 16), (number, wide, 0)).save(
+                f"set/{name}/{number}.png"
+            )
+    run = train("set", "run", "--buckets", "--image-size", 16, "--max-steps", 1)
+    assert vca_gen.evaluate(ckpt=run, ref="set", image_size="12x20", **QUICK).protocol["labels"] == "data"
+
+
 def test_statistics_of_another_size_are_refused(data, sit_run):
     cli("stats", data, "--features", "pixels", "--image-size", 16)
     with pytest.raises(UserError, match="--image-size 8"):

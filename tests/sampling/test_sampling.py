@@ -146,3 +146,12 @@ def test_an_option_of_another_sampler_is_refused(dit_run, data, capsys):
     cli("sample", *flags, "--sampler", "ddim")
     scoring = ["--ref", data, "--features", "pixels", "--num-fid-samples", 3, "--out", "result.json"]
     cli("evaluate", *flags, *scoring, "--sampler", "ddpm", "ddim")
+
+
+def test_a_condition_scale_with_no_condition_is_refused_if_typed_and_idle_if_the_file_s(data, capsys):
+    run = train(data, "run", "--condition-images", data, "--max-steps", 1)
+    flags = ["--num-sampling-steps", 1, "--class-folders", "--sample-dir", "drawn"]
+    assert "no condition is given" in refusal(capsys, "sample", run, *flags, "--condition-scale", 2)
+    cli("export", run, "--out", "scaled.safetensors", "--condition-scale", 2)
+    plain, scaled = (Pipeline.from_pretrained(each)([0], num_steps=1).images for each in (run, "scaled.safetensors"))
+    assert plain == scaled

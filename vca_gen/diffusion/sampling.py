@@ -62,7 +62,7 @@ class SamplerConfig(GuidanceConfig, SolverConfig):
             filled["sampler_options"] = SAMPLERS[name].with_defaults(self.sampler_options)
         elif self.sampler_options:
             raise UserError(f"--sampler {name} takes its options as flags of their own, not as --sampler-options.")
-        return SamplerConfig.parse(self.part(SamplerConfig) | filled)
+        return SamplerConfig.parse(self.part(SamplerConfig) | filled | self.preset_names())
 
     def idle_options(self) -> list[str]:
         """The names of the options that only other samplers read."""
@@ -107,7 +107,6 @@ def solve(
         **options: The sampler's own, such as `eta` or `diffusion_form`.
     """
     config = SamplerConfig.parse({"sampler": sampler, "num_sampling_steps": steps} | options)
-
     config.refuse_idle(config.idle_options(), f"on --sampler {config.sampler}")
 
     def draw() -> Tensor:

@@ -3,7 +3,7 @@
 import itertools
 import re
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
@@ -16,11 +16,17 @@ from vca_gen.runtime.files import user_path
 from vca_gen.runtime.image_size import ImageSize
 from vca_gen.runtime.limits import BatchSize, SampleCount
 from vca_gen.runtime.outputs import run_of
+from vca_gen.runtime.selfcheck.paths import FastPathConfig
 from vca_gen.runtime.settings import PRESETS, UserPath, as_items, as_list
 from vca_gen.sampling.pipeline import PipelineConfig
 from vca_gen.weights.loading import EmaWidth
 
 STANDARD_COUNT = 50_000
+_ONLY_FOR_DRAWING = {
+    *SamplerConfig.model_fields,
+    *PipelineConfig.model_fields.keys() - {"image_size", "plugin", *FastPathConfig.model_fields},
+    *("cfg_scale", "seed", "labels", "condition_cache", "drop_conditions"),
+}
 
 
 def _as_step_counts(value: Any) -> list[Any]:
@@ -37,6 +43,10 @@ def _once_each(values: list[Any]) -> list[Any]:
     return list(dict.fromkeys(values))
 
 
+T = TypeVar("T")
+OneOrMore = Annotated[list[T], BeforeValidator(as_items), AfterValidator(_once_each), Field(min_length=1)]
+
+
 def _as_intervals(value: Any) -> list[Any]:
     levels = [level for item in as_list(value) for level in as_items(item)]
     return [levels[start : start + 2] for start in range(0, len(levels), 2)]
@@ -49,6 +59,12 @@ _SWEPT = {
     "guidance_interval": _as_intervals,
     "internal_guidance": as_items,
 }
+
+
+def only_run(checkpoints: list[Any]) -> Path | None:
+    """The run folder that all of these belong to, if there is one."""
+    runs = {run_of(user_path(str(each))) for each in checkpoints}
+    return runs.pop() if len(runs) == 1 else None
 
 
 class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
@@ -84,9 +100,7 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     the same samples."""
     num_fid_samples: SampleCount | None = None
     """By default 50,000 from a model, and all of --samples."""
-    cfg_scale: Annotated[list[float], BeforeValidator(as_items), AfterValidator(_once_each), Field(min_length=1)] = [
-        1.0
-    ]
+    cfg_scale: OneOrMore[float] = [1.0]
     """1 is no guidance. A model whose run picked a scale defaults to that. Several make a sweep."""
     sampler: str | list[str] | None = None  # type: ignore[assignment]
     """DiT: ddpm (default) or ddim. SiT: heun (default), euler, heun_euler, dopri5, sde or sde_heun. Both: dpmpp or
@@ -99,7 +113,7 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     """For a model with an early head: push away from its output by this factor. 1 is none. Several make a sweep."""
     ema_width: Annotated[list[EmaWidth], BeforeValidator(as_items)] = []  # type: ignore[assignment]
     """For a run with --posthoc-ema: the width of the average, such as 0.07. Several make a sweep."""
-    seed: Annotated[list[int], BeforeValidator(as_items), AfterValidator(_once_each), Field(min_length=1)] = [0]
+    seed: OneOrMore[int] = [0]
     """Several give a mean and a spread."""
     labels: Literal["data", "random", "balanced"] = "data"
     """Classes in the shares of the training set, uniformly random ones as the papers have, or each class in turn."""
@@ -122,15 +136,15 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
         """Reads each setting that can be swept. A single value stays single, as `SamplerConfig` has it."""
         read = {}
         for name in given.keys() & _SWEPT.keys():
-            values = [getattr(SamplerConfig.parse({name: each}), name) for each in _SWEPT[name](given[name]) or [[]]]
-            read[name] = values[0] if len(set(values)) == 1 else list(dict.fromkeys(values))
+            items = _SWEPT[name](given[name]) or [[]]  # With no value, the empty list is what gets refused.
+            values = _once_each([getattr(SamplerConfig.parse({name: item}), name) for item in items])
+            read[name] = values[0] if len(values) == 1 else values
         return given | read
 
     @model_validator(mode="before")
     @classmethod
     def _result_in_the_run(cls, given: dict[str, Any]) -> dict[str, Any]:
-        runs = {run_of(user_path(str(each))) for each in as_list(given.get("ckpt") or [])}
-        if len(runs) == 1 and (run := runs.pop()):
+        if run := only_run(as_list(given.get("ckpt") or [])):
             return {"out": run / "result.json"} | given
         return given
 
@@ -148,6 +162,19 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
         if self.keeps_images and (several or self.samples):
             raise ValueError("--sample-dir and --save-npz need one checkpoint, one way to sample and one seed")
         return self
+
+    def refuse_idle_settings(self) -> None:
+        """Raises for a typed setting that the others leave without effect."""
+        if self.samples:
+            self.refuse_idle(sorted(_ONLY_FOR_DRAWING), "on --samples that already exist")
+        elif self.condition_cache:
+            self.refuse_idle(["labels", "drop_conditions"], "beside --condition-cache")
+        if not self.by_class:
+            self.refuse_idle(["ref_labels", "label_column"], "without --by-class")
+        if not self.ref_val:
+            self.refuse_idle(["ref_val_split"], "without --ref-val")
+        if not self.memorisation:
+            self.refuse_idle(["memorisation_split"], "without --memorisation")
 
     @property
     def sweeps(self) -> bool:
@@ -172,13 +199,13 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
             reading = reading.with_presets(split=split)
         return reading.with_presets(label_column=self.label_column)
 
+    def pipeline_config(self, ema_width: float | None = None) -> PipelineConfig:
+        return PipelineConfig.parse(self.given(PipelineConfig) | self.preset_names() | {"ema_width": ema_width})
+
     @property
     def closest_pairs(self) -> Path:
         """The path of --memorisation's picture."""
         return self.out.with_name(f"{self.out.stem}-closest.png")
-
-    def pipeline_config(self, ema_width: float | None = None) -> PipelineConfig:
-        return PipelineConfig.parse(self.given(PipelineConfig) | self.preset_names() | {"ema_width": ema_width})
 
     @property
     def plot(self) -> Path:

@@ -22,10 +22,13 @@ from vca_gen.runtime.fingerprints import digest_of, sha256_of
 from vca_gen.runtime.image_size import sides_of
 from vca_gen.runtime.processes import Processes, current_processes
 from vca_gen.runtime.progress import progress
+from vca_gen.runtime.registry import digests_behind
 from vca_gen.runtime.seeds import generator_for
+from vca_gen.sampling.generator import ImageGenerator
 from vca_gen.sampling.pipeline import Pipeline
 from vca_gen.sampling.request import Request
 from vca_gen.sampling.sample_folder import SampleFolder
+from vca_gen.weights.card import ModelCard
 
 log = logging.getLogger(__name__)
 
@@ -84,6 +87,50 @@ def summarise_samples(
     return [summariser.summary() for summariser in summarisers], torch.cat(small) if small else None
 
 
+def _kind_of_labels(asked: str, card: ModelCard) -> str:
+    """--labels as a protocol records it. The shares of an even training set are the papers' random labels."""
+    if asked == "data" and is_even(card.examples_by_class()) and is_even(card.examples_by_class(card.image_size)):
+        return "random"
+    return asked
+
+
+def _deciding_facts(
+    pipeline: Pipeline, generator: ImageGenerator, extractor: Extractor, config: EvaluateConfig
+) -> dict[str, Any]:
+    """The part of the protocol on which the images and their features depend."""
+    card, request, guide = pipeline.card, generator.request, None
+    parts = [*card.model.parts(), *request.sampling.parts(), f"autoencoder {generator.autoencoder.source}"]
+    if weak := pipeline.guide:
+        parts += weak.card.model.parts()
+        guide = {"model": weak.card.model.name, "step": weak.card.step, "sha256": sha256_of(weak.source)}
+        guide["card"] = digest_of(weak.card.described())[:12]
+    return {
+        "card": card.described(),
+        "weights": pipeline.kind,
+        "model": card.model.name,
+        "num_heads": card.model.num_heads,
+        "image_size": card.image_size,
+        "plugins": sorted({*config.plugin_digests(), *digests_behind(parts)}),
+        "flow": card.flow.model_dump() if has_flow(card.model.family) else None,
+        "objective": card.objective_name,
+        "recipe": card.recipe,
+        "backbone": card.model.backbone,
+        "backbone_options": card.model.backbone_options,
+        "model_options": card.model.options(),
+        "ema_width": card.ema_width,
+        "guide": guide,
+        **request.sampling.model_dump(mode="json"),
+        "cfg_scale": request.cfg_scale,
+        "labels": _kind_of_labels(config.labels, card),
+        "seed": request.seed,
+        "precision": generator.denoiser.precision,
+        "decoder": generator.autoencoder.describe(),
+        "extractor": extractor.fingerprint,
+        # Under dopri5 an image depends on its batch mates.
+        "batch_size": request.batch_size if request.sampling.sampler == "dopri5" else None,
+    }
+
+
 class GeneratedSet:
     """Generates one evaluation's images of one size, checkpoint, guidance and seed, and stores their features."""
 
@@ -97,39 +144,10 @@ class GeneratedSet:
         shapes: Shapes,
     ) -> None:
         """`described` holds what else the images depend on, for the protocol."""
-        card = pipeline.card
         self.extractors, self.config, self.shapes, self.origin = extractors, config, shapes, pipeline.origin
-        self.generator = generator = pipeline.generator(request, current_processes().gather)
-        self.labels, denoiser = torch.tensor(request.labels), generator.denoiser
-        guide = None
-        if weak := pipeline.guide:
-            guide = {"model": weak.card.model.name, "step": weak.card.step, "sha256": sha256_of(weak.source)}
-            guide["card"] = digest_of(weak.card.described())[:12]
-        decisive = described | {
-            "card": card.described(),
-            "weights": pipeline.kind,
-            "model": card.model.name,
-            "num_heads": card.model.num_heads,
-            "image_size": card.image_size,
-            "plugins": sorted({*config.plugin_digests(), *pipeline.plugin_digests(request.sampling)}),
-            "flow": card.flow.model_dump() if has_flow(card.model.family) else None,
-            "objective": card.objective_name,
-            "recipe": card.recipe,
-            "backbone": card.model.backbone,
-            "backbone_options": card.model.backbone_options,
-            "model_options": card.model.options(),
-            "ema_width": card.ema_width,
-            "guide": guide,
-            **request.sampling.model_dump(mode="json"),
-            "cfg_scale": request.cfg_scale,
-            "labels": "random" if config.labels == "data" and is_even(card.examples_by_class()) else config.labels,
-            "seed": request.seed,
-            "precision": denoiser.precision,
-            "decoder": generator.autoencoder.describe(),
-            "extractor": extractors[0].fingerprint,
-            # Under dopri5 an image depends on its batch mates.
-            "batch_size": generator.request.batch_size if request.sampling.sampler == "dopri5" else None,
-        }
+        self.generator = pipeline.generator(request, current_processes().gather)
+        self.labels, denoiser, card = torch.tensor(request.labels), self.generator.denoiser, pipeline.card
+        decisive = described | _deciding_facts(pipeline, self.generator, extractors[0], config)
         kept = {"keeps_images": config.keeps_images, "features": [each.fingerprint for each in extractors]}
         if config.memorisation:
             kept["thumbnails"] = shapes.common_square or True
@@ -159,7 +177,7 @@ class GeneratedSet:
         bar = progress(total=sum(map(len, spans)), desc="sampling", unit=" images", disable=not show, smoothing=0)
         # With few network calls a batch is quick, so it goes to the disk while the next one is drawn.
         with bar, ThreadPoolExecutor(1) as writer:
-            written: Future[Any] = writer.submit(int)
+            written: Future[Any] = writer.submit(int)  # Nothing to wait for yet.
             for span in spans:
                 before = denoiser.calls
                 images = self.generator.images(span)
@@ -178,18 +196,18 @@ class GeneratedSet:
 
 def write_images(sets: Sequence[GeneratedSet], config: EvaluateConfig) -> None:
     """Writes --save-npz and --sample-dir, from the sets of all sizes."""
-    first, labels = sets[0], torch.cat([each.labels for each in sets])
+    first, card, labels = sets[0], sets[0].generator.card, torch.cat([each.labels for each in sets])
     if config.save_npz:
-        with writing_images(
-            config.save_npz, labels, *sides_of(first.generator.card.image_size), first.origin
-        ) as append:
+        with writing_images(config.save_npz, labels, *sides_of(card.image_size), first.origin) as append:
             for batch in first.stored(f"writing {config.save_npz.name}"):
                 append(batch["images"])
     if config.sample_dir:
         batches = (batch for each in sets for batch in each.stored("writing PNG files"))
         images = (to_pil(image) for batch in batches for image in batch["images"])
-        names, class_names = [f"{index:06d}.png" for index in range(len(labels))], first.generator.card.class_names
-        SampleFolder(config.sample_dir, "evaluate").write(first.origin, names, images, labels.tolist(), class_names)
+        names = [f"{index:06d}.png" for index in range(len(labels))]
+        SampleFolder(config.sample_dir, "evaluate").write(
+            first.origin, names, images, labels.tolist(), card.class_names
+        )
 
 
 def summarise_sets(sets: Sequence[GeneratedSet]) -> tuple[list[Summary], Tensor | None, dict[str, Any]]:

@@ -79,8 +79,9 @@ class ImageSet:
         labels: str | None = None,
     ) -> None:
         self.path, self._recorded = path, recorded_classes(path)
-        shapes = size if isinstance(size, Shapes) else None
-        size = size.drawn[0] if isinstance(size, Shapes) else size
+        shapes = None
+        if isinstance(size, Shapes):
+            shapes, size = size, size.drawn[0]
         reads_classes = by_class and not self._recorded
         self._folder = open_images(path, config, reads_classes, labels) if holds_images(path) else None
         if self._folder is not None:

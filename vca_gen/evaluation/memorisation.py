@@ -5,7 +5,6 @@ import logging
 import math
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -28,16 +27,6 @@ _PAIRS_SHOWN = 16
 # errors. A share above the second is enough alone, since the real images' may be uncertain, or raised by duplicates.
 _NOTABLE_EXCESS, _CERTAIN_SHARE = 0.02, 0.2
 _LUMA = (0.299, 0.587, 0.114)
-
-
-@dataclass
-class Memorisation:
-    """The outcome of one search."""
-
-    metrics: dict[str, float]
-    facts: dict[str, Any]
-    picture: Image.Image
-    """The samples that come closest to being copies, each beside its training image."""
 
 
 class _Thumbnails:
@@ -80,7 +69,7 @@ def _is_called_out(ours: Matches, real: Matches) -> bool:
 
 
 class CopyFinder:
-    """Searches a training set for copies of samples. The held-out images are searched for once, with the first samples.
+    """Searches a training set for copies of samples. The held-out images are searched for only once.
 
     Where `held_out` is part of the training set itself, each of its images is left out of its own search.
     """
@@ -98,27 +87,28 @@ class CopyFinder:
     def _training_thumbnails(self) -> _Thumbnails:
         return _Thumbnails(self._training)
 
-    def _search(self, samples: Tensor, grey: bool) -> tuple[Matches, Matches, Tensor]:
-        """The matches of the samples and of the held-out images, and the index of each sample's training image."""
-        training, searches = self._training_thumbnails, [NearestImages(samples, self._device)]
+    def _search(self, queries: Tensor, leaves_itself_out: bool = False) -> Matches:
+        search = NearestImages(queries, self._device, leaves_itself_out)
+        for small in self._training_thumbnails.chunks(grey=queries.shape[1] == 1):
+            search.add(small)
+        return search.matches()
+
+    def _held_out_matches(self, grey: bool) -> Matches:
         if grey not in self._real_by_greyness:
             is_all_of_it = self._leaves_out and self._held_out.count == self._training.count
-            real = training if is_all_of_it else _Thumbnails(self._held_out)
-            searches.append(NearestImages(torch.cat(list(real.chunks(grey))), self._device, self._leaves_out))
-        for small in training.chunks(grey):
-            for search in searches:
-                search.add(small)
-        if grey not in self._real_by_greyness:
-            self._real_by_greyness[grey] = searches[1].matches()
-        ours = searches[0].matches()
-        return ours, self._real_by_greyness[grey], training.indices[ours.places]
+            real = self._training_thumbnails if is_all_of_it else _Thumbnails(self._held_out)
+            self._real_by_greyness[grey] = self._search(torch.cat(list(real.chunks(grey))), self._leaves_out)
+        return self._real_by_greyness[grey]
 
-    def find(self, samples: Tensor) -> Memorisation:
-        """The outcome for the samples' thumbnails, as uint8 (images, 3, height, width)."""
+    def find(self, samples: Tensor) -> tuple[dict[str, float], dict[str, Any], Image.Image]:
+        """The metrics, the facts for a result, and a picture of the closest pairs.
+
+        `samples` holds their thumbnails, as uint8 (images, 3, height, width).
+        """
         training = self._training
         grey = bool((samples == samples[:, :1]).all())  # A grey model may have learned from photographs in colour.
         samples = samples[:, :1] if grey else samples
-        ours, real, places = self._search(samples, grey)
+        ours, real = self._search(samples), self._held_out_matches(grey)
         share, usual = ours.share_of_copies, real.share_of_copies
         if copies := _is_called_out(ours, real):
             log.warning(
@@ -131,7 +121,8 @@ class CopyFinder:
                 100 * usual, training.path,
             )  # fmt: skip
         order = ours.ratios.argsort(stable=True)[:_PAIRS_SHOWN].tolist()
-        names = [training.name_of(int(places[index])) for index in order]
+        nearest = self._training_thumbnails.indices[ours.places[order]]
+        names = [training.name_of(index) for index in nearest.tolist()]
         facts: dict[str, Any] = {
             "copies_training_images": copies,
             "training_set": training.describe() | {"count": training.count},
@@ -142,4 +133,4 @@ class CopyFinder:
             ],
         }
         metrics = {"memorised": share, "memorised_held_out": usual}
-        return Memorisation(metrics, facts, _closest_pairs(samples, ours, names, order))
+        return metrics, facts, _closest_pairs(samples, ours, names, order)

@@ -5,11 +5,9 @@ from pathlib import Path
 from vca_gen.data.opening import DataConfig, is_cache, open_examples, own_caches
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.shard_sets import matching
-from vca_gen.evaluation.config import EvaluateConfig
+from vca_gen.evaluation.config import EvaluateConfig, only_run
 from vca_gen.evaluation.metrics.features import FeatureConfig
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import user_path
-from vca_gen.runtime.outputs import run_of
 from vca_gen.weights.loading import run_checkpoints
 from vca_gen.weights.native import newest_whole, read_header
 
@@ -18,8 +16,7 @@ _SAMPLES = 2000
 
 def with_own_reference(config: EvaluateConfig) -> EvaluateConfig:
     """The settings with the run's data as --ref, read as the run read it, and scored on the run's features."""
-    runs = {run_of(user_path(each)) for each in config.ckpt}
-    run = runs.pop() if len(runs) == 1 else None
+    run = only_run(config.ckpt)
     if run is None or not run_checkpoints(run):
         raise UserError("--ref is required, unless --ckpt is one run, whose own data then serves.")
     trained = newest_whole(run_checkpoints(run), read_header)["training"]["settings"]

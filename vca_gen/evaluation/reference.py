@@ -14,7 +14,7 @@ from vca_gen.data.sources.shard_sets import matching
 from vca_gen.evaluation.image_sets import ImageSet, Shapes
 from vca_gen.evaluation.metrics.features import Extractor, Inception
 from vca_gen.evaluation.metrics.frechet import Gaussian
-from vca_gen.evaluation.summary import Summary, summarise
+from vca_gen.evaluation.summary import Summariser, Summary
 from vca_gen.runtime.download import RemoteFile
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.files import atomic_write, require_known_version, user_path
@@ -45,7 +45,10 @@ def locate(name: str) -> Path:
 
 
 def summarise_images(images: ImageSet, extractor: Extractor, most_of_a_class: int = 0) -> Summary:
-    summary = summarise(images.features(extractor), images.count, MOST_POINTS, most_of_a_class)
+    summariser = Summariser(images.count, MOST_POINTS, most_of_a_class)
+    for batch in images.features(extractor):
+        summariser.add(batch)
+    summary = summariser.summary()
     summary.origin = images.describe() | {"count": summary.count, "extractor": extractor.fingerprint}
     return summary
 
@@ -57,11 +60,9 @@ def write_statistics(path: Path, summary: Summary) -> None:
     if summary.points is not None:
         arrays["points"] = summary.points.numpy()
     # Provenance comes first and lists the other arrays, so that a damaged zip directory cannot lose one unnoticed.
-    arrays = {
-        "provenance": json.dumps(summary.origin | {"format_version": STATISTICS_VERSION, "arrays": list(arrays)})
-    } | arrays
+    provenance = json.dumps(summary.origin | {"format_version": STATISTICS_VERSION, "arrays": list(arrays)})
     with atomic_write(path) as scratch, scratch.open("wb") as file:
-        np.savez(file, **arrays)
+        np.savez(file, provenance=provenance, **arrays)
 
 
 def _check_extractor(path: Path, recorded: dict[str, Any] | None, size: int, extractor: Extractor) -> None:
@@ -80,20 +81,22 @@ def _check_extractor(path: Path, recorded: dict[str, Any] | None, size: int, ext
         )
 
 
+def _stored_gaussian(path: Path, arrays: dict[str, np.ndarray], keys: tuple[str, str]) -> Gaussian:
+    stored = [arrays.get(key, np.empty(0)) for key in keys]
+    if any(array.dtype.kind not in "fiu" for array in stored):
+        raise UserError(f"{' and '.join(keys)} in {path} must hold numbers.")
+    mean, covariance = (torch.from_numpy(array.astype(np.float64)) for array in stored)
+    if mean.ndim != 1 or covariance.shape != mean.shape * 2 or not (covariance + mean).isfinite().all():
+        raise UserError(f"{path} needs a finite vector {keys[0]} and a square matrix {keys[1]} of its size.")
+    return Gaussian(mean, covariance)
+
+
 def _stored(path: Path, arrays: dict[str, np.ndarray], extractor: Extractor, config: ReadConfig) -> Summary:
     origin = json.loads(str(arrays.get("provenance", "{}")))
     require_known_version(origin.pop("format_version", 0), STATISTICS_VERSION, path)
     if lost := [name for name in origin.pop("arrays", []) if name not in arrays]:
         raise UserError(f"{path} is damaged: it has lost {lost[0]}. Make it again with vca-gen stats.")
-    gaussians = {}
-    for name, keys in _KEYS.items():
-        if keys[0] in arrays:
-            if any(arrays.get(key, np.empty(0)).dtype.kind not in "fiu" for key in keys):
-                raise UserError(f"{' and '.join(keys)} in {path} must hold numbers.")
-            mean, covariance = (torch.from_numpy(arrays.get(key, np.empty(0)).astype(np.float64)) for key in keys)
-            if mean.ndim != 1 or covariance.shape != mean.shape * 2 or not (covariance + mean).isfinite().all():
-                raise UserError(f"{path} needs a finite vector {keys[0]} and a square matrix {keys[1]} of its size.")
-            gaussians[name] = Gaussian(mean, covariance)
+    gaussians = {name: _stored_gaussian(path, arrays, keys) for name, keys in _KEYS.items() if keys[0] in arrays}
     _check_extractor(path, origin.get("extractor"), len(gaussians["main"].mean), extractor)
     points = torch.from_numpy(arrays["points"]) if "points" in arrays else None
     if points is None and isinstance(extractor, Inception) and npz.image_shape(path):

@@ -57,41 +57,43 @@ class Scorer:
     def __init__(
         self, config: EvaluateConfig, extractors: Sequence[Extractor], shapes: Shapes, device: torch.device
     ) -> None:
-        self.config, self.extractors, self.shapes, self.device = config, extractors, shapes, device
-        self._labelled = self._labelled_reference(shapes) if config.by_class else None
-        self._copies = self._copy_finder(config.memorisation, shapes) if config.memorisation else None
+        self.config, self.extractors, self.shapes = config, extractors, shapes
+        self.pictures: list[tuple[float, Image.Image]] = []
+        """Under --memorisation, each scored set's share of copies, with the picture of its closest pairs."""
+        self._labelled = self._labelled_reference() if config.by_class else None
+        self._copies = self._copy_finder(config.memorisation, device) if config.memorisation else None
         self.references = [
             load_reference(name, extractor, config.reading(config.split), shapes, self._labelled)
             for name, extractor in zip(itertools.cycle(config.ref), extractors)
         ]
-        self._held_out = self._read_held_out(shapes)
+        self._held_out = self._read_held_out()
 
-    def _labelled_reference(self, shapes: Shapes) -> ImageSet:
+    def _labelled_reference(self) -> ImageSet:
         config = self.config
         if len(set(config.ref)) > 1 or not _has_images(locate(config.ref[0])):
             raise UserError("--by-class needs one --ref that holds the images with their classes, and not statistics.")
         with flags_renamed({"--labels": "--ref-labels"}):
             reading = config.reading(config.split)
-            return ImageSet(locate(config.ref[0]), reading, shapes, by_class=True, labels=config.ref_labels)
+            return ImageSet(locate(config.ref[0]), reading, self.shapes, by_class=True, labels=config.ref_labels)
 
-    def _copy_finder(self, path: Path, shapes: Shapes) -> CopyFinder:
+    def _copy_finder(self, path: Path, device: torch.device) -> CopyFinder:
         if is_cache(path):
             raise UserError(f"--memorisation compares pixels, and {path} is a latent cache. Give the images.")
-        config, size = self.config, shapes.common_square or shapes.drawn[0]
+        config, size = self.config, self.shapes.common_square or self.shapes.drawn[0]
         reading = config.reading(config.memorisation_split)
         with flags_renamed({"--split": "--memorisation-split"}):
             training = ImageSet(path, reading, size)
         if held_out := next(filter(_has_images, map(locate, config.ref_val)), None):
             path, reading = held_out, config.reading(config.ref_val_split)
         with flags_renamed({"--split": "--ref-val-split"}):
-            return CopyFinder(training, ImageSet(path, reading, size, MOST_HELD_OUT), self.device)
+            return CopyFinder(training, ImageSet(path, reading, size, MOST_HELD_OUT), device)
 
-    def _read_held_out(self, shapes: Shapes) -> list[Summary]:
+    def _read_held_out(self) -> list[Summary]:
         """--ref-val, under each feature set."""
         config, found = self.config, []
         for name, extractor, reference in zip(itertools.cycle(config.ref_val), self.extractors, self.references):
             with flags_renamed({"--split": "--ref-val-split"}):
-                held_out = load_reference(name, extractor, config.reading(config.ref_val_split), shapes)
+                held_out = load_reference(name, extractor, config.reading(config.ref_val_split), self.shapes)
             if _distance(held_out, reference) <= 1e-6 * reference.gaussians["main"].covariance.trace():
                 raise UserError(f"--ref-val {name} holds the same images as --ref. Give real images that it lacks.")
             found.append(held_out)
@@ -99,14 +101,13 @@ class Scorer:
 
     def shares(self, count: int) -> dict[ImageSize, int]:
         """How many of `count` samples to draw at each size, so that the sizes have the reference's shares."""
-        origin = self.references[0].origin
-        sizes, counts = zip(*origin.get("shapes", [(self.shapes.drawn[0], 1)]), strict=True)
-        ends = [round(count * end / sum(counts)) for end in itertools.accumulate(counts, initial=0)]
-        return {
-            size: stop - start
-            for size, (start, stop) in zip(sizes, itertools.pairwise(ends), strict=True)
-            if stop > start
-        }
+        real = dict(self.references[0].origin.get("shapes", [(self.shapes.drawn[0], 1)]))
+        shares: dict[ImageSize, int] = {}
+        for size, so_far in zip(real, itertools.accumulate(real.values()), strict=True):
+            # Rounding the running total makes the shares add up to `count`.
+            if share := round(count * so_far / sum(real.values())) - sum(shares.values()):
+                shares[size] = share
+        return shares
 
     def class_pairs(self, names: Sequence[str], named: bool, complete: bool = True) -> list[ClassPair]:
         """Under --by-class, the samples' classes with those of the reference. It raises if they share none."""
@@ -114,18 +115,16 @@ class Scorer:
 
     def result(
         self, samples: list[Summary], thumbnails: Tensor | None, protocol: dict[str, Any], classes: Sequence[ClassPair]
-    ) -> tuple[Result, Image.Image | None]:
-        """The metrics with their protocol, and --memorisation's picture.
-
-        The protocol's `extractor` and `reference` are those of the first feature set.
-        """
+    ) -> Result:
+        """The metrics with their protocol, whose `extractor` and `reference` are those of the first feature set."""
         order = self.config.inception_score_order
-        result: Result = {"metrics": {}, "skipped": {}}
-        metrics, sets = result["metrics"], dict[str, dict[str, Any]]()
+        metrics: dict[str, float] = {}
+        skipped: dict[str, str] = {}
+        sets: dict[str, dict[str, Any]] = {}
         for ours, reference, extractor in zip(samples, self.references, self.extractors, strict=True):
             found, lacking = score(ours, reference, extractor, shuffle=order == "shuffled")
             metrics |= found
-            result["skipped"] |= lacking
+            skipped |= lacking
             sets[extractor.metric] = {"extractor": extractor.fingerprint, "reference": reference.origin}
         for key, held_out, ours, reference in zip(sets, self._held_out, samples, self.references, strict=False):
             sets[key]["ref_val"] = held_out.origin | {"distance": _distance(held_out, reference)}
@@ -133,16 +132,18 @@ class Scorer:
                 metrics[metric_on("fd_ratio", key)] = ratio
             else:
                 reason = "--ref-val holds no single images, and not the statistics of as many as there are samples"
-                result["skipped"][metric_on("fd_ratio", key)] = reason
-        protocol = protocol | {"num_samples": samples[0].count} | next(iter(sets.values()))
+                skipped[metric_on("fd_ratio", key)] = reason
+        protocol = protocol | {"num_samples": samples[0].count} | sets[self.extractors[0].metric]
         if len(sets) > 1:
             protocol["feature_sets"] = sets
         if "inception_score" in metrics:
             protocol["inception_score_order"] = order
-        result["protocol"] = {"name": metric_title(distance_key(metrics), protocol)} | protocol
+        name = metric_title(distance_key(metrics), protocol)
+        result: Result = {"metrics": metrics, "skipped": skipped, "protocol": {"name": name} | protocol}
         if classes:
             result["by_class"] = class_table(classes, list(sets), samples, self.references)
-        if self._copies is None or thumbnails is None:
-            return result, None
-        copies = self._copies.find(thumbnails)
-        return result | {"metrics": metrics | copies.metrics, "memorisation": copies.facts}, copies.picture
+        if self._copies and thumbnails is not None:
+            copied, result["memorisation"], picture = self._copies.find(thumbnails)
+            result["metrics"] |= copied
+            self.pictures.append((copied["memorised"], picture))
+        return result

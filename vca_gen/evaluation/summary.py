@@ -83,60 +83,42 @@ class Summariser:
         return Summary(self._seen, gaussians, kept.get("main"), kept.get("logits"), by_class=by_class)
 
 
-def summarise(
-    batches: Iterable[dict[str, Tensor]], expected: int, most_points: int | None = None, most_of_a_class: int = 0
-) -> Summary:
-    """Reduces batches of features to a `Summary`. The arguments are those of `Summariser`."""
-    summariser = Summariser(expected, most_points, most_of_a_class)
-    for batch in batches:
-        summariser.add(batch)
-    return summariser.summary()
-
-
-def _of_single_images(
-    samples: Summary, reference: Summary, extractor: Extractor
-) -> tuple[dict[str, float], dict[str, str]]:
-    """The metrics that compare single images' features, and the reason for each that there are too few for."""
-    groups: dict[tuple[str, str], tuple[Callable[[Tensor, Tensor], tuple[float, float]], int]] = {}
-    if samples.logits is not None:
-        groups["precision", "recall"] = precision_and_recall, NEIGHBOURS
-    groups |= {
-        ("kid", "kid_std"): (kernel_distance, 1),
-        ("density", "coverage"): (density_and_coverage, DENSITY_NEIGHBOURS),
-    }
-    metrics, skipped = dict[str, float](), dict[str, str]()
-    for names, (measure, too_few) in groups.items():
-        keys = [metric_on(name, extractor.metric) for name in names]
-        if samples.points is None or reference.points is None:
-            skipped |= dict.fromkeys(keys, "the reference holds statistics but no images")
-        elif min(len(samples.points), len(reference.points)) <= too_few:
-            skipped |= dict.fromkeys(keys, f"each side needs more than {too_few} images")
-        else:
-            try:
-                values = measure(samples.points.to(extractor.device), reference.points.to(extractor.device))
-                metrics |= dict(zip(keys, values, strict=True))
-            except UserError as reason:
-                skipped |= dict.fromkeys(keys, str(reason))
-    return metrics, skipped
+def _points_of(samples: Summary, reference: Summary, too_few: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Both sides' features of single images. It raises the reason where a metric cannot have them."""
+    if samples.points is None or reference.points is None:
+        raise UserError("the reference holds statistics but no images")
+    if min(len(samples.points), len(reference.points)) <= too_few:
+        raise UserError(f"each side needs more than {too_few} images")
+    return samples.points.to(device), reference.points.to(device)
 
 
 def score(
     samples: Summary, reference: Summary, extractor: Extractor, shuffle: bool = True
 ) -> tuple[dict[str, float], dict[str, str]]:
     """The metrics, and the reason for each that the reference cannot support."""
-    fewest = min(count for count in (samples.count, reference.count) if count)
-    size = len(samples.gaussians["main"].mean)
-    if size != len(reference.gaussians["main"].mean):
-        raise UserError(f"The samples have {size} features, and the reference {len(reference.gaussians['main'].mean)}.")
+    ours, theirs = samples.gaussians["main"], reference.gaussians["main"]
+    fewest, size = min(count for count in (samples.count, reference.count) if count), len(ours.mean)
+    if size != len(theirs.mean):
+        raise UserError(f"The samples have {size} features, and the reference {len(theirs.mean)}.")
     if fewest <= size:
         log.warning("%d images are too few for %d features: the distance is biased upward.", fewest, size)
-    metrics = {extractor.metric: frechet_distance(samples.gaussians["main"], reference.gaussians["main"])}
+    metrics = {extractor.metric: frechet_distance(ours, theirs)}
     skipped: dict[str, str] = {}
+
+    def add_pair(names: tuple[str, str], measure: Callable[[Tensor, Tensor], Iterable[float]], too_few: int) -> None:
+        keys = [metric_on(name, extractor.metric) for name in names]
+        try:
+            metrics.update(zip(keys, measure(*_points_of(samples, reference, too_few, extractor.device)), strict=True))
+        except UserError as reason:
+            skipped.update(dict.fromkeys(keys, str(reason)))
+
     if samples.logits is not None:
         if "spatial" in reference.gaussians:
             metrics["sfid"] = frechet_distance(samples.gaussians["spatial"], reference.gaussians["spatial"])
         else:
             skipped["sfid"] = "the reference has no mu_s and sigma_s"
         metrics["inception_score"] = inception_score(samples.logits, shuffle)
-    found, lacking = _of_single_images(samples, reference, extractor)
-    return metrics | found, skipped | lacking
+        add_pair(("precision", "recall"), precision_and_recall, NEIGHBOURS)
+    add_pair(("kid", "kid_std"), kernel_distance, 1)
+    add_pair(("density", "coverage"), density_and_coverage, DENSITY_NEIGHBOURS)
+    return metrics, skipped

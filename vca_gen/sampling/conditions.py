@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from vca_gen.data.conditions import COLUMNS, CONDITIONS, IMAGE, as_array, as_number
-from vca_gen.data.dataset import Dataset
+from vca_gen.data.dataset import Dataset, encoded_inputs
 from vca_gen.data.images import FULL_RANGE
+from vca_gen.data.labels.classes import match_classes
 from vca_gen.data.labels.columns import loosely
 from vca_gen.data.opening import DataConfig, is_cache, open_examples, rescale
 from vca_gen.diffusion.sampling import SamplerConfig
@@ -20,8 +21,8 @@ from vca_gen.models.autoencoders.base import Autoencoder
 from vca_gen.models.config import ConditionInput, meanings
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.registry import require_plugins
-from vca_gen.sampling.originals import Pictures, one_or_each, opened_picture
-from vca_gen.sampling.request import InputReader
+from vca_gen.sampling.originals import Pictures, one_or_each, opened_picture, rows_of
+from vca_gen.sampling.request import InputReader, lent_by
 from vca_gen.weights.card import ModelCard
 
 log = logging.getLogger(__name__)
@@ -55,6 +56,7 @@ def _quantities(form: ConditionInput, given: dict[str, Any], count: int) -> Tens
 
 
 def _by_own_names(given: Mapping[str, Any], known: list[str]) -> dict[str, Any]:
+    """The values under the model's own spelling of their names."""
     by_spelling, found = {loosely(name): name for name in known}, {}
     for key, value in given.items():
         name = key if key in known else by_spelling.get(loosely(str(key)))
@@ -80,8 +82,9 @@ def given_conditions(
     if pictures is not None:
         if IMAGE not in forms:
             raise UserError("--condition-image needs a model that was trained with --condition-images.")
-        white_level, listed = forms[IMAGE].options.get("white_level"), one_or_each(pictures, count, "condition image")
-        tensors[IMAGE] = stacked(IMAGE, (opened_picture(each, white_level or FULL_RANGE) for each in listed))
+        white_level = forms[IMAGE].options.get("white_level") or FULL_RANGE
+        listed = one_or_each(pictures, count, "condition image")
+        tensors[IMAGE] = stacked(IMAGE, (opened_picture(each, white_level) for each in listed))
     for name, form in forms.items():
         if form.names and given.keys() & set(form.names):
             tensors[name] = _quantities(form, given, count)
@@ -99,7 +102,7 @@ def given_conditions(
         log.info("Drawing without these conditions of the model's: %s.", ", ".join(absent))
 
     def rows(indices: Sequence[int]) -> dict[str, Tensor]:
-        return {name: each if len(each) == 1 else each[list(indices)] for name, each in tensors.items()}
+        return {name: rows_of(each, indices) for name, each in tensors.items()}
 
     return rows if tensors else None
 
@@ -127,3 +130,27 @@ def lending_cache(path: Path | None, card: ModelCard, sampling: SamplerConfig, m
     if card.scaling and card.scaling != examples.scaling:
         rescale(examples, card.scaling)
     return fitting[0]
+
+
+def borrowed_conditions(lenders: Dataset, card: ModelCard, count: int, seed: int) -> tuple[list[int], InputReader]:
+    """As `lent_by`, for the examples of a `lending_cache`, with the labels as the model numbers them."""
+    own = match_classes(lenders.class_names, lenders.named_classes, card.class_names, card.named_classes)
+    if len(own) < len(lenders.class_names):
+        raise UserError("--condition-cache has classes that the model lacks.")
+    labels, inputs = lent_by(lenders, count, seed)
+    return [own[label] for label in labels], inputs
+
+
+@torch.no_grad()
+def model_inputs(
+    read: InputReader | None, numbers: Sequence[int], autoencoder: Autoencoder, device: torch.device
+) -> dict[str, Tensor]:
+    """Those images' conditions as the model takes them, each with a row for every image or with one for all."""
+    if read is None:
+        return {}
+    return encoded_inputs({name: each.to(device) for name, each in read(numbers).items()}, autoencoder)
+
+
+def repeated(inputs: Mapping[str, Tensor], rows: int) -> dict[str, Tensor]:
+    """The `model_inputs` for a call on that many rows. Guidance doubles a batch, and both halves keep theirs."""
+    return {name: torch.cat([each] * (rows // len(each))) for name, each in inputs.items()}

@@ -1,13 +1,24 @@
-"""The pipeline's `latents`, `generator` and step callback, which follow diffusers."""
+"""The arguments of a pipeline's call that follow diffusers: its words, noise, step callback and kinds of output."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
+from vca_gen.data.images import to_pil
 from vca_gen.diffusion.editing import StepCallback
 from vca_gen.runtime.errors import UserError
+
+OutputType = Literal["pil", "np", "pt", "latent"]
+
+
+def one_of(**words: Any) -> Any:
+    """The value of whichever of several words for one argument was given, or None."""
+    given = {word: value for word, value in words.items() if value is not None}
+    if len(given) > 1:
+        raise UserError(f"{' and '.join(given)} are the same argument. Give one.")
+    return next(iter(given.values()), None)
 
 
 def starting_noise(
@@ -40,3 +51,15 @@ def step_callback(pipeline: object, callback: Callable[..., Any]) -> StepCallbac
         return changed.to(latents)
 
     return on_step
+
+
+def as_output(batches: Iterable[Tensor], output_type: OutputType) -> Any:
+    """Joins batches of uint8 images, or of latents, as (batch, channels, height, width), into that kind of output."""
+    if output_type == "pil":
+        return [to_pil(image) for batch in batches for image in batch.cpu()]
+    joined = torch.cat(list(batches))
+    if output_type == "latent":
+        return joined
+    if output_type == "pt":
+        return joined / 255
+    return (joined / 255).permute(0, 2, 3, 1).cpu().numpy()

@@ -2,19 +2,20 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from vca_gen.data.dataset import encoded_inputs
 from vca_gen.diffusion.editing import Edit, invert
-from vca_gen.diffusion.flow_solvers import PLAIN, TimedFunction, Trajectory
-from vca_gen.diffusion.guidance import LabelledNetwork, guided
+from vca_gen.diffusion.flow_solvers import TimedFunction
+from vca_gen.diffusion.guidance import guided
 from vca_gen.diffusion.sampling import integrate
 from vca_gen.models.autoencoders.base import Autoencoder
 from vca_gen.runtime.errors import Diverged
 from vca_gen.runtime.progress import progress
 from vca_gen.runtime.seeds import derive_seed
+from vca_gen.sampling.conditions import model_inputs, repeated
 from vca_gen.sampling.denoiser import Denoiser
 from vca_gen.sampling.labels import mixed_field, most_parts
 from vca_gen.sampling.request import Request
@@ -40,6 +41,7 @@ class ImageGenerator:
     guide_label: int | None = None
     """The label that the guide is given in place of each image's, where it has other classes."""
     on_call: Callable[[], object] | None = None
+    """Is told of each call of the model, for a progress bar."""
 
     def _padded(self, numbers: Sequence[int]) -> list[int]:
         """Fills a short batch with copies of its first image, which is far cheaper than compiling for its size."""
@@ -65,32 +67,26 @@ class ImageGenerator:
 
         return draw
 
-    def _network(self, denoiser: Denoiser, inputs: dict[str, Tensor]) -> LabelledNetwork:
-        is_own = denoiser is self.denoiser
-        factor = self.request.sampling.internal_guidance if is_own else 1
+    def _call_model(
+        self, inputs: dict[str, Tensor], x: Tensor, t: Tensor, labels: Tensor, end: Tensor | None = None
+    ) -> Tensor:
+        if self.on_call:
+            self.on_call()
+        return self.denoiser(x, t, labels, end, self.request.sampling.internal_guidance, repeated(inputs, len(x)))
 
-        def network(x: Tensor, t: Tensor, labels: Tensor, end: Tensor | None = None) -> Tensor:
-            if is_own and self.on_call:
-                self.on_call()
-            if not is_own and self.guide_label is not None:
-                labels = torch.full_like(labels, self.guide_label)
-            # Guidance doubles the batch, and both halves keep their inputs. One row may serve every image.
-            repeated = {name: torch.cat([each] * (len(x) // len(each))) for name, each in inputs.items()}
-            return denoiser(x, t, labels, end, factor, repeated)
-
-        return network
+    def _call_guide(self, inputs: dict[str, Tensor], x: Tensor, t: Tensor, labels: Tensor) -> Tensor:
+        assert self.guide is not None
+        if self.guide_label is not None:
+            labels = torch.full_like(labels, self.guide_label)
+        return self.guide(x, t, labels, inputs=repeated(inputs, len(x)))
 
     def _field(self, rows: list[int]) -> TimedFunction:
         """The guided prediction for a batch of those images, as a function of x and t."""
         request, model, device = self.request, self.card.model, self.denoiser.device
-        inputs = {}
-        if request.inputs:
-            given = {name: each.to(device) for name, each in request.inputs(rows).items()}
-            with torch.no_grad():
-                inputs = encoded_inputs(given, self.autoencoder)
-        network = self._network(self.denoiser, inputs)
-        weak = self._network(self.guide, inputs) if self.guide else None
-        bare = self._network(self.denoiser, {}) if inputs else None
+        inputs = model_inputs(request.inputs, rows, self.autoencoder, device)
+        network = partial(self._call_model, inputs)
+        weak = partial(self._call_guide, inputs) if self.guide else None
+        bare = partial(self._call_model, {}) if inputs else None
         scale = 1 if self.card.fixed_guidance else request.cfg_scale
 
         def field_of(classes: Tensor) -> TimedFunction:
@@ -98,10 +94,9 @@ class ImageGenerator:
 
         return mixed_field(field_of, [request.labels[number] for number in rows], model.num_classes, device)
 
-    def _trajectory(self, rows: list[int], count: int) -> Trajectory:
+    def _trajectory(self, rows: list[int], count: int) -> Edit:
+        """With no originals and no callback, it leaves the sampler's steps as they are."""
         originals, on_step, device = self.request.originals, self.request.on_step, self.denoiser.device
-        if not (originals or on_step):
-            return PLAIN
         edit = Edit(self.card.model.family, self.card.flow)
         if on_step:
             edit.callback = lambda step, level, x: torch.cat([on_step(step, level, x[:count]), x[count:]])

@@ -1,6 +1,6 @@
-"""Samples from a customised model in memory: a subclass, a wrapper, or a built-in model with hooks."""
+"""A model in memory, as `Pipeline.from_model` takes it. It may be a subclass, a wrapper, or have hooks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,7 +11,10 @@ from torch.nn.parallel import DataParallel, DistributedDataParallel
 from vca_gen.attention.kernels.linear import OneDnnLinear
 from vca_gen.models.building import empty_model
 from vca_gen.models.network import Network
+from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.seeds import generator_for
+from vca_gen.weights.card import ModelCard
+from vca_gen.weights.original import foreign_card
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
@@ -19,6 +22,30 @@ def unwrapped(model: nn.Module) -> nn.Module:
     while isinstance(model, DistributedDataParallel | DataParallel | torch._dynamo.OptimizedModule):
         model = model._orig_mod if isinstance(model, torch._dynamo.OptimizedModule) else model.module
     return model
+
+
+def backbone_in(model: nn.Module) -> Network:
+    """The model of ours that this one is, or wraps."""
+    for module in model.modules():
+        if isinstance(module, Network):
+            return module
+    raise UserError(f"from_model takes a model from create_model or load_model, not a {type(model).__name__}.")
+
+
+def card_of(backbone: Network, class_names: Sequence[str] | None) -> ModelCard:
+    """The card of the file that it came from, or else a guess, with any names that were given for its classes."""
+    card = (backbone.card or foreign_card(backbone.config)).replace(step=None)
+    if class_names is None:
+        return card
+    if len(class_names) != (count := backbone.config.num_classes):
+        raise UserError(f"The model has {count} classes, and {len(class_names)} names were given.")
+    return card.replace(class_names=list(class_names), named_classes=True)
+
+
+def tensors_of(backbone: Network) -> dict[str, Tensor]:
+    """Its weights, for a plain model of its config. Those of a layer that a subclass has replaced are zeros."""
+    own, expected = backbone.state_dict(), empty_model(backbone.config).state_dict()
+    return {name: own[name] if name in own else torch.zeros(each.shape) for name, each in expected.items()}
 
 
 def is_plain(model: nn.Module) -> bool:

@@ -1,12 +1,11 @@
 """The pictures and masks that a user gives to be edited, read and cropped to a model's size."""
 
-import itertools
 import logging
 import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import torch
@@ -83,9 +82,14 @@ def one_or_each(pictures: Pictures, count: int, what: str) -> list[Picture]:
     return listed
 
 
+def rows_of(tensor: Tensor, indices: Sequence[int]) -> Tensor:
+    """The rows for those images. A tensor with one row serves every image."""
+    return tensor if len(tensor) == 1 else tensor[list(indices)]
+
+
 @dataclass(frozen=True)
 class Originals:
-    """The pictures that numbered images start from. A tensor with one row serves every image."""
+    """The pictures that numbered images start from: one for all of them, or one for each."""
 
     pixels: Tensor
     """uint8 (images, channels, height, width)."""
@@ -93,54 +97,57 @@ class Originals:
     """The share of each pixel that new content takes, as (images, 1, height, width)."""
     strength: float
 
-    @classmethod
-    def read(
-        cls,
-        pictures: Pictures,
-        masks: Pictures | None,
-        strength: float | None,
-        count: int,
-        card: ModelCard,
-        channels: int,
-    ) -> Self:
-        """Reads the originals of `count` images, and converts and crops them as the model's training did."""
-        size, white_level = card.image_size, card.hyperparameters.get("white_level", FULL_RANGE)
-        if strength is None:
-            strength = USUAL_STRENGTH if masks is None else 1.0
-        if not 0 <= strength <= 1:
-            raise UserError(f"The strength runs from 0 to 1, and cannot be {strength}.")
-        given = one_or_each(pictures, count, "picture")
-        images = [opened_picture(picture, white_level) for picture in given]
-        if {image.size for image in images} != {sides_of(size)[::-1]}:
-            log.info("The model draws %s px, so the picture is scaled and cropped to that.", size)
-        pixels = torch.from_numpy(np.stack([to_array(image, size, channels) for image in images]))
-        if masks is None:
-            if strength == 1:
-                log.warning("At a strength of 1 and with no mask, the picture has no effect.")
-            return cls(pixels, None, strength)
-        listed = one_or_each(masks, count, "mask")
-        pairs = itertools.islice(zip(itertools.cycle(listed), itertools.cycle(given)), max(len(listed), len(given)))
-        return cls(pixels, torch.stack([_redrawn_shares(mask, photo, size) for mask, photo in pairs]), strength)
-
-    @staticmethod
-    def _rows(tensor: Tensor, indices: Sequence[int], device: torch.device) -> Tensor:
-        return (tensor if len(tensor) == 1 else tensor[list(indices)]).to(device)
-
     def latents(self, indices: Sequence[int], autoencoder: Autoencoder, device: torch.device) -> Tensor:
         """The means of those images' posteriors, as (images, channels, height, width)."""
         with torch.no_grad():
-            means = autoencoder.means(self._rows(self.pixels, indices, device))
+            means = autoencoder.means(rows_of(self.pixels, indices).to(device))
         return means.expand(len(indices), -1, -1, -1)
 
     def redrawn_latents(self, indices: Sequence[int], stride: int, device: torch.device) -> Tensor | None:
         """True for each latent that covers any pixel to be redrawn."""
         if self.redrawn is None:
             return None
-        return F.max_pool2d(self._rows(self.redrawn, indices, device), stride) > 0
+        return F.max_pool2d(rows_of(self.redrawn, indices).to(device), stride) > 0
 
     def pasted_over(self, images: Tensor, indices: Sequence[int]) -> Tensor:
         """The uint8 images with the user's own pixels outside the mask, since a VAE does not return them exactly."""
         if self.redrawn is None:
             return images
-        redrawn, pixels = (self._rows(each, indices, images.device) for each in (self.redrawn, self.pixels))
+        redrawn, pixels = (rows_of(each, indices).to(images.device) for each in (self.redrawn, self.pixels))
         return torch.lerp(pixels.float(), images.float(), redrawn).round().byte()
+
+
+def read_originals(
+    card: ModelCard,
+    autoencoder: Autoencoder,
+    pictures: Pictures | None,
+    masks: Pictures | None,
+    strength: float | None,
+    count: int,
+) -> Originals | None:
+    """Reads any originals of `count` images, and converts and crops them as the model's training did."""
+    if pictures is None:
+        if strength is not None or masks is not None:
+            raise UserError("A strength or a mask needs a picture to edit. Pass --image.")
+        return None
+    if strength is None:
+        strength = USUAL_STRENGTH if masks is None else 1.0
+    if not 0 <= strength <= 1:
+        raise UserError(f"The strength runs from 0 to 1, and cannot be {strength}.")
+    size, white_level = card.image_size, card.hyperparameters.get("white_level", FULL_RANGE)
+    given = one_or_each(pictures, count, "picture")
+    images = [opened_picture(picture, white_level) for picture in given]
+    if any(image.size[::-1] != sides_of(size) for image in images):
+        log.info("The model draws %s px, so the picture is scaled and cropped to that.", size)
+    pixels = torch.from_numpy(np.stack([to_array(image, size, autoencoder.image_channels) for image in images]))
+    if masks is None:
+        if strength == 1:
+            log.warning("At a strength of 1 and with no mask, the picture has no effect.")
+        return Originals(pixels, None, strength)
+    listed = one_or_each(masks, count, "mask")
+    if len(listed) < len(given):
+        listed *= count
+    if len(given) < len(listed):
+        given *= count
+    redrawn = [_redrawn_shares(mask, picture, size) for mask, picture in zip(listed, given, strict=True)]
+    return Originals(pixels, torch.stack(redrawn), strength)

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import inspect
 import logging
 import numbers
@@ -11,15 +12,12 @@ import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self, cast
+from typing import Any, ClassVar, Self, cast
 
 import torch
 from PIL import Image
-from torch import Tensor
 
-from vca_gen.data.images import to_pil
-from vca_gen.data.labels.classes import ClassIndex, caption
-from vca_gen.diffusion.families import FAMILIES
+from vca_gen.data.labels.classes import caption
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.flow_solvers import takes_own_margin
 from vca_gen.diffusion.sampling import SamplerConfig
@@ -27,8 +25,6 @@ from vca_gen.models.autoencoders.base import Autoencoder
 from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
 from vca_gen.models.autoencoders.names import UNNAMED_VAE
 from vca_gen.models.autoencoders.registry import load_autoencoder
-from vca_gen.models.building import empty_model
-from vca_gen.models.estimates import estimated_seconds
 from vca_gen.models.network import Network
 from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.devices import Precision, default_device, resolve_precision, usual_torch_state
@@ -37,31 +33,29 @@ from vca_gen.runtime.files import user_path
 from vca_gen.runtime.image_size import ImageSize, sides_of
 from vca_gen.runtime.limits import MOST_BATCH
 from vca_gen.runtime.progress import unlogged
-from vca_gen.runtime.registry import digests_behind, require_plugins
+from vca_gen.runtime.registry import require_plugins
 from vca_gen.runtime.selfcheck.decide import Gather, alone, choose_path
 from vca_gen.runtime.selfcheck.paths import FastPath, FastPathConfig
 from vca_gen.runtime.settings import PRESETS
+from vca_gen.sampling.card_samples import labels_for_a_card
 from vca_gen.sampling.conditions import given_conditions
 from vca_gen.sampling.denoiser import Denoiser, SamplingJob
-from vca_gen.sampling.diffusers_style import starting_noise, step_callback
+from vca_gen.sampling.diffusers_style import OutputType, as_output, one_of, starting_noise, step_callback
 from vca_gen.sampling.generator import ImageGenerator
 from vca_gen.sampling.grid import draw_grid
 from vca_gen.sampling.labels import Label, read_labels
-from vca_gen.sampling.live_model import LiveModel, is_plain, unwrapped
-from vca_gen.sampling.originals import Originals, Pictures
+from vca_gen.sampling.live_model import LiveModel, backbone_in, card_of, is_plain, tensors_of, unwrapped
+from vca_gen.sampling.originals import Pictures, read_originals
 from vca_gen.sampling.request import Request, check_guide, resolve_sampling
 from vca_gen.weights.card import GUESSABLE, LoadedWeights, ModelCard, is_stale
 from vca_gen.weights.export import export_weights
 from vca_gen.weights.hub import upload
 from vca_gen.weights.loading import LoadConfig, load_weights, with_given_time_shift
-from vca_gen.weights.model_card import may_copy, write_model_card
-from vca_gen.weights.original import foreign_card
+from vca_gen.weights.model_card import write_model_card
 from vca_gen.weights.resizing import at_image_size
 
 log = logging.getLogger(__name__)
 USUAL_CFG_SCALE = 4.0
-_MOST_SECONDS_FOR_A_CARD = 180
-OutputType = Literal["pil", "np", "pt", "latent"]
 GivenLabel = int | str | None | Mapping[Any, float]
 
 
@@ -93,22 +87,20 @@ class PipelineOutput:
     network_calls: int
 
 
-def _one_of(**words: Any) -> Any:
-    """The value of whichever of several words for one argument was given, or None."""
-    given = {word: value for word, value in words.items() if value is not None}
-    if len(given) > 1:
-        raise UserError(f"{' and '.join(given)} are the same argument. Give one.")
-    return next(iter(given.values()), None)
-
-
-def _as_output(batches: Iterable[Tensor], output_type: OutputType) -> Any:
-    """Converts batches of uint8 images, or of latents, to `output_type`."""
-    if output_type == "pil":
-        return [to_pil(image) for batch in batches for image in batch.cpu()]
-    joined = torch.cat(list(batches))
-    if output_type == "latent":
-        return joined
-    return joined / 255 if output_type == "pt" else (joined / 255).permute(0, 2, 3, 1).cpu().numpy()
+def _load_decoder(loaded: LoadedWeights, config: PipelineConfig) -> Autoencoder:
+    """The VAE that was asked for, or else the model's own, under the scaling of the model's latents."""
+    card, channels = loaded.card, loaded.card.model.in_channels
+    if not config.vae:
+        require_plugins(card.plugins, "autoencoder")
+    scaling: ScalingChoice = card.scaling
+    names_no_vae = "vae" in loaded.guessed or card.vae == UNNAMED_VAE
+    if not scaling and (names_no_vae or card.needs_latent_stats):
+        scaling = "config"  # The weight file names no VAE, so the VAE's own config gives the whole scaling.
+    found = load_autoencoder(config.vae or card.vae, channels, config.vae_precision, scaling)
+    if card.scaling is None and card.latent_multiplier != 1 and found.scaling:
+        scaling = found.scaling.times(card.latent_multiplier)
+        return load_autoencoder(found.source, channels, config.vae_precision, scaling)
+    return found
 
 
 class Pipeline:
@@ -120,18 +112,12 @@ class Pipeline:
         self.config = config
         self.model = loaded.build()
         self.origin, self._loaded = loaded.origin, dataclasses.replace(loaded, tensors={})
-        self._live: Network | None = None
-        self._custom: LiveModel | None = None
-        self._autoencoder: Autoencoder | None = None
+        self._live: Network | None = None  # Under `from_model`: the model whose weights each call copies.
+        self._custom: LiveModel | None = None  # The user's whole model, where a copy would not compute the same.
         self.guide: Pipeline | None = None
         self._guide_label: int | None = None
         if config.guide:
-            shared = config.model_dump(include={"precision", "image_size", *FastPathConfig.model_fields})
-            self.guide = Pipeline.from_pretrained(config.guide, **shared)
-            self._guide_label = check_guide(self.card, self.guide.card)
-            ours, theirs = self.model.state_dict(), self.guide.model.state_dict()
-            if ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name].cpu()) for name in ours):
-                raise UserError("--guide has the very weights of --ckpt, so it would not guide. Give a weaker model.")
+            self._open_guide(config.guide)
         if not self.card.has_plain_objective and self.card.objective_has_parameters is not False:
             log.warning(
                 "Only the model is sampled. Any head or other parameter of its objective, '%s', is left out.",
@@ -141,6 +127,14 @@ class Pipeline:
         if self.kind == "ema" and is_stale(self.card.ema_initial_share):
             share = self.card.ema_initial_share
             log.warning("The EMA is still %.0f%% the initial weights, so expect noise. Try --weights raw.", 100 * share)
+
+    def _open_guide(self, path: str) -> None:
+        shared = self.config.model_dump(include={"precision", "image_size", *FastPathConfig.model_fields})
+        self.guide = Pipeline.from_pretrained(path, **shared)
+        self._guide_label = check_guide(self.card, self.guide.card)
+        ours, theirs = self.model.state_dict(), self.guide.model.state_dict()
+        if ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name].cpu()) for name in ours):
+            raise UserError("--guide has the very weights of --ckpt, so it would not guide. Give a weaker model.")
 
     @classmethod
     def from_pretrained(cls, path: str | os.PathLike[str], **options: Any) -> Self:
@@ -169,22 +163,13 @@ class Pipeline:
             **options: `precision`, `compile` and the other fields of `PipelineConfig`.
         """
         model = unwrapped(model)
-        live = next((module for module in model.modules() if isinstance(module, Network)), None)
-        if live is None:
-            raise UserError(f"from_model takes a model from create_model or load_model, not a {type(model).__name__}.")
-        if class_names is not None and len(class_names) != live.config.num_classes:
-            raise UserError(
-                f"The model has {live.config.num_classes} classes, and {len(class_names)} names were given."
-            )
-        card = live.card or foreign_card(live.config)
+        live = backbone_in(model)
+        card = card_of(live, class_names)
         config = PipelineConfig.parse(options | {"vae": vae or card.vae})
-        card = card.replace(flow=flow or card.flow.replace(**config.given(FlowConfig)), step=None)
-        if class_names is not None:
-            card = card.replace(class_names=list(class_names), named_classes=True)
+        card = card.replace(flow=flow or card.flow.replace(**config.given(FlowConfig)))
         guessed = frozenset() if live.card and vae is None else GUESSABLE
-        own, tensors = live.state_dict(), empty_model(live.config).state_dict()
-        tensors = {name: own[name] if name in own else torch.zeros(each.shape) for name, each in tensors.items()}
-        pipeline = cls(LoadedWeights(card, tensors, Path("the model"), "raw", guessed), config).to(live.device)
+        loaded = LoadedWeights(card, tensors_of(live), Path("the model"), "raw", guessed)
+        pipeline = cls(loaded, config).to(live.device)
         pipeline._live = live
         if not is_plain(model):
             pipeline._custom = LiveModel(model, live)
@@ -199,7 +184,7 @@ class Pipeline:
     def exported_card(self) -> ModelCard:
         """The model card to export. A VAE that was asked for or will be copied is loaded, to check it."""
         if self.config.vae or (Path(self.card.vae).is_absolute() and Path(self.card.vae).is_dir()):
-            source = self.autoencoder.source
+            source = self.autoencoder.source  # First, since loading it settles the card.
             return self.card.replace(vae=source)
         return self.card
 
@@ -215,10 +200,19 @@ class Pipeline:
         self._follow_the_live_model()
         if self._custom and not self._custom.agrees_with(self.model):
             raise UserError("An export holds only the inner model, and yours gives other outputs. Save its state_dict.")
-        path = export_weights(user_path(folder), self.exported_weights())
+        weights = self.exported_weights()
+        path = export_weights(user_path(folder), weights)
         if path != user_path(folder):
             with side_job("model card"):
-                write_model_card(path.parent, self.exported_weights(), self._grid_for_a_card())
+                write_model_card(path.parent, weights, self._grid_for_a_card())
+
+    def _grid_for_a_card(self) -> Image.Image | None:
+        card, labels = self.card, labels_for_a_card(self._loaded, self.device)
+        if labels:
+            with side_job("grid of samples for the card"), unlogged():
+                scale = card.sampling.get("cfg_scale", USUAL_CFG_SCALE if card.knows_no_class else 1)
+                return draw_grid(self(labels, scale).images, [caption(card.class_names[each]) for each in labels], 4)
+        return None
 
     def push_to_hub(self, repo_id: str, private: bool = True) -> str:
         """Uploads an export to the Hugging Face hub, and returns its address.
@@ -230,20 +224,6 @@ class Pipeline:
         with tempfile.TemporaryDirectory() as folder:
             self.save_pretrained(folder)
             return upload(Path(folder), repo_id, private)
-
-    def _grid_for_a_card(self) -> Image.Image | None:
-        """A few samples. None where they would show training pictures, need a condition, or take many minutes."""
-        card = self.card
-        seconds_each = 25 * estimated_seconds(card.model, 2, False, self.device).plain
-        needs_conditions = card.model.conditions and not card.trained_without_conditions
-        if may_copy(self._loaded) or needs_conditions or 4 * seconds_each > _MOST_SECONDS_FOR_A_CARD:
-            return None
-        trained, count = card.trained_classes(), 8 if 8 * seconds_each < _MOST_SECONDS_FOR_A_CARD / 4 else 4
-        labels = [ClassIndex(trained[index * len(trained) // count]) for index in range(count)]
-        with side_job("grid of samples for the card"), unlogged():
-            scale = card.sampling.get("cfg_scale", USUAL_CFG_SCALE if card.knows_no_class else 1)
-            return draw_grid(self(labels, scale).images, [caption(card.class_names[label]) for label in labels], 4)
-        return None
 
     def to(self, device: torch.device | str) -> Self:
         """Moves the model, and returns the pipeline.
@@ -269,29 +249,13 @@ class Pipeline:
     def class_names(self) -> list[str]:
         return self.card.class_names
 
-    def plugin_digests(self, sampling: SamplerConfig) -> list[str]:
-        """The digests of the plugins whose parts generate this pipeline's images under those settings."""
-        parts = [*self.card.model.parts(), *(self.guide.card.model.parts() if self.guide else ())]
-        return digests_behind([*parts, *sampling.parts(), f"autoencoder {self.autoencoder.source}"])
-
-    @property
+    @functools.cached_property
     @usual_torch_state()
     def autoencoder(self) -> Autoencoder:
-        if self._autoencoder is None:
-            channels = self.card.model.in_channels
-            if not self.config.vae:
-                require_plugins(self.card.plugins, "autoencoder")
-            scaling: ScalingChoice = self.card.scaling
-            names_no_vae = "vae" in self._loaded.guessed or self._loaded.card.vae == UNNAMED_VAE
-            if not scaling and (names_no_vae or self.card.needs_latent_stats):
-                scaling = "config"  # The weight file names no VAE, so the VAE's own config gives the whole scaling.
-            found = load_autoencoder(self.config.vae or self.card.vae, channels, self.config.vae_precision, scaling)
-            if self.card.scaling is None and self.card.latent_multiplier != 1 and found.scaling:
-                scaling = found.scaling.times(self.card.latent_multiplier)
-                found = load_autoencoder(found.source, channels, self.config.vae_precision, scaling)
-            self.card = self._loaded.card_under(found, chosen=bool(self.config.vae))
-            self._autoencoder = found
-        return self._autoencoder
+        """The VAE, which is loaded on first use. That also settles the card's VAE and image size."""
+        found = _load_decoder(self._loaded, self.config)
+        self.card = self._loaded.card_under(found, chosen=bool(self.config.vae))
+        return found
 
     def resolve(self, asked: SamplerConfig, cfg_scales: Sequence[float], quick: bool = True) -> SamplerConfig:
         """The settings with nothing left to decide. Raises now what sampling at those scales would raise later.
@@ -312,9 +276,8 @@ class Pipeline:
             precision = resolve_precision(self.config.precision, self.device)
             job = SamplingJob(model=self.card.model.replace(buckets=[]), precision=precision, batch=batch)
             calls_of_each_rank = image_calls // len(gather(None))
-            self._paths[batch, image_calls] = choose_path(
-                job, self.config, self.device, calls_of_each_rank, gather
-            ).path
+            verdict = choose_path(job, self.config, self.device, calls_of_each_rank, gather)
+            self._paths[batch, image_calls] = verdict.path
         path = self._paths[batch, image_calls]
         key = path.model_dump_json()
         if key not in self._denoisers:
@@ -327,6 +290,7 @@ class Pipeline:
         The request's size decides whether the self-check is worth its time. Ranks agree on that through `gather`.
         """
         autoencoder = self.autoencoder  # Loading it settles the card.
+        request.check(self.card.model.family)
         count, sampling = len(request.labels), request.sampling
         request = dataclasses.replace(request, batch_size=min(request.batch_size, count))
         is_guided = request.cfg_scale != 1
@@ -338,12 +302,6 @@ class Pipeline:
         return ImageGenerator(
             request, self.card, autoencoder, self._denoiser(batch, image_calls, gather), guide, self._guide_label
         )
-
-    def _labels(self, class_labels: object, batch_size: int) -> list[Label]:
-        labels = read_labels(class_labels, self.card, self.guide.card if self.guide else None)
-        if not labels or not 1 <= batch_size <= MOST_BATCH:
-            raise UserError(f"Give at least one class label, and a batch size from 1 to {MOST_BATCH:,}.")
-        return labels
 
     def at_size(self, height: int | None, width: int | None) -> Self:
         """This pipeline, or a copy that draws another size. A side that is left out stays as it is."""
@@ -424,64 +382,63 @@ class Pipeline:
         """
         if output_type not in typing.get_args(OutputType):
             raise UserError(f"output_type cannot be {output_type!r}. Use {', '.join(typing.get_args(OutputType))}.")
-        if unknown := options.keys() - {*SamplerConfig.model_fields, PRESETS}:
-            known = [*inspect.signature(self.__call__).parameters, *SamplerConfig.model_fields]
-            raise UserError(f"Unknown argument '{min(unknown)}'.{suggestion(min(unknown), known)}")
-        cfg_scale = _one_of(cfg_scale=cfg_scale, guidance_scale=guidance_scale)
-        steps = options.pop("num_sampling_steps", None)
-        num_steps = _one_of(num_steps=num_steps, num_inference_steps=num_inference_steps, num_sampling_steps=steps)
-        if cfg_scale is None:
-            cfg_scale = self.card.sampling.get("cfg_scale", USUAL_CFG_SCALE)
-        if not isinstance(cfg_scale, numbers.Real):
-            raise UserError(f"cfg_scale takes one number, not {cfg_scale!r}.")
-        if image is None and (strength is not None or mask_image is not None):
-            raise UserError("A strength or a mask needs a picture to edit. Pass --image.")
-        if num_steps is not None:
-            options["num_sampling_steps"] = num_steps
+        scale = self._scale(one_of(cfg_scale=cfg_scale, guidance_scale=guidance_scale))
+        asked = self._sampler_config(options | {"sampler": sampler}, num_steps, num_inference_steps)
         self._follow_the_live_model()
         labels = self._labels(class_labels, batch_size)
-        sampling = self.resolve(SamplerConfig.parse({"sampler": sampler} | options), [float(cfg_scale)])
-        if (image is not None or callback_on_step_end) and not sampling.traits.stepwise:
-            usual = FAMILIES[self.card.model.family].samplers[0]
-            raise UserError(
-                f"--sampler {sampling.sampler} cannot edit a picture or report its steps. Use {usual}, for example."
-            )
+        sampling = self.resolve(asked, [scale])
 
         sized = self.at_size(height, width)
         card, count = sized.card, len(labels)
-        inputs = noise = originals = None
-        generators: Sequence[torch.Generator] = ()
-        if card.model.conditions or condition or condition_image is not None:
-            inputs = given_conditions(card, self.autoencoder, condition_image, condition, count)
-        if inputs is None and sampling.condition_scale != 1:
-            raise UserError("--condition-scale has no effect where no condition is given. Give one, or leave it out.")
-        if latents is not None or generator is not None:
-            shape = count, card.model.in_channels, *card.model.input_size
-            noise, generators = starting_noise(shape, latents, generator)
-        if image is not None:
-            channels = self.autoencoder.image_channels
-            originals = Originals.read(image, mask_image, strength, count, card, channels)
+        noise, generators = starting_noise((count, card.model.in_channels, *card.model.input_size), latents, generator)
         request = Request(
             labels,
             sampling,
-            float(cfg_scale),
+            scale,
             seed,
             batch_size,
             noise=noise,
             generators=generators,
-            inputs=inputs,
-            originals=originals,
+            inputs=given_conditions(card, self.autoencoder, condition_image, condition, count),
+            originals=read_originals(card, self.autoencoder, image, mask_image, strength, count),
             on_step=step_callback(self, callback_on_step_end) if callback_on_step_end else None,
         )
+        return sized._draw(request, output_type)
 
-        drawing = sized.generator(request)
-        denoiser, before = drawing.denoiser, drawing.denoiser.calls
-        weights = f"{card.model.name}, {self.kind} weights"
-        log.info("%s, %s, %s. Backend: %s", weights, sampling.sampler, denoiser.precision, denoiser.backend)
-        takes_every_step = sampling.condition_scale == 1 and not (originals and originals.strength < 1)
-        calls = sampling.traits.calls(sampling) if takes_every_step else None
-        batches = drawing.in_batches(drawing.latents if output_type == "latent" else drawing.images, calls)
-        return PipelineOutput(_as_output(batches, output_type), labels, denoiser.calls - before)
+    def _scale(self, given: object) -> float:
+        if given is None:
+            given = self.card.sampling.get("cfg_scale", USUAL_CFG_SCALE)
+        if not isinstance(given, numbers.Real):
+            raise UserError(f"cfg_scale takes one number, not {given!r}.")
+        return float(given)
+
+    def _sampler_config(
+        self, options: dict[str, Any], num_steps: int | None, num_inference_steps: int | None
+    ) -> SamplerConfig:
+        """A call's further keywords as settings, with the number of steps under any of its three names."""
+        if unknown := options.keys() - {*SamplerConfig.model_fields, PRESETS}:
+            known = [*inspect.signature(self.__call__).parameters, *SamplerConfig.model_fields]
+            raise UserError(f"Unknown argument '{min(unknown)}'.{suggestion(min(unknown), known)}")
+        steps = options.pop("num_sampling_steps", None)
+        steps = one_of(num_steps=num_steps, num_inference_steps=num_inference_steps, num_sampling_steps=steps)
+        if steps is not None:
+            options["num_sampling_steps"] = steps
+        return SamplerConfig.parse(options)
+
+    def _labels(self, class_labels: object, batch_size: int) -> list[Label]:
+        labels = read_labels(class_labels, self.card, self.guide.card if self.guide else None)
+        if not labels or not 1 <= batch_size <= MOST_BATCH:
+            raise UserError(f"Give at least one class label, and a batch size from 1 to {MOST_BATCH:,}.")
+        return labels
+
+    def _draw(self, request: Request, output_type: OutputType) -> PipelineOutput:
+        drawing = self.generator(request)
+        denoiser, calls_before = drawing.denoiser, drawing.denoiser.calls
+        weights = f"{self.card.model.name}, {self.kind} weights"
+        log.info("%s, %s, %s. Backend: %s", weights, request.sampling.sampler, denoiser.precision, denoiser.backend)
+        draw = drawing.latents if output_type == "latent" else drawing.images
+        images = as_output(drawing.in_batches(draw, request.calls_a_batch()), output_type)
+        return PipelineOutput(images, list(request.labels), denoiser.calls - calls_before)
 
     @usual_torch_state()
     def invert(
@@ -506,11 +463,11 @@ class Pipeline:
         """
         self._follow_the_live_model()
         labels = self._labels(class_labels, batch_size)
-        channels = self.autoencoder.image_channels  # Loading the VAE settles the card's image size.
-        originals = Originals.read(image, None, 0, len(labels), self.card, channels)
+        autoencoder = self.autoencoder  # Loading it settles the card.
+        originals = read_originals(self.card, autoencoder, image, None, 0, len(labels))
         family = self.card.model.family
         sampler = "ddim" if family == "DiT" else "heun"
         sampling = SamplerConfig.parse({"sampler": sampler, "num_sampling_steps": num_steps}).resolved(family, False)
-        inputs = given_conditions(self.card, self.autoencoder, condition_image, condition, len(labels))
+        inputs = given_conditions(self.card, autoencoder, condition_image, condition, len(labels))
         drawing = self.generator(Request(labels, sampling, batch_size=batch_size, inputs=inputs, originals=originals))
         return torch.cat(list(drawing.in_batches(drawing.inverted, 2 * num_steps)))

@@ -12,6 +12,7 @@ from vca_gen.data.dataset import Dataset
 from vca_gen.data.labels.classes import match_classes
 from vca_gen.diffusion.ddpm import TRAINING_STEPS
 from vca_gen.diffusion.editing import StepCallback
+from vca_gen.diffusion.families import FAMILIES
 from vca_gen.diffusion.flow_map import FLOW_MAP
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.models.autoencoders.names import PIXELS
@@ -50,6 +51,22 @@ class Request:
     """The pictures to edit."""
     on_step: StepCallback | None = None
 
+    def check(self, family: str) -> None:
+        """Raises if the sampler cannot do what the rest of the request asks of a model of that family."""
+        if (self.originals or self.on_step) and not self.sampling.traits.stepwise:
+            raise UserError(
+                f"--sampler {self.sampling.sampler} cannot edit a picture or report its steps. "
+                f"Use {FAMILIES[family].samplers[0]}, for example."
+            )
+        if self.inputs is None and self.sampling.condition_scale != 1 and self.sampling.was_typed("condition_scale"):
+            raise UserError("--condition-scale has no effect where no condition is given. Give one, or leave it out.")
+
+    def calls_a_batch(self) -> int | None:
+        """The network calls for one batch without mixtures, where they are known beforehand."""
+        if self.sampling.condition_scale != 1 or (self.originals and self.originals.strength < 1):
+            return None
+        return self.sampling.traits.calls(self.sampling)
+
     def batches(self) -> list[range]:
         numbers = range(len(self.labels))
         return [numbers[start : start + self.batch_size] for start in numbers[:: self.batch_size]]
@@ -85,11 +102,8 @@ def _over_the_card(asked: SamplerConfig, card: ModelCard, quick: bool) -> Sample
             of_its_sampler.add("num_sampling_steps")
         own = {name: value for name, value in own.items() if name not in of_its_sampler}
     chosen, usual = own | given, quick_sampling(card)
-    if (
-        quick
-        and chosen.get("sampler", usual["sampler"]) == usual["sampler"]
-        and chosen.get("num_sampling_steps", 0) < TRAINING_STEPS
-    ):
+    names_another_sampler = chosen.get("sampler", usual["sampler"]) != usual["sampler"]
+    if quick and not names_another_sampler and chosen.get("num_sampling_steps", 0) < TRAINING_STEPS:
         own = usual | own
     return SamplerConfig.parse(own | given | presets_after(as_presets(own), given | asked.preset_names()))
 

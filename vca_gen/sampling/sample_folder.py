@@ -61,9 +61,9 @@ class SampleFolder:
     def claim(self, outputs: Outputs) -> None:
         outputs.folder(self.path, "--sample-dir")
         require_own(self.path / LABEL_FILE, "--sample-dir's", "list of samples")
-        for path in filter(self._mixes, self.path.glob("[!.]*")):
+        if other := next(filter(self._mixes, self.path.glob("[!.]*")), None):
             raise UserError(
-                f"--sample-dir {self.path} holds other files, such as {path.name}, which these samples would "
+                f"--sample-dir {self.path} holds other files, such as {other.name}, which these samples would "
                 "overwrite or mix with. Choose an empty folder."
             )
 

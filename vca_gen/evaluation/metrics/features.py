@@ -29,7 +29,6 @@ INCEPTION_WEIGHTS = RemoteFile(
     "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2",
 )
 _CHUNK = 64
-_CPU = torch.device("cpu")
 FEATURES = Registry("features")
 
 
@@ -109,12 +108,6 @@ class Extractor:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def to(self, device: torch.device) -> "Extractor":
-        self.device = device
-        if isinstance(network := getattr(self, "network", None), torch.nn.Module):
-            network.to(device)
-        return self
-
     def _features(self, rgb: Tensor) -> dict[str, Tensor]:
         raise NotImplementedError
 
@@ -129,10 +122,7 @@ class Pixels(Extractor):
     """Uses the image itself, averaged down to 8 x 8, as its features."""
 
     metric, size = "fd_pixels", 3 * 8 * 8
-
-    def __init__(self, device: torch.device) -> None:
-        super().__init__(device)
-        self.fingerprint = {"name": "pixels", "weights": None, "resize": "area, to 8 x 8"}
+    fingerprint = {"name": "pixels", "weights": None, "resize": "area, to 8 x 8"}
 
     def _features(self, rgb: Tensor) -> dict[str, Tensor]:
         return {"main": F.adaptive_avg_pool2d(rgb / 255, 8).flatten(1)}
@@ -245,10 +235,10 @@ class Dinov2(Extractor):
 class Timm(Extractor):
     """Uses the pooled output of a pretrained model that --features timm:NAME names."""
 
-    def __init__(self, name: str) -> None:
-        super().__init__(_CPU)
+    def __init__(self, device: torch.device, name: str) -> None:
+        super().__init__(device)
         self.metric, self._model = metric_name(name), load_pretrained(name)
-        self.network, side = self._model.network, self._model.side
+        self.network, side = self._model.network.to(device), self._model.side
         weights = digest_of([digest_tensors(self.network.state_dict().values()), side])
         self.fingerprint = {
             "name": "timm",
@@ -267,11 +257,13 @@ class Timm(Extractor):
 class _PluginFeatures(Extractor):
     """An extractor around a plugin's callable, identified by the plugin's source, its options and its weights."""
 
-    def __init__(self, name: str, network: Callable[[Tensor], Tensor], options: Settings) -> None:
-        super().__init__(_CPU)
-        self.metric, self.network = metric_name(name), network
-        stated = options.model_dump(mode="json")
-        weights = network.eval().state_dict().values() if isinstance(network, torch.nn.Module) else ()
+    def __init__(self, device: torch.device, name: str, given: dict[str, Any]) -> None:
+        super().__init__(device)
+        options = FEATURES[name].options.parse(given)
+        self.metric, self.network = metric_name(name), FEATURES[name].build(options)
+        stated, weights = options.model_dump(mode="json"), []
+        if isinstance(self.network, torch.nn.Module):
+            weights = list(self.network.to(device).eval().state_dict().values())
         known_by = [digests_behind([f"features {name}"]), stated, digest_tensors(weights)]
         self.fingerprint = {"name": name, "weights": digest_of(known_by), "options": stated}
 
@@ -284,38 +276,42 @@ class _PluginFeatures(Extractor):
         return {"main": features.float()}
 
 
-register_features("inception", ExtractorFiles)(lambda files: Inception(_CPU, files.inception_weights))
-register_features("dinov2", ExtractorFiles)(lambda files: Dinov2(_CPU, files.dinov2_model))
-register_features("filters", ExtractorFiles)(lambda _files: Filters(_CPU))
-register_features("pixels", ExtractorFiles)(lambda _files: Pixels(_CPU))
+register_features("inception", ExtractorFiles)(lambda device, files: Inception(device, files.inception_weights))
+register_features("dinov2", ExtractorFiles)(lambda device, files: Dinov2(device, files.dinov2_model))
+register_features("filters", ExtractorFiles)(lambda device, _files: Filters(device))
+register_features("pixels", ExtractorFiles)(lambda device, _files: Pixels(device))
+
+
+def _options_of_each(plugins: list[str], given: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """Shares --features-options out between the plugins' features. Of several, each takes the options that it has."""
+    if len(plugins) < 2:
+        return dict.fromkeys(plugins, given)
+    known = {key for name in plugins for key in FEATURES[name].options.model_fields}
+    if unknown := given.keys() - known:
+        raise UserError(f"None of the features has the option '{min(unknown)}'.{suggestion(min(unknown), known)}")
+    return {name: {key: given[key] for key in given if key in FEATURES[name].options.model_fields} for name in plugins}
 
 
 def load_extractors(names: Sequence[str], files: ExtractorFiles, device: torch.device) -> list[Extractor]:
     """Builds the named extractors. Built-in ones take their options as flags, and plugins from `features_options`."""
-    of_plugins = [name for name in names if not is_timm(name) and FEATURES[name].options is not ExtractorFiles]
-    readers = {
-        "inception_weights": "inception" in names,
-        "dinov2_model": "dinov2" in names,
-    }
-    files.warn_of_idle([name for name in readers if not readers[name]], f"with --features {' '.join(names)}")
-    if not of_plugins:
-        files.refuse_idle(["features_options"], f"with --features {' '.join(names)}")
-    known = {key for name in of_plugins for key in FEATURES[name].options.model_fields}
-    if len(of_plugins) > 1 and (unknown := sorted(files.features_options.keys() - known)):
-        raise UserError(f"None of the features has the option '{unknown[0]}'.{suggestion(unknown[0], known)}")
-    extractors: list[Extractor] = []
-    for name in names:
+    plugins = [name for name in names if not is_timm(name) and FEATURES[name].options is not ExtractorFiles]
+    circumstance = f"with --features {' '.join(names)}"
+    if "inception" not in names:
+        files.warn_of_idle(["inception_weights"], circumstance)
+    if "dinov2" not in names:
+        files.warn_of_idle(["dinov2_model"], circumstance)
+    if not plugins:
+        files.refuse_idle(["features_options"], circumstance)
+    options = _options_of_each(plugins, files.features_options)
+
+    def load(name: str) -> Extractor:
         if is_timm(name):
-            extractors.append(Timm(name))
-        elif name in of_plugins:
-            part, given = FEATURES[name], files.features_options
-            if len(of_plugins) > 1:  # Each takes the options that it has.
-                given = {key: each for key, each in given.items() if key in part.options.model_fields}
-            options = part.options.parse(given)
-            extractors.append(_PluginFeatures(name, part.build(options), options))
-        else:
-            extractors.append(FEATURES[name].build(files))
-    return [extractor.to(device) for extractor in extractors]
+            return Timm(device, name)
+        if name in plugins:
+            return _PluginFeatures(device, name, options[name])
+        return FEATURES[name].build(device, files)
+
+    return list(map(load, names))
 
 
 def load_extractor(config: FeatureConfig, device: torch.device) -> Extractor:
