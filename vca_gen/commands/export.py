@@ -52,24 +52,26 @@ def _with_defaults(loaded: LoadedWeights, config: ExportConfig) -> LoadedWeights
         resolved = resolve_sampling(config, card, [scale])
         if typed.keys() - {"cfg_scale", *GuidanceConfig.model_fields}:
             typed |= {"sampler": resolved.sampler, "num_sampling_steps": resolved.num_sampling_steps}
-    if card.base_license and "-nc" in card.base_license and "-nc" not in (config.license or "-nc").lower():
+    if config.license and "-nc" not in config.license.lower() and "-nc" in (card.base_license or ""):
         base = card.base_model or "another model"
         raise UserError(f"These weights began as {base}, so their --license must keep its {card.base_license}.")
     return loaded.with_card(sampling=card.sampling | typed, license=config.license or card.license)
 
 
 def _write(out: Path, pipeline: Pipeline, layout: str) -> Path:
+    """Returns the file or folder that holds the weights."""
     if layout == "ours":
         pipeline.save_pretrained(out)
         return out if out.suffix == ".safetensors" else out / EXPORT_FILE
-    pipeline.to("cpu")
+    model = pipeline.to("cpu").model
     if layout == "original":
-        pipeline.model.card = pipeline.exported_card()
-        return export_original(out, pipeline.model.card, pipeline.model)
-    autoencoder = pipeline.autoencoder
-    writer = export_diffusers if layout == "diffusers" else export_onnx
-    writer(out, pipeline.exported_card(), pipeline.model, autoencoder)
-    write_card_for(layout, out, pipeline.exported_weights())
+        model.card = pipeline.exported_card()
+        export_original(out, model.card, model)
+    else:
+        autoencoder = pipeline.autoencoder  # Loading it settles the card.
+        writer = export_diffusers if layout == "diffusers" else export_onnx
+        writer(out, pipeline.exported_card(), model, autoencoder)
+        write_card_for(layout, out, pipeline.exported_weights())
     return out
 
 

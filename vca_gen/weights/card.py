@@ -167,7 +167,6 @@ class LoadedWeights:
     kind: WeightsKind
     guessed: frozenset[str] = frozenset()
     """The fields of the card that neither the file nor the user stated."""
-
     recorded_origin: str | None = None
 
     @property
@@ -216,15 +215,14 @@ class LoadedWeights:
         return card.replace(image_size=size)
 
     def check_fit(self) -> None:
+        """Raises unless the tensors have the names and shapes of the card's model."""
         expected = {name: tuple(tensor.shape) for name, tensor in empty_model(self.card.model).state_dict().items()}
         found = {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
         problems = [f"it lacks {name}" for name in expected if name not in found]
         problems += [f"it also has {name}" for name in found if name not in expected]
-        problems += [
-            f"{name} is {found[name]}, not {shape}"
-            for name, shape in expected.items()
-            if found.get(name, shape) != shape
-        ]
+        for name, shape in expected.items():
+            if name in found and found[name] != shape:
+                problems.append(f"{name} is {found[name]}, not {shape}")
         if problems:
             more = f", and {len(problems) - 3} more" if len(problems) > 3 else ""
             raise UserError(

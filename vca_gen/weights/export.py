@@ -4,12 +4,9 @@ import filecmp
 import json
 import re
 import shutil
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
-
-from torch import Tensor
 
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.files import atomic_write, read_json_object, write_text
@@ -71,7 +68,7 @@ def require_empty(out: Path, folder: bool) -> None:
         raise UserError(f"{out} exists, and is left alone. Delete it, or choose another --out.")
 
 
-def _earlier_export(path: Path, tensors: Mapping[str, Tensor], origin: str) -> dict[str, Any] | None:
+def _earlier_export(path: Path, weights: LoadedWeights) -> dict[str, Any] | None:
     """The header of the export that would be replaced. Raises unless it came from the same model."""
     if not (path.exists() and path.stat().st_size):
         return None
@@ -80,8 +77,9 @@ def _earlier_export(path: Path, tensors: Mapping[str, Tensor], origin: str) -> d
         header = read_header(path)
     if header is None or header["training"]:
         raise UserError(f"{path} exists and is not a whole export, so it is left alone. Choose another --out.")
-    if checksum_of({name: each.cpu().contiguous() for name, each in tensors.items()}) not in header["crc32"].values():
-        require_same_model(header["origin"], origin, path, "--out")
+    checksum = checksum_of({name: each.cpu().contiguous() for name, each in weights.tensors.items()})
+    if checksum not in header["crc32"].values():
+        require_same_model(header["origin"], weights.origin, path, "--out")
     return header
 
 
@@ -90,10 +88,10 @@ def export_weights(out: Path, weights: LoadedWeights) -> Path:
 
     `out` is a .safetensors file or a folder. A VAE that came from a local folder is copied beside the weights.
     """
-    card, tensors, is_folder = weights.card, weights.tensors, out.suffix != ".safetensors"
+    is_folder = out.suffix != ".safetensors"
     path = out / EXPORT_FILE if is_folder else out
     check_output(path, "--out")
-    earlier = _earlier_export(path, tensors, weights.origin)
+    earlier = _earlier_export(path, weights)
     if is_folder:
         require_folder_name(out)
         if is_run_folder(out) or (out / "checkpoints").exists():
@@ -101,7 +99,8 @@ def export_weights(out: Path, weights: LoadedWeights) -> Path:
     is_among_checkpoints = path.resolve().parent.name == "checkpoints" and is_run_folder(path.resolve().parents[1])
     if is_among_checkpoints or (path.name == BEST_FILE and is_run_folder(path.parent)):
         raise UserError(f"{path} would be among a run's checkpoints. Choose another --out.")
-    vae, companions, card = Path(card.vae), {}, card.without_paths()
+    card, vae = weights.card.without_paths(), Path(weights.card.vae)
+    companions = {}
     if vae.is_absolute():
         if not vae.is_dir():
             raise UserError(f"The model's VAE folder {vae} is gone. Say where it is now with --vae.")
@@ -110,5 +109,5 @@ def export_weights(out: Path, weights: LoadedWeights) -> Path:
         if copy.resolve() != vae:
             _copy_vae(vae, copy, replaces_own=earlier is not None and earlier["card"]["vae"] == card.vae)
         companions = {f"{copy.name}/{file.name}": sha256_of(file) for file in _vae_files(copy)}
-    write_weights(path, card, {weights.kind: tensors}, companions=companions, origin=weights.origin)
+    write_weights(path, card, {weights.kind: weights.tensors}, companions=companions, origin=weights.origin)
     return path

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from vca_gen.runtime.errors import UserError, first_line
 from vca_gen.runtime.outputs import is_own
-from vca_gen.weights.model_card import GRID_FILE, hub_config
+from vca_gen.weights.model_card import GRID_FILE, HUB_CONFIG
 from vca_gen.weights.native import EXPORT_FILE
 
 
@@ -18,7 +18,7 @@ def _own_files(folder: Path) -> list[str]:
     if is_own(folder / GRID_FILE, "card's grid"):
         patterns.append(GRID_FILE)
     with suppress(ValueError, FileNotFoundError):
-        if json.loads((folder / "config.json").read_bytes()) == hub_config():
+        if json.loads((folder / "config.json").read_bytes()) == HUB_CONFIG:
             patterns.append("config.json")
     return patterns
 

@@ -36,10 +36,13 @@ def is_jit(content: Mapping[str, Any]) -> bool:
 
 def from_jit(content: Mapping[str, Any]) -> dict[str, Any]:
     """A JiT training file or state_dict as the original SiT's would be. Of its two averages, it gives the first."""
-    groups = {
-        ours: content[theirs] for ours, theirs in (("model", "model"), ("ema", "model_ema1")) if theirs in content
-    }
-    groups = {name: _renamed(group) for name, group in (groups or {"ema": content}).items()}
+    groups = {}
+    if "model" in content:
+        groups["model"] = _renamed(content["model"])
+    if "model_ema1" in content:
+        groups["ema"] = _renamed(content["model_ema1"])
+    if not groups:
+        groups["ema"] = _renamed(content)
     tensors, flags = next(iter(groups.values())), flat_flags(content.get("args"))
     options = {"rope": True, "bottleneck": len(tensors[PATCH_LAYER])}
     if "class_positions" in tensors:

@@ -2,9 +2,8 @@
 
 import logging
 import re
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import yaml
 from PIL import Image
@@ -25,6 +24,8 @@ from vca_gen.weights.native import EXPORT_FILE
 log = logging.getLogger(__name__)
 _MOST_CLASSES = 20
 GRID_FILE = "samples.png"
+HUB_CONFIG = {"library_name": "vca-gen", "weights": EXPORT_FILE}
+"""The content of the config.json by which the hub counts downloads."""
 _SCORE_TITLES = {
     "distance": "Fréchet distance to the training pictures, on the run's own features",
     "distance_held_out": "The same for real held-out pictures",
@@ -61,7 +62,9 @@ def _facts(weights: LoadedWeights) -> list[tuple[str, str]]:
 def _results(weights: LoadedWeights) -> list[dict[str, Any]]:
     """The results in the run's folder that are of these very weights."""
     run = run_of(weights.path)
-    results = [read_json_object(path) for path in sorted(run.glob("*.json")) if is_own(path, "result")] if run else []
+    if run is None:
+        return []
+    results = [read_json_object(path) for path in sorted(run.glob("*.json")) if is_own(path, "result")]
     digest = sha256_of(weights.path) if results else None
     wanted = {"weights_sha256": digest, "weights": weights.kind, "ema_width": weights.card.ema_width}
     return [each for each in results if wanted.items() <= each["protocol"].items()]
@@ -72,19 +75,21 @@ def may_copy(weights: LoadedWeights) -> bool:
     if weights.card.scores.get("is_copying"):
         return True
     run = run_of(weights.path)
-    records = list(run.glob("*.json")) if run else []
-    if run and "is_copying" not in weights.card.scores:
+    if run is None:
+        return False
+    records = list(run.glob("*.json"))
+    if "is_copying" not in weights.card.scores:
         records += run.glob("metrics.jsonl")
     return any(re.search(rb'"(is_copying|copies_training_images)": (true|1)', each.read_bytes()) for each in records)
 
 
-def _scores(card: ModelCard, results: Sequence[Mapping[str, Any]]) -> list[tuple[str, str]]:
-    scores = [(title, f"{card.scores[key]:.3g}") for key, title in _SCORE_TITLES.items() if key in card.scores]
-    for result in results:
+def _scores(weights: LoadedWeights) -> list[tuple[str, str]]:
+    own = weights.card.scores
+    scores = [(title, f"{own[key]:.3g}") for key, title in _SCORE_TITLES.items() if key in own]
+    for result in _results(weights):
         protocol = result["protocol"]
         name = re.sub(r"(?<=[(:]).*/", "", protocol["name"])  # An extractor may be named by its folder.
-        way = f"{name}, by {protocol['sampler']} in {protocol['network_calls']:g} calls"
-        way += f" at a guidance of {protocol['cfg_scale']:g}"
+        way = f"{name}, by " + "{sampler} in {network_calls:g} calls at a guidance of {cfg_scale:g}".format(**protocol)
         scores.append((way, f"{next(iter(result['metrics'].values())):.4g}"))
     return scores
 
@@ -99,9 +104,11 @@ def _snippet(card: ModelCard) -> str:
     if IMAGE in forms:
         imports += "\nfrom PIL import Image"
         arguments.append(f'condition_image=Image.new("RGB", {sides_of(card.image_size)[::-1]}, "grey")')
-    if values := {
-        name: float(f"{mean:.6g}") for form in forms.values() for name, mean in zip(form.names, form.mean, strict=True)
-    }:
+    values = {}
+    for form in forms.values():
+        for name, mean in zip(form.names, form.mean, strict=True):
+            values[name] = float(f"{mean:.6g}")
+    if values:
         arguments.append(f"condition={values!r}")
     return (
         f"```python\n{imports}\n\n"
@@ -126,7 +133,7 @@ def _text(weights: LoadedWeights, has_grid: bool, usage: str, library: str) -> s
     if has_grid:
         parts.append(f"![Samples by class]({GRID_FILE})")
     parts.append(markdown_table(["Fact", "Value"], _facts(weights)))
-    if scores := _scores(card, _results(weights)):
+    if scores := _scores(weights):
         parts.append(markdown_table(["Score", "Value"], scores))
     return "\n\n".join([*parts, usage, "Weights that began as another model's keep that model's licence.\n\n"])
 
@@ -136,22 +143,19 @@ def write_card_for(library: str, folder: Path, weights: LoadedWeights) -> None:
     write_text(folder / "README.md", _text(weights, False, f"This folder is in the layout of {library}.", library))
 
 
-def hub_config() -> dict[str, str]:
-    """The content of the config.json by which the hub counts downloads."""
-    return {"library_name": "vca-gen", "weights": EXPORT_FILE}
-
-
 def write_model_card(folder: Path, weights: LoadedWeights, grid: Image.Image | None) -> None:
     """Writes README.md with its grid, and config.json."""
     path, picture = folder / "README.md", folder / GRID_FILE
     if is_own(picture, "card's grid"):
         picture.unlink()
-    if has_grid := bool(grid) and not picture.exists():
-        save_picture(cast(Image.Image, grid), picture, "card's grid")
+    if picture.exists():  # It is the user's own.
+        grid = None
+    if grid:
+        save_picture(grid, picture, "card's grid")
     if not (folder / "config.json").exists():
-        write_json(folder / "config.json", hub_config())
+        write_json(folder / "config.json", HUB_CONFIG)
     earlier = path.read_text(encoding="utf-8", errors="replace") if path.exists() else _signed("")
     if earlier == _signed(earlier.rpartition("<!-- vca-gen")[0]):
-        write_text(path, _signed(_text(weights, has_grid, _snippet(weights.card), "vca-gen")))
+        write_text(path, _signed(_text(weights, bool(grid), _snippet(weights.card), "vca-gen")))
     else:
         log.warning("%s has your own text, so it is left as it is. See that it still describes the model.", path)

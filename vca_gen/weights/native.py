@@ -65,13 +65,16 @@ def is_native(path: Path) -> bool:
         return not {_HEADER, _HEADER_CHECKSUM}.isdisjoint(file.metadata() or {})
 
 
-def _first_version_is_whole(layout: dict[str, tuple[str, list[int]]], header: dict[str, Any]) -> bool:
+def _first_version_is_whole(path: Path, header: dict[str, Any]) -> bool:
     """Whether the tensors' names and shapes agree across the groups of a version 1 checkpoint.
 
     That version's checksums leave out names and shapes.
     """
     if not header["training"]:
         return True  # An export has one group, which is checked when the model is built.
+    with open_tensors(path) as file:
+        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+        layout = {name: (each.get_dtype(), each.get_shape()) for name, each in slices.items()}
     raw = {name.removeprefix("raw."): entry for name, entry in layout.items() if name.startswith("raw.")}
     expected = {f"{group}.{name}": entry for name, entry in raw.items() for group in ("raw", "ema")}
     for name, entry in raw.items():
@@ -115,13 +118,11 @@ def _upgrade(header: dict[str, Any]) -> None:
 def read_header(path: Path) -> dict[str, Any]:
     with open_tensors(path) as file:
         metadata = file.metadata() or {}
-        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-        layout = {name: (each.get_dtype(), each.get_shape()) for name, each in slices.items()}
     if metadata.get(_HEADER_CHECKSUM) != str(zlib.crc32(metadata.get(_HEADER, "?").encode())):
         raise DamagedFile(f"{path} is damaged: its header fails its checksum.")
     header = json.loads(metadata[_HEADER])
     require_known_version(header["format_version"], FORMAT_VERSION, path)
-    if header["format_version"] == 1 and not _first_version_is_whole(layout, header):
+    if header["format_version"] == 1 and not _first_version_is_whole(path, header):
         raise DamagedFile(f"{path} is damaged: the names or shapes of its tensors do not agree.")
     _upgrade(header)
     return header
@@ -146,8 +147,10 @@ def read_native(path: Path, kind: WeightsKind | None) -> LoadedWeights:
     card, groups, origin = ModelCard.parse(header["card"]), header["crc32"], header["origin"]
     if kind == "raw" and "raw" not in groups:
         raise UserError(f"{path} holds only the EMA weights. Use a training checkpoint for --weights raw.")
-    if "ema" not in groups or (kind is None and "raw" in groups and is_stale(card.ema_initial_share)):
+    if "ema" not in groups:
         kind = "raw"
+    elif kind is None:
+        kind = "raw" if "raw" in groups and is_stale(card.ema_initial_share) else "ema"
     if card.vae.startswith("./") and (path.parent / card.vae).is_dir():
         for name, digest in header["companions"].items():
             if not (path.parent / name).is_file() or sha256_of(path.parent / name) != digest:
@@ -155,7 +158,7 @@ def read_native(path: Path, kind: WeightsKind | None) -> LoadedWeights:
         card = card.replace(vae=str((path.parent / card.vae).resolve()))
     if training := header["training"]:
         origin = origin_of_run(path.resolve().parent, training["identity"])
-    return LoadedWeights(card, read_group(path, header, kind or "ema"), path, kind or "ema", recorded_origin=origin)
+    return LoadedWeights(card, read_group(path, header, kind), path, kind, recorded_origin=origin)
 
 
 def step_of(checkpoint: Path) -> int:

@@ -64,13 +64,12 @@ def _write(module: nn.Module, inputs: tuple[Any, ...], names: list[str], output:
             exported: Any = torch.onnx.export(program, input_names=names, output_names=[output], verbose=False)
     except Exception as error:  # The exporters have errors of many kinds.
         raise UserError(f"This model cannot be written as ONNX: {first_line(error)}") from error
-    graph = exported.model.graph
-    for node in graph.all_nodes():
+    for node in exported.model.graph.all_nodes():
         node.metadata_props.clear()  # Each holds a stack trace, with this machine's paths.
     exported.save(path)
 
 
-def export_onnx(out: Path, card: ModelCard, model: Backbone, autoencoder: Autoencoder) -> Path:
+def export_onnx(out: Path, card: ModelCard, model: Backbone, autoencoder: Autoencoder) -> None:
     import_extra("onnxscript", "--layout onnx")
     require_empty(out, folder=True)
     if card.vae != PIXELS and not isinstance(autoencoder, VAE):
@@ -87,4 +86,3 @@ def export_onnx(out: Path, card: ModelCard, model: Backbone, autoencoder: Autoen
         )
         facts |= {"family": config.family, "shape": list(x.shape[1:]), "can_be_guided": card.knows_no_class}
         write_json(scratch / "config.json", facts | card.flow.model_dump())
-    return out

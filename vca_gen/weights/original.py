@@ -100,12 +100,17 @@ def _training_flags(
     return flags
 
 
-def _family(path: Path, flags: Mapping[str, Any], asked: str | None) -> str:
+def _family(path: Path, flags: Mapping[str, Any], config: ImportConfig) -> str:
+    """DiT or SiT, from the first of the file's flags, the user's settings and the file's name that tells."""
     recorded = str(flags.get("model"))[:3]
     if recorded in ("DiT", "SiT"):
         return recorded
-    if asked or "path_type" in flags:
-        return asked or "SiT"
+    if config.family:
+        return config.family
+    if config.model:
+        return shape_of(config.model)["family"]
+    if config.changed(FlowConfig) or "path_type" in flags:
+        return "SiT"
     if path.name.startswith(("DiT-", "SiT-")):
         return path.name[:3]
     raise UserError(f"{path} does not say whether it is a DiT or a SiT, whose tensors are alike. Pass --family.")
@@ -148,12 +153,14 @@ def _inferred_config(
     tensors: dict[str, Tensor], path: Path, known: Mapping[str, Any], config: ImportConfig
 ) -> dict[str, Any]:
     """The fields of `ModelConfig` but for the family, from the tensors' names and shapes and from the `known` flags."""
-    for name, axes in {PATCH_LAYER: 4, LABEL_TABLE: 2, _HEAD: 2, "pos_embed": 3}.items():
-        if name == "pos_embed" and name not in tensors:
-            continue  # It is a constant, which some forks do not save.
+    needed = {PATCH_LAYER: 4, LABEL_TABLE: 2, _HEAD: 2}
+    if "pos_embed" in tensors:  # It is a constant, which some forks do not save.
+        needed["pos_embed"] = 3
+    for name, axes in needed.items():
         if name not in tensors or tensors[name].ndim != axes:
             raise UserError(f"{path} is not a whole DiT or SiT: it has no tensor '{name}' of the usual shape.")
-    width, (channels, patch) = tensors[LABEL_TABLE].shape[1], tensors[PATCH_LAYER].shape[1:3]
+    rows, width = tensors[LABEL_TABLE].shape
+    _, channels, patch, _ = tensors[PATCH_LAYER].shape
     heads = config.num_heads or known.get("num_heads") or _num_heads(width, str(known.get("model")), path)
     if "pos_embed" in tensors:
         side = math.isqrt(tensors["pos_embed"].shape[1]) * patch
@@ -161,7 +168,7 @@ def _inferred_config(
         side = known["image_size"] // usual_vae(channels)[1]
     else:
         raise UserError(f"{path} has no tensor 'pos_embed', so its resolution is unknown. Pass --image-size.")
-    rows, classes = len(tensors[LABEL_TABLE]), known.get("num_classes")
+    classes = known.get("num_classes")
     if classes not in (rows, rows - 1):
         # The last row is for no class, but for ImageNet's or an unconditional model trained without label dropout.
         classes = rows if rows in (1000, 1) else rows - 1
@@ -185,17 +192,13 @@ def _inferred_config(
 
 
 def _has_normalised_latents(flags: Mapping[str, Any], lightning: bool) -> bool:
-    return bool(flags.get("latent_norm", "latent_multiplier" not in flags) if lightning else flags.get("vae_ckpt"))
+    if lightning:
+        return bool(flags.get("latent_norm", "latent_multiplier" not in flags))
+    return bool(flags.get("vae_ckpt"))  # REPA-E's tuned VAE.
 
 
 def read_original(path: Path, kind: WeightsKind | None, config: ImportConfig) -> LoadedWeights:
     """Loads a file of the original scripts or a fork. What the file records wins over `config`."""
-    asked_family = config.family
-    if not asked_family and config.model:
-        asked_family = shape_of(config.model)["family"]
-    if not asked_family and config.changed(FlowConfig):
-        asked_family = "SiT"
-
     content = read_foreign_file(path)
     if not isinstance(content, Mapping):
         content = {}
@@ -214,14 +217,13 @@ def read_original(path: Path, kind: WeightsKind | None, config: ImportConfig) ->
     if lightning and config.latent_stats and not is_normalised:
         raise UserError(f"{path} has latent_norm off, so its latents were not normalised. Drop --latent-stats.")
 
-    known = (
-        config.model_dump(include={"model", "num_classes", "image_size", "model_options"}, exclude_none=True) | flags
-    )
+    known = config.model_dump(include={"model", "num_classes", "image_size", "model_options"}, exclude_none=True)
+    known |= flags
     shape = recorded_notes(content, CONFIG_KEY) or _inferred_config(tensors, path, known, config)
     if flags.get("use_rope"):  # The rotary tables are constants, so a file may lack them.
         shape["rope"] = True
     if "family" not in shape:
-        shape["family"] = "SiT" if lightning else _family(path, flags, asked_family)
+        shape["family"] = "SiT" if lightning else _family(path, flags, config)
     facts: dict[str, Any] = {
         "step": recorded_step(content, path),
         "ema_initial_share": initial_share(content, path),

@@ -28,7 +28,8 @@ _NULL_LABEL = 1000
 _MOST_DEVIATION = 0.05
 
 
-def _check(card: ModelCard, out: Path, layout: str, own_reasons: dict[str, bool]) -> None:
+def _check_holds(layout: str, card: ModelCard, own_reasons: dict[str, bool]) -> None:
+    """Raises if the model has anything that the layout has no place for. Each reason maps to whether it applies."""
     model = card.model
     reasons = {
         f"{model.attention} attention": model.attention != "softmax",
@@ -46,15 +47,16 @@ def _check(card: ModelCard, out: Path, layout: str, own_reasons: dict[str, bool]
     } | own_reasons
     if found := [reason for reason, holds in reasons.items() if holds]:
         raise UserError(f"The {layout} layout cannot hold a model with {' or '.join(found)}.")
-    require_empty(out, folder=layout == "diffusers")
 
 
-def export_original(out: Path, card: ModelCard, model: Backbone) -> Path:
+def export_original(out: Path, card: ModelCard, model: Backbone) -> None:
     """Writes a bare state_dict, which is what the original samplers take as --ckpt."""
-    imported = card.model.time_frequency_shift != 0 or card.model.mlp_norm_eps != BLOCK_NORM_EPS
-    _check(
-        card, out, "original", {"diffusers' time features": imported, "data prediction": card.flow.prediction == "data"}
-    )
+    reasons = {
+        "diffusers' time features": card.model.time_frequency_shift != 0 or card.model.mlp_norm_eps != BLOCK_NORM_EPS,
+        "data prediction": card.flow.prediction == "data",
+    }
+    _check_holds("original", card, reasons)
+    require_empty(out, folder=False)
     if out.suffix != ".pt":
         raise UserError(f"The original layout is one file whose name ends in .pt, which {out} does not.")
     changed = card.flow.changed(FlowConfig)
@@ -68,7 +70,6 @@ def export_original(out: Path, card: ModelCard, model: Backbone) -> Path:
         )
     with atomic_write(out) as scratch:
         torch.save(model.state_dict(), scratch)
-    return out
 
 
 @torch.no_grad()
@@ -102,7 +103,7 @@ def _diffusers_transformer(model: Backbone) -> Any:
     return transformer
 
 
-def export_diffusers(out: Path, card: ModelCard, model: Backbone, autoencoder: Autoencoder) -> Path:
+def export_diffusers(out: Path, card: ModelCard, model: Backbone, autoencoder: Autoencoder) -> None:
     from diffusers import DDIMScheduler, DiTPipeline
 
     scalar_vae = (
@@ -116,7 +117,8 @@ def export_diffusers(out: Path, card: ModelCard, model: Backbone, autoencoder: A
         f"more than {_NULL_LABEL} classes": card.model.num_classes > _NULL_LABEL,
         "pixels, or latents that are shifted or scaled by channel": not scalar_vae,
     }
-    _check(card, out, "diffusers", reasons)
+    _check_holds("diffusers", card, reasons)
+    require_empty(out, folder=True)
     assert isinstance(autoencoder, VAE)
     names = {index: caption(name) for index, name in enumerate(card.class_names)}
     pipeline = DiTPipeline(_diffusers_transformer(model), autoencoder.network, DDIMScheduler(clip_sample=False), names)
@@ -126,4 +128,3 @@ def export_diffusers(out: Path, card: ModelCard, model: Backbone, autoencoder: A
     with folder_written_whole(out) as scratch:
         pipeline.save_pretrained(scratch)
         write_text(scratch / "vae" / "config.json", shareable_config(scratch / "vae" / "config.json"))
-    return out

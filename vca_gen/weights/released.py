@@ -63,15 +63,19 @@ def fetch_weights(name: str) -> Path:
         return _from_hub(release.hub_id, f"{name}.pt", release.revision)
     if place := _hub_place(name):
         return _from_hub(*place)
-    raise UserError(
-        f"{name} does not exist.{suggestion(name, RELEASED) if name[:4].lower() in ('dit-', 'sit-') else ''}"
-    )
+    hint = suggestion(name, RELEASED) if name.lower().startswith(("dit-", "sit-")) else ""
+    raise UserError(f"{name} does not exist.{hint}")
 
 
 def provenance(name: str, path: Path) -> dict[str, str]:
     """The card's base model and its licence, for weights that were asked for as `name` and found at `path`."""
-    place = None if user_path(name).exists() else _hub_place(name)
-    by_id = [release for release in RELEASED.values() if place and release.hub_id == place[0]]
-    if release := RELEASED.get(path.stem) or next(iter(by_id), None):
+    if release := RELEASED.get(path.stem):
         return {"base_model": release.hub_id, "base_license": release.license}
-    return {"base_model": place[0]} if place else {}
+    place = _hub_place(name)
+    if place is None or user_path(name).exists():
+        return {}
+    repository, _ = place
+    for release in RELEASED.values():
+        if release.hub_id == repository:
+            return {"base_model": repository, "base_license": release.license}
+    return {"base_model": repository}

@@ -28,16 +28,14 @@ def at_image_size(loaded: LoadedWeights, size: ImageSize) -> LoadedWeights:
     if not token_side or any(side % token_side for side in sides_of(size)):
         raise UserError(f"--image-size {size} must be a multiple of {token_side} for this model.")
     model = source.at_input_size([side // token_side * source.patch_size for side in sides_of(size)])
-    grid, is_trained = model.grid, model.input_size in source.buckets
+    is_trained = model.input_size in source.buckets
     tensors = dict(loaded.tensors)
     if "pos_embed" in tensors:
-        table, usual = (
-            tensors["pos_embed"].float().cpu(),
-            position_table(source.grid, source.width, source.stretched_from),
-        )
+        table = tensors["pos_embed"].float().cpu()
+        usual = position_table(source.grid, source.width, source.stretched_from)
         if table.shape != usual.shape or not torch.allclose(table, usual, atol=0.01):
             raise UserError(f"{loaded.path} has a position table of its own, so it draws only {card.image_size} px.")
-        tensors["pos_embed"] = position_table(grid, model.width, model.stretched_from)
+        tensors["pos_embed"] = position_table(model.grid, model.width, model.stretched_from)
     flow = card.flow
     if has_flow(model.family) and not is_trained:
         flow = flow.replace(time_shift=flow.time_shift * shift_factor(source, model.input_size))

@@ -21,6 +21,7 @@ _ORIGINAL_EMA_DECAY = 0.9999
 
 
 def _flattened(content: Any, keys: tuple[str, ...] = (), depth: int = 0) -> Iterator[tuple[str, Tensor]]:
+    """Each tensor in nested mappings, under its keys joined by dots."""
     if isinstance(content, Tensor):
         yield ".".join(key for key in keys if key not in _WRAPPERS), content
     elif isinstance(content, Mapping) and depth < _DEEPEST_NESTING:
