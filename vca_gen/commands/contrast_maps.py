@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -17,8 +18,6 @@ from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.plots import figure
 from vca_gen.runtime.seeds import generator_for
 from vca_gen.sampling.pipeline import Pipeline
-
-_TITLES = ("A+", "A-", "contrast")
 
 
 def contrast_layers(model: Backbone, blocks: Sequence[int] | None) -> dict[int, VisualContrastAttention]:
@@ -49,12 +48,10 @@ def contrast_maps(
     """
     set_backend(model, "reference")  # The maps are taken in fp32, which the kernels do not cover.
     inputs: dict[Any, tuple[Any, ...]] = {}
-    hooks = [layer.register_forward_pre_hook(inputs.__setitem__) for layer in layers.values()]
-    try:
+    with ExitStack() as hooks:
+        for layer in layers.values():
+            hooks.enter_context(layer.register_forward_pre_hook(inputs.__setitem__))
         model(x, t, label)
-    finally:
-        for hook in hooks:
-            hook.remove()
     found = {}
     for index, layer in layers.items():
         maps = torch.cat(layer.stage1_maps(*inputs[layer]))[..., -math.prod(model.config.grid) :]  # No class tokens.
@@ -63,11 +60,23 @@ def contrast_maps(
     return found
 
 
+def _draw_over(backdrop: Tensor, maps: Tensor, panels: Sequence[Any]) -> None:
+    """Draws the three maps, each over the image. A+ and A- share a scale, and the contrast is red where positive."""
+    maps = F.interpolate(maps[None], backdrop.shape, mode="bilinear")[0]
+    top = float(maps[2].abs().max())
+    shared = {"cmap": "inferno", "vmin": 0, "vmax": float(maps[:2].max())}
+    colours = {"A+": shared, "A-": shared, "contrast": {"cmap": "RdBu_r", "vmin": -top, "vmax": top}}
+    for axes, title, heat in zip(panels, colours, maps, strict=True):
+        axes.imshow(backdrop.numpy(), cmap="gray", vmin=0, vmax=255)
+        axes.imshow(heat.numpy(), alpha=0.7, **colours[title])
+        axes.set_title(title, fontsize=8)
+
+
 def draw_contrast_maps(
     pipeline: Pipeline,
     image: Tensor,
     label: int,
-    blocks: Sequence[int] | None,
+    layers: dict[int, VisualContrastAttention],
     levels: Sequence[float],
     seed: int,
     path: Path,
@@ -77,7 +86,6 @@ def draw_contrast_maps(
     Each block takes a row, and each noise level four columns.
     """
     card, device = pipeline.card, pipeline.device
-    layers = contrast_layers(pipeline.model, blocks)
     objective = objective_for(card.model.family, card.flow, device)
     data = pipeline.autoencoder.means(image[None].to(device))
     noise = card.flow.noise_scale * torch.randn(data.shape, generator=generator_for(seed, "maps")).to(device)
@@ -93,16 +101,6 @@ def draw_contrast_maps(
                 first, *others = panels[row * columns + 4 * number :][:4]
                 first.imshow(seen.numpy())
                 first.set_title(f"block {block}, head {head}\nnoise {level:g}", fontsize=8)
-                enlarged = F.interpolate(maps[None], backdrop.shape, mode="bilinear")[0]
-                for axes, title, heat in zip(others, _TITLES, enlarged, strict=True):
-                    # The two maps share a scale. The contrast is red where positive and blue where negative.
-                    if title == "contrast":
-                        top = float(heat.abs().max())
-                        colours = {"cmap": "RdBu_r", "vmin": -top, "vmax": top}
-                    else:
-                        colours = {"cmap": "inferno", "vmin": 0, "vmax": float(enlarged[:2].max())}
-                    axes.imshow(backdrop.numpy(), cmap="gray", vmin=0, vmax=255)
-                    axes.imshow(heat.numpy(), alpha=0.7, **colours)
-                    axes.set_title(title, fontsize=8)
+                _draw_over(backdrop, maps, others)
         for axes in panels:
             axes.set_axis_off()

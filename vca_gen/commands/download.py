@@ -1,8 +1,8 @@
 """Fetches all that a job will load, so that it can then run on nodes with no network."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator
@@ -23,6 +23,7 @@ from vca_gen.runtime.plugins import PluginConfig
 from vca_gen.runtime.settings import Settings, UserPath, as_list
 from vca_gen.training.config import RunConfig, TrainConfig
 from vca_gen.training.loss import RecipeConfig
+from vca_gen.weights.card import ModelCard
 from vca_gen.weights.loading import LoadConfig, load_weights
 
 log = logging.getLogger(__name__)
@@ -74,50 +75,59 @@ def download_settings(given: Mapping[str, Any], settings: type[Settings]) -> Set
     return settings.parse(own)
 
 
-def _needs(config: DownloadConfig) -> Iterator[tuple[str, Callable[[], object]]]:
-    """Yields each download's name and a call that loads it as the job will. Weights come first: they name their VAE."""
-    vaes, models = list(config.vae), []
-
-    def load(source: str) -> None:
-        card = load_weights(source, LoadConfig()).card
-        vaes.append(card.vae)
-        models.append(card.model)
-
-    for source in filter(None, [config.init_from, *config.ckpt, config.guide]):
-        yield f"the weights {source}", partial(load, source)
+def _vaes(config: DownloadConfig, cards: list[ModelCard]) -> list[str]:
+    names = config.vae + [card.vae for card in cards]
     if config.data_path and is_cache(config.data_path):
-        vaes.append(open_examples(DataConfig(data_path=config.data_path)).vae)
-    for source in dict.fromkeys(map(vae_source, vaes or ["ema"])):
-        if source != PIXELS:
-            yield f"the VAE {source}", partial(load_autoencoder, source)
+        names.append(open_examples(DataConfig(data_path=config.data_path)).vae)
+    return [source for source in dict.fromkeys(map(vae_source, names or ["ema"])) if source != PIXELS]
+
+
+def _teacher(config: DownloadConfig, cards: list[ModelCard]) -> str | None:
     shape = shape_of(config.model or RunConfig.model_fields["model"].default) | model_changes(config.model_options)
-    model = models[0] if models and not config.model else ModelConfig.parse(shape)
-    if teacher := RecipeConfig.parse({"align_teacher": config.align_teacher}).teacher_of(model):
-        yield f"the teacher {teacher}", partial(load_dinov2, teacher, "--align-teacher")
-    references = list(dict.fromkeys(filter(None, [*config.ref, config.score_ref])))
-    features = config.features or (["inception"] if references else [])
-    if "inception" in features and not config.inception_weights:
-        yield "the Inception weights", INCEPTION_WEIGHTS.fetch
-    if "dinov2" in features:
-        yield f"the extractor {config.dinov2_model}", partial(load_dinov2, config.dinov2_model, "--dinov2-model")
-    for name in filter(is_timm, features):
-        yield f"the extractor {name}", partial(load_pretrained, name)
-    for name in references:
-        yield f"the reference {name}", partial(locate, name)
+    model = cards[0].model if cards and not config.model else ModelConfig.parse(shape)
+    return RecipeConfig.parse({"align_teacher": config.align_teacher}).teacher_of(model)
 
 
 def download(config: DownloadConfig) -> str:
-    """Fetches all that the settings need, and returns a report. Failures are raised only after the rest is fetched."""
+    """Loads each thing as the job will, and returns a report. Failures are raised only after the rest is fetched."""
     from huggingface_hub.constants import HF_HUB_CACHE
 
     fetched, failures = [], []
-    for name, fetch in _needs(config):
+
+    @contextmanager
+    def fetching(name: str) -> Iterator[None]:
         log.info("Fetching %s.", name)
         try:
-            fetch()
+            yield
             fetched.append(name)
         except UserError as error:
             failures.append(str(error))
+
+    cards = []  # Weights come first, since they name their VAE and their model.
+    for source in filter(None, [config.init_from, *config.ckpt, config.guide]):
+        with fetching(f"the weights {source}"):
+            cards.append(load_weights(source, LoadConfig()).card)
+    for source in _vaes(config, cards):
+        with fetching(f"the VAE {source}"):
+            load_autoencoder(source)
+    if teacher := _teacher(config, cards):
+        with fetching(f"the teacher {teacher}"):
+            load_dinov2(teacher, "--align-teacher")
+    references = dict.fromkeys(filter(None, [*config.ref, config.score_ref]))
+    features = config.features or (["inception"] if references else [])
+    if "inception" in features and not config.inception_weights:
+        with fetching("the Inception weights"):
+            INCEPTION_WEIGHTS.fetch()
+    if "dinov2" in features:
+        with fetching(f"the extractor {config.dinov2_model}"):
+            load_dinov2(config.dinov2_model, "--dinov2-model")
+    for name in filter(is_timm, features):
+        with fetching(f"the extractor {name}"):
+            load_pretrained(name)
+    for name in references:
+        with fetching(f"the reference {name}"):
+            locate(name)
+
     if failures:
         if fetched:
             failures.append(f"Fetched all the same: {', '.join(fetched)}.")

@@ -70,7 +70,7 @@ def _costs(config: ModelConfig) -> str:
 def _draw(pipeline: Pipeline, config: InspectConfig) -> None:
     channels = pipeline.autoencoder.image_channels  # Opening the VAE also settles the image size.
     card = pipeline.card
-    contrast_layers(pipeline.model, config.blocks)
+    layers = contrast_layers(pipeline.model, config.blocks)
     label: int = class_index(config.class_labels or ClassIndex(card.trained_classes()[0]), card.class_names)
     if config.image:
         image = torch.from_numpy(to_array(open_image(config.image), card.image_size, channels))
@@ -79,7 +79,7 @@ def _draw(pipeline: Pipeline, config: InspectConfig) -> None:
     else:
         request = Request([label], pipeline.resolve(config, [config.cfg_scale]), config.cfg_scale, config.seed)
         image = pipeline.generator(request).images([0])[0]
-    draw_contrast_maps(pipeline, image, label, config.blocks, config.noise_levels, config.seed, config.out)
+    draw_contrast_maps(pipeline, image, label, layers, config.noise_levels, config.seed, config.out)
 
 
 def run_inspect(config: InspectConfig) -> str | None:

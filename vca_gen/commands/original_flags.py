@@ -19,12 +19,13 @@ def with_sampler(values: dict[str, Any]) -> dict[str, Any]:
     if method is None:
         return values
     sampler = " ".join(map(str, as_list(values.get("sampler") or []))).lower()
-    stochastic = sampler.startswith("sde") or (not sampler and method in ("Euler", "Heun"))
-    choices = (
-        {"euler": "sde", "heun": "sde_heun"} if stochastic else {name: name for name in ("euler", "heun", "dopri5")}
-    )
-    if method.lower() not in choices:
+    if sampler.startswith("sde") or (not sampler and method in ("Euler", "Heun")):
+        choices = {"euler": "sde", "heun": "sde_heun"}
+    else:
+        choices = {"euler": "euler", "heun": "heun", "dopri5": "dopri5"}
+    chosen = choices.get(method.lower())
+    if chosen is None:
         raise UserError(f"--sampling-method cannot be '{method}' here. Use {', '.join(choices)}.")
-    if sampler not in ("", "sde", choices[method.lower()]):
+    if sampler not in ("", "sde", chosen):
         raise UserError(f"--sampling-method {method} contradicts --sampler {sampler}. Give only one.")
-    return values | {"sampler": choices[method.lower()]}
+    return values | {"sampler": chosen}

@@ -37,9 +37,10 @@ def _add_flag(group: Any, name: str, field: Any, aliases: Sequence[str]) -> None
         group.add_argument(flag(name), nargs="?", const="true", metavar="on|off", **options)
         group.add_argument(flag(f"no_{name}"), dest=name, action="store_const", const="false", help=argparse.SUPPRESS)
         return
-    if {list, tuple, dict} & set(kinds):
-        # A flag that is given again adds to a list or a mapping. A pair, like a single value, is replaced.
-        options |= {"nargs": "+", "action": "extend" if {list, dict} & set(kinds) else "store"}
+    if list in kinds or dict in kinds:  # A flag that is given again adds to these.
+        options |= {"nargs": "+", "action": "extend"}
+    elif tuple in kinds:
+        options["nargs"] = "+"
     choices = [kind for kind in kinds if isinstance(kind, str)]
     group.add_argument(flag(name), *aliases, metavar="|".join(choices) or name.rpartition("_")[2].upper(), **options)
 
@@ -118,9 +119,11 @@ def read_flags(verb: str, settings: type[Settings], arguments: Sequence[str]) ->
     if positional and "positional" in given:
         value = given.pop("positional")
         if isinstance(value, list):
-            value = [*value, *given.get(positional, [])]
-        elif value in hints or positional in given:
-            raise UserError(f"Unknown argument '{value}'. {hints.get(value, f'{flag(positional)} is already given.')}")
+            value += given.get(positional, [])
+        elif value in hints:
+            raise UserError(f"Unknown argument '{value}'. {hints[value]}")
+        elif positional in given:
+            raise UserError(f"Unknown argument '{value}'. {flag(positional)} is already given.")
         given[positional] = value
     given.pop("local_rank", None)
     for name in given.keys() & settings.model_fields.keys():

@@ -101,7 +101,8 @@ def _read_run(name: str, folder: Path, given: Sequence[Path]) -> Source:
 def _read_sources(paths: Sequence[Path], names: Sequence[str]) -> list[Source]:
     if names and len(names) != len(paths):
         raise UserError(f"Give one of --names for each of the {len(paths)} results and runs, not {len(names)}.")
-    sources, given = [], [path.resolve() for path in paths]
+    given = [path.resolve() for path in paths]
+    sources = []
     for path, name in zip(paths, names or _usual_names(given), strict=True):
         if path.is_file():
             sources.append(Source(name, path.resolve(), _points(path)))
@@ -120,16 +121,17 @@ def _panels(sources: Sequence[Source]) -> list[Panel]:
     for key in dict.fromkeys(key for source in sources for key in source.last_logged()):
         curves = [Curve(source.name, logged_curve(source.log, key)) for source in sources]
         panels.append(Panel("step", LOG_TITLES.get(key, key), curves))
-    sweeps = defaultdict(list)
+    points, names = defaultdict(list), defaultdict(list)
     for source in sources:
         drawn = [point for point in source.points if "sampler" in point["protocol"]]
+        if len(drawn) < 2:
+            continue
         has_several_models = len(set(map(model_of, drawn))) > 1
-        for point in drawn if len(drawn) > 1 else []:
-            name = f"{source.name}: {model_of(point)}" if has_several_models else source.name
-            sweeps[distance_key(point["metrics"]), point["protocol"]["num_samples"]].append((point, name))
-    return panels + [
-        sweep_panel([point for point, _ in pairs], [name for _, name in pairs]) for pairs in sweeps.values()
-    ]
+        for point in drawn:
+            distance = distance_key(point["metrics"]), point["protocol"]["num_samples"]
+            points[distance].append(point)
+            names[distance].append(f"{source.name}: {model_of(point)}" if has_several_models else source.name)
+    return panels + [sweep_panel(points[distance], names[distance]) for distance in points]
 
 
 def report(config: ReportConfig) -> str:

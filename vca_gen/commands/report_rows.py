@@ -100,6 +100,7 @@ def _card_facts(card: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
 
 
 def _protocol_of(protocol: dict[str, Any]) -> dict[str, Any]:
+    """What must be the same for two results to compare, by its description."""
     facts = {"the number of samples": protocol["num_samples"], "the image size": protocol["image_size"]}
     for each in protocol.get("feature_sets", {"": protocol}).values():
         reference, extractor = each["reference"], each["extractor"]
@@ -111,7 +112,8 @@ def _protocol_of(protocol: dict[str, Any]) -> dict[str, Any]:
             facts[f"the held-out images for {name}"] = str(held_out.get("content") or held_out["sha256"])[:12]
     if "sampler" in protocol:
         decoder = protocol["decoder"]
-        facts |= {"the labels": protocol["labels"], "the precision": protocol["precision"]}
+        facts["the labels"] = protocol["labels"]
+        facts["the precision"] = protocol["precision"]
         facts["the decoder"] = str(decoder.get("weights") or decoder["source"])[:12]
         facts |= {f"the sampler's {flag(name)}": protocol[name] for name in _SOLVER_OPTIONS}
         if not protocol.get("flow"):
@@ -204,32 +206,40 @@ def _shown_settings(rows: Sequence[_Row]) -> list[str]:
     return titles
 
 
-def build_table(sources: Sequence[Source], metrics: Sequence[str]) -> Table:
-    rows, notes = _rows(sources, metrics), []
-    settings = _shown_settings(rows)
-    cells = [{title: row.settings.get(title) for title in settings} for row in rows]
-    for key in _chosen_metrics(rows, metrics):
-        titles = {row.titles[key] for row in rows if key in row.titles}
-        title = titles.pop() if len(titles) == 1 else key  # A title holds the number of samples.
-        for own, row in zip(cells, rows, strict=True):
-            own[title] = row.figures.get(key)
-    protocols = _differences(rows)
-    if any(protocols):
-        numbers = {text: number + 1 for number, text in enumerate(dict.fromkeys(filter(None, protocols)))}
-        cells = [own | {"protocol": numbers.get(text)} for own, text in zip(cells, protocols, strict=True)]
-        notes.append("These results come from different protocols, and do not compare across them.")
-        notes += [f"Protocol {number} has {text}." for text, number in numbers.items()]
-    described = [row.model for row in rows if row.model]
-    keys = dict.fromkeys(key for model in described for key in model)
+def _differing_in_the_models(rows: Sequence[_Row]) -> list[str]:
+    """The keys in which the rows' models differ, less those that the notes on protocols already cover."""
+    models = [row.model for row in rows if row.model]
+    keys = dict.fromkeys(key for model in models for key in model)
     noted = {fact for row in rows for fact in row.protocol}
-    if differing := [key for key in keys if key not in noted and len({str(each.get(key)) for each in described}) > 1]:
-        notes.append(f"The models also differ in {', '.join(differing)}.")
+    return [key for key in keys if key not in noted and len({str(model.get(key)) for model in models}) > 1]
+
+
+def _are_sampled_unalike(rows: Sequence[_Row]) -> bool:
+    """Whether one source was sampled in a way in which another was not."""
     ways = defaultdict(set)
     for row in rows:
         if row.settings.get("sampler"):
             ways[row.settings["name"]].add(tuple(row.settings[title] or 1 for title in _SAMPLING))
-    if len(set(map(frozenset, ways.values()))) > 1:
+    return len(set(map(frozenset, ways.values()))) > 1
+
+
+def build_table(sources: Sequence[Source], metrics: Sequence[str]) -> Table:
+    rows = _rows(sources, metrics)
+    columns = {title: [row.settings.get(title) for row in rows] for title in _shown_settings(rows)}
+    for key in _chosen_metrics(rows, metrics):
+        titles = {row.titles[key] for row in rows if key in row.titles}
+        title = titles.pop() if len(titles) == 1 else key  # A title holds the number of samples.
+        columns[title] = [row.figures.get(key) for row in rows]
+    protocols, notes = _differences(rows), []
+    if any(protocols):
+        numbers = {text: number for number, text in enumerate(dict.fromkeys(filter(None, protocols)), 1)}
+        columns["protocol"] = [numbers.get(text) for text in protocols]
+        notes.append("These results come from different protocols, and do not compare across them.")
+        notes += [f"Protocol {number} has {text}." for text, number in numbers.items()]
+    if differing := _differing_in_the_models(rows):
+        notes.append(f"The models also differ in {', '.join(differing)}.")
+    if _are_sampled_unalike(rows):
         notes.append(
             "The models were sampled under different protocols, as the columns of sampler, calls and guidance show."
         )
-    return Table(cells, notes)
+    return Table([dict(zip(columns, cells, strict=True)) for cells in zip(*columns.values(), strict=True)], notes)

@@ -24,6 +24,7 @@ from vca_gen.sampling.grid import USUAL_GAP, check_grid, draw_grid
 from vca_gen.sampling.pipeline import Pipeline, PipelineConfig
 from vca_gen.sampling.request import Request
 from vca_gen.sampling.sample_folder import SampleFolder
+from vca_gen.weights.card import ModelCard
 from vca_gen.weights.loading import load_weights, run_checkpoints
 from vca_gen.weights.native import BEST_FILE, is_native, read_header
 from vca_gen.weights.released import RELEASED
@@ -116,15 +117,18 @@ def _class_indices(words: Sequence[str], names: list[str]) -> list[int]:
 
 
 def _keep_out_of_the_data(config: SampleConfig, weights: Path) -> None:
+    """Raises if an output would lie among the images that the model was trained on."""
     if (run := run_of(weights)) and run_checkpoints(run) and weights.name == BEST_FILE:
-        weights = run_checkpoints(run)[0]
+        weights = run_checkpoints(run)[0]  # Only a checkpoint records the run's settings.
     training = read_header(weights)["training"] if is_native(weights) else None
     if not training:
         return
     data = [training["settings"].get(name) for name in ("data_path", "val_path")]
-    for flag, path in (("--out", None if config.class_folders else config.out), ("--sample-dir", config.sample_dir)):
-        if path:
-            keep_out_of(path, flag, [folder for folder in data if folder and not is_cache(Path(folder))])
+    images = [folder for folder in data if folder and not is_cache(Path(folder))]
+    if not config.class_folders:
+        keep_out_of(config.out, "--out", images)
+    if config.sample_dir:
+        keep_out_of(config.sample_dir, "--sample-dir", images)
 
 
 def _conditions(config: SampleConfig) -> dict[str, str]:
@@ -142,46 +146,37 @@ def _write_class_folders(config: SampleConfig, pipeline: Pipeline, folder: Sampl
         pipeline.card, pipeline.autoencoder, config.condition_image, _conditions(config), len(labels)
     )
     drawing = pipeline.generator(Request(labels, sampling, scale, config.seed, config.batch_size, inputs=inputs))
-    images = (
-        to_pil(image)
-        for batch in drawing.in_batches(drawing.images, sampling.traits.calls(sampling))
-        for image in batch
-    )
+    batches = drawing.in_batches(drawing.images, sampling.traits.calls(sampling))
+    images = (to_pil(image) for batch in batches for image in batch)
     folders = _folder_names(names)
-    folder.write(
-        pipeline.origin, [f"{folders[label]}/{at:06d}.png" for at, label in enumerate(labels)], images, labels, names
-    )
+    file_names = [f"{folders[label]}/{index:06d}.png" for index, label in enumerate(labels)]
+    folder.write(pipeline.origin, file_names, images, labels, names)
     return len(labels)
 
 
-def _opened(config: SampleConfig, folder: SampleFolder | None) -> Pipeline:
-    pipeline = Pipeline(load_weights(config.ckpt or _released_model(config), config), config)
-    _keep_out_of_the_data(config, pipeline.source)
-    if folder:
-        folder.require_origin(pipeline.origin)
-    return pipeline
-
-
-def _draw(config: SampleConfig, pipeline: Pipeline, folder: SampleFolder | None) -> None:
-    names, trained = pipeline.class_names, pipeline.card.trained_classes()
+def _grid_classes(config: SampleConfig, card: ModelCard) -> list[int]:
     if config.class_labels:
-        chosen = _class_indices(config.class_labels, names)
-    elif names == list(imagenet_classes()) and set(_ORIGINAL_LABELS) <= set(trained):
-        chosen = list(map(ClassIndex, _ORIGINAL_LABELS))
-    else:
-        chosen = list(map(ClassIndex, trained[:_MOST_DEFAULT_CLASSES]))
-    if untrained := set(chosen) - set(trained):
+        return _class_indices(config.class_labels, card.class_names)
+    trained = card.trained_classes()
+    if card.class_names == list(imagenet_classes()) and set(_ORIGINAL_LABELS) <= set(trained):
+        return list(map(ClassIndex, _ORIGINAL_LABELS))
+    return list(map(ClassIndex, trained[:_MOST_DEFAULT_CLASSES]))
+
+
+def _write_grid(config: SampleConfig, pipeline: Pipeline, folder: SampleFolder | None) -> None:
+    names, chosen = pipeline.class_names, _grid_classes(config, pipeline.card)
+    if untrained := set(chosen) - set(pipeline.card.trained_classes()):
         log.warning("This model saw no image of the class '%s'.", caption(names[min(untrained)]))
-    if len(chosen) * config.per_class > MOST_GRID_IMAGES:
-        raise UserError(
-            f"That is {len(chosen) * config.per_class:,} images. The limit for a grid is {MOST_GRID_IMAGES:,}."
-        )
+    count = len(chosen) * config.per_class
+    if count > MOST_GRID_IMAGES:
+        raise UserError(f"That is {count:,} images. The limit for a grid is {MOST_GRID_IMAGES:,}.")
     # A round of every label at a time: a class is a column, and a larger --per-class only adds rows.
     labels = chosen * config.per_class
     captions = [caption(names[label]) for label in labels]
-    shown = captions if config.captions else [""] * len(labels)
-    by_column = config.per_class > 1 and 1 < len(chosen) <= _MOST_DEFAULT_CLASSES
-    columns = config.columns or (len(chosen) if by_column else None)
+    shown = captions if config.captions else [""] * count
+    columns = config.columns
+    if not columns and config.per_class > 1 and 1 < len(chosen) <= _MOST_DEFAULT_CLASSES:
+        columns = len(chosen)
     height, width = (side * pipeline.autoencoder.stride for side in pipeline.card.model.input_size)
     if labels:
         check_grid((width, height), shown, columns, config.out, config.gap)
@@ -210,18 +205,22 @@ def draw_samples(config: SampleConfig) -> str:
             raise UserError("--class-folders needs a --sample-dir to write them in.")
         config.refuse_idle(["out", "columns", "captions", "gap", "image", "mask", "strength"], "with --class-folders")
     folder = SampleFolder(config.sample_dir, "sample") if config.sample_dir else None
-    with Outputs([config.ckpt, config.image, config.mask, config.condition_image]) as outputs:
+    pictures = list(filter(None, (config.image, config.mask, config.condition_image)))
+    with Outputs([config.ckpt, *pictures]) as outputs:
         if not config.class_folders:
             outputs.file(config.out, "--out", "grid")
         if folder:
-            for picture in filter(None, (config.image, config.mask, config.condition_image)):
+            for picture in pictures:
                 if picture.resolve().parent == folder.path.resolve():
                     raise UserError(
                         f"{picture} is in --sample-dir, whose pictures are replaced. Choose another folder."
                     )
             folder.claim(outputs)
-        pipeline = _opened(config, folder)
+        pipeline = Pipeline(load_weights(config.ckpt or _released_model(config), config), config)
+        _keep_out_of_the_data(config, pipeline.source)
+        if folder:
+            folder.require_origin(pipeline.origin)
         if folder and config.class_folders:
             return f"Wrote {_write_class_folders(config, pipeline, folder):,} images to {folder.path}"
-        _draw(config, pipeline, folder)
+        _write_grid(config, pipeline, folder)
     return f"Wrote {config.out}"

@@ -26,6 +26,7 @@ from vca_gen.runtime.progress import progress
 from vca_gen.runtime.tensor_files import DamagedFile
 from vca_gen.sampling.request import resolve_sampling
 from vca_gen.training.config import RunConfig
+from vca_gen.training.plan import Plan
 from vca_gen.training.planning import plan_run
 from vca_gen.training.resuming import PLUGINS
 from vca_gen.weights.loading import run_checkpoints
@@ -96,24 +97,32 @@ def _check_settings(config: CompareConfig, entries: list[Entry]) -> None:
     keep_out_of(config.out, "--out", [config.data_path, config.val_path])
 
 
+def _planned(config: CompareConfig, entry: Entry) -> Plan:
+    """The plan of the entry's run. Raises if its model could not then be sampled for a score."""
+    plan = plan_run(entry.settings | {"run_dir": config.out / entry.name}, None, current_processes())
+    resolve_sampling(config, plan.card, [plan.card.fixed_guidance or 1, config.grid_scale(plan.card)], quick=False)
+    if plan.examples.inputs and not config.condition_cache:
+        if not plan.card.trained_without_conditions:
+            raise UserError("With --condition-dropout 0, scoring needs conditions. Give a cache of them as --val-path.")
+        if not config.drop_conditions:
+            raise UserError("Scoring needs conditions. Give a cache of them as --val-path, or pass --drop-conditions.")
+    return plan
+
+
 def _check_training(config: CompareConfig, entries: list[Entry], runs: list[Path]) -> list[Dataset]:
     """Plans each variant's run, and holds the earlier `runs` against the plans. Returns each one's held-out data."""
     now: dict[str, Any] = {}
     last_steps, held_out = {}, []
     for variant, entry in {entry.variant: entry for entry in entries}.items():
-        plan = plan_run(entry.settings | {"run_dir": config.out / entry.name}, None, current_processes())
+        plan = _planned(config, entry)
         assert plan.held_out is not None
-        resolve_sampling(config, plan.card, [plan.card.fixed_guidance or 1, config.grid_scale(plan.card)], quick=False)
-        if plan.examples.inputs and not (plan.card.trained_without_conditions or config.condition_cache):
-            raise UserError("With --condition-dropout 0, scoring needs conditions. Give a cache of them as --val-path.")
-        if plan.examples.inputs and not (config.condition_cache or config.drop_conditions):
-            raise UserError("Scoring needs conditions. Give a cache of them as --val-path, or pass --drop-conditions.")
         now |= _training_fingerprint(variant, plan.record, plan.held_out.fingerprint[CONTENT])
         last_steps[variant] = plan.end
         held_out.append(plan.held_out)
     for run in runs:
         with suppress(DamagedFile):  # Training checks the checkpoint that it falls back to.
-            header, variant = read_header(run_checkpoints(run)[-1]), run.parent.name.partition(RATE_MARK)[0]
+            variant = run.parent.name.partition(RATE_MARK)[0]
+            header = read_header(run_checkpoints(run)[-1])
             record = header["training"]
             before = _training_fingerprint(variant, record, record["monitors"].get("--val-path", [None])[0])
             # More steps are allowed, since every run then trains further and is measured again.

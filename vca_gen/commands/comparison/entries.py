@@ -104,6 +104,13 @@ def _warn_of_overruled(name: str, variant: RunConfig, shared: dict[str, Any], sw
         log.warning("The variant %s has its own %s, in place of the shared.", name, ", ".join(map(flag, sorted(lost))))
 
 
+def _shared_options(given: dict[str, Any], known: dict[str, dict[str, Any]]) -> dict[str, Any]:
+    """The shared attention options that the `known` mixers have. Each goes under its mixer's name, so that a
+    variant's own wins."""
+    plain = {mixer: {key: given[key] for key in given if key in options} for mixer, options in known.items()}
+    return merge(plain, {mixer: given[mixer] for mixer in known if mixer in given})
+
+
 def _variant_settings(config: CompareConfig) -> dict[str, dict[str, Any]]:
     """Each variant's training settings, by name. All are checked here, before the first one trains."""
     shared = config.model_dump(
@@ -114,19 +121,15 @@ def _variant_settings(config: CompareConfig) -> dict[str, dict[str, Any]]:
         presets = config.preset_names()
     else:  # A shared setting may be meant for only some of the recipes.
         presets = {PRESETS: frozenset(shared)}
-    variants, used = {}, set()
+    variants = {}
+    used = set(list_attentions())
     for name, own in chosen:
         if name in variants:
             raise UserError(f"Two variants are named '{name}'. Give each its own name.")
         mixers = as_items(own.get("attention", "vca"))
         known = options_by_mixer(mixers, {})
-        # A shared option goes to the variants that have it, under the mixer's name, so that a variant's own wins.
-        options = {
-            mixer: {key: value for key, value in config.attention_options.items() if key in known[mixer]}
-            for mixer in known
-        }
-        options = merge(options, {mixer: config.attention_options.get(mixer, {}) for mixer in known})
-        used |= {*known, *(key for each in known.values() for key in each)}
+        options = _shared_options(config.attention_options, known)
+        used.update(*known.values())
         own = {key: value for key, value in own.items() if key not in _ALWAYS_SHARED}
         variants[name] = lay_over(shared | presets | {"attention": "vca", "attention_options": options}, own)
         parsed = RunConfig.parse(variants[name])
@@ -134,7 +137,7 @@ def _variant_settings(config: CompareConfig) -> dict[str, dict[str, Any]]:
         if config.internal_guidance != 1 and not parsed.early_head and not parsed.init_from:
             raise UserError(f"--internal-guidance needs --early-head in every variant, and {name} has none.")
         _warn_of_overruled(name, parsed, shared, swept=bool(config.lrs))
-    if unused := config.attention_options.keys() - used - set(list_attentions()):
+    if unused := config.attention_options.keys() - used:
         raise UserError(f"No variant has the option '{min(unused)}'.")
     if "score_every" in config.model_fields_set and not config.score_ref:
         variants = {name: own | {"score_ref": config.reference} for name, own in variants.items()}
@@ -171,9 +174,10 @@ class Entry:
 
 
 def entries_of(config: CompareConfig) -> list[Entry]:
-    entries, seeds = [], list(dict.fromkeys(config.seeds))
-    for number, (variant, own) in enumerate(_variant_settings(config).items()):
-        rates = {f"{variant}{RATE_MARK}{lr:g}": lay_over(own, {"lr": lr}) for lr in config.lrs} or {variant: own}
-        its_seeds = seeds if number < len(config.variants) else seeds[:1]
-        entries += [Entry(name, variant, settings, its_seeds) for name, settings in rates.items()]
+    entries = []
+    for number, (variant, settings) in enumerate(_variant_settings(config).items()):
+        seeds = config.seeds if number < len(config.variants) else config.seeds[:1]
+        rates = {f"{variant}{RATE_MARK}{lr:g}": lay_over(settings, {"lr": lr}) for lr in config.lrs}
+        for name, own in (rates or {variant: settings}).items():
+            entries.append(Entry(name, variant, own, seeds))
     return entries

@@ -33,7 +33,8 @@ def seconds_at_each(lines: Sequence[dict[str, Any]], batch_size: int, warm_ups: 
 
 def distance_over_time(run: Path) -> TimedScores:
     """The periodic score, against the seconds that the steps before it took. Monitors and saves are not counted."""
-    lines, fixed = read_metrics(run), read_header(run_checkpoints(run)[-1])["training"]["identity"]
+    lines = read_metrics(run)
+    fixed = read_header(run_checkpoints(run)[-1])["training"]["identity"]
     changes_of_work = {fixed.get("route_until"), fixed.get("align_until")} - {None}
     warm_ups = {0, *changes_of_work, *(start["step"] for start in read_starts(run))}
     times = seconds_at_each(lines, fixed["global_batch_size"], warm_ups)

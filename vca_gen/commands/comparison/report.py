@@ -3,7 +3,6 @@
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -57,8 +56,9 @@ def _signed(gap: Figure) -> str:
 def _rows(entries: list[Entry], best: list[Entry], distance: str) -> Iterator[Row]:
     baseline = best[0]
     for entry in entries:
-        is_best = entry in best and len(best) < len(entries)
-        row: Row = {"variant": f"{entry.name} (best rate)" if is_best else entry.name, "seeds": len(entry.runs)}
+        row: Row = {"variant": entry.name, "seeds": len(entry.runs)}
+        if entry in best and len(best) < len(entries):
+            row["variant"] += " (best rate)"
         for title, word, key in (("held-out loss", "loss", "val_loss"), (distance, "distance", "distance")):
             gap = Figure.over([ours - theirs for ours, theirs in _paired(entry, baseline, key)])
             row[title] = entry.figure(key)
@@ -69,16 +69,15 @@ def _rows(entries: list[Entry], best: list[Entry], distance: str) -> Iterator[Ro
         yield row | {title: Figure(entry.costs[key] / unit) for key, (title, _, unit) in _COSTS.items()}
 
 
-def _notes(entries: list[Entry], best: list[Entry]) -> Iterator[str]:
-    for entry in entries:
-        if entry.diverged_with is not None:
-            yield f"{entry.name} diverged with seed {entry.diverged_with}, and is left out."
-    for entry in best:
-        rates = _by_variant(entries)[entry.variant]
-        if len(rates) > 1 and entry in (rates[0], rates[-1]):
-            end = "lowest" if entry is rates[0] else "highest"
-            yield f"{entry.variant} was best at the {end} rate tried, so widen --lrs before you trust it."
-    protocols = {entry.name: entry.first_run["protocol"] for entry in entries if entry.diverged_with is None}
+def _notes(entries: list[Entry], best: list[Entry], diverged: list[Entry], lrs: list[float]) -> Iterator[str]:
+    for entry in diverged:
+        yield f"{entry.name} diverged with seed {entry.diverged_with}, and is left out."
+    if len(set(lrs)) > 1:
+        ends = {min(lrs): "lowest", max(lrs): "highest"}
+        for entry in best:
+            if end := ends.get(entry.settings["lr"]):
+                yield f"{entry.variant} was best at the {end} rate tried, so widen --lrs before you trust it."
+    protocols = {entry.name: entry.first_run["protocol"] for entry in entries}
     if len({(each["sampler"], each["cfg_scale"]) for each in protocols.values()}) > 1:
         ways = "; ".join(f"{name} by {describe_sampling(each)}" for name, each in protocols.items())
         yield f"The variants were not sampled alike: {ways}."
@@ -137,7 +136,8 @@ def _draw_grids(entries: list[Entry], config: CompareConfig, path: Path) -> None
 
 
 def write_report(entries: list[Entry], config: CompareConfig, device: str) -> str:
-    folder, whole = config.out, [entry for entry in entries if entry.diverged_with is None]
+    folder = config.out
+    whole = [entry for entry in entries if entry.diverged_with is None]
     diverged = [entry for entry in entries if entry not in whole]
     best = [min(rates, key=lambda each: each.figure("distance").value) for rates in _by_variant(whole).values()]
     summary = {
@@ -153,18 +153,17 @@ def write_report(entries: list[Entry], config: CompareConfig, device: str) -> st
         f"{whole[0].costs['model']}, {protocol['step']} steps at batch {config.global_batch_size}. Speed and memory on "
         f"{device}. ± is the standard deviation over seeds."
     )
-    table = Table(list(_rows(whole, best, distance)), [heading, *_notes(entries, best)])
+    table = Table(list(_rows(whole, best, distance)), [heading, *_notes(whole, best, diverged, config.lrs)])
     table.write(folder / "table.md")
-    pictures = {
-        "comparison.png": partial(_plot_figures, whole, distance),
-        "grids.png": partial(_draw_grids, best, config),
-    }
-    for name, panel in _panels(whole, best, diverged, distance).items():
-        pictures[name] = partial(plot_curves, panels=[panel])
-    for name in REPORT_FILES:
-        if name in pictures:
+    with side_job("comparison.png"):
+        _plot_figures(whole, distance, folder / "comparison.png")
+    with side_job("grids.png"):
+        _draw_grids(best, config, folder / "grids.png")
+    panels = _panels(whole, best, diverged, distance)
+    for name in ("curves.png", "time.png", "rates.png"):
+        if name in panels:
             with side_job(name):
-                pictures[name](folder / name)
+                plot_curves(folder / name, [panels[name]])
         elif is_own(folder / name, "plot"):
             (folder / name).unlink()  # It would show variants that the table no longer has.
     written = [name for name in REPORT_FILES if (folder / name).exists()]
