@@ -1,11 +1,14 @@
 import json
 import re
 import statistics
+from pathlib import Path
+from unittest import mock
 
 import pytest
 from helpers import TINY, cli, final_state, logged, refusal, same_bits, train, write_images
 from PIL import Image
 
+from vca_gen import Pipeline
 from vca_gen.commands.comparison.divergence import train_unless_diverged
 from vca_gen.commands.comparison.entries import CompareConfig, entries_of
 from vca_gen.runtime.errors import Diverged
@@ -163,3 +166,18 @@ def test_a_saved_score_keeps_its_form_and_a_run_from_another_gpu_is_timed_on_the
     start = json.loads((run / "starts.jsonl").read_text())
     (run / "starts.jsonl").write_text(json.dumps(start | {"device": "another", "backend": "triton"}) + "\n")
     cli(*arguments)
+
+
+@pytest.mark.slow
+def test_the_report_states_how_each_variant_was_trained_and_draws_from_the_scored_weights(data, tmp_path):
+    start = train(data, tmp_path / "start", "--max-steps", 1)  # Its batch of 8 is inherited.
+    (tmp_path / "own.yaml").write_text("global_batch_size: 4")
+    arguments = comparison(data, "--variants", "vca", "own.yaml", "--init-from", start, "--seeds", 0, "--out", "out")
+    batch = arguments.index("--global-batch-size")
+    del arguments[batch : batch + 2]
+    with mock.patch.object(Pipeline, "from_pretrained", wraps=Pipeline.from_pretrained) as opened:
+        cli(*arguments, "--keep-best", "--score-every", 3, "--score-samples", 4, "--preview-steps", 2)
+    table = (tmp_path / "out" / "table.md").read_text()
+    assert "3 steps at batch 8. Speed" in table and "own is SiT-Nano/4, 3 steps at batch 4." in table
+    assert json.loads((tmp_path / "out" / "comparison.json").read_text())["batch"] == 8
+    assert [Path(call.args[0]).parent.name for call in opened.call_args_list] == ["checkpoints"] * 2

@@ -69,7 +69,15 @@ def _rows(entries: list[Entry], best: list[Entry], distance: str) -> Iterator[Ro
         yield row | {title: Figure(entry.costs[key] / unit) for key, (title, _, unit) in _COSTS.items()}
 
 
+def _training(entry: Entry) -> str:
+    """What its run really had, which may be the variant's own or inherited under --init-from."""
+    return f"{entry.costs['model']}, {entry.first_run['protocol']['step']} steps at batch {entry.costs['batch']}"
+
+
 def _notes(entries: list[Entry], best: list[Entry], diverged: list[Entry], lrs: list[float]) -> Iterator[str]:
+    for entry in entries:
+        if _training(entry) != _training(entries[0]):
+            yield f"{entry.name} is {_training(entry)}."
     for entry in diverged:
         yield f"{entry.name} diverged with seed {entry.diverged_with}, and is left out."
     if len(set(lrs)) > 1:
@@ -124,11 +132,12 @@ def _draw_grids(entries: list[Entry], config: CompareConfig, path: Path) -> None
     """A row for each variant, from its first seed, all from the same noise."""
     images, captions = [], []
     for entry in entries:
-        pipeline = Pipeline.from_pretrained(entry.first_run["run"])
+        protocol = entry.first_run["protocol"]
+        pipeline = Pipeline.from_pretrained(protocol["checkpoint"])  # The run's folder may give other, best, weights.
         names = pipeline.class_names
         trained = pipeline.card.trained_classes()
         labels = [ClassIndex(trained[index * len(trained) // _MOST_CLASSES]) for index in range(_MOST_CLASSES)]
-        scored = {name: entry.first_run["protocol"][name] for name in ("sampler", "num_sampling_steps")}
+        scored = {name: protocol[name] for name in ("sampler", "num_sampling_steps")}
         sampling = as_presets(config.part(SamplerConfig) | scored)
         images += pipeline(labels, config.grid_scale(pipeline.card), **sampling).images
         captions += [f"{entry.name}: {caption(names[labels[0]])}", *(caption(names[label]) for label in labels[1:])]
@@ -142,17 +151,13 @@ def write_report(entries: list[Entry], config: CompareConfig, device: str) -> st
     best = [min(rates, key=lambda each: each.figure("distance").value) for rates in _by_variant(whole).values()]
     summary = {
         "device": device,
-        "batch": config.global_batch_size,
+        "batch": whole[0].costs["batch"],
         "variants": [entry.described() | entry.costs | {"runs": list(entry.runs.values())} for entry in whole],
         "diverged": [entry.described() | {"seed": entry.diverged_with} for entry in diverged],
     }
     write_json(folder / "comparison.json", summary)
-    protocol = whole[0].first_run["protocol"]
-    distance = protocol["name"]
-    heading = (
-        f"{whole[0].costs['model']}, {protocol['step']} steps at batch {config.global_batch_size}. Speed and memory on "
-        f"{device}. ± is the standard deviation over seeds."
-    )
+    distance = whole[0].first_run["protocol"]["name"]
+    heading = f"{_training(whole[0])}. Speed and memory on {device}. ± is the standard deviation over seeds."
     table = Table(list(_rows(whole, best, distance)), [heading, *_notes(whole, best, diverged, config.lrs)])
     table.write(folder / "table.md")
     with side_job("comparison.png"):

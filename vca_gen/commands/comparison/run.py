@@ -69,6 +69,7 @@ def _costs(run: Path) -> dict[str, Any]:
     milliseconds, peak = measure(lambda: job.step_to_time(path, size, device), device, 0.5)
     return {
         "model": model.name,
+        "batch": settings.global_batch_size,
         "parameters": parameter_count(empty_model(model)),
         "multiply_adds": multiply_adds(model),
         "images_per_second": 1000 * size / milliseconds,
