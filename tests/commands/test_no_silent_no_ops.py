@@ -179,3 +179,9 @@ def test_a_margin_that_the_path_does_not_follow_is_refused(data, sit_run, capsys
     drawing = ["sample", sit_run, "--num-sampling-steps", 2, "--sample-eps", 0.2]
     assert "--sample-eps has no effect" in refusal(capsys, *drawing)
     cli(*drawing, "--sampler", "sde", "--diffusion-form", "sbdm")
+
+
+def test_class_folders_refuse_a_condition_scale_without_a_condition(data, capsys):
+    run = train(data, "run", "--condition-images", data, "--max-steps", 1)
+    command = ["sample", run, "--class-folders", "--sample-dir", "set", "--num-sampling-steps", 1]
+    assert "--condition-scale has no effect" in refusal(capsys, *command, "--condition-scale", 2)

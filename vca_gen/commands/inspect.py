@@ -43,7 +43,7 @@ class InspectConfig(SamplerConfig, NamedModelConfig, PipelineConfig):
     out: UserPath = Path("maps.png")
     """The picture."""
     cfg_scale: float = 4.0
-    """The guidance of the generated image."""
+    """The guidance of the generated image. A model whose file gives a scale of its own defaults to that."""
     seed: int = 0
     """The seed of the generated image and of the noise."""
 
@@ -77,7 +77,10 @@ def _draw(pipeline: Pipeline, config: InspectConfig) -> None:
         if config.class_labels is None and card.model.null_class:
             label = card.model.num_classes
     else:
-        request = Request([label], pipeline.resolve(config, [config.cfg_scale]), config.cfg_scale, config.seed)
+        scale = config.cfg_scale
+        if "cfg_scale" not in config.model_fields_set:
+            scale = card.sampling.get("cfg_scale", scale)
+        request = Request([label], pipeline.resolve(config, [scale]), scale, config.seed)
         image = pipeline.generator(request).images([0])[0]
     draw_contrast_maps(pipeline, image, label, layers, config.noise_levels, config.seed, config.out)
 
