@@ -145,8 +145,6 @@ def _write_class_folders(config: SampleConfig, pipeline: Pipeline, folder: Sampl
     inputs = given_conditions(
         pipeline.card, pipeline.autoencoder, config.condition_image, _conditions(config), len(labels)
     )
-    if inputs is None:
-        config.refuse_idle(["condition_scale"], "where no condition is given")
     drawing = pipeline.generator(Request(labels, sampling, scale, config.seed, config.batch_size, inputs=inputs))
     batches = drawing.in_batches(drawing.images, sampling.traits.calls(sampling))
     images = (to_pil(image) for batch in batches for image in batch)

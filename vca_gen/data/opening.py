@@ -93,9 +93,9 @@ def _check_settings(cache: Dataset, config: DataConfig) -> None:
         recorded["exif_rotate"] = cache.fingerprint["exif_rotate"]
     if cache.vae == PIXELS:
         recorded["channels"] = cache.shape[0]
-    for name in ("split", "image_column", "white_level"):
-        if getattr(config, name) not in (None, FULL_RANGE):
-            recorded[name] = cache.fingerprint.get(name)
+    for name, usual in {"split": None, "image_column": None, "white_level": FULL_RANGE}.items():
+        if getattr(config, name) is not None:
+            recorded[name] = cache.fingerprint.get(name, usual)
     for name in config.model_fields_set & recorded.keys():
         if getattr(config, name) != recorded[name]:
             raise UserError(

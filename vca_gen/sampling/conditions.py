@@ -21,8 +21,9 @@ from vca_gen.models.autoencoders.base import Autoencoder
 from vca_gen.models.config import ConditionInput, meanings
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.registry import require_plugins
+from vca_gen.runtime.seeds import batch_indices
 from vca_gen.sampling.originals import Pictures, one_or_each, opened_picture, rows_of
-from vca_gen.sampling.request import InputReader, lent_by
+from vca_gen.sampling.request import InputReader
 from vca_gen.weights.card import ModelCard
 
 log = logging.getLogger(__name__)
@@ -132,6 +133,17 @@ def lending_cache(path: Path | None, card: ModelCard, sampling: SamplerConfig, m
     return fitting[0]
 
 
+def lent_by(examples: Dataset, count: int, seed: int) -> tuple[list[int], InputReader]:
+    """For each of `count` generated images, the label and the inputs of one example, in a seeded order."""
+    chosen = batch_indices(len(examples), count, seed, 0)
+    labels = [examples.read_batch(each.tolist(), [False] * len(each))[1] for each in chosen.split(64)]
+
+    def rows(numbers: Sequence[int]) -> dict[str, Tensor]:
+        return examples.read_inputs(chosen[list(numbers)].tolist(), [False] * len(numbers))
+
+    return torch.cat(labels).tolist(), rows
+
+
 def borrowed_conditions(lenders: Dataset, card: ModelCard, count: int, seed: int) -> tuple[list[int], InputReader]:
     """As `lent_by`, for the examples of a `lending_cache`, with the labels as the model numbers them."""
     own = match_classes(lenders.class_names, lenders.named_classes, card.class_names, card.named_classes)
@@ -143,11 +155,9 @@ def borrowed_conditions(lenders: Dataset, card: ModelCard, count: int, seed: int
 
 @torch.no_grad()
 def model_inputs(
-    read: InputReader | None, numbers: Sequence[int], autoencoder: Autoencoder, device: torch.device
+    read: InputReader, numbers: Sequence[int], autoencoder: Autoencoder, device: torch.device
 ) -> dict[str, Tensor]:
     """Those images' conditions as the model takes them, each with a row for every image or with one for all."""
-    if read is None:
-        return {}
     return encoded_inputs({name: each.to(device) for name, each in read(numbers).items()}, autoencoder)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vca_gen.diffusion.editing import Edit, invert
-from vca_gen.diffusion.flow_solvers import TimedFunction
+from vca_gen.diffusion.flow_solvers import PLAIN, TimedFunction, Trajectory
 from vca_gen.diffusion.guidance import guided
 from vca_gen.diffusion.sampling import integrate
 from vca_gen.models.autoencoders.base import Autoencoder
@@ -72,7 +72,9 @@ class ImageGenerator:
     ) -> Tensor:
         if self.on_call:
             self.on_call()
-        return self.denoiser(x, t, labels, end, self.request.sampling.internal_guidance, repeated(inputs, len(x)))
+        if inputs:
+            inputs = repeated(inputs, len(x))
+        return self.denoiser(x, t, labels, end, self.request.sampling.internal_guidance, inputs)
 
     def _call_guide(self, inputs: dict[str, Tensor], x: Tensor, t: Tensor, labels: Tensor) -> Tensor:
         assert self.guide is not None
@@ -83,7 +85,7 @@ class ImageGenerator:
     def _field(self, rows: list[int]) -> TimedFunction:
         """The guided prediction for a batch of those images, as a function of x and t."""
         request, model, device = self.request, self.card.model, self.denoiser.device
-        inputs = model_inputs(request.inputs, rows, self.autoencoder, device)
+        inputs = model_inputs(request.inputs, rows, self.autoencoder, device) if request.inputs else {}
         network = partial(self._call_model, inputs)
         weak = partial(self._call_guide, inputs) if self.guide else None
         bare = partial(self._call_model, {}) if inputs else None
@@ -94,9 +96,10 @@ class ImageGenerator:
 
         return mixed_field(field_of, [request.labels[number] for number in rows], model.num_classes, device)
 
-    def _trajectory(self, rows: list[int], count: int) -> Edit:
-        """With no originals and no callback, it leaves the sampler's steps as they are."""
+    def _trajectory(self, rows: list[int], count: int) -> Trajectory:
         originals, on_step, device = self.request.originals, self.request.on_step, self.denoiser.device
+        if not (originals or on_step):
+            return PLAIN
         edit = Edit(self.card.model.family, self.card.flow)
         if on_step:
             edit.callback = lambda step, level, x: torch.cat([on_step(step, level, x[:count]), x[count:]])

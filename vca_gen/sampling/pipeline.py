@@ -391,6 +391,13 @@ class Pipeline:
         sized = self.at_size(height, width)
         card, count = sized.card, len(labels)
         noise, generators = starting_noise((count, card.model.in_channels, *card.model.input_size), latents, generator)
+        inputs = originals = None
+        if condition or condition_image is not None or card.model.conditions:
+            inputs = given_conditions(card, self.autoencoder, condition_image, condition, count)
+        if image is not None:
+            originals = read_originals(card, self.autoencoder, image, mask_image, strength, count)
+        elif strength is not None or mask_image is not None:
+            raise UserError("A strength or a mask needs a picture to edit. Pass --image.")
         request = Request(
             labels,
             sampling,
@@ -399,8 +406,8 @@ class Pipeline:
             batch_size,
             noise=noise,
             generators=generators,
-            inputs=given_conditions(card, self.autoencoder, condition_image, condition, count),
-            originals=read_originals(card, self.autoencoder, image, mask_image, strength, count),
+            inputs=inputs,
+            originals=originals,
             on_step=step_callback(self, callback_on_step_end) if callback_on_step_end else None,
         )
         return sized._draw(request, output_type)

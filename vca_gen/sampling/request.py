@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from vca_gen.data.dataset import Dataset
 from vca_gen.data.labels.classes import match_classes
 from vca_gen.diffusion.ddpm import TRAINING_STEPS
 from vca_gen.diffusion.editing import StepCallback
@@ -20,7 +19,6 @@ from vca_gen.models.config import meanings
 from vca_gen.runtime.config_files import presets_after
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.registry import require_plugins
-from vca_gen.runtime.seeds import batch_indices
 from vca_gen.runtime.settings import as_presets
 from vca_gen.sampling.labels import Label
 from vca_gen.sampling.originals import Originals
@@ -70,17 +68,6 @@ class Request:
     def batches(self) -> list[range]:
         numbers = range(len(self.labels))
         return [numbers[start : start + self.batch_size] for start in numbers[:: self.batch_size]]
-
-
-def lent_by(examples: Dataset, count: int, seed: int) -> tuple[list[int], InputReader]:
-    """For each of `count` generated images, the label and the inputs of one example, in a seeded order."""
-    chosen = batch_indices(len(examples), count, seed, 0)
-    labels = [examples.read_batch(each.tolist(), [False] * len(each))[1] for each in chosen.split(64)]
-
-    def rows(numbers: Sequence[int]) -> dict[str, Tensor]:
-        return examples.read_inputs(chosen[list(numbers)].tolist(), [False] * len(numbers))
-
-    return torch.cat(labels).tolist(), rows
 
 
 def quick_sampling(card: ModelCard) -> dict[str, Any]:

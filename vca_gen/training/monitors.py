@@ -35,10 +35,11 @@ from vca_gen.runtime.limits import MOST_SAMPLES, SampleCount
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.seeds import generator_for
 from vca_gen.runtime.settings import as_presets
+from vca_gen.sampling.conditions import lent_by
 from vca_gen.sampling.denoiser import Denoiser
 from vca_gen.sampling.generator import ImageGenerator
 from vca_gen.sampling.grid import draw_grid
-from vca_gen.sampling.request import Request, lent_by, quick_sampling
+from vca_gen.sampling.request import Request, quick_sampling
 from vca_gen.training.judge import Judge, Measured, Score, measure_real
 from vca_gen.weights.card import ModelCard
 
