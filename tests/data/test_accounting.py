@@ -162,7 +162,7 @@ def test_twelve_bits_in_sixteen_need_their_white_level():
     with pytest.raises(UserError, match="--white-level 4095"):
         opened()
     assert np.array_equal(opened(white_level=4095, channels=1)[0][0][0], 2.0 * CORNER - 1)
-    vca_gen.encode(data_path="set", out="cache", vae="none", image_size=8, white_level=4095)
+    cli("encode", "set", "--out", "cache", "--vae", "none", "--image-size", 8, "--white-level", 4095)
     with pytest.raises(UserError, match="encoded with white_level 4095, not 65535"):
         vca_gen.open_dataset("cache", white_level=65535)
 
