@@ -8,7 +8,8 @@ from helpers import train, write_images
 from PIL import Image
 
 import vca_gen.public  # noqa: F401 (it makes every registry)
-from vca_gen.runtime import plugins
+from vca_gen.runtime import plugins, timing
+from vca_gen.runtime.graphs import CALLS_UNTIL_STEADY
 from vca_gen.runtime.pictures import save_picture
 from vca_gen.runtime.registry import REGISTRIES
 from vca_gen.training import tracking
@@ -18,7 +19,7 @@ torch.set_num_threads(1)
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
-@pytest.fixture(scope="module", autouse=True)
+@pytest.fixture(autouse=True)
 def libraries_set_aside():
     """Otherwise every full collection walks each library that an earlier test imported, for a second or more."""
     gc.collect()
@@ -40,6 +41,13 @@ def own_registries():
     for table, entries in zip(tables, before, strict=True):
         table.clear()
         table.update(entries)
+
+
+@pytest.fixture(autouse=True)
+def few_calls_for_each_timing(monkeypatch):
+    """No test judges a speed, so none needs a steady figure."""
+    seconds_each = timing._seconds_each
+    monkeypatch.setattr(timing, "_seconds_each", lambda work, calls: seconds_each(work, min(calls, CALLS_UNTIL_STEADY)))
 
 
 @pytest.fixture(autouse=True)

@@ -1,6 +1,5 @@
 """What keeps a device fed: stored crops, decoding processes, files that stay open, and the measure of waiting."""
 
-import gc
 import multiprocessing
 import os
 import pickle
@@ -161,13 +160,13 @@ def test_a_killed_decoding_process_stops_the_run_with_a_save(data, monkeypatch, 
         prepare(average, step)
 
     monkeypatch.setattr(MovingAverage, "prepare", signalling)
-    monkeypatch.setattr("torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL", 0.1)
+    # The loader looks for dead processes at this interval, which is otherwise five seconds.
+    monkeypatch.setattr(
+        torch.utils.data.dataloader._MultiProcessingDataLoaderIter._try_get_data, "__defaults__", (0.1,)
+    )
     arguments = train_arguments(data, "run", "--max-steps", 30, "--decode-workers", 2, "--model-options", "depth=1")
     message = refusal(capsys, *arguments)
     assert "--decode-workers" in message and "is saved" in message
-    gc.collect()
-    for process in set(multiprocessing.active_children()) - before:
-        process.join(5)  # One that has been told to end may still be on its way.
     assert set(multiprocessing.active_children()) <= before
 
 

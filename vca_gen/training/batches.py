@@ -261,7 +261,7 @@ class Batches(torch.utils.data.Dataset):
             generator=torch.Generator(),
         )
         callers_handler = signal.getsignal(signal.SIGCHLD) or signal.SIG_DFL
-        stream = iter(loader)
+        stream: Any = iter(loader)
         if threading.current_thread() is threading.main_thread():
             # torch would raise for a killed worker at once, in the middle of a step. `next` lets the run save first.
             signal.signal(signal.SIGCHLD, callers_handler)
@@ -273,6 +273,8 @@ class Batches(torch.utils.data.Dataset):
             yield from prefetch(lambda task: self._load(task[0], task[1].result()), tasks, threads)
         finally:
             receiver.shutdown(cancel_futures=True)
+            # After an error the loader lies in a reference cycle, whose collection waits five seconds for each process.
+            stream._shutdown_workers()
 
     def __iter__(self) -> Generator[Batch, None, None]:
         if self._decoders:
