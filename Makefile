@@ -36,6 +36,6 @@ gpu-check: .venv/.installed-dev
 	$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or sys.exit("This needs an NVIDIA GPU.")'
 	$(BIN)/vca-gen doctor
 	$(BIN)/pytest --numprocesses 4 -m gpu
-	$(BIN)/vca-gen bench
+	$(BIN)/vca-gen bench --contenders vca-fused softmax original --train S/2:256 S/2:32 XL/2:32 --sample S/2:256
 	$(BIN)/python benchmarks/measure_loop.py
 	$(BIN)/python benchmarks/measure_vae.py
