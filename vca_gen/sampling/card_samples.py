@@ -20,6 +20,4 @@ def labels_for_a_card(weights: LoadedWeights, device: torch.device) -> list[Clas
     needs_conditions = card.model.conditions and not card.trained_without_conditions
     if may_copy(weights) or needs_conditions or 4 * seconds_each > _MOST_SECONDS:
         return []
-    count = 8 if 8 * seconds_each < _MOST_SECONDS / 4 else 4
-    trained = card.trained_classes()
-    return [ClassIndex(trained[index * len(trained) // count]) for index in range(count)]
+    return card.spread_classes(8 if 8 * seconds_each < _MOST_SECONDS / 4 else 4)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
@@ -169,7 +169,7 @@ class Monitors:
         return next((each for each in shapes if each.image_size == self.card.image_size), None)
 
     def _generator(
-        self, denoiser: Denoiser, labels: list[int], scale: float, chunk: int, sampling: SamplerConfig
+        self, denoiser: Denoiser, labels: Sequence[int], scale: float, chunk: int, sampling: SamplerConfig
     ) -> ImageGenerator:
         """A model that takes further inputs borrows them, and the labels too, from training examples. Under
         --keep-best they are held-out ones, since following a training picture's partner would look like copying."""
@@ -186,8 +186,7 @@ class Monitors:
 
     def pictures(self, denoiser: Denoiser, chunk: int, scale: float, count: int) -> tuple[list[Image], list[str]]:
         """That many samples, spread evenly over the classes, and their captions."""
-        names, trained = self.card.class_names, self.card.trained_classes()
-        labels = [trained[index * len(trained) // count] for index in range(count)]
+        names, labels = self.card.class_names, self.card.spread_classes(count)
         generator = self._generator(denoiser, labels, scale, chunk, self._sampling(quick=True))
         images = [to_pil(image) for batch in generator.request.batches() for image in generator.images(batch)]
         return images, [caption(names[cast(int, label)]) for label in generator.request.labels]

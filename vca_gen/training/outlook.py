@@ -57,7 +57,10 @@ def _costs(plan: Plan, processes: Processes) -> tuple[int, str]:
     if config.encode:
         disk += cache_bytes_each(plan.examples.shape) * round(len(plan.examples) / (1 - (config.val_share or 0)))
     where = f"{processes.count} x {device_name(processes.device)}"
-    return steps, f"Expect up to {_duration(seconds)}, {_size(memory)} of memory and {_size(disk)} of disk, on {where}."
+    line = f"Expect up to {_duration(seconds)}, {_size(memory)} of memory and {_size(disk)} of disk, on {where}."
+    if processes.device.type == "cuda":
+        line += " The speed-ups that a run then tries should take a large part off that time."
+    return steps, line
 
 
 def outlook(plan: Plan, processes: Processes) -> str:
@@ -84,6 +87,4 @@ def outlook(plan: Plan, processes: Processes) -> str:
             "keeps the best that do not copy, and stops once they no longer improve."
         )
     lines.append(costs)
-    if processes.device.type == "cuda":
-        lines[-1] += " The speed-ups that a run then tries should take a large part off that time."
     return "\n".join([*lines, *plan.notes])

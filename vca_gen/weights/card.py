@@ -11,6 +11,7 @@ import torch
 from pydantic import ValidationInfo, field_validator
 from torch import Tensor
 
+from vca_gen.data.labels.classes import ClassIndex
 from vca_gen.diffusion.families import PLAIN_NAMES
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.models.autoencoders.base import Autoencoder, Scaling
@@ -125,6 +126,11 @@ class ModelCard(Settings):
     def trained_classes(self) -> list[int]:
         """The indices of the classes that had images."""
         return [index for index, count in enumerate(self.examples_by_class()) if count]
+
+    def spread_classes(self, count: int) -> list[ClassIndex]:
+        """`count` labels that are spread evenly over the classes that had images."""
+        trained = self.trained_classes()
+        return [ClassIndex(trained[index * len(trained) // count]) for index in range(count)]
 
     def described(self) -> dict[str, Any]:
         return described_card(self.model_dump(mode="json"))

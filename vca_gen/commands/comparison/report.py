@@ -8,7 +8,7 @@ from typing import Any
 
 from vca_gen.commands.comparison.entries import CompareConfig, Entry
 from vca_gen.commands.comparison.race import share_of_time
-from vca_gen.data.labels.classes import ClassIndex, caption
+from vca_gen.data.labels.classes import caption
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.evaluation.results import describe_sampling
 from vca_gen.runtime.errors import side_job
@@ -135,8 +135,7 @@ def _draw_grids(entries: list[Entry], config: CompareConfig, path: Path) -> None
         protocol = entry.first_run["protocol"]
         pipeline = Pipeline.from_pretrained(protocol["checkpoint"])  # The run's folder may give other, best, weights.
         names = pipeline.class_names
-        trained = pipeline.card.trained_classes()
-        labels = [ClassIndex(trained[index * len(trained) // _MOST_CLASSES]) for index in range(_MOST_CLASSES)]
+        labels = pipeline.card.spread_classes(_MOST_CLASSES)
         scored = {name: protocol[name] for name in ("sampler", "num_sampling_steps")}
         sampling = as_presets(config.part(SamplerConfig) | scored)
         images += pipeline(labels, config.grid_scale(pipeline.card), **sampling).images
