@@ -11,10 +11,10 @@ from vca_gen.diffusion.flow_map import FLOW_MAP
 from vca_gen.models.config import ModelConfig, shape_of
 from vca_gen.models.cost import multiply_adds
 from vca_gen.runtime.devices import DTYPES, default_device, device_name, resolve_precision
-from vca_gen.runtime.selfcheck.paths import FastPath
+from vca_gen.runtime.selfcheck.speedups import Speedups
 from vca_gen.runtime.timing import milliseconds_by_turns
-from vca_gen.training.fast_path import TrainingJob
-from vca_gen.training.recipes import LossPlan
+from vca_gen.training.recipes.loss_plan import LossPlan
+from vca_gen.training.trials import TrainingJob
 
 CONTENDERS, BATCH = ("vca-auto", "original", "softmax", "diffusers"), 8
 
@@ -37,7 +37,7 @@ def flow_map_over_plain(name, side, batch, device):
         model = ModelConfig.parse(shape_of(name) | {"input_size": side, "flow_map": bool(objective)})
         loss = LossPlan(objective=objective, options=options)
         job = TrainingJob(model=model, precision=resolve_precision("auto", device), batch=batch, loss=loss)
-        return job.step_to_time(FastPath(), batch, device)
+        return job.step_to_time(Speedups(), batch, device)
 
     plain, unguided, guided = milliseconds_by_turns([step(None), step(FLOW_MAP), step(FLOW_MAP, cfg_scale=2)], 15)
     print(f"{name}: a flow map's step takes {unguided / plain:.2f} plain ones, and {guided / plain:.2f} with guidance")

@@ -13,7 +13,7 @@ from scipy.ndimage import gaussian_filter
 from vca_gen.commands.main import main
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.folder import ImageFolder
-from vca_gen.runtime.files import read_json
+from vca_gen.runtime.storage.files import read_json
 
 COUNT = 500
 FEATURES = ["--features", "dinov2", "--dinov2-model", "facebook/dinov2-small"]

@@ -13,7 +13,7 @@ from diffusers import AutoencoderKL, AutoencoderTiny, DiTPipeline, DiTTransforme
 from vca_gen import Pipeline, create_model
 from vca_gen.diffusion.flow_map import BARE_FLOW_MAP
 from vca_gen.runtime.devices import default_device, device_name
-from vca_gen.weights.original import foreign_card
+from vca_gen.weights.importers.original import foreign_card
 
 LABELS = list(range(8))
 

@@ -18,20 +18,20 @@ from vca_gen.data.images import to_array, to_pil
 from vca_gen.models.autoencoders import diffusers_vae
 from vca_gen.models.config import ModelConfig, shape_of
 from vca_gen.runtime.devices import default_device, resolve_precision
-from vca_gen.runtime.selfcheck.paths import FastPath
+from vca_gen.runtime.selfcheck.speedups import Speedups
 from vca_gen.runtime.tables import markdown_table
 from vca_gen.runtime.timing import measure, milliseconds_by_turns
-from vca_gen.training.fast_path import TrainingJob
+from vca_gen.training.trials import TrainingJob
 
 DEVICE = default_device()
 
 
 def step_at(attention, tokens, batch, fast):
-    """A step on the plain path, or on the one that the self-check takes for a long run on a CPU."""
+    """A step on the plain form, or on the one that the self-check takes for a long run on a CPU."""
     model = ModelConfig.parse(shape_of("SiT-S/2") | {"attention": attention, "input_size": 2 * math.isqrt(tokens)})
     tiles = {linear.KERNEL_NAME: linear.ONEDNN} if fast and DEVICE.type == "cpu" else {}
     job = TrainingJob(model=model, precision=resolve_precision("auto", DEVICE), batch=batch)
-    return job.step_to_time(FastPath(compile=fast, tiles=tiles), batch, DEVICE)
+    return job.step_to_time(Speedups(compile=fast, tiles=tiles), batch, DEVICE)
 
 
 def measure_steps():

@@ -16,10 +16,10 @@ from measure_scale import write_synthetic_cache
 from vca_gen.commands.jobs import train
 from vca_gen.models.config import ModelConfig, shape_of
 from vca_gen.runtime.devices import default_device, device_name, resolve_precision
-from vca_gen.runtime.selfcheck.paths import FastPath
+from vca_gen.runtime.selfcheck.speedups import Speedups
 from vca_gen.runtime.timing import measure
-from vca_gen.training.fast_path import TrainingJob
 from vca_gen.training.tracking import read_metrics
+from vca_gen.training.trials import TrainingJob
 
 ON_GPU = default_device().type == "cuda"
 MODEL, BATCHES, WINDOW, ROUNDS = ("DiT-S/2", (32, 256), 100, 1) if ON_GPU else ("DiT-Nano/2", (8,), 20, 5)
@@ -35,7 +35,7 @@ def looped_rate(batch, cache):
 def bare_rate(batch, _cache):
     model, device = ModelConfig.parse(shape_of(MODEL)), default_device()
     job = TrainingJob(model=model, precision=resolve_precision("auto", device), batch=batch)
-    step = functools.partial(job.step_to_time, FastPath(**SPEED), batch, device)
+    step = functools.partial(job.step_to_time, Speedups(**SPEED), batch, device)
     return 1000 * batch / measure(step, device, 1.5)[0]
 
 

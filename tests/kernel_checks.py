@@ -1,4 +1,4 @@
-"""Holds the fused ops to the plain path in float64. The interpreter's tests and the GPU's share it."""
+"""Holds the fused ops to the plain form in float64. The interpreter's tests and the GPU's share it."""
 
 import copy
 import functools

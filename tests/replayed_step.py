@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from vca_gen.runtime.selfcheck.paths import FastPathConfig
+from vca_gen.runtime.selfcheck.speedups import SpeedupConfig
 from vca_gen.training import step
 
 
@@ -31,9 +31,9 @@ class Traced:
 
 
 def install(patch):
-    asked_path = FastPathConfig.asked_path
+    asked_speedups = SpeedupConfig.asked_speedups
     patch(step, "Graphed", Traced)
-    patch(FastPathConfig, "asked_path", lambda *given: asked_path(*given).replace(cuda_graph=True))
+    patch(SpeedupConfig, "asked_speedups", lambda *given: asked_speedups(*given).replace(cuda_graph=True))
 
 
 if __name__.startswith("<plugin"):

@@ -16,7 +16,7 @@ from vca_gen.evaluation.image_sets import ImageSet, Shapes
 from vca_gen.evaluation.metrics.features import Pixels
 from vca_gen.evaluation.reference import load_reference
 from vca_gen.evaluation.store import FeatureStore
-from vca_gen.runtime.tensor_files import DamagedFile
+from vca_gen.runtime.storage.tensor_files import DamagedFile
 from vca_gen.training.checkpoints import Checkpoint
 
 FORMATS = ROOT / "tests" / "formats"

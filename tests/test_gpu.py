@@ -11,14 +11,14 @@ from kernel_checks import assert_within, block_errors, mixer_errors
 from vca_gen import Pipeline
 from vca_gen.diffusion.objective import Batch
 from vca_gen.models.config import ModelConfig, shape_of
+from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.selfcheck.decide import self_check
-from vca_gen.runtime.selfcheck.paths import FastPathConfig
+from vca_gen.runtime.selfcheck.speedups import SpeedupConfig
 from vca_gen.sampling.denoiser import SamplingJob
-from vca_gen.training.distributed import Ranks
-from vca_gen.training.fast_path import TrainingJob
 from vca_gen.training.optimizers import OptimizationConfig
-from vca_gen.training.recipes import LossPlan
+from vca_gen.training.recipes.loss_plan import LossPlan
 from vca_gen.training.step import SpeedConfig, TrainStep
+from vca_gen.training.trials import TrainingJob
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
 FASTEST = ["--compile", "--backend", "triton", "--cuda-graph"]
@@ -95,7 +95,9 @@ def test_a_graph_changes_nothing_under_a_schedule_accumulation_and_resume(images
 def stepped(speed, ranks=None, poisoned=()):
     recipe = OptimizationConfig(global_batch_size=4, lr=1e-3, warmup_steps=8)
     model = nano("SiT-Nano/2").cuda()
-    trainer = TrainStep(model, LossPlan().build(model.config, 0), recipe, speed, speed.asked_path(model.device), ranks)
+    trainer = TrainStep(
+        model, LossPlan().build(model.config, 0), recipe, speed, speed.asked_speedups(model.device), ranks
+    )
     torch.manual_seed(1)
     for step in range(8):
         data, noise = torch.randn(2, 4, 4, 8, 8, device="cuda")
@@ -125,7 +127,9 @@ def test_a_one_rank_nccl_group_changes_nothing(graphed):
     alone, _ = stepped(speed)
     dist.init_process_group("nccl", f"tcp://127.0.0.1:{free_port()}", rank=0, world_size=1)
     try:
-        grouped, _ = stepped(speed, Ranks(joined=True))
+        group_of_one = Processes(torch.device("cuda"))
+        group_of_one.is_joined = True
+        grouped, _ = stepped(speed, group_of_one)
     finally:
         dist.destroy_process_group()
     assert relative_error(grouped, alone) < 1e-5
@@ -148,7 +152,7 @@ def test_the_graphed_denoiser_draws_the_same_pictures(images, tmp_path, model, s
 @pytest.mark.parametrize("kind", [TrainingJob, SamplingJob])
 def test_the_self_check_finds_nothing_wrong(kind):
     job = kind(model=ModelConfig.parse(shape_of("DiT-S/2")), precision="bf16", batch=32)
-    findings = self_check(job, FastPathConfig(), torch.device("cuda")).findings
+    findings = self_check(job, SpeedupConfig(), torch.device("cuda")).findings
     assert len(findings) >= 7 and not {name: each.problem for name, each in findings.items() if each.problem}
 
 

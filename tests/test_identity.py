@@ -28,12 +28,12 @@ from vca_gen.attention.registry import Site, create_attention
 from vca_gen.data.caches.latent_cache import LatentCache
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.folder import ImageFolder
-from vca_gen.runtime import file_digests
 from vca_gen.runtime.plugins import PluginConfig
 from vca_gen.runtime.seeds import batch_indices
+from vca_gen.runtime.storage import file_digests
 from vca_gen.training.checkpoints import Checkpoints
 from vca_gen.training.config import TrainConfig
-from vca_gen.training.resuming import check_resume
+from vca_gen.training.planning.resuming import check_resume
 
 ENCODE = ["encode", "set", "--vae", "none", "--image-size", 8, "--shard-size", 8, "--out", "cache"]
 COMPARE = ["compare", "--model", "SiT-Nano/4", "--data-path", "set", "--val-path", "held", *TINY, "--max-steps", 1]

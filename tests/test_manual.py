@@ -24,8 +24,8 @@ from vca_gen.commands.verbs import VERBS
 from vca_gen.evaluation.metrics.features import FEATURES
 from vca_gen.evaluation.reference import NAMED
 from vca_gen.models.config import SIZES
-from vca_gen.runtime.download import RemoteFile
-from vca_gen.runtime.settings import flag
+from vca_gen.runtime.settings.base import flag
+from vca_gen.runtime.storage.download import RemoteFile
 from vca_gen.training.step import TrainStep
 
 PAGES = {path.stem: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
@@ -99,7 +99,7 @@ def stand_ins(teacher):
     with ExitStack() as stack:
         for patch in (
             mock.patch.dict(SIZES, NARROW),
-            mock.patch.dict("vca_gen.weights.original._USUAL_HEADS", {16: 1}),
+            mock.patch.dict("vca_gen.weights.importers.original._USUAL_HEADS", {16: 1}),
             mock.patch.dict(NAMED, clear=True),
             mock.patch.dict(FEATURES, inception=FEATURES["pixels"]),
             mock.patch.object(RemoteFile, "fetch"),

@@ -25,7 +25,7 @@ from vca_gen.models.building import create_model
 from vca_gen.models.network import BackboneSite, register_backbone
 from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.settings import Settings
+from vca_gen.runtime.settings.base import Settings
 from vca_gen.sampling.pipeline import Pipeline
 from vca_gen.training.optimizers import Optimizer, register_optimizer
 from vca_gen.weights.loading import load_model

@@ -25,10 +25,10 @@ from sets import Judge, as_tensor, pictures
 import vca_gen
 from vca_gen.data.small_sets import FASHION_CLASSES, write_class_folders
 from vca_gen.models.config import ModelConfig, shape_of
-from vca_gen.runtime.selfcheck.paths import FastPath
+from vca_gen.runtime.selfcheck.speedups import Speedups
 from vca_gen.runtime.tables import Figure, Table
 from vca_gen.training import train as training
-from vca_gen.training.fast_path import TrainingJob
+from vca_gen.training.trials import TrainingJob
 from vca_gen.weights.native import checkpoints_in
 
 SEEDS, SMALL, LARGE = (0, 1, 2), 14, 28
@@ -136,7 +136,7 @@ def bytes_in_training(trainable):
     """Those of weights, gradients, the optimiser and the average after a step, for four blocks of XL/2."""
     config = ModelConfig.parse(shape_of("SiT-XL/2") | {"depth": 4, "input_size": 4})
     job = TrainingJob(model=config, precision="fp32", batch=1, trainable=trainable)
-    step = job.step_to_time(FastPath(), 1, torch.device("cpu"))
+    step = job.step_to_time(Speedups(), 1, torch.device("cpu"))
     step()
     trainer = step.func
     weights = [*trainer.model.parameters(), *trainer.ema.model.parameters()]

@@ -12,8 +12,8 @@ from runs import TEACHER, Runs
 from step_times import seconds_until, time_steps
 
 from vca_gen.commands.comparison.race import share_of_time
-from vca_gen.runtime.files import write_json
 from vca_gen.runtime.plots import Curve, Panel, plot_curves
+from vca_gen.runtime.storage.files import write_json
 from vca_gen.runtime.tables import Figure, markdown_table
 
 Settings = dict[str, Any]

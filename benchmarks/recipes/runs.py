@@ -18,14 +18,14 @@ import vca_gen
 from vca_gen.commands.parsing import over_configs
 from vca_gen.data.small_sets import FASHION_CLASSES, write_fashion_mnist
 from vca_gen.runtime.devices import default_device
-from vca_gen.runtime.files import write_json
 from vca_gen.runtime.processes import current_processes
+from vca_gen.runtime.storage.files import write_json
 from vca_gen.runtime.timing import milliseconds_by_turns
-from vca_gen.training.alignment import Teacher
 from vca_gen.training.config import TrainConfig
-from vca_gen.training.fast_path import TrainingJob
-from vca_gen.training.planning import plan_run
+from vca_gen.training.planning.planner import plan_run
+from vca_gen.training.recipes.alignment import Teacher
 from vca_gen.training.tracking import read_metrics
+from vca_gen.training.trials import TrainingJob
 
 IMAGES_A_CLASS = {"train": 400, "test": 50}
 TEACHER, GRID, SAMPLES = "facebook/dinov2-small", (8, 8), 1000
@@ -69,7 +69,7 @@ def step_costs(variants: dict[str, dict[str, Any]]) -> dict[str, float]:
         plan = plan_run(over_configs(settings | {"max_steps": 1}, TrainConfig), None, current_processes())
         config, size = plan.config, plan.config.global_batch_size
         job = TrainingJob.of_run(config, plan.card.model, size, device)
-        steps.append(job.step_to_time(config.asked_path(device), size, device))
+        steps.append(job.step_to_time(config.asked_speedups(device), size, device))
     seconds = milliseconds_by_turns(steps, 40)
     return {name: each / seconds[0] for name, each in zip(variants, seconds, strict=True)}
 

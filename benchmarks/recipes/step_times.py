@@ -14,7 +14,7 @@ from vca_gen.runtime.processes import current_processes
 from vca_gen.runtime.timing import milliseconds_by_turns
 from vca_gen.training.batches import Batches
 from vca_gen.training.config import TrainConfig
-from vca_gen.training.planning import plan_run
+from vca_gen.training.planning.planner import plan_run
 from vca_gen.training.step import TrainStep
 
 _ROUNDS = 40
@@ -41,7 +41,7 @@ def _work_by_phase(settings: dict[str, Any]) -> Iterator[tuple[range, bool, Iter
     processes = current_processes()
     plan = plan_run(over_configs(settings, TrainConfig), None, processes)
     config, model = plan.config, fresh_model(plan.card.model, 0).to(processes.device)
-    trainer = TrainStep(model, plan.loss, config, config, config.asked_path(processes.device))
+    trainer = TrainStep(model, plan.loss, config, config, config.asked_speedups(processes.device))
     edges = sorted({0, plan.end} | {until for until in (config.route_until, config.align_until) if until})
     for steps in itertools.starmap(range, itertools.pairwise(edges)):
         batches = Batches(plan.examples, plan.loss, config.replace(num_workers=0), processes, steps)

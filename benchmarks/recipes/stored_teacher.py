@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from vca_gen import open_dataset
 from vca_gen.runtime.progress import progress
-from vca_gen.training.alignment import Teacher
+from vca_gen.training.recipes.alignment import Teacher
 
 
 def _key(image: torch.Tensor) -> str:

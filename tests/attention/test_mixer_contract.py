@@ -8,10 +8,10 @@ from helpers import ROOT, cli, example_inputs, in_own_process, nano, relative_er
 
 import vca_gen
 from vca_gen.models.cost import multiply_adds
-from vca_gen.runtime.config_files import read_config, shipped_configs
+from vca_gen.runtime.settings.config_files import read_config, shipped_configs
 from vca_gen.weights.card import LoadedWeights
-from vca_gen.weights.export import export_weights
-from vca_gen.weights.original import foreign_card
+from vca_gen.weights.exporters.export import export_weights
+from vca_gen.weights.importers.original import foreign_card
 
 VARIANTS = {name: {"attention": name} for name in vca_gen.list_attentions()}
 VARIANTS |= {name: read_config(name) for name in shipped_configs() if name.startswith("attention/")}

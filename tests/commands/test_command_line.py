@@ -16,7 +16,7 @@ from vca_gen.attention.registry import options_by_mixer
 from vca_gen.commands.main import main
 from vca_gen.commands.parsing import over_configs, read_flags
 from vca_gen.commands.verbs import VERBS
-from vca_gen.runtime.config_files import shipped_configs
+from vca_gen.runtime.settings.config_files import shipped_configs
 from vca_gen.training.config import TrainConfig
 
 CONFIG = "data_path: café\nlr: 1e-3\nflip: no\nattention_options: {pool: [4, 4], local: false}\nmax_steps: 4e5\n"

@@ -26,7 +26,7 @@ import vca_gen
 from vca_gen import FlowConfig, FlowObjective, Pipeline, UserError
 from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.devices import tf32
-from vca_gen.training.recipes import LossPlan
+from vca_gen.training.recipes.loss_plan import LossPlan
 
 QUICK = ["--features", "pixels", "--num-fid-samples", 3, "--num-sampling-steps", 1]
 

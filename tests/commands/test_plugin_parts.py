@@ -24,9 +24,9 @@ import vca_gen
 from vca_gen import Pipeline
 from vca_gen.runtime import plugins
 from vca_gen.runtime.registry import REGISTRIES
-from vca_gen.runtime.selfcheck.paths import FastPath, Trial
+from vca_gen.runtime.selfcheck.speedups import Speedups, Trial
 from vca_gen.runtime.selfcheck.worker import run_in_this_process
-from vca_gen.training.fast_path import TrainingJob
+from vca_gen.training.trials import TrainingJob
 
 EXAMPLES = ROOT / "docs" / "examples"
 FIVE = ["unet_backbone", "wide_head", "midpoint_sampler", "guidance_schedule", "mean_features"]
@@ -90,7 +90,7 @@ def test_a_backbone_resumes_exports_fine_tunes_and_is_scored(data, capsys, plugi
     )
     assert "reset: nothing" in capsys.readouterr().err
     job = TrainingJob(model=vca_gen.load_model("run").config, precision="fp32", batch=32)
-    trial = Trial(scope="blocks", job=job, base=FastPath(), candidate=FastPath(tiles={"linear": "oneDNN"}))
+    trial = Trial(scope="blocks", job=job, base=Speedups(), candidate=Speedups(tiles={"linear": "oneDNN"}))
     assert run_in_this_process(trial, torch.device("cpu")).problem is None
     forget("backbone", name)
     for command in (["sample", "exported"], ["train", "--run-dir", "run"]):

@@ -13,7 +13,7 @@ from PIL import Image
 
 from vca_gen import UserError
 from vca_gen.data.small_sets import write_class_folders
-from vca_gen.runtime.files import atomic_write
+from vca_gen.runtime.storage.files import atomic_write
 
 QUICK = ["--features", "pixels", "--num-fid-samples", 4, "--num-sampling-steps", 2]
 CHECKPOINT = "run/checkpoints/0000020.safetensors"

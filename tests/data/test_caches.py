@@ -20,7 +20,7 @@ from vca_gen.data.dataset import split
 from vca_gen.data.opening import DataConfig, open_examples
 from vca_gen.models.autoencoders.diffusers_vae import VAE
 from vca_gen.runtime.errors import UserError
-from vca_gen.training.fine_tuning import follow_scaling
+from vca_gen.training.planning.fine_tuning import follow_scaling
 
 
 def encoding_of(data, vae, out):

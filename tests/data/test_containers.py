@@ -17,7 +17,7 @@ from vca_gen.data.dataset import split
 from vca_gen.data.sources import archives, parquet
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.containers import open_images
-from vca_gen.runtime import file_digests
+from vca_gen.runtime.storage import file_digests
 
 NAMES = ["cat", "dog", "red panda"]
 LABELS = [0] * 7 + [1] * 8 + [2] * 6

@@ -32,8 +32,8 @@ from vca_gen.data.images import centre_crop, image_header, open_image
 from vca_gen.models.autoencoders import diffusers_vae
 from vca_gen.models.autoencoders.tiles import in_tiles
 from vca_gen.runtime.selfcheck import decide
-from vca_gen.runtime.selfcheck.paths import FastPathConfig, Finding
-from vca_gen.training.fast_path import TrainingJob
+from vca_gen.runtime.selfcheck.speedups import Finding, SpeedupConfig
+from vca_gen.training.trials import TrainingJob
 
 BUCKETS = ["--image-size", 16, "--buckets"]
 
@@ -167,8 +167,8 @@ def test_the_self_check_gives_up_a_path_that_is_wrong_on_one_bucket(monkeypatch)
     monkeypatch.setattr(decide.Worker, "run", run)
     for buckets, compiles in (([(8, 8), (4, 12)], True), ([(8, 8), (4, 12), (12, 4)], False)):
         job = TrainingJob(model=nano(buckets=buckets).config, precision="fp32", batch=2)
-        verdict = decide.self_check(job, FastPathConfig(backend="reference"), torch.device("cpu"))
-        assert verdict.path.compile == compiles != ("12 x 4" in str(verdict.left_out))
+        selection = decide.self_check(job, SpeedupConfig(backend="reference"), torch.device("cpu"))
+        assert selection.speedups.compile == compiles != ("12 x 4" in str(selection.left_out))
 
 
 @pytest.mark.parametrize("sides", [(23, 50), (9, 31), (16, 17)])

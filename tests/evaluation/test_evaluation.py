@@ -15,8 +15,8 @@ from vca_gen.evaluation.metrics.features import Pixels
 from vca_gen.evaluation.results import metric_title
 from vca_gen.evaluation.store import FeatureStore
 from vca_gen.evaluation.summary import Summary, score
-from vca_gen.runtime.config_files import shipped_configs
-from vca_gen.runtime.fingerprints import sha256_of
+from vca_gen.runtime.settings.config_files import shipped_configs
+from vca_gen.runtime.storage.fingerprints import sha256_of
 
 QUICK = ["--features", "pixels", "--num-fid-samples", 14, "--num-sampling-steps", 3]
 

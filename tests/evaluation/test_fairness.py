@@ -181,7 +181,7 @@ def test_a_folder_of_transformers_gives_features_at_its_preprocessor_s_size(kind
 
 def reported(capsys, *arguments):
     capsys.readouterr()
-    with mock.patch("vca_gen.commands.report.plot_curves") as plotted:
+    with mock.patch("vca_gen.commands.reporting.report.plot_curves") as plotted:
         cli("report", *arguments)
     return capsys.readouterr().out, plotted.call_args.args[1] if plotted.called else []
 

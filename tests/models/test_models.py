@@ -6,7 +6,7 @@ import vca_gen
 from vca_gen.models.building import empty_model, fresh_model
 from vca_gen.models.config import MODEL_NAMES, ModelConfig, shape_of
 from vca_gen.models.cost import multiply_adds, parameter_count
-from vca_gen.runtime.config_files import read_config
+from vca_gen.runtime.settings.config_files import read_config
 
 
 def config_of(name, attention, **options):

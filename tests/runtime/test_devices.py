@@ -16,6 +16,7 @@ from vca_gen import UserError
 from vca_gen.diffusion import flow_solvers
 from vca_gen.diffusion.sampling import solve
 from vca_gen.runtime import devices, graphs, launchers
+from vca_gen.runtime.devices import default_device
 from vca_gen.runtime.processes import Processes
 
 CPU = torch.device("cpu")
@@ -25,7 +26,7 @@ CPU = torch.device("cpu")
 def test_an_accelerate_config_that_shards_is_refused(monkeypatch, name):
     monkeypatch.setenv(f"ACCELERATE_USE_{name}", "true")
     with pytest.raises(UserError, match="--multi_gpu or torchrun"):
-        Processes()
+        Processes(default_device()).join()
 
 
 @pytest.mark.slow
@@ -43,13 +44,14 @@ def test_accelerate_s_own_settings_are_followed_or_named(data, tmp_path, monkeyp
         devices.resolve_precision("auto", CPU)
 
 
-def test_a_card_that_pytorch_cannot_use_is_named(tmp_path, monkeypatch):
+def test_a_gpu_that_pytorch_cannot_use_is_named(monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.cuda, "init", mock.Mock(side_effect=RuntimeError("The driver is too old\nMore")))
-    monkeypatch.setattr(devices, "_CARD_DEVICE", tmp_path / "nvidiactl")
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     assert devices.why_no_gpu() is None
-    (tmp_path / "nvidiactl").touch()
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     assert devices.why_no_gpu() == "The driver is too old"
 
 

@@ -6,6 +6,7 @@ import http.server
 import io
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -14,8 +15,8 @@ from helpers import cli, refusal
 from vca_gen import UserError
 from vca_gen.commands import download
 from vca_gen.evaluation import reference
-from vca_gen.runtime.download import RemoteFile
-from vca_gen.runtime.files import cache_folder
+from vca_gen.runtime.storage.download import RemoteFile
+from vca_gen.runtime.storage.files import cache_folder
 
 np.savez(_file := io.BytesIO(), np.arange(30_000))
 CONTENT = _file.getvalue()
@@ -38,6 +39,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda _: None))
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as running:
         running.requests, running.url = [], f"http://127.0.0.1:{running.server_port}"
         threading.Thread(target=running.serve_forever, args=[0.01]).start()

@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 from vca_gen import UserError
-from vca_gen.runtime import file_digests
-from vca_gen.runtime.files import sole_writer
-from vca_gen.runtime.outputs import Outputs, is_own
+from vca_gen.runtime.storage import file_digests
+from vca_gen.runtime.storage.files import sole_writer
+from vca_gen.runtime.storage.outputs import Outputs, is_own
 from vca_gen.runtime.tables import Table
 
 RESULT = {"metrics": {"fid": 1.0}, "protocol": {}, "skipped": {}}

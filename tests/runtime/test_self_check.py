@@ -32,13 +32,13 @@ from vca_gen.models.trials import ModelJob
 from vca_gen.runtime import plugins
 from vca_gen.runtime.selfcheck import decide, findings, worker
 from vca_gen.runtime.selfcheck.decide import self_check
-from vca_gen.runtime.selfcheck.paths import FastPath, FastPathConfig, Finding, Trial
+from vca_gen.runtime.selfcheck.speedups import Finding, SpeedupConfig, Speedups, Trial
 from vca_gen.sampling.denoiser import SamplingJob
 from vca_gen.sampling.request import Request
 from vca_gen.training import step
-from vca_gen.training.fast_path import TrainingJob
 from vca_gen.training.loss import RecipeConfig
-from vca_gen.training.recipes import LossPlan
+from vca_gen.training.recipes.loss_plan import LossPlan
+from vca_gen.training.trials import TrainingJob
 
 PLANTED = ["--plugin", ROOT / "tests" / "runtime" / "planted_kernels.py", "--attention", "planted", "--no-compile"]
 ROUTED = LossPlan(recipes=RecipeConfig(route=True))
@@ -104,7 +104,7 @@ def test_a_hanging_kernel_is_killed_and_the_next_trial_starts_afresh(plant, monk
     job = job_of().model_copy(update={"model": model})
 
     def trial(way, scope="blocks"):
-        return Trial(scope=scope, job=job, base=FastPath(), candidate=FastPath(tiles={"planted": way}))
+        return Trial(scope=scope, job=job, base=Speedups(), candidate=Speedups(tiles={"planted": way}))
 
     with worker.Worker(CPU) as trials:
         assert trials.run(trial("good")).problem is None
@@ -127,7 +127,7 @@ def test_our_kernels_are_found_right_in_half_precision(monkeypatch):
     job = job_of(precision="fp16")
     with worker.Worker(CPU) as trials:
         for tiles in ({"VCA": "joined"}, {"adaLN": "two-rows"}):
-            trial = Trial(scope="blocks", job=job.replace(batch=1), base=FastPath(), candidate=FastPath(tiles=tiles))
+            trial = Trial(scope="blocks", job=job.replace(batch=1), base=Speedups(), candidate=Speedups(tiles=tiles))
             finding = trials.run(trial)
             assert finding.problem is None and 0 < finding.error_share < 0.7
 
@@ -140,7 +140,7 @@ def test_doctor_reports_a_machine_with_no_compiler(monkeypatch, capsys):
     report = capsys.readouterr().out
     assert torch.__version__ in report and "Sampling SiT-Nano/8" in report
     assert "Going without compilation: it failed" in report and "no-such-compiler" in report
-    assert "Verdict: not compiled, not graphed, no kernels." in report
+    assert "Chosen: not compiled, not graphed, no kernels." in report
 
 
 class Card:
@@ -173,24 +173,24 @@ BROKEN = Finding(problem="it broke")
 @pytest.mark.parametrize(
     ("changes", "flags", "all_reduce_ms", "expected"),
     [
-        ({}, {}, 0, FastPath(compile=True, cuda_graph=True, tiles=BEST)),
-        ({}, {}, 2, FastPath(compile=True, cuda_graph=True, tiles=BEST)),
-        ({}, {}, 40, FastPath(compile=True, tiles=BEST)),
-        ({"compile": BROKEN}, {}, 0, FastPath(cuda_graph=True, tiles=BEST)),
-        ({"cuda_graph": BROKEN, "four-rows": 1.2}, {}, 0, FastPath(compile=True, tiles={"VCA": "by-phase"})),
-        ({"by-phase": BROKEN}, {}, 0, FastPath(compile=True, cuda_graph=True, tiles=BEST | {"VCA": "joined"})),
-        ({("by-phase", "step"): BROKEN}, {}, 0, FastPath(compile=True, cuda_graph=True)),
-        ({("compile", "step"): BROKEN}, {}, 0, FastPath()),
-        ({"compile": 3}, {"compile": True, "cuda_graph": False}, 0, FastPath(compile=True, tiles=BEST)),
-        ({}, {"backend": "reference"}, 0, FastPath(compile=True, cuda_graph=True, backend="reference")),
+        ({}, {}, 0, Speedups(compile=True, cuda_graph=True, tiles=BEST)),
+        ({}, {}, 2, Speedups(compile=True, cuda_graph=True, tiles=BEST)),
+        ({}, {}, 40, Speedups(compile=True, tiles=BEST)),
+        ({"compile": BROKEN}, {}, 0, Speedups(cuda_graph=True, tiles=BEST)),
+        ({"cuda_graph": BROKEN, "four-rows": 1.2}, {}, 0, Speedups(compile=True, tiles={"VCA": "by-phase"})),
+        ({"by-phase": BROKEN}, {}, 0, Speedups(compile=True, cuda_graph=True, tiles=BEST | {"VCA": "joined"})),
+        ({("by-phase", "step"): BROKEN}, {}, 0, Speedups(compile=True, cuda_graph=True)),
+        ({("compile", "step"): BROKEN}, {}, 0, Speedups()),
+        ({"compile": 3}, {"compile": True, "cuda_graph": False}, 0, Speedups(compile=True, tiles=BEST)),
+        ({}, {"backend": "reference"}, 0, Speedups(compile=True, cuda_graph=True, backend="reference")),
     ],
 )
 def test_what_is_right_and_faster_is_kept(monkeypatch, changes, flags, all_reduce_ms, expected):
     Card(monkeypatch, GOOD | changes)
-    verdict = self_check(job_of(precision="bf16"), FastPathConfig(**flags), GPU, all_reduce_ms=all_reduce_ms)
-    assert verdict.path == expected
+    selection = self_check(job_of(precision="bf16"), SpeedupConfig(**flags), GPU, all_reduce_ms=all_reduce_ms)
+    assert selection.speedups == expected
     if not flags:
-        assert bool(verdict.left_out) != (expected.compile and expected.cuda_graph and len(expected.tiles) == 2)
+        assert bool(selection.left_out) != (expected.compile and expected.cuda_graph and len(expected.tiles) == 2)
 
 
 def test_findings_are_kept_for_a_card_and_shape_unless_they_may_pass(monkeypatch):
@@ -198,7 +198,7 @@ def test_findings_are_kept_for_a_card_and_shape_unless_they_may_pass(monkeypatch
 
     def trials_run(afresh=False, **changes):
         card.trials.clear()
-        self_check(job_of(**{"precision": "bf16"} | changes), FastPathConfig(), GPU, afresh=afresh)
+        self_check(job_of(**{"precision": "bf16"} | changes), SpeedupConfig(), GPU, afresh=afresh)
         return len(card.trials)
 
     assert [trials_run(), trials_run(), trials_run(afresh=True)] == [8, 1, 8]
@@ -215,25 +215,25 @@ def test_a_time_out_or_a_drift_is_tried_again_after_a_day(monkeypatch, doubt):
     for age, expected in ((0, 8), (3600, 8), (100_000, 9)):
         for path in findings.findings_folder().glob("*"):
             os.utime(path, (time.time() - age,) * 2)
-        self_check(job_of(precision="bf16"), FastPathConfig(), GPU)
+        self_check(job_of(precision="bf16"), SpeedupConfig(), GPU)
         assert len(card.trials) == expected
 
 
 @pytest.mark.parametrize(
     ("card", "steps", "expected"),
     [
-        (H100, 100, FastPath()),
-        (H100, 3000, FastPath(cuda_graph=True)),
-        (H100, 400_000, FastPath(compile=True, cuda_graph=True, tiles=BEST)),
-        (T4, 3000, FastPath()),  # So slow a card never waits for the host.
-        (T4, 8000, FastPath(compile=True, cuda_graph=True, tiles=BEST)),
+        (H100, 100, Speedups()),
+        (H100, 3000, Speedups(cuda_graph=True)),
+        (H100, 400_000, Speedups(compile=True, cuda_graph=True, tiles=BEST)),
+        (T4, 3000, Speedups()),  # So slow a card never waits for the host.
+        (T4, 8000, Speedups(compile=True, cuda_graph=True, tiles=BEST)),
     ],
 )
 def test_a_job_tries_what_its_length_repays_on_its_card(monkeypatch, card, steps, expected):
     Card(monkeypatch, GOOD)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
     job = TrainingJob(model=ModelConfig.parse(shape_of("DiT-S/2")), precision="bf16", batch=32)
-    assert decide.choose_path(job, FastPathConfig(), GPU, 32 * steps).path == expected
+    assert decide.choose_speedups(job, SpeedupConfig(), GPU, 32 * steps).speedups == expected
 
 
 def test_only_a_long_job_is_checked(data, monkeypatch):
@@ -260,7 +260,7 @@ def test_auto_runs_no_kernel_that_was_not_chosen(monkeypatch):
 def test_rounding_does_not_bring_a_right_graph_near_rejection_and_a_frozen_rate_does(monkeypatch, optimizer, graphs):
     """The graph is imitated by gradients that each err by a little more than fp32's rounding."""
     job, made = job_of(attention="softmax", optimizer=optimizer, shares_gradients=True), []
-    trial = Trial(scope="step", job=job, base=FastPath(), candidate=FastPath(cuda_graph=True))
+    trial = Trial(scope="step", job=job, base=Speedups(), candidate=Speedups(cuda_graph=True))
     pack, noise = step.TrainStep._pack_gradients, torch.Generator().manual_seed(0)
 
     def rounded(trainer, *tensors):
@@ -332,19 +332,19 @@ def test_a_card_that_takes_one_process_is_tried_in_the_job_s_own(monkeypatch):
 
     monkeypatch.setattr(decide, "run_in_this_process", crashing)
     with pytest.raises(SystemExit):
-        self_check(job_of(precision="bf16"), FastPathConfig(), GPU)
-    path = self_check(job_of(precision="bf16"), FastPathConfig(), GPU).path
-    assert path == FastPath(compile=True, cuda_graph=True, tiles=BEST | {"VCA": "joined"})
+        self_check(job_of(precision="bf16"), SpeedupConfig(), GPU)
+    path = self_check(job_of(precision="bf16"), SpeedupConfig(), GPU).speedups
+    assert path == Speedups(compile=True, cuda_graph=True, tiles=BEST | {"VCA": "joined"})
 
 
 def test_a_trial_runs_on_the_lone_gpu_that_accelerate_names_without_an_index():
     job = mock.Mock(try_blocks=lambda *_: Finding(base_ms=2, ms=1))
-    assert Trial(job, "blocks", FastPath(), FastPath(compile=True)).run(GPU) == Finding(base_ms=2, ms=1)
+    assert Trial(job, "blocks", Speedups(), Speedups(compile=True)).run(GPU) == Finding(base_ms=2, ms=1)
 
 
 def test_the_linear_kernel_is_found_right_and_leaves_the_caller_s_generator_alone(monkeypatch):
     monkeypatch.setattr(linear, "_product", product := mock.Mock(wraps=linear._product))
-    trial = Trial(scope="blocks", job=job_of(batch=16), base=FastPath(), candidate=FastPath(tiles={"linear": "oneDNN"}))
+    trial = Trial(scope="blocks", job=job_of(batch=16), base=Speedups(), candidate=Speedups(tiles={"linear": "oneDNN"}))
     before = torch.get_rng_state()
     finding = worker.run_in_this_process(trial, CPU)
     assert product.called and finding.problem is None and finding.error_share < 0.5
@@ -358,7 +358,7 @@ def test_a_compiled_teacher_and_a_compiled_denoiser_are_found_right(teacher, mon
     aligned = job_of("softmax", loss=LossPlan(recipes=RecipeConfig(align_teacher=str(teacher))))
     sampling = SamplingJob(model=aligned.model, precision="fp32", batch=2)
     for job, scope in ((aligned, "blocks"), (sampling, "step")):
-        finding = Trial(job, scope, FastPath(), FastPath(compile=True)).run(CPU)
+        finding = Trial(job, scope, Speedups(), Speedups(compile=True)).run(CPU)
         assert finding.problem is None and finding.error_share < 0.5
     assert {type(work.__self__).__name__ for work in compiled} == {"Block", "Dinov2Layer", "FinalLayer"}
 

@@ -136,7 +136,7 @@ def test_a_padded_batch_gives_the_same_edit_in_as_many_calls(pipeline, monkeypat
     options["callback_on_step_end"] = lambda _pipeline, _step, _level, tensors: shapes.append(len(tensors["latents"]))
     plain = pipeline(labels, **options)
     for denoiser in pipeline._denoisers.values():
-        monkeypatch.setattr(denoiser, "path", denoiser.path.replace(compile=True))
+        monkeypatch.setattr(denoiser, "speedups", denoiser.speedups.replace(compile=True))
     with pipeline.model.register_forward_pre_hook(lambda _, inputs: batches.add(len(inputs[0]))):
         padded = pipeline(labels, **options)
     assert torch.allclose(padded.images, plain.images, atol=1e-4) and padded.network_calls == plain.network_calls

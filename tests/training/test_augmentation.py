@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 
 from vca_gen import Pipeline
 from vca_gen.models.dropout import KeyedDropout, draw_dropout_keys
-from vca_gen.training.augmentation import draw_amounts, warped
+from vca_gen.training.recipes.augmentation import draw_amounts, warped
 
 
 def test_a_shift_moves_whole_pixels_and_no_amount_changes_nothing():

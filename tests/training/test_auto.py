@@ -15,13 +15,13 @@ from PIL import Image
 from torchvision.datasets import ImageFolder
 
 from vca_gen import Pipeline, load_model
-from vca_gen.training.auto import choose_settings
-from vca_gen.training.best import reason_to_stop
+from vca_gen.training.auto.rules import choose_settings
+from vca_gen.training.callbacks.best import reason_to_stop
+from vca_gen.training.callbacks.judge import Score
+from vca_gen.training.callbacks.verdict import _advice
 from vca_gen.training.config import TrainConfig
-from vca_gen.training.judge import Score
 from vca_gen.training.monitors import Monitors
 from vca_gen.training.step import TrainStep
-from vca_gen.training.verdict import _advice
 
 SHORT = ["--max-steps", 20, "--score-every", 5, "--score-samples", 8, "--preview-steps", 2, "--sample-every", 0]
 

@@ -15,6 +15,7 @@ from PIL import Image
 
 import vca_gen
 from vca_gen import Pipeline, load_model
+from vca_gen.runtime.devices import default_device
 from vca_gen.training.step import TrainStep
 
 SYNSETS = {"n01440764": 2, "n01443537": 2}
@@ -161,4 +162,4 @@ def test_several_ranks_do_not_fall_back_to_the_cpus(monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     monkeypatch.setattr(processes, "why_no_gpu", lambda: "The NVIDIA driver on your system is too old.")
     with pytest.raises(vca_gen.UserError, match=r"too old.*CUDA_VISIBLE_DEVICES"):
-        processes.Processes()
+        processes.Processes(default_device()).join()

@@ -30,15 +30,15 @@ from vca_gen.attention.rotary import grid_positions, rotated
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.evaluation.metrics.features import load_dinov2
 from vca_gen.runtime.processes import current_processes
-from vca_gen.runtime.selfcheck.paths import FastPath
-from vca_gen.training.alignment import Teacher
-from vca_gen.training.fast_path import TrainingJob
+from vca_gen.runtime.selfcheck.speedups import Speedups
 from vca_gen.training.loss import RecipeConfig
 from vca_gen.training.muon import Muon, share_out
 from vca_gen.training.optimizers import OptimizationConfig
-from vca_gen.training.planning import plan_run
-from vca_gen.training.recipes import LossPlan
+from vca_gen.training.planning.planner import plan_run
+from vca_gen.training.recipes.alignment import Teacher
+from vca_gen.training.recipes.loss_plan import LossPlan
 from vca_gen.training.step import SpeedConfig, TrainStep
+from vca_gen.training.trials import TrainingJob
 from vca_gen.weights import posthoc
 
 MODERN = {"norm": "rms", "mlp": "swiglu", "rope": True, "qk_norm": True}
@@ -185,7 +185,7 @@ def test_the_teacher_runs_inside_the_step_in_its_number_format(teacher):
         objective,
         OptimizationConfig(global_batch_size=2),
         SpeedConfig(precision="bf16"),
-        FastPath(),
+        Speedups(),
     )
     batch = TrainingJob(model=model.config, precision="bf16", batch=2).synthetic_batch(
         objective, 2, torch.device("cpu")
@@ -390,7 +390,7 @@ def test_fast_aligns_from_size_b_up_unless_told(data, teacher, monkeypatch, caps
         asked.append(name)
         return load_dinov2(str(teacher), flag)
 
-    monkeypatch.setattr("vca_gen.training.alignment.load_dinov2", small_in_its_place)
+    monkeypatch.setattr("vca_gen.training.recipes.alignment.load_dinov2", small_in_its_place)
     cli(*train_arguments(data, "run", "--config", "fast", "--model", model, *flags, "--dry-run"))
     said = capsys.readouterr().out
     assert asked == ["facebook/dinov2-base"] * aligned
@@ -406,7 +406,9 @@ def test_fast_trains_a_narrow_model_as_without_a_teacher(data):
 
 @pytest.mark.parametrize(("width", "recorded"), [(64, None), (768, "facebook/dinov2-base")])
 def test_a_card_records_the_teacher_that_auto_chose(data, teacher, monkeypatch, width, recorded):
-    monkeypatch.setattr("vca_gen.training.alignment.load_dinov2", lambda _, flag: load_dinov2(str(teacher), flag))
+    monkeypatch.setattr(
+        "vca_gen.training.recipes.alignment.load_dinov2", lambda _, flag: load_dinov2(str(teacher), flag)
+    )
     settings = {"model": "SiT-Nano/4", "model_options": {"width": width}, "vae": "none", "image_size": 8}
     settings |= {"data_path": data, "align_teacher": "auto", "align_spatial": True}
     recipe = plan_run(settings, None, current_processes()).card.recipe

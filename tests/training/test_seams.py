@@ -20,7 +20,7 @@ from safetensors.torch import load_file
 
 import vca_gen
 from vca_gen.runtime.plugins import load_plugin
-from vca_gen.runtime.selfcheck.paths import FastPath
+from vca_gen.runtime.selfcheck.speedups import Speedups
 from vca_gen.training.averages import MovingAverage
 from vca_gen.training.loss import Loss, RecipeConfig
 from vca_gen.training.optimizers import OptimizationConfig
@@ -164,7 +164,7 @@ class Momentum(vca_gen.Optimizer):
 def test_any_optimiser_is_clipped_and_guarded():
     ours, theirs, objective = nano("SiT-Nano/4"), nano("SiT-Nano/4"), vca_gen.FlowObjective()
     recipe = OptimizationConfig(global_batch_size=2, lr=0.1, optimizer="momentum", max_grad_norm=0.5)
-    trainer = TrainStep(ours, Loss(objective, [], RecipeConfig(), ours.config), recipe, SpeedConfig(), FastPath())
+    trainer = TrainStep(ours, Loss(objective, [], RecipeConfig(), ours.config), recipe, SpeedConfig(), Speedups())
     optimizer = torch.optim.SGD(theirs.parameters(), 0.1, 0.9)
     for step in range(4):
         batch = objective.batch(torch.randn(2, 4, 8, 8) * (torch.nan if step == 1 else 1), torch.arange(2))

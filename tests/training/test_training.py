@@ -13,7 +13,7 @@ from vca_gen.data.dataset import Dataset
 from vca_gen.diffusion.flow import FlowConfig, FlowObjective
 from vca_gen.diffusion.objective import Batch
 from vca_gen.runtime.seeds import batch_indices
-from vca_gen.runtime.selfcheck.paths import FastPath
+from vca_gen.runtime.selfcheck.speedups import Speedups
 from vca_gen.training.loss import Loss, RecipeConfig
 from vca_gen.training.optimizers import OptimizationConfig
 from vca_gen.training.step import SpeedConfig, TrainStep
@@ -48,7 +48,7 @@ def test_a_step_is_torch_s_adamw_with_clipping_and_an_average():
         global_batch_size=4, lr=1e-2, weight_decay=0.1, max_grad_norm=0.5, warmup_steps=2, ema_decay=0.2
     )
     ours, theirs, objective = nano("SiT-Nano/4"), nano("SiT-Nano/4"), FlowObjective(FlowConfig())
-    trainer = TrainStep(ours, Loss(objective, [], RecipeConfig(), ours.config), recipe, SpeedConfig(), FastPath())
+    trainer = TrainStep(ours, Loss(objective, [], RecipeConfig(), ours.config), recipe, SpeedConfig(), Speedups())
     optimizer = torch.optim.AdamW(theirs.parameters(), weight_decay=0.1)
     name = "blocks.1.mlp.fc1.weight"
     average = theirs.state_dict()[name].clone()

@@ -10,7 +10,7 @@ from torch import nn
 from vca_gen.attention.kernels import linear
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.forward_mode import in_forward_mode
-from vca_gen.runtime.selfcheck.paths import Backend
+from vca_gen.runtime.selfcheck.speedups import Backend
 
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 _INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
@@ -35,21 +35,21 @@ def why_no_kernels(backend: Backend, device: torch.device, dtype: torch.dtype) -
 
 
 class HasKernels(nn.Module):
-    """A module with a fused path beside its plain one."""
+    """A module with a fused form beside its plain one."""
 
     backend: Backend = "auto"
     kernel_name: str
     tile_choices: tuple[str, ...] = ("default",)
     """The ways to launch the kernel, for the self-check to time."""
     tiles: str | None = None
-    """The self-check's choice of tiles. While None, `auto` takes the plain path and `triton` the first choice."""
+    """The self-check's choice of tiles. While None, `auto` takes the plain form and `triton` the first choice."""
 
     def why_not_covered(self) -> str | None:
         """Why the kernels do not cover this module's options, or None."""
         return None
 
     def why_plain(self, device: torch.device, dtype: torch.dtype) -> str | None:
-        """Why this module takes the plain path, or None. An explicit `triton` that cannot run is an error."""
+        """Why this module takes the plain form, or None. An explicit `triton` that cannot run is an error."""
         if (self.backend == "triton" or self.tiles) and in_forward_mode():
             return "the kernels have no forward derivative"
         reason = why_no_kernels(self.backend, device, dtype) or self.why_not_covered()

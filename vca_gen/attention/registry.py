@@ -9,7 +9,8 @@ from torch import nn
 
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.registry import Builder, NoOptions, Registry
-from vca_gen.runtime.settings import Settings, as_items
+from vca_gen.runtime.settings.base import Settings, as_items
+from vca_gen.runtime.settings.names import respelt
 
 
 @dataclass(frozen=True)
@@ -49,7 +50,7 @@ def mixer_names(pattern: Any) -> Any:
     """Respells a pattern of mixers, such as `VCA, softmax`, with the registry's names: `vca,softmax`."""
     if not isinstance(pattern, str | list | tuple):
         return pattern
-    return ",".join(MIXERS.respelt(str(name)) for name in as_items(pattern))
+    return ",".join(respelt(str(name), MIXERS) for name in as_items(pattern))
 
 
 MixerPattern = Annotated[str, BeforeValidator(mixer_names)]

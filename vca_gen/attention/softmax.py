@@ -5,7 +5,7 @@ from torch import Tensor
 
 from vca_gen.attention.mixer import Grid, PositionalMixer, convolve_tokens, depthwise_conv, join_heads
 from vca_gen.attention.registry import Site, register_attention
-from vca_gen.runtime.settings import Settings
+from vca_gen.runtime.settings.base import Settings
 
 
 class SoftmaxOptions(Settings):

@@ -1,6 +1,26 @@
-"""Visual-Contrast Attention (Pu et al., arXiv 2511.00833) and its ablations. docs/attention.md has the definition.
+"""Visual-Contrast Attention (Pu et al., arXiv 2511.00833) and its ablations.
 
-Heads are (batch, heads, tokens, head size). This is the plain form, which the kernels are tested against.
+N tokens lie on a grid. In one head of size d, in block l, q, k and v are (N, d), and a prime is a transpose:
+
+    p        = q, average-pooled over the grid to n cells             (n, d)
+    t+, t-   = p + e+, p + e-    with learned embeddings e+ and e-    (n, d) each
+
+    Stage I, in which the contrast tokens read the image:
+    u        = norm(softmax(t+ k' / sqrt d) v - lambda softmax(t- k' / sqrt d) v)      (n, d)
+
+    Stage II, in which the image reads that summary:
+    [A+, A-] = softmax(q [t+; t-]' / sqrt d)                          (N, n) each
+    o        = norm((A+ - lambda A-) u)                               (N, d)
+
+Each stage has its own learned vectors a1, b1, a2 and b2, and its own gain:
+
+    lambda   = exp(a1 . b1) - exp(a2 . b2) + lambda0,    lambda0 = 0.8 - 0.6 exp(-0.3 l)
+    norm(z)  = (1 - lambda0) gain z / sqrt(mean(z^2) + 1e-5)
+
+The output is proj(o + local(v)) over all heads, where local is a 3 x 3 depthwise convolution. No token attends to
+every other, so the cost is linear in N.
+
+In the code, heads are (batch, heads, tokens, head size). This is the plain form, which the kernels are tested against.
 """
 
 import math
@@ -32,8 +52,8 @@ from vca_gen.attention.registry import Site, create_attention, register_attentio
 from vca_gen.attention.rotary import rotated
 from vca_gen.runtime.devices import at_least_fp32
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.limits import MOST_POOL_CELLS
-from vca_gen.runtime.settings import Settings, Sides
+from vca_gen.runtime.settings.base import Settings, Sides
+from vca_gen.runtime.settings.limits import MOST_POOL_CELLS
 
 
 class Contrast(nn.Module):

@@ -20,11 +20,11 @@ from vca_gen.models.config import ModelConfig, shape_of
 from vca_gen.models.cost import multiply_adds
 from vca_gen.runtime.devices import DTYPES, default_device, device_name, resolve_precision
 from vca_gen.runtime.errors import UserError, side_job
-from vca_gen.runtime.files import write_json
-from vca_gen.runtime.outputs import Outputs
 from vca_gen.runtime.plots import Curve, Panel, plot_curves
 from vca_gen.runtime.progress import on_a_terminal, progress
-from vca_gen.runtime.settings import Settings, UserPath, as_items
+from vca_gen.runtime.settings.base import Settings, UserPath, as_items
+from vca_gen.runtime.storage.files import write_json
+from vca_gen.runtime.storage.outputs import Outputs
 from vca_gen.runtime.tables import Row, Table
 from vca_gen.runtime.timing import Work, measure
 

@@ -17,10 +17,10 @@ from vca_gen.models.trials import ModelJob
 from vca_gen.runtime.devices import DTYPES, computing_in, resolve_precision, tf32
 from vca_gen.runtime.graphs import Graphed
 from vca_gen.runtime.selfcheck.decide import self_check
-from vca_gen.runtime.selfcheck.paths import Backend, FastPath, FastPathConfig
+from vca_gen.runtime.selfcheck.speedups import Backend, SpeedupConfig, Speedups
 from vca_gen.runtime.timing import Work, milliseconds_by_turns
 from vca_gen.sampling.denoiser import Denoiser, SamplingJob
-from vca_gen.training.fast_path import TrainingJob
+from vca_gen.training.trials import TrainingJob
 
 Contender = Literal["vca-auto", "vca-fused", "vca-plain", "softmax", "original", "diffusers"]
 OURS = ("vca-fused", "vca-plain", "softmax")
@@ -93,12 +93,12 @@ def _model(contender: Contender, config: ModelConfig, device: torch.device, comp
     return model.to(device)
 
 
-def _path(contender: Contender, job: ModelJob, device: torch.device, compiled: bool) -> FastPath:
+def _speedups(contender: Contender, job: ModelJob, device: torch.device, compiled: bool) -> Speedups:
     if contender == "vca-auto":
-        verdict = self_check(job, FastPathConfig(), device)
-        verdict.log()
-        return verdict.path
-    return FastPath(backend=_backend(contender, device), compile=compiled, cuda_graph=device.type == "cuda")
+        selection = self_check(job, SpeedupConfig(), device)
+        selection.log()
+        return selection.speedups
+    return Speedups(backend=_backend(contender, device), compile=compiled, cuda_graph=device.type == "cuda")
 
 
 def training_step(
@@ -106,7 +106,7 @@ def training_step(
 ) -> Work:
     job = TrainingJob(model=config, precision=resolve_precision("auto", device), batch=size)
     if contender not in ("original", "diffusers"):
-        return job.step_to_time(_path(contender, job, device, compiled), size, device)
+        return job.step_to_time(_speedups(contender, job, device, compiled), size, device)
     objective = objective_for(config.family, FlowConfig(), device)
     batch = objective.batch(*job.synthetic_examples(size, device))
     model, is_original = _model(contender, config, device, compiled), contender == "original"
@@ -144,9 +144,9 @@ def sampling_step(
         dtype = DTYPES[job.precision]
         network, x = torch.no_grad()(model.to(dtype)), x.to(dtype)
     elif contender == "original":
-        network = Denoiser(model, "tf32", FastPath(backend="reference"))
+        network = Denoiser(model, "tf32", Speedups(backend="reference"))
     else:
-        network = Denoiser(model, "auto", _path(contender, job, device, compiled))
+        network = Denoiser(model, "auto", _speedups(contender, job, device, compiled))
     return lambda: network(x, t, labels)
 
 

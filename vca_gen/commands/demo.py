@@ -9,10 +9,10 @@ from pydantic import PositiveInt
 from vca_gen.commands.jobs import evaluate, train
 from vca_gen.commands.sample import SampleConfig, draw_samples
 from vca_gen.data.small_sets import digits, write_digits
-from vca_gen.runtime.config_files import read_config
-from vca_gen.runtime.files import read_json_object, write_json
-from vca_gen.runtime.outputs import require_own
-from vca_gen.runtime.settings import Settings, UserPath
+from vca_gen.runtime.settings.base import Settings, UserPath
+from vca_gen.runtime.settings.config_files import read_config
+from vca_gen.runtime.storage.files import read_json_object, write_json
+from vca_gen.runtime.storage.outputs import require_own
 from vca_gen.sampling.pipeline import Pipeline
 
 _PER_DIGIT, _GRID_ROWS = 30, 5

@@ -14,16 +14,16 @@ from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.models.config import ModelConfig, ModelName
 from vca_gen.models.trials import ModelJob
 from vca_gen.runtime.devices import default_device, why_no_gpu
-from vca_gen.runtime.limits import BatchSize
 from vca_gen.runtime.processes import current_processes
-from vca_gen.runtime.selfcheck.decide import Verdict, self_check
+from vca_gen.runtime.selfcheck.decide import Selection, self_check
 from vca_gen.runtime.selfcheck.findings import describe_machine
-from vca_gen.runtime.settings import UserPath, as_items
+from vca_gen.runtime.settings.base import UserPath, as_items
+from vca_gen.runtime.settings.limits import BatchSize
 from vca_gen.runtime.tables import markdown_table
 from vca_gen.sampling.denoiser import SamplingJob
 from vca_gen.training.config import RunConfig
-from vca_gen.training.fast_path import TrainingJob
-from vca_gen.training.planning import plan_run
+from vca_gen.training.planning.planner import plan_run
+from vca_gen.training.trials import TrainingJob
 
 
 class DoctorConfig(NamedModelConfig, RunConfig):  # type: ignore[misc]
@@ -62,9 +62,9 @@ class DoctorConfig(NamedModelConfig, RunConfig):  # type: ignore[misc]
         return [TrainingJob.of_run(run, model, size, device, self.processes) for size in sizes]
 
 
-def _section(job: ModelJob, verdict: Verdict) -> str:
+def _section(job: ModelJob, selection: Selection) -> str:
     rows = []
-    for name, found in verdict.findings.items():
+    for name, found in selection.findings.items():
         if found.problem:
             rows.append([name, "-", "-", "-", found.problem])
         else:
@@ -82,8 +82,8 @@ def _section(job: ModelJob, verdict: Verdict) -> str:
         f"## {'Training' if job.training else 'Sampling'} {model.description}: "
         f"{model.grid[0]} x {model.grid[1]} tokens, {', '.join(details)}\n",
         markdown_table(["trial", "ms without", "ms with", "share of the allowed error", "finding"], rows) + "\n",
-        *(f"Going without {part}: {reason}." for part, reason in verdict.left_out.items()),
-        f"Verdict: {verdict.path.describe()}.",
+        *(f"Going without {part}: {reason}." for part, reason in selection.left_out.items()),
+        f"Chosen: {selection.speedups.describe()}.",
     ]
     return "\n".join(lines)
 

@@ -16,11 +16,11 @@ from vca_gen.evaluation.reference import locate
 from vca_gen.models.autoencoders.names import PIXELS, vae_source
 from vca_gen.models.autoencoders.registry import load_autoencoder
 from vca_gen.models.config import ModelConfig, ModelName, model_changes, shape_of
-from vca_gen.runtime.config_files import settings_from_file
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import cache_folder, user_path
 from vca_gen.runtime.plugins import PluginConfig
-from vca_gen.runtime.settings import Settings, UserPath, as_list
+from vca_gen.runtime.settings.base import Settings, UserPath, as_list
+from vca_gen.runtime.settings.config_files import settings_from_file
+from vca_gen.runtime.storage.files import cache_folder, user_path
 from vca_gen.training.config import RunConfig, TrainConfig
 from vca_gen.training.loss import RecipeConfig
 from vca_gen.weights.card import ModelCard

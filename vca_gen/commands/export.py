@@ -7,16 +7,16 @@ from typing import Literal
 from vca_gen.diffusion.guidance import GuidanceConfig
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.settings import UserPath
+from vca_gen.runtime.settings.base import UserPath
 from vca_gen.sampling.pipeline import USUAL_CFG_SCALE, Pipeline, PipelineConfig
 from vca_gen.sampling.request import resolve_sampling
 from vca_gen.weights.card import LoadedWeights
-from vca_gen.weights.hub import upload
+from vca_gen.weights.exporters.hub import upload
+from vca_gen.weights.exporters.onnx_layout import export_onnx
+from vca_gen.weights.exporters.other_layouts import export_diffusers, export_original
+from vca_gen.weights.exporters.readme import write_readme_for
 from vca_gen.weights.loading import LoadConfig, load_weights
-from vca_gen.weights.model_card import write_card_for
 from vca_gen.weights.native import EXPORT_FILE
-from vca_gen.weights.onnx_layout import export_onnx
-from vca_gen.weights.other_layouts import export_diffusers, export_original
 
 
 class ExportConfig(SamplerConfig, LoadConfig):
@@ -48,7 +48,7 @@ def _with_defaults(loaded: LoadedWeights, config: ExportConfig) -> LoadedWeights
     if config.layout == "diffusers":
         config.refuse_idle(typed, "under --layout diffusers, which has no place for it")
     if typed:
-        scale = config.cfg_scale or card.sampling.get("cfg_scale", USUAL_CFG_SCALE if card.knows_no_class else 1)
+        scale = config.cfg_scale or card.sampling.get("cfg_scale", USUAL_CFG_SCALE if card.has_null_class else 1)
         resolved = resolve_sampling(config, card, [scale])
         if typed.keys() - {"cfg_scale", *GuidanceConfig.model_fields}:
             typed |= {"sampler": resolved.sampler, "num_sampling_steps": resolved.num_sampling_steps}
@@ -71,7 +71,7 @@ def _write(out: Path, pipeline: Pipeline, layout: str) -> Path:
         autoencoder = pipeline.autoencoder  # Loading it settles the card.
         writer = export_diffusers if layout == "diffusers" else export_onnx
         writer(out, pipeline.exported_card(), model, autoencoder)
-        write_card_for(layout, out, pipeline.exported_weights())
+        write_readme_for(layout, out, pipeline.exported_weights())
     return out
 
 

@@ -16,9 +16,9 @@ from vca_gen.models.building import empty_model
 from vca_gen.models.config import ModelConfig
 from vca_gen.models.cost import multiply_adds, parameter_count
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.outputs import Outputs
 from vca_gen.runtime.pictures import picture_format
-from vca_gen.runtime.settings import UserPath, as_items
+from vca_gen.runtime.settings.base import UserPath, as_items
+from vca_gen.runtime.storage.outputs import Outputs
 from vca_gen.runtime.tables import markdown_table
 from vca_gen.sampling.pipeline import Pipeline, PipelineConfig
 from vca_gen.sampling.request import Request

@@ -7,9 +7,9 @@ from pydantic import PositiveInt
 from vca_gen.attention.registry import MixerPattern
 from vca_gen.models.autoencoders.registry import latent_shape
 from vca_gen.models.config import TRANSFORMER, ModelConfig, ModelName, model_changes, shape_of
-from vca_gen.runtime.image_size import ImageSize, sides_of
-from vca_gen.runtime.limits import ClassCount
-from vca_gen.runtime.settings import Settings
+from vca_gen.runtime.settings.base import Settings
+from vca_gen.runtime.settings.image_size import ImageSize, sides_of
+from vca_gen.runtime.settings.limits import ClassCount
 
 
 class NamedModelConfig(Settings):

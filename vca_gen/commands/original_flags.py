@@ -3,7 +3,7 @@
 from typing import Any
 
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.settings import Settings, as_list
+from vca_gen.runtime.settings.base import Settings, as_list
 
 
 class OriginalFlags(Settings):

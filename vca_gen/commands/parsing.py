@@ -8,10 +8,10 @@ from typing import Any, NoReturn
 
 from vca_gen.attention.registry import list_attentions, mixer_names
 from vca_gen.commands.help import HELP
-from vca_gen.runtime.config_files import lay_over, merge, parse_yaml, settings_from_file, spelt_out
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.plugins import PluginConfig
-from vca_gen.runtime.settings import Settings, alternatives, as_items, as_list, flag
+from vca_gen.runtime.settings.base import Settings, alternatives, as_items, as_list, flag
+from vca_gen.runtime.settings.config_files import lay_over, merge, parse_yaml, settings_from_file, spelt_out
 
 log = logging.getLogger(__name__)
 
@@ -61,7 +61,7 @@ def _mapping(items: list[str], name: str) -> dict[str, Any]:
     return mapping
 
 
-def _respelt(arguments: Sequence[str]) -> list[str]:
+def _in_usual_spelling(arguments: Sequence[str]) -> list[str]:
     """Underscores in a flag count as hyphens, and `--options.key value` as `--options key=value`."""
     words, pending = [], list(arguments)
     while pending:
@@ -109,7 +109,7 @@ def _parser_for(verb: str, settings: type[Settings]) -> _Parser:
 def read_flags(verb: str, settings: type[Settings], arguments: Sequence[str]) -> dict[str, Any]:
     """The flags that the user typed, by their settings' names."""
     parser, positional, hints = _parser_for(verb, settings), HELP[verb].positional, HELP[verb].hints
-    namespace, unknown = parser.parse_known_args(_respelt(arguments))
+    namespace, unknown = parser.parse_known_args(_in_usual_spelling(arguments))
     if unknown:
         word = unknown[0].partition("=")[0]
         flags = [option for action in parser._actions for option in action.option_strings]

@@ -15,10 +15,10 @@ from vca_gen.data.labels.classes import ClassIndex, caption, class_index, imagen
 from vca_gen.data.opening import is_cache
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.limits import MOST_GRID_IMAGES, MOST_SAMPLES, BatchSize
-from vca_gen.runtime.outputs import Outputs, keep_out_of, run_of
 from vca_gen.runtime.pictures import picture_format, save_picture
-from vca_gen.runtime.settings import UserPath, as_list
+from vca_gen.runtime.settings.base import UserPath, as_list
+from vca_gen.runtime.settings.limits import MOST_GRID_IMAGES, MOST_SAMPLES, BatchSize
+from vca_gen.runtime.storage.outputs import Outputs, keep_out_of, run_of
 from vca_gen.sampling.conditions import given_conditions
 from vca_gen.sampling.grid import USUAL_GAP, check_grid, draw_grid
 from vca_gen.sampling.pipeline import Pipeline, PipelineConfig

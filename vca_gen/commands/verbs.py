@@ -16,7 +16,7 @@ from vca_gen.commands.export import ExportConfig, export
 from vca_gen.commands.inspect import InspectConfig, run_inspect
 from vca_gen.commands.original_flags import OriginalFlags, with_sampler
 from vca_gen.commands.parsing import over_configs, read_flags, training_settings
-from vca_gen.commands.report import ReportConfig, report
+from vca_gen.commands.reporting.report import ReportConfig, report
 from vca_gen.commands.sample import SampleConfig, draw_samples
 from vca_gen.data.caches.encoding import EncodeConfig, encode
 from vca_gen.data.small_sets import FASHION_SOURCE, write_digits, write_fashion_mnist
@@ -27,12 +27,12 @@ from vca_gen.evaluation.image_sets import ImageSet
 from vca_gen.evaluation.metrics.features import FeatureConfig, load_extractor
 from vca_gen.evaluation.reference import summarise_images, write_statistics
 from vca_gen.evaluation.results import describe
-from vca_gen.runtime.config_files import read_config, shipped_configs
 from vca_gen.runtime.devices import default_device
-from vca_gen.runtime.image_size import ImageSize
-from vca_gen.runtime.outputs import Outputs
 from vca_gen.runtime.processes import close_after_success, current_processes
-from vca_gen.runtime.settings import PRESETS, Settings, UserPath
+from vca_gen.runtime.settings.base import PRESETS, Settings, UserPath
+from vca_gen.runtime.settings.config_files import read_config, shipped_configs
+from vca_gen.runtime.settings.image_size import ImageSize
+from vca_gen.runtime.storage.outputs import Outputs
 from vca_gen.training.config import TrainConfig
 from vca_gen.training.train import run_training
 

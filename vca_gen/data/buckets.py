@@ -17,11 +17,11 @@ from torch.utils.data import ConcatDataset
 from vca_gen.data.caches.latent_cache import CACHE_VERSION, MANIFEST, LatentCache
 from vca_gen.data.dataset import CONTENT, Dataset, ImageDataset, Subset
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import read_json_object, require_known_version, write_json
-from vca_gen.runtime.fingerprints import digest_array, digest_of, with_checksum
-from vca_gen.runtime.image_size import ImageSize, sides_of, size_of
 from vca_gen.runtime.seeds import derive_seed, generator_for
-from vca_gen.runtime.tensor_files import DamagedFile
+from vca_gen.runtime.settings.image_size import ImageSize, sides_of, size_of
+from vca_gen.runtime.storage.files import read_json_object, require_known_version, write_json
+from vca_gen.runtime.storage.fingerprints import digest_array, digest_of, with_checksum
+from vca_gen.runtime.storage.tensor_files import DamagedFile
 
 log = logging.getLogger(__name__)
 _ASPECT_RATIOS = (1, 4 / 3, 16 / 9)

@@ -20,11 +20,11 @@ from vca_gen.data.sources.listing import composed
 from vca_gen.data.sources.parquet import ParquetImages
 from vca_gen.models.config import ConditionInput
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.fingerprints import digest_bytes
-from vca_gen.runtime.image_size import ImageSize
 from vca_gen.runtime.registry import Builder, NoOptions, Registry
 from vca_gen.runtime.seeds import generator_for
-from vca_gen.runtime.settings import Settings, UserPath, as_items, as_list, as_presets
+from vca_gen.runtime.settings.base import Settings, UserPath, as_items, as_list, as_presets
+from vca_gen.runtime.settings.image_size import ImageSize
+from vca_gen.runtime.storage.fingerprints import digest_bytes
 
 CONDITIONS = Registry("condition")
 IMAGE, COLUMNS = "image", "columns"

@@ -21,10 +21,10 @@ from vca_gen.models.autoencoders.registry import load_autoencoder
 from vca_gen.models.config import ConditionInput, meanings
 from vca_gen.runtime.devices import Precision
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.fingerprints import digest_array
-from vca_gen.runtime.image_size import ImageSize
 from vca_gen.runtime.seeds import batch_indices, generator_for
-from vca_gen.runtime.settings import UserPath
+from vca_gen.runtime.settings.base import UserPath
+from vca_gen.runtime.settings.image_size import ImageSize
+from vca_gen.runtime.storage.fingerprints import digest_array
 
 log = logging.getLogger(__name__)
 # The key in `Dataset.fingerprint` that holds the fingerprint of the examples themselves.

@@ -12,7 +12,7 @@ from PIL import ExifTags, Image, ImageOps
 from torch import Tensor
 
 from vca_gen.runtime.errors import UserError, first_line
-from vca_gen.runtime.image_size import ImageSize, sides_of
+from vca_gen.runtime.settings.image_size import ImageSize, sides_of
 
 # Just under the count at which Pillow starts to warn of a decompression bomb.
 MOST_PIXELS = 80_000_000

@@ -17,8 +17,8 @@ from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
 from vca_gen.models.autoencoders.names import PIXELS, is_stable_diffusion, vae_source
 from vca_gen.models.autoencoders.registry import load_autoencoder
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.limits import ClassCount
-from vca_gen.runtime.settings import flag
+from vca_gen.runtime.settings.base import flag
+from vca_gen.runtime.settings.limits import ClassCount
 
 log = logging.getLogger(__name__)
 

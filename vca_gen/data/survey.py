@@ -12,8 +12,8 @@ from vca_gen.data.sources.base import ImageSource
 from vca_gen.data.sources.containers import open_images
 from vca_gen.data.sources.listing import evenly_spaced
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.image_size import sides_of
 from vca_gen.runtime.progress import progress, unlogged
+from vca_gen.runtime.settings.image_size import sides_of
 
 _MOST_HEADERS, _PICTURES_TRIED_FOR_COLOUR = 10_000, 128
 # So small a share of the pictures, such as a stray thumbnail, does not decide the size for all.

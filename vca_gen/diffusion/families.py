@@ -11,7 +11,7 @@ from vca_gen.diffusion.flow import FlowConfig, FlowObjective
 from vca_gen.diffusion.objective import Objective
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.registry import Builder, NoOptions, Registry
-from vca_gen.runtime.settings import Settings
+from vca_gen.runtime.settings.base import Settings
 
 FAMILIES: dict[str, type[Objective]] = {"DiT": DiffusionObjective, "SiT": FlowObjective}
 PLAIN_NAMES = {"DiT": "diffusion", "SiT": "flow"}

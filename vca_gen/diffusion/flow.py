@@ -7,13 +7,12 @@ import math
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import torch
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import Field, model_validator
 from torch import Tensor
 
 from vca_gen.diffusion.objective import Objective
-from vca_gen.runtime.settings import Settings
+from vca_gen.runtime.settings.base import Settings
 
-AnyCase = BeforeValidator(lambda value: str(value).lower())
 Margin = Annotated[float, Field(ge=0, lt=0.5)]
 _BETA_MIN, _BETA_RANGE = 0.1, 19.9
 # Near the data, the velocity that an estimate of the data implies would grow without bound (Li and He's JiT).
@@ -23,11 +22,11 @@ LEAST_NOISE_LEVEL = 0.05
 class FlowConfig(Settings):
     """What a SiT model's output means. It is saved with the weights, since its samplers need it."""
 
-    path_type: Annotated[Literal["linear", "gvp", "vp"], AnyCase] = "linear"
+    path_type: Literal["linear", "gvp", "vp"] = "linear"
     """SiT: the path from noise to data."""
-    prediction: Annotated[Literal["velocity", "noise", "score", "data"], AnyCase] = "velocity"
+    prediction: Literal["velocity", "noise", "score", "data"] = "velocity"
     """SiT: what the network predicts. data suits pixels in large patches."""
-    loss_weight: Annotated[Literal["none", "velocity", "likelihood"], AnyCase] = "none"
+    loss_weight: Literal["none", "velocity", "likelihood"] = "none"
     """SiT: the weight of a noise or score loss."""
     train_eps: Margin | None = None
     """SiT: how far training stays from the path's singular ends."""

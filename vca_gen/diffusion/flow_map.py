@@ -19,8 +19,8 @@ from vca_gen.diffusion.objective import Batch
 from vca_gen.diffusion.samplers import once_a_step, register_sampler
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.forward_mode import forward_derivative
-from vca_gen.runtime.limits import SamplingSteps
-from vca_gen.runtime.settings import Settings
+from vca_gen.runtime.settings.base import Settings
+from vca_gen.runtime.settings.limits import SamplingSteps
 
 FLOW_MAP = "flow-map"
 BARE_FLOW_MAP = {"objective": FLOW_MAP, "sampling": {"sampler": FLOW_MAP, "num_sampling_steps": 2, "cfg_scale": 1}}

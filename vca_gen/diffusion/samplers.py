@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
-from vca_gen.diffusion.flow import AnyCase, FlowConfig
+from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.runtime.registry import Builder, NoOptions, Registry
-from vca_gen.runtime.settings import Settings
+from vca_gen.runtime.settings.base import Settings
 
 SAMPLERS = Registry("sampler")
 DiffusionForm = Literal["constant", "sbdm", "sigma", "linear", "decreasing", "increasing-decreasing"]
@@ -52,11 +52,11 @@ class SolverConfig(Settings):
     """dopri5: absolute tolerance."""
     rtol: PositiveFloat = 1e-3
     """dopri5: relative tolerance."""
-    diffusion_form: Annotated[DiffusionForm, AnyCase] = "sigma"
+    diffusion_form: DiffusionForm = "sigma"
     """SDE: the form of the diffusion coefficient."""
     diffusion_norm: NonNegativeFloat = 1.0
     """SDE: the scale of the diffusion coefficient."""
-    last_step: Annotated[Literal["mean", "euler", "tweedie", "none"], AnyCase] = "mean"
+    last_step: Literal["mean", "euler", "tweedie", "none"] = "mean"
     """SDE: the noiseless last step."""
     last_step_size: Annotated[float, Field(ge=0, lt=0.9)] = 0.04
     """SDE: that step's length."""

@@ -14,7 +14,8 @@ from vca_gen.diffusion.flow_solvers import PLAIN, TimedFunction, Trajectory, Vel
 from vca_gen.diffusion.guidance import GUIDANCE, GuidanceConfig, Share
 from vca_gen.diffusion.samplers import SAMPLERS, SamplerTraits, SolverConfig
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.limits import SamplingSteps
+from vca_gen.runtime.settings.limits import SamplingSteps
+from vca_gen.runtime.settings.names import respelt
 
 
 class SamplerConfig(GuidanceConfig, SolverConfig):
@@ -38,7 +39,7 @@ class SamplerConfig(GuidanceConfig, SolverConfig):
     def _as_registered(cls, name: str | None) -> str | None:
         if not isinstance(name, str):  # evaluate's settings check a list's items one by one.
             return name
-        return SAMPLERS.require(SAMPLERS.respelt(name))
+        return SAMPLERS.require(respelt(name, SAMPLERS))
 
     @property
     def traits(self) -> SamplerTraits:

@@ -12,19 +12,19 @@ from vca_gen.diffusion.samplers import SAMPLERS
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.evaluation.metrics.features import ExtractorFiles, FeatureNames
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import user_path
-from vca_gen.runtime.image_size import ImageSize
-from vca_gen.runtime.limits import BatchSize, SampleCount
-from vca_gen.runtime.outputs import run_of
-from vca_gen.runtime.selfcheck.paths import FastPathConfig
-from vca_gen.runtime.settings import PRESETS, UserPath, as_items, as_list
+from vca_gen.runtime.selfcheck.speedups import SpeedupConfig
+from vca_gen.runtime.settings.base import PRESETS, UserPath, as_items, as_list
+from vca_gen.runtime.settings.image_size import ImageSize
+from vca_gen.runtime.settings.limits import BatchSize, SampleCount
+from vca_gen.runtime.storage.files import user_path
+from vca_gen.runtime.storage.outputs import run_of
 from vca_gen.sampling.pipeline import PipelineConfig
 from vca_gen.weights.loading import EmaWidth
 
 STANDARD_COUNT = 50_000
 _ONLY_FOR_DRAWING = {
     *SamplerConfig.model_fields,
-    *PipelineConfig.model_fields.keys() - {"image_size", "plugin", *FastPathConfig.model_fields},
+    *PipelineConfig.model_fields.keys() - {"image_size", "plugin", *SpeedupConfig.model_fields},
     *("cfg_scale", "seed", "labels", "condition_cache", "drop_conditions"),
 }
 

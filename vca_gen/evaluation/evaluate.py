@@ -30,14 +30,14 @@ from vca_gen.evaluation.store import FeatureStore
 from vca_gen.models.autoencoders.names import TINY_VAE, vae_source
 from vca_gen.runtime.devices import usual_torch_state
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import user_path
-from vca_gen.runtime.fingerprints import sha256_of
-from vca_gen.runtime.image_size import sides_of
-from vca_gen.runtime.outputs import Outputs
 from vca_gen.runtime.pictures import save_picture
 from vca_gen.runtime.processes import current_processes
 from vca_gen.runtime.progress import progress
-from vca_gen.sampling.conditions import borrowed_conditions, lending_cache
+from vca_gen.runtime.settings.image_size import sides_of
+from vca_gen.runtime.storage.files import user_path
+from vca_gen.runtime.storage.fingerprints import sha256_of
+from vca_gen.runtime.storage.outputs import Outputs
+from vca_gen.sampling.conditions import conditions_from_cache, open_condition_cache
 from vca_gen.sampling.pipeline import Pipeline
 from vca_gen.sampling.request import Request
 from vca_gen.weights.loading import load_weights, run_checkpoints
@@ -96,14 +96,16 @@ class _Evaluation:
     def _generate(self, pipeline: Pipeline, request: Request, count: int, shapes: Shapes, sha256: str) -> GeneratedSet:
         """Draws `count` images at the pipeline's size. `request` has all but their labels and conditions."""
         config, card, described = self.config, pipeline.card, {"weights_sha256": sha256}
-        lenders = lending_cache(config.condition_cache, card, config, config.drop_conditions)
+        examples_with_inputs = open_condition_cache(config.condition_cache, card, config, config.drop_conditions)
         if card.model.conditions:
-            described["conditions"] = "dropped" if lenders is None else lenders.fingerprint[CONTENT]
-        if lenders is None:
+            described["conditions"] = (
+                "dropped" if examples_with_inputs is None else examples_with_inputs.fingerprint[CONTENT]
+            )
+        if examples_with_inputs is None:
             labels = sample_labels(config.labels, count, card.examples_by_class(card.image_size), request.seed).tolist()
             inputs = None
         else:
-            labels, inputs = borrowed_conditions(lenders, card, count, request.seed)
+            labels, inputs = conditions_from_cache(examples_with_inputs, card, count, request.seed)
         request = replace(request, labels=labels, inputs=inputs)
         generated = GeneratedSet(pipeline, request, described, self.extractors, config, shapes)
         generated.generate(self.processes)
@@ -128,7 +130,9 @@ class _Evaluation:
             scales = [card.sampling.get("cfg_scale", 1.0)]
         ways = [pipeline.resolve(asked, scales, quick=False) for asked in config.sampler_configs()]
 
-        lending_cache(config.condition_cache, card, config, config.drop_conditions)  # It raises before the long work.
+        open_condition_cache(
+            config.condition_cache, card, config, config.drop_conditions
+        )  # It raises before the long work.
         processes.on_main(lambda: check_image_outputs(config, pipeline.origin, shapes))
         classes = processes.on_main(lambda: self.scorer(shapes).class_pairs(card.class_names, card.named_classes))
         counts = processes.on_main(lambda: self.scorer(shapes).shares(config.num_fid_samples or STANDARD_COUNT))

@@ -18,12 +18,12 @@ from vca_gen.evaluation.metrics.memorisation import thumbnails
 from vca_gen.evaluation.store import FeatureStore
 from vca_gen.evaluation.summary import Summariser, Summary
 from vca_gen.runtime.devices import device_name
-from vca_gen.runtime.fingerprints import digest_of, sha256_of
-from vca_gen.runtime.image_size import sides_of
 from vca_gen.runtime.processes import Processes, current_processes
 from vca_gen.runtime.progress import progress
 from vca_gen.runtime.registry import digests_behind
 from vca_gen.runtime.seeds import generator_for
+from vca_gen.runtime.settings.image_size import sides_of
+from vca_gen.runtime.storage.fingerprints import digest_of, sha256_of
 from vca_gen.sampling.generator import ImageGenerator
 from vca_gen.sampling.pipeline import Pipeline
 from vca_gen.sampling.request import Request
@@ -157,8 +157,8 @@ class GeneratedSet:
             "step": card.step,
             "attention": card.model.attention,
             "backend": denoiser.backend,
-            "compiled": denoiser.path.compile,
-            "graphed": denoiser.path.cuda_graph,
+            "compiled": denoiser.speedups.compile,
+            "graphed": denoiser.speedups.cuda_graph,
             "device": device_name(pipeline.device),
         }
 

@@ -18,13 +18,13 @@ from vca_gen.data.sources.base import ImageSource, ReadConfig
 from vca_gen.data.sources.containers import holds_images, open_images
 from vca_gen.evaluation.metrics.features import Extractor
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.fingerprints import digest_array
-from vca_gen.runtime.image_size import ImageSize, sides_of, size_of
-from vca_gen.runtime.limits import MOST_CLASSES
-from vca_gen.runtime.outputs import is_own
 from vca_gen.runtime.prefetch import prefetch
 from vca_gen.runtime.progress import progress
 from vca_gen.runtime.seeds import generator_for
+from vca_gen.runtime.settings.image_size import ImageSize, sides_of, size_of
+from vca_gen.runtime.settings.limits import MOST_CLASSES
+from vca_gen.runtime.storage.fingerprints import digest_array
+from vca_gen.runtime.storage.outputs import is_own
 from vca_gen.sampling.sample_folder import recorded_classes
 from vca_gen.weights.card import ModelCard
 

@@ -8,10 +8,10 @@ from vca_gen.evaluation.config import EvaluateConfig
 from vca_gen.evaluation.image_sets import Shapes
 from vca_gen.evaluation.results import Result, model_of, over_sweep, sweep_panel
 from vca_gen.runtime.errors import UserError, side_job
-from vca_gen.runtime.files import read_json_object, write_json
-from vca_gen.runtime.fingerprints import digest_of
-from vca_gen.runtime.outputs import Outputs, is_own, keep_out_of, require_same_model
 from vca_gen.runtime.plots import plot_curves
+from vca_gen.runtime.storage.files import read_json_object, write_json
+from vca_gen.runtime.storage.fingerprints import digest_of
+from vca_gen.runtime.storage.outputs import Outputs, is_own, keep_out_of, require_same_model
 from vca_gen.sampling.sample_folder import SampleFolder
 
 log = logging.getLogger(__name__)

@@ -15,10 +15,10 @@ from vca_gen.evaluation.image_sets import ImageSet, Shapes
 from vca_gen.evaluation.metrics.features import Extractor, Inception
 from vca_gen.evaluation.metrics.frechet import Gaussian
 from vca_gen.evaluation.summary import Summariser, Summary
-from vca_gen.runtime.download import RemoteFile
 from vca_gen.runtime.errors import UserError, suggestion
-from vca_gen.runtime.files import atomic_write, require_known_version, user_path
-from vca_gen.runtime.fingerprints import sha256_of
+from vca_gen.runtime.storage.download import RemoteFile
+from vca_gen.runtime.storage.files import atomic_write, require_known_version, user_path
+from vca_gen.runtime.storage.fingerprints import sha256_of
 
 STATISTICS_VERSION = 2
 # As many as ADM keeps for precision and recall.

@@ -21,8 +21,8 @@ from vca_gen.evaluation.metrics.frechet import distance_of_parts, frechet_distan
 from vca_gen.evaluation.reference import load_reference, locate
 from vca_gen.evaluation.results import Result, distance_key, metric_title
 from vca_gen.evaluation.summary import Summary, score
-from vca_gen.runtime.errors import UserError, flags_renamed
-from vca_gen.runtime.image_size import ImageSize
+from vca_gen.runtime.errors import UserError, second_set_flags
+from vca_gen.runtime.settings.image_size import ImageSize
 
 
 def _distance(summary: Summary, reference: Summary, count: int | None = None) -> float:
@@ -72,7 +72,7 @@ class Scorer:
         config = self.config
         if len(set(config.ref)) > 1 or not _has_images(locate(config.ref[0])):
             raise UserError("--by-class needs one --ref that holds the images with their classes, and not statistics.")
-        with flags_renamed({"--labels": "--ref-labels"}):
+        with second_set_flags({"--labels": "--ref-labels"}):
             reading = config.reading(config.split)
             return ImageSet(locate(config.ref[0]), reading, self.shapes, by_class=True, labels=config.ref_labels)
 
@@ -81,18 +81,18 @@ class Scorer:
             raise UserError(f"--memorisation compares pixels, and {path} is a latent cache. Give the images.")
         config, size = self.config, self.shapes.common_square or self.shapes.drawn[0]
         reading = config.reading(config.memorisation_split)
-        with flags_renamed({"--split": "--memorisation-split"}):
+        with second_set_flags({"--split": "--memorisation-split"}):
             training = ImageSet(path, reading, size)
         if held_out := next(filter(_has_images, map(locate, config.ref_val)), None):
             path, reading = held_out, config.reading(config.ref_val_split)
-        with flags_renamed({"--split": "--ref-val-split"}):
+        with second_set_flags({"--split": "--ref-val-split"}):
             return CopyFinder(training, ImageSet(path, reading, size, MOST_HELD_OUT), device)
 
     def _read_held_out(self) -> list[Summary]:
         """--ref-val, under each feature set."""
         config, found = self.config, []
         for name, extractor, reference in zip(itertools.cycle(config.ref_val), self.extractors, self.references):
-            with flags_renamed({"--split": "--ref-val-split"}):
+            with second_set_flags({"--split": "--ref-val-split"}):
                 held_out = load_reference(name, extractor, config.reading(config.ref_val_split), self.shapes)
             if _distance(held_out, reference) <= 1e-6 * reference.gaussians["main"].covariance.trace():
                 raise UserError(f"--ref-val {name} holds the same images as --ref. Give real images that it lacks.")

@@ -9,10 +9,10 @@ from typing import Any
 
 from torch import Tensor
 
-from vca_gen.runtime.files import remove_partial_files, write_json
-from vca_gen.runtime.fingerprints import digest_of
 from vca_gen.runtime.progress import progress
-from vca_gen.runtime.tensor_files import DamagedFile, checksum_of, open_tensors, read_tensors, write_tensors
+from vca_gen.runtime.storage.files import remove_partial_files, write_json
+from vca_gen.runtime.storage.fingerprints import digest_of
+from vca_gen.runtime.storage.tensor_files import DamagedFile, checksum_of, open_tensors, read_tensors, write_tensors
 
 log = logging.getLogger(__name__)
 

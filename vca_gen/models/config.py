@@ -10,9 +10,10 @@ from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, Posit
 from vca_gen.attention.mixer import BLOCK_NORM_EPS
 from vca_gen.attention.registry import mixer_names, options_by_mixer
 from vca_gen.runtime.errors import UserError, suggestion
-from vca_gen.runtime.limits import MOST_TOKENS, ClassCount
 from vca_gen.runtime.registry import Registry
-from vca_gen.runtime.settings import Settings, Sides, as_items
+from vca_gen.runtime.settings.base import Settings, Sides, as_items
+from vca_gen.runtime.settings.limits import MOST_TOKENS, ClassCount
+from vca_gen.runtime.settings.names import respelt
 
 BACKBONES = Registry("backbone")
 TRANSFORMER = "transformer"
@@ -28,8 +29,7 @@ SIZES = {
 }
 _PATCHES = (1, 2, 4, 8, 16, 32)
 MODEL_NAMES = [f"{family}-{size}/{patch}" for family in ("DiT", "SiT") for size in SIZES for patch in _PATCHES]
-_BY_LOOSE_NAME = {name.casefold().replace("/", "-"): name for name in MODEL_NAMES}
-ModelName = Annotated[str, AfterValidator(lambda name: _BY_LOOSE_NAME.get(name.casefold().replace("/", "-"), name))]
+ModelName = Annotated[str, AfterValidator(lambda name: respelt(name, MODEL_NAMES))]
 
 
 def shape_of(name: str) -> dict[str, Any]:

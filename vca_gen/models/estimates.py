@@ -10,7 +10,7 @@ import torch
 
 from vca_gen.models.config import ModelConfig
 
-# One CPU thread's floating-point operations a second, and the share of the time that the fast path leaves.
+# One CPU thread's floating-point operations a second, and the share of the time that the speed-ups leave.
 _CPU_FLOPS, _CPU_FAST_SHARE = 4e10, 0.7
 # On a GPU most of the time goes on moving activations, so the rate is in operations for each byte of bandwidth. At the
 # given width, the work between a block's matrix products takes as long as they do.
@@ -20,12 +20,12 @@ _USUAL_BANDWIDTH = 1e12
 _CPU_LAUNCH_SECONDS, _GPU_LAUNCH_SECONDS = 1e-3, 1.9e-3
 # What a GPU spends between the kernels of one such pass, even in a graph.
 _GPU_GAP_SECONDS = 1.5e-4
-# What the plain path keeps for the backward pass, for each value of each block's stream.
+# What the plain form keeps for the backward pass, for each value of each block's stream.
 _BYTES_KEPT_A_VALUE = 80
 
 
 class Seconds(NamedTuple):
-    """The time of one batch on three paths."""
+    """The time of one batch with no speed-up, with one, and with all."""
 
     plain: float
     graphed: float
@@ -34,10 +34,10 @@ class Seconds(NamedTuple):
 
 
 def _bandwidth(device: torch.device) -> float:
-    """The bytes a second of a GPU's memory, which transfers twice in each cycle. Not every card reports its clock."""
-    card = torch.cuda.get_device_properties(device)
-    kilohertz = getattr(card, "memory_clock_rate", 0)
-    return 2 * 1000 * kilohertz * card.memory_bus_width / 8 if kilohertz else _USUAL_BANDWIDTH
+    """The bytes a second of a GPU's memory, which transfers twice in each cycle. Not every GPU reports its clock."""
+    gpu = torch.cuda.get_device_properties(device)
+    kilohertz = getattr(gpu, "memory_clock_rate", 0)
+    return 2 * 1000 * kilohertz * gpu.memory_bus_width / 8 if kilohertz else _USUAL_BANDWIDTH
 
 
 def estimated_seconds(model: ModelConfig, images: int, training: bool, device: torch.device) -> Seconds:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from vca_gen.models.config import BACKBONES, ModelConfig
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.registry import Builder, NoOptions
-from vca_gen.runtime.settings import Settings
+from vca_gen.runtime.settings.base import Settings
 
 CONFIG_KEY, CARD_KEY = "vca_gen", "vca_gen_card"
 # Two sizes of micro-batch, each with and without gradients and on all rows or some, and room to spare.

@@ -1,4 +1,4 @@
-"""The self-check's trials of a model: a few real blocks against fp32, and a few whole steps against the base path."""
+"""The self-check's trials of a model: a few real blocks against fp32, and a few whole steps against the base."""
 
 import copy
 import gc
@@ -21,10 +21,10 @@ from vca_gen.models.network import build_network
 from vca_gen.models.transformer import Backbone, rotary_positions
 from vca_gen.runtime.devices import DTYPES, Precision, computing_in, tf32
 from vca_gen.runtime.graphs import Graphed
-from vca_gen.runtime.selfcheck.paths import FastPath, Finding, Job, Kernel
+from vca_gen.runtime.selfcheck.speedups import Finding, Job, Kernel, Speedups
 from vca_gen.runtime.timing import Work, milliseconds_by_turns
 
-_PLAIN = FastPath(backend="reference")
+_PLAIN = Speedups(backend="reference")
 Results = dict[str, Tensor]
 TRIAL_STEPS = 8
 # A relative error that rounding alone can reach: two units in the last place, and for fp32 a long sum's worth.
@@ -53,13 +53,13 @@ def subsample(tensors: Iterable[Tensor]) -> Tensor:
 
 
 def judge(found: Results, plain: Results, exact: Results, precision: Precision) -> Finding:
-    """Compares `found` with the fp32 results, `exact`. Each may have twice the plain path's error, plus rounding."""
+    """Compares `found` with the fp32 results, `exact`. Each may have twice the plain form's error, plus rounding."""
     shares = []
     for name, expected in exact.items():
         ours, usual = relative_error(found[name], expected), relative_error(plain[name], expected)
         shares.append(ours / (2 * usual + ROUNDING[precision]))
         if not shares[-1] <= 1:  # It is NaN where both are infinite.
-            return Finding(problem=f"it gets {name} wrong by {ours:.2g}, where the plain path errs by {usual:.2g}")
+            return Finding(problem=f"it gets {name} wrong by {ours:.2g}, where the plain form errs by {usual:.2g}")
     return Finding(error_share=max(shares))
 
 
@@ -122,15 +122,17 @@ class TrialBlocks:
         if self.job.model.rope:
             self.positions = grid_positions(self.job.model.grid, self.device)[0][indices]
 
-    def work(self, path: FastPath, precision: Precision, kernels_only: bool = False) -> Callable[[], dict[str, Any]]:
-        """A function that runs a copy of the blocks on `path`, and returns the output and any gradients."""
+    def work(
+        self, speedups: Speedups, precision: Precision, kernels_only: bool = False
+    ) -> Callable[[], dict[str, Any]]:
+        """A function that runs a copy of the blocks with `speedups`, and returns the output and any gradients."""
         blocks, training = copy.deepcopy(self.blocks), self.job.training
-        set_backend(blocks, path.backend, path.tiles)
+        set_backend(blocks, speedups.backend, speedups.tiles)
         for block in blocks:
             mixer = getattr(block, "attn", None) if kernels_only else None
             if mixer and not any(isinstance(each, HasKernels) and each.tiles for each in mixer.modules()):
                 block.attn = _NoMixer()
-            if path.compile:
+            if speedups.compile:
                 block.compile(dynamic=False)
         inputs = {name: getattr(self, name).clone().requires_grad_(training) for name in ("stream", "condition")}
         leaves = inputs | {name: each for name, each in blocks.named_parameters() if each.requires_grad}
@@ -151,7 +153,7 @@ class TrialBlocks:
     def results(self, work: Callable[[], dict[str, Tensor]]) -> dict[str, Tensor]:
         """Runs `work`, and returns the tensors to compare, less what the residual connection merely passes through. A
         layer's gradients are joined into one vector: the error of a lone scalar is a single random draw, and would
-        often be twice as large on one path as on another."""
+        often be twice as large in one form as in another."""
         found = work()
         results = {"the output": found.pop("output") - self.stream}
         layers = defaultdict(list)
@@ -162,9 +164,9 @@ class TrialBlocks:
             layers[f"the gradient of {layer}"].append(gradient.flatten())
         return results | {name: torch.cat(gradients) for name, gradients in layers.items()}
 
-    def repeats(self, path: FastPath) -> bool:
+    def repeats(self, speedups: Speedups) -> bool:
         """Whether two runs of the kernels over NaN-filled memory give the same bits. A race or stray read would not."""
-        work = self.work(path.replace(compile=False), self.job.precision, kernels_only=True)
+        work = self.work(speedups.replace(compile=False), self.job.precision, kernels_only=True)
         torch.use_deterministic_algorithms(True, warn_only=True)  # It also fills every new tensor with NaN.
         try:
             first, second = work(), work()
@@ -172,7 +174,7 @@ class TrialBlocks:
             torch.use_deterministic_algorithms(False)
         return all(torch.equal(first[name], second[name]) for name in first)
 
-    def attempt(self, base: FastPath, candidate: FastPath) -> Finding:
+    def attempt(self, base: Speedups, candidate: Speedups) -> Finding:
         precision = self.job.precision
         work = self.work(candidate, precision)
         finding = judge(
@@ -200,12 +202,12 @@ class ModelJob(Job):
     batch: int
     """Images through the model at a time, on one process."""
 
-    def run_steps(self, model: Backbone, path: FastPath) -> tuple[Results, Work]:
-        """Takes `TRIAL_STEPS` steps on that path. Returns what they gave, and one more step to be timed."""
+    def run_steps(self, model: Backbone, speedups: Speedups) -> tuple[Results, Work]:
+        """Takes `TRIAL_STEPS` steps with those speed-ups. Returns what they gave, and one more step to be timed."""
         raise NotImplementedError
 
     def allowed_drift(self) -> float:
-        """The relative error that the results of `run_steps` may have between two paths."""
+        """The relative error that the results of `run_steps` may have between two choices of speed-ups."""
         return ROUNDING[self.precision]
 
     def synthetic_examples(self, size: int, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -247,26 +249,26 @@ class ModelJob(Job):
             for sides in self.model.input_sizes[1:]
         }
 
-    def try_blocks(self, base: FastPath, candidate: FastPath, device: torch.device) -> Finding:
+    def try_blocks(self, base: Speedups, candidate: Speedups, device: torch.device) -> Finding:
         return TrialBlocks(self, device).attempt(base, candidate)
 
-    def _outcome(self, path: FastPath, device: torch.device) -> tuple[Results, float, int]:
-        """A fresh model's results on one path, its milliseconds a step, and the bytes that spare GPU memory lacks."""
+    def _outcome(self, speedups: Speedups, device: torch.device) -> tuple[Results, float, int]:
+        """A fresh model's results, its milliseconds a step, and the bytes that spare GPU memory lacks."""
         gc.collect()
         torch.manual_seed(0)
         with device:
             model = build_network(self.model)
-        results, work = self.run_steps(model.to(device), path)
+        results, work = self.run_steps(model.to(device), speedups)
         (milliseconds,) = milliseconds_by_turns([work])
         lacking = 0
-        if path.cuda_graph and device.type == "cuda":
+        if speedups.cuda_graph and device.type == "cuda":
             torch.cuda.empty_cache()
             free, total = torch.cuda.mem_get_info(device)
             lacking = min(_SPARE_BYTES, total // 4) - free
         return results, milliseconds, lacking
 
-    def try_step(self, base: FastPath, candidate: FastPath, device: torch.device) -> Finding:
-        # The paths run one after the other, since two copies of the job may not fit on the GPU.
+    def try_step(self, base: Speedups, candidate: Speedups, device: torch.device) -> Finding:
+        # The two run one after the other, since two copies of the job may not fit on the GPU.
         expected, base_ms, _ = outcome = self._outcome(base, device)
         found, ms, lacking = outcome if candidate == base else self._outcome(candidate, device)
         errors = {name: relative_error(found[name], expected[name]) for name in expected}

@@ -3,9 +3,9 @@
 import functools
 import logging
 import os
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, Literal, cast
 
 import torch
@@ -16,14 +16,17 @@ from vca_gen.runtime.errors import first_line
 from vca_gen.runtime.launchers import launcher_precision
 
 log = logging.getLogger(__name__)
-_CARD_DEVICE = Path("/dev/nvidiactl")
 Precision = Literal["auto", "fp32", "tf32", "bf16", "fp16"]
 DTYPES = {"fp32": torch.float32, "tf32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 def why_no_gpu() -> str | None:
-    """Where the machine has an NVIDIA card that PyTorch cannot use, the reason."""
-    if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1") or not _CARD_DEVICE.exists():
+    """Where the machine has an NVIDIA GPU that PyTorch cannot use, the reason."""
+    if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return None
+    # A CUDA build counts GPUs through the driver even where it cannot use them. A CPU build counts none.
+    has_gpu = torch.cuda.device_count() if torch.backends.cuda.is_built() else shutil.which("nvidia-smi")
+    if not has_gpu:
         return None
     try:
         torch.cuda.init()

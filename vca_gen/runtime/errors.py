@@ -2,7 +2,6 @@
 
 import difflib
 import logging
-import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from importlib import import_module
@@ -78,13 +77,13 @@ def side_job(missing: str) -> Iterator[None]:
 
 
 @contextmanager
-def flags_renamed(names: Mapping[str, str]) -> Iterator[None]:
-    """Makes an error about a second data set name that set's own flags, such as --val-split for --split."""
+def second_set_flags(names: Mapping[str, str]) -> Iterator[None]:
+    """Adds to an error about a second data set what that set's own flags are, such as --val-split for --split."""
     try:
         yield
     except UserError as error:
-        message = re.sub(r"--[a-z-]+", lambda found: names.get(found[0], found[0]), str(error))
-        raise type(error)(message) from None
+        notes = [f"For this set, {usual} is called {own}." for usual, own in names.items() if usual in str(error)]
+        raise type(error)(" ".join([str(error), *notes])) from None
 
 
 def import_extra(module: str, purpose: str) -> ModuleType:

@@ -16,7 +16,7 @@ _active = False
 
 
 def in_forward_mode() -> bool:
-    """Whether a `forward_derivative` is being taken, in which case each fused op takes its plain path."""
+    """Whether a `forward_derivative` is being taken, in which case each fused op takes its plain form."""
     return _active
 
 

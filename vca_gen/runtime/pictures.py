@@ -5,8 +5,8 @@ from pathlib import Path
 from PIL import ExifTags, Image
 
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import atomic_write
-from vca_gen.runtime.outputs import tag_of
+from vca_gen.runtime.storage.files import atomic_write
+from vca_gen.runtime.storage.outputs import tag_of
 
 _FORMATS = {".png": "PNG", ".jpg": "JPEG", ".jpeg": "JPEG", ".webp": "WEBP"}
 LONGEST_SIDE = {"PNG": 2**31 - 1, "JPEG": 65_500, "WEBP": 16_383}

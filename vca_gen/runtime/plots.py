@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from PIL import Image
 
-from vca_gen.runtime.files import atomic_write
-from vca_gen.runtime.outputs import tag_of
 from vca_gen.runtime.pictures import save_picture
+from vca_gen.runtime.storage.files import atomic_write
+from vca_gen.runtime.storage.outputs import tag_of
 
 
 @contextmanager

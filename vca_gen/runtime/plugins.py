@@ -10,9 +10,9 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import user_path
-from vca_gen.runtime.fingerprints import digest_of, sha256_of
-from vca_gen.runtime.settings import Settings, as_list
+from vca_gen.runtime.settings.base import Settings, as_list
+from vca_gen.runtime.storage.files import user_path
+from vca_gen.runtime.storage.fingerprints import digest_of, sha256_of
 
 _LIBRARIES = (Path(__file__).parents[1], *(Path(sysconfig.get_path(part)) for part in ("stdlib", "purelib", "platlib")))
 _LOADED: dict[str, str] = {}

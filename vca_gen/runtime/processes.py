@@ -6,9 +6,9 @@ import gc
 import logging
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
-from typing import Any, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
 import torch
 import torch.distributed as dist
@@ -26,10 +26,19 @@ T = TypeVar("T")
 
 
 class Processes:
-    """This process's rank and device, and collectives over Python values. Those use a gloo group on the CPU, so that
-    waiting on a slow disk neither stalls a GPU nor hits NCCL's timeout."""
+    """This process's rank and device, and the collectives of its job. A new one is a process that works alone, whose
+    collectives do nothing. `join` gives the job that a launcher started.
 
-    def __init__(self) -> None:
+    Collectives over Python values use a gloo group on the CPU, so that waiting on a slow disk neither stalls a GPU nor
+    hits NCCL's timeout.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.rank, self.count, self.device = 0, 1, device
+        self.is_joined = False
+        self._channel: Any = None
+
+    def join(self) -> Self:
         from accelerate import Accelerator
 
         check_accelerate_config()
@@ -40,30 +49,32 @@ class Processes:
                 f"PyTorch {torch.__version__} cannot use this machine's GPUs: {reason} Update the driver, or install "
                 "a PyTorch that suits it. To work on the CPUs on purpose, set CUDA_VISIBLE_DEVICES=-1."
             )
-        on_gpu = default_device().type == "cuda"
+        on_gpu = self.device.type == "cuda"
         if on_gpu:
             check_ranks_have_gpus(torch.cuda.device_count())
         # Without cpu=True, torchrun on CPUs gives unrelated processes that all believe they are rank 0.
         # Precision and compilation are the step's own business.
         self.accelerator = Accelerator(cpu=not on_gpu, mixed_precision="no", dynamo_backend="no")
-        self.rank: int = self.accelerator.process_index
-        self.count: int = self.accelerator.num_processes
-        self.device: torch.device = self.accelerator.device if on_gpu else torch.device("cpu")
+        self.rank, self.count = self.accelerator.process_index, self.accelerator.num_processes
+        if on_gpu:
+            self.device = self.accelerator.device
         if self.count != int(os.environ.get("WORLD_SIZE", self.count)):
             raise UserError(f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but only {self.count} process(es) joined.")
-        self._channel: Any = dist.new_group(backend="gloo", timeout=timedelta(days=2)) if self.count > 1 else None
+        if self.count > 1:
+            self.is_joined, self._channel = True, dist.new_group(backend="gloo", timeout=timedelta(days=2))
         if self.device.type == "cpu":
             self.close_at_exit()
         if not self.is_main:
             logging.getLogger("vca_gen").setLevel(logging.ERROR)
         if on_gpu and self.count > 1:
             self._refuse_shared_gpus()
+        return self
 
     def _refuse_shared_gpus(self) -> None:
-        card = torch.cuda.get_device_properties(self.device)
-        cards = self.gather((socket.gethostname(), str(getattr(card, "uuid", self.device))))
-        if len(set(cards)) < self.count:
-            raise UserError(f"{self.count} processes share {len(set(cards))} GPU(s). Start one process for each GPU.")
+        gpu = torch.cuda.get_device_properties(self.device)
+        gpus = self.gather((socket.gethostname(), str(getattr(gpu, "uuid", self.device))))
+        if len(set(gpus)) < self.count:
+            raise UserError(f"{self.count} processes share {len(set(gpus))} GPU(s). Start one process for each GPU.")
 
     def close_at_exit(self) -> None:
         """Destroys the process group at exit. NCCL's shutdown can wait for every rank, so on a GPU call this only after
@@ -116,10 +127,25 @@ class Processes:
             dist.all_reduce(votes, dist.ReduceOp.MAX, group=self._channel)
         return votes.bool().tolist()
 
+    def add_up(self, values: torch.Tensor) -> None:
+        """Replaces the values, which are on the device, by their sum over the ranks."""
+        if self.is_joined:
+            dist.all_reduce(values)
+
+    def gather_rows(self, rows: torch.Tensor) -> None:
+        """`rows` is (ranks, size), on the device. Each rank has filled its own row, and gets the others'."""
+        if self.is_joined:
+            dist.all_gather(list(rows), rows[self.rank].clone())
+
+    def copy_from_main(self, tensors: Iterable[torch.Tensor]) -> None:
+        if self.is_joined:
+            for tensor in tensors:
+                dist.broadcast(tensor, 0)
+
 
 @functools.cache
 def current_processes() -> Processes:
-    return Processes()
+    return Processes(default_device()).join()
 
 
 def close_after_success() -> None:

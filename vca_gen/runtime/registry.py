@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
 from vca_gen.runtime.errors import UserError, suggestion
-from vca_gen.runtime.fingerprints import digest_of
 from vca_gen.runtime.plugins import loaded_plugins, plugin_being_loaded
-from vca_gen.runtime.settings import Settings
+from vca_gen.runtime.settings.base import Settings
+from vca_gen.runtime.storage.fingerprints import digest_of
 
 Builder = TypeVar("Builder", bound=Callable[..., Any])
 
@@ -69,11 +69,6 @@ class Registry(dict[str, Part]):
             return builder
 
         return add
-
-    def respelt(self, name: str) -> str:
-        """The registered name that differs from `name` only in case or hyphens, or else `name` itself."""
-        known = {each.casefold().replace("-", "_"): each for each in self}
-        return name if name in self else known.get(name.casefold().replace("-", "_"), name)
 
     def require(self, name: str) -> str:
         """Returns the name, or raises if no part has it."""

@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from vca_gen.runtime.files import write_text
-from vca_gen.runtime.outputs import TABLE_MARK, mark_from_beside
+from vca_gen.runtime.storage.files import write_text
+from vca_gen.runtime.storage.outputs import TABLE_MARK, mark_from_beside
 
 _LATEX_WORDS = {
     "\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "<": r"\textless{}",

@@ -14,7 +14,6 @@ from vca_gen.data.conditions import COLUMNS, CONDITIONS, IMAGE, as_array, as_num
 from vca_gen.data.dataset import Dataset, encoded_inputs
 from vca_gen.data.images import FULL_RANGE
 from vca_gen.data.labels.classes import match_classes
-from vca_gen.data.labels.columns import loosely
 from vca_gen.data.opening import DataConfig, is_cache, open_examples, rescale
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.models.autoencoders.base import Autoencoder
@@ -22,6 +21,7 @@ from vca_gen.models.config import ConditionInput, meanings
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.registry import require_plugins
 from vca_gen.runtime.seeds import batch_indices
+from vca_gen.runtime.settings.names import respelt
 from vca_gen.sampling.originals import Pictures, one_or_each, opened_picture, rows_of
 from vca_gen.sampling.request import InputReader
 from vca_gen.weights.card import ModelCard
@@ -58,10 +58,10 @@ def _quantities(form: ConditionInput, given: dict[str, Any], count: int) -> Tens
 
 def _by_own_names(given: Mapping[str, Any], known: list[str]) -> dict[str, Any]:
     """The values under the model's own spelling of their names."""
-    by_spelling, found = {loosely(name): name for name in known}, {}
+    found = {}
     for key, value in given.items():
-        name = key if key in known else by_spelling.get(loosely(str(key)))
-        if name is None:
+        name = respelt(str(key), known)
+        if name not in known:
             has = f"It has {', '.join(known)}." if known else "It was trained with none."
             raise UserError(f"This model has no condition '{key}'.{suggestion(str(key), known)} {has}")
         found[name] = value
@@ -108,7 +108,7 @@ def given_conditions(
     return rows if tensors else None
 
 
-def lending_cache(path: Path | None, card: ModelCard, sampling: SamplerConfig, may_drop: bool) -> Dataset | None:
+def open_condition_cache(path: Path | None, card: ModelCard, sampling: SamplerConfig, may_drop: bool) -> Dataset | None:
     """The examples of evaluate's --condition-cache that have the model's size, checked against the model."""
     if path is None:
         if card.model.conditions and not card.trained_without_conditions:
@@ -133,7 +133,7 @@ def lending_cache(path: Path | None, card: ModelCard, sampling: SamplerConfig, m
     return fitting[0]
 
 
-def lent_by(examples: Dataset, count: int, seed: int) -> tuple[list[int], InputReader]:
+def labels_and_inputs(examples: Dataset, count: int, seed: int) -> tuple[list[int], InputReader]:
     """For each of `count` generated images, the label and the inputs of one example, in a seeded order."""
     chosen = batch_indices(len(examples), count, seed, 0)
     labels = [examples.read_batch(each.tolist(), [False] * len(each))[1] for each in chosen.split(64)]
@@ -144,12 +144,16 @@ def lent_by(examples: Dataset, count: int, seed: int) -> tuple[list[int], InputR
     return torch.cat(labels).tolist(), rows
 
 
-def borrowed_conditions(lenders: Dataset, card: ModelCard, count: int, seed: int) -> tuple[list[int], InputReader]:
-    """As `lent_by`, for the examples of a `lending_cache`, with the labels as the model numbers them."""
-    own = match_classes(lenders.class_names, lenders.named_classes, card.class_names, card.named_classes)
-    if len(own) < len(lenders.class_names):
+def conditions_from_cache(
+    examples_with_inputs: Dataset, card: ModelCard, count: int, seed: int
+) -> tuple[list[int], InputReader]:
+    """As `labels_and_inputs`, for a cache of conditions, with the labels as the model numbers them."""
+    own = match_classes(
+        examples_with_inputs.class_names, examples_with_inputs.named_classes, card.class_names, card.named_classes
+    )
+    if len(own) < len(examples_with_inputs.class_names):
         raise UserError("--condition-cache has classes that the model lacks.")
-    labels, inputs = lent_by(lenders, count, seed)
+    labels, inputs = labels_and_inputs(examples_with_inputs, count, seed)
     return [own[label] for label in labels], inputs
 
 

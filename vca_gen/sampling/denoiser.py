@@ -1,4 +1,4 @@
-"""Calls a model for sampling, in its number format and on its fast path."""
+"""Calls a model for sampling, in its number format and with its speed-ups."""
 
 import copy
 import functools
@@ -15,24 +15,24 @@ from vca_gen.models.transformer import Backbone
 from vca_gen.models.trials import TRIAL_STEPS, ModelJob, Results, subsample
 from vca_gen.runtime.devices import DTYPES, Precision, cast_linear_layers, computing_in, resolve_precision
 from vca_gen.runtime.graphs import Graphed
-from vca_gen.runtime.selfcheck.paths import FastPath
+from vca_gen.runtime.selfcheck.speedups import Speedups
 from vca_gen.runtime.timing import Work
 
 
 class Denoiser:
-    """A frozen model on a fast path. It counts its calls."""
+    """A frozen model with its speed-ups. It counts its calls."""
 
-    def __init__(self, model: Backbone, precision: Precision = "auto", path: FastPath | None = None) -> None:
-        self.device, self.path, self.calls = model.device, path or FastPath(), 0
+    def __init__(self, model: Backbone, precision: Precision = "auto", speedups: Speedups | None = None) -> None:
+        self.device, self.speedups, self.calls = model.device, speedups or Speedups(), 0
         self.precision = resolve_precision(precision, self.device)
         self._graphs: dict[tuple[Any, ...], Callable[..., Tensor]] = {}
-        if self.path.compile or self.path.tiles:
+        if self.speedups.compile or self.speedups.tiles:
             model = copy.deepcopy(model)
             cast_linear_layers(model, self.precision)
-        if self.path.compile:
+        if self.speedups.compile:
             model.compile_blocks()
         self.model = model
-        set_backend(model, self.path.backend, self.path.tiles)
+        set_backend(model, self.speedups.backend, self.speedups.tiles)
         self.backend = describe_backend(model, self.device, DTYPES[self.precision])
 
     def _forward(
@@ -62,7 +62,7 @@ class Denoiser:
         if end is not None:
             tensors.append(end)
         forward = functools.partial(self._forward, internal_guidance, names)
-        if not self.path.cuda_graph:
+        if not self.speedups.cuda_graph:
             return forward(*tensors)
         graph = self._graphs.setdefault((x.shape, len(tensors), internal_guidance, names), Graphed(forward))
         return graph(*tensors).clone()  # Heun and dopri5 keep earlier outputs, which the next replay would overwrite.
@@ -73,8 +73,8 @@ class SamplingJob(ModelJob):
 
     training = False
 
-    def run_steps(self, model: Backbone, path: FastPath) -> tuple[Results, Work]:
-        denoiser, device = Denoiser(model.eval(), self.precision, path), model.device
+    def run_steps(self, model: Backbone, speedups: Speedups) -> tuple[Results, Work]:
+        denoiser, device = Denoiser(model.eval(), self.precision, speedups), model.device
         outputs = []
         for _ in range(TRIAL_STEPS):
             x, labels = self.synthetic_examples(self.batch, device)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vca_gen.diffusion.editing import Edit, invert
-from vca_gen.diffusion.flow_solvers import PLAIN, TimedFunction, Trajectory
+from vca_gen.diffusion.flow_solvers import TimedFunction
 from vca_gen.diffusion.guidance import guided
 from vca_gen.diffusion.sampling import integrate
 from vca_gen.models.autoencoders.base import Autoencoder
@@ -45,7 +45,7 @@ class ImageGenerator:
 
     def _padded(self, numbers: Sequence[int]) -> list[int]:
         """Fills a short batch with copies of its first image, which is far cheaper than compiling for its size."""
-        if self.denoiser.path.compile and self.request.sampling.sampler != "dopri5":
+        if self.denoiser.speedups.compile and self.request.sampling.sampler != "dopri5":
             return [*numbers, *[numbers[0]] * (self.request.batch_size - len(numbers))]
         return list(numbers)
 
@@ -72,9 +72,7 @@ class ImageGenerator:
     ) -> Tensor:
         if self.on_call:
             self.on_call()
-        if inputs:
-            inputs = repeated(inputs, len(x))
-        return self.denoiser(x, t, labels, end, self.request.sampling.internal_guidance, inputs)
+        return self.denoiser(x, t, labels, end, self.request.sampling.internal_guidance, repeated(inputs, len(x)))
 
     def _call_guide(self, inputs: dict[str, Tensor], x: Tensor, t: Tensor, labels: Tensor) -> Tensor:
         assert self.guide is not None
@@ -96,10 +94,9 @@ class ImageGenerator:
 
         return mixed_field(field_of, [request.labels[number] for number in rows], model.num_classes, device)
 
-    def _trajectory(self, rows: list[int], count: int) -> Trajectory:
+    def _trajectory(self, rows: list[int], count: int) -> Edit:
+        """With no originals and no callback, it leaves the sampler's steps as they are."""
         originals, on_step, device = self.request.originals, self.request.on_step, self.denoiser.device
-        if not (originals or on_step):
-            return PLAIN
         edit = Edit(self.card.model.family, self.card.flow)
         if on_step:
             edit.callback = lambda step, level, x: torch.cat([on_step(step, level, x[:count]), x[count:]])

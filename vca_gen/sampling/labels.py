@@ -45,7 +45,7 @@ def read_labels(given: Any, card: ModelCard, guide: ModelCard | None = None) -> 
         else:
             labels.append(None if each is None else next(plain))
     has_no_class = any(index is None for label in labels for index, _ in _parts(label))
-    if has_no_class and not all(each.knows_no_class for each in (card, guide) if each):
+    if has_no_class and not all(each.has_null_class for each in (card, guide) if each):
         raise UserError("The label None needs a model that was trained with label dropout.")
     return labels
 

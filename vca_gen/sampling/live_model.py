@@ -14,7 +14,7 @@ from vca_gen.models.network import Network
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.seeds import generator_for
 from vca_gen.weights.card import ModelCard
-from vca_gen.weights.original import foreign_card
+from vca_gen.weights.importers.original import foreign_card
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

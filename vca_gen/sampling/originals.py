@@ -16,8 +16,8 @@ from torch import Tensor
 from vca_gen.data.images import FULL_RANGE, Header, open_image, orientation_of_partner, to_array, turned, upright_rgb
 from vca_gen.models.autoencoders.base import Autoencoder
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import user_path
-from vca_gen.runtime.image_size import ImageSize, sides_of
+from vca_gen.runtime.settings.image_size import ImageSize, sides_of
+from vca_gen.runtime.storage.files import user_path
 from vca_gen.weights.card import ModelCard
 
 log = logging.getLogger(__name__)

@@ -29,15 +29,14 @@ from vca_gen.models.network import Network
 from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.devices import Precision, default_device, resolve_precision, usual_torch_state
 from vca_gen.runtime.errors import UserError, side_job, suggestion
-from vca_gen.runtime.files import user_path
-from vca_gen.runtime.image_size import ImageSize, sides_of
-from vca_gen.runtime.limits import MOST_BATCH
 from vca_gen.runtime.progress import unlogged
 from vca_gen.runtime.registry import require_plugins
-from vca_gen.runtime.selfcheck.decide import Gather, alone, choose_path
-from vca_gen.runtime.selfcheck.paths import FastPath, FastPathConfig
-from vca_gen.runtime.settings import PRESETS
-from vca_gen.sampling.card_samples import labels_for_a_card
+from vca_gen.runtime.selfcheck.decide import Gather, alone, choose_speedups
+from vca_gen.runtime.selfcheck.speedups import SpeedupConfig, Speedups
+from vca_gen.runtime.settings.base import PRESETS
+from vca_gen.runtime.settings.image_size import ImageSize, sides_of
+from vca_gen.runtime.settings.limits import MOST_BATCH
+from vca_gen.runtime.storage.files import user_path
 from vca_gen.sampling.conditions import given_conditions
 from vca_gen.sampling.denoiser import Denoiser, SamplingJob
 from vca_gen.sampling.diffusers_style import OutputType, as_output, one_of, starting_noise, step_callback
@@ -46,12 +45,13 @@ from vca_gen.sampling.grid import draw_grid
 from vca_gen.sampling.labels import Label, read_labels
 from vca_gen.sampling.live_model import LiveModel, backbone_in, card_of, is_plain, tensors_of, unwrapped
 from vca_gen.sampling.originals import Pictures, read_originals
+from vca_gen.sampling.readme_samples import labels_for_readme
 from vca_gen.sampling.request import Request, check_guide, resolve_sampling
 from vca_gen.weights.card import GUESSABLE, LoadedWeights, ModelCard, is_stale
-from vca_gen.weights.export import export_weights
-from vca_gen.weights.hub import upload
+from vca_gen.weights.exporters.export import export_weights
+from vca_gen.weights.exporters.hub import upload
+from vca_gen.weights.exporters.readme import write_readme
 from vca_gen.weights.loading import LoadConfig, load_weights, with_given_time_shift
-from vca_gen.weights.model_card import write_model_card
 from vca_gen.weights.resizing import at_image_size
 
 log = logging.getLogger(__name__)
@@ -59,8 +59,8 @@ USUAL_CFG_SCALE = 4.0
 GivenLabel = int | str | None | Mapping[Any, float]
 
 
-class PipelineConfig(FastPathConfig, LoadConfig):
-    """The settings for loading a model to sample from: its weights, decoder, guide, precision and fast path."""
+class PipelineConfig(SpeedupConfig, LoadConfig):
+    """The settings for loading a model to sample from: its weights, decoder, guide, precision and speed-ups."""
 
     can_resize: ClassVar[bool] = True
 
@@ -129,7 +129,7 @@ class Pipeline:
             log.warning("The EMA is still %.0f%% the initial weights, so expect noise. Try --weights raw.", 100 * share)
 
     def _open_guide(self, path: str) -> None:
-        shared = self.config.model_dump(include={"precision", "image_size", *FastPathConfig.model_fields})
+        shared = self.config.model_dump(include={"precision", "image_size", *SpeedupConfig.model_fields})
         self.guide = Pipeline.from_pretrained(path, **shared)
         self._guide_label = check_guide(self.card, self.guide.card)
         ours, theirs = self.model.state_dict(), self.guide.model.state_dict()
@@ -173,7 +173,7 @@ class Pipeline:
         pipeline._live = live
         if not is_plain(model):
             pipeline._custom = LiveModel(model, live)
-            config.warn_of_idle(FastPathConfig.model_fields, "on a model of your own, which is called as it is")
+            config.warn_of_idle(SpeedupConfig.model_fields, "on a model of your own, which is called as it is")
         return pipeline
 
     def _follow_the_live_model(self) -> None:
@@ -203,14 +203,14 @@ class Pipeline:
         weights = self.exported_weights()
         path = export_weights(user_path(folder), weights)
         if path != user_path(folder):
-            with side_job("model card"):
-                write_model_card(path.parent, weights, self._grid_for_a_card())
+            with side_job("README"):
+                write_readme(path.parent, weights, self._grid_for_readme())
 
-    def _grid_for_a_card(self) -> Image.Image | None:
-        card, labels = self.card, labels_for_a_card(self._loaded, self.device)
+    def _grid_for_readme(self) -> Image.Image | None:
+        card, labels = self.card, labels_for_readme(self._loaded, self.device)
         if labels:
-            with side_job("grid of samples for the card"), unlogged():
-                scale = card.sampling.get("cfg_scale", USUAL_CFG_SCALE if card.knows_no_class else 1)
+            with side_job("grid of samples for the README"), unlogged():
+                scale = card.sampling.get("cfg_scale", USUAL_CFG_SCALE if card.has_null_class else 1)
                 return draw_grid(self(labels, scale).images, [caption(card.class_names[each]) for each in labels], 4)
         return None
 
@@ -236,7 +236,7 @@ class Pipeline:
         self.model.to(device)
         if self.guide:
             self.guide.to(device)
-        self._paths: dict[tuple[int, int], FastPath] = {}
+        self._speedups: dict[tuple[int, int], Speedups] = {}
         self._denoisers: dict[str, Denoiser] = {}
         self._resized: Self | None = None
         return self
@@ -269,19 +269,19 @@ class Pipeline:
         return sampling
 
     def _denoiser(self, batch: int, image_calls: int, gather: Gather) -> Denoiser:
-        """The denoiser for a job of that size. Jobs that get the same fast path share one, and so its compilation."""
+        """The denoiser for a job of that size. Jobs that get the same speed-ups share one, and so its compilation."""
         if self._custom:
             return Denoiser(cast(Backbone, self._custom), self.config.precision)
-        if (batch, image_calls) not in self._paths:
+        if (batch, image_calls) not in self._speedups:
             precision = resolve_precision(self.config.precision, self.device)
             job = SamplingJob(model=self.card.model.replace(buckets=[]), precision=precision, batch=batch)
             calls_of_each_rank = image_calls // len(gather(None))
-            verdict = choose_path(job, self.config, self.device, calls_of_each_rank, gather)
-            self._paths[batch, image_calls] = verdict.path
-        path = self._paths[batch, image_calls]
-        key = path.model_dump_json()
+            selection = choose_speedups(job, self.config, self.device, calls_of_each_rank, gather)
+            self._speedups[batch, image_calls] = selection.speedups
+        speedups = self._speedups[batch, image_calls]
+        key = speedups.model_dump_json()
         if key not in self._denoisers:
-            self._denoisers[key] = Denoiser(self.model, self.config.precision, path)
+            self._denoisers[key] = Denoiser(self.model, self.config.precision, speedups)
         return self._denoisers[key]
 
     def generator(self, request: Request, gather: Gather = alone) -> ImageGenerator:
@@ -322,7 +322,7 @@ class Pipeline:
             resized = copy.copy(self)
             resized.card, resized.model = loaded.card, loaded.build().to(self.device)
             resized._live = None  # It has the live model's weights of this call.
-            resized._paths, resized._denoisers = {}, {}
+            resized._speedups, resized._denoisers = {}, {}
             if self.guide:
                 resized.guide = self.guide.at_size(height, width)
             self._resized = resized

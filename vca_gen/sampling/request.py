@@ -16,10 +16,10 @@ from vca_gen.diffusion.flow_map import FLOW_MAP
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.models.autoencoders.names import PIXELS
 from vca_gen.models.config import meanings
-from vca_gen.runtime.config_files import presets_after
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.registry import require_plugins
-from vca_gen.runtime.settings import as_presets
+from vca_gen.runtime.settings.base import as_presets
+from vca_gen.runtime.settings.config_files import presets_after
 from vca_gen.sampling.labels import Label
 from vca_gen.sampling.originals import Originals
 from vca_gen.weights.card import ModelCard
@@ -102,7 +102,7 @@ def _check_scale(card: ModelCard, scale: float, has_guide: bool) -> None:
                 f"This flow map was trained with its guidance of {card.fixed_guidance:g} folded in, and takes no "
                 "other. Leave out --cfg-scale and --guide, or train one with --objective-options cfg_scale=SCALE."
             )
-    elif scale != 1 and not (has_guide or card.knows_no_class):
+    elif scale != 1 and not (has_guide or card.has_null_class):
         raise UserError("This model was trained without label dropout, so it cannot be guided. Pass --cfg-scale 1.")
     if scale < 1:
         log.warning("Guidance %g pushes away from the class. It is 1, not 0, that turns guidance off.", scale)
@@ -152,7 +152,7 @@ def check_guide(card: ModelCard, guide: ModelCard) -> int | None:
     count = len(card.class_names)
     matched = match_classes(card.class_names, card.named_classes, guide.class_names, guide.named_classes)
     has_other_classes = count != len(guide.class_names) or matched != {index: index for index in range(count)}
-    if has_other_classes and not guide.knows_no_class:
+    if has_other_classes and not guide.has_null_class:
         differing.append("classes")
     if differing:
         raise UserError(f"--guide must be a weaker model of the same task, and differs in its {', '.join(differing)}.")

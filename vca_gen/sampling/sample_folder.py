@@ -15,9 +15,9 @@ from PIL import Image
 
 from vca_gen.data.images import has_picture_ending
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import write_text
-from vca_gen.runtime.outputs import Outputs, is_own, require_own, require_same_model
 from vca_gen.runtime.pictures import exif_of
+from vca_gen.runtime.storage.files import write_text
+from vca_gen.runtime.storage.outputs import Outputs, is_own, require_own, require_same_model
 
 log = logging.getLogger(__name__)
 # The name under which our reader, and Hugging Face's, find a folder's labels.

@@ -20,14 +20,14 @@ from torch.utils.data import DataLoader
 from vca_gen.data.dataset import Dataset, encoded_inputs
 from vca_gen.diffusion.objective import Batch
 from vca_gen.runtime.errors import UserError, first_line, side_job
-from vca_gen.runtime.image_size import sides_of
 from vca_gen.runtime.launchers import cores_of_this_rank
 from vca_gen.runtime.prefetch import prefetch
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.seeds import generator_for
-from vca_gen.training.augmentation import AMOUNTS, draw_amounts, warped
+from vca_gen.runtime.settings.image_size import sides_of
 from vca_gen.training.config import RunConfig
 from vca_gen.training.loss import Loss
+from vca_gen.training.recipes.augmentation import AMOUNTS, draw_amounts, warped
 
 log = logging.getLogger(__name__)
 

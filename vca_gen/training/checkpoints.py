@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from vca_gen.runtime.errors import Diverged, UserError
-from vca_gen.runtime.files import remove_partial_files
+from vca_gen.runtime.storage.files import remove_partial_files
 from vca_gen.weights.card import ModelCard
 from vca_gen.weights.native import checkpoints_in, newest_whole, read_group, read_header, step_of, write_weights
 

@@ -20,14 +20,14 @@ from vca_gen.diffusion.families import has_flow
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.models.config import TRANSFORMER, Family, ModelName
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.limits import MOST_TRAINING_STEPS, TrainingSteps, Workers
 from vca_gen.runtime.plugins import PluginConfig
-from vca_gen.runtime.settings import Settings, UserPath, as_items
-from vca_gen.training.datasets import RunDataConfig
+from vca_gen.runtime.settings.base import Settings, UserPath, as_items
+from vca_gen.runtime.settings.limits import MOST_TRAINING_STEPS, TrainingSteps, Workers
 from vca_gen.training.loss import RecipeConfig
 from vca_gen.training.monitors import MonitorConfig
 from vca_gen.training.optimizers import OptimizationConfig
-from vca_gen.training.recipes import LossPlan
+from vca_gen.training.planning.datasets import RunDataConfig
+from vca_gen.training.recipes.loss_plan import LossPlan
 from vca_gen.training.step import SpeedConfig
 from vca_gen.training.tracking import TrackerConfig
 from vca_gen.weights.loading import LoadConfig

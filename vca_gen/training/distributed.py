@@ -1,9 +1,8 @@
-"""Data-parallel training: DDP around a model, and the collectives that a step makes itself."""
+"""Data-parallel training: DDP around a model, and the time that sharing its gradients takes."""
 
 import inspect
 import time
 import warnings
-from collections.abc import Iterable
 
 import torch
 import torch.distributed as dist
@@ -15,44 +14,20 @@ from vca_gen.runtime.processes import Processes
 _MOST_TIMED_FLOATS = 2**25
 
 
-class Ranks:
-    """The collectives of one step. With `joined` false each of them does nothing, so that one process can take the
-    step in the stages that several would."""
-
-    def __init__(self, joined: bool) -> None:
-        self._joined = joined
-        self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
-
-    def add_up(self, values: Tensor) -> None:
-        if self._joined:
-            dist.all_reduce(values)
-
-    def gather_rows(self, rows: Tensor) -> None:
-        """`rows` is (ranks, size). Each rank has filled its own row, and gets the others'."""
-        if self._joined:
-            dist.all_gather(list(rows), rows[self.rank].clone())
-
-    def copy_from_first(self, tensors: Iterable[Tensor]) -> None:
-        if self._joined:
-            for tensor in tensors:
-                dist.broadcast(tensor, 0)
-
-    def distribute(self, model: nn.Module, device: torch.device) -> nn.Module:
-        """Wraps the model in DDP directly. Accelerate's wrapper depends on the user's config, and may be none."""
-        if not self._joined:
-            return model
-        # A depthwise weight's gradient differs only in the stride of a side of 1, which moves no data.
-        warnings.filterwarnings("ignore", r"(?s)Grad strides do not match.*sizes\(\) = \[\d+, 1, ")
-        # Blocks compile one by one, so the all-reduce overlaps already. Cutting them up further only loses fusion.
-        torch._dynamo.config.optimize_ddp = False
-        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # After torch 2.11.
-        options: dict = {"forward_sync_buffers" if renamed else "broadcast_buffers": keeps_state(model)}
-        wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, **options)
-        if device.type == "cpu":
-            # DDP regroups the gradients after a process's first step. With three ranks or more that reorders an
-            # all-reduce's sums, and a resumed run would differ in the last bit.
-            wrapped.register_comm_hook(None, _mean_in_rank_order)
-        return wrapped
+def distribute(model: nn.Module, device: torch.device) -> nn.Module:
+    """Wraps the model in DDP directly. Accelerate's wrapper depends on the user's config, and may be none."""
+    # A depthwise weight's gradient differs only in the stride of a side of 1, which moves no data.
+    warnings.filterwarnings("ignore", r"(?s)Grad strides do not match.*sizes\(\) = \[\d+, 1, ")
+    # Blocks compile one by one, so the all-reduce overlaps already. Cutting them up further only loses fusion.
+    torch._dynamo.config.optimize_ddp = False
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters  # After torch 2.11.
+    options: dict = {"forward_sync_buffers" if renamed else "broadcast_buffers": keeps_state(model)}
+    wrapped = DistributedDataParallel(model, gradient_as_bucket_view=True, **options)
+    if device.type == "cpu":
+        # DDP regroups the gradients after a process's first step. With three ranks or more that reorders an
+        # all-reduce's sums, and a resumed run would differ in the last bit.
+        wrapped.register_comm_hook(None, _mean_in_rank_order)
+    return wrapped
 
 
 def keeps_state(model: nn.Module) -> bool:

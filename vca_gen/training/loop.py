@@ -20,18 +20,18 @@ from vca_gen.runtime.graphs import CALLS_UNTIL_STEADY
 from vca_gen.runtime.pictures import save_picture
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.progress import on_a_terminal, say
-from vca_gen.runtime.selfcheck.paths import FastPath
+from vca_gen.runtime.selfcheck.speedups import Speedups
 from vca_gen.sampling.denoiser import Denoiser
 from vca_gen.training.batches import Batches
-from vca_gen.training.best import COPIES, IS_COPYING, has_converged, keep_if_best
+from vca_gen.training.callbacks.best import COPIES, IS_COPYING, has_converged, keep_if_best
+from vca_gen.training.callbacks.verdict import SCORES_AT_THE_END
 from vca_gen.training.checkpoints import Checkpoints
 from vca_gen.training.monitors import Monitors
-from vca_gen.training.plan import Plan
-from vca_gen.training.resuming import seen_so_far
-from vca_gen.training.run_folder import AWAITS_AN_IMAGE
+from vca_gen.training.planning.plan import Plan
+from vca_gen.training.planning.resuming import seen_so_far
+from vca_gen.training.run_folder import BROKEN_IMAGE_MARKER
 from vca_gen.training.step import TrainStep
 from vca_gen.training.tracking import PLOT, RunLog, read_metrics
-from vca_gen.training.verdict import SCORES_AT_THE_END
 from vca_gen.weights.card import is_stale
 from vca_gen.weights.native import checkpoints_in
 from vca_gen.weights.posthoc import write_snapshot
@@ -120,7 +120,7 @@ class Loop:
         self._rate_from = self.step, self._saved_time
         self._first_timed_step = self.step
         """The steps before this one compile or capture, so their time says nothing of the later ones'."""
-        if trainer.path.warms_up:
+        if trainer.speedups.warms_up:
             self._first_timed_step += CALLS_UNTIL_STEADY
         self._news = ""
 
@@ -288,13 +288,13 @@ class Loop:
             card = self.plan.card.replace(step=self.step, ema_initial_share=config.ema_initial_share(self.step))
             record = self.plan.record | {
                 "monitors": self.monitors.fingerprint,
-                "path": {"device": processes.device.type, "path": trainer.path.model_dump()},
+                "path": {"device": processes.device.type, "path": trainer.speedups.model_dump()},
                 "windows": processes.gather(trainer.loss_totals.tolist()),
                 "seen": seen_so_far(self.plan.examples, config, self.step),
             }
             processes.on_main(lambda: Checkpoints(self.folder).save(card, trainer.state(), record, permanent))
             self._saved_step = self.step
-            processes.on_main(lambda: (self.folder / AWAITS_AN_IMAGE).unlink(missing_ok=True))
+            processes.on_main(lambda: (self.folder / BROKEN_IMAGE_MARKER).unlink(missing_ok=True))
         self._saved_time = time.monotonic()
 
     def _run_side_jobs(self, jobs: list[str]) -> None:
@@ -318,7 +318,7 @@ class Loop:
         if is_stale(config.ema_initial_share(step)):  # The weights that sampling would take.
             model = copy.deepcopy(model)
             model.load_state_dict(trainer.model.state_dict())
-        denoiser = Denoiser(model, trainer.precision, FastPath(backend=trainer.path.backend))
+        denoiser = Denoiser(model, trainer.precision, Speedups(backend=trainer.speedups.backend))
         chunk = config.images_at_a_time(self.processes.count)
         if job == _PREVIEW:
             grid = self.monitors.preview(denoiser, chunk)
@@ -346,7 +346,7 @@ class Loop:
         problems = [each for each in self.processes.gather(problem) if each]
         numbers = [number for own in self.processes.gather(signals) for number in own]
         if self.step and any(isinstance(each, BrokenImage) for each in problems):
-            self.processes.on_main((self.folder / AWAITS_AN_IMAGE).touch)
+            self.processes.on_main((self.folder / BROKEN_IMAGE_MARKER).touch)
         hint = f"Continue with the same command and --run-dir {self.folder}"
         if self.step:
             hint = f"Step {self.step} is saved. {hint}"

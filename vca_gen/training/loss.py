@@ -18,9 +18,9 @@ from vca_gen.models.network import Prediction, with_inputs
 from vca_gen.models.transformer import AUGMENTATION, DROPOUT_KEYS
 from vca_gen.runtime.devices import Precision
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.limits import TrainingSteps
-from vca_gen.runtime.settings import Settings, as_items
-from vca_gen.training.augmentation import AMOUNTS, Augmentation, AugmentationEmbedding
+from vca_gen.runtime.settings.base import Settings, as_items
+from vca_gen.runtime.settings.limits import TrainingSteps
+from vca_gen.training.recipes.augmentation import AMOUNTS, Augmentation, AugmentationEmbedding
 
 MOST_LOSSES = 16
 # The key in `batch.extras` of the pixels that terms get. An objective's own extras lie beside it.

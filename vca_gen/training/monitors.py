@@ -31,16 +31,16 @@ from vca_gen.models.autoencoders.registry import load_autoencoder
 from vca_gen.models.network import with_inputs
 from vca_gen.runtime.devices import computing_in
 from vca_gen.runtime.errors import UserError, first_line
-from vca_gen.runtime.limits import MOST_SAMPLES, SampleCount
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.seeds import generator_for
-from vca_gen.runtime.settings import as_presets
-from vca_gen.sampling.conditions import lent_by
+from vca_gen.runtime.settings.base import as_presets
+from vca_gen.runtime.settings.limits import MOST_SAMPLES, SampleCount
+from vca_gen.sampling.conditions import labels_and_inputs
 from vca_gen.sampling.denoiser import Denoiser
 from vca_gen.sampling.generator import ImageGenerator
 from vca_gen.sampling.grid import draw_grid
 from vca_gen.sampling.request import Request, quick_sampling
-from vca_gen.training.judge import Judge, Measured, Score, measure_real
+from vca_gen.training.callbacks.judge import Judge, Measured, Score, measure_real
 from vca_gen.weights.card import ModelCard
 
 T = TypeVar("T")
@@ -175,9 +175,11 @@ class Monitors:
         --keep-best they are held-out ones, since following a training picture's partner would look like copying."""
         inputs = None
         if self.examples.inputs:
-            lenders = self._of_the_drawn_shape(self.held_out) if self.config.keep_best else None
-            labels, inputs = lent_by(lenders or max(self.examples.by_shape, key=len), len(labels), 0)
-            labels = self._held_out_labels[labels].tolist() if lenders else labels
+            examples_with_inputs = self._of_the_drawn_shape(self.held_out) if self.config.keep_best else None
+            labels, inputs = labels_and_inputs(
+                examples_with_inputs or max(self.examples.by_shape, key=len), len(labels), 0
+            )
+            labels = self._held_out_labels[labels].tolist() if examples_with_inputs else labels
         # Guidance doubles a batch, and the doubled one must fit where training's does.
         request = Request(
             labels, sampling, scale, batch_size=chunk if scale == 1 else max(1, chunk // 2), inputs=inputs

@@ -23,9 +23,9 @@ from pydantic import (
 from torch import Tensor, nn
 
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.limits import BatchSize, Seed
 from vca_gen.runtime.registry import Builder, NoOptions, Registry
-from vca_gen.runtime.settings import Settings, as_items, as_list
+from vca_gen.runtime.settings.base import Settings, as_items, as_list
+from vca_gen.runtime.settings.limits import BatchSize, Seed
 from vca_gen.weights.posthoc import TRACKED_WIDTHS, decay_at, exponent_of
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]

@@ -13,8 +13,8 @@ import yaml
 
 from vca_gen.data.opening import is_cache
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import remove_partial_files, write_text
-from vca_gen.runtime.outputs import RUN_CONFIG, RUN_HEADING, is_run_folder
+from vca_gen.runtime.storage.files import remove_partial_files, write_text
+from vca_gen.runtime.storage.outputs import RUN_CONFIG, RUN_HEADING, is_run_folder
 from vca_gen.training.checkpoints import Checkpoint, Checkpoints
 from vca_gen.training.tracking import EARLIER_METRICS, METRICS, PLOT, read_json_lines
 from vca_gen.weights.native import BEST_FILE, checkpoints_in, step_of
@@ -23,7 +23,7 @@ from vca_gen.weights.posthoc import SNAPSHOTS
 log = logging.getLogger(__name__)
 STARTS = "starts.jsonl"
 # Marks a run that stopped at a broken image, and so may resume with other content in files that it has not yet read.
-AWAITS_AN_IMAGE = ".stopped-at-a-broken-image"
+BROKEN_IMAGE_MARKER = ".stopped-at-a-broken-image"
 
 
 def numbered_folder(results: Path, model: str) -> Path:
@@ -77,7 +77,7 @@ def prepare_folder(folder: Path, settings: dict[str, Any], saved: Checkpoint | N
 
 
 def record_start(folder: Path, facts: dict[str, Any]) -> None:
-    """Appends a line to starts.jsonl. Each start has its own, since a run may resume on another GPU and fast path."""
+    """Appends a line to starts.jsonl. Each start has its own, since a run may resume on another GPU and speed-ups."""
     earlier = (folder / STARTS).read_text(errors="replace") if (folder / STARTS).exists() else ""
     write_text(folder / STARTS, earlier + json.dumps(facts) + "\n")
 

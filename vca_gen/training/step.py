@@ -14,17 +14,18 @@ from vca_gen.models.config import TRANSFORMER
 from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.devices import DTYPES, Precision, computing_in, resolve_precision, tf32
 from vca_gen.runtime.graphs import Graphed
+from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.seeds import derive_seed
-from vca_gen.runtime.selfcheck.paths import FastPath, FastPathConfig
+from vca_gen.runtime.selfcheck.speedups import SpeedupConfig, Speedups
 from vca_gen.training.averages import MovingAverage
-from vca_gen.training.distributed import Ranks, keeps_state
+from vca_gen.training.distributed import distribute, keeps_state
 from vca_gen.training.loss import MOST_LOSSES, Loss
 from vca_gen.training.optimizers import OPTIMIZERS, OptimizationConfig, freeze_all_but
 
 _FIRST_SCALE, _GROWTH_INTERVAL = 65536.0, 2000
 
 
-class SpeedConfig(FastPathConfig):
+class SpeedConfig(SpeedupConfig):
     """How a step is computed. None of this changes anything but rounding, so all of it may change on resuming."""
 
     precision: Precision = "auto"
@@ -71,7 +72,8 @@ class _Forward(nn.Module):
 class TrainStep:
     """One training step: the losses and gradients, the optimiser's update and the moving averages.
 
-    `ranks` is given where the step is shared between processes.
+    `ranks` is given where the step is shared between processes. With a process that works alone, it takes the same
+    stages without their collectives, which is how the self-check tries them.
     """
 
     def __init__(
@@ -80,17 +82,19 @@ class TrainStep:
         loss: Loss,
         settings: OptimizationConfig,
         speed: SpeedConfig,
-        path: FastPath,
-        ranks: Ranks | None = None,
+        speedups: Speedups,
+        ranks: Processes | None = None,
     ) -> None:
         device = model.device
-        self.model, self.loss, self.settings, self.path = model.train(), loss.to(device).train(), settings, path
+        self.model, self.loss, self.settings, self.speedups = model.train(), loss.to(device).train(), settings, speedups
         self.precision, self._micro_batch_size = resolve_precision(speed.precision, device), speed.micro_batch_size
-        self._ranks = ranks or Ranks(joined=False)
+        self._ranks = ranks or Processes(device)
         freeze_all_but(model, settings.trainable)
-        set_backend(model, path.backend, path.tiles)
+        set_backend(model, speedups.backend, speedups.tiles)
         self.backend = describe_backend(model, device, DTYPES[self.precision])
-        self.averages = {name: MovingAverage(model, decay, path.compile) for name, decay in settings.decays().items()}
+        self.averages = {
+            name: MovingAverage(model, decay, speedups.compile) for name, decay in settings.decays().items()
+        }
         self.ema = self.averages["ema"]
         self.scaler = LossScaler(device, scales_loss=self.precision == "fp16")
         self._finite = torch.ones((), dtype=torch.bool, device=device)
@@ -108,14 +112,15 @@ class TrainStep:
         self._optimizer_shares = self.optimizer.divide_work(ranks.rank, ranks.count) if ranks else None
 
         for term in loss.terms:
-            term.prepare(device, self.precision, path.compile)
+            term.prepare(device, self.precision, speedups.compile)
         model.activation_checkpointing = speed.activation_checkpointing
-        if path.compile:
+        if speedups.compile:
             model.compile_blocks()
         forward = _Forward(model, loss)
-        self._forward = ranks.distribute(forward, device) if ranks and not path.cuda_graph else forward
+        uses_ddp = self._ranks.is_joined and not speedups.cuda_graph
+        self._forward = distribute(forward, device) if uses_ddp else forward
         self._synced_module = forward if ranks and keeps_state(forward) else None
-        self._splits_graph = bool(ranks and path.cuda_graph)
+        self._splits_graph = bool(ranks and speedups.cuda_graph)
         if self._splits_graph:
             self._shared = torch.zeros(sum(parameter.numel() for parameter in self._trained.values()), device=device)
         self._extras: list[str] = []
@@ -124,7 +129,7 @@ class TrainStep:
     def _runner_for(self, batch: Batch) -> Callable[..., None]:
         """The function that takes a step on the batch's tensors. Each shape needs CUDA graphs of its own, and so do
         other extras, as when a recipe ends. The graphs of the old extras are then freed."""
-        if not self.path.cuda_graph:
+        if not self.speedups.cuda_graph:
             return self._whole_step
         if self._extras != list(batch.extras):
             self._extras, self._runners = list(batch.extras), {}
@@ -149,7 +154,7 @@ class TrainStep:
                 torch.manual_seed(derive_seed(self.settings.global_seed, "backbone", step, self._ranks.rank))
                 run(*batch.tensors())
         if self._synced_module:
-            self._ranks.copy_from_first(self._synced_module.buffers())
+            self._ranks.copy_from_main(self._synced_module.buffers())
 
     def _whole_step(self, *tensors: Tensor) -> None:
         self._accumulate(*tensors)

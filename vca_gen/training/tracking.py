@@ -12,10 +12,10 @@ from PIL.Image import Image
 
 from vca_gen.evaluation.metrics.features import is_distance
 from vca_gen.runtime.errors import UserError, first_line, import_extra, side_job
-from vca_gen.runtime.files import write_text
-from vca_gen.runtime.fingerprints import digest_of
 from vca_gen.runtime.plots import Curve, Panel, plot_curves
-from vca_gen.runtime.settings import Settings
+from vca_gen.runtime.settings.base import Settings
+from vca_gen.runtime.storage.files import write_text
+from vca_gen.runtime.storage.fingerprints import digest_of
 
 METRICS, PLOT = "metrics.jsonl", "loss.png"
 EARLIER_METRICS = f"{METRICS}.earlier"

@@ -14,25 +14,24 @@ from vca_gen.models.building import fresh_model
 from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.devices import device_name, usual_torch_state
 from vca_gen.runtime.errors import UserError, side_job
-from vca_gen.runtime.files import sole_writer
 from vca_gen.runtime.plugins import PluginConfig
 from vca_gen.runtime.processes import Processes, current_processes
-from vca_gen.runtime.selfcheck.decide import Verdict
-from vca_gen.runtime.selfcheck.paths import FastPath
-from vca_gen.training.best import has_converged
+from vca_gen.runtime.selfcheck.decide import Selection
+from vca_gen.runtime.selfcheck.speedups import Speedups
+from vca_gen.runtime.storage.files import sole_writer
+from vca_gen.training.auto.summary import outlook
+from vca_gen.training.callbacks.best import has_converged
+from vca_gen.training.callbacks.conversion import CONVERSION, report_conversion
+from vca_gen.training.callbacks.selection import GRID, VERDICT, finish
 from vca_gen.training.checkpoints import Checkpoint, Checkpoints
 from vca_gen.training.config import RunConfig, StartConfig
-from vca_gen.training.conversion import CONVERSION, report_conversion
-from vca_gen.training.distributed import Ranks
-from vca_gen.training.fast_path import path_of_run
-from vca_gen.training.fitting import fit_mixers
 from vca_gen.training.loop import Loop, unfinished_side_jobs
 from vca_gen.training.monitors import Monitors
-from vca_gen.training.outlook import outlook
-from vca_gen.training.own_cache import OWN_CACHE, from_own_cache
-from vca_gen.training.own_samples import SourceSamples
-from vca_gen.training.plan import Plan
-from vca_gen.training.planning import plan_run
+from vca_gen.training.planning.plan import Plan
+from vca_gen.training.planning.planner import plan_run
+from vca_gen.training.preparation.fitting import fit_mixers
+from vca_gen.training.preparation.own_cache import OWN_CACHE, from_own_cache
+from vca_gen.training.preparation.source_samples import SourceSamples
 from vca_gen.training.run_folder import (
     check_existing_folder,
     numbered_folder,
@@ -42,7 +41,7 @@ from vca_gen.training.run_folder import (
     tidy_folder,
 )
 from vca_gen.training.step import TrainStep
-from vca_gen.training.verdict import GRID, VERDICT, finish
+from vca_gen.training.trials import speedups_of_run
 from vca_gen.weights.transfer import transfer
 
 log = logging.getLogger(__name__)
@@ -88,13 +87,15 @@ def _first_model(plan: Plan) -> Backbone:
     return model
 
 
-def _trainer(plan: Plan, model: Backbone, saved: Checkpoint | None, path: FastPath, processes: Processes) -> TrainStep:
+def _trainer(
+    plan: Plan, model: Backbone, saved: Checkpoint | None, speedups: Speedups, processes: Processes
+) -> TrainStep:
     config = plan.config
     if plan.start:
         fit_mixers(model.to(processes.device), plan.start, plan, processes)
         plan.start = None  # Frees the loaded weights, which are as large as the model.
-    ranks = Ranks(joined=True) if processes.count > 1 else None
-    trainer = TrainStep(model.to(processes.device), plan.loss, config, config, path, ranks)
+    ranks = processes if processes.is_joined else None
+    trainer = TrainStep(model.to(processes.device), plan.loss, config, config, speedups, ranks)
     if saved:
         saved.restore(trainer.state())
         # Each rank's running sums of the losses. If the number of processes has changed, every rank takes their mean.
@@ -104,19 +105,19 @@ def _trainer(plan: Plan, model: Backbone, saved: Checkpoint | None, path: FastPa
     return trainer
 
 
-def _announce(plan: Plan, trainer: TrainStep, verdict: Verdict, folder: Path, processes: Processes) -> None:
+def _announce(plan: Plan, trainer: TrainStep, selection: Selection, folder: Path, processes: Processes) -> None:
     """Says how the run starts, and records that in its folder."""
-    path, device = verdict.path, device_name(processes.device)
+    speedups, device = selection.speedups, device_name(processes.device)
     facts = {"step": plan.first_step, "processes": processes.count, "device": device, "precision": trainer.precision}
-    facts |= path.model_dump() | {"left_out": verdict.left_out}
+    facts |= speedups.model_dump() | {"left_out": selection.left_out}
     if plan.config.allow_changed:
         facts["allow_changed"] = plan.config.allow_changed
     record_start(folder, facts)
     log.info("%s Writing to %s", plan.headline(), folder)
     log.info(
         "%d x %s, %s, %s, %s. Backend: %s",
-        processes.count, device, trainer.precision, "compiled" if path.compile else "not compiled",
-        "graphed" if path.cuda_graph else "not graphed", trainer.backend,
+        processes.count, device, trainer.precision, "compiled" if speedups.compile else "not compiled",
+        "graphed" if speedups.cuda_graph else "not graphed", trainer.backend,
     )  # fmt: skip
 
 
@@ -194,7 +195,7 @@ def _train(settings: Mapping[str, Any], locks: ExitStack) -> Path:
         log.info("Resuming from %s", saved.path)
 
     steps = plan.end if plan.first_step < plan.end else 0
-    verdict = path_of_run(config, model_config, steps, processes, saved.training["path"] if saved else None)
+    selection = speedups_of_run(config, model_config, steps, processes, saved.training["path"] if saved else None)
     model = _first_model(plan)
 
     # A new folder is made only once the settings and the data have passed, so that a mistake leaves nothing behind.
@@ -204,8 +205,8 @@ def _train(settings: Mapping[str, Any], locks: ExitStack) -> Path:
     processes.on_main(lambda: prepare_folder(folder, plan.all_settings(), saved))
     _prepare_data(plan, monitors, folder, processes)
 
-    trainer = _trainer(plan, model, saved, verdict.path, processes)
-    processes.on_main(lambda: _announce(plan, trainer, verdict, folder, processes))
+    trainer = _trainer(plan, model, saved, selection.speedups, processes)
+    processes.on_main(lambda: _announce(plan, trainer, selection, folder, processes))
     _train_and_report(plan, trainer, monitors, processes, folder, began)
     return folder
 

@@ -21,10 +21,10 @@ from vca_gen.models.config import ModelConfig
 from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.devices import usual_torch_state
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.fingerprints import digest_of
-from vca_gen.runtime.image_size import ImageSize, size_of
 from vca_gen.runtime.registry import require_plugins
-from vca_gen.runtime.settings import Settings
+from vca_gen.runtime.settings.base import Settings
+from vca_gen.runtime.settings.image_size import ImageSize, size_of
+from vca_gen.runtime.storage.fingerprints import digest_of
 
 log = logging.getLogger(__name__)
 
@@ -154,7 +154,7 @@ class ModelCard(Settings):
         return self.sampling.get("cfg_scale", 1) if self.model.flow_map else None
 
     @property
-    def knows_no_class(self) -> bool:
+    def has_null_class(self) -> bool:
         """Whether the model was trained to draw without a class, which guidance needs."""
         return self.model.null_class and self.trained_unconditional
 

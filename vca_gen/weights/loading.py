@@ -14,14 +14,14 @@ from vca_gen.models.config import Family
 from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.devices import usual_torch_state
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import user_path
 from vca_gen.runtime.plugins import PluginConfig
-from vca_gen.runtime.settings import flag
-from vca_gen.runtime.tensor_files import DamagedFile
+from vca_gen.runtime.settings.base import flag
+from vca_gen.runtime.storage.files import user_path
+from vca_gen.runtime.storage.tensor_files import DamagedFile
 from vca_gen.weights.card import LoadedWeights, WeightsKind
-from vca_gen.weights.from_diffusers import read_diffusers, transformer_folder
+from vca_gen.weights.importers.from_diffusers import read_diffusers, transformer_folder
+from vca_gen.weights.importers.original import ImportConfig, read_original
 from vca_gen.weights.native import BEST_FILE, EXPORT_FILE, checkpoints_in, is_native, newest_whole, read_native
-from vca_gen.weights.original import ImportConfig, read_original
 from vca_gen.weights.posthoc import averaged_at
 from vca_gen.weights.released import fetch_weights, provenance
 from vca_gen.weights.resizing import at_image_size

@@ -13,9 +13,9 @@ from torch import Tensor
 from vca_gen.data.images import FULL_RANGE
 from vca_gen.data.labels.classes import is_imagenet
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import require_known_version
-from vca_gen.runtime.fingerprints import digest_of, sha256_of
-from vca_gen.runtime.tensor_files import DamagedFile, checksum_of, open_tensors, write_tensors
+from vca_gen.runtime.storage.files import require_known_version
+from vca_gen.runtime.storage.fingerprints import digest_of, sha256_of
+from vca_gen.runtime.storage.tensor_files import DamagedFile, checksum_of, open_tensors, write_tensors
 from vca_gen.weights.card import HYPERPARAMETERS, LoadedWeights, ModelCard, WeightsKind, is_stale
 
 log = logging.getLogger(__name__)
@@ -108,7 +108,7 @@ def _upgrade(header: dict[str, Any]) -> None:
         names = header["card"]["class_names"]
         header["card"]["named_classes"] = len(names) <= 10 or names != [str(index) for index in range(len(names))]
     if header["training"]:
-        # A run that recorded no fast path took the plain one, if it was on a CPU.
+        # A run that recorded no speed-ups took the plain one, if it was on a CPU.
         absent = {"start": None, "seen": None, "monitors": {}, "path": {"device": "cpu", "path": {}}}
         header["training"] = absent | header["training"]
         if header["format_version"] < 4:

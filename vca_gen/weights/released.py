@@ -4,9 +4,9 @@ import re
 from pathlib import Path
 from typing import NamedTuple
 
-from vca_gen.runtime.download import RemoteFile
 from vca_gen.runtime.errors import UserError, first_line, suggestion
-from vca_gen.runtime.files import user_path
+from vca_gen.runtime.storage.download import RemoteFile
+from vca_gen.runtime.storage.files import user_path
 
 _SIT, _DIT = "nyu-visionx/SiT-collections", "https://dl.fbaipublicfiles.com/DiT/models"
 _WEIGHT_ENDINGS = (".pt", ".pth", ".ckpt", ".bin", ".safetensors")

@@ -10,7 +10,7 @@ from vca_gen.diffusion.families import has_flow
 from vca_gen.models.config import ModelConfig
 from vca_gen.models.layers import position_table
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.image_size import ImageSize, sides_of, size_of
+from vca_gen.runtime.settings.image_size import ImageSize, sides_of, size_of
 from vca_gen.weights.card import LoadedWeights
 
 log = logging.getLogger(__name__)

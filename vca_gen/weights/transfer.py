@@ -9,7 +9,7 @@ from vca_gen.models.conditions import changed_embedders, reordered_embedders
 from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.errors import UserError
 from vca_gen.weights.card import LoadedWeights
-from vca_gen.weights.original import LABEL_TABLE
+from vca_gen.weights.importers.original import LABEL_TABLE
 
 _LEAST_KEPT = 0.1
 

@@ -1,4 +1,4 @@
-"""The ways to launch each kernel. The self-check times them on the user's card; the first of each is the default.
+"""The ways to launch each kernel. The self-check times them on the user's GPU; the first of each is the default.
 
 Triton's own autotuner is not used, because it would choose anew in every process and so make runs differ.
 """

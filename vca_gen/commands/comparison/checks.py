@@ -18,17 +18,17 @@ from vca_gen.evaluation.image_sets import Shapes
 from vca_gen.evaluation.metrics.features import load_extractor
 from vca_gen.evaluation.reference import load_reference
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.fingerprints import check_unchanged
-from vca_gen.runtime.image_size import sides_of
-from vca_gen.runtime.outputs import keep_out_of, require_own
 from vca_gen.runtime.processes import current_processes
 from vca_gen.runtime.progress import progress
-from vca_gen.runtime.tensor_files import DamagedFile
+from vca_gen.runtime.settings.image_size import sides_of
+from vca_gen.runtime.storage.fingerprints import check_unchanged
+from vca_gen.runtime.storage.outputs import keep_out_of, require_own
+from vca_gen.runtime.storage.tensor_files import DamagedFile
 from vca_gen.sampling.request import resolve_sampling
 from vca_gen.training.config import RunConfig
-from vca_gen.training.plan import Plan
-from vca_gen.training.planning import plan_run
-from vca_gen.training.resuming import PLUGINS
+from vca_gen.training.planning.plan import Plan
+from vca_gen.training.planning.planner import plan_run
+from vca_gen.training.planning.resuming import PLUGINS
 from vca_gen.weights.loading import run_checkpoints
 from vca_gen.weights.native import read_header
 

@@ -1,19 +1,19 @@
-"""Whether a comparison's run has diverged. The verdict is the same however often the comparison is continued."""
+"""Whether a comparison's run has diverged. The answer is the same however often the comparison is continued."""
 
 from pathlib import Path
 from typing import Any
 
 from vca_gen.runtime.errors import Diverged
-from vca_gen.runtime.files import read_json_object, write_json
-from vca_gen.runtime.fingerprints import digest_of
 from vca_gen.runtime.processes import current_processes
+from vca_gen.runtime.storage.files import read_json_object, write_json
+from vca_gen.runtime.storage.fingerprints import digest_of
 from vca_gen.training.config import RunConfig
 from vca_gen.training.tracking import read_metrics
 from vca_gen.training.train import run_training
 from vca_gen.weights.loading import run_checkpoints
 from vca_gen.weights.native import read_group, read_header
 
-_VERDICT = "diverged.json"
+_RECORD = "diverged.json"
 
 
 def _ends_on_a_skipped_step(run: Path) -> bool:
@@ -26,9 +26,9 @@ def _ends_on_a_skipped_step(run: Path) -> bool:
 
 
 def train_unless_diverged(settings: dict[str, Any], run: Path) -> None:
-    """Trains the run, or raises Diverged if it diverges now or did so earlier under the same settings. The verdict is
+    """Trains the run, or raises Diverged if it diverges now or did so earlier under the same settings. That is
     saved, since a resumed run would otherwise skip its way to the end with a finite EMA."""
-    on_main, path = current_processes().on_main, run / _VERDICT
+    on_main, path = current_processes().on_main, run / _RECORD
     asked = digest_of(RunConfig.parse(settings).model_dump(mode="json", exclude_unset=True))
     earlier = on_main(lambda: read_json_object(path) if path.exists() else {})
     if earlier.get("settings") == asked:
@@ -38,7 +38,7 @@ def train_unless_diverged(settings: dict[str, Any], run: Path) -> None:
         if on_main(lambda: _ends_on_a_skipped_step(run)):
             raise Diverged("The run ended on a step whose loss or gradient was not finite.")
     except Diverged as error:
-        verdict = {"settings": asked, "reason": str(error)}
-        on_main(lambda: write_json(path, verdict))
+        record = {"settings": asked, "reason": str(error)}
+        on_main(lambda: write_json(path, record))
         raise
     on_main(lambda: path.unlink(missing_ok=True))

@@ -11,10 +11,10 @@ from vca_gen.attention.registry import list_attentions, options_by_mixer
 from vca_gen.data.opening import is_cache
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.diffusion.sampling import SamplerConfig
-from vca_gen.runtime.config_files import lay_over, merge, settings_from_file, shipped_configs
 from vca_gen.runtime.errors import UserError, suggestion
-from vca_gen.runtime.limits import BatchSize, SampleCount, SamplingSteps, Seed
-from vca_gen.runtime.settings import PRESETS, UserPath, as_items, as_list, as_presets, flag
+from vca_gen.runtime.settings.base import PRESETS, UserPath, as_items, as_list, as_presets, flag
+from vca_gen.runtime.settings.config_files import lay_over, merge, settings_from_file, shipped_configs
+from vca_gen.runtime.settings.limits import BatchSize, SampleCount, SamplingSteps, Seed
 from vca_gen.runtime.tables import Figure
 from vca_gen.training.config import RunConfig
 from vca_gen.weights.card import ModelCard
@@ -65,7 +65,7 @@ class CompareConfig(SamplerConfig, RunConfig):
 
     def grid_scale(self, card: ModelCard) -> float:
         """The guidance of that model's row in the grid."""
-        return card.sampling.get("cfg_scale", self.cfg_scale if card.knows_no_class else 1)
+        return card.sampling.get("cfg_scale", self.cfg_scale if card.has_null_class else 1)
 
     @property
     def condition_cache(self) -> Path | None:

@@ -12,11 +12,11 @@ from vca_gen.data.labels.classes import caption
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.evaluation.results import describe_sampling
 from vca_gen.runtime.errors import side_job
-from vca_gen.runtime.files import write_json
-from vca_gen.runtime.outputs import is_own
 from vca_gen.runtime.pictures import save_picture
 from vca_gen.runtime.plots import Curve, Panel, figure, plot_curves
-from vca_gen.runtime.settings import as_presets
+from vca_gen.runtime.settings.base import as_presets
+from vca_gen.runtime.storage.files import write_json
+from vca_gen.runtime.storage.outputs import is_own
 from vca_gen.runtime.tables import Figure, Row, Table
 from vca_gen.sampling.grid import draw_grid
 from vca_gen.sampling.pipeline import Pipeline

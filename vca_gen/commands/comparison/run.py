@@ -22,12 +22,12 @@ from vca_gen.models.cost import multiply_adds, parameter_count
 from vca_gen.runtime.devices import device_name
 from vca_gen.runtime.errors import Diverged, UserError
 from vca_gen.runtime.processes import current_processes
-from vca_gen.runtime.selfcheck.paths import FastPath
+from vca_gen.runtime.selfcheck.speedups import Speedups
 from vca_gen.runtime.timing import measure
 from vca_gen.training.config import RunConfig
-from vca_gen.training.fast_path import TrainingJob
 from vca_gen.training.run_folder import read_starts
 from vca_gen.training.tracking import logged_curve, read_metrics
+from vca_gen.training.trials import TrainingJob
 from vca_gen.weights.card import ModelCard
 from vca_gen.weights.loading import run_checkpoints
 from vca_gen.weights.native import read_header
@@ -62,11 +62,11 @@ def _costs(run: Path) -> dict[str, Any]:
     model, device = ModelCard.parse(header["card"]).model, processes.device
     settings = RunConfig.parse(header["training"]["settings"])  # They include what the run inherited.
     size = settings.global_batch_size // processes.count
-    path, starts = FastPath(), read_starts(run)
-    if starts and starts[-1].get("device") == device_name(device):  # A path is known to work only where it was checked.
-        path = FastPath.parse({name: starts[-1][name] for name in FastPath.model_fields})
+    speedups, starts = Speedups(), read_starts(run)
+    if starts and starts[-1].get("device") == device_name(device):  # Speed-ups hold only where they were checked.
+        speedups = Speedups.parse({name: starts[-1][name] for name in Speedups.model_fields})
     job = TrainingJob.of_run(settings, model, size, device)
-    milliseconds, peak = measure(lambda: job.step_to_time(path, size, device), device, 0.5)
+    milliseconds, peak = measure(lambda: job.step_to_time(speedups, size, device), device, 0.5)
     return {
         "model": model.name,
         "batch": settings.global_batch_size,

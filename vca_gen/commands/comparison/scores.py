@@ -13,11 +13,11 @@ from vca_gen.evaluation.generated_set import is_even
 from vca_gen.evaluation.metrics.features import FeatureConfig
 from vca_gen.evaluation.results import Result
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import read_json_object, write_json
-from vca_gen.runtime.fingerprints import sha256_of, with_checksum
-from vca_gen.runtime.outputs import is_own
 from vca_gen.runtime.processes import current_processes
-from vca_gen.runtime.settings import as_presets
+from vca_gen.runtime.settings.base import as_presets
+from vca_gen.runtime.storage.files import read_json_object, write_json
+from vca_gen.runtime.storage.fingerprints import sha256_of, with_checksum
+from vca_gen.runtime.storage.outputs import is_own
 from vca_gen.weights.card import ModelCard
 from vca_gen.weights.loading import run_checkpoints
 from vca_gen.weights.native import read_header

@@ -24,17 +24,17 @@ from vca_gen.data.sources.listing import evenly_spaced
 from vca_gen.models.autoencoders.names import PIXELS
 from vca_gen.runtime.devices import usual_torch_state
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import remove_partial_files, sole_writer
-from vca_gen.runtime.fingerprints import check_unchanged
-from vca_gen.runtime.image_size import sides_of
-from vca_gen.runtime.limits import MOST_BATCH, BatchSize, Workers
-from vca_gen.runtime.outputs import check_output
 from vca_gen.runtime.plugins import PluginConfig
 from vca_gen.runtime.prefetch import prefetch
 from vca_gen.runtime.processes import current_processes
 from vca_gen.runtime.progress import progress
-from vca_gen.runtime.settings import UserPath
-from vca_gen.runtime.tensor_files import DamagedFile
+from vca_gen.runtime.settings.base import UserPath
+from vca_gen.runtime.settings.image_size import sides_of
+from vca_gen.runtime.settings.limits import MOST_BATCH, BatchSize, Workers
+from vca_gen.runtime.storage.files import remove_partial_files, sole_writer
+from vca_gen.runtime.storage.fingerprints import check_unchanged
+from vca_gen.runtime.storage.outputs import check_output
+from vca_gen.runtime.storage.tensor_files import DamagedFile
 
 log = logging.getLogger(__name__)
 _ROWS_ENCODED_AGAIN = 8

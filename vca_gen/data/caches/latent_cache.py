@@ -21,12 +21,12 @@ from vca_gen.models.autoencoders.base import Scaling
 from vca_gen.models.autoencoders.names import PIXELS
 from vca_gen.models.config import ConditionInput
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import read_json_object, require_known_version, write_json
-from vca_gen.runtime.fingerprints import digest_array, with_checksum
-from vca_gen.runtime.image_size import ImageSize, sides_of
-from vca_gen.runtime.limits import ImageSide
-from vca_gen.runtime.settings import Settings, as_presets
-from vca_gen.runtime.tensor_files import DamagedFile
+from vca_gen.runtime.settings.base import Settings, as_presets
+from vca_gen.runtime.settings.image_size import ImageSize, sides_of
+from vca_gen.runtime.settings.limits import ImageSide
+from vca_gen.runtime.storage.files import read_json_object, require_known_version, write_json
+from vca_gen.runtime.storage.fingerprints import digest_array, with_checksum
+from vca_gen.runtime.storage.tensor_files import DamagedFile
 
 log = logging.getLogger(__name__)
 CACHE_VERSION = 4

@@ -10,11 +10,11 @@ from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.data.labels.classes import default_class_names
 from vca_gen.models.autoencoders.base import Autoencoder, read_scaling
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.file_digests import file_digests, remembered
-from vca_gen.runtime.fingerprints import digest_array
-from vca_gen.runtime.image_size import size_of
 from vca_gen.runtime.progress import progress
-from vca_gen.runtime.tensor_files import open_tensors
+from vca_gen.runtime.settings.image_size import size_of
+from vca_gen.runtime.storage.file_digests import file_digests, remembered
+from vca_gen.runtime.storage.fingerprints import digest_array
+from vca_gen.runtime.storage.tensor_files import open_tensors
 
 _STATISTICS = "latents_stats.pt"
 

@@ -12,9 +12,9 @@ from vca_gen.data.sources.archives import ArchiveMembers
 from vca_gen.data.sources.members import FolderMembers, Members
 from vca_gen.models.autoencoders.names import SD_CHANNELS, SD_SCALE, SD_STRIDE, SD_VAES
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.fingerprints import digest_array, digest_of
-from vca_gen.runtime.limits import MOST_CLASSES
 from vca_gen.runtime.progress import progress
+from vca_gen.runtime.settings.limits import MOST_CLASSES
+from vca_gen.runtime.storage.fingerprints import digest_array, digest_of
 
 
 def fast_dit_features(folder: Path) -> Path | None:

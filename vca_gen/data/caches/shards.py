@@ -15,7 +15,7 @@ from torch import Tensor
 from zlib_ng.zlib_ng import crc32  # zlib's own CRC-32, at eight times its speed.
 
 from vca_gen.models.config import ConditionInput
-from vca_gen.runtime.tensor_files import DamagedFile, write_tensors
+from vca_gen.runtime.storage.tensor_files import DamagedFile, write_tensors
 
 _DTYPES = {"I32": "<i4", "I64": "<i8", "F64": "<f8", "F32": "<f4", "U8": "u1"}
 # The tensor of rows in each kind of file, and the types that it may have.

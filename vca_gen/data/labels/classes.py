@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from vca_gen.runtime.errors import UserError, first_few, suggestion
+from vca_gen.runtime.settings.names import folded
 
 
 @functools.cache
@@ -46,10 +47,6 @@ def caption(name: str) -> str:
     return imagenet_classes().get(name, [name])[0]
 
 
-def _loosely(text: str) -> str:
-    return " ".join(text.replace("_", " ").casefold().split())
-
-
 class ClassIndex(int):
     """A number that is known to be a class's index, and so is never taken for a class's name."""
 
@@ -64,8 +61,8 @@ def _index_of_text(text: str, names: Sequence[str]) -> int:
     tiers = (
         [index for index, name in enumerate(names) if name == text],
         [index for index, name in enumerate(names) if caption(name) == text],
-        [index for index, name in enumerate(names) if _loosely(text) in (_loosely(name), _loosely(caption(name)))],
-        [index for index, others in enumerate(aliases) if _loosely(text) in map(_loosely, others)],
+        [index for index, name in enumerate(names) if folded(text) in (folded(name), folded(caption(name)))],
+        [index for index, others in enumerate(aliases) if folded(text) in map(folded, others)],
         _named_by_number(int(text), names) if text.isdecimal() else [],
     )
     matches = next((tier for tier in tiers if tier), [])

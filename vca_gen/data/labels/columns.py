@@ -1,17 +1,17 @@
 """Picks a table's column of classes, of images or of splits. The table may be a label file, parquet or sidecars."""
 
 import logging
-import re
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from vca_gen.runtime.errors import UserError, suggestion
+from vca_gen.runtime.settings.names import folded
 
 log = logging.getLogger(__name__)
 Fields = Mapping[str, Sequence[Any]]
 """For each column, one value for each image."""
 
-# Each list is in order of preference, and spelt as `loosely` normalises names.
+# Each list is in order of preference, and spelt as `folded` normalises names.
 IMAGE_COLUMNS = ("filename", "file", "image", "imageid", "imagename", "imagepath", "filepath", "path", "id", "name")
 LABEL_COLUMNS = (
     "label", "labels", "finelabel", "class", "classname", "cls", "category", "synset", "target", "classid", "labelid",
@@ -31,19 +31,15 @@ class NoLabelColumn(UserError):
     """Raised when no column of a table is named or marked as the class, and elimination does not leave just one."""
 
 
-def loosely(column: str) -> str:
-    return re.sub(r"[\W_]", "", column.lower())
-
-
 def column_among(columns: Collection[str], wanted: Sequence[str]) -> str | None:
     """The column that has the earliest of the wanted names."""
-    return next((column for name in wanted for column in columns if loosely(column) == name), None)
+    return next((column for name in wanted for column in columns if folded(column) == name), None)
 
 
 def asked_column(columns: Sequence[str], asked: str, flag: str, where: object) -> str:
     if asked in columns:
         return asked
-    if (found := column_among(columns, [loosely(asked)])) is None:
+    if (found := column_among(columns, [folded(asked)])) is None:
         raise UserError(
             f"{where} has no column '{asked}' for {flag}.{suggestion(asked, columns)} It has {_listed(columns)}."
         )
@@ -60,7 +56,7 @@ def group_alike(first: Sequence[Any], second: Sequence[Any]) -> bool:
 
 
 def _could_be_classes(column: str, values: Sequence[Any]) -> bool:
-    if loosely(column) in _NEVER_CLASSES:
+    if folded(column) in _NEVER_CLASSES:
         return False
     return len(values) <= _MOST_CLASSES_OF_ONE or len(set(map(str, values))) < len(values)
 
@@ -73,7 +69,7 @@ def label_column(fields: Fields, marked: Collection[str], where: object, by_elim
         by_elimination: Whether a column that is neither may be taken when it is the only one left.
     """
     if named := column_among(fields, LABEL_COLUMNS):
-        rivals = [each for each in fields if loosely(each) in LABEL_COLUMNS or each in marked]
+        rivals = [each for each in fields if folded(each) in LABEL_COLUMNS or each in marked]
         differing = [each for each in rivals if each != named and not group_alike(fields[each], fields[named])]
         if differing:
             log.info(

@@ -19,7 +19,6 @@ from vca_gen.data.labels.columns import (
     column_among,
     group_alike,
     label_column,
-    loosely,
 )
 from vca_gen.data.labels.files import LabelTable, class_cells, read_table
 from vca_gen.data.labels.layouts import (
@@ -38,7 +37,8 @@ from vca_gen.data.labels.values import Labelling, are_quantities, labelling_of
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.listing import composed
 from vca_gen.runtime.errors import UserError, first_few
-from vca_gen.runtime.files import user_path
+from vca_gen.runtime.settings.names import folded
+from vca_gen.runtime.storage.files import user_path
 
 log = logging.getLogger(__name__)
 # The words that --labels takes in place of a file.
@@ -88,12 +88,12 @@ def describe_classes(count: int, class_names: Sequence[str], where: object, orig
 
 
 def _split_columns(table: LabelTable) -> list[str]:
-    return [name for name in table.fields if loosely(name) in SPLIT_COLUMNS]
+    return [name for name in table.fields if folded(name) in SPLIT_COLUMNS]
 
 
 def _without_inputs(table: LabelTable, candidates: Fields, taken: Sequence[str]) -> Fields:
     """The columns that may still hold the class, in a table whose `taken` columns hold inputs of the model."""
-    candidates = {name: candidates[name] for name in candidates if loosely(name) not in map(loosely, taken)}
+    candidates = {name: candidates[name] for name in candidates if folded(name) not in map(folded, taken)}
     if table.class_lists or column_among(candidates, LABEL_COLUMNS):
         return candidates
     candidates = {name: cells for name, cells in candidates.items() if not are_quantities(cells)}

@@ -16,10 +16,10 @@ from vca_gen.data.labels.columns import (
     Fields,
     asked_column,
     column_among,
-    loosely,
 )
 from vca_gen.data.labels.rows import ImageNames
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.settings.names import folded
 
 _DELIMITERS = "\t;,"
 _MOST_TITLE_LINES, _LINES_SNIFFED = 10, 50
@@ -58,7 +58,7 @@ def _image_column(fields: dict[str, list[Any]], images: ImageNames, where: objec
     found = {name: sum(bool(images.places_of(cell)) for cell in set(cells)) for name, cells in heads.items()}
     best = [name for name in heads if found[name] == max(found.values()) > 0]
     whole_names = [name for name in best or heads if any(map(has_picture_ending, heads[name]))]
-    best = whole_names or [name for name in best if loosely(name) not in INDEX_COLUMNS] or best
+    best = whole_names or [name for name in best if folded(name) not in INDEX_COLUMNS] or best
     if named := column_among(best or fields, IMAGE_COLUMNS):
         return named
     if len({str([images.places_of(cell) for cell in heads[name]]) for name in best}) == 1:
@@ -81,7 +81,7 @@ def _first_row_of_data(rows: list[list[str]], headings: set[str], images: ImageN
     for number, row in enumerate(rows):
         if len(row) > 1 and any(cell in images for cell in row):
             return number
-        if sum(map(bool, row)) > 1 and any(loosely(cell) in headings for cell in row):
+        if sum(map(bool, row)) > 1 and any(folded(cell) in headings for cell in row):
             return number + 1
     raise UserError(f"{where} needs an image's name and its label on each line. It names none of these images.")
 
@@ -116,7 +116,7 @@ def _delimiter_of(lines: list[str], headings: set[str], images: ImageNames) -> s
         cells = [cell.strip(' "\n') for cell in re.split(f"[{_DELIMITERS}]", line)]
         if len(cells) < 2:
             continue
-        if any(loosely(cell) in (*headings, *LABEL_COLUMNS) for cell in cells):
+        if any(folded(cell) in (*headings, *LABEL_COLUMNS) for cell in cells):
             sample = [line]  # A header has no notes and no ragged end, so it shows the delimiter best.
             break
         if any(cell in images for cell in cells):
@@ -132,7 +132,7 @@ def _delimiter_of(lines: list[str], headings: set[str], images: ImageNames) -> s
 
 def _read_text(text: str, asked: str | None, images: ImageNames, where: object) -> LabelTable:
     lines = [line for line in io.StringIO(text, newline=None) if line.strip(f' "\n{_DELIMITERS}')]
-    headings = {*IMAGE_COLUMNS, loosely(asked or "file")}
+    headings = {*IMAGE_COLUMNS, folded(asked or "file")}
     delimiter = _delimiter_of(lines, headings, images)
     rows = _split_into_cells(lines, delimiter)
     start = _first_row_of_data(rows, headings, images, where)
@@ -181,4 +181,4 @@ def class_cells(column: str, cells: Sequence[Any]) -> Sequence[Any]:
 
     Kaggle's ImageNet lists a synset and a box for each object, and the first synset is the image's class.
     """
-    return [str(cell).partition(" ")[0] for cell in cells] if loosely(column) == "predictionstring" else cells
+    return [str(cell).partition(" ")[0] for cell in cells] if folded(column) == "predictionstring" else cells

@@ -9,7 +9,7 @@ import numpy as np
 from vca_gen.data.labels.classes import default_class_names
 from vca_gen.data.sources.listing import composed
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.limits import MOST_CLASSES
+from vca_gen.runtime.settings.limits import MOST_CLASSES
 
 _WHOLE = re.compile(r"[-+]?\d+([.,]0*)?")
 _NUMBER = re.compile(r"[-+]?((\d+[.,]?\d*|[.,]\d+)(e[-+]?\d+)?%?|inf)", re.I)

@@ -20,9 +20,9 @@ from vca_gen.data.labels.layouts import below_top, top_folders
 from vca_gen.data.sources.listing import composed, is_visible
 from vca_gen.data.sources.members import Members
 from vca_gen.runtime.errors import UserError, first_line
-from vca_gen.runtime.file_digests import remembered
-from vca_gen.runtime.fingerprints import digest_bytes
 from vca_gen.runtime.progress import progress
+from vca_gen.runtime.storage.file_digests import remembered
+from vca_gen.runtime.storage.fingerprints import digest_bytes
 
 # Far above any image within the limit on pixels.
 MOST_MEMBER_BYTES = 2**30

@@ -15,9 +15,9 @@ from vca_gen.data.images import FULL_RANGE, BrokenImage, Header, image_header, l
 from vca_gen.data.labels.classes import is_imagenet
 from vca_gen.data.sources.listing import evenly_spaced
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.image_size import ImageSize
 from vca_gen.runtime.progress import progress
-from vca_gen.runtime.settings import Settings
+from vca_gen.runtime.settings.base import Settings
+from vca_gen.runtime.settings.image_size import ImageSize
 
 log = logging.getLogger(__name__)
 WhiteLevel = Annotated[int, Field(gt=0, le=FULL_RANGE)]

@@ -10,7 +10,7 @@ from vca_gen.data.sources.members import FolderMembers
 from vca_gen.data.sources.parquet import ParquetImages, holds_paths
 from vca_gen.data.sources.shard_sets import matching, of_one_split, refuse_copies, refuse_gaps
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.outputs import is_run_folder
+from vca_gen.runtime.storage.outputs import is_run_folder
 
 
 def _kind_of(name: str) -> str | None:

@@ -17,8 +17,8 @@ from vca_gen.data.sources.listing import composed
 from vca_gen.data.sources.members import FolderMembers, Members
 from vca_gen.data.sources.sidecars import catalogue_of
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.fingerprints import digest_of
-from vca_gen.runtime.outputs import is_own
+from vca_gen.runtime.storage.fingerprints import digest_of
+from vca_gen.runtime.storage.outputs import is_own
 
 log = logging.getLogger(__name__)
 _MOST_GRIDS = 100

@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from vca_gen.runtime.outputs import is_run_folder
+from vca_gen.runtime.storage.outputs import is_run_folder
 
 
 def composed(name: str) -> str:

@@ -10,8 +10,8 @@ import numpy as np
 
 from vca_gen.data.images import has_picture_ending, looks_like_image
 from vca_gen.data.sources.listing import walk
-from vca_gen.runtime.file_digests import file_digests
 from vca_gen.runtime.progress import progress
+from vca_gen.runtime.storage.file_digests import file_digests
 
 
 class Members:

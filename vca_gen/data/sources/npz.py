@@ -14,9 +14,9 @@ from numpy.lib import format as npy
 from torch import Tensor
 
 from vca_gen.runtime.errors import UserError, first_line
-from vca_gen.runtime.files import atomic_write
-from vca_gen.runtime.limits import MOST_IMAGE_SIDE
-from vca_gen.runtime.outputs import tag_of
+from vca_gen.runtime.settings.limits import MOST_IMAGE_SIDE
+from vca_gen.runtime.storage.files import atomic_write
+from vca_gen.runtime.storage.outputs import tag_of
 
 IMAGES = "arr_0"
 _IMAGES_FILE = f"{IMAGES}.npy"

@@ -14,14 +14,15 @@ from typing import IO, Any
 
 import numpy as np
 
-from vca_gen.data.labels.columns import LABEL_COLUMNS, SPLIT_COLUMNS, asked_column, column_among, loosely
+from vca_gen.data.labels.columns import LABEL_COLUMNS, SPLIT_COLUMNS, asked_column, column_among
 from vca_gen.data.labels.decision import Catalogue, decide_classes, is_label_file
 from vca_gen.data.labels.files import LabelTable
 from vca_gen.data.sources.base import ImageSource, ReadConfig
 from vca_gen.runtime.errors import UserError, first_line
-from vca_gen.runtime.file_digests import remembered
-from vca_gen.runtime.fingerprints import digest_array, digest_bytes
 from vca_gen.runtime.progress import progress
+from vca_gen.runtime.settings.names import folded
+from vca_gen.runtime.storage.file_digests import remembered
+from vca_gen.runtime.storage.fingerprints import digest_array, digest_bytes
 
 # A row can be read only with its whole group. A set of up to this size is held in memory for training.
 MOST_HELD_BYTES = 2**30
@@ -121,7 +122,7 @@ def _label_columns(file: Any, asked: str | None) -> list[str]:
     columns = [name for name in file.schema_arrow.names if name not in pictures]
     # A label that is a picture, such as a mask, leaves no other column to be taken for the class.
     if column_among(pictures, LABEL_COLUMNS) and not asked:
-        return [name for name in columns if name in _class_lists(file) or loosely(name) in SPLIT_COLUMNS]
+        return [name for name in columns if name in _class_lists(file) or folded(name) in SPLIT_COLUMNS]
     return columns
 
 

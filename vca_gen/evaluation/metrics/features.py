@@ -14,12 +14,12 @@ from torch import Tensor
 from vca_gen.evaluation.metrics.filters import RandomFilters
 from vca_gen.evaluation.metrics.pretrained import TIMM, is_timm, load_pretrained
 from vca_gen.runtime.devices import computing_in
-from vca_gen.runtime.download import RemoteFile
 from vca_gen.runtime.errors import UserError, first_line, import_extra, suggestion
-from vca_gen.runtime.fingerprints import digest_of, digest_tensors, sha256_of
 from vca_gen.runtime.registry import Builder, NoOptions, Registry, digests_behind
-from vca_gen.runtime.settings import Settings, UserPath, as_items
-from vca_gen.runtime.tensor_files import read_foreign_file
+from vca_gen.runtime.settings.base import Settings, UserPath, as_items
+from vca_gen.runtime.storage.download import RemoteFile
+from vca_gen.runtime.storage.fingerprints import digest_of, digest_tensors, sha256_of
+from vca_gen.runtime.storage.tensor_files import read_foreign_file
 
 log = logging.getLogger(__name__)
 

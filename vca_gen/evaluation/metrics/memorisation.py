@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from vca_gen.runtime.devices import tf32
-from vca_gen.runtime.fingerprints import digest_bytes
+from vca_gen.runtime.storage.fingerprints import digest_bytes
 
 COPY_RATIO, THUMBNAIL_SIDE = 1 / 3, 32
 _QUERIES_A_STRIP = 1024
@@ -66,8 +66,8 @@ def _distances_when_aligned(queries: Tensor, images: Tensor) -> Tensor:
 def _ratios(distances: Tensor) -> Tensor:
     """Each query's least distance over that of the next other picture, from its sorted (queries, neighbours)."""
     nearer, further = distances[:, :-1], distances[:, 1:]
-    ends_the_versions = (nearer <= _VERSION_LEVELS) & (further > 2 * nearer) & further.isfinite()
-    second = torch.maximum(distances[:, 1], further.where(ends_the_versions, 0).amax(1))
+    is_last_version = (nearer <= _VERSION_LEVELS) & (further > 2 * nearer) & further.isfinite()
+    second = torch.maximum(distances[:, 1], further.where(is_last_version, 0).amax(1))
     # Where every neighbour is a duplicate, a copy is an image that is as close as they are to each other.
     all_alike = distances.nan_to_num(posinf=0).amax(1) <= 2 * _DUPLICATE_LEVELS
     second = second.where(second.isfinite() & ~all_alike, _DUPLICATE_LEVELS / COPY_RATIO)

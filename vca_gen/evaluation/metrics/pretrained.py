@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from vca_gen.runtime.errors import UserError, first_line, import_extra, suggestion
-from vca_gen.runtime.files import read_json_object, user_path
+from vca_gen.runtime.storage.files import read_json_object, user_path
 
 TIMM = "timm:"
 

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from vca_gen.models.autoencoders.names import PIXELS
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.fingerprints import digest_of
-from vca_gen.runtime.image_size import ImageSize, sides_of
 from vca_gen.runtime.registry import digests_behind
-from vca_gen.runtime.tensor_files import read_foreign_file
+from vca_gen.runtime.settings.image_size import ImageSize, sides_of
+from vca_gen.runtime.storage.fingerprints import digest_of
+from vca_gen.runtime.storage.tensor_files import read_foreign_file
 
 
 class Scaling(NamedTuple):

@@ -13,7 +13,7 @@ from vca_gen.models.autoencoders.tiles import in_tiles
 from vca_gen.models.autoencoders.upsampling import fuse_upsampling
 from vca_gen.runtime.devices import Precision, computing_in
 from vca_gen.runtime.errors import UserError, first_line
-from vca_gen.runtime.fingerprints import digest_tensors
+from vca_gen.runtime.storage.fingerprints import digest_tensors
 
 _PIXELS_PER_CHUNK = 32 * 256 * 256
 # Stable Diffusion's decoder takes about 4 GB for this many pixels. A larger image goes through in tiles.

@@ -1,6 +1,6 @@
 """What --vae may name, and all that is known of a VAE from its name alone."""
 
-from vca_gen.runtime.files import user_path
+from vca_gen.runtime.storage.files import user_path
 
 PIXELS = "none"
 # A model card's placeholder for a VAE that the model needs, and that only the user can name.

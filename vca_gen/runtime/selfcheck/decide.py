@@ -1,4 +1,4 @@
-"""Tries each part of the fast path in turn, on top of those already kept, and keeps what is right and faster."""
+"""Tries each speed-up in turn, on top of those already kept, and keeps what is right and faster."""
 
 import gc
 import logging
@@ -11,12 +11,12 @@ from typing import Any
 import torch
 
 from vca_gen.runtime.selfcheck.findings import CachedFinding, findings_folder
-from vca_gen.runtime.selfcheck.paths import FastPath, FastPathConfig, Finding, Job, Trial
+from vca_gen.runtime.selfcheck.speedups import Finding, Job, SpeedupConfig, Speedups, Trial
 from vca_gen.runtime.selfcheck.worker import Worker, run_in_this_process
 
 log = logging.getLogger(__name__)
-# CUDA's words for a card in exclusive-process mode that another process holds.
-_CARD_TAKEN = "busy or unavailable"
+# CUDA's words for a GPU in exclusive-process mode that another process holds.
+_GPU_TAKEN = "busy or unavailable"
 Gather = Callable[[Any], list[Any]]
 
 
@@ -26,10 +26,10 @@ def alone(value: Any) -> list[Any]:
 
 
 @dataclass
-class Verdict:
-    """The self-check's result: the fast path to take, why other parts were left out, and each trial's finding."""
+class Selection:
+    """The self-check's result: the speed-ups to take, why other parts were left out, and each trial's finding."""
 
-    path: FastPath
+    speedups: Speedups
     left_out: dict[str, str] = field(default_factory=dict)
     """The reason for each part that `auto` did not take."""
     findings: dict[str, Finding] = field(default_factory=dict)
@@ -45,19 +45,19 @@ class Verdict:
 
 @dataclass
 class _Check:
-    """One self-check in progress, which runs trials and builds up `verdict`."""
+    """One self-check in progress, which runs trials and builds up `selection`."""
 
     job: Job
     device: torch.device
     worker: Worker
     gather: Gather
     afresh: bool
-    verdict: Verdict
-    card_is_exclusive: bool = False
+    selection: Selection
+    gpu_is_exclusive: bool = False
 
-    def find(self, name: str, scope: Any, base: FastPath, candidate: FastPath, job: Job | None = None) -> Finding:
+    def find(self, name: str, scope: Any, base: Speedups, candidate: Speedups, job: Job | None = None) -> Finding:
         """Runs a trial or reads it from the cache, and returns the worst finding of all ranks. One rank does so for all
-        that have the same card and shape."""
+        that have the same GPU and shape."""
         trial = Trial(job or self.job, scope, base, candidate)
         cached = CachedFinding(trial, self.device)
         me = cached.key, uuid.uuid4().hex
@@ -72,25 +72,25 @@ class _Check:
                     cached.write(finding)
         findings = [each for each in self.gather(finding) if each]
         worst = max(findings, key=lambda each: math.inf if each.problem else each.ms / each.base_ms)
-        self.verdict.findings[name] = worst
+        self.selection.findings[name] = worst
         return worst
 
     def _run(self, trial: Trial, cached: CachedFinding) -> Finding:
-        if not self.card_is_exclusive:
+        if not self.gpu_is_exclusive:
             finding = self.worker.run(trial)
-            if _CARD_TAKEN not in (finding.problem or ""):
+            if _GPU_TAKEN not in (finding.problem or ""):
                 return finding
             log.info("This GPU takes one process at a time, so the trials run in the job's own.")
-            self.card_is_exclusive = True
+            self.gpu_is_exclusive = True
         # Cache a failure first: if the trial crashes or hangs this process, the next start goes without the part.
         cached.write(Finding(problem="an earlier start did not survive its trial", uncertain=True))
         finding = run_in_this_process(trial, self.device)
         return finding if finding.lasting else finding.replace(lasting=True, uncertain=True)
 
-    def keep_best(self, part: str, scope: str, candidates: dict[str, FastPath], all_reduce_ms: float = 0) -> bool:
+    def keep_best(self, part: str, scope: str, candidates: dict[str, Speedups], all_reduce_ms: float = 0) -> bool:
         ratios, reasons = {}, []
         for name, candidate in candidates.items():
-            finding = self.find(name, scope, self.verdict.path, candidate)
+            finding = self.find(name, scope, self.selection.speedups, candidate)
             if finding.problem:
                 reasons.append(finding.problem)
             else:
@@ -99,69 +99,74 @@ class _Check:
                 ratios[name] = (finding.ms + all_reduce_ms) / base_ms
         best = min(ratios, key=ratios.__getitem__, default=None)
         if best is not None and ratios[best] < 1:
-            self.verdict.path = candidates[best]
+            self.selection.speedups = candidates[best]
             return True
         if best is not None:
             reasons.append(f"it is slower, at {ratios[best]:.2f} times the time")
-        self.verdict.left_out[part] = "; ".join(dict.fromkeys(reasons))
+        self.selection.left_out[part] = "; ".join(dict.fromkeys(reasons))
         return False
 
     def try_kernels(self) -> None:
         for kernel in self.job.kernels(self.device):
-            part, path = f"the {kernel.name} kernel", self.verdict.path
+            part, speedups = f"the {kernel.name} kernel", self.selection.speedups
             obstacles = [each for each in self.gather(kernel.obstacle) if each]
             if obstacles:
-                self.verdict.left_out[part] = obstacles[0]
+                self.selection.left_out[part] = obstacles[0]
                 continue
             ways = {
-                f"{part} ({way})": path.replace(tiles=path.tiles | {kernel.name: way}) for way in kernel.tile_choices
+                f"{part} ({way})": speedups.replace(tiles=speedups.tiles | {kernel.name: way})
+                for way in kernel.tile_choices
             }
             self.keep_best(part, "blocks", ways)
 
-    def try_other_shapes(self, fallback: FastPath) -> None:
-        """Checks the chosen path on each further shape, and gives it up for all if it is wrong on one."""
-        verdict = self.verdict
+    def try_other_shapes(self, fallback: Speedups) -> None:
+        """Checks the chosen speed-ups on each further shape, and gives them up for all if they are wrong on one."""
+        selection = self.selection
         for name, job in self.job.at_other_shapes().items():
-            if verdict.path == fallback:
+            if selection.speedups == fallback:
                 return
-            if problem := self.find(name, "blocks", fallback, verdict.path, job).problem:
-                verdict.left_out[f"the path {verdict.path.describe()}"] = f"on {name}, {problem}"
-                verdict.path = fallback
+            if problem := self.find(name, "blocks", fallback, selection.speedups, job).problem:
+                selection.left_out[f"the step as {selection.speedups.describe()}"] = f"on {name}, {problem}"
+                selection.speedups = fallback
 
-    def run(self, config: FastPathConfig, all_reduce_ms: float, graph_only: bool) -> None:
-        verdict = self.verdict
-        whole = verdict.path  # The fallback: the last path that the flags asked for, or that passed a whole step.
+    def run(self, config: SpeedupConfig, all_reduce_ms: float, graph_only: bool) -> None:
+        selection = self.selection
+        whole = (
+            selection.speedups
+        )  # The fallback: the last speed-ups that the flags asked for, or that passed a whole step.
         if config.compile == "auto" and not graph_only:
-            self.keep_best("compilation", "blocks", {"compilation": verdict.path.replace(compile=True)})
+            self.keep_best("compilation", "blocks", {"compilation": selection.speedups.replace(compile=True)})
         # Try the graph before the kernels, since it removes the launch overhead that would count against them.
         if config.cuda_graph == "auto" and self.device.type != "cuda":
-            verdict.left_out["the CUDA graph"] = "it needs a GPU"
+            selection.left_out["the CUDA graph"] = "it needs a GPU"
         elif config.cuda_graph == "auto" and self.job.at_other_shapes():
-            verdict.left_out["the CUDA graph"] = "each shape's would hold its own memory. --cuda-graph takes them"
+            selection.left_out["the CUDA graph"] = "each shape's would hold its own memory. --cuda-graph takes them"
         elif config.cuda_graph == "auto":
-            graphed = {"the CUDA graph": verdict.path.replace(cuda_graph=True)}
+            graphed = {"the CUDA graph": selection.speedups.replace(cuda_graph=True)}
             if self.keep_best("the CUDA graph", "step", graphed, all_reduce_ms):
-                whole = verdict.path
+                whole = selection.speedups
         if config.backend == "auto" and not graph_only:
             self.try_kernels()
-        if verdict.path != whole:
-            problem = self.find("the whole step", "step", verdict.path.replace(cuda_graph=False), verdict.path).problem
+        if selection.speedups != whole:
+            problem = self.find(
+                "the whole step", "step", selection.speedups.replace(cuda_graph=False), selection.speedups
+            ).problem
             if problem:
-                verdict.left_out[f"the whole step as {verdict.path.describe()}"] = problem
-                verdict.path = whole
-        self.try_other_shapes(config.asked_path(self.device))
+                selection.left_out[f"the whole step as {selection.speedups.describe()}"] = problem
+                selection.speedups = whole
+        self.try_other_shapes(config.asked_speedups(self.device))
 
 
 def self_check(
     job: Job,
-    config: FastPathConfig,
+    config: SpeedupConfig,
     device: torch.device,
     gather: Gather = alone,
     all_reduce_ms: float = 0,
     afresh: bool = False,
     graph_only: bool = False,
-) -> Verdict:
-    """Settles all that `config` leaves to `auto`. Every rank must call it, and every rank gets the same verdict.
+) -> Selection:
+    """Settles all that `config` leaves to `auto`. Every rank must call it, and every rank gets the same selection.
 
     Args:
         job: The model and shape to try.
@@ -175,28 +180,28 @@ def self_check(
     # The worker needs all the GPU memory that this process has used and no longer does.
     gc.collect()
     torch.cuda.empty_cache()
-    verdict = Verdict(config.asked_path(device))
+    selection = Selection(config.asked_speedups(device))
     with Worker(device) as worker:
-        _Check(job.as_tried(device), device, worker, gather, afresh, verdict).run(config, all_reduce_ms, graph_only)
-    return verdict
+        _Check(job.as_tried(device), device, worker, gather, afresh, selection).run(config, all_reduce_ms, graph_only)
+    return selection
 
 
-def choose_path(
+def choose_speedups(
     job: Job,
-    config: FastPathConfig,
+    config: SpeedupConfig,
     device: torch.device,
     images: int,
     gather: Gather = alone,
     time_all_reduce: Callable[[], float] = lambda: 0.0,
-) -> Verdict:
-    """The fast path for a job that puts `images` images through the model in each process.
+) -> Selection:
+    """The speed-ups for a job that puts `images` images through the model in each process.
 
     A long job takes the whole self-check, a shorter one tries only the CUDA graph, and a short one follows its flags.
     """
     tries_all = config.leaves_a_choice() and any(gather(job.repays_checking(images, device)))
     tries_a_graph = config.cuda_graph == "auto" and any(gather(job.repays_a_graph(images, device)))
     if not (tries_all or tries_a_graph):
-        return Verdict(config.asked_path(device))
-    verdict = self_check(job, config, device, gather, time_all_reduce(), graph_only=not tries_all)
-    verdict.log()
-    return verdict
+        return Selection(config.asked_speedups(device))
+    selection = self_check(job, config, device, gather, time_all_reduce(), graph_only=not tries_all)
+    selection.log()
+    return selection

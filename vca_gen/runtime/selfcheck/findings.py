@@ -15,10 +15,10 @@ import torch
 
 from vca_gen.runtime.devices import device_name
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.files import cache_folder, write_json
-from vca_gen.runtime.fingerprints import digest_of, sha256_of, with_checksum
 from vca_gen.runtime.plugins import loaded_plugins
-from vca_gen.runtime.selfcheck.paths import Finding, Trial
+from vca_gen.runtime.selfcheck.speedups import Finding, Trial
+from vca_gen.runtime.storage.files import cache_folder, write_json
+from vca_gen.runtime.storage.fingerprints import digest_of, sha256_of, with_checksum
 
 log = logging.getLogger(__name__)
 _DRIVER = Path("/proc/driver/nvidia/version")
@@ -37,12 +37,12 @@ def compiler_path(variable: str = "CXX") -> str | None:
 def describe_machine(device: torch.device) -> dict[str, str]:
     facts = {"device": device_name(device)}
     if device.type == "cuda":
-        card = torch.cuda.get_device_properties(device)
-        facts["card"] = f"sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB"
+        gpu = torch.cuda.get_device_properties(device)
+        facts["GPU"] = f"sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"
         facts["driver"] = " ".join(_DRIVER.read_text().splitlines()[0].split()) if _DRIVER.exists() else "unknown"
     else:
         facts["instructions"] = torch.backends.cpu.get_cpu_capability()
-        # Nodes of several kinds may share one cache folder, and their fastest paths differ.
+        # Nodes of several kinds may share one cache folder, and their best speed-ups differ.
         facts["processor"] = torch.cpu.get_capabilities()["cpu_name"]
     facts |= {"python": f"{platform.python_version()} on {platform.machine()}", "torch": torch.__version__}
     facts["triton"] = next((found.version for found in importlib.metadata.distributions(name="triton")), "none")

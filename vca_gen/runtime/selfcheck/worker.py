@@ -16,7 +16,7 @@ import torch
 
 from vca_gen.runtime.errors import first_line
 from vca_gen.runtime.plugins import load_plugin, loaded_plugins
-from vca_gen.runtime.selfcheck.paths import Finding, Trial
+from vca_gen.runtime.selfcheck.speedups import Finding, Trial
 
 SECONDS_A_TRIAL = 300
 

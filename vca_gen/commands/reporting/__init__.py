@@ -1,0 +1,1 @@
+"""`vca-gen report`: results and runs as one table and its curves."""

@@ -1,0 +1,39 @@
+"""Files that are downloaded into the cache folder on first use."""
+
+import zipfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from vca_gen.runtime.errors import UserError, first_line
+from vca_gen.runtime.progress import on_a_terminal
+from vca_gen.runtime.storage.files import cache_folder
+
+_RETRIES, _SECONDS_OF_SILENCE = 2, 30
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    """An .npz or PyTorch file to download on first use, with its SHA-256 where that is known."""
+
+    url: str
+    local_flag: str
+    """The flag that takes a local copy instead."""
+    sha256: str | None = None
+
+    def fetch(self) -> Path:
+        """Returns the cached file, and first downloads it if it is missing or fails its hash."""
+        import pooch
+
+        folder, (base_url, _, name) = cache_folder(), self.url.rpartition("/")
+        advice = f"Fetch {self.url} another way and pass it with {self.local_flag} FILE."
+        store = pooch.create(folder, f"{base_url}/", registry={name: self.sha256}, retry_if_failed=_RETRIES)
+        downloader = pooch.HTTPDownloader(progressbar=on_a_terminal(), timeout=_SECONDS_OF_SILENCE)
+        try:
+            path = Path(store.fetch(name, downloader=downloader))
+        except (OSError, ValueError) as error:
+            raise UserError(f"Could not download {name}: {first_line(error).rstrip('.')}. {advice}") from None
+        # Both kinds of file are zips, whose index comes last. A proxy's page or a cut file is not one.
+        if not (self.sha256 or zipfile.is_zipfile(path)):
+            path.unlink()
+            raise UserError(f"Could not download {name}: it is no whole file of its kind, or a web page. {advice}")
+        return path

@@ -1,0 +1,1 @@
+"""The automatic plan: its rules, and its summary in words."""

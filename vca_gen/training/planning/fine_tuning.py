@@ -1,0 +1,168 @@
+"""What a run takes over from the model that --init-from names."""
+
+import dataclasses
+import logging
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+import numpy as np
+
+from vca_gen.data.dataset import Dataset
+from vca_gen.data.labels.classes import is_imagenet
+from vca_gen.data.opening import is_cache, own_caches, rescale
+from vca_gen.diffusion.families import has_flow
+from vca_gen.diffusion.flow_map import FLOW_MAP
+from vca_gen.models.autoencoders.base import Scaling
+from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
+from vca_gen.models.autoencoders.names import PIXELS, is_stable_diffusion, vae_source
+from vca_gen.models.autoencoders.registry import latent_shape
+from vca_gen.models.config import BlockOptions, ModelConfig
+from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.settings.base import flag
+from vca_gen.runtime.settings.config_files import merge_options, not_overruled
+from vca_gen.runtime.settings.image_size import size_of
+from vca_gen.runtime.storage.fingerprints import differences
+from vca_gen.training.config import RunConfig
+from vca_gen.training.optimizers import OPTIMIZERS
+from vca_gen.weights.card import LoadedWeights, ModelCard
+from vca_gen.weights.loading import load_weights
+from vca_gen.weights.resizing import shift_factor
+
+log = logging.getLogger(__name__)
+
+
+Config = TypeVar("Config", bound=RunConfig)
+
+
+def _has_own_latents(config: RunConfig) -> bool:
+    """Whether the data is a latent cache, which records its own VAE and size."""
+    return config.data_path is not None and is_cache(config.data_path)
+
+
+def load_start(config: RunConfig) -> LoadedWeights | None:
+    if config.init_from is None:
+        return None
+    start = load_weights(config.init_from, config.load_config())
+    if "image_size" in start.guessed and "vae" in config.model_fields_set and not _has_own_latents(config):
+        size = size_of(*(side * latent_shape(config.vae)[1] for side in start.card.model.input_size))
+        start = dataclasses.replace(start, card=start.card.replace(image_size=size))
+    return start
+
+
+def _way_of_training(config: RunConfig, source: ModelCard) -> dict[str, Any]:
+    """The source's recipe and hyperparameters, less those that belong to its length or cannot hold for this run."""
+    way = source.recipe | source.hyperparameters
+    left_out = {"route_until", "align_until", "distil", "flip", "white_level"}  # The last two depend on the data.
+    if config.objective == FLOW_MAP:
+        left_out |= {"route", "cosine_weight"}
+    if "model" in config.model_fields_set and not has_flow(config.model):
+        left_out |= {"time_sampling", "cosine_weight"}
+    if way.get("optimizer") not in OPTIMIZERS:
+        left_out.add("optimizer")
+    if config.max_steps and "warmup_steps" in way:
+        way["warmup_steps"] = min(way["warmup_steps"], config.max_steps // 10)
+    way = not_overruled(way, config.given(RunConfig))
+    return {name: value for name, value in way.items() if name not in left_out | config.model_fields_set}
+
+
+def inherited_flip(source: ModelCard | None, class_names: list[str]) -> bool:
+    """Whether to mirror, where nothing says: on ImageNet, and on the classes of a source that was mirrored."""
+    before = source.hyperparameters.get("flip") if source else None
+    if source and before is not None and source.class_names == class_names:
+        return before
+    return is_imagenet(class_names) and before is not False
+
+
+def inherit(config: Config, source: ModelCard) -> Config:
+    """Fills what the user left out from the model that is being fine-tuned."""
+    model, given = source.model, config.model_fields_set
+    inherited: dict[str, Any] = {"model": model.name, "attention": model.attention, "backbone": model.backbone}
+    if not _has_own_latents(config):
+        inherited |= {"vae": source.vae, "image_size": source.image_size}
+        if source.vae == PIXELS:
+            inherited["channels"] = model.in_channels
+        if source.bucket_budget and (config.buckets or "buckets" not in given):
+            inherited |= {"buckets": True, "image_size": source.bucket_budget}
+    if has_flow(model.family) and ("model" not in given or has_flow(config.model)):
+        inherited |= source.flow.model_dump(exclude=set(source.sampling))  # A shift may be for sampling alone.
+    changes = {name: value for name, value in inherited.items() if name not in given}
+    if "attention" not in given or config.attention == model.attention:
+        changes["attention_options"] = merge_options(model.attention_options, config.attention_options)
+    if model.flow_map and config.objective in (None, source.objective):
+        changes["objective"] = source.objective
+        changes["objective_options"] = source.objective_options | config.objective_options
+    if way := _way_of_training(config, source):
+        log.info("As in the source's training: %s.", ", ".join(f"{flag(name)} {way[name]}" for name in sorted(way)))
+    return config.with_presets(**changes, **way)
+
+
+def _scale_alike(first: Scaling, second: Scaling) -> bool:
+    return len(first.scale) == len(second.scale) and np.allclose(first, second, rtol=1e-3, atol=1e-4)
+
+
+def require_same_inputs(start: LoadedWeights, config: RunConfig, examples: Dataset) -> None:
+    """Raises where the run would, unasked, train the `init_from` model on other latents, or without its conditions."""
+    card, autoencoder = start.card, examples.autoencoder
+    if (gone := card.model.conditions.keys() - examples.inputs.keys()) and not config.drop_conditions:
+        raise UserError(
+            f"{start.path} has the condition '{min(gone)}', and this data does not. Give it, as with "
+            "--condition-images or --condition-columns, or pass --drop-conditions."
+        )
+    if card.needs_latent_stats and not examples.scaling:
+        raise UserError(f"{start.path} lacks the statistics of its latents. Give them as --latent-stats.")
+    is_inherited = examples.vae == card.vae and not (config.was_typed("vae") or is_stable_diffusion(card.vae))
+    if autoencoder and is_inherited and not autoencoder.has_encoder(card.vae_encoder):
+        raise UserError(f"{card.vae} no longer holds the VAE of {start.path}. Say which to train with as --vae.")
+
+
+def follow_scaling(parent: ModelCard, datasets: Iterable[Dataset | None]) -> None:
+    """Makes caches of the parent's VAE read as the latents that it was trained on."""
+    for each in datasets:
+        is_own_cache = each is not None and own_caches(each) and each.vae == parent.vae
+        if each and is_own_cache and parent.scaling and parent.scaling != each.scaling:
+            rescale(each, parent.scaling)
+
+
+def warn_of_other_meaning(start: LoadedWeights, card: ModelCard) -> None:
+    """Warns of each change from the `init_from` model under which its weights still load, but no longer compute what
+    they were trained to."""
+
+    def meaning(each: ModelCard) -> dict[str, Any]:
+        flow = each.flow.meaning() if has_flow(each.model.family) else {}
+        return each.model.model_dump(include={"family", *BlockOptions.model_fields}) | flow
+
+    before, now = meaning(start.card), meaning(card)
+    changes = differences(before, {name: now[name] for name in before if name in now})
+    learned = start.card.fixed_guidance or 1
+    if learned not in (1, card.objective_options.get("cfg_scale", 1)):
+        changes.append(f"the guidance of {learned:g} that it learned is no longer trained")
+    if start.card.scaling and not (card.scaling and _scale_alike(start.card.scaling, card.scaling)):
+        changes.append("the latents are scaled otherwise")
+    if changes:
+        log.warning("Against %s, %s. The model must first unlearn what it did there.", start.path, "; ".join(changes))
+
+
+def grown(model: ModelConfig, source: ModelConfig, config: RunConfig) -> ModelConfig:
+    """The model with the positions that it takes over from `source`, which may have had another size."""
+    if config.resize == "stretch":
+        return model.replace(stretched_from=source.stretch_at(model.grid))
+    return model.replace(stretched_from=source.stretched_from if model.grid == source.grid else None)
+
+
+def grown_time_shift(model: ModelConfig, source: ModelCard, config: RunConfig) -> dict[str, float]:
+    """The change to the settings that a flow needs at a new size, if any. Larger noise does part of that job."""
+    are_flows = has_flow(model.family) and has_flow(source.model.family)
+    factor = shift_factor(source.model, model.input_size) * source.flow.noise_scale / config.noise_scale
+    if config.resize != "stretch" or not are_flows or factor == 1 or model.input_size in source.model.input_sizes:
+        return {}
+    log.info("At this size the time shift becomes %.3g. --time-shift sets another.", config.time_shift * factor)
+    return {"time_shift": config.time_shift * factor}
+
+
+def inherited_scaling(config: RunConfig, start: LoadedWeights | None) -> ScalingChoice:
+    """The latent scaling to train with. A model that is fine-tuned with its own VAE keeps the one it was trained on."""
+    if start is None:
+        return "config"
+    if "vae" in start.guessed:
+        return start.card.scaling or "config"
+    return start.card.scaling if vae_source(config.vae) == start.card.vae else "config"

@@ -1,0 +1,1 @@
+"""The work that a run may do before its first step."""
