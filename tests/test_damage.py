@@ -89,7 +89,7 @@ def test_zeroed_and_swapped_shards_stop_training_until_they_are_mended(data, cap
     encoded(data)
     first, second = (Path(f"cache/shard-0000{number}.safetensors") for number in (0, 1))
     content, arguments = second.read_bytes(), train_arguments("cache", "run", "--max-steps", 3)
-    for damaged in (content[:2000] + bytes(len(content) - 4000) + content[-2000:], first.read_bytes()):
+    for damaged in (content[:-1000] + bytes(800) + content[-200:], first.read_bytes()):
         second.write_bytes(damaged)
         assert f"{second} is damaged" in refusal(capsys, *arguments)
         encoded(data)

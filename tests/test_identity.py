@@ -20,7 +20,6 @@ from helpers import (
     same_bits,
     train,
     train_arguments,
-    write_images,
 )  # fmt: skip
 from PIL import Image
 
@@ -151,24 +150,11 @@ def test_a_run_moves_from_its_images_to_their_cache(images):
     )
 
 
-def test_a_first_version_cache_is_held_to_its_images_and_never_written_to(capsys):
-    shutil.copytree(ROOT / "tests" / "formats" / "v1" / "cache", "cache")
-    rows = LatentCache(Path("cache")).read_batch(range(5), [False] * 5)[0]
-    manifest = json.loads(Path("cache/manifest.json").read_text())
-    write_images(Path("set"), {"cat": 2, "dog": 3}, size=4)
-    manifest["identity"]["data_path"] = ImageFolder(Path("set"), ReadConfig()).listing()
-    Path("cache/manifest.json").write_text(json.dumps(manifest))
-    command = ["encode", "set", "--vae", "none", "--image-size", 4, "--out", "cache"]
-    for path in Path("set").rglob("*.png"):
-        Image.new("RGB", (4, 4), "white").save(path)
-    assert "from other images" in refusal(capsys, *command)
-    for path, row in zip(sorted(Path("set").rglob("*.png")), rows, strict=True):
-        Image.fromarray(((row[:3] + 1) * 127.5).round().byte().permute(1, 2, 0).numpy()).save(path)
-    before = everything("cache")
-    cli(*command)
-    assert "Encode to a new --out" in refusal(capsys, *command, "--crops") and everything("cache") == before
-    Path("cache/shard-00000.safetensors").unlink()
-    assert "Encode to a new --out" in refusal(capsys, *command)
+def test_a_first_version_cache_is_never_written_to(data, capsys):
+    before = everything(shutil.copytree(ROOT / "tests" / "formats" / "v1" / "cache", "cache"))
+    for flags in ([], ["--crops"], ["--buckets"]):
+        assert "has no checksums" in refusal(capsys, "encode", data, "--vae", "none", "--out", "cache", *flags)
+    assert everything("cache") == before
 
 
 def test_another_tool_s_cache_is_known_by_its_arrays(capsys):

@@ -19,7 +19,7 @@ from helpers import ROOT, cli, randomised, train, write_images
 from PIL import Image
 
 import vca_gen
-from vca_gen.commands.parsing import over_configs, read_flags
+from vca_gen.commands.parsing import layers_of, read_flags
 from vca_gen.commands.verbs import VERBS
 from vca_gen.evaluation.metrics.features import FEATURES
 from vca_gen.evaluation.reference import NAMED
@@ -202,7 +202,7 @@ def test_the_commands_behind_the_measurements_are_valid():
     assert len(commands) > 5
     for name, *arguments in commands:
         verb = VERBS[name]
-        assert verb.settings.parse(over_configs(read_flags(name, verb.settings, arguments), verb.settings))
+        assert verb.settings.resolve(layers_of(read_flags(name, verb.settings, arguments), verb.settings))
 
 
 def test_every_flag_in_the_text_exists():

@@ -15,7 +15,7 @@ from judge import Judge
 from stored_teacher import stored_teacher
 
 import vca_gen
-from vca_gen.commands.parsing import over_configs
+from vca_gen.commands.parsing import layers_of
 from vca_gen.data.small_sets import FASHION_CLASSES, write_fashion_mnist
 from vca_gen.runtime.devices import default_device
 from vca_gen.runtime.processes import current_processes
@@ -66,7 +66,7 @@ def step_costs(variants: dict[str, dict[str, Any]]) -> dict[str, float]:
     """The median step under each variant's settings over that of the first, timed by turns."""
     steps, device = [], default_device()
     for settings in variants.values():
-        plan = plan_run(over_configs(settings | {"max_steps": 1}, TrainConfig), None, current_processes())
+        plan = plan_run(layers_of(settings | {"max_steps": 1}, TrainConfig), None, current_processes())
         config, size = plan.config, plan.config.global_batch_size
         job = TrainingJob.of_run(config, plan.card.model, size, device)
         steps.append(job.step_to_time(config.asked_speedups(device), size, device))

@@ -8,7 +8,7 @@ from typing import Any
 
 from runs import Runs
 
-from vca_gen.commands.parsing import over_configs
+from vca_gen.commands.parsing import layers_of
 from vca_gen.models.building import fresh_model
 from vca_gen.runtime.processes import current_processes
 from vca_gen.runtime.timing import milliseconds_by_turns
@@ -39,7 +39,7 @@ def seconds_until(step: int, phases: list[Phase], teacher_seconds: float = 0.0) 
 
 def _work_by_phase(settings: dict[str, Any]) -> Iterator[tuple[range, bool, Iterator[Any]]]:
     processes = current_processes()
-    plan = plan_run(over_configs(settings, TrainConfig), None, processes)
+    plan = plan_run(layers_of(settings, TrainConfig), None, processes)
     config, model = plan.config, fresh_model(plan.card.model, 0).to(processes.device)
     trainer = TrainStep(model, plan.loss, config, config, config.asked_speedups(processes.device))
     edges = sorted({0, plan.end} | {until for until in (config.route_until, config.align_until) if until})

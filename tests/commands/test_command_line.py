@@ -14,7 +14,7 @@ from helpers import ROOT, cli, refusal, train_arguments, warnings_of
 import vca_gen
 from vca_gen.attention.registry import options_by_mixer
 from vca_gen.commands.main import main
-from vca_gen.commands.parsing import over_configs, read_flags
+from vca_gen.commands.parsing import layers_of, read_flags
 from vca_gen.commands.verbs import VERBS
 from vca_gen.runtime.settings.config_files import shipped_configs
 from vca_gen.training.config import TrainConfig
@@ -23,8 +23,8 @@ CONFIG = "data_path: café\nlr: 1e-3\nflip: no\nattention_options: {pool: [4, 4]
 
 
 def parsed(*arguments):
-    return TrainConfig.parse(
-        over_configs(read_flags("train", TrainConfig, [str(word) for word in arguments]), TrainConfig)
+    return TrainConfig.resolve(
+        layers_of(read_flags("train", TrainConfig, [str(word) for word in arguments]), TrainConfig)
     )
 
 
@@ -41,7 +41,7 @@ def test_a_config_as_editors_save_it(tmp_path, content):
     (tmp_path / "clean.yaml").write_bytes(CONFIG.encode())
     (tmp_path / "saved.yaml").write_bytes(content)
     config = parsed("--config", "saved.yaml")
-    assert config == parsed("--config", "clean.yaml")
+    assert config.model_dump() == parsed("--config", "clean.yaml").model_dump()
     assert (str(config.data_path), config.lr, config.flip, config.max_steps) == ("café", 1e-3, False, 400_000)
 
 
@@ -288,18 +288,20 @@ def test_a_dry_run_tells_all_and_writes_nothing(data, sit_run, tmp_path, capsys)
 
 def test_redirected_output_has_plain_lines_and_no_bars(data, capsys, monkeypatch):
     monkeypatch.setattr("vca_gen.runtime.progress._SECONDS_BETWEEN_LINES", 1e-9)
-    monkeypatch.setattr("vca_gen.training.loop._SECONDS_BETWEEN_LINES", 0)
-    cli(*train_arguments(data, "run", "--max-steps", 4, "--log-every", 2, "--val-path", data))
+    monkeypatch.setattr("vca_gen.training.callbacks.progress._SECONDS_BETWEEN_LINES", 0)
+    cli(*train_arguments(data, "run", "--max-steps", 7, "--log-every", 2, "--val-path", data))
     said = capsys.readouterr().err
-    assert set(re.findall(r"^step (\d)/4: loss \d.* left$", said, re.M)) == {"2", "3", "4"}
-    assert "step 4: val_loss" in said and "training: " not in said
+    assert set(re.findall(r"^step (\d)/7: loss \d.* left$", said, re.M)) == {"5", "6"}
+    assert "step 7: val_loss" in said and "training: " not in said
     assert not set("\r|█") & set(said)
 
 
 def test_a_setting_that_nothing_reads_is_refused(data, capsys):
     for idle in (["--min-lr-ratio", 0.5], ["--epochs", 2], ["--loss-weight", "velocity"], ["--family", "SiT"]):
         assert f"{idle[0]} has no effect" in refusal(capsys, *train_arguments(data, "run", "--max-steps", 1, *idle))
-    assert "--val-every has no" in warnings_of(capsys, *train_arguments(data, "run", "--dry-run", "--val-every", 3))
+    assert "--val-every has no" in warnings_of(
+        capsys, *train_arguments(data, "run", "--dry-run", "--no-auto", "--val-every", 3)
+    )
     scoring = ["evaluate", "--samples", data, "--ref", data, "--features", "pixels"]
     for idle in (["--cfg-scale", 2], ["--sampler", "sde"]):
         assert f"{idle[0]} has no effect" in refusal(capsys, *scoring, *idle)

@@ -12,8 +12,13 @@ from vca_gen import Pipeline
 from vca_gen.commands.comparison.divergence import train_unless_diverged
 from vca_gen.commands.comparison.entries import CompareConfig, entries_of
 from vca_gen.runtime.errors import Diverged
+from vca_gen.runtime.settings.resolver import Layers, Origin
 from vca_gen.training.tracking import read_metrics
 from vca_gen.weights.loading import run_checkpoints
+
+
+def typed(settings):
+    return Layers().add(Origin.TYPED, settings | {"run_dir": Path("run").absolute()})
 
 
 def comparison(data, *extra):
@@ -106,7 +111,7 @@ def test_a_diverged_run_stays_so_though_it_could_skip_its_way_to_the_end(tmp_pat
     stops = set()
     for _ in range(3):
         with pytest.raises(Diverged):
-            train_unless_diverged(settings, tmp_path / "run")
+            train_unless_diverged(typed(settings), tmp_path / "run")
         stops.add(run_checkpoints(tmp_path / "run")[-1])
     assert len(stops) == 1
 
@@ -114,7 +119,7 @@ def test_a_diverged_run_stays_so_though_it_could_skip_its_way_to_the_end(tmp_pat
 def test_a_routine_fp16_overflow_is_no_divergence(tmp_path, data, monkeypatch):
     monkeypatch.setattr("vca_gen.training.step._FIRST_SCALE", 2.0**40)
     settings = {"model": "SiT-Nano/4", "vae": "none", "image_size": 8, "data_path": data, "global_batch_size": 4}
-    train_unless_diverged(settings | {"precision": "fp16", "max_steps": 1, "sample_every": 0}, tmp_path / "run")
+    train_unless_diverged(typed(settings | {"precision": "fp16", "max_steps": 1, "sample_every": 0}), tmp_path / "run")
     assert read_metrics(tmp_path / "run")[-1]["skipped_steps"] == 1
 
 

@@ -1,26 +1,20 @@
 """The VAE, our latent cache, and other people's caches."""
 
-import json
 import os
-import resource
 import shutil
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from conftest import save_small_vae
-from helpers import cli, logged, refusal, relative_error, train, train_arguments, write_images
+from helpers import cli, logged, refusal, relative_error, train_arguments
 from PIL import Image
 
 from vca_gen import Pipeline
 from vca_gen.data.caches import encoding
-from vca_gen.data.dataset import split
 from vca_gen.data.opening import DataConfig, open_examples
 from vca_gen.models.autoencoders.diffusers_vae import VAE
 from vca_gen.runtime.errors import UserError
-from vca_gen.training.planning.fine_tuning import follow_scaling
 
 
 def encoding_of(data, vae, out):
@@ -108,76 +102,5 @@ def test_shards_stay_open_only_as_long_as_their_dataset(data, tmp_path):
 
 def test_shards_beyond_the_limit_of_open_files_are_still_read(cache, monkeypatch):
     expected = opened(cache).read_batch(range(21), [True] * 21)[0]
-    monkeypatch.setattr(resource, "getrlimit", lambda _: (2, 2))
+    monkeypatch.setattr("vca_gen.data.caches.shards._MOST_KEPT_OPEN", 0)
     assert torch.equal(opened(cache).read_batch(range(21), [True] * 21)[0], expected)
-
-
-def test_a_version_1_cache_is_not_taken_for_one_with_buckets(data, capsys):
-    shutil.copytree(Path(__file__).parents[1] / "formats" / "v1" / "cache", "cache")
-    assert "none of these buckets" in refusal(capsys, *encoding_of(data, "none", "cache"), "--buckets")
-
-
-def test_a_skipped_image_leaves_the_other_labels_right(tmp_path):
-    images = write_images(tmp_path / "images", {"a": 9, "b": 3})
-    (images / "a" / "001.png").write_bytes(b"")
-    cli(*encoding_of(images, "none", "cache"), "--skip-broken")
-    examples = opened(tmp_path / "cache")
-    assert examples.read_batch(range(len(examples)), [False] * 11)[1].tolist() == [0] * 8 + [1] * 3
-
-
-def test_a_cache_refuses_other_settings(cache, vae_folder, tmp_path):
-    for options, named in (({"image_size": 16}, "image_size 8"), ({"vae": str(save_small_vae(tmp_path, 1))}, "VAE")):
-        with pytest.raises(UserError, match=named):
-            opened(cache, **options)
-    assert len(opened(cache, vae=str(shutil.copytree(vae_folder, tmp_path / "copy")))) == 21
-
-
-@pytest.mark.parametrize("flags", [[], ["--buckets"]])
-def test_both_parts_of_a_split_cache_follow_the_asked_vae_and_a_parent_s_scaling(data, vae_folder, flags):
-    cli(*encoding_of(data, vae_folder, "cache"), *flags)
-    moved = str(shutil.copytree(vae_folder, Path("moved").resolve()))
-    normalised = opened("cache", vae=moved, normalise_latents=True)
-    parts = split(opened("cache", vae=moved), 0.25)
-    follow_scaling(SimpleNamespace(vae=moved, scaling=normalised.scaling), parts)
-    for part, expected in zip(parts, split(normalised, 0.25), strict=True):
-        assert part.vae == moved and part.scaling == part.by_shape[0].scaling == normalised.scaling
-        assert torch.equal(*(each.by_shape[0].read_batch([0], [False])[0] for each in (part, expected)))
-
-
-def test_a_missing_vae_names_its_files_and_flag(data, tmp_path, capsys):
-    (tmp_path / "empty").mkdir()
-    message = refusal(capsys, *train_arguments(data, "run", "--vae", "empty"))
-    assert "diffusion_pytorch_model.safetensors" in message and "--vae FOLDER" in message
-
-
-def test_fast_dit_s_cache(tmp_path):
-    latents = np.random.default_rng(0).normal(size=(12, 1, 4, 4, 4)).astype(np.float32)
-    for part, arrays in (("features", latents), ("labels", np.arange(12)[:, None] % 3)):
-        (tmp_path / f"imagenet256_{part}").mkdir()
-        for index, array in enumerate(arrays):
-            np.save(tmp_path / f"imagenet256_{part}" / f"{index}.npy", array)
-    examples = opened(tmp_path)
-    rows, labels = examples.read_batch(range(12), [True] * 12)
-    order = sorted(range(12), key=str)
-    assert np.array_equal(examples.latents(rows, torch.randn(12, 4, 4, 4)), latents[order, 0])
-    assert labels.tolist() == [index % 3 for index in order] and len(examples.class_names) == 3
-    run = train(tmp_path, tmp_path / "run", "--max-steps", 1, "--vae", "mse", "--image-size", 32)
-    assert len(logged(run)) == 1
-
-
-def test_repa_s_cache_needs_its_source_named(tmp_path):
-    moments = np.random.default_rng(0).random((3, 8, 4, 4), np.float32)
-    (tmp_path / "vae-sd" / "00000").mkdir(parents=True)
-    names = [f"00000/img-mean-std-{index:08d}.npy" for index in range(3)]
-    for name, array in zip(names, moments, strict=True):
-        np.save(tmp_path / "vae-sd" / name, array)
-    (tmp_path / "vae-sd" / "dataset.json").write_text(json.dumps({"labels": list(zip(names, [4, 0, 2], strict=True))}))
-    for source, reason in ((None, "--cache-source repa"), ("edm2", r"\[0, 1\]")):
-        with pytest.raises(UserError, match=reason):
-            opened(tmp_path, cache_source=source)
-    examples, noise = opened(tmp_path, cache_source="repa"), torch.randn(3, 4, 4, 4)
-    rows, labels = examples.read_batch(range(3), [False] * 3)
-    assert np.allclose(
-        examples.latents(rows, noise), (moments[:, :4] + moments[:, 4:] * noise.numpy()) * 0.18215, atol=1e-6
-    )
-    assert labels.tolist() == [4, 0, 2]

@@ -6,7 +6,7 @@ from helpers import cli, example_inputs, logged, nano, refusal, write_images
 
 import vca_gen
 from vca_gen import FlowConfig, FlowObjective, Pipeline
-from vca_gen.commands.parsing import over_configs
+from vca_gen.commands.parsing import layers_of
 from vca_gen.evaluation.config import EvaluateConfig
 from vca_gen.models.building import empty_model
 from vca_gen.models.config import ModelConfig, model_changes, shape_of
@@ -23,7 +23,7 @@ PROTOCOLS = {"repa": "repa-guided", "lightningdit": "lightningdit-guided"}
 
 @pytest.mark.parametrize("name", MILLIONS)
 def test_a_baseline_has_its_published_size(name):
-    config = TrainConfig.parse(over_configs({"config": name, "data_path": "images"}, TrainConfig))
+    config = TrainConfig.resolve(layers_of({"config": name, "data_path": "images"}, TrainConfig))
     channels, stride = {"none": (3, 1), "ema": (4, 8), "REPA-E/vavae-hf": (32, 16)}[config.vae]
     shape = {"input_size": config.image_size // stride, "in_channels": channels, "attention": config.attention}
     model = empty_model(ModelConfig.parse(shape_of(config.model) | model_changes(config.model_options) | shape))
@@ -46,7 +46,7 @@ def test_a_baseline_trains_at_a_small_size_and_is_scored_by_its_protocol(name, a
     cli("train", "--config", name, "--data-path", data, "--run-dir", "run", *small, *short)
     assert 0 < abs(logged(tmp_path / "run")[0][1]) < 1000
     protocol = f"fid/{PROTOCOLS.get(name.partition('-')[0], name)}"
-    assert EvaluateConfig.parse(over_configs({"config": protocol, "ckpt": "run"}, EvaluateConfig)).cfg_scale[0] > 1
+    assert EvaluateConfig.resolve(layers_of({"config": protocol, "ckpt": "run"}, EvaluateConfig)).cfg_scale[0] > 1
     quick = {"vae": "none", "features": "pixels", "num_fid_samples": 2, "num_sampling_steps": 2}
     assert vca_gen.evaluate(config=protocol, ckpt="run", ref=data, **quick).metrics["fd_pixels"] > 0
 

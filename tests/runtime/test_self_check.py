@@ -292,7 +292,7 @@ def test_doctor_tries_the_job_that_train_would_and_no_length_repeats_it(data, te
     jobs = jobs_tried(monkeypatch)
     flags = ["--config", "fast", "--model", "SiT-Nano/2", "--align-teacher", teacher, *TINY]
     cli("doctor", *flags, "--num-classes", 3, "--jobs", "train")
-    cli("doctor", *flags, "--data-path", data, "--jobs", "train")
+    cli("doctor", *flags, "--data-path", data, "--max-steps", 1, "--jobs", "train")
     named, with_data = jobs
     assert named.model_dump() == with_data.model_dump()
     assert (named.optimizer, named.loss.recipes.route, named.batch) == ("muon", True, 8)

@@ -15,12 +15,13 @@ from PIL import Image
 from torchvision.datasets import ImageFolder
 
 from vca_gen import Pipeline, load_model
-from vca_gen.training.auto.rules import choose_settings
+from vca_gen.runtime.settings.resolver import Origin
+from vca_gen.training.auto.rules import plan_automatically
 from vca_gen.training.callbacks.best import reason_to_stop
 from vca_gen.training.callbacks.judge import Score
+from vca_gen.training.callbacks.scorer import Scorer
 from vca_gen.training.callbacks.verdict import _advice
 from vca_gen.training.config import TrainConfig
-from vca_gen.training.monitors import Monitors
 from vca_gen.training.step import TrainStep
 
 SHORT = ["--max-steps", 20, "--score-every", 5, "--score-samples", 8, "--preview-steps", 2, "--sample-every", 0]
@@ -37,7 +38,8 @@ def pictures(sizes, mode="RGB"):
 def chosen(data, device="cpu", card=H100, **settings):
     processes = mock.Mock(device=torch.device(device), count=1)
     with mock.patch("torch.cuda.get_device_properties", return_value=card):
-        return choose_settings(TrainConfig.parse({"data_path": data, "auto": True} | settings), processes, None)[0]
+        config = TrainConfig.parse({"data_path": data} | settings)
+        return config.with_layer(Origin.AUTOMATIC, plan_automatically(config, processes, None).settings)
 
 
 @pytest.mark.parametrize(
@@ -144,7 +146,7 @@ def test_a_planned_run_resumes_and_repeats_exactly_with_or_without_its_cache(dat
 def test_the_best_weights_are_those_from_before_the_copying(data, capsys):
     planned = iter([Score(9, 0, False), Score(5, 0, False), *[Score(1, 0.5, True)] * 3])
     command = ["train", "--data-path", data, "--run-dir", "run", *SHORT, "--max-steps", 500]
-    with mock.patch.object(Monitors, "judged", lambda *_: next(planned, Score(5, 0, False))):
+    with mock.patch.object(Scorer, "judged", lambda *_: next(planned, Score(5, 0, False))):
         cli(*command)
     assert "began to copy" in capsys.readouterr().err and logged(Path("run"))[-1][0] == 25
     assert Pipeline.from_pretrained("run").card.step == 10
@@ -185,7 +187,7 @@ def test_a_cache_of_one_class_goes_the_same_road_and_is_scored_against_its_image
     ],
 )
 def test_the_verdict_advises_what_the_scores_call_for(logged_scores, distance, advice):
-    plan = mock.Mock(examples=range(500), end=300, config=mock.Mock(patience=2, augment=[]))
+    plan = mock.Mock(examples=range(500), schedule=mock.Mock(most=300), config=mock.Mock(patience=2, augment=[]))
     card = mock.Mock(scores={"is_copying": False, "distance": distance, "distance_held_out": 1})
     assert advice in _advice(plan, card, logged_scores)
 
@@ -202,7 +204,7 @@ def test_the_time_of_compiling_is_not_taken_for_that_of_every_step(data, monkeyp
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     run = train(data, Path("run"), "--max-steps", 30, "--max-minutes", 2, "--log-every", 10, "--compile")
     assert logged(run, "images_per_second") == [(10, 8), (20, 8), (30, 8)]
-    assert re.findall(r"(\S+) left", capsys.readouterr().err) == ["00:25", "00:20", "00:10", "00:00"]
+    assert re.findall(r"(\S+) left", capsys.readouterr().err) == ["00:21", "00:11"]
 
 
 def test_class_folders_open_in_torchvision_and_replace_only_themselves(capsys):

@@ -113,8 +113,8 @@ def test_a_fine_tune_inherits_what_is_left_unsaid(data, teacher):
 def test_the_time_shift_grows_only_where_nothing_else_has_answered_the_size(data, sit_run):
     flags = ["--init-from", sit_run, "--image-size", 16, "--max-steps", 1, "--prediction", "data"]
     assert settings_of(train(data, "run", *flags, "--noise-scale", 2, model="SiT-Nano/8"))["time_shift"] == 1
-    assert Pipeline.from_pretrained(sit_run, time_shift=3).at_size(16, 16).card.flow.time_shift == 3
-    assert Pipeline.from_pretrained(sit_run).at_size(16, 16).card.flow.time_shift == 2
+    assert Pipeline.from_pretrained(sit_run, time_shift=3).at_size(16, 16).card.sampling_flow.time_shift == 3
+    assert Pipeline.from_pretrained(sit_run).at_size(16, 16).card.sampling_flow.time_shift == 2
 
 
 @pytest.mark.parametrize(

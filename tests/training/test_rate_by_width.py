@@ -17,7 +17,7 @@ def train_arguments(data, run, *flags, model="SiT-Nano/2"):
 
 def planned(capsys, data, *flags, model="SiT-Nano/2"):
     capsys.readouterr()
-    cli(*train_arguments(data, "run", "--dry-run", *flags, model=model))
+    cli(*train_arguments(data, "run", "--dry-run", "--no-auto", *flags, model=model))
     return capsys.readouterr().out
 
 

@@ -27,10 +27,12 @@ from scipy import stats
 
 import vca_gen
 from vca_gen.attention.rotary import grid_positions, rotated
+from vca_gen.commands.parsing import layers_of
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.evaluation.metrics.features import load_dinov2
 from vca_gen.runtime.processes import current_processes
 from vca_gen.runtime.selfcheck.speedups import Speedups
+from vca_gen.training.config import TrainConfig
 from vca_gen.training.loss import RecipeConfig
 from vca_gen.training.muon import Muon, share_out
 from vca_gen.training.optimizers import OptimizationConfig
@@ -197,7 +199,7 @@ def test_the_teacher_runs_inside_the_step_in_its_number_format(teacher):
 
 def test_a_route_is_the_middle_blocks_on_one_token_of_each_cell():
     model = nano("SiT-Nano/2", input_size=(8, 12))
-    route = objective_of(model, route=True).draw(3, torch.Generator().manual_seed(0), 0, (8, 12))["route"]
+    route = objective_of(model, route=True).draw(3, torch.Generator().manual_seed(0), 0, (8, 12), True)["route"]
     assert ((route // 6 // 2 * 3 + route % 6 // 2) == torch.arange(6)).all() and len(route.unique()) > 12
     x, t, y = example_inputs(model)
     before, after = model(x, t, y, hidden=1)[1], model(x, t, y, hidden=3, route=route)[1]
@@ -391,7 +393,7 @@ def test_fast_aligns_from_size_b_up_unless_told(data, teacher, monkeypatch, caps
         return load_dinov2(str(teacher), flag)
 
     monkeypatch.setattr("vca_gen.training.recipes.alignment.load_dinov2", small_in_its_place)
-    cli(*train_arguments(data, "run", "--config", "fast", "--model", model, *flags, "--dry-run"))
+    cli(*train_arguments(data, "run", "--config", "fast", "--model", model, *flags, "--dry-run", "--no-auto"))
     said = capsys.readouterr().out
     assert asked == ["facebook/dinov2-base"] * aligned
     assert ("It is aligned to facebook/dinov2-base." in said) == aligned
@@ -410,6 +412,6 @@ def test_a_card_records_the_teacher_that_auto_chose(data, teacher, monkeypatch, 
         "vca_gen.training.recipes.alignment.load_dinov2", lambda _, flag: load_dinov2(str(teacher), flag)
     )
     settings = {"model": "SiT-Nano/4", "model_options": {"width": width}, "vae": "none", "image_size": 8}
-    settings |= {"data_path": data, "align_teacher": "auto", "align_spatial": True}
-    recipe = plan_run(settings, None, current_processes()).card.recipe
+    settings |= {"data_path": data, "align_teacher": "auto", "align_spatial": True, "max_steps": 1}
+    recipe = plan_run(layers_of(settings, TrainConfig), None, current_processes()).card.recipe
     assert recipe == ({"align_teacher": recorded, "align_spatial": True} if recorded else {})

@@ -26,7 +26,7 @@ def test_a_replay_follows_the_schedule_fresh_noise_accumulation_and_a_resume(dat
 
 STATEFUL = """
 import os, torch, vca_gen
-from vca_gen.training.loop import Loop
+from vca_gen.training import train
 
 @vca_gen.register_attention("centred")
 class Centred(vca_gen.ProjectedMixer):
@@ -38,11 +38,11 @@ class Centred(vca_gen.ProjectedMixer):
         self.mean.lerp_(self.values(qkv).detach().mean((0, 1)), 0.5)
         return self.values(qkv) - self.mean
 
-def run(loop, run=Loop.run):
-    run(loop)
-    torch.save(loop.trainer.model.state_dict(), f"rank-{os.environ['RANK']}.pt")
+def run_loop(trainer, *others, run_loop=train.run_loop):
+    run_loop(trainer, *others)
+    torch.save(trainer.model.state_dict(), f"rank-{os.environ['RANK']}.pt")
 
-Loop.run = run
+train.run_loop = run_loop
 """
 
 

@@ -125,7 +125,7 @@ def test_the_run_s_time_shift_applies_under_any_objective_and_names_its_paramete
     flags = ["--objective", "own-names", "--max-steps", 1]
     plain, shifted = train(data, Path("plain"), *flags), train(data, Path("shifted"), *flags, "--time-shift", 3)
     assert logged(shifted, "loss_t")[0][1] < logged(plain, "loss_t")[0][1]
-    assert "objective.gain" in final_state(plain) and "objective.inner.gain" in final_state(shifted)
+    assert "objective.gain" in final_state(plain) and "objective.gain" in final_state(shifted)
 
 
 def test_an_objective_s_extras_are_apart_from_alignment_s(data, teacher):

@@ -21,8 +21,9 @@ from matplotlib.figure import Figure
 from vca_gen.commands.main import main
 from vca_gen.models.autoencoders.diffusers_vae import VAE
 from vca_gen.sampling.generator import ImageGenerator
-from vca_gen.training.loop import Loop
-from vca_gen.training.monitors import Monitors
+from vca_gen.training.callbacks import held_out_loss
+from vca_gen.training.callbacks.held_out_loss import HeldOutLoss
+from vca_gen.training.callbacks.preview import Preview
 
 
 def watched(data, run, *extra):
@@ -55,7 +56,7 @@ def assert_as_whole(run, whole):
 def test_training_outlives_its_monitors_and_a_rerun_makes_up_for_the_last(data, whole, monkeypatch, capsys):
     with monkeypatch.context() as patch:
         patch.setattr(ImageGenerator, "latents", raising(torch.OutOfMemoryError("CUDA out of memory")))
-        patch.setattr(Monitors, "held_out_loss", raising(RuntimeError("a bug")))
+        patch.setattr(held_out_loss, "held_out_loss", raising(RuntimeError("a bug")))
         patch.setattr(Figure, "savefig", raising(ValueError("no font")))
         said = warnings_of(capsys, *watched(data, "run"))
     for missing in ("preview at step 4: CUDA out", "fd_pixels_4 at step 2", "val_loss at step 4", "plot of the loss"):
@@ -68,24 +69,24 @@ def test_training_outlives_its_monitors_and_a_rerun_makes_up_for_the_last(data, 
 def test_a_rerun_plots_the_held_out_loss_that_it_makes_up_for(data, monkeypatch):
     arguments = train_arguments(data, "run", "--val-path", data, "--max-steps", 1)
     with monkeypatch.context() as patch:
-        patch.setattr(Monitors, "held_out_loss", raising(RuntimeError("a bug")))
+        patch.setattr(held_out_loss, "held_out_loss", raising(RuntimeError("a bug")))
         cli(*arguments)
     without = Path("run/loss.png").read_bytes()
     cli(*arguments)
     assert Path("run/loss.png").read_bytes() != without
 
 
-@pytest.mark.parametrize(("step", "job"), [(2, "preview"), (4, "measure"), (4, "preview")])
+@pytest.mark.parametrize(("step", "job"), [(2, Preview), (4, HeldOutLoss), (4, Preview)])
 def test_the_step_is_saved_before_a_side_job_that_ends_the_process(data, whole, monkeypatch, step, job):
-    usual = Loop._run_side_job
+    usual = job.__call__
 
-    def deadly(loop, name):
-        if loop.step == step and (name == "preview") == (job == "preview"):
+    def deadly(callback):
+        if callback.schedule.step == step:
             raise KeyboardInterrupt
-        usual(loop, name)
+        usual(callback)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Loop, "_run_side_job", deadly)
+        patch.setattr(job, "__call__", deadly)
         assert main([str(word) for word in watched(data, "run")]) == 130
     assert list(Path("run/checkpoints").glob(f"000000{step}.*"))
     Path("run/samples/.0a.partial").touch()

@@ -164,7 +164,7 @@ class VCAOptions(Settings):
 
     @model_validator(mode="after")
     def _differential_stands_alone(self) -> Self:
-        if self.differential and {"stages", "positive", "negative"} & set(self.changed(VCAOptions)):
+        if self.differential and {"stages", "positive", "negative"} & set(self.off_default(VCAOptions)):
             raise ValueError("differential has its own streams in both stages: leave stages, positive and negative out")
         return self
 

@@ -21,9 +21,11 @@ from vca_gen.runtime.settings.base import UserPath, as_items
 from vca_gen.runtime.settings.limits import BatchSize
 from vca_gen.runtime.tables import markdown_table
 from vca_gen.sampling.denoiser import SamplingJob
-from vca_gen.training.config import RunConfig
+from vca_gen.training.config import RunConfig, TrainConfig
 from vca_gen.training.planning.planner import plan_run
 from vca_gen.training.trials import TrainingJob
+
+_USUAL_BATCH = 32
 
 
 class DoctorConfig(NamedModelConfig, RunConfig):  # type: ignore[misc]
@@ -33,8 +35,12 @@ class DoctorConfig(NamedModelConfig, RunConfig):  # type: ignore[misc]
     """The model to try. By default S/2 on a GPU and Nano/2 on a CPU."""
     data_path: UserPath | None = None  # type: ignore[assignment]
     """The run's data, which gives the model's input and classes. Without it they come from the flags."""
-    batch_size: BatchSize = 32
-    """Images in a step, on one process. Where --global-batch-size is set and this is not, it is a process's share."""
+    global_batch_size: BatchSize | None = None  # type: ignore[assignment]
+    """Images in a step, over all processes. With --data-path, by default the run's own."""
+    batch_size: BatchSize | None = None
+    """Images in a step, on one process. By default a process's share of the global batch, or 32 where there is none."""
+    auto: bool | None = None
+    """As for train."""
     processes: PositiveInt = 1
     """The number of processes that the run will have."""
     jobs: Annotated[list[Literal["train", "sample"]], BeforeValidator(as_items)] = ["train", "sample"]
@@ -42,21 +48,22 @@ class DoctorConfig(NamedModelConfig, RunConfig):  # type: ignore[misc]
 
     def _planned(self, device: torch.device) -> tuple[RunConfig, ModelConfig]:
         if self.data_path:
-            plan = plan_run(self.given(RunConfig) | self.preset_names(), None, current_processes())
+            plan = plan_run(self.as_layers().only(TrainConfig.model_fields), None, current_processes())
             return plan.config, plan.card.model
-        needs_a_flow = self.changed(FlowConfig) or self.time_sampling != "uniform" or self.cosine_weight
+        needs_a_flow = self.off_default(FlowConfig) or self.time_sampling != "uniform" or self.cosine_weight
         usual = f"{'SiT' if needs_a_flow else 'DiT'}-{'S' if device.type == 'cuda' else 'Nano'}/2"
         model = self.named_model(self.model or usual).replace(
             early_head=self.early_head, **model_fields_of(self.objective)
         )
+        self.require_a_flow_for_its_settings(model.name)
         self.loss_plan().build(model, 0)  # What train would refuse is refused here too.
         return self, model
 
     def training_jobs(self, device: torch.device) -> list[TrainingJob]:
         """The training jobs to check: one for each batch size that the run's processes will have."""
         run, model = self._planned(device)
-        sizes, given = [self.batch_size], self.model_fields_set
-        if "batch_size" not in given and (self.data_path or "global_batch_size" in given):
+        sizes = [self.batch_size or _USUAL_BATCH]
+        if run.global_batch_size and not self.batch_size:
             share = run.global_batch_size / self.processes
             sizes = sorted({max(1, math.floor(share)), math.ceil(share)})
         return [TrainingJob.of_run(run, model, size, device, self.processes) for size in sizes]
@@ -91,7 +98,9 @@ def _section(job: ModelJob, selection: Selection) -> str:
 def run_doctor(config: DoctorConfig) -> str:
     device = default_device()
     training = config.training_jobs(device)
-    sampling = SamplingJob(model=training[0].model, precision=training[0].precision, batch=config.batch_size)
+    sampling = SamplingJob(
+        model=training[0].model, precision=training[0].precision, batch=config.batch_size or _USUAL_BATCH
+    )
     jobs: dict[str, Sequence[ModelJob]] = {"train": training, "sample": [sampling]}
     facts = describe_machine(device)
     if device.type != "cuda":

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator
 
-from vca_gen.commands.parsing import over_configs
+from vca_gen.commands.parsing import layers_of
 from vca_gen.data.opening import DataConfig, is_cache, open_examples
 from vca_gen.evaluation.config import EvaluateConfig
 from vca_gen.evaluation.metrics.features import INCEPTION_WEIGHTS, ExtractorFiles, FeatureNames, load_dinov2
@@ -19,7 +19,7 @@ from vca_gen.models.config import ModelConfig, ModelName, model_changes, shape_o
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.plugins import PluginConfig
 from vca_gen.runtime.settings.base import Settings, UserPath, as_list
-from vca_gen.runtime.settings.config_files import settings_from_file
+from vca_gen.runtime.settings.config_files import config_layers
 from vca_gen.runtime.storage.files import cache_folder, user_path
 from vca_gen.training.config import RunConfig, TrainConfig
 from vca_gen.training.loss import RecipeConfig
@@ -64,8 +64,8 @@ def download_settings(given: Mapping[str, Any], settings: type[Settings]) -> Set
     evaluation."""
     others = {*TrainConfig.model_fields, *EvaluateConfig.model_fields} - settings.model_fields.keys()
     others |= {f"no_{name}" for name in others}
-    own = {name: value for name, value in over_configs(given, settings).items() if name not in others}
-    files = [settings_from_file(name, settings) for name in as_list(given.get("config") or [])]
+    own = layers_of(given, settings).without(others).values
+    files = [config_layers(name, settings).values for name in as_list(given.get("config") or [])]
     for name in {"vae", "ref", "features"} - given.keys():
         own[name] = [item for file in files for item in as_list(file.get(name) or [])]
     of_training = [file for file in files if file.keys() & _ONLY_OF_TRAINING and "ref" not in file]

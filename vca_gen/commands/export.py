@@ -8,9 +8,9 @@ from vca_gen.diffusion.guidance import GuidanceConfig
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.settings.base import UserPath
-from vca_gen.sampling.pipeline import USUAL_CFG_SCALE, Pipeline, PipelineConfig
+from vca_gen.sampling.pipeline import Pipeline, PipelineConfig
 from vca_gen.sampling.request import resolve_sampling
-from vca_gen.weights.card import LoadedWeights
+from vca_gen.weights.card import FLOW_SAMPLING, LoadedWeights
 from vca_gen.weights.exporters.hub import upload
 from vca_gen.weights.exporters.onnx_layout import export_onnx
 from vca_gen.weights.exporters.other_layouts import export_diffusers, export_original
@@ -44,11 +44,15 @@ class ExportConfig(SamplerConfig, LoadConfig):
 def _with_defaults(loaded: LoadedWeights, config: ExportConfig) -> LoadedWeights:
     """The weights with the licence and the sampling flags in their card, checked as sampling would check them."""
     card = loaded.card
-    typed = config.model_dump(mode="json", include=config.model_fields_set & {"cfg_scale", *SamplerConfig.model_fields})
+    typed = {
+        name: value
+        for name, value in config.to_store(["cfg_scale", *SamplerConfig.model_fields]).items()
+        if value is not None
+    }
     if config.layout == "diffusers":
-        config.refuse_idle(typed, "under --layout diffusers, which has no place for it")
+        config.refuse_overruled([*typed, *FLOW_SAMPLING], "under --layout diffusers, which has no place for it")
     if typed:
-        scale = config.cfg_scale or card.sampling.get("cfg_scale", USUAL_CFG_SCALE if card.has_null_class else 1)
+        scale = card.default_guidance() if config.cfg_scale is None else config.cfg_scale
         resolved = resolve_sampling(config, card, [scale])
         if typed.keys() - {"cfg_scale", *GuidanceConfig.model_fields}:
             typed |= {"sampler": resolved.sampler, "num_sampling_steps": resolved.num_sampling_steps}
@@ -68,9 +72,8 @@ def _write(out: Path, pipeline: Pipeline, layout: str) -> Path:
         model.card = pipeline.exported_card()
         export_original(out, model.card, model)
     else:
-        autoencoder = pipeline.autoencoder  # Loading it settles the card.
         writer = export_diffusers if layout == "diffusers" else export_onnx
-        writer(out, pipeline.exported_card(), model, autoencoder)
+        writer(out, pipeline.exported_card(), model, pipeline.autoencoder)
         write_readme_for(layout, out, pipeline.exported_weights())
     return out
 

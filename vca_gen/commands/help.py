@@ -16,6 +16,37 @@ class Help(NamedTuple):
     """Advice for each argument of the original scripts that this verb lacks."""
     aliases: Mapping[str, Sequence[str]] = {}
     """The original scripts' flags for a setting."""
+    decided: Mapping[str, str] = {}
+    """For each setting that the plan or the model decides where it is left out: how. {} stands for its default."""
+
+
+def _each(names: str, words: str) -> dict[str, str]:
+    return dict.fromkeys(names.split(), words)
+
+
+_FROM_THE_PICTURES = {"image_size": "the pictures' own, up to 256", "vae": "ema, or none for pictures under 128 px"}
+_PLANNED = (
+    _each("model model_options max_steps image_size vae", "planned")
+    | {"epochs": "the plan sets --max-steps"}
+    | _each(
+        "channels global_batch_size micro_batch_size optimizer lr lr_by_width betas max_grad_norm warmup_steps "
+        "time_sampling prediction augment val_share encode keep_best features score_every score_samples preview_steps "
+        "sample_every val_every val_samples log_every",
+        "planned, or {} in a run with no plan",
+    )
+    | {"cfg_scale": "planned, or the model's own in a run with no plan"}
+)
+_FROM_THE_MODEL = _each(
+    "path_type prediction loss_weight noise_scale time_shift cfg_channels guidance_interval internal_guidance "
+    "condition_scale guidance eta atol rtol diffusion_form diffusion_norm last_step last_step_size",
+    "the model's own, or else {}",
+) | {"num_sampling_steps": "the model's own, or else 25 for the default sampler and 250 for another"}
+_COMPARED = _PLANNED | _each("num_fid_samples", "planned, or {} in a comparison with no plan")
+_EVALUATED = _FROM_THE_MODEL | {
+    "num_sampling_steps": "the model's own, or else 250",
+    "features": "the run's own where there is no --ref, or else inception",
+    "out": "result.json, in the run's folder where there is one",
+}
 
 
 ALIASES = {"batch_size": ["--per-proc-batch-size"], "seed": ["--global-seed"]}
@@ -81,26 +112,42 @@ _EXPORT_GROUPS = {
 } | DRAWING_GROUPS
 HELP = {
     "train": Help(
-        "Train DiT or SiT, or resume a run.", groups=_TRAIN_GROUPS, hints={"--ckpt": _TO_RESUME, "--resume": _TO_RESUME}
+        "Train DiT or SiT, or resume a run. A new run is planned from its data and its machine, unless it has both a "
+        "model and a length. --dry-run prints the plan.",
+        groups=_TRAIN_GROUPS,
+        hints={"--ckpt": _TO_RESUME, "--resume": _TO_RESUME},
+        decided=_PLANNED,
     ),
-    "sample": Help("Draw a captioned grid by class.", "ckpt", _SAMPLE_GROUPS, HINTS, ALIASES),
+    "sample": Help("Draw a captioned grid by class.", "ckpt", _SAMPLE_GROUPS, HINTS, ALIASES, _FROM_THE_MODEL),
     "evaluate": Help(
-        "Compute FID and the rest of ADM's suite, or another Fréchet distance.", None, _EVALUATE_GROUPS, HINTS, ALIASES
+        "Compute FID and the rest of ADM's suite, or another Fréchet distance.",
+        None,
+        _EVALUATE_GROUPS,
+        HINTS,
+        ALIASES,
+        _EVALUATED,
     ),
     "demo": Help("Train a tiny model on handwritten digits, then draw and score it."),
     "dataset": Help("Write the digits or Fashion-MNIST as class folders.", "name"),
-    "encode": Help("Turn an image folder into a latent cache.", "data_path"),
+    "encode": Help("Turn an image folder into a latent cache.", "data_path", decided=_FROM_THE_PICTURES),
     "download": Help("Fetch the VAE, teacher, extractor and reference that configs need, for nodes with no network."),
     "stats": Help("Compute the reference statistics of an image folder.", "data_path"),
-    "export": Help("Write a model's EMA weights as a folder for use elsewhere.", "ckpt", _EXPORT_GROUPS),
-    "convert": Help(
-        "Turn an original DiT or SiT file, or a diffusers folder, into our format.", "ckpt", _EXPORT_GROUPS
+    "export": Help(
+        "Write a model's EMA weights as a folder for use elsewhere.", "ckpt", _EXPORT_GROUPS, decided=_FROM_THE_MODEL
     ),
-    "compare": Help("Train and score several attentions under the same conditions."),
+    "convert": Help(
+        "Turn an original DiT or SiT file, or a diffusers folder, into our format.",
+        "ckpt",
+        _EXPORT_GROUPS,
+        decided=_FROM_THE_MODEL,
+    ),
+    "compare": Help("Train and score several attentions under the same conditions.", decided=_COMPARED),
     "report": Help(
         "Write results and runs as one table, in Markdown, CSV or LaTeX, and their curves as a PDF.", "results"
     ),
-    "inspect": Help("Count a model's parameters and multiply-adds, and draw its contrast maps.", "ckpt"),
+    "inspect": Help(
+        "Count a model's parameters and multiply-adds, and draw its contrast maps.", "ckpt", decided=_FROM_THE_MODEL
+    ),
     "bench": Help("Time the mixer, a training step and a sampling step."),
     "doctor": Help(
         "Try compilation, the kernels and the CUDA graph on this machine, and print a report.",

@@ -21,7 +21,6 @@ from vca_gen.runtime.settings.base import UserPath, as_items
 from vca_gen.runtime.storage.outputs import Outputs
 from vca_gen.runtime.tables import markdown_table
 from vca_gen.sampling.pipeline import Pipeline, PipelineConfig
-from vca_gen.sampling.request import Request
 from vca_gen.weights.loading import load_weights
 
 
@@ -42,8 +41,8 @@ class InspectConfig(SamplerConfig, NamedModelConfig, PipelineConfig):
     """From 0, clean, to 1, pure noise."""
     out: UserPath = Path("maps.png")
     """The picture."""
-    cfg_scale: float = 4.0
-    """The guidance of the generated image. A model whose file gives a scale of its own defaults to that."""
+    cfg_scale: float | None = None
+    """The guidance of the generated image. By default the model's own, or else 4 if it can be guided."""
     seed: int = 0
     """The seed of the generated image and of the noise."""
 
@@ -68,7 +67,7 @@ def _costs(config: ModelConfig) -> str:
 
 
 def _draw(pipeline: Pipeline, config: InspectConfig) -> None:
-    channels = pipeline.autoencoder.image_channels  # Opening the VAE also settles the image size.
+    channels = pipeline.autoencoder.image_channels
     card = pipeline.card
     layers = contrast_layers(pipeline.model, config.blocks)
     label: int = class_index(config.class_labels or ClassIndex(card.trained_classes()[0]), card.class_names)
@@ -77,16 +76,13 @@ def _draw(pipeline: Pipeline, config: InspectConfig) -> None:
         if config.class_labels is None and card.model.null_class:
             label = card.model.num_classes
     else:
-        scale = config.cfg_scale
-        if "cfg_scale" not in config.model_fields_set:
-            scale = card.sampling.get("cfg_scale", scale)
-        request = Request([label], pipeline.resolve(config, [scale]), scale, config.seed)
+        request = pipeline.request([ClassIndex(label)], config, config.cfg_scale, config.seed, batch_size=1)
         image = pipeline.generator(request).images([0])[0]
     draw_contrast_maps(pipeline, image, label, layers, config.noise_levels, config.seed, config.out)
 
 
 def run_inspect(config: InspectConfig) -> str | None:
-    implied = bool(config.model_fields_set & {"image", "class_labels", "blocks", "noise_levels", "out"})
+    implied = not all(map(config.is_open, ("image", "class_labels", "blocks", "noise_levels", "out")))
     draws = implied if config.maps is None else config.maps
     if config.ckpt is None:
         if draws:

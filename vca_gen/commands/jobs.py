@@ -5,9 +5,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from vca_gen.commands.parsing import over_configs, training_settings
+from vca_gen.commands.parsing import layers_of
 from vca_gen.data.dataset import Dataset
 from vca_gen.data.opening import DataConfig, open_examples
+from vca_gen.data.survey import at_own_size
 from vca_gen.evaluation.config import EvaluateConfig
 from vca_gen.evaluation.evaluate import run_evaluation
 from vca_gen.training.config import TrainConfig
@@ -20,7 +21,7 @@ def train(**settings: Any) -> Path:
     Args:
         **settings: The verb's flags as keywords, such as `model`, `data_path`, `run_dir`, `max_steps` and `config`.
     """
-    return run_training(training_settings(settings, TrainConfig))
+    return run_training(layers_of(settings, TrainConfig))
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def evaluate(**settings: Any) -> Evaluation:
     Args:
         **settings: The verb's flags as keywords, such as `ckpt` or `samples`, `ref`, `features` and `num_fid_samples`.
     """
-    return _typed(run_evaluation(EvaluateConfig.parse(over_configs(settings, EvaluateConfig))))
+    return _typed(run_evaluation(EvaluateConfig.resolve(layers_of(settings, EvaluateConfig))))
 
 
 def open_dataset(path: str | os.PathLike[str], **settings: Any) -> Dataset:
@@ -65,4 +66,4 @@ def open_dataset(path: str | os.PathLike[str], **settings: Any) -> Dataset:
         path: Whatever `--data-path` takes.
         **settings: `image_size`, `vae`, `channels` and the other flags that say how data is read.
     """
-    return open_examples(DataConfig.parse(settings | {"data_path": path}))
+    return open_examples(at_own_size(DataConfig.parse(settings | {"data_path": path})))

@@ -4,12 +4,13 @@ import gc
 import io
 import logging
 import sys
+import time
 from collections.abc import Callable, Sequence
 
 from vca_gen import __version__
 from vca_gen.commands.help import HELP
 from vca_gen.runtime.errors import Interrupted, UserError, suggestion
-from vca_gen.runtime.progress import say
+from vca_gen.runtime.progress import COMMAND_BEGAN, say
 
 
 class _Messages(logging.Handler):
@@ -39,7 +40,11 @@ def _load_verbs() -> Callable[[str, Sequence[str]], None]:
 
 def _dispatch(verb: str, arguments: Sequence[str]) -> None:
     if verb in ("-h", "--help"):
-        print("usage: vca-gen VERB [flags]\n", *(f"  {name:10}{each.summary}" for name, each in HELP.items()), sep="\n")
+        print(
+            "usage: vca-gen VERB [flags]\n",
+            *(f"  {name:10}{each.summary.partition('. ')[0].rstrip('.')}." for name, each in HELP.items()),
+            sep="\n",
+        )
     elif verb == "--version":
         print(__version__)
     elif verb in HELP:
@@ -66,6 +71,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     logger, handler = logging.getLogger("vca_gen"), _Messages()
     logger.setLevel(logger.level or logging.INFO)
     logger.addHandler(handler)
+    began = COMMAND_BEGAN.set(time.monotonic())
     try:
         _dispatch(verb, rest)
     except (UserError, OSError) as error:
@@ -83,4 +89,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     finally:
         logger.removeHandler(handler)
+        COMMAND_BEGAN.reset(began)
     return 0

@@ -11,7 +11,8 @@ from vca_gen.commands.help import HELP
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.plugins import PluginConfig
 from vca_gen.runtime.settings.base import Settings, alternatives, as_items, as_list, flag
-from vca_gen.runtime.settings.config_files import lay_over, merge, parse_yaml, settings_from_file, spelt_out
+from vca_gen.runtime.settings.config_files import config_layers, parse_yaml, spelt_out
+from vca_gen.runtime.settings.resolver import Layers, Origin, merge
 
 log = logging.getLogger(__name__)
 
@@ -28,10 +29,17 @@ class _Parser(argparse.ArgumentParser):
         raise UserError(f"{message}. See {self.prog} --help.")
 
 
-def _add_flag(group: Any, name: str, field: Any, aliases: Sequence[str]) -> None:
-    kinds = list(alternatives(field.annotation))
+def _default_in_words(field: Any, decided: str | None) -> str:
+    """What holds where the flag is left out. `decided` says what takes the place of the field's own default."""
     default = " ".join(map(str, field.default)) if isinstance(field.default, list | tuple) else field.default
-    shown = "" if field.is_required() or default in (None, "", {}) else f" [{default}]"
+    has_default = not field.is_required() and default not in (None, "", {})
+    if decided:
+        return f" [{decided.format(default if has_default else 'none')}]"
+    return f" [{default}]" if has_default else ""
+
+
+def _add_flag(group: Any, name: str, field: Any, aliases: Sequence[str], decided: str | None) -> None:
+    kinds, shown = list(alternatives(field.annotation)), _default_in_words(field, decided)
     options: dict[str, Any] = {"dest": name, "help": f"{field.description or ''}{shown}".replace("%", "%%")}
     if bool in kinds:
         group.add_argument(flag(name), nargs="?", const="true", metavar="on|off", **options)
@@ -79,10 +87,10 @@ def _in_usual_spelling(arguments: Sequence[str]) -> list[str]:
 
 
 def _parser_for(verb: str, settings: type[Settings]) -> _Parser:
-    summary, positional, groups, _, aliases = HELP[verb]
+    summary, positional, groups, _, aliases, decided = HELP[verb]
     parser = _Parser(
         prog=f"vca-gen {verb}", usage=f"%(prog)s {f'[{positional.upper()}] ' if positional else ''}[flags]",
-        description=f"{summary} An on|off flag also has a --no- form.",
+        description=f"{summary} Defaults are in brackets. An on|off flag also has a --no- form.",
         allow_abbrev=False, argument_default=argparse.SUPPRESS,
     )  # fmt: skip
     # torch.distributed.launch passes it, and sets LOCAL_RANK too.
@@ -102,7 +110,7 @@ def _parser_for(verb: str, settings: type[Settings]) -> _Parser:
             if name in _COMMON_FLAGS:
                 group.add_argument(flag(name), action="append", help=_COMMON_FLAGS[name])
             else:
-                _add_flag(group, name, settings.model_fields[name], aliases.get(name, ()))
+                _add_flag(group, name, settings.model_fields[name], aliases.get(name, ()), decided.get(name))
     return parser
 
 
@@ -132,32 +140,29 @@ def read_flags(verb: str, settings: type[Settings], arguments: Sequence[str]) ->
     return given
 
 
-def _options_that_apply(file: dict[str, Any], attention: str) -> dict[str, Any]:
-    """The file's attention options that still apply when a flag sets `attention`. Plain options were written for the
-    file's mixers, so they are dropped unless all of those remain. Options under a mixer's name stay."""
-    stays = set(as_items(mixer_names(file.get("attention", "vca")))) <= set(as_items(attention))
-    return {key: value for key, value in file["attention_options"].items() if stays or key in list_attentions()}
+def _without_other_mixers_options(configs: Layers, attention: str) -> Layers:
+    """The configs under a flag that sets `attention`. Their plain attention options were written for their own mixers,
+    so they are dropped unless all of those remain. Options under a mixer's name stay."""
+    values = configs.values
+    stays = set(as_items(mixer_names(values.get("attention", "vca")))) <= set(as_items(attention))
+    if stays or not isinstance(options := values.get("attention_options"), dict):
+        return configs
+    scoped = {key: value for key, value in options.items() if key in list_attentions()}
+    return configs.without(["attention_options"]).add(Origin.SHIPPED_CONFIG, {"attention_options": scoped})
 
 
-def over_configs(given: Mapping[str, Any], settings: type[Settings]) -> dict[str, Any]:
-    """Merges `given` over the config files that its `config` names. It first loads the plugins that `given` names,
-    since the other settings may need them."""
+def layers_of(given: Mapping[str, Any], settings: type[Settings]) -> Layers:
+    """The flags or keywords that a user gave, over the config files that their `config` names. It first loads the
+    plugins that they name, since the other settings may need those."""
     given = spelt_out(given, settings)
     plugins = PluginConfig.parse({"plugin": given.pop("plugin", None)}).load_plugins()
-    values: dict[str, Any] = {}
+    configs = Layers()
     for name in as_list(given.pop("config", None) or []):
-        values = lay_over(values, settings_from_file(name, settings))
+        configs = configs.extend(config_layers(name, settings))
     if plugins and "plugin" in settings.model_fields:
         given["plugin"] = plugins
     if given.get("run_dir") and given.get("results_dir"):
         log.warning("--run-dir is given, so --results-dir has no effect.")
-    if "attention" in given and isinstance(values.get("attention_options"), dict):
-        values["attention_options"] = _options_that_apply(values, mixer_names(given["attention"]))
-    return lay_over(values, given)
-
-
-def training_settings(given: Mapping[str, Any], settings: type[Settings]) -> dict[str, Any]:
-    """As `over_configs`. A run that names no model, config or weights is planned automatically, if it is new."""
-    if not any(given.get(name) for name in ("model", "config", "init_from")):
-        given = {**given, "config": "auto"}
-    return over_configs(given, settings)
+    if "attention" in given:
+        configs = _without_other_mixers_options(configs, mixer_names(given["attention"]))
+    return configs.add(Origin.TYPED, given)

@@ -3,10 +3,11 @@
 import logging
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
+from PIL.Image import Image
 from pydantic import BeforeValidator, Field, PositiveInt
 
 from vca_gen.commands.original_flags import OriginalFlags
@@ -14,15 +15,14 @@ from vca_gen.data.images import to_pil
 from vca_gen.data.labels.classes import ClassIndex, caption, class_index, imagenet_classes
 from vca_gen.data.opening import is_cache
 from vca_gen.diffusion.sampling import SamplerConfig
+from vca_gen.runtime.devices import usual_torch_state
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.pictures import picture_format, save_picture
 from vca_gen.runtime.settings.base import UserPath, as_list
 from vca_gen.runtime.settings.limits import MOST_GRID_IMAGES, MOST_SAMPLES, BatchSize
 from vca_gen.runtime.storage.outputs import Outputs, keep_out_of, run_of
-from vca_gen.sampling.conditions import given_conditions
 from vca_gen.sampling.grid import USUAL_GAP, check_grid, draw_grid
 from vca_gen.sampling.pipeline import Pipeline, PipelineConfig
-from vca_gen.sampling.request import Request
 from vca_gen.sampling.sample_folder import SampleFolder
 from vca_gen.weights.card import ModelCard
 from vca_gen.weights.loading import load_weights, run_checkpoints
@@ -53,8 +53,8 @@ class SampleConfig(OriginalFlags, SamplerConfig, PipelineConfig):
     """Names or indices. By default the first 16 classes, or for ImageNet the original's eight."""
     per_class: int = Field(1, gt=0, le=MOST_SAMPLES)
     """Images for each label."""
-    cfg_scale: float = 4.0
-    """Classifier-free guidance. 1 is none. A model whose file gives a scale of its own defaults to that."""
+    cfg_scale: float | None = None
+    """Classifier-free guidance. 1 is none. By default the model's own, or else 4 if it can be guided."""
     seed: int = 0
     """The seed. Image i depends on it and on i."""
     batch_size: BatchSize = 32
@@ -119,11 +119,11 @@ def _class_indices(words: Sequence[str], names: list[str]) -> list[int]:
 def _keep_out_of_the_data(config: SampleConfig, weights: Path) -> None:
     """Raises if an output would lie among the images that the model was trained on."""
     if (run := run_of(weights)) and run_checkpoints(run) and weights.name == BEST_FILE:
-        weights = run_checkpoints(run)[0]  # Only a checkpoint records the run's settings.
+        weights = run_checkpoints(run)[0]  # Only a checkpoint describes the run's data.
     training = read_header(weights)["training"] if is_native(weights) else None
     if not training:
         return
-    data = [training["settings"].get(name) for name in ("data_path", "val_path")]
+    data = [training["data"]["reading"].get("data_path"), training["settings"].get("val_path")]
     images = [folder for folder in data if folder and not is_cache(Path(folder))]
     if not config.class_folders:
         keep_out_of(config.out, "--out", images)
@@ -131,26 +131,24 @@ def _keep_out_of_the_data(config: SampleConfig, weights: Path) -> None:
         keep_out_of(config.sample_dir, "--sample-dir", images)
 
 
-def _conditions(config: SampleConfig) -> dict[str, str]:
-    return {name.strip(): value for name, _, value in (each.partition("=") for each in config.condition)}
+def _drawn(config: SampleConfig, pipeline: Pipeline, labels: Sequence[int]) -> Iterator[Image]:
+    """An image for each label. They are drawn a batch at a time, as they are asked for."""
+    conditions = {name.strip(): value for name, _, value in (each.partition("=") for each in config.condition)}
+    request = pipeline.request(
+        list(map(ClassIndex, labels)), config, config.cfg_scale, config.seed, config.batch_size,
+        condition_image=config.condition_image, condition=conditions,
+        image=config.image, mask_image=config.mask, strength=config.strength,
+    )  # fmt: skip
+    return (to_pil(image) for batch in pipeline.batches(pipeline.generator(request)) for image in batch)
 
 
 def _write_class_folders(config: SampleConfig, pipeline: Pipeline, folder: SampleFolder) -> int:
-    """Draws a batch at a time straight to the disk, so that the set may have any size. Returns that size."""
-    names, scale = pipeline.class_names, config.cfg_scale
+    """Draws straight to the disk, so that the set may have any size. Returns that size."""
+    names = pipeline.class_names
     labels = (_class_indices(config.class_labels, names) or pipeline.card.trained_classes()) * config.per_class
-    if "cfg_scale" not in config.model_fields_set:
-        scale = pipeline.card.sampling.get("cfg_scale", scale)
-    sampling = pipeline.resolve(config, [scale])
-    inputs = given_conditions(
-        pipeline.card, pipeline.autoencoder, config.condition_image, _conditions(config), len(labels)
-    )
-    drawing = pipeline.generator(Request(labels, sampling, scale, config.seed, config.batch_size, inputs=inputs))
-    batches = drawing.in_batches(drawing.images, sampling.traits.calls(sampling))
-    images = (to_pil(image) for batch in batches for image in batch)
     folders = _folder_names(names)
     file_names = [f"{folders[label]}/{index:06d}.png" for index, label in enumerate(labels)]
-    folder.write(pipeline.origin, file_names, images, labels, names)
+    folder.write(pipeline.origin, file_names, _drawn(config, pipeline, labels), labels, names)
     return len(labels)
 
 
@@ -180,24 +178,14 @@ def _write_grid(config: SampleConfig, pipeline: Pipeline, folder: SampleFolder |
     height, width = (side * pipeline.autoencoder.stride for side in pipeline.card.model.input_size)
     if labels:
         check_grid((width, height), shown, columns, config.out, config.gap)
-    result = pipeline(
-        labels,
-        seed=config.seed,
-        batch_size=config.batch_size,
-        image=config.image,
-        strength=config.strength,
-        mask_image=config.mask,
-        condition_image=config.condition_image,
-        condition=_conditions(config),
-        **config.model_dump(include=config.model_fields_set & {"cfg_scale", *SamplerConfig.model_fields}),
-        **config.preset_names(),
-    )
+    images = list(_drawn(config, pipeline, labels))
     if folder:
         file_names = [f"{index:06d}-{_safe(name)}.png" for index, name in enumerate(captions)]
-        folder.write(pipeline.origin, file_names, result.images, labels, names)
-    save_picture(draw_grid(result.images, shown, columns, config.gap), config.out)
+        folder.write(pipeline.origin, file_names, images, labels, names)
+    save_picture(draw_grid(images, shown, columns, config.gap), config.out)
 
 
+@usual_torch_state()
 def draw_samples(config: SampleConfig) -> str:
     picture_format(config.out)
     if config.class_folders:

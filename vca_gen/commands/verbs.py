@@ -15,7 +15,7 @@ from vca_gen.commands.download import DownloadConfig, download, download_setting
 from vca_gen.commands.export import ExportConfig, export
 from vca_gen.commands.inspect import InspectConfig, run_inspect
 from vca_gen.commands.original_flags import OriginalFlags, with_sampler
-from vca_gen.commands.parsing import over_configs, read_flags, training_settings
+from vca_gen.commands.parsing import layers_of, read_flags
 from vca_gen.commands.reporting.report import ReportConfig, report
 from vca_gen.commands.sample import SampleConfig, draw_samples
 from vca_gen.data.caches.encoding import EncodeConfig, encode
@@ -29,9 +29,11 @@ from vca_gen.evaluation.reference import summarise_images, write_statistics
 from vca_gen.evaluation.results import describe
 from vca_gen.runtime.devices import default_device
 from vca_gen.runtime.processes import close_after_success, current_processes
-from vca_gen.runtime.settings.base import PRESETS, Settings, UserPath
+from vca_gen.runtime.progress import COMMAND_BEGAN
+from vca_gen.runtime.settings.base import Settings, UserPath
 from vca_gen.runtime.settings.config_files import read_config, shipped_configs
 from vca_gen.runtime.settings.image_size import ImageSize
+from vca_gen.runtime.settings.resolver import Layers
 from vca_gen.runtime.storage.outputs import Outputs
 from vca_gen.training.config import TrainConfig
 from vca_gen.training.train import run_training
@@ -46,8 +48,7 @@ class ConfigsConfig(Settings):
 
 def show_configs(config: ConfigsConfig) -> str:
     if config.name:
-        values = {name: value for name, value in read_config(config.name).items() if name != PRESETS}
-        return yaml.safe_dump(values, allow_unicode=True, sort_keys=False).rstrip()
+        return yaml.safe_dump(read_config(config.name), allow_unicode=True, sort_keys=False).rstrip()
     headings = {name: path.read_text(encoding="utf-8").splitlines()[0] for name, path in shipped_configs().items()}
     width = 2 + max(map(len, headings))
     return "\n".join(f"{name:{width}}{heading.removeprefix('# ')}" for name, heading in headings.items())
@@ -79,7 +80,8 @@ class StatsConfig(ReadConfig, FeatureConfig):
     data_path: UserPath
     """An image folder, or an .npz of images."""
     image_size: ImageSize | None = None
-    """The size of the centre crop: use your model's. By default the short side that they share, or else 256."""
+    """The size of the centre crop: use your model's. By default the short side that they share, or else 256 if
+    that does not enlarge them."""
     out: UserPath = Path("stats.npz")
     """The file to give evaluate as --ref."""
 
@@ -107,19 +109,22 @@ def _evaluate(config: EvaluateConfig) -> str | None:
     return f"{describe(result)}\nWrote {' and '.join(map(str, written))}" if current_processes().is_main else None
 
 
+def _train(asked: Layers) -> None:
+    run_training(asked, COMMAND_BEGAN.get())
+
+
 def _read(flags: dict[str, Any], settings: type[Settings]) -> Settings:
-    return settings.parse(over_configs(flags, settings))
+    return settings.resolve(layers_of(flags, settings))
 
 
 def _read_model(flags: dict[str, Any], settings: type[Settings]) -> Settings:
     """Drops the training settings that `settings` lacks, so that a training config can be given to describe a model."""
     passed_over = TrainConfig.model_fields.keys() - settings.model_fields.keys()
-    values = over_configs(flags, settings)
-    return settings.parse({name: value for name, value in values.items() if name not in passed_over})
+    return settings.resolve(layers_of(flags, settings).without(passed_over))
 
 
 def _read_sampling(flags: dict[str, Any], settings: type[Settings]) -> Settings:
-    return settings.parse(with_sampler(over_configs(flags, settings)))
+    return settings.resolve(with_sampler(layers_of(flags, settings)))
 
 
 class Verb(NamedTuple):
@@ -133,7 +138,7 @@ class Verb(NamedTuple):
 
 VERBS = {
     # A run resolves its own settings, since a resumed one has those of its checkpoint.
-    "train": Verb(TrainConfig, run_training, training_settings),
+    "train": Verb(TrainConfig, _train, layers_of),
     "sample": Verb(SampleConfig, draw_samples, _read_sampling),
     "evaluate": Verb(EvaluateFlags, _evaluate, _read_sampling),
     "demo": Verb(DemoConfig, run_demo),

@@ -104,6 +104,10 @@ class Buckets(Dataset):
             indices = indices - len(bucket)
         return Buckets([part for part in parts if len(part)], self.budget)
 
+    def picture_digests(self) -> np.ndarray | None:
+        digests = [found for each in self._buckets if (found := each.picture_digests()) is not None]
+        return np.concatenate(digests) if digests else None
+
     def decodes_files(self, with_images: bool) -> bool:
         return any(each.decodes_files(with_images) for each in self._buckets)
 

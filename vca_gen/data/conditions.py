@@ -22,7 +22,7 @@ from vca_gen.models.config import ConditionInput
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.registry import Builder, NoOptions, Registry
 from vca_gen.runtime.seeds import generator_for
-from vca_gen.runtime.settings.base import Settings, UserPath, as_items, as_list, as_presets
+from vca_gen.runtime.settings.base import Settings, UserPath, as_items, as_list
 from vca_gen.runtime.settings.image_size import ImageSize
 from vca_gen.runtime.storage.fingerprints import digest_bytes
 
@@ -156,7 +156,7 @@ class PairedImages(Condition):
             "split": images.config.split or split_named_by(images.root.name),
             "skip_broken": True,  # A partner that is not there is reported with its image.
         }
-        partners = open_images(self.folder, ReadConfig.parse(as_presets(reading)), by_class=False)
+        partners = open_images(self.folder, ReadConfig.derived(reading), by_class=False)
         partners.expect_any_order()
         partners.require_white_level("--condition-white-level", of_photographs=False)
         headers = partners.sampled_headers()

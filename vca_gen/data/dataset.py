@@ -14,9 +14,11 @@ from torch import Tensor
 from vca_gen.data.conditions import ConditionConfig, ConditionValues
 from vca_gen.data.images import FULL_RANGE
 from vca_gen.data.labels.decision import describe_classes
+from vca_gen.data.sources.base import ImageSource
 from vca_gen.data.sources.containers import open_images
 from vca_gen.models.autoencoders.base import Autoencoder, Scaling
 from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
+from vca_gen.models.autoencoders.names import PIXELS
 from vca_gen.models.autoencoders.registry import load_autoencoder
 from vca_gen.models.config import ConditionInput, meanings
 from vca_gen.runtime.devices import Precision
@@ -104,6 +106,13 @@ class Dataset(torch.utils.data.Dataset):
         found = str(self.fingerprint.get("vae"))
         return found if found.startswith("encoder ") else None
 
+    @property
+    def picture_channels(self) -> int:
+        """The channels of the pictures behind the examples."""
+        if self.autoencoder:
+            return self.autoencoder.image_channels
+        return self.shape[0] if self.vae == PIXELS else 3
+
     def step_examples(self, batch_size: int, seed: int, step: int) -> tuple["Dataset", Tensor]:
         """The dataset of one shape that a step reads, and the indices of its global batch there."""
         return self, batch_indices(len(self), batch_size, seed, step)
@@ -111,6 +120,14 @@ class Dataset(torch.utils.data.Dataset):
     def all_labels(self) -> np.ndarray | None:
         """Every example's label, or None where that would mean opening a file for each."""
         return None
+
+    def picture_digests(self) -> np.ndarray | None:
+        """The digest of the file that each example is, or was encoded from. None where that is unknown."""
+        return self.digests
+
+    def file_of(self, index: int) -> tuple[ImageSource, int]:
+        """Where `decodes_files` holds: the container of an example's picture, and its index there."""
+        raise NotImplementedError
 
     def subset(self, indices: np.ndarray) -> "Dataset":
         return Subset(self, indices)
@@ -199,14 +216,30 @@ class Subset(Dataset):
         labels = self.whole.all_labels()
         return None if labels is None else labels[self.indices]
 
+    def picture_digests(self) -> np.ndarray | None:
+        digests = self.whole.picture_digests()
+        return None if digests is None else digests[self.indices]
 
-def split(whole: Dataset, share: float) -> tuple[Dataset, Dataset]:
-    """For --val-share: the part to train on, and the held-out one. They do not depend on a run's seed."""
-    count = round(share * len(whole))
-    if not 0 < count < len(whole):
-        raise UserError(f"--val-share {share:g} of {len(whole):,} examples is {count}. Both parts need at least one.")
-    order = torch.randperm(len(whole), generator=generator_for("val share")).numpy()
-    return whole.subset(np.sort(order[count:])), whole.subset(np.sort(order[:count]))
+    def file_of(self, index: int) -> tuple[ImageSource, int]:
+        return self.whole.file_of(int(self.indices[index]))
+
+
+def split(whole: Dataset, share: float, held_out: Sequence[int] | None = None) -> tuple[Dataset, Dataset]:
+    """For --val-share: the part to train on, and the held-out one. They do not depend on a run's seed.
+
+    `held_out` gives the digests of the pictures to hold out, for a set that has changed since it was first split.
+    """
+    is_held_out, digests = np.zeros(len(whole), bool), whole.picture_digests() if held_out else None
+    if held_out and digests is not None:
+        is_held_out = np.isin(digests, held_out)
+    if is_held_out.all() or not is_held_out.any():
+        count = round(share * len(whole))
+        if not 0 < count < len(whole):
+            raise UserError(
+                f"--val-share {share:g} of {len(whole):,} examples is {count}. Both parts need at least one."
+            )
+        is_held_out = torch.randperm(len(whole), generator=generator_for("val share")).argsort().numpy() < count
+    return whole.subset(np.flatnonzero(~is_held_out)), whole.subset(np.flatnonzero(is_held_out))
 
 
 def content_of(digests: np.ndarray, of_inputs: Sequence[np.ndarray]) -> str:
@@ -263,6 +296,9 @@ class ImageDataset(Dataset):
     def decodes_files(self, with_images: bool) -> bool:
         return True
 
+    def file_of(self, index: int) -> tuple[ImageSource, int]:
+        return self.source, index
+
     def at_size(self, image_size: ImageSize) -> Self:
         """The same images, cropped to another size."""
         resized = copy.copy(self)
@@ -288,5 +324,5 @@ class ImageDataset(Dataset):
             # The image that stood in for a broken one would get the broken one's conditions.
             if None in source.all_headers():
                 raise UserError("With conditions, only vca-gen encode can skip broken images. Train from its cache.")
-            source.config = source.config.model_copy(update={"skip_broken": False})
+            source.config = source.config.replace(skip_broken=False)
         source.expect_any_order()

@@ -5,14 +5,16 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
-from torch import Tensor
 
 from vca_gen.runtime.errors import UserError, first_line
 from vca_gen.runtime.settings.image_size import ImageSize, sides_of
+
+if TYPE_CHECKING:  # The decoding processes import this file, and would take seconds longer to start with torch.
+    from torch import Tensor
 
 # Just under the count at which Pillow starts to warn of a decompression bomb.
 MOST_PIXELS = 80_000_000
@@ -213,6 +215,6 @@ def to_array(image: Image.Image, size: ImageSize, channels: int) -> np.ndarray:
     return np.atleast_3d(np.array(image.convert("L") if channels == 1 else image)).transpose(2, 0, 1)
 
 
-def to_pil(pixels: Tensor) -> Image.Image:
+def to_pil(pixels: "Tensor") -> Image.Image:
     """A PIL image from uint8 (channels, height, width)."""
     return Image.fromarray(pixels.permute(1, 2, 0).squeeze(2).cpu().numpy())

@@ -19,6 +19,7 @@ from vca_gen.models.autoencoders.registry import load_autoencoder
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.settings.base import flag
 from vca_gen.runtime.settings.limits import ClassCount
+from vca_gen.runtime.settings.resolver import Origin
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,7 @@ def open_cache(config: DataConfig) -> Dataset | None:
         return LatentCache(path)
     refuse_unfinished(path)
     if lightning_shards(path):
-        if "vae" not in config.model_fields_set:
+        if config.is_open("vae"):
             raise UserError(f"{path} holds LightningDiT's latents, which do not name their VAE. Give it with --vae.")
         return LightningCache(path, load_autoencoder(config.vae), config.num_classes)
     if features := fast_dit_features(path):
@@ -60,10 +61,16 @@ def open_cache(config: DataConfig) -> Dataset | None:
     return RepaCache(folder, config.num_classes)
 
 
+def whole_of(examples: Dataset) -> Dataset:
+    """The images or the cache of which a dataset of one shape is all or a part."""
+    while isinstance(examples, Subset):
+        examples = examples.whole
+    return examples
+
+
 def own_caches(examples: Dataset) -> list[LatentCache]:
     """The caches that vca-gen encode wrote, of which the dataset is all or a part: one for each bucket, or none."""
-    wholes = (each.whole if isinstance(each, Subset) else each for each in examples.by_shape)
-    return [each for each in wholes if isinstance(each, LatentCache)]
+    return [each for each in map(whole_of, examples.by_shape) if isinstance(each, LatentCache)]
 
 
 def rescale(examples: Dataset, scaling: Scaling) -> None:
@@ -96,13 +103,14 @@ def _check_settings(cache: Dataset, config: DataConfig) -> None:
     for name, usual in {"split": None, "image_column": None, "white_level": FULL_RANGE}.items():
         if getattr(config, name) is not None:
             recorded[name] = cache.fingerprint.get(name, usual)
-    for name in config.model_fields_set & recorded.keys():
+    config = config.with_layer(Origin.AUTOMATIC, recorded | {"vae": cache.vae})
+    for name in recorded:
         if getattr(config, name) != recorded[name]:
             raise UserError(
                 f"{config.data_path} was encoded with {name} {recorded[name]}, not {getattr(config, name)}. "
                 f"Encode it again, or make {flag(name)} agree."
             )
-    if "vae" in config.model_fields_set:
+    if config.vae != cache.vae:
         asked = vae_source(config.vae)
         if not _could_have_encoded(asked, cache):
             raise UserError(f"{config.data_path} was encoded with the VAE '{cache.vae}', and this run uses '{asked}'.")
@@ -132,15 +140,15 @@ def open_examples(
         log.info(describe_classes(len(examples), examples.class_names, config.data_path, "the cache's labels"))
     if not isinstance(examples, RepaCache):
         config.warn_of_idle(["cache_source"], f"on {config.data_path}")
-    if examples.vae != PIXELS and config.channels != examples.shape[0]:
+    if examples.vae != PIXELS and config.channels not in (3, examples.shape[0]):
         config.refuse_idle(["channels"], "with a VAE")
     if config.normalise_latents:
         if not (caches := own_caches(examples)):
             raise UserError("--normalise-latents takes the statistics that vca-gen encode measures. Encode first.")
         rescale(examples, measured_scaling(caches))
     found = len(examples.class_names)
-    if config.num_classes and config.num_classes != found and config.was_typed("num_classes"):
-        raise UserError(f"--num-classes is {config.num_classes}, but {config.data_path} has {found}. Drop the flag.")
+    if config.num_classes != found:
+        config.refuse_overruled(["num_classes"], f"on {config.data_path}, which has {found}")
     return examples
 
 

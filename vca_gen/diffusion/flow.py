@@ -7,12 +7,14 @@ import math
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 import torch
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 from torch import Tensor
 
 from vca_gen.diffusion.objective import Objective
 from vca_gen.runtime.settings.base import Settings
 
+# Other tools' files hold a choice such as none or 3 as Python's own value.
+AsText = BeforeValidator(lambda value: str(value).lower())
 Margin = Annotated[float, Field(ge=0, lt=0.5)]
 _BETA_MIN, _BETA_RANGE = 0.1, 19.9
 # Near the data, the velocity that an estimate of the data implies would grow without bound (Li and He's JiT).
@@ -26,7 +28,7 @@ class FlowConfig(Settings):
     """SiT: the path from noise to data."""
     prediction: Literal["velocity", "noise", "score", "data"] = "velocity"
     """SiT: what the network predicts. data suits pixels in large patches."""
-    loss_weight: Literal["none", "velocity", "likelihood"] = "none"
+    loss_weight: Annotated[Literal["none", "velocity", "likelihood"], AsText] = "none"
     """SiT: the weight of a noise or score loss."""
     train_eps: Margin | None = None
     """SiT: how far training stays from the path's singular ends."""
@@ -51,14 +53,12 @@ class FlowConfig(Settings):
         """Whether the velocity is undefined at an end of the path, so that times must keep a margin from it."""
         return self.path_type == "vp" or self.prediction not in ("velocity", "data")
 
-    def refuse_idle_margins(self, *names: str) -> None:
-        """Raises if one of the margins `names`, train_eps or sample_eps, was typed and would not be followed."""
-        if self.has_singular_end:
-            zeros = [name for name in names if getattr(self, name) == 0]
-            self.refuse_idle(zeros, "at 0, since this path has a singular end")
-        else:
-            others = [name for name in names if getattr(self, name)]
-            self.refuse_idle(others, "with a velocity or data prediction on a linear or GVP path")
+    def refuse_idle_margin(self, asked: Settings, name: str) -> None:
+        """Raises if `asked` gives the margin `name`, train_eps or sample_eps, and this flow would not follow it."""
+        if self.has_singular_end and getattr(asked, name) == 0:
+            asked.refuse_overruled([name], "at 0, since this path has a singular end")
+        if not self.has_singular_end and getattr(asked, name):
+            asked.refuse_overruled([name], "with a velocity or data prediction on a linear or GVP path")
 
     def time_range(self, eps: float | None, vp_default: float) -> tuple[float, float]:
         if self.path_type == "vp":

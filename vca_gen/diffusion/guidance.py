@@ -8,6 +8,7 @@ from pydantic import BeforeValidator, Field, field_validator
 from torch import Tensor
 
 from vca_gen.diffusion.families import FAMILIES
+from vca_gen.diffusion.flow import AsText
 from vca_gen.diffusion.flow_solvers import TimedFunction
 from vca_gen.runtime.registry import Builder, NoOptions, Registry
 from vca_gen.runtime.settings.base import Settings, as_items
@@ -40,7 +41,7 @@ def classifier_free(
 class GuidanceConfig(Settings):
     """The settings of guidance, but for its strength, which is --cfg-scale."""
 
-    cfg_channels: Literal["all", "3"] = "all"
+    cfg_channels: Annotated[Literal["all", "3"], AsText] = "all"
     """Guide every channel, or the first three as the original scripts do."""
     guidance: str = "cfg"
     """The rule of guidance, whose strength is --cfg-scale. A plugin may add others."""

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat
 
-from vca_gen.diffusion.flow import FlowConfig
+from vca_gen.diffusion.flow import AsText, FlowConfig
 from vca_gen.runtime.registry import Builder, NoOptions, Registry
 from vca_gen.runtime.settings.base import Settings
 
@@ -56,7 +56,7 @@ class SolverConfig(Settings):
     """SDE: the form of the diffusion coefficient."""
     diffusion_norm: NonNegativeFloat = 1.0
     """SDE: the scale of the diffusion coefficient."""
-    last_step: Literal["mean", "euler", "tweedie", "none"] = "mean"
+    last_step: Annotated[Literal["mean", "euler", "tweedie", "none"], AsText] = "mean"
     """SDE: the noiseless last step."""
     last_step_size: Annotated[float, Field(ge=0, lt=0.9)] = 0.04
     """SDE: that step's length."""

@@ -63,7 +63,7 @@ class SamplerConfig(GuidanceConfig, SolverConfig):
             filled["sampler_options"] = SAMPLERS[name].with_defaults(self.sampler_options)
         elif self.sampler_options:
             raise UserError(f"--sampler {name} takes its options as flags of their own, not as --sampler-options.")
-        return SamplerConfig.parse(self.part(SamplerConfig) | filled | self.preset_names())
+        return self.section(SamplerConfig).replace(**filled)
 
     def idle_options(self) -> list[str]:
         """The names of the options that only other samplers read."""

@@ -13,9 +13,10 @@ from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.evaluation.metrics.features import ExtractorFiles, FeatureNames
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.selfcheck.speedups import SpeedupConfig
-from vca_gen.runtime.settings.base import PRESETS, UserPath, as_items, as_list
+from vca_gen.runtime.settings.base import UserPath, as_items, as_list
 from vca_gen.runtime.settings.image_size import ImageSize
 from vca_gen.runtime.settings.limits import BatchSize, SampleCount
+from vca_gen.runtime.settings.resolver import Origin
 from vca_gen.runtime.storage.files import user_path
 from vca_gen.runtime.storage.outputs import run_of
 from vca_gen.sampling.pipeline import PipelineConfig
@@ -100,8 +101,8 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     the same samples."""
     num_fid_samples: SampleCount | None = None
     """By default 50,000 from a model, and all of --samples."""
-    cfg_scale: OneOrMore[float] = [1.0]
-    """1 is no guidance. A model whose run picked a scale defaults to that. Several make a sweep."""
+    cfg_scale: OneOrMore[float] | None = None
+    """By default 1, which is no guidance, or the scale that the model's run picked. Several make a sweep."""
     sampler: str | list[str] | None = None  # type: ignore[assignment]
     """DiT: ddpm (default) or ddim. SiT: heun (default), euler, heun_euler, dopri5, sde or sde_heun. Both: dpmpp or
     unipc, in some 20 steps. A flow map takes flow-map. A plugin may add others. Several make a sweep."""
@@ -120,7 +121,8 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     batch_size: BatchSize = 128
     """Images at a time, for each process."""
     image_size: ImageSize | None = None
-    """The crop for --samples, by default the short side that they share or else 256. With --ckpt, the size to draw."""
+    """The crop for --samples, by default the short side that they share, or else 256 if that does not enlarge them.
+    With --ckpt, the size to draw."""
     inception_score_order: Literal["shuffled", "file"] = "shuffled"
     """How the Inception Score splits the samples. file is ADM's way: runs of 5,000 in order."""
     sample_dir: UserPath | None = None
@@ -178,7 +180,8 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
 
     @property
     def sweeps(self) -> bool:
-        return self.all_checkpoints or max(len(self.ckpt), len(self.cfg_scale), len(self.ema_width), len(self.ways)) > 1
+        counts = len(self.ckpt), len(self.cfg_scale or []), len(self.ema_width), len(self.ways)
+        return self.all_checkpoints or max(counts) > 1
 
     @property
     def ways(self) -> list[dict[str, Any]]:
@@ -189,18 +192,22 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     def sampler_configs(self) -> list[SamplerConfig]:
         """The settings of each of `ways`. An option counts as followed if any of the swept samplers reads it."""
         read = [name for sampler in as_list(self.sampler) if sampler for name in SAMPLERS[sampler].traits.reads]
-        presets = {PRESETS: {*self.preset_names()[PRESETS], *read}}
-        return [SamplerConfig.parse(self.given(SamplerConfig) | way | presets) for way in self.ways]
+        layers = self.as_layers().only(SamplerConfig.model_fields).excusing(read)
+        single = {name: getattr(self, name) for name in _SWEPT}
+        return [SamplerConfig.resolve(layers.rewritten(single | way)) for way in self.ways]
 
     def reading(self, split: str | None) -> ReadConfig:
         """The settings for reading one of the sets. --split is for two sets, of which one may have no splits."""
-        reading = ReadConfig.parse(self.part(ReadConfig) | {"split": split})
-        if split == self.split and (self.samples or not self.was_typed("split")):
-            reading = reading.with_presets(split=split)
-        return reading.with_presets(label_column=self.label_column)
+        layers = self.as_layers().only(ReadConfig.model_fields).excusing(["label_column"])
+        if split != self.split:
+            layers = layers.add(Origin.TYPED, {"split": split})
+        elif self.samples:
+            layers = layers.excusing(["split"])
+        return ReadConfig.resolve(layers)
 
     def pipeline_config(self, ema_width: float | None = None) -> PipelineConfig:
-        return PipelineConfig.parse(self.given(PipelineConfig) | self.preset_names() | {"ema_width": ema_width})
+        layers = self.as_layers().only(PipelineConfig.model_fields)
+        return PipelineConfig.resolve(layers.add(Origin.DERIVED, {"ema_width": ema_width}))
 
     @property
     def closest_pairs(self) -> Path:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vca_gen.data.dataset import CONTENT
+from vca_gen.data.sources.base import ImageSource
 from vca_gen.evaluation.by_class import ClassPair
 from vca_gen.evaluation.config import STANDARD_COUNT, EvaluateConfig
 from vca_gen.evaluation.generated_set import (
@@ -22,7 +23,7 @@ from vca_gen.evaluation.generated_set import (
 from vca_gen.evaluation.image_sets import ImageSet, Shapes
 from vca_gen.evaluation.metrics.features import Extractor, load_extractors
 from vca_gen.evaluation.output_files import check_image_outputs, claim_outputs, write_result
-from vca_gen.evaluation.own_data import with_own_reference
+from vca_gen.evaluation.own_data import open_own_reference
 from vca_gen.evaluation.reference import NAMED, locate
 from vca_gen.evaluation.results import Result, over_seeds, varies
 from vca_gen.evaluation.scoring import Scorer
@@ -59,8 +60,8 @@ def _checkpoints(config: EvaluateConfig) -> list[str]:
 class _Evaluation:
     """One evaluation, with the extractors and references that all points of a sweep share."""
 
-    def __init__(self, config: EvaluateConfig) -> None:
-        self.config, self.processes = config, current_processes()
+    def __init__(self, config: EvaluateConfig, own_pictures: ImageSource | None) -> None:
+        self.config, self.processes, self.own_pictures = config, current_processes(), own_pictures
         self.stores: list[FeatureStore] = []
         self._scorers: dict[Shapes, Scorer] = {}
 
@@ -70,7 +71,9 @@ class _Evaluation:
 
     def scorer(self, shapes: Shapes) -> Scorer:
         if shapes not in self._scorers:
-            self._scorers[shapes] = Scorer(self.config, self.extractors, shapes, self.processes.device)
+            self._scorers[shapes] = Scorer(
+                self.config, self.extractors, shapes, self.processes.device, self.own_pictures
+            )
         return self._scorers[shapes]
 
     def of_images(self, path: Path) -> Result:
@@ -125,9 +128,8 @@ class _Evaluation:
         config, processes = self.config, self.processes
         pipeline = self._open(checkpoint, ema_width)
         card, shapes = pipeline.card, Shapes.of_model(pipeline.card, all_of_them=config.image_size is None)
-        scales = config.cfg_scale
-        if (card.fixed_guidance or card.scores) and "cfg_scale" not in config.model_fields_set:
-            scales = [card.sampling.get("cfg_scale", 1.0)]
+        # The papers score without guidance, so only a scale that the model's own run settled counts as its default.
+        scales = config.cfg_scale or [card.default_guidance(1.0) if card.fixed_guidance or card.scores else 1.0]
         ways = [pipeline.resolve(asked, scales, quick=False) for asked in config.sampler_configs()]
 
         open_condition_cache(
@@ -168,11 +170,12 @@ class _Evaluation:
 @usual_torch_state()
 def run_evaluation(config: EvaluateConfig) -> Result:
     """Writes `config.out`, and returns its content on every rank."""
-    if not config.ref:
-        config = with_own_reference(config)
-    evaluation = _Evaluation(config)
-    on_main = evaluation.processes.on_main
     config.load_plugins()
+    own_pictures = None
+    if not config.ref:
+        config, own_pictures = open_own_reference(config)
+    evaluation = _Evaluation(config, own_pictures)
+    on_main = evaluation.processes.on_main
     for name in {*config.ref, *config.ref_val} - NAMED.keys():
         locate(name)
     config.refuse_idle_settings()

@@ -111,7 +111,7 @@ def _deciding_facts(
         "num_heads": card.model.num_heads,
         "image_size": card.image_size,
         "plugins": sorted({*config.plugin_digests(), *digests_behind(parts)}),
-        "flow": card.flow.model_dump() if has_flow(card.model.family) else None,
+        "flow": card.sampling_flow.model_dump() if has_flow(card.model.family) else None,
         "objective": card.objective_name,
         "recipe": card.recipe,
         "backbone": card.model.backbone,

@@ -16,7 +16,9 @@ from vca_gen.data.images import to_array, to_pil
 from vca_gen.data.sources import npz
 from vca_gen.data.sources.base import ImageSource, ReadConfig
 from vca_gen.data.sources.containers import holds_images, open_images
+from vca_gen.data.survey import own_side
 from vca_gen.evaluation.metrics.features import Extractor
+from vca_gen.models.autoencoders.names import PIXELS
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.prefetch import prefetch
 from vca_gen.runtime.progress import progress
@@ -29,7 +31,6 @@ from vca_gen.sampling.sample_folder import recorded_classes
 from vca_gen.weights.card import ModelCard
 
 log = logging.getLogger(__name__)
-DEFAULT_SIZE = 256
 _BATCH, _WORKERS = 64, 4
 _MOST_PIXELS_A_BATCH = 64 * 1024 * 1024
 
@@ -40,15 +41,19 @@ class Shapes(NamedTuple):
     drawn: tuple[ImageSize, ...]
     buckets: tuple[ImageSize, ...] = ()
     """Where there are any, each real image goes to the nearest, and is left out unless that one is drawn."""
+    is_grey: bool = False
+    """Whether the samples have one channel, so that real images lose their colour too."""
 
     @classmethod
     def of_model(cls, card: ModelCard, all_of_them: bool) -> "Shapes":
         """The model's buckets, if it has any: all of them, or only the size that it draws now."""
         stride = sides_of(card.image_size)[0] // card.model.input_size[0]
         buckets = tuple(size_of(height * stride, width * stride) for height, width in card.model.buckets)
+        is_grey = card.vae == PIXELS and card.model.in_channels == 1
         if len(buckets) < 2 or card.image_size not in buckets:
-            return cls((card.image_size,))
-        return cls(tuple(dict.fromkeys((card.image_size, *buckets))) if all_of_them else (card.image_size,), buckets)
+            return cls((card.image_size,), is_grey=is_grey)
+        drawn = tuple(dict.fromkeys((card.image_size, *buckets))) if all_of_them else (card.image_size,)
+        return cls(drawn, buckets, is_grey)
 
     @property
     def common_square(self) -> int | None:
@@ -56,34 +61,39 @@ class Shapes(NamedTuple):
         return min(side for size in self.drawn for side in sides_of(size)) if len(self.drawn) > 1 else None
 
 
-def _cropped(batch: Tensor, size: ImageSize) -> Tensor:
-    if batch.shape[2:] == sides_of(size):
+def _cropped(batch: Tensor, size: ImageSize, channels: int) -> Tensor:
+    if batch.shape[2:] == sides_of(size) and batch.shape[1] <= channels:
         return batch
-    return torch.from_numpy(np.stack([to_array(to_pil(image).convert("RGB"), size, 3) for image in batch]))
+    return torch.from_numpy(np.stack([to_array(to_pil(image).convert("RGB"), size, channels) for image in batch]))
 
 
 class ImageSet:
     """Existing images, in a container or an .npz, with ADM's centre crop at `size`, or at one of its `Shapes`.
 
     `most` limits them to a seeded random subset, which is the same for a folder as for an .npz. With `by_class`
-    it also reads their classes, from `labels`, which is as --labels, or else from the set itself.
+    it also reads their classes, from `labels`, which is as --labels, or else from the set itself. `images` is
+    a path, or a container that is open already.
     """
 
     def __init__(
         self,
-        path: Path,
+        images: Path | ImageSource,
         config: ReadConfig,
         size: ImageSize | Shapes | None = None,
         most: int | None = None,
         by_class: bool = False,
         labels: str | None = None,
     ) -> None:
-        self.path, self._recorded = path, recorded_classes(path)
+        opened = images if isinstance(images, ImageSource) else None
+        path = self.path = images.root if isinstance(images, ImageSource) else images
+        self._recorded = recorded_classes(path) if opened is None else None
         shapes = None
         if isinstance(size, Shapes):
             shapes, size = size, size.drawn[0]
-        reads_classes = by_class and not self._recorded
-        self._folder = open_images(path, config, reads_classes, labels) if holds_images(path) else None
+        self._channels = 1 if shapes and shapes.is_grey else 3
+        if opened is None and holds_images(path):
+            opened = open_images(path, config, by_class and not self._recorded, labels)
+        self._folder = opened
         if self._folder is not None:
             self._folder.require_white_level()
             self.total, self.size = len(self._folder), size or self._size_of_files(self._folder)
@@ -132,7 +142,8 @@ class ImageSet:
         shapes = {header.sides(folder.exif_rotate) for header in folder.sampled_headers().values()}
         if len(shapes) == 1:
             return self._size_for(*shapes.pop(), bool(self._recorded))
-        return folder.common_size() or DEFAULT_SIZE
+        short_sides = set(map(min, shapes))
+        return short_sides.pop() if len(short_sides) == 1 else own_side(folder)
 
     @property
     def knows_every_class(self) -> bool:
@@ -180,11 +191,11 @@ class ImageSet:
             spans = torch.arange(self.total).split(at_a_time)
             for batch, span in zip(npz.read_images(self.path, at_a_time, self.total), spans, strict=True):
                 if (wanted := chosen[span]).any():
-                    yield _cropped(batch[wanted], size), span[wanted]
+                    yield _cropped(batch[wanted], size, self._channels), span[wanted]
             return
 
         def load(indices: Tensor) -> dict[int, np.ndarray]:
-            read = {index: folder.read(index, size, 3) for index in indices.tolist()}
+            read = {index: folder.read(index, size, self._channels) for index in indices.tolist()}
             return {index: pixels for index, pixels in read.items() if pixels is not None}
 
         for images in filter(None, prefetch(load, chosen.nonzero()[:, 0].split(_BATCH), _WORKERS)):

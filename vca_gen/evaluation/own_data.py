@@ -1,34 +1,28 @@
-"""The reference of an evaluation that names none: the data that the run was trained on."""
+"""The reference of an evaluation that names none: the pictures that the run was trained on."""
 
-from pathlib import Path
-
-from vca_gen.data.opening import DataConfig, is_cache, open_examples, own_caches
-from vca_gen.data.sources.base import ReadConfig
-from vca_gen.data.sources.shard_sets import matching
+from vca_gen.data.description import DataDescription
+from vca_gen.data.sources.base import ImageSource, ReadConfig
 from vca_gen.evaluation.config import EvaluateConfig, only_run
 from vca_gen.evaluation.metrics.features import FeatureConfig
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.settings.resolver import Origin
 from vca_gen.weights.loading import run_checkpoints
 from vca_gen.weights.native import newest_whole, read_header
 
-_SAMPLES = 2000
+SAMPLES_FOR_OWN_DATA = 2000
 
 
-def with_own_reference(config: EvaluateConfig) -> EvaluateConfig:
-    """The settings with the run's data as --ref, read as the run read it, and scored on the run's features."""
+def open_own_reference(config: EvaluateConfig) -> tuple[EvaluateConfig, ImageSource]:
+    """The run's pictures, and the settings with those as --ref and with the run's own features."""
     run = only_run(config.ckpt)
     if run is None or not run_checkpoints(run):
         raise UserError("--ref is required, unless --ckpt is one run, whose own data then serves.")
-    trained = newest_whole(run_checkpoints(run), read_header)["training"]["settings"]
-    path = Path(trained.get("data_path") or "")
-    if is_cache(path):
-        manifest = own_caches(open_examples(DataConfig(data_path=path)))[0].manifest
-        path, trained = Path(manifest.source or ""), trained | manifest.identity
-    if not (path.is_absolute() and (path.exists() or matching(path))):
-        raise UserError(f"The images of {run} are no longer where it read them. Say where they are with --ref.")
-    own = {name: trained[name] for name in (*ReadConfig.model_fields, *FeatureConfig.model_fields) if name in trained}
-    own |= {"ref": [str(path)], "num_fid_samples": _SAMPLES}
-    if config.by_class:
-        own["ref_labels"] = trained.get("labels")
-    given = config.model_fields_set - {"ref"}
-    return config.with_presets(**{name: value for name, value in own.items() if name not in given})
+    training = newest_whole(run_checkpoints(run), read_header)["training"]
+    try:
+        pictures = DataDescription.parse(training["data"]).pictures(config.to_store(ReadConfig.model_fields))
+    except UserError as error:
+        raise UserError(f"{error} To score {run}, restore its data, or name a reference with --ref.") from None
+    own = {name: value for name, value in training["settings"].items() if name in FeatureConfig.model_fields}
+    own |= {name: getattr(pictures.config, name) for name in ("exif_rotate", "white_level")}  # For any further set.
+    own["num_fid_samples"] = SAMPLES_FOR_OWN_DATA
+    return config.with_layer(Origin.SOURCE, own).replace(ref=[str(pictures.root)]), pictures

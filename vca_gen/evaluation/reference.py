@@ -107,12 +107,17 @@ def _stored(path: Path, arrays: dict[str, np.ndarray], extractor: Extractor, con
 
 
 def load_reference(
-    name: str, extractor: Extractor, config: ReadConfig, shapes: Shapes, by_class: ImageSet | None = None
+    name: str,
+    extractor: Extractor,
+    config: ReadConfig,
+    shapes: Shapes,
+    images: ImageSet | None = None,
+    by_class: bool = False,
 ) -> Summary:
     """The reference's summary, from its stored statistics if it has any, or else from its images.
 
     ADM's statistics cover all of ImageNet, and the images in its files serve only for precision and recall.
-    `by_class` is the reference's images with their classes, where the summary is to hold each class's features.
+    `images` are the reference's, where they are open already. With `by_class` the summary holds each class's features.
     """
     if name in NAMED and not isinstance(extractor, Inception):
         raise UserError(f"{name} holds Inception statistics. For other features, run vca-gen stats on the images.")
@@ -121,7 +126,7 @@ def load_reference(
     arrays = npz.read_arrays(path, wanted) if not holds_images(path) else {}
     if "provenance" in arrays and "mu" not in arrays and not npz.image_shape(path):
         raise UserError(f"{path} is damaged: it has lost mu. Make it again with vca-gen stats.")
-    most_of_a_class = max(2, _MOST_CLASS_POINTS // len(by_class.class_names)) if by_class else 0
+    most_of_a_class = max(2, _MOST_CLASS_POINTS // len(images.class_names)) if images and by_class else 0
     if "mu" in arrays:
         if len(shapes.drawn) > 1:
             raise UserError(
@@ -129,10 +134,10 @@ def load_reference(
                 "or score one shape with --image-size."
             )
         summary = _stored(path, arrays, extractor, config)
-        if by_class:
-            summary.by_class = summarise_images(by_class, extractor, most_of_a_class).by_class
+        if images and by_class:
+            summary.by_class = summarise_images(images, extractor, most_of_a_class).by_class
     else:
-        summary = summarise_images(by_class or ImageSet(path, config, shapes), extractor, most_of_a_class)
+        summary = summarise_images(images or ImageSet(path, config, shapes), extractor, most_of_a_class)
     summary.origin |= {
         "name": name,
         "sha256": None if holds_images(path) else sha256_of(path),

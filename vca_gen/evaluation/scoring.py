@@ -11,6 +11,7 @@ from torch import Tensor
 
 from vca_gen.data.opening import is_cache
 from vca_gen.data.sources import npz
+from vca_gen.data.sources.base import ImageSource
 from vca_gen.data.sources.containers import holds_images
 from vca_gen.evaluation.by_class import ClassPair, class_table, pair_classes
 from vca_gen.evaluation.config import EvaluateConfig
@@ -55,15 +56,26 @@ class Scorer:
     """
 
     def __init__(
-        self, config: EvaluateConfig, extractors: Sequence[Extractor], shapes: Shapes, device: torch.device
+        self,
+        config: EvaluateConfig,
+        extractors: Sequence[Extractor],
+        shapes: Shapes,
+        device: torch.device,
+        own_pictures: ImageSource | None,
     ) -> None:
+        """`own_pictures` are those of the scored run, where they are the reference."""
         self.config, self.extractors, self.shapes = config, extractors, shapes
         self.pictures: list[tuple[float, Image.Image]] = []
         """Under --memorisation, each scored set's share of copies, with the picture of its closest pairs."""
-        self._labelled = self._labelled_reference() if config.by_class else None
+        images = None
+        if own_pictures is not None and not config.ref_labels:
+            images = ImageSet(own_pictures, config, shapes, by_class=config.by_class)
+        elif config.by_class:
+            images = self._labelled_reference()
+        self._labelled = images if config.by_class else None
         self._copies = self._copy_finder(config.memorisation, device) if config.memorisation else None
         self.references = [
-            load_reference(name, extractor, config.reading(config.split), shapes, self._labelled)
+            load_reference(name, extractor, config.reading(config.split), shapes, images, config.by_class)
             for name, extractor in zip(itertools.cycle(config.ref), extractors)
         ]
         self._held_out = self._read_held_out()

@@ -38,6 +38,10 @@ class FeatureStore:
             raise DamagedFile(f"{path} is damaged. The same command again draws its images afresh.")
         return tensors
 
+    def finished(self) -> int:
+        """The number of images that are stored, unchecked."""
+        return sum(len(span) for span, _ in self._pieces())
+
     def gaps(self, batch_size: int) -> list[range]:
         """The images still to make, in batches."""
         write_json(self.folder / "settings.json", self._settings)

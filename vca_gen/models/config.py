@@ -263,7 +263,7 @@ class ModelConfig(LayerOptions):
 
     def options(self) -> dict[str, Any]:
         """This model's shape, as the values of --model-options."""
-        shown = {*BlockOptions.model_fields, *self.changed(LayerOptions)}
+        shown = {*BlockOptions.model_fields, *self.off_default(LayerOptions)}
         layers = self.model_dump(include=shown)
         return layers | {"depth": self.depth, "width": self.width, "heads": self.num_heads}
 

@@ -12,6 +12,10 @@ from vca_gen.models.config import ModelConfig
 
 # One CPU thread's floating-point operations a second, and the share of the time that the speed-ups leave.
 _CPU_FLOPS, _CPU_FAST_SHARE = 4e10, 0.7
+# At this width, a CPU's work between a block's matrix products takes as long as they do.
+_CPU_WIDTH_OF_EQUAL_OVERHEAD = 100
+# The host's work on a batch, which a GPU's step waits for however small the model is.
+_GPU_LEAST_STEP_SECONDS = 5e-3
 # On a GPU most of the time goes on moving activations, so the rate is in operations for each byte of bandwidth. At the
 # given width, the work between a block's matrix products takes as long as they do.
 _GPU_FLOPS_A_BYTE, _GPU_WIDTH_OF_EQUAL_OVERHEAD, _GPU_FAST_SHARE = 165, 2500, 0.5
@@ -51,7 +55,19 @@ def estimated_seconds(model: ModelConfig, images: int, training: bool, device: t
     return Seconds(max(busy, block_passes * _GPU_LAUNCH_SECONDS), busy, _GPU_FAST_SHARE * busy)
 
 
+def affordable_steps(model: ModelConfig, images: int, seconds: float, device: torch.device) -> int:
+    """The training steps that one process takes in that time, on that many images each."""
+    step = estimated_seconds(model, max(1, images), True, device)
+    if device.type == "cuda":
+        return max(1, int(seconds / max(step.fast, _GPU_LEAST_STEP_SECONDS)))
+    return max(1, int(seconds / (step.plain * (1 + _CPU_WIDTH_OF_EQUAL_OVERHEAD / model.width))))
+
+
+def activation_bytes(model: ModelConfig) -> int:
+    """What training keeps of one image for the backward pass."""
+    return _BYTES_KEPT_A_VALUE * model.depth * model.width * math.prod(model.grid)
+
+
 def images_that_fit(model: ModelConfig, device: torch.device) -> int:
     """The images to train on at a time, for their activations to leave half of a GPU's memory to everything else."""
-    bytes_each = _BYTES_KEPT_A_VALUE * model.depth * model.width * math.prod(model.grid)
-    return max(1, torch.cuda.get_device_properties(device).total_memory // 2 // bytes_each)
+    return max(1, torch.cuda.get_device_properties(device).total_memory // 2 // activation_bytes(model))

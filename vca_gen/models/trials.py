@@ -220,8 +220,16 @@ class ModelJob(Job):
 
     def repays_checking(self, images: int, device: torch.device) -> bool:
         _, graphed, fast = self.seconds(device)
-        cost = _SECONDS_TO_CHECK.get(device.type, math.inf) * (1 if self.training else 0.5)
-        return images / self.batch * (graphed - fast) > cost
+        return images / self.batch * (graphed - fast) > self._seconds_to_check(device)
+
+    def _seconds_to_check(self, device: torch.device) -> float:
+        return _SECONDS_TO_CHECK.get(device.type, math.inf) * (1 if self.training else 0.5)
+
+    def self_check_seconds(self, images: int, device: torch.device) -> float:
+        """About how long the self-check takes that a job on that many images gets, where no findings are cached."""
+        if self.repays_checking(images, device):
+            return self._seconds_to_check(device)
+        return _SECONDS_TO_CHECK_A_GRAPH if self.repays_a_graph(images, device) else 0
 
     def repays_a_graph(self, images: int, device: torch.device) -> bool:
         plain, graphed, _ = self.seconds(device)

@@ -88,9 +88,9 @@ def check_ranks_have_gpus(visible: int) -> None:
 
 def cores_of_this_rank() -> int:
     """The cores that this process may use, divided among the node's ranks unless Slurm has done that already."""
-    import joblib
+    import loky
 
-    usable, ranks = joblib.cpu_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    usable, ranks = loky.cpu_count(), int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     if "SLURM_CPUS_PER_TASK" in os.environ and not _is_under_torchrun():
         return min(usable, int(os.environ["SLURM_CPUS_PER_TASK"]))
     return max(1, usable // ranks)

@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from vca_gen.runtime.devices import default_device, why_no_gpu
-from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.errors import UserError, first_line
 from vca_gen.runtime.launchers import (
     check_accelerate_config,
     check_ranks_have_gpus,
@@ -104,17 +104,18 @@ class Processes:
         return values
 
     def on_each(self, job: Callable[[], T]) -> list[T]:
-        """Runs `job` on every rank and gathers the results. A mistake or disk error on one rank is raised on all."""
-        outcome: T | UserError | OSError
+        """Runs `job` on every rank and gathers the results. An error on one rank is raised on all, since the others
+        would otherwise wait for that rank for ever."""
         try:
-            outcome = job()
-        except (UserError, OSError) as error:
-            outcome = error
-        outcomes = self.gather(outcome)
-        for result in outcomes:
-            if isinstance(result, UserError | OSError):
-                raise result
-        return cast(list[T], outcomes)
+            result = job()
+        except Exception as error:
+            self.gather((None, error if isinstance(error, UserError | OSError) else UserError(first_line(error))))
+            raise
+        outcomes: list[tuple[T, Exception | None]] = self.gather((result, None))
+        for _, failure in outcomes:
+            if failure:
+                raise failure
+        return [each for each, _ in outcomes]
 
     def on_main(self, job: Callable[[], T]) -> T:
         """Runs `job` on rank 0 alone, and gives every rank its result."""

@@ -3,13 +3,20 @@
 import io
 import logging
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 from tqdm import tqdm
 
-_SECONDS_BETWEEN_LINES = 30
+from vca_gen.runtime.errors import UserError
+
+_SECONDS_BETWEEN_LINES = 15
+_DEADLINE: ContextVar[tuple[float, str] | None] = ContextVar("deadline", default=None)
+COMMAND_BEGAN: ContextVar[float | None] = ContextVar("when the command began", default=None)
+"""By `time.monotonic`, since a command's time limit also covers the loading of its libraries."""
 
 
 def on_a_terminal() -> bool:
@@ -33,13 +40,53 @@ class _Lines(io.TextIOBase):
         return len(text)
 
 
+@contextmanager
+def deadline(at: float, limit: str) -> Iterator[None]:
+    """Makes all work that shows its progress raise once `time.monotonic` has passed `at`. `limit` names the cause."""
+    token = _DEADLINE.set((at, limit))
+    try:
+        yield
+    finally:
+        _DEADLINE.reset(token)
+
+
+class _Bar(tqdm):
+    """A bar that holds its work to the deadline, even where it is not shown."""
+
+    def __init__(self, iterable: Any, **options: Any) -> None:
+        super().__init__(iterable, **options)
+        self._deadline, self._title = _DEADLINE.get(), options.get("desc", "the work")
+        self._began, self._done = time.monotonic() if self._deadline else 0.0, 0
+
+    def __iter__(self) -> Iterator[Any]:
+        with self:
+            for item in self.iterable:
+                yield item
+                self.update()
+
+    def update(self, n: float = 1) -> None:
+        super().update(n)
+        self._done += int(n)
+        if self._deadline and self._done != self.total and (now := time.monotonic()) > self._deadline[0]:
+            message = f"{self._deadline[1]} ran out while {self._title}"
+            if self.total and self._done:
+                message += f", which takes about {duration((now - self._began) * self.total / self._done)} in all"
+            raise UserError(f"{message}. Allow more time.")
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.0f} seconds"
+    return f"{seconds / 60:.1f} minutes" if seconds < 7200 else f"{seconds / 3600:.1f} hours"
+
+
 def progress(iterable: Any = None, **options: Any) -> Any:
     """A tqdm bar that shows itself only once the work has lasted a while. `options` are tqdm's."""
     if on_a_terminal():
-        return tqdm(iterable, delay=options.pop("delay", 2), leave=False, **options)
+        return _Bar(iterable, delay=options.pop("delay", 2), leave=False, **options)
     seconds, line = _SECONDS_BETWEEN_LINES, "{desc} {n_fmt}/{total_fmt}{unit} [{elapsed}, {remaining} left{postfix}]"
     options |= {"bar_format": line, "delay": seconds, "mininterval": seconds, "leave": False, "position": 0}
-    return tqdm(iterable, file=_Lines(), **options)
+    return _Bar(iterable, file=_Lines(), **{"unit": ""} | options)
 
 
 @contextmanager

@@ -27,6 +27,14 @@ def _seconds_each(work: Work, calls: int) -> float:
     return timeit.timeit(work, timer=_clock_after_queued_work, number=calls) / calls
 
 
+def least_seconds(work: Work) -> float:
+    """The time of the quickest of a few calls, and of fewer where they are long. It is for a forecast."""
+    times = [_seconds_each(work, 1)]
+    while len(times) < 6 and sum(times) < (0.3 if len(times) > 1 else 10):
+        times.append(_seconds_each(work, 1))
+    return min(times)
+
+
 def milliseconds_by_turns(works: Sequence[Work], rounds: int = 5, seconds: float = 0.03) -> list[float]:
     """The median milliseconds of one call of each work, once it is compiled and captured.
 

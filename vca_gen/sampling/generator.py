@@ -97,7 +97,7 @@ class ImageGenerator:
     def _trajectory(self, rows: list[int], count: int) -> Edit:
         """With no originals and no callback, it leaves the sampler's steps as they are."""
         originals, on_step, device = self.request.originals, self.request.on_step, self.denoiser.device
-        edit = Edit(self.card.model.family, self.card.flow)
+        edit = Edit(self.card.model.family, self.card.sampling_flow)
         if on_step:
             edit.callback = lambda step, level, x: torch.cat([on_step(step, level, x[:count]), x[count:]])
         if originals:
@@ -119,7 +119,9 @@ class ImageGenerator:
             if not request.generators:
                 draw()  # The seed's later draws stay as they would be without the given noise.
         trajectory = self._trajectory(rows, count)
-        data = integrate(self._field(rows), start, draw, card.flow, request.sampling, card.model.family, trajectory)
+        data = integrate(
+            self._field(rows), start, draw, card.sampling_flow, request.sampling, card.model.family, trajectory
+        )
         return _finite(data[:count])
 
     def images(self, numbers: Sequence[int]) -> Tensor:
@@ -133,7 +135,7 @@ class ImageGenerator:
         assert request.originals is not None
         data = request.originals.latents(rows, self.autoencoder, self.denoiser.device)
         steps = request.sampling.num_sampling_steps
-        noise = invert(self._field(rows), data, self.card.model.family, self.card.flow, steps)
+        noise = invert(self._field(rows), data, self.card.model.family, self.card.sampling_flow, steps)
         return _finite(noise[: len(numbers)])
 
     def in_batches(self, draw: Callable[[Sequence[int]], Tensor], calls: int | None = None) -> Iterator[Tensor]:

@@ -120,12 +120,16 @@ class Originals:
 def read_originals(
     card: ModelCard,
     autoencoder: Autoencoder,
-    pictures: Pictures,
+    pictures: Pictures | None,
     masks: Pictures | None,
     strength: float | None,
     count: int,
-) -> Originals:
-    """Reads the originals of `count` images, and converts and crops them as the model's training did."""
+) -> Originals | None:
+    """Reads any originals of `count` images, and converts and crops them as the model's training did."""
+    if pictures is None:
+        if strength is not None or masks is not None:
+            raise UserError("A strength or a mask needs a picture to edit. Pass --image.")
+        return None
     if strength is None:
         strength = USUAL_STRENGTH if masks is None else 1.0
     if not 0 <= strength <= 1:

@@ -9,7 +9,7 @@ import numbers
 import os
 import tempfile
 import typing
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self, cast
@@ -23,7 +23,7 @@ from vca_gen.diffusion.flow_solvers import takes_own_margin
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.models.autoencoders.base import Autoencoder
 from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
-from vca_gen.models.autoencoders.names import UNNAMED_VAE
+from vca_gen.models.autoencoders.names import PIXELS, UNNAMED_VAE, is_stable_diffusion
 from vca_gen.models.autoencoders.registry import load_autoencoder
 from vca_gen.models.network import Network
 from vca_gen.models.transformer import Backbone
@@ -33,9 +33,9 @@ from vca_gen.runtime.progress import unlogged
 from vca_gen.runtime.registry import require_plugins
 from vca_gen.runtime.selfcheck.decide import Gather, alone, choose_speedups
 from vca_gen.runtime.selfcheck.speedups import SpeedupConfig, Speedups
-from vca_gen.runtime.settings.base import PRESETS
 from vca_gen.runtime.settings.image_size import ImageSize, sides_of
 from vca_gen.runtime.settings.limits import MOST_BATCH
+from vca_gen.runtime.settings.resolver import Origin
 from vca_gen.runtime.storage.files import user_path
 from vca_gen.sampling.conditions import given_conditions
 from vca_gen.sampling.denoiser import Denoiser, SamplingJob
@@ -47,15 +47,14 @@ from vca_gen.sampling.live_model import LiveModel, backbone_in, card_of, is_plai
 from vca_gen.sampling.originals import Pictures, read_originals
 from vca_gen.sampling.readme_samples import labels_for_readme
 from vca_gen.sampling.request import Request, check_guide, resolve_sampling
-from vca_gen.weights.card import GUESSABLE, LoadedWeights, ModelCard, is_stale
+from vca_gen.weights.card import FLOW_SAMPLING, GUESSABLE, LoadedWeights, ModelCard, is_stale
 from vca_gen.weights.exporters.export import export_weights
 from vca_gen.weights.exporters.hub import upload
 from vca_gen.weights.exporters.readme import write_readme
-from vca_gen.weights.loading import LoadConfig, load_weights, with_given_time_shift
+from vca_gen.weights.loading import LoadConfig, load_weights, sampled_as_told
 from vca_gen.weights.resizing import at_image_size
 
 log = logging.getLogger(__name__)
-USUAL_CFG_SCALE = 4.0
 GivenLabel = int | str | None | Mapping[Any, float]
 
 
@@ -112,6 +111,10 @@ class Pipeline:
         self.config = config
         self.model = loaded.build()
         self.origin, self._loaded = loaded.origin, dataclasses.replace(loaded, tensors={})
+        # Only a VAE that the user names, or one of unknown stride behind a guessed size, can complete the card.
+        has_unknown_stride = self.card.vae not in (PIXELS, UNNAMED_VAE) and not is_stable_diffusion(self.card.vae)
+        if config.vae or ("image_size" in loaded.guessed and has_unknown_stride):
+            self.card = self._loaded.card_under(self.autoencoder, chosen=bool(config.vae))
         self._live: Network | None = None  # Under `from_model`: the model whose weights each call copies.
         self._custom: LiveModel | None = None  # The user's whole model, where a copy would not compute the same.
         self.guide: Pipeline | None = None
@@ -166,10 +169,11 @@ class Pipeline:
         live = backbone_in(model)
         card = card_of(live, class_names)
         config = PipelineConfig.parse(options | {"vae": vae or card.vae})
-        card = card.replace(flow=flow or card.flow.replace(**config.given(FlowConfig)))
+        told = config.section(FlowConfig).with_layer(Origin.SOURCE, card.flow.model_dump()).part(FlowConfig)
+        card = card.replace(flow=flow or FlowConfig.parse(told | card.flow.model_dump(include=set(FLOW_SAMPLING))))
         guessed = frozenset() if live.card and vae is None else GUESSABLE
         loaded = LoadedWeights(card, tensors_of(live), Path("the model"), "raw", guessed)
-        pipeline = cls(loaded, config).to(live.device)
+        pipeline = cls(sampled_as_told(loaded, config), config).to(live.device)
         pipeline._live = live
         if not is_plain(model):
             pipeline._custom = LiveModel(model, live)
@@ -184,7 +188,7 @@ class Pipeline:
     def exported_card(self) -> ModelCard:
         """The model card to export. A VAE that was asked for or will be copied is loaded, to check it."""
         if self.config.vae or (Path(self.card.vae).is_absolute() and Path(self.card.vae).is_dir()):
-            source = self.autoencoder.source  # First, since loading it settles the card.
+            source = self.autoencoder.source
             return self.card.replace(vae=source)
         return self.card
 
@@ -210,8 +214,7 @@ class Pipeline:
         card, labels = self.card, labels_for_readme(self._loaded, self.device)
         if labels:
             with side_job("grid of samples for the README"), unlogged():
-                scale = card.sampling.get("cfg_scale", USUAL_CFG_SCALE if card.has_null_class else 1)
-                return draw_grid(self(labels, scale).images, [caption(card.class_names[each]) for each in labels], 4)
+                return draw_grid(self(labels).images, [caption(card.class_names[each]) for each in labels], 4)
         return None
 
     def push_to_hub(self, repo_id: str, private: bool = True) -> str:
@@ -252,9 +255,9 @@ class Pipeline:
     @functools.cached_property
     @usual_torch_state()
     def autoencoder(self) -> Autoencoder:
-        """The VAE, which is loaded on first use. That also settles the card's VAE and image size."""
+        """The VAE, which is loaded on first use."""
         found = _load_decoder(self._loaded, self.config)
-        self.card = self._loaded.card_under(found, chosen=bool(self.config.vae))
+        self._loaded.require_decoder(found, chosen=bool(self.config.vae))
         return found
 
     def resolve(self, asked: SamplerConfig, cfg_scales: Sequence[float], quick: bool = True) -> SamplerConfig:
@@ -262,10 +265,9 @@ class Pipeline:
 
         Without `quick`, a model that records no sampler gets the papers' 250 steps.
         """
-        self.autoencoder  # noqa: B018 (loading it settles the card)
         sampling = resolve_sampling(asked, self.card, cfg_scales, self.guide is not None, quick)
-        if self.config.was_typed("sample_eps") and not takes_own_margin(sampling):
-            self.card.flow.refuse_idle_margins("sample_eps")
+        if not takes_own_margin(sampling):
+            self.card.flow.refuse_idle_margin(self.config, "sample_eps")
         return sampling
 
     def _denoiser(self, batch: int, image_calls: int, gather: Gather) -> Denoiser:
@@ -289,7 +291,7 @@ class Pipeline:
 
         The request's size decides whether the self-check is worth its time. Ranks agree on that through `gather`.
         """
-        autoencoder = self.autoencoder  # Loading it settles the card.
+        autoencoder = self.autoencoder
         request.check(self.card.model.family)
         count, sampling = len(request.labels), request.sampling
         request = dataclasses.replace(request, batch_size=min(request.batch_size, count))
@@ -307,7 +309,6 @@ class Pipeline:
         """This pipeline, or a copy that draws another size. A side that is left out stays as it is."""
         if height is None and width is None:
             return self
-        self.autoencoder  # noqa: B018 (loading it settles the card)
         usual = sides_of(self.card.image_size)
         sides = [own if asked is None else asked for asked, own in zip((height, width), usual, strict=True)]
         size = PipelineConfig.parse({"image_size": sides}).image_size
@@ -318,7 +319,7 @@ class Pipeline:
         if self._resized is None or self._resized.card.image_size != size or self._live:
             self._resized = None  # Frees the last one's weights first.
             loaded = dataclasses.replace(self._loaded, card=self.card, tensors=self.model.state_dict())
-            loaded = with_given_time_shift(at_image_size(loaded, size), self.config)
+            loaded = sampled_as_told(at_image_size(loaded, size), self.config)
             resized = copy.copy(self)
             resized.card, resized.model = loaded.card, loaded.build().to(self.device)
             resized._live = None  # It has the live model's weights of this call.
@@ -358,7 +359,7 @@ class Pipeline:
         Args:
             class_labels: Names or indices. An int is an index, and is refused if it is also another class's name. None
                 is no class, and a dict of weights, such as `{"cat": 0.5, "dog": 0.5}`, is a mixture.
-            cfg_scale: The strength of guidance. 1 is none. By default the model's own, or else 4.
+            cfg_scale: The strength of guidance. 1 is none. By default the model's own, or else 4 if it can be guided.
             seed: Image i depends on this, on i and on its label.
             num_steps: The number of solver steps. By default the model's own, or else 25.
             sampler: As `--sampler`. By default the model's own, or else `dpmpp`.
@@ -382,48 +383,46 @@ class Pipeline:
         """
         if output_type not in typing.get_args(OutputType):
             raise UserError(f"output_type cannot be {output_type!r}. Use {', '.join(typing.get_args(OutputType))}.")
-        scale = self._scale(one_of(cfg_scale=cfg_scale, guidance_scale=guidance_scale))
+        scale = one_of(cfg_scale=cfg_scale, guidance_scale=guidance_scale)
         asked = self._sampler_config(options | {"sampler": sampler}, num_steps, num_inference_steps)
         self._follow_the_live_model()
-        labels = self._labels(class_labels, batch_size)
-        sampling = self.resolve(asked, [scale])
-
         sized = self.at_size(height, width)
-        card, count = sized.card, len(labels)
-        noise, generators = starting_noise((count, card.model.in_channels, *card.model.input_size), latents, generator)
-        inputs = originals = None
-        if condition or condition_image is not None or card.model.conditions:
-            inputs = given_conditions(card, self.autoencoder, condition_image, condition, count)
-        if image is not None:
-            originals = read_originals(card, self.autoencoder, image, mask_image, strength, count)
-        elif strength is not None or mask_image is not None:
-            raise UserError("A strength or a mask needs a picture to edit. Pass --image.")
-        request = Request(
-            labels,
-            sampling,
-            scale,
-            seed,
-            batch_size,
-            noise=noise,
-            generators=generators,
-            inputs=inputs,
-            originals=originals,
-            on_step=step_callback(self, callback_on_step_end) if callback_on_step_end else None,
+        request = sized.request(
+            class_labels, asked, scale, seed, batch_size,
+            condition_image=condition_image, condition=condition, image=image, mask_image=mask_image, strength=strength,
+        )  # fmt: skip
+        model = sized.card.model
+        noise, generators = starting_noise(
+            (len(request.labels), model.in_channels, *model.input_size), latents, generator
         )
-        return sized._draw(request, output_type)
+        on_step = step_callback(self, callback_on_step_end) if callback_on_step_end else None
+        request = dataclasses.replace(request, noise=noise, generators=generators, on_step=on_step)
+        drawing = sized.generator(request)
+        calls_before = drawing.denoiser.calls
+        images = as_output(sized.batches(drawing, as_latents=output_type == "latent"), output_type)
+        return PipelineOutput(images, list(request.labels), drawing.denoiser.calls - calls_before)
 
-    def _scale(self, given: object) -> float:
-        if given is None:
-            given = self.card.sampling.get("cfg_scale", USUAL_CFG_SCALE)
-        if not isinstance(given, numbers.Real):
-            raise UserError(f"cfg_scale takes one number, not {given!r}.")
-        return float(given)
+    def request(
+        self, class_labels: object, asked: SamplerConfig, cfg_scale: object, seed: int, batch_size: int, *,
+        condition_image: Pictures | None = None, condition: Mapping[str, Any] | None = None,
+        image: Pictures | None = None, mask_image: Pictures | None = None, strength: float | None = None,
+    ) -> Request:  # fmt: skip
+        """What a call with these arguments would draw, checked against the model."""
+        if cfg_scale is None:
+            cfg_scale = self.card.default_guidance(has_guide=self.guide is not None)
+        if not isinstance(cfg_scale, numbers.Real):
+            raise UserError(f"cfg_scale takes one number, not {cfg_scale!r}.")
+        labels, scale = self._labels(class_labels, batch_size), float(cfg_scale)
+        sampling = self.resolve(asked, [scale])
+        inputs = given_conditions(self.card, self.autoencoder, condition_image, condition, len(labels))
+        originals = read_originals(self.card, self.autoencoder, image, mask_image, strength, len(labels))
+        return Request(labels, sampling, scale, seed, batch_size, inputs=inputs, originals=originals)
 
     def _sampler_config(
         self, options: dict[str, Any], num_steps: int | None, num_inference_steps: int | None
     ) -> SamplerConfig:
         """A call's further keywords as settings, with the number of steps under any of its three names."""
-        if unknown := options.keys() - {*SamplerConfig.model_fields, PRESETS}:
+        if unknown := options.keys() - SamplerConfig.model_fields.keys():
             known = [*inspect.signature(self.__call__).parameters, *SamplerConfig.model_fields]
             raise UserError(f"Unknown argument '{min(unknown)}'.{suggestion(min(unknown), known)}")
         steps = options.pop("num_sampling_steps", None)
@@ -438,14 +437,12 @@ class Pipeline:
             raise UserError(f"Give at least one class label, and a batch size from 1 to {MOST_BATCH:,}.")
         return labels
 
-    def _draw(self, request: Request, output_type: OutputType) -> PipelineOutput:
-        drawing = self.generator(request)
-        denoiser, calls_before = drawing.denoiser, drawing.denoiser.calls
+    def batches(self, drawing: ImageGenerator, as_latents: bool = False) -> Iterator[torch.Tensor]:
+        """Says how the images are drawn, and then gives them a batch at a time."""
+        request, denoiser = drawing.request, drawing.denoiser
         weights = f"{self.card.model.name}, {self.kind} weights"
         log.info("%s, %s, %s. Backend: %s", weights, request.sampling.sampler, denoiser.precision, denoiser.backend)
-        draw = drawing.latents if output_type == "latent" else drawing.images
-        images = as_output(drawing.in_batches(draw, request.calls_a_batch()), output_type)
-        return PipelineOutput(images, list(request.labels), denoiser.calls - calls_before)
+        return drawing.in_batches(drawing.latents if as_latents else drawing.images, request.calls_a_batch())
 
     @usual_torch_state()
     def invert(
@@ -470,7 +467,7 @@ class Pipeline:
         """
         self._follow_the_live_model()
         labels = self._labels(class_labels, batch_size)
-        autoencoder = self.autoencoder  # Loading it settles the card.
+        autoencoder = self.autoencoder
         originals = read_originals(self.card, autoencoder, image, None, 0, len(labels))
         family = self.card.model.family
         sampler = "ddim" if family == "DiT" else "heun"

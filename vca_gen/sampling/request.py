@@ -18,8 +18,7 @@ from vca_gen.models.autoencoders.names import PIXELS
 from vca_gen.models.config import meanings
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.registry import require_plugins
-from vca_gen.runtime.settings.base import as_presets
-from vca_gen.runtime.settings.config_files import presets_after
+from vca_gen.runtime.settings.resolver import Origin
 from vca_gen.sampling.labels import Label
 from vca_gen.sampling.originals import Originals
 from vca_gen.weights.card import ModelCard
@@ -56,8 +55,8 @@ class Request:
                 f"--sampler {self.sampling.sampler} cannot edit a picture or report its steps. "
                 f"Use {FAMILIES[family].samplers[0]}, for example."
             )
-        if self.inputs is None and self.sampling.condition_scale != 1 and self.sampling.was_typed("condition_scale"):
-            raise UserError("--condition-scale has no effect where no condition is given. Give one, or leave it out.")
+        if self.inputs is None and self.sampling.condition_scale != 1:
+            self.sampling.refuse_idle(["condition_scale"], "where no condition is given")
 
     def calls_a_batch(self) -> int | None:
         """The network calls for one batch without mixtures, where they are known beforehand."""
@@ -77,22 +76,25 @@ def quick_sampling(card: ModelCard) -> dict[str, Any]:
     return {"sampler": "heun_euler", "num_sampling_steps": 13}
 
 
-def _over_the_card(asked: SamplerConfig, card: ModelCard, quick: bool) -> SamplerConfig:
-    """The settings, with those that were left out taken from the card, and then under `quick` from `quick_sampling`."""
-    given = {name: value for name, value in asked.given(SamplerConfig).items() if value is not None}
+def with_the_model_s_own(asked: SamplerConfig, card: ModelCard, quick: bool) -> SamplerConfig:
+    """The settings, over those of the card, and under `quick` over those of `quick_sampling`."""
+    empty = [name for name, value in asked.part(SamplerConfig).items() if value is None]
+    layers = asked.as_layers().only(SamplerConfig.model_fields).without(empty)
     own = {name: value for name, value in card.sampling.items() if name in SamplerConfig.model_fields}
-    if "sampler" not in given:
+    if asked.sampler is None:
         require_plugins(card.plugins, "sampler")
-    elif given["sampler"] != own.get("sampler"):
+    elif asked.sampler != own.get("sampler"):
         of_its_sampler = {"atol", "rtol", "sampler_options"}
         if card.fixed_guidance:
             of_its_sampler.add("num_sampling_steps")
         own = {name: value for name, value in own.items() if name not in of_its_sampler}
-    chosen, usual = own | given, quick_sampling(card)
-    names_another_sampler = chosen.get("sampler", usual["sampler"]) != usual["sampler"]
-    if quick and not names_another_sampler and chosen.get("num_sampling_steps", 0) < TRAINING_STEPS:
-        own = usual | own
-    return SamplerConfig.parse(own | given | presets_after(as_presets(own), given | asked.preset_names()))
+    if asked.guidance_options:  # They may be for another rule than the card's.
+        own.pop("guidance_options", None)
+    settings = SamplerConfig.resolve(layers.add(Origin.SOURCE, own))
+    usual = quick_sampling(card)
+    if quick and settings.sampler in (None, usual["sampler"]) and settings.num_sampling_steps < TRAINING_STEPS:
+        return settings.with_layer(Origin.AUTOMATIC, usual)
+    return settings
 
 
 def _check_scale(card: ModelCard, scale: float, has_guide: bool) -> None:
@@ -112,7 +114,7 @@ def resolve_sampling(
     asked: SamplerConfig, card: ModelCard, cfg_scales: Sequence[float], has_guide: bool = False, quick: bool = True
 ) -> SamplerConfig:
     """The settings with nothing left to decide. Raises now what sampling at those scales would raise later."""
-    merged = _over_the_card(asked, card, quick)
+    merged = with_the_model_s_own(asked, card, quick)
     sampling = merged.resolved(card.model.family, card.vae == PIXELS)
     merged.refuse_idle(sampling.idle_options(), f"on --sampler {sampling.sampler}")
     if card.fixed_guidance:
@@ -131,7 +133,7 @@ def resolve_sampling(
             "--condition-scale needs a model with conditions that is no flow map, and was trained with "
             "--condition-dropout and --label-dropout above 0."
         )
-    sampling.traits.check(card.flow, sampling.num_sampling_steps)
+    sampling.traits.check(card.sampling_flow, sampling.num_sampling_steps)
     for scale in cfg_scales:
         _check_scale(card, scale, has_guide)
     return sampling

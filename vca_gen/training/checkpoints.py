@@ -25,6 +25,9 @@ class Checkpoint:
     card: ModelCard
     training: dict[str, Any]
     groups: dict[str, dict[str, Tensor]]
+    origin: str
+    caveat: str | None
+    """What the file cannot guarantee to a run that resumes from it."""
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
@@ -32,7 +35,9 @@ class Checkpoint:
         groups = {group: read_group(path, header, group) for group in header["crc32"]}
         if not header["training"]:
             raise UserError(f"{path} is an export and holds no training state. Use it with --init-from.")
-        return cls(path, ModelCard.parse(header["card"]), header["training"], groups)
+        return cls(
+            path, ModelCard.parse(header["card"]), header["training"], groups, header["origin"], header["caveat"]
+        )
 
     @property
     def step(self) -> int:
@@ -75,12 +80,17 @@ class Checkpoints:
             log.warning("Keeping the damaged file as %s", path.rename(path.with_name(f"{path.name}.damaged")))
 
     def save(
-        self, card: ModelCard, state: dict[str, dict[str, Tensor]], training: dict[str, Any], permanent: bool
+        self,
+        card: ModelCard,
+        state: dict[str, dict[str, Tensor]],
+        training: dict[str, Any],
+        origin: str,
+        permanent: bool,
     ) -> Path:
         if not all(tensor.isfinite().all() for tensor in state["raw"].values()):
             raise Diverged(f"The weights at step {card.step} are not finite, so they were not saved. Lower --lr.")
         path = self.folder / f"{card.step:07d}{'' if permanent else '.rolling'}.safetensors"
-        write_weights(path, card, state, training)
+        write_weights(path, card, state, training, origin=origin)
         found = checkpoints_in(self.folder)
         for old in found:
             replaced = old not in found[-_NEWEST_KEPT:] or step_of(old) == card.step

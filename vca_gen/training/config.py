@@ -16,21 +16,60 @@ from pydantic import (
 
 from vca_gen.attention.registry import MixerPattern
 from vca_gen.data.conditions import DropoutConfig
+from vca_gen.data.sources.base import ReadConfig
 from vca_gen.diffusion.families import has_flow
 from vca_gen.diffusion.flow import FlowConfig
+from vca_gen.evaluation.metrics.features import FeatureConfig, metric_name
 from vca_gen.models.config import TRANSFORMER, Family, ModelName
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.plugins import PluginConfig
 from vca_gen.runtime.settings.base import Settings, UserPath, as_items
-from vca_gen.runtime.settings.limits import MOST_TRAINING_STEPS, TrainingSteps, Workers
+from vca_gen.runtime.settings.limits import (
+    MOST_MINUTES,
+    MOST_SAMPLES,
+    MOST_TRAINING_STEPS,
+    SampleCount,
+    TrainingSteps,
+    Workers,
+)
 from vca_gen.training.loss import RecipeConfig
-from vca_gen.training.monitors import MonitorConfig
 from vca_gen.training.optimizers import OptimizationConfig
 from vca_gen.training.planning.datasets import RunDataConfig
 from vca_gen.training.recipes.loss_plan import LossPlan
 from vca_gen.training.step import SpeedConfig
 from vca_gen.training.tracking import TrackerConfig
 from vca_gen.weights.loading import LoadConfig
+
+
+class MonitorConfig(ReadConfig, FeatureConfig):
+    """The settings of the previews, the held-out loss and the periodic Fréchet distance."""
+
+    sample_every: NonNegativeInt = 10_000
+    """Steps between preview grids. The last step gets one too. 0 turns them off."""
+    cfg_scale: float | None = None
+    """The guidance of previews. It has no bearing on the trained model."""
+    preview_steps: int = Field(25, ge=2, le=1000)
+    """Sampling steps of previews and of the periodic score."""
+    val_every: PositiveInt = 1000
+    """Steps between held-out losses. The last step gets one too."""
+    val_samples: int = Field(2048, gt=0, le=MOST_SAMPLES)
+    """The most held-out images to use."""
+    score_ref: str | None = None
+    """A reference, as evaluate's --ref, for a small unguided Fréchet distance during the run."""
+    keep_best: bool = False
+    """Score samples against the run's own pictures, look for copies, and keep the best weights that do not copy. At the
+    end, pick the guidance and say how good the model is."""
+    patience: NonNegativeInt = 5
+    """With --keep-best: stop after this many scores with no better one, or once the samples copy. 0 never stops."""
+    score_every: PositiveInt = 10_000
+    """Steps between those scores. The last step gets one too."""
+    score_samples: SampleCount = 2500
+    """Images in each of those scores."""
+
+    @property
+    def score_key(self) -> str:
+        """The periodic score's key in a run's log."""
+        return f"{metric_name(self.features)}_{self.score_samples}"
 
 
 class RunConfig(
@@ -88,8 +127,8 @@ class RunConfig(
     """The length of the run in steps."""
     epochs: float = Field(1400, gt=0, le=MOST_TRAINING_STEPS)
     """The length of the run in passes over the data, where --max-steps is not given."""
-    max_minutes: PositiveFloat | None = None
-    """End within this many minutes of each start, with the last step saved."""
+    max_minutes: float | None = Field(None, gt=0, le=MOST_MINUTES)
+    """End within this many minutes of each start, with all its work counted. A new run ends its schedules in them."""
     encode: bool = False
     """First encode the images into a latent cache in the run's folder, and train from that."""
     log_every: PositiveInt = 100
@@ -107,16 +146,6 @@ class RunConfig(
     --num-workers decode them."""
 
     @model_validator(mode="after")
-    def _flow_settings_need_sit(self) -> Self:
-        changed = self.changed(FlowConfig)
-        knows_model = self.model and (
-            "model" in self.model_fields_set or not (self.init_from or getattr(self, "auto", False))
-        )
-        if changed and knows_model and not has_flow(self.model):
-            raise ValueError(f"{changed[0]} is for SiT models, and --model is {self.model}")
-        return self
-
-    @model_validator(mode="after")
     def _one_cache_of_every_image(self) -> Self:
         if self.encode and (self.buckets or self.skip_broken):
             raise ValueError(
@@ -131,10 +160,15 @@ class RunConfig(
         if not (self.data_path or (self.init_from and self.source_samples)):
             raise UserError("--data-path is required.")
 
+    def require_a_flow_for_its_settings(self, model: str) -> None:
+        if (of_a_flow := self.off_default(FlowConfig)) and not has_flow(model):
+            raise UserError(f"{of_a_flow[0]} is for SiT models, and --model is {model}.")
+
     def refuse_idle_settings(self) -> None:
         def fields_from(prefix: str) -> list[str]:
             return [name for name in RunConfig.model_fields if name.startswith(prefix)]
 
+        self.require_a_flow_for_its_settings(self.model)
         if self.lr_schedule == "constant":
             self.refuse_idle(["decay_steps", "min_lr_ratio"], "with --lr-schedule constant")
         if self.prediction in ("velocity", "data"):
@@ -160,12 +194,12 @@ class RunConfig(
             self.warn_of_idle(["score_every", "score_samples"], "without --score-ref or --keep-best")
         if not self.init_from:
             self.refuse_idle(["family", "num_heads", "latent_stats", "resize", "fit_steps"], "without --init-from")
-
-        FlowConfig.parse(self.given(FlowConfig) | self.preset_names()).refuse_idle_margins("train_eps", "sample_eps")
+        for margin in ("train_eps", "sample_eps"):
+            self.loss_plan().flow.refuse_idle_margin(self, margin)
         if self.lr_by_width:
-            self.refuse_idle(["lr"], "beside --lr-by-width")
+            self.refuse_overruled(["lr"], "beside --lr-by-width")
         if self.max_steps:
-            self.refuse_idle(["epochs"], "beside --max-steps")
+            self.refuse_overruled(["epochs"], "beside --max-steps")
 
     def loss_plan(self) -> LossPlan:
         flow, recipes = FlowConfig.parse(self.part(FlowConfig)), RecipeConfig.parse(self.part(RecipeConfig))
@@ -190,13 +224,14 @@ class StartConfig(Settings):
     """A new numbered run folder is made in here."""
     run_dir: UserPath | None = None
     """Exactly this folder. The same command again resumes the run in it."""
-    auto: bool = False
-    """Choose each setting that is left out from the data and the machine. --config auto sets this, and so does a new
-    run that names no model, config or --init-from."""
+    auto: bool | None = None
+    """Choose each setting that is left out from the data and the machine. By default that holds for a new run, unless
+    it has both a model, or --init-from, and a length in steps or epochs."""
     dry_run: bool = False
     """Print the plan, and stop without making a run."""
     allow_changed: Annotated[list[Literal["data", "plugin"]], BeforeValidator(as_items)] = []
-    """Resume although the content of the data, or of a plugin, has changed: data, plugin or both."""
+    """Go on although pictures were added, removed or replaced, or a plugin was edited: data, plugin or both. A finished
+    run then trains on the changed data for as long again."""
 
 
 class TrainConfig(StartConfig, RunConfig):

@@ -1,6 +1,5 @@
 """The loss of training: the objective's own, plus a flat list of terms that the recipes add."""
 
-import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, ClassVar, Literal, cast
@@ -163,13 +162,9 @@ class Loss(nn.Module):
         self.embedder = AugmentationEmbedding(model.width) if recipes.augment else nn.Identity()
 
     def by_stored_name(self, tensors_of: Callable[[nn.Module], Iterable[tuple[str, Any]]]) -> dict[str, Any]:
-        """The tensors of the objective and the terms, under their names in a checkpoint. There the objective's names
-        begin with `inner.` once for each term, once for a route, and once for times that are not uniform."""
-        is_shifted = isinstance(self.objective, FlowObjective) and self.objective.config.time_shift != 1
-        warps_times = is_shifted or self.recipes.time_sampling != "uniform"
-        prefix = "inner." * (len(self.terms) + sum([self.recipes.route, warps_times]))
-        tensors = {prefix + name: tensor for name, tensor in tensors_of(self.objective)}
-        return tensors | {name: tensor for part in (*self.terms, self.embedder) for name, tensor in tensors_of(part)}
+        """The tensors of the objective, of the augmentation and of the terms, under their names in a checkpoint."""
+        tensors = dict(tensors_of(self.objective)) | dict(tensors_of(self.embedder))
+        return tensors | {f"terms.{term.name}.{name}": each for term in self.terms for name, each in tensors_of(term)}
 
     def times(self, uniform: Tensor) -> Tensor:
         """Training times, from uniform draws. Logit-normal times are from Esser et al., arXiv 2403.03206."""
@@ -177,13 +172,15 @@ class Loss(nn.Module):
             uniform = torch.sigmoid(self.recipes.logit_mean + self.recipes.logit_std * torch.special.ndtri(uniform))
         return self.objective.times(self.objective.shift_draws(uniform))
 
-    def draw(self, size: int, generator: torch.Generator | None, step: int, sides: Sequence[int]) -> dict[str, Tensor]:
-        """The random extras of a global batch whose examples have that height and width."""
+    def draw(
+        self, size: int, generator: torch.Generator | None, step: int, sides: Sequence[int], routed: bool
+    ) -> dict[str, Tensor]:
+        """The random extras of a global batch whose examples have that height and width. `routed` asks for a route."""
         drawn = dict(self.objective.draw(size, generator, step))
         for name, rows in drawn.items():
             if (name == "route" and self.recipes.route) or rows.shape[:1] != (size,):
                 raise UserError(f"The objective's draw of '{name}' needs another name, or {size} rows.")
-        if self.recipes.route and step < (self.recipes.route_until or math.inf):
+        if routed:
             drawn["route"] = random_route(self.model_config.grid_of(sides), size, generator)
         if self.model_config.dropout:
             drawn[DROPOUT_KEYS] = draw_dropout_keys(size, generator)

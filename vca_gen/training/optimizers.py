@@ -49,7 +49,7 @@ class OptimizationConfig(Settings):
     warmup_steps: NonNegativeInt = 0
     """Steps over which the learning rate rises from zero."""
     decay_steps: PositiveInt | None = None
-    """Where the cosine ends. By default the length that the run was first given."""
+    """Where the cosine ends. By default at the end of the steps or minutes that the run was first given."""
     min_lr_ratio: Fraction = 0.1
     """The cosine's floor, as a share of --lr."""
     betas: Annotated[tuple[Fraction, Fraction], BeforeValidator(as_items)] = (0.9, 0.999)

@@ -62,11 +62,11 @@ def tidy_folder(folder: Path, saved: Checkpoint | None) -> None:
             snapshot.unlink()
 
 
-def prepare_folder(folder: Path, settings: dict[str, Any], saved: Checkpoint | None) -> None:
+def prepare_folder(folder: Path, settings: dict[str, Any], saved: Checkpoint | None, takes_new_data: bool) -> None:
     tidy_folder(folder, saved)
     write_text(folder / RUN_CONFIG, RUN_HEADING + yaml.safe_dump(settings, allow_unicode=True))
     (folder / "samples").mkdir(exist_ok=True)
-    if (folder / BEST_FILE).exists() and not (saved and settings["keep_best"]):
+    if (folder / BEST_FILE).exists() and (takes_new_data or not (saved and settings["keep_best"])):
         # It would be opened in place of what is trained from here on.
         names = (folder / f"earlier-{number}-{BEST_FILE}" for number in itertools.count(1))
         kept = (folder / BEST_FILE).rename(next(name for name in names if not name.exists()))
@@ -78,7 +78,7 @@ def prepare_folder(folder: Path, settings: dict[str, Any], saved: Checkpoint | N
 
 def record_start(folder: Path, facts: dict[str, Any]) -> None:
     """Appends a line to starts.jsonl. Each start has its own, since a run may resume on another GPU and speed-ups."""
-    earlier = (folder / STARTS).read_text(errors="replace") if (folder / STARTS).exists() else ""
+    earlier = (folder / STARTS).read_text(encoding="utf-8", errors="replace") if (folder / STARTS).exists() else ""
     write_text(folder / STARTS, earlier + json.dumps(facts) + "\n")
 
 

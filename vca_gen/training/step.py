@@ -73,7 +73,8 @@ class TrainStep:
     """One training step: the losses and gradients, the optimiser's update and the moving averages.
 
     `ranks` is given where the step is shared between processes. With a process that works alone, it takes the same
-    stages without their collectives, which is how the self-check tries them.
+    stages without their collectives, which is how the self-check tries them. `lr_at` gives a step's learning rate,
+    where a run's schedule decides that.
     """
 
     def __init__(
@@ -84,11 +85,12 @@ class TrainStep:
         speed: SpeedConfig,
         speedups: Speedups,
         ranks: Processes | None = None,
+        lr_at: Callable[[int], float] | None = None,
     ) -> None:
         device = model.device
         self.model, self.loss, self.settings, self.speedups = model.train(), loss.to(device).train(), settings, speedups
         self.precision, self._micro_batch_size = resolve_precision(speed.precision, device), speed.micro_batch_size
-        self._ranks = ranks or Processes(device)
+        self._ranks, self._lr_at = ranks or Processes(device), lr_at or settings.lr_at
         freeze_all_but(model, settings.trainable)
         set_backend(model, speedups.backend, speedups.tiles)
         self.backend = describe_backend(model, device, DTYPES[self.precision])
@@ -141,7 +143,7 @@ class TrainStep:
         return self._runners[shape]
 
     def __call__(self, step: int, batch: Batch) -> None:
-        self._lr.fill_(self.settings.lr_at(step))
+        self._lr.fill_(self._lr_at(step))
         for average in self.averages.values():
             average.prepare(step)
         self._batch = batch  # A CUDA graph takes flat tensors, and this gives them their form again.

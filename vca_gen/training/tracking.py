@@ -19,6 +19,7 @@ from vca_gen.runtime.storage.fingerprints import digest_of
 
 METRICS, PLOT = "metrics.jsonl", "loss.png"
 EARLIER_METRICS = f"{METRICS}.earlier"
+_WANDB_ID = ".wandb-id"
 
 
 class TrackerConfig(Settings):
@@ -97,7 +98,11 @@ class RunLog:
         if config.tensorboard:
             self._trackers.append(TensorBoardTracker("tensorboard", folder, purge_step=start + 1))
         if config.wandb:
-            run_id = digest_of([str(folder.resolve()), (folder / ".lock").stat().st_ino])[:16]
+            if not (folder / _WANDB_ID).exists():  # It is kept, so that a renamed run stays the same run there.
+                write_text(
+                    folder / _WANDB_ID, digest_of([str(folder.resolve()), (folder / ".lock").stat().st_ino])[:16]
+                )
+            run_id = (folder / _WANDB_ID).read_text(encoding="utf-8")
             project = os.environ.get("WANDB_PROJECT", "vca-gen")
             settings = config.model_dump(mode="json")
             self._trackers.append(
@@ -111,7 +116,7 @@ class RunLog:
 
     def write(self, line: dict[str, Any]) -> None:
         try:
-            with (self._folder / METRICS).open("a") as file:
+            with (self._folder / METRICS).open("a", encoding="utf-8") as file:
                 file.write(json.dumps(line) + "\n")
         except OSError as error:
             raise UserError(f"Could not write {self._folder / METRICS}: {error}.") from error

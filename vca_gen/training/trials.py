@@ -1,7 +1,8 @@
-"""A run's speed-ups: training as the self-check tries it, and the path that a resumed run keeps."""
+"""A run's speed-ups: training as the self-check tries it, and those that a resumed run keeps."""
 
 import functools
 import logging
+import time
 from dataclasses import replace
 from typing import Any, Self
 
@@ -33,6 +34,7 @@ from vca_gen.training.step import SpeedConfig, TrainStep
 log = logging.getLogger(__name__)
 
 _POISONED_STEP = 5
+_MOST_SHARE_FOR_THE_CHECK = 1 / 3
 
 
 class TrainingJob(ModelJob):
@@ -72,6 +74,10 @@ class TrainingJob(ModelJob):
             trainable=config.trainable,
         )
 
+    def images_in(self, most: int, seconds: float, device: torch.device) -> int:
+        """The images, of at most `most`, that it gets through in that time before anything is compiled."""
+        return int(min(most, seconds * self.batch / self.seconds(device).graphed))
+
     def trainer(self, model: Backbone, speedups: Speedups, size: int) -> TrainStep:
         settings = OptimizationConfig(
             global_batch_size=size,
@@ -92,7 +98,10 @@ class TrainingJob(ModelJob):
 
     def synthetic_batch(self, loss: Loss, size: int, device: torch.device) -> Batch:
         data, labels = self.synthetic_examples(size, device)
-        extras = {name: each.to(device) for name, each in loss.draw(size, None, 0, self.model.input_size).items()}
+        extras = {
+            name: each.to(device)
+            for name, each in loss.draw(size, None, 0, self.model.input_size, loss.recipes.route).items()
+        }
         if loss.recipes.augment:
             extras[AMOUNTS] = draw_amounts(loss.recipes.augment, size, None).to(device)
         if loss.wants_images(0):
@@ -167,7 +176,7 @@ class TrainingJob(ModelJob):
 
 
 def _kept_speedups(before: Speedups, config: SpeedupConfig, processes: Processes) -> Selection:
-    """The path that a run had, for each part that the flags leave to `auto`."""
+    """The speed-ups that a run had, for each part that the flags leave to `auto`."""
     selection = Selection(config.asked_speedups(processes.device))
     if config.backend == "auto":
         selection.speedups = selection.speedups.replace(tiles=before.tiles)
@@ -181,27 +190,32 @@ def _kept_speedups(before: Speedups, config: SpeedupConfig, processes: Processes
 
 
 def speedups_of_run(
-    config: RunConfig, model: ModelConfig, steps: int, processes: Processes, recorded: dict[str, Any] | None = None
+    config: RunConfig,
+    model: ModelConfig,
+    steps: int,
+    seconds: float,
+    processes: Processes,
+    recorded: dict[str, Any] | None,
 ) -> Selection:
-    """The speed-ups of all ranks, for a run of that many steps. `recorded` is a resumed run's device and path.
+    """The speed-ups of all ranks, for a run of at most that many steps and seconds.
 
-    From a CPU to a CPU a run keeps its path, since another would round differently. On a GPU resuming is not exact to
-    the bit and the card may differ, so the self-check runs again. Its cached findings give the same card the same path.
+    `recorded` is a resumed run's device and speed-ups.
+
+    From a CPU to a CPU a run keeps them, since others would round differently. On a GPU resuming is not exact to the
+    bit and the GPU may differ, so the self-check runs again. Its cached findings give the same GPU the same choice.
     """
     device, share = processes.device, processes.share_of(config.global_batch_size)
     if recorded and recorded["device"] == device.type == "cpu":
         return _kept_speedups(Speedups.parse(recorded["path"]), config, processes)
-    images = share.stop - share.start
-    job = TrainingJob.of_run(config, model, images, device, processes.count)
-    if config.max_minutes:
-        steps = min(steps, int(60 * config.max_minutes * job.batch / images / job.seconds(device).graphed))
+    job = TrainingJob.of_run(config, model, share.stop - share.start, device, processes.count)
     selection = choose_speedups(
         job,
         config,
         device,
-        steps * images,
+        job.images_in(steps * (share.stop - share.start), seconds, device),
         processes.gather,
         lambda: all_reduce_milliseconds(parameter_count(empty_model(model)), processes),
+        time.monotonic() + _MOST_SHARE_FOR_THE_CHECK * seconds,
     )
     if device.type == "cuda" and config.leaves_a_choice() and not selection.findings:
         log.info(

@@ -2,13 +2,12 @@
 
 import logging
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
-from pydantic import ValidationInfo, field_validator
 from torch import Tensor
 
 from vca_gen.data.labels.classes import ClassIndex
@@ -31,8 +30,9 @@ log = logging.getLogger(__name__)
 WeightsKind = Literal["ema", "raw"]
 GUESSABLE = frozenset({"vae", "image_size"})
 """The fields of a card that have to be assumed where another tool's file does not state them."""
-
-
+USUAL_CFG_SCALE = 4.0
+FLOW_SAMPLING = ("time_shift", "sample_eps")
+"""The settings of a flow that sampling may change, since they do not alter what the model's output means."""
 HYPERPARAMETERS = (
     "global_batch_size", "lr", "lr_by_width", "lr_schedule", "warmup_steps", "min_lr_ratio", "muon_lr_ratio", "betas",
     "weight_decay", "max_grad_norm", "ema_decay", "label_dropout", "condition_dropout", "flip", "white_level",
@@ -45,6 +45,11 @@ _MOST_INITIAL_SHARE = 0.01
 def is_stale(initial_share: float) -> bool:
     """Whether an EMA with that share of the initial weights is worse than the raw weights."""
     return initial_share > _MOST_INITIAL_SHARE
+
+
+def size_in_shape_of(size: ImageSize, input_size: Sequence[int]) -> ImageSize:
+    """The size of a model's pictures. A bare number, which is all that some files record, is their height."""
+    return size_of(size, size * input_size[1] // input_size[0]) if isinstance(size, int) else size
 
 
 def described_card(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -90,8 +95,8 @@ class ModelCard(Settings):
     objective_has_parameters: bool | None = None
     """Whether a plugin's objective trained parameters of its own, which sampling does not use. None if unknown."""
     sampling: dict[str, Any] = {}
-    """The model's own defaults for `cfg_scale` and the fields of `SamplerConfig`. A `time_shift` here says that the
-    flow's was not used in training."""
+    """The model's own defaults for `cfg_scale` and the fields of `SamplerConfig`, and a `time_shift` or
+    `sample_eps` that is for sampling alone. `flow` always says how it was trained."""
     needs_latent_stats: bool = False
     """Whether its latents were normalised by channel, with statistics that its file did not hold."""
     latent_multiplier: float = 1.0
@@ -102,15 +107,6 @@ class ModelCard(Settings):
     base_license: str | None = None
     plugins: dict[str, str] = {}
     """For each part that came from a plugin, written as `kind name`, that plugin's file or module."""
-
-    @field_validator("image_size")
-    @classmethod
-    def _in_the_model_s_shape(cls, size: ImageSize, info: ValidationInfo) -> ImageSize:
-        """Completes a bare height, which is all that some files record of an oblong model."""
-        if isinstance(size, int) and "model" in info.data:
-            height, width = info.data["model"].input_size
-            return size_of(size, size * width // height)
-        return size
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -151,7 +147,18 @@ class ModelCard(Settings):
     @property
     def fixed_guidance(self) -> float | None:
         """The guidance that a flow map has learned, and is always sampled with. None for any other model."""
-        return self.sampling.get("cfg_scale", 1) if self.model.flow_map else None
+        return self.default_guidance() if self.model.flow_map else None
+
+    def default_guidance(self, usual: float = USUAL_CFG_SCALE, has_guide: bool = False) -> float:
+        """The guidance to draw with where none is asked for: its own, or else `usual` if it can be guided at all."""
+        can_be_guided = (self.has_null_class or has_guide) and not self.model.flow_map
+        return self.sampling.get("cfg_scale", usual if can_be_guided else 1.0)
+
+    @property
+    def sampling_flow(self) -> FlowConfig:
+        """The flow as its samplers take it."""
+        own = {name: self.sampling[name] for name in FLOW_SAMPLING if name in self.sampling}
+        return self.flow.replace(**own) if own else self.flow
 
     @property
     def has_null_class(self) -> bool:
@@ -189,9 +196,14 @@ class LoadedWeights:
 
     def card_under(self, autoencoder: Autoencoder, chosen: bool) -> ModelCard:
         """The card with the image size that this decoder gives. `chosen` says that the user named the decoder."""
-        card, channels = self.card, self.card.model.in_channels
+        card = self.card
         if chosen and ("vae" in self.guessed or card.vae == UNNAMED_VAE):
             card = card.replace(vae=autoencoder.source, scaling=autoencoder.scaling)
+        return card.replace(image_size=size_of(*(side * autoencoder.stride for side in card.model.input_size)))
+
+    def require_decoder(self, autoencoder: Autoencoder, chosen: bool) -> None:
+        """Raises unless the autoencoder can decode this model's latents. `chosen` says that the user named it."""
+        card, channels = self.card_under(autoencoder, chosen), self.card.model.in_channels
         if (autoencoder.source == PIXELS) != (card.vae == PIXELS) or autoencoder.channels != channels:
             trained = "Pass its own with --vae" if "vae" in self.guessed else f"It was trained with --vae {card.vae}"
             raise UserError(f"--vae {autoencoder.source} cannot decode this model's {channels} channel(s). {trained}.")
@@ -210,15 +222,13 @@ class LoadedWeights:
                     "one is with --vae."
                 )
             log.warning("The VAE %s has another encoder than the one this model was trained on.", autoencoder.source)
-        size = size_of(*(side * autoencoder.stride for side in card.model.input_size))
         is_usual_vae = not chosen and (autoencoder.source == PIXELS or is_stable_diffusion(autoencoder.source))
         only_size_is_known = self.guessed == {"vae"}
-        if size != card.image_size and (is_usual_vae or only_size_is_known):
+        if card.image_size != self.card.image_size and (is_usual_vae or only_size_is_known):
             raise UserError(
-                f"{self.path} was trained at {card.image_size} px, and the VAE {autoencoder.source} decodes its "
-                f"latents to {size} px. Pass its own with --vae. Drop --image-size if you gave a wrong one."
+                f"{self.path} was trained at {self.card.image_size} px, and the VAE {autoencoder.source} decodes its "
+                f"latents to {card.image_size} px. Pass its own with --vae. Drop --image-size if you gave a wrong one."
             )
-        return card.replace(image_size=size)
 
     def check_fit(self) -> None:
         """Raises unless the tensors have the names and shapes of the card's model."""

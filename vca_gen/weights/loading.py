@@ -16,9 +16,10 @@ from vca_gen.runtime.devices import usual_torch_state
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.plugins import PluginConfig
 from vca_gen.runtime.settings.base import flag
+from vca_gen.runtime.settings.resolver import Origin
 from vca_gen.runtime.storage.files import user_path
 from vca_gen.runtime.storage.tensor_files import DamagedFile
-from vca_gen.weights.card import LoadedWeights, WeightsKind
+from vca_gen.weights.card import FLOW_SAMPLING, LoadedWeights, WeightsKind, size_in_shape_of
 from vca_gen.weights.importers.from_diffusers import read_diffusers, transformer_folder
 from vca_gen.weights.importers.original import ImportConfig, read_original
 from vca_gen.weights.native import BEST_FILE, EXPORT_FILE, checkpoints_in, is_native, newest_whole, read_native
@@ -82,20 +83,26 @@ def _check_settings(config: LoadConfig, loaded: LoadedWeights) -> None:
     if not config.can_resize:
         facts["image_size"] = card.image_size
     if config.attention not in (None, model.attention):
-        config.refuse_idle(["attention"], f"on {loaded.path}, which has {model.attention} attention")
+        config.refuse_overruled(["attention"], f"on {loaded.path}, which has {model.attention} attention")
     if not has_flow(model.family):
         config.refuse_idle(sorted(FlowConfig.model_fields.keys() - facts.keys()), "on a DiT model")
+    told = config.with_layer(Origin.SOURCE, facts)
     for name, fact in facts.items():
-        given = getattr(config, name)
-        if name in config.model_fields_set and given not in (None, fact):
-            raise UserError(f"{loaded.path} has {name} {fact}, not {given}. Drop {flag(name)}.")
+        if getattr(told, name) not in (None, fact):
+            raise UserError(f"{loaded.path} has {name} {fact}, not {getattr(told, name)}. Drop {flag(name)}.")
 
 
-def with_given_time_shift(loaded: LoadedWeights, config: LoadConfig) -> LoadedWeights:
-    """A time shift that the user gave holds at every size."""
-    if "time_shift" in config.model_fields_set and has_flow(loaded.card.model.family):
-        return loaded.with_card(flow=loaded.card.flow.replace(time_shift=config.time_shift))
-    return loaded
+def sampled_as_told(loaded: LoadedWeights, config: LoadConfig) -> LoadedWeights:
+    """The weights with any time shift or margin that the user gave, for sampling alone. They hold at every size."""
+    card = loaded.card
+    if not has_flow(card.model.family):
+        return loaded
+    told = config.with_layer(Origin.SOURCE, card.sampling_flow.model_dump(include=set(FLOW_SAMPLING)))
+    sampling = {name: value for name, value in card.sampling.items() if name not in FLOW_SAMPLING}
+    for name in FLOW_SAMPLING:
+        if getattr(told, name) not in (None, getattr(card.flow, name)):
+            sampling[name] = getattr(told, name)
+    return loaded.with_card(sampling=sampling)
 
 
 @usual_torch_state()
@@ -107,15 +114,14 @@ def load_weights(source: str | os.PathLike[str], config: LoadConfig) -> LoadedWe
     if not loaded.card.base_model and (base := provenance(str(source), loaded.path)):
         loaded = loaded.with_card(**{"base_license": loaded.card.license} | base)
     if config.image_size and "image_size" in loaded.guessed:
-        loaded = replace(loaded.with_card(image_size=config.image_size), guessed=loaded.guessed - {"image_size"})
+        size = size_in_shape_of(config.image_size, loaded.card.model.input_size)
+        loaded = replace(loaded.with_card(image_size=size), guessed=loaded.guessed - {"image_size"})
     is_ours = is_native(loaded.path)
     if is_ours or (loaded.path.suffix == ".safetensors" and transformer_folder(path)):
         config.refuse_idle(_ONLY_FOR_OTHER_TOOLS, f"on {loaded.path}, which describes itself")
     _check_settings(config, loaded)
 
     card = loaded.card
-    if config.sample_eps is not None:
-        loaded = loaded.with_card(flow=card.flow.replace(sample_eps=config.sample_eps))
     if config.latent_stats:
         scaling = read_scaling(config.latent_stats, card.model.in_channels)
         loaded = loaded.with_card(scaling=scaling.times(card.latent_multiplier), needs_latent_stats=False)
@@ -126,7 +132,7 @@ def load_weights(source: str | os.PathLike[str], config: LoadConfig) -> LoadedWe
         loaded = replace(loaded, tensors=averaged_at(loaded.path, config.ema_width), kind="ema")
     if config.image_size and config.image_size != card.image_size:
         loaded = at_image_size(loaded, config.image_size)
-    return with_given_time_shift(loaded, config)
+    return sampled_as_told(loaded, config)
 
 
 def load_model(

@@ -2,26 +2,27 @@
 
 import json
 import logging
+import os
 import re
 import zlib
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
 from torch import Tensor
 
-from vca_gen.data.images import FULL_RANGE
-from vca_gen.data.labels.classes import is_imagenet
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.storage.files import require_known_version
-from vca_gen.runtime.storage.fingerprints import digest_of, sha256_of
+from vca_gen.runtime.storage.fingerprints import sha256_of
 from vca_gen.runtime.storage.tensor_files import DamagedFile, checksum_of, open_tensors, write_tensors
-from vca_gen.weights.card import HYPERPARAMETERS, LoadedWeights, ModelCard, WeightsKind, is_stale
+from vca_gen.weights.card import LoadedWeights, ModelCard, WeightsKind, is_stale
+from vca_gen.weights.migrations import upgrade, with_current_names
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 EXPORT_FILE, BEST_FILE = "model.safetensors", "best.safetensors"
 _HEADER, _HEADER_CHECKSUM = "vca_gen", "vca_gen_crc32"
 
@@ -36,8 +37,8 @@ def write_weights(
 ) -> None:
     """Writes groups of tensors and the model card to one safetensors file, with checksums.
 
-    `companions` holds the SHA-256 of files that belong with this one, by their paths from its folder. `origin` is
-    that of the weights that an export was made from.
+    `companions` holds the SHA-256 of files that belong with this one, by their paths from its folder. `origin` tells
+    the run that these weights come from, wherever its folder is now.
     """
     copies = {
         group: {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
@@ -65,54 +66,16 @@ def is_native(path: Path) -> bool:
         return not {_HEADER, _HEADER_CHECKSUM}.isdisjoint(file.metadata() or {})
 
 
-def _first_version_is_whole(path: Path, header: dict[str, Any]) -> bool:
-    """Whether the tensors' names and shapes agree across the groups of a version 1 checkpoint.
-
-    That version's checksums leave out names and shapes.
-    """
-    if not header["training"]:
-        return True  # An export has one group, which is checked when the model is built.
-    with open_tensors(path) as file:
-        slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-        layout = {name: (each.get_dtype(), each.get_shape()) for name, each in slices.items()}
-    raw = {name.removeprefix("raw."): entry for name, entry in layout.items() if name.startswith("raw.")}
-    expected = {f"{group}.{name}": entry for name, entry in raw.items() for group in ("raw", "ema")}
-    for name, entry in raw.items():
-        state = f"optimizer.{name}"
-        if f"{state}.step" in layout or f"{state}.exp_avg" in layout:
-            expected |= {f"{state}.exp_avg": entry, f"{state}.exp_avg_sq": entry, f"{state}.step": ("F32", [])}
-    counters = {"guard.skipped", "guard.streak", "guard.loss_scale", "guard.clean_steps"}
-    return {name: entry for name, entry in layout.items() if name not in counters} == expected
-
-
-def _spell_out_earlier_defaults(card: dict[str, Any], training: dict[str, Any]) -> None:
-    """Records in a checkpoint from before version 4 what its run did by default, so that it goes on in that way."""
-    settings, identity = training["settings"], training["identity"]
-    card["hyperparameters"] = {name: settings[name] for name in HYPERPARAMETERS if name in settings}
-    card["ema_initial_share"] = 0.0 if identity["ema_warmup"] else identity["ema_decay"] ** card["step"]
-    earlier: dict[str, Any] = {"flip": True, "white_level": FULL_RANGE, "literal_labels": True}
-    if "image" in card["model"].get("conditions", {}):
-        earlier |= {"condition_white_level": FULL_RANGE, "condition_orientation": "upright"}
-    if is_imagenet(card["class_names"]) and "exif_rotate" in identity:
-        earlier["exif_rotate"] = identity["exif_rotate"]
-    training["settings"] = earlier | settings
-
-
-def _upgrade(header: dict[str, Any]) -> None:
-    """Turns a header of any earlier version into the current form, in place. Nothing further in knows of versions."""
-    header["checksums_cover_layout"] = header["format_version"] > 1
-    header.setdefault("companions", {})
-    header.setdefault("origin", None)
-    if header["format_version"] == 1:
-        # Folder names sorted as text never put 10 after 9, so such names are placeholders.
-        names = header["card"]["class_names"]
-        header["card"]["named_classes"] = len(names) <= 10 or names != [str(index) for index in range(len(names))]
-    if header["training"]:
-        # A run that recorded no speed-ups took the plain one, if it was on a CPU.
-        absent = {"start": None, "seen": None, "monitors": {}, "path": {"device": "cpu", "path": {}}}
-        header["training"] = absent | header["training"]
-        if header["format_version"] < 4:
-            _spell_out_earlier_defaults(header["card"], header["training"])
+def _follow_the_run(training: dict[str, Any], folder: Path) -> None:
+    """Updates the paths of inputs that have moved together with the run's `folder`, or inside it."""
+    if (earlier := training.get("folder")) in (None, str(folder)):
+        return
+    for settings in (training["settings"], training["data"]["reading"]):
+        for name, value in settings.items():
+            if isinstance(value, str) and os.path.isabs(value) and not os.path.exists(value):
+                with suppress(ValueError):  # It lies on another drive.
+                    moved = os.path.normpath(folder / os.path.relpath(value, earlier))
+                    settings[name] = moved if os.path.exists(moved) else value
 
 
 def read_header(path: Path) -> dict[str, Any]:
@@ -122,9 +85,9 @@ def read_header(path: Path) -> dict[str, Any]:
         raise DamagedFile(f"{path} is damaged: its header fails its checksum.")
     header = json.loads(metadata[_HEADER])
     require_known_version(header["format_version"], FORMAT_VERSION, path)
-    if header["format_version"] == 1 and not _first_version_is_whole(path, header):
-        raise DamagedFile(f"{path} is damaged: the names or shapes of its tensors do not agree.")
-    _upgrade(header)
+    upgrade(path, header)
+    if header["training"]:
+        _follow_the_run(header["training"], path.resolve().parent.parent)
     return header
 
 
@@ -134,11 +97,7 @@ def read_group(path: Path, header: dict[str, Any], group: str) -> dict[str, Tens
         tensors = {name.removeprefix(f"{group}."): file.get_tensor(name) for name in names}
     if checksum_of(tensors, with_layout=header["checksums_cover_layout"]) != header["crc32"][group]:
         raise DamagedFile(f"{path} is damaged: its {group} tensors fail their checksum.")
-    return tensors
-
-
-def origin_of_run(checkpoints: Path, identity: Mapping[str, Any]) -> str:
-    return digest_of([str(checkpoints.resolve()), identity])[:16]
+    return with_current_names(header, group, tensors)
 
 
 def read_native(path: Path, kind: WeightsKind | None) -> LoadedWeights:
@@ -156,8 +115,6 @@ def read_native(path: Path, kind: WeightsKind | None) -> LoadedWeights:
             if not (path.parent / name).is_file() or sha256_of(path.parent / name) != digest:
                 raise DamagedFile(f"{path.parent / name} is missing or damaged. Copy or export the model again.")
         card = card.replace(vae=str((path.parent / card.vae).resolve()))
-    if training := header["training"]:
-        origin = origin_of_run(path.resolve().parent, training["identity"])
     return LoadedWeights(card, read_group(path, header, kind), path, kind, recorded_origin=origin)
 
 

@@ -36,10 +36,13 @@ def at_image_size(loaded: LoadedWeights, size: ImageSize) -> LoadedWeights:
         if table.shape != usual.shape or not torch.allclose(table, usual, atol=0.01):
             raise UserError(f"{loaded.path} has a position table of its own, so it draws only {card.image_size} px.")
         tensors["pos_embed"] = position_table(model.grid, model.width, model.stretched_from)
-    flow = card.flow
+    flow, sampling = card.flow, dict(card.sampling)
     if has_flow(model.family) and not is_trained:
-        flow = flow.replace(time_shift=flow.time_shift * shift_factor(source, model.input_size))
-    resized = replace(loaded.with_card(model=model, image_size=size, flow=flow), tensors=tensors)
+        factor = shift_factor(source, model.input_size)
+        flow = flow.replace(time_shift=flow.time_shift * factor)
+        if "time_shift" in sampling:
+            sampling["time_shift"] *= factor
+    resized = replace(loaded.with_card(model=model, image_size=size, flow=flow, sampling=sampling), tensors=tensors)
     try:
         resized.check_fit()
     except UserError:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from vca_gen.commands.comparison.entries import RATE_MARK, CompareConfig, Entry
-from vca_gen.commands.comparison.report import REPORT_FILES
+from vca_gen.commands.comparison.outputs import REPORT_FILES
 from vca_gen.commands.comparison.scores import saved_score
 from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.data.opening import is_cache
@@ -49,7 +49,7 @@ def _training_fingerprint(variant: str, record: dict[str, Any], held_out: str | 
     """
     identity, settings = record["identity"], RunConfig.model_construct(**record["settings"])
     shared = {"val_share": settings.val_share, "val_samples": settings.val_samples} | _periodic_score(settings)
-    own = {PLUGINS: identity.get(PLUGINS)}
+    own = {name: identity.get(name) for name in (PLUGINS, "image_size", "model")}
     if record["start"]:
         own["the weights of init_from"] = record["start"]["weights"]
     data = {
@@ -89,7 +89,7 @@ def _check_settings(config: CompareConfig, entries: list[Entry]) -> None:
         raise UserError(
             "The held-out data is a cache, so the distance needs --ref: the held-out images or their statistics."
         )
-    ways = [way for entry in entries if (way := _periodic_score(RunConfig.parse(entry.settings)))]
+    ways = [way for entry in entries if (way := _periodic_score(RunConfig.resolve(entry.settings)))]
     for way in ways:
         check_unchanged(
             ways[0], way, "The variants must all be scored alike, but from one to another", "Give them the same."
@@ -99,8 +99,9 @@ def _check_settings(config: CompareConfig, entries: list[Entry]) -> None:
 
 def _planned(config: CompareConfig, entry: Entry) -> Plan:
     """The plan of the entry's run. Raises if its model could not then be sampled for a score."""
-    plan = plan_run(entry.settings | {"run_dir": config.out / entry.name}, None, current_processes())
-    resolve_sampling(config, plan.card, [plan.card.fixed_guidance or 1, config.grid_scale(plan.card)], quick=False)
+    plan = plan_run(entry.run_settings(config.out / entry.name, entry.seeds[0]), None, current_processes())
+    scales = [plan.card.fixed_guidance or 1, config.grid_scale(plan.card)]
+    resolve_sampling(config.sampling(plan.card), plan.card, scales, quick=False)
     if plan.examples.inputs and not config.condition_cache:
         if not plan.card.trained_without_conditions:
             raise UserError("With --condition-dropout 0, scoring needs conditions. Give a cache of them as --val-path.")
@@ -117,7 +118,7 @@ def _check_training(config: CompareConfig, entries: list[Entry], runs: list[Path
         plan = _planned(config, entry)
         assert plan.held_out is not None
         now |= _training_fingerprint(variant, plan.record, plan.held_out.fingerprint[CONTENT])
-        last_steps[variant] = plan.end
+        last_steps[variant] = plan.schedule.most
         held_out.append(plan.held_out)
     for run in runs:
         with suppress(DamagedFile):  # Training checks the checkpoint that it falls back to.
@@ -161,7 +162,12 @@ def check_comparison(config: CompareConfig, entries: list[Entry]) -> None:
     if config.val_share and not config.ref and not (runs and Path(config.reference).exists()):
         _write_held_out(held_out, Path(config.reference))
     extractor = load_extractor(config, current_processes().device)
-    reference = load_reference(config.reference, extractor, config.reading(), Shapes((held_out.image_size,)))
+    reference = load_reference(
+        config.reference,
+        extractor,
+        config.reading(),
+        Shapes((held_out.image_size,), is_grey=held_out.picture_channels == 1),
+    )
     keep_out_of(config.out, "--out", [config.ref])
     now = _scoring_fingerprint(reference.origin, extractor.fingerprint)
     for result in filter(None, map(saved_score, runs)):

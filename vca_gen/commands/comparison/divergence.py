@@ -1,13 +1,13 @@
 """Whether a comparison's run has diverged. The answer is the same however often the comparison is continued."""
 
 from pathlib import Path
-from typing import Any
 
 from vca_gen.runtime.errors import Diverged
 from vca_gen.runtime.processes import current_processes
+from vca_gen.runtime.settings.resolver import Layers
 from vca_gen.runtime.storage.files import read_json_object, write_json
 from vca_gen.runtime.storage.fingerprints import digest_of
-from vca_gen.training.config import RunConfig
+from vca_gen.training.config import RunConfig, TrainConfig
 from vca_gen.training.tracking import read_metrics
 from vca_gen.training.train import run_training
 from vca_gen.weights.loading import run_checkpoints
@@ -25,16 +25,16 @@ def _ends_on_a_skipped_step(run: Path) -> bool:
     return float(read_group(last, read_header(last), "guard").get("loss_scale", 1)) <= 1
 
 
-def train_unless_diverged(settings: dict[str, Any], run: Path) -> None:
+def train_unless_diverged(settings: Layers, run: Path) -> None:
     """Trains the run, or raises Diverged if it diverges now or did so earlier under the same settings. That is
     saved, since a resumed run would otherwise skip its way to the end with a finite EMA."""
     on_main, path = current_processes().on_main, run / _RECORD
-    asked = digest_of(RunConfig.parse(settings).model_dump(mode="json", exclude_unset=True))
+    asked = digest_of(TrainConfig.resolve(settings).to_store(RunConfig.model_fields))
     earlier = on_main(lambda: read_json_object(path) if path.exists() else {})
     if earlier.get("settings") == asked:
         raise Diverged(f"{earlier['reason']} To try it again as it is, delete {path}.")
     try:
-        run_training(settings | {"run_dir": run})
+        run_training(settings)
         if on_main(lambda: _ends_on_a_skipped_step(run)):
             raise Diverged("The run ended on a step whose loss or gradient was not finite.")
     except Diverged as error:

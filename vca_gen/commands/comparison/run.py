@@ -13,19 +13,23 @@ import torch
 from vca_gen.commands.comparison.checks import check_comparison
 from vca_gen.commands.comparison.divergence import train_unless_diverged
 from vca_gen.commands.comparison.entries import CompareConfig, Entry, entries_of
+from vca_gen.commands.comparison.outputs import write_outputs
 from vca_gen.commands.comparison.race import distance_over_time
-from vca_gen.commands.comparison.report import write_report
 from vca_gen.commands.comparison.scores import score_run
+from vca_gen.commands.comparison.shared_plan import keep_plan, shared_plan
 from vca_gen.evaluation.results import distance_key
 from vca_gen.models.building import empty_model
 from vca_gen.models.cost import multiply_adds, parameter_count
 from vca_gen.runtime.devices import device_name
 from vca_gen.runtime.errors import Diverged, UserError
 from vca_gen.runtime.processes import current_processes
+from vca_gen.runtime.progress import unlogged
 from vca_gen.runtime.selfcheck.speedups import Speedups
+from vca_gen.runtime.settings.resolver import Origin
 from vca_gen.runtime.timing import measure
 from vca_gen.training.config import RunConfig
 from vca_gen.training.run_folder import read_starts
+from vca_gen.training.schedule import ScheduleRecord
 from vca_gen.training.tracking import logged_curve, read_metrics
 from vca_gen.training.trials import TrainingJob
 from vca_gen.weights.card import ModelCard
@@ -35,10 +39,25 @@ from vca_gen.weights.native import read_header
 log = logging.getLogger(__name__)
 
 
+def _has_had_its_time(run: Path, config: CompareConfig) -> bool:
+    """Whether the run has ended under this --max-minutes. Training would give it those minutes once more."""
+    if not (config.max_minutes and run_checkpoints(run)):
+        return False
+    header = read_header(run_checkpoints(run)[-1])
+    record = ScheduleRecord.parse(header["training"]["schedule"])
+    is_cut_short = (
+        record.limits and record.limits[1] == config.max_minutes and record.limits[0] > header["card"]["step"]
+    )
+    return bool(
+        is_cut_short and header["card"]["step"] == record.length and logged_curve(read_metrics(run), "val_loss")
+    )
+
+
 def _train_and_score(entry: Entry, seed: int, config: CompareConfig) -> dict[str, Any]:
     torch.compiler.reset()  # Dynamo allows each function only a few variants.
     run = config.out / entry.name / f"seed-{seed}"
-    train_unless_diverged(entry.settings | {"global_seed": seed}, run)
+    if not current_processes().on_main(lambda: _has_had_its_time(run, config)):
+        train_unless_diverged(entry.run_settings(run, seed), run)
     result = score_run(run, config)
     curve = logged_curve(read_metrics(run), "val_loss")
     if not curve:
@@ -79,8 +98,14 @@ def _costs(run: Path) -> dict[str, Any]:
 
 def compare(config: CompareConfig) -> str | None:
     config.load_plugins()
-    entries, processes = entries_of(config), current_processes()
+    processes = current_processes()
+    with unlogged():
+        unplanned = entries_of(config)
+    plan = shared_plan(config, unplanned)
+    config = config.with_layer(Origin.AUTOMATIC, plan)
+    entries = entries_of(config)
     processes.on_main(lambda: check_comparison(config, entries))
+    processes.on_main(lambda: keep_plan(config, plan))
     # Seed by seed, so that an unfinished comparison already holds whole pairs.
     for seed, entry in itertools.product(dict.fromkeys(config.seeds), entries):
         if seed not in entry.seeds or entry.diverged_with is not None:
@@ -100,7 +125,7 @@ def compare(config: CompareConfig) -> str | None:
             if entry.diverged_with is None:
                 log.info("Timing %s", entry.name)
                 entry.costs = _costs(Path(entry.first_run["run"]))
-        return write_report(entries, config, device_name(processes.device))
+        return write_outputs(entries, config, device_name(processes.device))
 
     text = processes.on_main(time_and_report) if config.report else "The runs are done."
     return text if processes.is_main else None

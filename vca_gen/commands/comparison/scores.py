@@ -14,7 +14,6 @@ from vca_gen.evaluation.metrics.features import FeatureConfig
 from vca_gen.evaluation.results import Result
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.processes import current_processes
-from vca_gen.runtime.settings.base import as_presets
 from vca_gen.runtime.storage.files import read_json_object, write_json
 from vca_gen.runtime.storage.fingerprints import sha256_of, with_checksum
 from vca_gen.runtime.storage.outputs import is_own
@@ -42,17 +41,15 @@ def _move_aside_if_damaged(path: Path) -> None:
 
 def _evaluation_of(checkpoint: Path, config: CompareConfig, out: Path) -> EvaluateConfig:
     card = ModelCard.parse(read_header(checkpoint)["card"])
-    settings = config.part(SamplerConfig) | config.part(FeatureConfig) | config.reading().part(ReadConfig)
-    if card.sampling:  # Its own sampler and steps are the default.
-        for name in {"sampler", "num_sampling_steps"} - config.model_fields_set:
-            del settings[name]
+    settings = config.sampling(card).to_store(SamplerConfig.model_fields)
+    settings |= config.part(FeatureConfig) | config.reading().part(ReadConfig)
     settings |= config.model_dump(include={"num_fid_samples", "batch_size", "precision", "backend"})
     settings |= {"ckpt": checkpoint, "ref": config.reference, "out": out}
     settings["labels"] = "balanced" if is_even(card.examples_by_class()) else "data"
     if card.model.conditions and config.condition_cache:
         settings |= {"condition_cache": config.condition_cache, "labels": "random"}
-    settings["drop_conditions"] = config.drop_conditions
-    return EvaluateConfig.parse(as_presets(settings))  # They were checked before the runs began.
+    settings |= {"drop_conditions": config.drop_conditions, "cfg_scale": card.fixed_guidance or 1}
+    return EvaluateConfig.derived(settings)  # They were checked before the runs began.
 
 
 def score_run(run: Path, config: CompareConfig) -> Result:

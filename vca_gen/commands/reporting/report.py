@@ -115,7 +115,7 @@ def _read_sources(paths: Sequence[Path], names: Sequence[str]) -> list[Source]:
     return sources
 
 
-def _panels(sources: Sequence[Source]) -> list[Panel]:
+def curve_panels(sources: Sequence[Source]) -> list[Panel]:
     """One panel for each loss and score in the runs' logs, and one for each distance that a sweep has."""
     panels = []
     for key in dict.fromkeys(key for source in sources for key in source.last_logged()):
@@ -137,7 +137,7 @@ def _panels(sources: Sequence[Source]) -> list[Panel]:
 def report(config: ReportConfig) -> str:
     """Writes the table and any curves, and returns the table with the names of what was written."""
     sources = _read_sources(config.results, config.names)
-    table, panels = build_table(sources, config.metrics), _panels(sources)
+    table, panels = build_table(sources, config.metrics), curve_panels(sources)
     with Outputs(path for path in config.results if path.is_file()) as outputs:
         outputs.file(config.out, "--out", "table")
         outputs.file(config.curves, "The curves' file", "plot")

@@ -5,7 +5,7 @@ Each shard is a fixed range of images, so any number of processes writes, or res
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -21,6 +21,8 @@ from vca_gen.data.caches.shards import Shard, input_shape, shard_path, write_cro
 from vca_gen.data.dataset import CONTENT, ImageConfig, ImageDataset, Subset, content_of, encoded_inputs
 from vca_gen.data.images import BrokenImage
 from vca_gen.data.sources.listing import evenly_spaced
+from vca_gen.data.survey import at_own_size
+from vca_gen.models.autoencoders.base import to_bytes
 from vca_gen.models.autoencoders.names import PIXELS
 from vca_gen.runtime.devices import usual_torch_state
 from vca_gen.runtime.errors import UserError
@@ -31,17 +33,24 @@ from vca_gen.runtime.progress import progress
 from vca_gen.runtime.settings.base import UserPath
 from vca_gen.runtime.settings.image_size import sides_of
 from vca_gen.runtime.settings.limits import MOST_BATCH, BatchSize, Workers
+from vca_gen.runtime.settings.resolver import Origin
 from vca_gen.runtime.storage.files import remove_partial_files, sole_writer
-from vca_gen.runtime.storage.fingerprints import check_unchanged
+from vca_gen.runtime.storage.fingerprints import differences
 from vca_gen.runtime.storage.outputs import check_output
 from vca_gen.runtime.storage.tensor_files import DamagedFile
 
 log = logging.getLogger(__name__)
+KnownRows = Mapping[int, tuple[Shard, int]]
+"""By an image's digest: a shard and a row that hold its latents already."""
 _ROWS_ENCODED_AGAIN = 8
 # Above the rounding of a VAE in bf16, and far below the gap between two images.
 _SAME_LATENT = 0.05
 _SHARDS = "shard-[0-9]*.safetensors"
-_OWN_FILES = (PLAN, MANIFEST, _SHARDS, "crops-[0-9]*.safetensors", "condition-*-[0-9]*.safetensors")
+OWN_FILES = (PLAN, MANIFEST, _SHARDS, "crops-[0-9]*.safetensors", "condition-*-[0-9]*.safetensors")
+
+
+class OtherCache(UserError):
+    """Raised for a cache that was encoded from other images, or with other settings."""
 
 
 class EncodeConfig(PluginConfig, ImageConfig):
@@ -49,18 +58,19 @@ class EncodeConfig(PluginConfig, ImageConfig):
 
     out: UserPath
     """The cache's folder. The same command again finishes an interrupted one, and mends a damaged one."""
-    batch_size: BatchSize = 32
-    """Images through the VAE at a time."""
+    batch_size: BatchSize | None = None
+    """Images through the VAE at a time. By default 32, or fewer where they are large and there is no GPU."""
     shard_size: int = Field(2048, gt=0, le=MOST_BATCH)
     """Images in one file. An interruption loses at most this many in each process."""
     num_workers: Workers = 4
     """Threads that decode images, for each process."""
     crops: bool | Literal["auto"] = "auto"
     """Also store each image's crop, so that alignment decodes no files. They take three times the latents' space.
-    auto stores them for parquet, which cannot be read quickly out of order. They can be added to a cache later."""
+    auto stores them for parquet, which cannot be read quickly out of order. They can be added to a cache later. A cache
+    of pixels needs none."""
 
 
-def _whole_manifest(folder: Path) -> Manifest | None:
+def whole_manifest(folder: Path) -> Manifest | None:
     for name in (PLAN, MANIFEST):
         with suppress(DamagedFile, FileNotFoundError):
             return Manifest.read(folder / name)
@@ -69,10 +79,10 @@ def _whole_manifest(folder: Path) -> Manifest | None:
 
 def _recorded_plan(folder: Path) -> Manifest | None:
     """The manifest or plan stored in the folder. None for a new folder, or if it is damaged or lost."""
-    if recorded := _whole_manifest(folder):
+    if recorded := whole_manifest(folder):
         return recorded
     if found := set(folder.glob("[!.]*")):
-        own = {path for pattern in _OWN_FILES for path in folder.glob(pattern)}
+        own = {path for pattern in OWN_FILES for path in folder.glob(pattern)}
         if found - own or not any(map(_is_our_shard, folder.glob(_SHARDS))):
             raise UserError(f"{folder} holds other files. Choose an empty folder for --out.")
         log.warning("%s has no whole manifest, so its shards are checked against the images.", folder)
@@ -95,14 +105,16 @@ class _Encoder:
     A row's source is its index in `examples`, which are all of the images, or those of one shape.
     """
 
-    def __init__(self, examples: Subset, config: EncodeConfig) -> None:
-        self.examples, self.config, self.out = examples, config, config.out
+    def __init__(self, examples: Subset, config: EncodeConfig, known: KnownRows) -> None:
+        self.examples, self.config, self.out, self.known = examples, config, config.out, known
         self.images = cast(ImageDataset, examples.whole)
         self.digests, self.labels = self.images.digests[examples.indices], self.images.source.labels[examples.indices]
         self.input_digests = {name: each.digests[examples.indices] for name, each in self.images.input_values.items()}
         self.spans = _batches(range(len(examples)), config.shard_size)
         self.crop_shape = self.images.autoencoder.image_channels, *sides_of(examples.image_size)
         self.device = current_processes().device
+        self.batch_size = config.batch_size or self.images.autoencoder.batch_size(examples.image_size, self.device, 32)
+        self.is_of_pixels = examples.vae == PIXELS
 
     def _name_of(self, source: int) -> Path:
         return self.images.source.root / self.images.source.files[self.examples.indices[source]]
@@ -129,12 +141,23 @@ class _Encoder:
         images = torch.from_numpy(np.stack(list(loaded.values()))).to(self.device)
         return torch.stack([self.images.autoencoder.moments(view) for view in (images, images.flip(-1))], 1).cpu()
 
+    def _known_or_new_moments(self, loaded: dict[int, np.ndarray]) -> Tensor:
+        """As `_moments`, but an image that has been encoded before is only copied."""
+        rows = {}
+        for source in loaded:
+            with suppress(KeyError, DamagedFile):
+                shard, row = self.known[int(self.digests[source])]
+                rows[source] = torch.from_numpy(np.stack([shard.read(row, flip) for flip in (0, 1)]))
+        if new := {source: pixels for source, pixels in loaded.items() if source not in rows}:
+            rows |= dict(zip(new, self._moments(new), strict=True))
+        return torch.stack([rows[source] for source in loaded])
+
     def _refusal(self, source: int) -> UserError:
         changed = self._name_of(source)
-        return UserError(f"{self.out} was encoded from other images: {changed} has changed. Choose another --out.")
+        return OtherCache(f"{self.out} was encoded from other images: {changed} has changed. Choose another --out.")
 
     def check_by_encoding(self, shard: Shard, sources: Sequence[int]) -> None:
-        """Encodes a few rows again and raises if they differ. For a shard with no digests or lost settings."""
+        """Encodes a few rows again and raises if they differ. For a shard whose settings are lost."""
         for row in evenly_spaced(len(shard), _ROWS_ENCODED_AGAIN):
             stored, loaded = shard.read(row), self._load([sources[row]])
             fresh = self._moments(loaded)[0, 0].numpy() if loaded else np.empty(0)
@@ -172,6 +195,8 @@ class _Encoder:
         return False
 
     def stores_crops(self) -> bool:
+        if self.is_of_pixels and not has_crops(self.out):
+            return False
         if has_crops(self.out):  # They must follow the shards, or a mended shard would no longer match its crops.
             if self.config.crops is False:
                 log.warning("%s has crops, which are kept. To free their space, delete its crops-* files.", self.out)
@@ -183,15 +208,18 @@ class _Encoder:
     def _write_inputs(self, shard: Path, sources: list[int]) -> None:
         forms = self.examples.inputs
         rows = {name: [torch.empty(0, 2, *input_shape(form, self.examples.shape))] for name, form in forms.items()}
-        batches = progress(_batches(sources, self.config.batch_size), desc="encoding inputs", unit=" batches")
+        batches = progress(_batches(sources, self.batch_size), desc="encoding inputs", unit=" batches")
         for loaded in prefetch(self._load_inputs, batches, self.config.num_workers):
             plain = {name: batch.to(self.device) for name, batch in loaded.items()}
             flipped = {name: batch.flip(-1) if forms[name].is_picture else batch for name, batch in plain.items()}
             views = [encoded_inputs(each, self.images.autoencoder) for each in (plain, flipped)]
             for name in forms:
                 rows[name].append(torch.stack([view[name] for view in views], 1).cpu())
-        for name in forms:
-            write_inputs(shard, name, torch.cat(rows[name]), self.digests[sources], self.input_digests[name][sources])
+        for name, form in forms.items():
+            values = torch.cat(rows[name])
+            if form.is_picture and self.is_of_pixels:
+                values = to_bytes(values[:, :1])
+            write_inputs(shard, name, values, self.digests[sources], self.input_digests[name][sources])
 
     def write(self, number: int, with_latents: bool, with_crops: bool, bar: Any) -> None:
         """Writes one shard with its conditions, or its crops, or both, from one reading of its images."""
@@ -199,10 +227,10 @@ class _Encoder:
         rows = [torch.empty(0, 2, 2 * channels, *sides)]
         crops = np.empty((len(self.spans[number]) if with_crops else 0, *self.crop_shape), np.uint8)
         kept: list[int] = []
-        batches = _batches(self.spans[number], self.config.batch_size)
+        batches = _batches(self.spans[number], self.batch_size)
         for batch, loaded in zip(batches, prefetch(self._load, batches, self.config.num_workers), strict=True):
             if loaded and with_latents:
-                rows.append(self._moments(loaded))
+                rows.append(self._known_or_new_moments(loaded))
             if loaded and with_crops:
                 crops[len(kept) : len(kept) + len(loaded)] = list(loaded.values())
             kept += loaded
@@ -213,7 +241,7 @@ class _Encoder:
         if with_crops:
             write_crops(path, torch.from_numpy(crops[: len(kept)]), self.digests[kept])
         if with_latents:
-            write_shard(path, moments, self.labels[kept], np.array(kept), self.digests[kept])
+            write_shard(path, moments, self.labels[kept], np.array(kept), self.digests[kept], self.is_of_pixels)
             if self.examples.inputs:
                 self._write_inputs(path, kept)
 
@@ -264,30 +292,13 @@ class _Encoder:
         advice = "Choose another --out."
         if recorded.class_names != self.examples.class_names:
             advice += " If its classes were the top folders, pass --labels folders."
-        check_unchanged(before, {"conditions": None} | now, f"{self.out} was encoded with other settings", advice)
+        if changed := differences(before, {"conditions": None} | now):
+            raise OtherCache(f"{self.out} was encoded with other settings: {'; '.join(changed)}. {advice}")
 
 
-def _confirm_first_version(config: EncodeConfig, manifest: Manifest) -> None:
-    """A cache of format version 1 is only read. Raises unless it is already all that the command asks for."""
-    images = ImageDataset(config, scaling=None)
-    encoder = _Encoder(Subset(images, np.arange(len(images))), config)
-    encoder.check_settings(manifest)
-    with suppress(DamagedFile):
-        if (config.out / MANIFEST).is_file() and config.crops is not True:
-            for number, span in enumerate(encoder.spans):
-                shard = Shard.open(shard_path(config.out, number), checked=False)
-                shard.check_rows()
-                if len(shard) == len(span):  # Otherwise it skipped images, and does not say which.
-                    encoder.check_by_encoding(shard, span)
-            log.info("%s is whole. It has format version 1: for checksums, encode to a new --out.", config.out)
-            return
-    raise UserError(
-        f"{config.out} has format version 1, which cannot be mended or take --crops. Encode to a new --out."
-    )
-
-
-def _encode(examples: Subset, config: EncodeConfig) -> None:
-    processes, out, encoder = current_processes(), config.out, _Encoder(examples, config)
+def encode_examples(examples: Subset, config: EncodeConfig, known: KnownRows | None = None) -> None:
+    """Writes, finishes or mends one cache, of images that are open already. Every rank takes part."""
+    processes, out, encoder = current_processes(), config.out, _Encoder(examples, config, known or {})
 
     def shards_where(holds: Callable[[int], bool], among: Sequence[int], what: str) -> set[int]:
         mine = among[processes.rank :: processes.count]
@@ -325,19 +336,23 @@ def encode(config: EncodeConfig) -> None:
     processes, out = current_processes(), config.out
     config.load_plugins()
     check_output(out, "--out", [config.data_path, config.condition_images], folder=True)
-    earlier = _whole_manifest(out)
-    if earlier and config.exif_rotate is None:
-        config = config.with_presets(exif_rotate=earlier.identity.get("exif_rotate"))
-    if earlier and not earlier.has_checksums and not config.buckets:
-        return _confirm_first_version(config, earlier)
+    earlier = whole_manifest(out)
+    if earlier and not earlier.has_checksums:
+        raise UserError(
+            f"{out} has no checksums, so it cannot be checked or mended. Train from it, or choose another --out."
+        )
+    if earlier:
+        stored = {"image_size": earlier.image_size, "exif_rotate": earlier.identity.get("exif_rotate")}
+        config = config.with_layer(Origin.CHECKPOINT, stored).with_layer(Origin.AUTOMATIC, {"vae": earlier.vae})
+    config = at_own_size(config)
     images = ImageDataset(config)
-    if images.vae != PIXELS:
+    if images.vae != PIXELS and config.channels != 3:
         config.refuse_idle(["channels"], "with a VAE")
     if not config.buckets:
-        return _encode(Subset(images, np.arange(len(images))), config)
+        return encode_examples(Subset(images, np.arange(len(images))), config)
     buckets = sorted_into_buckets(images)
     with ExitStack() as stack:
         processes.on_main(lambda: stack.enter_context(sole_writer(out)))
         processes.on_main(lambda: write_bucket_list(out, config.image_size, [each.image_size for each in buckets]))
         for bucket in buckets:
-            _encode(bucket, config.replace(out=bucket_folder(out, bucket.image_size)))
+            encode_examples(bucket, config.replace(out=bucket_folder(out, bucket.image_size)))

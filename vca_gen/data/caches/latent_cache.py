@@ -13,15 +13,16 @@ from torch import Tensor
 
 from vca_gen.data.caches.shards import Shard, damaged, shard_path
 from vca_gen.data.dataset import CONTENT, Dataset
-from vca_gen.data.sources.base import ReadConfig
+from vca_gen.data.sources.base import ImageSource, ReadConfig
 from vca_gen.data.sources.containers import open_images
 from vca_gen.data.sources.listing import evenly_spaced
+from vca_gen.data.sources.selection import SelectedImages
 from vca_gen.data.sources.shard_sets import matching
 from vca_gen.models.autoencoders.base import Scaling
 from vca_gen.models.autoencoders.names import PIXELS
 from vca_gen.models.config import ConditionInput
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.settings.base import Settings, as_presets
+from vca_gen.runtime.settings.base import Settings
 from vca_gen.runtime.settings.image_size import ImageSize, sides_of
 from vca_gen.runtime.settings.limits import ImageSide
 from vca_gen.runtime.storage.files import read_json_object, require_known_version, write_json
@@ -29,7 +30,7 @@ from vca_gen.runtime.storage.fingerprints import digest_array, with_checksum
 from vca_gen.runtime.storage.tensor_files import DamagedFile
 
 log = logging.getLogger(__name__)
-CACHE_VERSION = 4
+CACHE_VERSION = 5
 MANIFEST = "manifest.json"
 # Written first, to mark an unfinished cache and to let it resume only under the same settings.
 PLAN = "encoding.json"
@@ -42,7 +43,6 @@ class Manifest(Settings):
     format_version: int = CACHE_VERSION
     vae: str
     crop: str = "adm-centre"
-    pixel_range: tuple[int, int] = (-1, 1)
     image_size: ImageSize
     shape: tuple[ImageSide, ImageSide, ImageSide]
     class_names: list[str]
@@ -67,7 +67,7 @@ class Manifest(Settings):
 
     @classmethod
     def read(cls, path: Path) -> "Manifest":
-        mend = "Run the same vca-gen encode command to mend it."
+        mend = "To mend it, run the command that made it again: vca-gen encode, or train."
         try:
             content = read_json_object(path)
         except UserError as error:
@@ -77,18 +77,18 @@ class Manifest(Settings):
             raise damaged(path, "it fails its checksum")
         require_known_version(content["format_version"], CACHE_VERSION, path)
         try:
-            return cls.parse({key: value for key, value in content.items() if key != "checksum"})
+            return cls.parse({key: value for key, value in content.items() if key not in ("checksum", "pixel_range")})
         except UserError as error:
             raise DamagedFile(f"{path} is damaged: {error} {mend}") from None
 
     @property
     def has_checksums(self) -> bool:
-        """Whether the shards have checksums and record their rows' images, which those of format version 1 do not."""
+        """Whether the shards have checksums and record their rows' images."""
         return self.format_version > 1
 
     @property
     def scaling(self) -> Scaling:
-        """The scaling under which the rows are stored. It is empty in format version 1."""
+        """The scaling under which the rows are stored. It is empty where that was not recorded."""
         return Scaling(self.latent_shift or [], self.latent_scale or [])
 
     def write(self, path: Path) -> None:
@@ -151,9 +151,12 @@ class LatentCache(Dataset):
             self._shards.setdefault(number, self._open(number))  # Threads that race here must agree on one.
         return self._shards[number]
 
-    def all_labels(self) -> np.ndarray:
+    def _column(self, name: str) -> np.ndarray:
         counts = enumerate(self.manifest.shard_rows)
-        return np.concatenate([self._shard(number).columns["labels"][:rows] for number, rows in counts if rows])
+        return np.concatenate([self._shard(number).columns[name][:rows] for number, rows in counts if rows])
+
+    def all_labels(self) -> np.ndarray:
+        return self._column("labels")
 
     def _locate(self, index: int) -> tuple[Shard, int]:
         number = bisect.bisect_right(self._starts, index) - 1
@@ -181,7 +184,9 @@ class LatentCache(Dataset):
     def rescale(self, scaling: Scaling) -> None:
         """Makes rows read as if they had been stored under this scaling."""
         if not self.manifest.latent_scale:
-            raise UserError("A cache of format version 1 cannot be scaled by channel. Encode it again.")
+            raise UserError(
+                "This cache does not record its scaling, so it cannot be scaled by channel. Encode it again."
+            )
         (old_shift, old_scale), (shift, scale) = np.array(self.manifest.scaling), np.array(scaling)
         factor, offset = np.tile(scale / old_scale, 2), np.concatenate([(old_shift - shift) * scale, 0 * shift])
         self._change = factor.astype(np.float32)[:, None, None], offset.astype(np.float32)[:, None, None]
@@ -209,10 +214,19 @@ class LatentCache(Dataset):
         shard, row = self._locate(index)
         return int(shard.columns["source_digests"][row])
 
+    def picture_digests(self) -> np.ndarray | None:
+        return self._column("source_digests") if self.manifest.has_checksums else None
+
+    def open_source(self, folder: Path, changes: dict[str, Any]) -> ImageSource:
+        """The images in `folder`, read as this cache's were but for the `changes`. Each row's image is then found by
+        its digest, so the container and its labels may have changed."""
+        recorded = {name: each for name, each in self.fingerprint.items() if name in ReadConfig.model_fields}
+        return open_images(folder, ReadConfig.derived(recorded | {"skip_broken": True} | changes), by_class=False)
+
     def find_images(self, folder: Path | None) -> None:
         if not self.manifest.has_checksums:
             super().find_images(folder)
-        self._reads_crops = has_crops(self._folder)
+        self._reads_crops = has_crops(self._folder) or self._locate(0)[0].holds_pixels
         if self._reads_crops:
             if folder:
                 log.warning("%s holds its own crops, so --align-images has no effect.", self._folder)
@@ -220,10 +234,7 @@ class LatentCache(Dataset):
         folder = folder or Path(str(self.manifest.source))
         if not (folder.exists() or matching(folder)):
             raise UserError(f"This cache's images were in {folder}. Say where they are now with --align-images.")
-        # Each image is found by its digest, so the container and its labels may have changed.
-        recorded = {name: each for name, each in self.fingerprint.items() if name in ReadConfig.model_fields}
-        reading = ReadConfig.parse(as_presets(recorded | {"skip_broken": True}))
-        self._images = open_images(folder, reading, by_class=False)
+        self._images = self.open_source(folder, {})
         try:
             self._images.expect_any_order()
         except UserError:
@@ -238,18 +249,20 @@ class LatentCache(Dataset):
     def decodes_files(self, with_images: bool) -> bool:
         return with_images and not self._reads_crops
 
+    def file_of(self, index: int) -> tuple[ImageSource, int]:
+        if (place := self._places.get(self.source_of(index))) is None:
+            raise UserError(f"The image of row {index} has changed since it was encoded from {self._images.root}.")
+        return self._images, place
+
     def _read_crop(self, index: int, pixels: np.ndarray) -> None:
         if self._reads_crops:
             shard, row = self._locate(index)
-            shard.crops(pixels.shape).read_into(pixels, row)
-        elif (place := self._places.get(self.source_of(index))) is not None:
-            pixels[:] = self._images.read(place, self.image_size, len(pixels))
+            shard.crops(pixels.shape).read_stored(pixels, row)
         else:
-            raise UserError(f"The image of row {index} has changed since it was encoded from {self._images.root}.")
+            pixels[:] = self._images.read(self.file_of(index)[1], self.image_size, len(pixels))
 
     def images_of(self, indices: list[int], flips: list[bool]) -> Tensor:
-        channels = self.shape[0] if self.vae == PIXELS else 3
-        images = torch.empty(len(indices), channels, *sides_of(self.image_size), dtype=torch.uint8)
+        images = torch.empty(len(indices), self.picture_channels, *sides_of(self.image_size), dtype=torch.uint8)
         for image, index, flip in zip(images, indices, flips, strict=True):
             self._read_crop(index, image.numpy())
             if flip:
@@ -257,11 +270,35 @@ class LatentCache(Dataset):
         return images
 
 
+def pictures_of_caches(caches: Sequence[LatentCache], changes: dict[str, Any]) -> ImageSource:
+    """Just the pictures that these caches of one set were encoded from, with the classes that they have there.
+
+    `changes` are fields of `ReadConfig` to read with. Under another split they give that split whole.
+    """
+    first = caches[0]
+    folder = Path(first.manifest.source or "")
+    if not (folder.is_absolute() and (folder.exists() or matching(folder))):
+        raise UserError("The images of the run's cache are no longer where they were encoded from.")
+    images = first.open_source(folder, changes)
+    if images.config.split != first.fingerprint.get("split"):
+        return open_images(folder, images.config)
+    places = {digest: place for place, digest in enumerate(images.digests.tolist())}
+    wanted = np.concatenate([each._column("source_digests") for each in caches]).tolist()
+    if not places.keys() >= set(wanted):
+        raise UserError(f"{folder} no longer holds all of the pictures that the run's cache was encoded from.")
+    chosen = SelectedImages(images, [places[digest] for digest in wanted])
+    chosen.labels = np.concatenate([each.all_labels() for each in caches]).astype(np.int64)
+    chosen.class_names, chosen.named_classes = first.class_names, first.named_classes
+    return chosen
+
+
 def measured_scaling(caches: Sequence[LatentCache]) -> Scaling:
     """The scaling that gives each channel a mean of 0 and a standard deviation of 1, over all of these caches."""
     first = caches[0].manifest
     if first.channel_mean is None or first.vae == PIXELS:
-        raise UserError("--normalise-latents needs a cache of a VAE's latents, of format version 2 or later.")
+        raise UserError(
+            "--normalise-latents needs a cache of a VAE's latents, with the statistics that encode measures."
+        )
     shift, scale = np.array(first.scaling)
     means = np.array([each.manifest.channel_mean for each in caches]) / scale
     deviations = np.array([each.manifest.channel_std for each in caches]) / scale

@@ -3,9 +3,10 @@
 import json
 import math
 import os
-import resource
+import threading
 import weakref
 from dataclasses import dataclass, field
+from io import FileIO
 from pathlib import Path
 from typing import IO, Any, Self
 
@@ -14,15 +15,20 @@ import torch
 from torch import Tensor
 from zlib_ng.zlib_ng import crc32  # zlib's own CRC-32, at eight times its speed.
 
+from vca_gen.models.autoencoders.base import PlainPixels, to_bytes
 from vca_gen.models.config import ConditionInput
 from vca_gen.runtime.storage.tensor_files import DamagedFile, write_tensors
 
 _DTYPES = {"I32": "<i4", "I64": "<i8", "F64": "<f8", "F32": "<f4", "U8": "u1"}
 # The tensor of rows in each kind of file, and the types that it may have.
-_ROW_TYPES = {"moments": ("F32",), "pixels": ("U8",), "values": ("F32", "F64")}
+_ROW_TYPES = {"moments": ("F32", "U8"), "pixels": ("U8",), "values": ("F32", "F64", "U8")}
 _LONGEST_HEADER = 2**16
-# Opening is slow on a network file system, so a file stays open for as long as its `Shard` lives.
-_KEPT_OPEN: weakref.WeakKeyDictionary["Shard", IO[bytes]] = weakref.WeakKeyDictionary()
+# Opening is slow on a network file system, so some files stay open for as long as their `Shard` lives. macOS allows a
+# process 256 by default. Each has the number of the process that opened it, since a fork would share its position.
+_MOST_KEPT_OPEN = 192
+_KEPT_OPEN: weakref.WeakKeyDictionary["Shard", tuple[FileIO, threading.Lock, int]] = weakref.WeakKeyDictionary()
+# Each byte as a model that works in pixels sees it.
+_PIXEL_VALUES = PlainPixels(1).means(torch.arange(256, dtype=torch.uint8).view(1, 1, 1, -1)).flatten().numpy()
 
 
 def shard_path(folder: Path, index: int) -> Path:
@@ -49,8 +55,13 @@ def _write_rows(path: Path, name: str, rows: Tensor, columns: dict[str, np.ndarr
     write_tensors(path, tensors, {"crc32": str(_checksum(columns, list(rows.shape)))})
 
 
-def write_shard(path: Path, moments: Tensor, labels: np.ndarray, sources: np.ndarray, digests: np.ndarray) -> None:
-    """`moments` is (rows, 2 flips, 2C, h, w). A row's source is its image's place in the listing of the images."""
+def write_shard(
+    path: Path, moments: Tensor, labels: np.ndarray, sources: np.ndarray, digests: np.ndarray, of_pixels: bool = False
+) -> None:
+    """`moments` is (rows, 2 flips, 2C, h, w). A row's source is its image's place in the listing of the images.
+
+    Where they are `of_pixels`, only each unflipped picture's bytes are stored, which is a sixteenth of the size.
+    """
     means, spreads = moments.contiguous().double().chunk(2, dim=2)
     sums = [values.sum((0, 1, 3, 4)) for values in (means, means.square() + spreads.square())]
     columns: dict[str, np.ndarray] = {
@@ -59,7 +70,7 @@ def write_shard(path: Path, moments: Tensor, labels: np.ndarray, sources: np.nda
         "source_digests": digests.astype(np.int64),
         "channel_sums": torch.stack(sums).numpy(),
     }
-    _write_rows(path, "moments", moments, columns)
+    _write_rows(path, "moments", to_bytes(moments[:, :1].chunk(2, dim=2)[0]) if of_pixels else moments, columns)
 
 
 def write_crops(shard: Path, pixels: Tensor, digests: np.ndarray) -> None:
@@ -68,7 +79,8 @@ def write_crops(shard: Path, pixels: Tensor, digests: np.ndarray) -> None:
 
 
 def write_inputs(shard: Path, name: str, rows: Tensor, digests: np.ndarray, value_digests: np.ndarray) -> None:
-    """`rows` is (rows, 2 flips, ...): one condition of a shard's rows, as the model takes it."""
+    """`rows` is (rows, 2 flips, ...): one condition of a shard's rows, as the model takes it. For a picture in
+    pixels it is the uint8 (rows, 1, channels, height, width) of the unflipped one."""
     columns = {"source_digests": digests, "value_digests": value_digests}
     _write_rows(_beside(shard, f"condition-{name}"), "values", rows, columns)
 
@@ -79,19 +91,9 @@ def input_shape(form: ConditionInput, latent_shape: tuple[int, ...]) -> tuple[in
 
 
 def damaged(path: Path, how: str) -> DamagedFile:
-    return DamagedFile(f"{path} is damaged: {how}. Run the same vca-gen encode command to mend it.")
-
-
-def _may_keep_another_open() -> bool:
-    """Whether half of the process's descriptors would still be free.
-
-    The usual soft limit of 1,024 is too low for ImageNet's shards, so it is raised as needed, up to the hard limit.
-    """
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if len(_KEPT_OPEN) >= soft // 2 and soft < hard:
-        soft = min(2 * soft, hard)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (soft, hard))
-    return len(_KEPT_OPEN) < soft // 2
+    return DamagedFile(
+        f"{path} is damaged: {how}. To mend it, run the command that made it again: vca-gen encode, or train."
+    )
 
 
 def _read_column(file: IO[bytes], start: int, entry: dict[str, Any]) -> np.ndarray:
@@ -107,8 +109,9 @@ class Shard:
     """A safetensors file of rows, with its small columns held in memory.
 
     In a shard itself, a row is one image's posterior, as (2 x channels, height, width), in two views: unflipped and
-    flipped. The files of crops and of conditions beside it have the same form. Rows are read straight from the file,
-    since a memory map would count each page touched as the process's memory.
+    flipped. The files of crops and of conditions beside it have the same form. Pixels are stored as one view of bytes,
+    and read as if they had been stored so. Rows are read straight from the file, since a memory map would count each
+    page touched as the process's memory.
     """
 
     path: Path
@@ -119,6 +122,7 @@ class Shard:
     columns: dict[str, np.ndarray]
     checksum: int | None
     """The CRC-32 of the columns, which covers the rows too through `row_crc32`. None if the cache has no checksums."""
+    rows_name: str
     _opened_beside: dict[str, "Shard"] = field(default_factory=dict)
 
     @classmethod
@@ -144,29 +148,40 @@ class Shard:
             raise damaged(path, "its header cannot be read") from None
         if not fits:
             raise damaged(path, "its labels or their header fail their checksum")
-        return cls(path, start + begin, dtype, tuple(shape), columns, checksum)
+        return cls(path, start + begin, dtype, tuple(shape), columns, checksum, rows_name)
 
     def __len__(self) -> int:
         return self.shape[0]
 
     @property
+    def holds_pixels(self) -> bool:
+        """Whether its rows are bytes that stand for what a model sees."""
+        return self.dtype == "U8" and self.rows_name != "pixels"
+
+    @property
     def row_shape(self) -> tuple[int, ...]:
+        if self.holds_pixels and self.rows_name == "moments":
+            return 2 * self.shape[2], *self.shape[3:]
         return self.shape[2:]
 
     def _fill(self, buffer: memoryview, offset: int) -> int:
-        """Reads by position, so that threads and forked processes can share the file. Returns the bytes read."""
-        file = _KEPT_OPEN.get(self)
-        if file is None:
-            file = self.path.open("rb", buffering=0)
-            if not _may_keep_another_open():
-                with file:
-                    return os.preadv(file.fileno(), [buffer], offset)
-            _KEPT_OPEN[self] = file
-            weakref.finalize(self, file.close)
-        return os.preadv(file.fileno(), [buffer], offset)
+        """Reads into the buffer, and returns the number of bytes. Several threads may call it at once."""
+        kept = _KEPT_OPEN.get(self)
+        if kept is None or kept[2] != os.getpid():
+            kept = self.path.open("rb", buffering=0), threading.Lock(), os.getpid()
+            if len(_KEPT_OPEN) >= _MOST_KEPT_OPEN:
+                with kept[0] as file:
+                    file.seek(offset)
+                    return file.readinto(buffer)
+            _KEPT_OPEN[self] = kept
+            weakref.finalize(self, kept[0].close)
+        file, lock, _ = kept
+        with lock:
+            file.seek(offset)
+            return file.readinto(buffer)
 
-    def read_into(self, values: np.ndarray, row: int, view: int = 0) -> None:
-        """Fills `values`, a contiguous array of `row_shape`, and checks it."""
+    def read_stored(self, values: np.ndarray, row: int, view: int = 0) -> None:
+        """Fills `values`, a contiguous array of one view's stored shape and type, and checks it."""
         buffer, size = values.data, values.nbytes
         if self._fill(buffer, self.offset + (self.shape[1] * row + view) * size) != size:
             raise damaged(self.path, "it is cut short")
@@ -177,18 +192,28 @@ class Shard:
         elif crc32(buffer) != self.columns["row_crc32"].item(row, view) % 2**32:
             raise damaged(self.path, f"row {row} fails its checksum")
 
+    def read_into(self, values: np.ndarray, row: int, view: int = 0) -> None:
+        """Fills `values`, a contiguous array of `row_shape`, and checks it."""
+        if not self.holds_pixels:
+            return self.read_stored(values, row, view)
+        pixels = np.empty(self.shape[2:], np.uint8)
+        self.read_stored(pixels, row)
+        _PIXEL_VALUES.take(pixels[..., ::-1] if view else pixels, out=values[: len(pixels)], mode="wrap")
+        values[len(pixels) :] = 0
+
     def read(self, row: int, view: int = 0) -> np.ndarray:
-        values = np.empty(self.row_shape, _DTYPES[self.dtype])
+        values = np.empty(self.row_shape, np.float32 if self.holds_pixels else _DTYPES[self.dtype])
         self.read_into(values, row, view)
         return values
 
     def check_rows(self) -> None:
+        values = np.empty(self.shape[2:], _DTYPES[self.dtype])
         for row, view in np.ndindex(self.shape[:2]):
-            self.read(row, view)
+            self.read_stored(values, row, view)
 
     def crops(self, image_shape: tuple[int, ...]) -> "Shard":
         """The file of the uint8 crops, (channels, height, width), that these rows were encoded from."""
-        return self._file_beside("crops", "pixels", image_shape)
+        return self if self.holds_pixels else self._file_beside("crops", "pixels", image_shape)
 
     def inputs(self, name: str, form: ConditionInput) -> "Shard":
         """The file of one condition of these rows, unflipped and flipped: a picture's latents, or a vector."""

@@ -3,6 +3,7 @@
 import errno
 import io
 import lzma
+import mmap
 import os
 import re
 import tarfile
@@ -108,7 +109,7 @@ def archive_stem(path: Path) -> str:
 
 def _decompressed(path: Path) -> IO[bytes]:
     """Decompresses a tar to a nameless temporary file, which the system frees however this process ends."""
-    plain = tempfile.TemporaryFile()  # noqa: SIM115 (it lives as long as its archive is read)
+    plain = tempfile.TemporaryFile()  # noqa: SIM115 (the caller closes it)
     try:
         with (
             tarfile.open(path) as archive,
@@ -136,12 +137,13 @@ class ArchiveMembers(Members):
 
     def __init__(self, root: Path, archives: Sequence[Path]) -> None:
         self.root, self._archives = root, archives
-        self._decompressed: dict[int, IO[bytes]] = {}
+        self._decompressed: dict[int, mmap.mmap] = {}
         names, rows = [], []
         for number, path in enumerate(progress(archives, desc="opening archives")):
             if COMPRESSED_TAR.fullmatch(path.name):
-                self._decompressed[number] = _decompressed(path)
-                index = _index(path, self._decompressed[number])
+                with _decompressed(path) as plain:
+                    index = _index(path, plain)
+                    self._decompressed[number] = mmap.mmap(plain.fileno(), 0, access=mmap.ACCESS_READ)
             else:
                 index = remembered(path, _index, kind="members")
             own = os.fsdecode(index["names"].tobytes()).split("\0")[: len(index["rows"])]
@@ -160,10 +162,11 @@ class ArchiveMembers(Members):
         """Reads a file into memory by its offset, so that threads and forked workers share no position."""
         archive, offset, length, method, _ = self._rows[self._places[name]].tolist()
         if archive in self._decompressed:
-            content = os.pread(self._decompressed[archive].fileno(), length, offset)
+            content = self._decompressed[archive][offset : offset + length]
         else:
             with self._archives[archive].open("rb") as file:
-                content = os.pread(file.fileno(), length, offset)
+                file.seek(offset)
+                content = file.read(length)
         return io.BytesIO(zlib.decompress(content, -zlib.MAX_WBITS) if method else content)
 
     def digests(self, names: Sequence[str]) -> np.ndarray:

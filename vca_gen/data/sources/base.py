@@ -11,6 +11,7 @@ import numpy as np
 from PIL import Image
 from pydantic import Field
 
+from vca_gen.data.decoders import Decoders
 from vca_gen.data.images import FULL_RANGE, BrokenImage, Header, image_header, levels_used, open_image, to_array
 from vca_gen.data.labels.classes import is_imagenet
 from vca_gen.data.sources.listing import evenly_spaced
@@ -136,6 +137,19 @@ class ImageSource:
                 log.error("Skipping: %s.", error)
             return None
 
+    def read_with(
+        self, decoders: Decoders, indices: Sequence[int], size: ImageSize, channels: int
+    ) -> np.ndarray | None:
+        """Those images' cropped pixels, as one batch. None if one is broken, which `read` then names or skips."""
+        files = []
+        try:
+            for index in indices:
+                with self.opener(index)() as file:
+                    files.append(file.read())
+        except Exception:  # As in `open`, any error of an opener counts as a broken image.
+            return None
+        return decoders.crops(files, self.exif_rotate, self.config.white_level or FULL_RANGE, size, channels)
+
     def sampled_headers(self) -> dict[int, Header]:
         """The headers of a few evenly spaced images, by their indices."""
         headers = {index: self.header(index) for index in evenly_spaced(len(self), _IMAGES_SAMPLED)}
@@ -165,8 +179,3 @@ class ImageSource:
                 f"The images in {self.root} reach about {brightest:,} of their {full:,} levels, so they would be read "
                 f"as nearly black. Say which value is white, as in {flag} {2 ** brightest.bit_length() - 1}."
             )
-
-    def common_size(self) -> int | None:
-        """The length of the short side, if an evenly spaced sample of the images all share it, or else None."""
-        sides = {min(header.sides()) for header in self.sampled_headers().values()}
-        return sides.pop() if len(sides) == 1 else None

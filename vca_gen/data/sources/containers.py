@@ -33,7 +33,7 @@ def _from_shards(root: Path, files: list[Path], config: ReadConfig, by_class: bo
     if labels != TOP_FOLDERS or config.split:
         shards, took_split = of_one_split(root, shards, config.split)
         if took_split:
-            config = config.model_copy(update={"split": None})
+            config = config.replace(split=None)
     refuse_copies(shards)
     is_chosen_by_name = root.is_file() or (not root.is_dir() and ("{" in root.name or "[" in root.name))
     if not is_chosen_by_name and labels != TOP_FOLDERS:

@@ -1,5 +1,6 @@
 """The autoencoder interface, and the identity autoencoder for models that work in pixels."""
 
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,8 @@ from vca_gen.runtime.registry import digests_behind
 from vca_gen.runtime.settings.image_size import ImageSize, sides_of
 from vca_gen.runtime.storage.fingerprints import digest_of
 from vca_gen.runtime.storage.tensor_files import read_foreign_file
+
+_PIXELS_A_BATCH_ON_A_CPU = 2 * 256 * 256
 
 
 class Scaling(NamedTuple):
@@ -88,6 +91,12 @@ class Autoencoder:
     def means(self, images: Tensor) -> Tensor:
         """The means of the images' posteriors, as (batch, latent channels, height / stride, width / stride)."""
         return self.moments(images).chunk(2, dim=1)[0]
+
+    def batch_size(self, image_size: ImageSize, device: torch.device, most: int) -> int:
+        """The images to encode or decode at a time, for a job on a CPU to report its progress every few seconds."""
+        if device.type != "cpu" or self.source == PIXELS:
+            return most
+        return max(1, min(most, _PIXELS_A_BATCH_ON_A_CPU // math.prod(sides_of(image_size))))
 
     def latent_side(self, image_size: int) -> int:
         if image_size % self.stride:

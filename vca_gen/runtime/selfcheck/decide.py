@@ -3,6 +3,7 @@
 import gc
 import logging
 import math
+import time
 import uuid
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -65,7 +66,9 @@ class _Check:
         first_alike = next(rank for rank in self.gather(me) if rank[0] == cached.key)
         if me == first_alike:
             finding = None if self.afresh else cached.read()
-            if finding is None:
+            if finding is None and time.monotonic() > self.worker.deadline:
+                finding = Finding(problem="the time limit left no room to try it", lasting=False)
+            elif finding is None:
                 log.info("Self-check: trying %s.", name)
                 finding = self._run(trial, cached)
                 if finding.lasting:
@@ -165,6 +168,7 @@ def self_check(
     all_reduce_ms: float = 0,
     afresh: bool = False,
     graph_only: bool = False,
+    deadline: float = math.inf,
 ) -> Selection:
     """Settles all that `config` leaves to `auto`. Every rank must call it, and every rank gets the same selection.
 
@@ -176,12 +180,13 @@ def self_check(
         all_reduce_ms: The time that sharing one step's gradients takes, the same on every rank.
         afresh: Pass over the cached findings, and replace them.
         graph_only: Leave compilation and the kernels untried, since those take most of the time.
+        deadline: When the trials must be over, by `time.monotonic`. What is untried by then is left out.
     """
     # The worker needs all the GPU memory that this process has used and no longer does.
     gc.collect()
     torch.cuda.empty_cache()
     selection = Selection(config.asked_speedups(device))
-    with Worker(device) as worker:
+    with Worker(device, deadline) as worker:
         _Check(job.as_tried(device), device, worker, gather, afresh, selection).run(config, all_reduce_ms, graph_only)
     return selection
 
@@ -193,6 +198,7 @@ def choose_speedups(
     images: int,
     gather: Gather = alone,
     time_all_reduce: Callable[[], float] = lambda: 0.0,
+    deadline: float = math.inf,
 ) -> Selection:
     """The speed-ups for a job that puts `images` images through the model in each process.
 
@@ -202,6 +208,6 @@ def choose_speedups(
     tries_a_graph = config.cuda_graph == "auto" and any(gather(job.repays_a_graph(images, device)))
     if not (tries_all or tries_a_graph):
         return Selection(config.asked_speedups(device))
-    selection = self_check(job, config, device, gather, time_all_reduce(), graph_only=not tries_all)
+    selection = self_check(job, config, device, gather, time_all_reduce(), graph_only=not tries_all, deadline=deadline)
     selection.log()
     return selection

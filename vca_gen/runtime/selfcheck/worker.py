@@ -1,21 +1,25 @@
 """Runs trials in another process, since a bad access or a failed capture spoils a process's CUDA context for good."""
 
+import faulthandler
 import gc
 import json
 import math
 import os
+import pickle
 import signal
 import subprocess
 import sys
 import tempfile
+import threading
+import time
 from contextlib import ExitStack, suppress
-from multiprocessing import Pipe
-from multiprocessing.connection import Connection
 
+import psutil
 import torch
 
 from vca_gen.runtime.errors import first_line
 from vca_gen.runtime.plugins import load_plugin, loaded_plugins
+from vca_gen.runtime.progress import progress
 from vca_gen.runtime.selfcheck.speedups import Finding, Trial
 
 SECONDS_A_TRIAL = 300
@@ -33,36 +37,40 @@ def run_in_this_process(trial: Trial, device: torch.device) -> Finding:
 
 
 class Worker(ExitStack):
-    """The subprocess that runs trials. It starts at the first trial, and restarts after any that finds a problem."""
+    """The subprocess that runs trials. It starts at the first trial, and restarts after any that finds a problem.
 
-    def __init__(self, device: torch.device) -> None:
+    Trials go to it on its standard input, and findings come back on its standard output.
+    """
+
+    def __init__(self, device: torch.device, deadline: float = math.inf) -> None:
+        """No trial lasts beyond `deadline`, which is by `time.monotonic`."""
         super().__init__()
-        self._device = device
+        self._device, self.deadline = device, deadline
         self._process: subprocess.Popen[bytes] | None = None
-        self._channel: Connection
 
     def _start(self) -> subprocess.Popen[bytes]:
-        self._channel, theirs = Pipe()
         self._output = self.enter_context(tempfile.TemporaryFile())  # noqa: SIM115 (this is the context)
-        self.enter_context(self._channel)
         device = self._device
         if device.type == "cuda" and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         setup = {"device": str(device), "threads": torch.get_num_threads(), "plugins": list(loaded_plugins())}
-        with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-m", __name__, str(theirs.fileno()), json.dumps(setup)],
-                stdin=subprocess.DEVNULL, stdout=self._output, stderr=self._output, pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}, start_new_session=True,
-            )  # fmt: skip
+        process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__, json.dumps(setup)],  # -P keeps the working folder off its path.
+            stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self._output,
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+        )  # fmt: skip
         self.callback(self._stop, process)
         return process
 
     def _stop(self, process: subprocess.Popen[bytes]) -> None:
-        self._process = None
-        # The whole group, since the compiler has workers of its own. A process stuck in a driver may never end.
-        with suppress(ProcessLookupError, subprocess.TimeoutExpired):
-            os.killpg(process.pid, signal.SIGKILL)
+        self._process, family = None, []
+        with suppress(psutil.Error):
+            if process.poll() is None:
+                family = psutil.Process(process.pid).children(recursive=True)  # The compiler has workers of its own.
+        for each in (process, *family):
+            with suppress(psutil.Error):
+                each.kill()
+        with suppress(subprocess.TimeoutExpired):  # A process that is stuck in a driver may never end.
             process.wait(30)
 
     def _cause_of_death(self, process: subprocess.Popen[bytes]) -> str:
@@ -72,19 +80,33 @@ class Worker(ExitStack):
         self._output.seek(0)
         return self._output.read().decode(errors="replace").strip().rpartition("\n")[2][:200] or "no message"
 
-    def _ask(self, trial: Trial) -> Finding:
+    def _ask(self, trial: Trial, seconds: float) -> Finding:
         process = self._process = self._process or self._start()
-        try:
-            self._channel.send((SECONDS_A_TRIAL, trial))
-            if not self._channel.poll(SECONDS_A_TRIAL):
-                return Finding(problem=f"it did not finish in {SECONDS_A_TRIAL:g} seconds", timed_out=True)
-            return self._channel.recv()
-        except (EOFError, ConnectionError):
-            return Finding(problem=f"it crashed ({self._cause_of_death(process)})", lasting=False)
+        answers: list[Finding] = []
+
+        def exchange() -> None:
+            assert process.stdin and process.stdout
+            with suppress(OSError, ValueError):
+                pickle.dump((seconds, trial), process.stdin)
+                process.stdin.flush()
+                answers.append(Finding.model_validate_json(process.stdout.readline()))
+
+        waiting, end = threading.Thread(target=exchange, daemon=True), time.monotonic() + seconds
+        waiting.start()
+        with progress(desc="self-check", unit=" seconds") as bar:
+            while waiting.is_alive() and time.monotonic() < end:
+                waiting.join(1)
+                bar.update()
+        if waiting.is_alive():
+            problem = f"it did not finish in {seconds:.0f} seconds"
+            return Finding(problem=problem, timed_out=True, lasting=seconds == SECONDS_A_TRIAL)
+        return (
+            answers[0] if answers else Finding(problem=f"it crashed ({self._cause_of_death(process)})", lasting=False)
+        )
 
     def run(self, trial: Trial) -> Finding:
         try:
-            finding = self._ask(trial)
+            finding = self._ask(trial, min(SECONDS_A_TRIAL, self.deadline - time.monotonic()))
         except OSError as error:
             finding = Finding(problem=f"its trial could not start ({first_line(error)})", lasting=False)
         if finding.problem:
@@ -92,19 +114,21 @@ class Worker(ExitStack):
         return finding
 
 
-def _serve(channel: Connection, device: str, threads: int, plugins: list[str]) -> None:
+def _serve(device: str, threads: int, plugins: list[str]) -> None:
     """The worker's own side: it answers the trials that its parent sends, until their private pipe closes."""
+    answers = os.fdopen(os.dup(sys.stdout.fileno()), "w", encoding="utf-8")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # What a library prints must not mix with the findings.
     torch.set_num_threads(threads)
     for plugin in plugins:
         load_plugin(plugin)
     gc.freeze()  # Spares the collections between trials a walk through all of torch.
     while True:
-        seconds, trial = channel.recv()
+        seconds, trial = pickle.load(sys.stdin.buffer)
         # Should the parent be killed meanwhile, this still ends a trial that hangs.
-        signal.alarm(math.ceil(seconds) + 10)
-        channel.send(trial.run(torch.device(device)))
-        signal.alarm(0)
+        faulthandler.dump_traceback_later(seconds + 10, exit=True)
+        print(trial.run(torch.device(device)).model_dump_json(), file=answers, flush=True)
+        faulthandler.cancel_dump_traceback_later()
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])), **json.loads(sys.argv[2]))
+    _serve(**json.loads(sys.argv[1]))

@@ -8,7 +8,7 @@ import typing
 from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -23,14 +23,13 @@ from pydantic import (
 
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.settings.names import respelt
+from vca_gen.runtime.settings.resolver import Layers, Origin
 from vca_gen.runtime.storage.files import user_path
 
 log = logging.getLogger(__name__)
 
 
-PRESETS = "(presets)"
-"""In a dict of settings, the key for the names that the user did not type: those of a shipped config, a checkpoint or a
-model's card. A preset may be without effect, and a typed setting may not."""
+Group = TypeVar("Group", bound="Settings")
 
 
 def as_items(value: Any) -> Any:
@@ -90,7 +89,9 @@ class Settings(BaseModel):
     """A frozen pydantic model: the base for a plugin's options. The docstring under a field is its help."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True, allow_inf_nan=False)
-    _presets: frozenset[str] = frozenset()
+    _layers: Layers | None = None
+    _origins: dict[str, Origin] | None = None
+    """Both are None for settings that were parsed from one plain mapping, all of which count as typed."""
 
     @field_validator("*", mode="before")
     @classmethod
@@ -101,13 +102,24 @@ class Settings(BaseModel):
     def parse(cls, values: Mapping[str, Any]) -> Self:
         """Converts and checks `values`, which may all be text, and raises a UserError that names each wrong one."""
         try:
-            settings = cls.model_validate({name: value for name, value in values.items() if name != PRESETS})
-            settings._presets = frozenset(values.get(PRESETS, ()))
-            return settings
+            return cls.model_validate(dict(values))
         except ValidationError as error:
             # A misspelt key also makes the intended one missing, and reporting that too would only distract.
             unknown = [problem for problem in error.errors() if problem["type"] == "extra_forbidden"]
             raise UserError(" ".join(cls._describe(problem) for problem in unknown or error.errors())) from None
+
+    @classmethod
+    def resolve(cls, layers: Layers) -> Self:
+        """As `parse`, for the values that win among the layers. The result knows the origin of each."""
+        values, origins = layers.resolve()
+        settings = cls.parse(values)
+        settings._layers, settings._origins = layers, origins
+        return settings
+
+    @classmethod
+    def derived(cls, values: Mapping[str, Any]) -> Self:
+        """As `parse`, for values that were worked out here, and so are never refused for being without effect."""
+        return cls.resolve(Layers().add(Origin.DERIVED, values))
 
     @classmethod
     def _describe(cls, problem: Mapping[str, Any]) -> str:
@@ -127,50 +139,67 @@ class Settings(BaseModel):
         given = problem["input"]
         return f"{name} cannot be {str(given) if isinstance(given, Decimal) else given!r}: {message}"
 
-    def preset_names(self) -> dict[str, Any]:
-        """The entry that tells `parse` which of these settings the user did not type."""
-        return {PRESETS: self._presets}
+    def as_layers(self) -> Layers:
+        return self._layers or Layers().add(Origin.TYPED, self.model_dump(exclude_unset=True))
 
-    def was_typed(self, name: str) -> bool:
-        return name in self.model_fields_set and name not in self._presets
+    def with_layer(self, origin: Origin, values: Mapping[str, Any]) -> Self:
+        """The settings with these values too, each of which holds unless a stronger layer has that setting."""
+        return self.resolve(self.as_layers().add(origin, values))
 
-    def given(self, group: type["Settings"]) -> dict[str, Any]:
-        """The values of the fields of `group` that were set, and not left to their defaults."""
-        return self.model_dump(include=self.model_fields_set & group.model_fields.keys())
+    def replace(self, **changes: Any) -> Self:
+        if self._layers is None:
+            return self.parse(self.model_dump(exclude_unset=True) | changes)
+        return self.resolve(self._layers.without(changes).add(Origin.DERIVED, changes))
+
+    def section(self, group: type[Group]) -> Group:
+        """The settings that `group` has too, as one of that class, with their origins."""
+        return group.resolve(self.as_layers().only(group.model_fields))
 
     def part(self, group: type["Settings"]) -> dict[str, Any]:
         """The values of the fields that `group` has."""
         return {name: getattr(self, name) for name in group.model_fields}
 
-    def changed(self, group: type["Settings"]) -> list[str]:
-        """The fields of `group` that differ from its defaults."""
+    def off_default(self, group: type["Settings"]) -> list[str]:
+        """The fields of `group` whose values differ from its defaults, wherever they came from."""
         return [name for name, value in self.part(group).items() if value != group.model_fields[name].default]
 
+    def to_store(self, names: Iterable[str]) -> dict[str, Any]:
+        """As JSON, those of these settings that some layer has. Stored, they can be a layer of a later job."""
+        return self.model_dump(mode="json", include=self.model_fields_set.intersection(names))
+
+    def origin_of(self, name: str) -> Origin:
+        if self._origins is not None:
+            return self._origins.get(name, Origin.DEFAULT)
+        return Origin.TYPED if name in self.model_fields_set else Origin.DEFAULT
+
+    def is_open(self, name: str) -> bool:
+        """Whether the setting is left to us, since no flag, config or file has it."""
+        return self.origin_of(name) <= Origin.AUTOMATIC
+
+    def _users_own(self, names: Iterable[str]) -> list[str]:
+        """Those that the user gave a value, as a flag or in a config of their own."""
+        excused = self._layers.excused if self._layers else frozenset()
+        own = (name for name in names if self.origin_of(name) in (Origin.USERS_CONFIG, Origin.TYPED))
+        return [name for name in own if name not in excused and getattr(self, name) not in (None, [], {})]
+
+    def refuse_overruled(self, names: Iterable[str], circumstance: str) -> None:
+        """Raises if the user gave one of these settings, in whose place another value holds in `circumstance`."""
+        for name in self._users_own(names):
+            raise UserError(f"{flag(name)} has no effect {circumstance}. Leave it out.")
+
     def refuse_idle(self, names: Iterable[str], circumstance: str) -> None:
-        """Raises if the user typed one of these settings, which have no effect in `circumstance`."""
-        changed = self.changed(type(self))
-        for name in names:
-            if name in changed and self.was_typed(name):
-                raise UserError(f"{flag(name)} has no effect {circumstance}. Leave it out.")
+        """Raises if the user gave one of these settings, which nothing reads in `circumstance`. One that only repeats
+        its default gets a warning at most, since scripts and saved configs spell defaults out."""
+        own = self._users_own(names)
+        self.refuse_overruled([name for name in own if name in self.off_default(type(self))], circumstance)
+        self.warn_of_idle(own, circumstance)
 
     def warn_of_idle(self, names: Iterable[str], circumstance: str) -> None:
         """As `refuse_idle`, for settings that could not change a result, such as where a file lies."""
-        for name in set(names) & set(self.changed(type(self))):
-            if self.was_typed(name):
+        for name in self._users_own(names):
+            if self.origin_of(name) == Origin.TYPED or name in self.off_default(type(self)):
                 log.warning("%s has no effect %s.", flag(name), circumstance)
-
-    def replace(self, **changes: Any) -> Self:
-        return self.parse(self.model_dump(exclude_unset=True) | self.preset_names() | changes)
-
-    def with_presets(self, **changes: Any) -> Self:
-        """As `replace`, for values that the user did not type."""
-        return self.replace(**changes, **{PRESETS: self._presets.union(changes)})
 
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def as_presets(values: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings, marked as ones that the user did not type."""
-    return {**values, PRESETS: frozenset(values) - {PRESETS}}

@@ -8,7 +8,8 @@ import yaml
 
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.plugins import loaded_plugins
-from vca_gen.runtime.settings.base import PRESETS, Settings, as_list, as_presets
+from vca_gen.runtime.settings.base import Settings, as_list
+from vca_gen.runtime.settings.resolver import Layers, Origin
 from vca_gen.runtime.storage.files import user_path
 from vca_gen.runtime.storage.outputs import RUN_MARK
 
@@ -17,8 +18,8 @@ _PACKAGE = Path(__file__).parents[2]
 SHIPPED = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
-# Pairs of alternative settings: a later value for one drops an earlier value for the other.
-RIVALS = (("max_steps", "epochs"), ("lr", "lr_by_width"), ("run_dir", "results_dir"), ("ckpt", "samples"))
+# A config that was saved from --dry-run has this default spelt out beside its max_steps.
+_EPOCHS_OF_A_DRY_RUN = ("1400", "1400.0")
 
 
 # libyaml's reader, since PyYAML's own refuses the tab that YAML allows after a colon.
@@ -62,43 +63,8 @@ def find_config(name: str, beside: Path = Path()) -> Path:
     return shipped[key]
 
 
-def merge(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
-    for key, value in changes.items():
-        both_mappings = isinstance(value, dict) and isinstance(base.get(key), dict)
-        combine = merge_options if key == "attention_options" else merge
-        merged[key] = combine(base[key], value) if both_mappings else value
-    return merged
-
-
-def merge_options(base: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """Merges attention options. A key under a mixer's name overrides a plain key, so a plain key in `changes` also
-    removes that key from under each mixer in `base`."""
-    scopes = [name for name, value in base.items() if isinstance(value, dict) and not name.endswith("_options")]
-    cleared = {name: {key: value for key, value in base[name].items() if key not in changes} for name in scopes}
-    return merge(base | cleared, changes)
-
-
-def not_overruled(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
-    """The earlier settings, less those that a later one overrides under another name: its rival, or its `no_` form."""
-    said = {key for key, value in later.items() if value is not None}
-    overruled = {other for pair in RIVALS for one, other in (pair, pair[::-1]) if one in said}
-    overruled |= {key.removeprefix("no_") if key.startswith("no_") else f"no_{key}" for key in later}
-    return {key: value for key, value in earlier.items() if key not in overruled or key in later}
-
-
-def presets_after(earlier: Mapping[str, Any], later: Mapping[str, Any]) -> dict[str, Any]:
-    """The entry that names the presets, once `later` is laid over `earlier`."""
-    return {PRESETS: frozenset(earlier.get(PRESETS, ())).difference(later).union(later.get(PRESETS, ()))}
-
-
-def lay_over(earlier: dict[str, Any], later: dict[str, Any]) -> dict[str, Any]:
-    """Merges two config files or sets of flags. The later one wins."""
-    return merge(not_overruled(earlier, later), later) | presets_after(earlier, later)
-
-
-def read_config(name: str, children: tuple[Path, ...] = ()) -> dict[str, Any]:
-    """The settings of a config, laid over those of the config that it extends."""
+def _chain_of(name: str, children: tuple[Path, ...] = ()) -> Layers:
+    """A layer for the config, after those of the configs that it extends."""
     path = find_config(name, children[-1].parent if children else Path()).resolve()
     if path in children:
         raise UserError(f"{path} extends itself.")
@@ -106,10 +72,17 @@ def read_config(name: str, children: tuple[Path, ...] = ()) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold 'name: value' lines.")
     values = {str(key).replace("-", "_"): value for key, value in content.items()}
+    if values.get("max_steps") and values.get("epochs") in _EPOCHS_OF_A_DRY_RUN:
+        del values["epochs"]
     parent = values.pop("extends", None)
-    if path.is_relative_to(SHIPPED.resolve()) or path.read_bytes().startswith(RUN_MARK):
-        values = as_presets(values)
-    return lay_over(read_config(str(parent), (*children, path)), values) if parent else values
+    earlier = _chain_of(str(parent), (*children, path)) if parent else Layers()
+    is_ours = path.is_relative_to(SHIPPED.resolve()) or path.read_bytes().startswith(RUN_MARK)
+    return earlier.add(Origin.SHIPPED_CONFIG if is_ours else Origin.USERS_CONFIG, values)
+
+
+def read_config(name: str) -> dict[str, Any]:
+    """The settings of a config, laid over those of the config that it extends."""
+    return _chain_of(name).values
 
 
 class _Switch(Settings):
@@ -130,9 +103,9 @@ def spelt_out(given: Mapping[str, Any], settings: type[Settings]) -> dict[str, A
     return values
 
 
-def settings_from_file(name: str, settings: type[Settings]) -> dict[str, Any]:
+def config_layers(name: str, settings: type[Settings]) -> Layers:
     """A config's settings. The plugins that it names must be loaded already, since a config never runs code."""
-    values = read_config(name)
+    values, origins = _chain_of(name).resolve()
     loaded = {Path(plugin).name for plugin in loaded_plugins()}
     for plugin in filter(None, as_list(values.pop("plugin", None))):
         if Path(str(plugin)).name not in loaded:
@@ -140,4 +113,7 @@ def settings_from_file(name: str, settings: type[Settings]) -> dict[str, Any]:
                 f"The config {name} needs the plugin {plugin}, and a config never runs code. If you trust that plugin, "
                 "name it with --plugin."
             )
-    return spelt_out(values, settings)
+    layers = Layers()
+    for origin in (Origin.SHIPPED_CONFIG, Origin.USERS_CONFIG):
+        layers = layers.add(origin, spelt_out({key: values[key] for key in values if origins[key] == origin}, settings))
+    return layers

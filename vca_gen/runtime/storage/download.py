@@ -11,6 +11,13 @@ from vca_gen.runtime.storage.files import cache_folder
 _RETRIES, _SECONDS_OF_SILENCE = 2, 30
 
 
+def _open_to_others(name: str, action: str, _store: object) -> str:
+    """pooch leaves a download readable by its owner alone. This gives it the readers of its folder."""
+    if action != "fetch":
+        Path(name).chmod(Path(name).parent.stat().st_mode & 0o666)
+    return name
+
+
 @dataclass(frozen=True)
 class RemoteFile:
     """An .npz or PyTorch file to download on first use, with its SHA-256 where that is known."""
@@ -29,7 +36,7 @@ class RemoteFile:
         store = pooch.create(folder, f"{base_url}/", registry={name: self.sha256}, retry_if_failed=_RETRIES)
         downloader = pooch.HTTPDownloader(progressbar=on_a_terminal(), timeout=_SECONDS_OF_SILENCE)
         try:
-            path = Path(store.fetch(name, downloader=downloader))
+            path = Path(store.fetch(name, _open_to_others, downloader))
         except (OSError, ValueError) as error:
             raise UserError(f"Could not download {name}: {first_line(error).rstrip('.')}. {advice}") from None
         # Both kinds of file are zips, whose index comes last. A proxy's page or a cut file is not one.

@@ -1,4 +1,4 @@
-"""`--config auto`: every rule by which a run is planned from its data and its machine.
+"""The automatic plan: every rule by which a run is planned from its data and its machine.
 
 The rules use counts and no timing, so that the same command on the same machine always gives the same plan. Each
 choice is an ordinary setting, and one that the user has made is left alone.
@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vca_gen.data.survey import survey
+from vca_gen.data.survey import SMALLEST_LATENT_SIDE, USUAL_SIDE, in_whole_patches, survey
 from vca_gen.diffusion.families import has_flow
 from vca_gen.models.autoencoders.names import PIXELS, SD_STRIDE, vae_source
 from vca_gen.models.autoencoders.registry import latent_shape
 from vca_gen.models.config import TRANSFORMER, ModelConfig
-from vca_gen.models.estimates import estimated_seconds, images_that_fit
+from vca_gen.models.estimates import affordable_steps, images_that_fit
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.processes import Processes
-from vca_gen.runtime.settings.config_files import not_overruled
 from vca_gen.runtime.settings.image_size import sides_of, size_of
+from vca_gen.runtime.settings.resolver import Origin
 from vca_gen.runtime.storage.files import free_bytes
 from vca_gen.training.config import TrainConfig
 from vca_gen.training.planning.fine_tuning import inherited_flip
@@ -58,15 +58,12 @@ _SIZES = (
 # A model is chosen only if the time allows it this many steps, and a batch is doubled only if it leaves these.
 _FEWEST_STEPS, _STEPS_FOR_A_LARGER_BATCH = 4000, 30_000
 _LARGEST_BATCH, _SMALL_GPU_BYTES = 256, 12 * 2**30
-_SMALLEST_LATENT_SIDE = 128
 _MOST_PASSES, _PASSES_THAT_NEED_AUGMENTATION, _PASSES_THAT_REPAY_A_CACHE = 3000, 1000, 3
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _FEWEST_TO_HOLD_OUT = 0.1, 1000, 20
 FEWEST_TO_LEARN_FROM = 100
 _SAMPLING_STEPS, _SHARE_FOR_SCORES, _SCORES_A_RUN = 8, 0.04, 12
-# At this width, a CPU's work between a block's matrix products takes as long as they do.
-_WIDTH_OF_EQUAL_OVERHEAD = 100
-# The host's work on a batch, which a GPU's step waits for however small the model is.
-_LEAST_STEP_SECONDS = 5e-3
+# A score has at least the first number of samples, unless they would take more than this share of all the time.
+_USUAL_SAMPLES, _FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_SHARE_A_SCORE = 128, 16, 1024, 0.02
 # The multiply-adds of Stable Diffusion's decoder, for each pixel.
 _DECODER_WORK = 4.7e6
 
@@ -78,8 +75,15 @@ _RECIPE: dict[str, Any] = {
 }
 
 
-def _rounded_down(side: float, multiple: int) -> int:
-    return max(multiple, int(side) // multiple * multiple)
+class AutomaticPlan(NamedTuple):
+    """What the rules have chosen."""
+
+    settings: dict[str, Any]
+    """A layer of settings, which any flag, config or source beats."""
+    minutes: float
+    """The time that the run is planned for."""
+    notes: list[str]
+    """What there is to say of the data."""
 
 
 def _power_of_two(value: float, least: int, most: int) -> int:
@@ -87,82 +91,89 @@ def _power_of_two(value: float, least: int, most: int) -> int:
 
 
 class _Planner:
-    """Holds the settings so far. Each rule adds those that are still open, and may read the earlier rules'."""
+    """Holds the settings so far. Each rule proposes values, and the later rules read those that then hold."""
 
     def __init__(self, config: TrainConfig, processes: Processes, parent: ModelCard | None) -> None:
         self.config, self.processes, self.parent = config, processes, parent
         self.set, self.device = survey(config), _DEVICES[processes.device.type]
-        self.model_was_named = "model" in config.model_fields_set
-        self.seconds = 60 * (config.max_minutes or self.device.minutes)
+        self.model_was_named = not config.is_open("model")
+        self.minutes = config.max_minutes or self.device.minutes
+        self.choices: dict[str, Any] = {}
 
     def choose(self, **choices: Any) -> None:
-        open_ones = not_overruled(choices, self.config.given(TrainConfig))
-        self.config = self.config.with_presets(
-            **{name: value for name, value in open_ones.items() if name not in self.config.model_fields_set}
-        )
+        self.choices |= choices
+        self.config = self.config.with_layer(Origin.AUTOMATIC, choices)
 
     def pictures(self) -> None:
         """The size, pixels or latents, and the patch: the smallest that keeps to the device's number of tokens."""
         config, cache = self.config, self.set.cache
         sides: Sequence[float] = self.set.sides
-        is_fixed = cache is not None or "image_size" in config.model_fields_set
+        is_fixed = cache is not None or not config.is_open("image_size")
         if cache is None and is_fixed:
             sides = sides_of(config.image_size)
         elif cache is None:
             largest = self.device.side
-            if "vae" in config.model_fields_set:
-                largest = min(256, largest * latent_shape(config.vae)[1])
+            if not config.is_open("vae"):
+                largest = min(USUAL_SIDE, largest * latent_shape(config.vae)[1])
             sides = [side * min(1, largest / math.sqrt(math.prod(sides))) + 1e-6 for side in sides]
         if cache is None:
-            self.choose(vae="ema" if min(sides) >= _SMALLEST_LATENT_SIDE else PIXELS)
+            self.choose(vae="ema" if min(sides) >= SMALLEST_LATENT_SIDE else PIXELS)
             if vae_source(self.config.vae) == PIXELS:
                 self.choose(channels=1 if self.set.is_grey else 3)
             self.channels, self.stride = latent_shape(self.config.vae, self.config.channels)
         else:
             self.channels, self.stride = cache.shape[0], self.set.sides[0] // cache.shape[1]
         cells = [max(1, int(side) // self.stride) for side in sides]
-        patches = [patch for patch in (1, 2, 4, 8, 16) if not is_fixed or not any(side % patch for side in cells)]
+        self.patch = (
+            plan_shape(config, self.parent)["patch_size"] if self.model_was_named else self._patch(cells, is_fixed)
+        )
+        self.input_size = cells
+        if not is_fixed:
+            unit = self.patch * self.stride * (2 if config.route else 1)  # A route's cells are 2 x 2 patches.
+            # A thin picture's short side may have been shrunk to under one patch, which it does have.
+            sides = [max(side, min(unit, own)) for side, own in zip(sides, self.set.sides, strict=True)]
+            pixels = [in_whole_patches(side, unit, config.data_path) for side in sides]
+            self.input_size = [side // self.stride for side in pixels]
+            self.choose(image_size=size_of(*pixels))
+
+    def _patch(self, cells: Sequence[int], must_divide: bool) -> int:
+        patches = [patch for patch in (1, 2, 4, 8, 16) if not must_divide or not any(side % patch for side in cells)]
         if len(patches) > 1 and min(cells) >= 8 and self.channels <= 4:
             del patches[0]  # A token for each pixel would take four times as long, and gain little.
         fitting = [patch for patch in patches if math.prod(side // patch for side in cells) <= self.device.tokens]
-        self.patch = fitting[0] if fitting else patches[-1]
-        if self.model_was_named:
-            self.patch = plan_shape(config, self.parent)["patch_size"]
-        self.input_size = [_rounded_down(side, self.patch) for side in cells]
-        if cache is None:
-            self.choose(image_size=size_of(*(side * self.stride for side in self.input_size)))
+        return fitting[0] if fitting else patches[-1]
 
     def _model(self, config: TrainConfig) -> ModelConfig:
         shape = {"input_size": self.input_size, "in_channels": self.channels, "buckets": [], "conditions": {}}
         return ModelConfig.parse(plan_shape(config, self.parent) | shape)
 
     def _affordable_steps(self, config: TrainConfig, batch: int) -> int:
-        model, device = self._model(config), self.processes.device
-        step = estimated_seconds(model, max(1, batch // self.processes.count), True, device)
-        if device.type == "cuda":
-            return int(self.seconds / max(step.fast, _LEAST_STEP_SECONDS))
-        return int(self.seconds / (step.plain * (1 + _WIDTH_OF_EQUAL_OVERHEAD / model.width)))
+        processes = self.processes
+        return affordable_steps(self._model(config), batch // processes.count, 60 * self.minutes, processes.device)
 
     def model(self) -> None:
-        """The largest model that the set, the card and the time allow, and the batch."""
-        config, device = self.config, self.processes.device
+        """The largest model that the set, the GPU and the time allow, and the batch."""
+        device = self.processes.device
         is_small_gpu = (
             device.type == "cuda" and torch.cuda.get_device_properties(device).total_memory < _SMALL_GPU_BYTES
         )
-        batch = config.global_batch_size if "global_batch_size" in config.model_fields_set else self.device.batch
+        self.choose(global_batch_size=self.device.batch)
+        config, batch = self.config, self.config.global_batch_size
         if not self.model_was_named:
             candidates = [
-                self.config.with_presets(
-                    model=f"SiT-{size.name}/{self.patch}", model_options=size.options | config.model_options
-                )
+                {"model": f"SiT-{size.name}/{self.patch}", "model_options": size.options}
                 for size in _SIZES
                 if self.set.size >= size.fewest_pictures and not (is_small_gpu and size.name == "B")
+                if size.options.get("depth", 3) >= 3 or not config.route  # A route needs a block between two others.
             ]
-            steps = config.max_steps or _FEWEST_STEPS
-            allowed = [each for each in candidates if self._affordable_steps(each, batch) >= _FEWEST_STEPS]
-            if steps < _FEWEST_STEPS:  # A large model learns no more than a small one in so few steps.
-                allowed = allowed[:2]
-            self.config = allowed[-1] if allowed else candidates[0]
+            allowed = [
+                each
+                for each in candidates
+                if self._affordable_steps(config.with_layer(Origin.AUTOMATIC, each), batch) >= _FEWEST_STEPS
+            ]
+            if (config.max_steps or _FEWEST_STEPS) < _FEWEST_STEPS:
+                allowed = allowed[:2]  # A large model learns no more than a small one in so few steps.
+            self.choose(**(allowed[-1] if allowed else candidates[0]))
         while (
             2 * batch <= min(_LARGEST_BATCH, self.set.size // 4)
             and self._affordable_steps(self.config, 2 * batch) >= _STEPS_FOR_A_LARGER_BATCH
@@ -187,7 +198,7 @@ class _Planner:
         """How long it may train, and what follows from the passes that it will make over the set."""
         config, count = self.config, self.set.size
         batch = config.global_batch_size
-        affordable = max(1, self._affordable_steps(config, batch))
+        affordable = self.affordable = self._affordable_steps(config, batch)
         most = max(_FEWEST_STEPS, _MOST_PASSES * count // batch)
         self.choose(max_steps=most if config.max_minutes else min(most, affordable))
         self.steps = self.config.total_steps(count)
@@ -198,11 +209,11 @@ class _Planner:
             is_mirrored = config.flip or (config.flip is None and inherited_flip(self.parent, self.set.class_names))
             can_flip = self.set.cache is None or self.set.cache.can_flip
             self.choose(augment=["shift", "zoom"] if is_mirrored or not can_flip else ["flip", "shift", "zoom"])
-        if count >= _FEWEST_TO_HOLD_OUT and not config.val_path:
+        if count >= _FEWEST_TO_HOLD_OUT:
             self.choose(val_share=min(_HELD_OUT_SHARE, _MOST_HELD_OUT / count))
         can_encode = self.set.cache is None and not (config.buckets or config.skip_broken)
         if can_encode and passes >= _PASSES_THAT_REPAY_A_CACHE:
-            needed = count * cache_bytes_each((self.channels, *self.input_size))
+            needed = count * cache_bytes_each((self.channels, *self.input_size), self.config.vae)
             self.choose(encode=2 * needed < free_bytes(config.run_dir or config.results_dir))
 
     def notes(self) -> Iterator[str]:
@@ -216,16 +227,19 @@ class _Planner:
             )
 
     def watching(self) -> None:
-        """How many samples each score takes and how often, so that scores take a fixed share of the work."""
+        """How many samples each score takes and how often, so that scores take a fixed share of the work. However
+        costly they are, the time has room for two."""
         config, model = self.config, self._model(self.config)
         sample_work = float(_SAMPLING_STEPS)  # In forward passes, of which a training step takes three.
         if self.stride == SD_STRIDE:
             forward = 12 * model.depth * model.width**2 * math.prod(model.grid)
             sample_work += _DECODER_WORK * math.prod(self.input_size) * self.stride**2 / forward
         samples_a_step = _SHARE_FOR_SCORES * 3 * config.global_batch_size / sample_work
-        self.choose(score_samples=_power_of_two(self.steps * samples_a_step / _SCORES_A_RUN, 128, 1024))
-        every = math.ceil(self.config.score_samples / samples_a_step / 50) * 50
-        self.choose(score_every=every)
+        in_its_share = self.affordable * samples_a_step * _MOST_SHARE_A_SCORE / _SHARE_FOR_SCORES
+        fewest = _power_of_two(in_its_share, _FEWEST_SAMPLES, _USUAL_SAMPLES)
+        self.choose(score_samples=_power_of_two(self.steps * samples_a_step / _SCORES_A_RUN, fewest, _MOST_SAMPLES))
+        every = min(self.config.score_samples / samples_a_step, self.affordable / 2)
+        self.choose(score_every=math.ceil(every / 50) * 50)
         every = self.config.score_every
         self.choose(
             keep_best=True, features="filters", preview_steps=_SAMPLING_STEPS, sample_every=4 * every, cfg_scale=1.5
@@ -233,11 +247,8 @@ class _Planner:
         self.choose(val_every=every, val_samples=self.config.score_samples, log_every=50)
 
 
-def choose_settings(
-    config: TrainConfig, processes: Processes, parent: ModelCard | None
-) -> tuple[TrainConfig, list[str]]:
-    """The settings, with each that is still open chosen by the rules, and what there is to say of the data. `parent`
-    is the model to be fine-tuned."""
+def plan_automatically(config: TrainConfig, processes: Processes, parent: ModelCard | None) -> AutomaticPlan:
+    """Chooses a value for each setting that the rules cover. `parent` is the model to be fine-tuned."""
     if config.data_path is None:
         raise UserError("--config auto plans from the data. Give --data-path.")
     planner = _Planner(config, processes, parent)
@@ -248,4 +259,4 @@ def choose_settings(
     planner.length()
     planner.recipe()
     planner.watching()
-    return planner.config, list(planner.notes())
+    return AutomaticPlan(planner.choices, planner.minutes, list(planner.notes()))

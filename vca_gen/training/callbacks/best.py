@@ -1,17 +1,14 @@
 """--keep-best: the run's best weights so far, and the rule by which it stops."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 from vca_gen.runtime.storage.tensor_files import DamagedFile
+from vca_gen.training.callbacks.base import Run
 from vca_gen.training.callbacks.judge import Score
-from vca_gen.training.config import RunConfig
-from vca_gen.training.planning.plan import Plan
-from vca_gen.training.step import TrainStep
 from vca_gen.training.tracking import read_metrics
-from vca_gen.weights.native import BEST_FILE, origin_of_run, read_native, write_weights
+from vca_gen.weights.native import BEST_FILE, read_native, write_weights
 
 COPIES, IS_COPYING = "copies", "is_copying"
 # The run also goes on until it is this many times as long as at its best, since progress slows down.
@@ -21,12 +18,13 @@ _COPYING_SCORES_IN_A_ROW = 3
 _TIE = 1.03
 
 
-def logged_scores(lines: Iterable[dict[str, Any]], key: str) -> list[tuple[int, Score]]:
-    """Each step of a log at which the samples were judged, with their score. `key` is the distance's."""
+def logged_scores(run: Run) -> list[tuple[int, Score]]:
+    """Each step so far at which the samples were judged against the run's present data, with their score."""
+    key, since = run.config.score_key, run.plan.data.since_step
     return [
         (line["step"], Score(line[key], line[COPIES], bool(line[IS_COPYING])))
-        for line in lines
-        if key in line and COPIES in line
+        for line in read_metrics(run.folder)
+        if key in line and COPIES in line and since < line["step"] <= run.schedule.step
     ]
 
 
@@ -44,10 +42,6 @@ def reason_to_stop(scores: Sequence[tuple[int, Score]], patience: int) -> str | 
     return None
 
 
-def has_converged(folder: Path, config: RunConfig) -> bool:
-    return bool(reason_to_stop(logged_scores(read_metrics(folder), config.score_key), config.patience))
-
-
 def _kept_score(path: Path, key: str) -> Score | None:
     """The score of the weights in the file, if it is whole and they were scored in the same way."""
     with suppress(DamagedFile, FileNotFoundError):
@@ -57,13 +51,12 @@ def _kept_score(path: Path, key: str) -> Score | None:
     return None
 
 
-def keep_if_best(folder: Path, plan: Plan, step: int, trainer: TrainStep, score: Score) -> None:
-    key, path = plan.config.score_key, folder / BEST_FILE
+def keep_if_best(run: Run, score: Score) -> None:
+    key, path = run.config.score_key, run.folder / BEST_FILE
     kept = _kept_score(path, key)
-    earlier = [each.distance for _, each in logged_scores(read_metrics(folder), key) if not each.is_copying]
+    earlier = [each.distance for _, each in logged_scores(run) if not each.is_copying]
     is_a_tie = not score.is_copying and score.distance <= _TIE * min(earlier, default=0)
     if kept is None or score.rank() < kept.rank() or is_a_tie:
         scores = {key: score.distance, COPIES: score.copies, IS_COPYING: score.is_copying}
-        card = plan.card.replace(step=step, ema_initial_share=plan.config.ema_initial_share(step), scores=scores)
-        groups = {group: tensors for group, tensors in trainer.state().items() if group in ("raw", "ema")}
-        write_weights(path, card, groups, origin=origin_of_run(folder / "checkpoints", plan.record["identity"]))
+        groups = {group: tensors for group, tensors in run.trainer.state().items() if group in ("raw", "ema")}
+        write_weights(path, run.plan.card_now().replace(scores=scores), groups, origin=run.plan.origin)

@@ -1,51 +1,64 @@
 """The end of a run that distils: the student's figures beside its source's, and both drawn from the same noise."""
 
 import logging
-from pathlib import Path
+from contextlib import ExitStack
 
 from PIL.Image import Image
 
+from vca_gen.runtime.errors import side_job
 from vca_gen.runtime.pictures import save_picture
-from vca_gen.runtime.processes import Processes
-from vca_gen.runtime.selfcheck.speedups import Speedups
 from vca_gen.runtime.tables import Figure, Row, Table
-from vca_gen.sampling.denoiser import Denoiser
 from vca_gen.sampling.grid import draw_grid
-from vca_gen.training.monitors import Monitors
-from vca_gen.training.planning.plan import Plan
+from vca_gen.training.callbacks.base import ClosingReport
+from vca_gen.training.callbacks.held_out_loss import held_out_loss, held_out_seconds
 from vca_gen.training.recipes.distillation import Distillation
-from vca_gen.training.step import TrainStep
 
 log = logging.getLogger(__name__)
 
-CONVERSION, SIDE_BY_SIDE = "conversion.md", "teacher-and-student.png"
-_PAIRS = 8
+_SIDE_BY_SIDE, _PAIRS = "teacher-and-student.png", 8
 
 
-def report_conversion(plan: Plan, trainer: TrainStep, monitors: Monitors, processes: Processes, folder: Path) -> None:
-    """Every rank takes part."""
-    config, card, chunk = plan.config, plan.card, plan.config.images_at_a_time(processes.count)
-    source = next(term.source for term in plan.loss.terms if isinstance(term, Distillation))
-    models = {"teacher": source, "student": trainer.ema.current()}
-    loss_title = "loss on the training set" if plan.held_out is None else "held-out loss"
-    rows: list[Row] = []
-    images: list[Image] = []
-    for name, model in models.items():
-        denoiser = Denoiser(model, trainer.precision, Speedups(backend=trainer.speedups.backend))
-        figures = {
-            loss_title: monitors.held_out_loss(denoiser, chunk),
-            config.score_key: monitors.judged(monitors.samples(denoiser, chunk)).distance,
-        }
-        rows.append(
-            {"model": name, "attention": model.config.attention} | {key: Figure(figures[key]) for key in figures}
+class ConversionReport(ClosingReport):
+    """Writes conversion.md and its picture. Every rank takes part."""
+
+    title, files = "report of the conversion", ("conversion.md", _SIDE_BY_SIDE)
+
+    def preparation_seconds(self) -> float:
+        # Under --keep-best the periodic score has counted it.
+        return 0.0 if self.config.keep_best else self.run.scorer.seconds_to_load_own_pictures()
+
+    def start(self, stack: ExitStack) -> None:
+        super().start(stack)
+        with side_job(self.title):
+            self.run.scorer.load_own_pictures()
+
+    def expected_seconds(self) -> float:
+        run = self.run
+        return 2 * (
+            held_out_seconds(run) + run.scorer.seconds() + run.drawer.seconds(_PAIRS, run.drawer.preview_guidance)
         )
-        if processes.is_main:
-            drawn, captions = monitors.pictures(denoiser, chunk, config.cfg_scale if card.has_null_class else 1, _PAIRS)
-            images += drawn
-    ratios = {key: Figure(rows[1][key].value / rows[0][key].value) for key in figures}
-    table = Table([*rows, {"model": "student over teacher", "attention": None} | ratios])
-    if processes.is_main:
-        captions = [f"{name}: {each}" for name in models for each in captions]
-        save_picture(draw_grid(images, captions, _PAIRS), folder / SIDE_BY_SIDE)
-        table.write(folder / CONVERSION)
-        log.info("%s\nSee %s", table.as_text(), folder / SIDE_BY_SIDE)
+
+    def __call__(self) -> None:
+        run, plan = self.run, self.run.plan
+        source = next(term.source for term in plan.loss.terms if isinstance(term, Distillation))
+        models = {"teacher": source, "student": run.trainer.ema.current()}
+        loss_title = "loss on the training set" if plan.held_out is None else "held-out loss"
+        rows: list[Row] = []
+        images: list[Image] = []
+        for name, model in models.items():
+            denoiser = run.denoiser(model)
+            figures = {
+                loss_title: Figure(held_out_loss(run, denoiser)),
+                self.config.score_key: Figure(run.scorer.judged(run.scorer.samples(denoiser)).distance),
+            }
+            rows.append({"model": name, "attention": model.config.attention} | figures)
+            if self.processes.is_main:
+                drawn, captions = run.drawer.pictures(denoiser, run.drawer.preview_guidance, _PAIRS)
+                images += drawn
+        ratios = {key: Figure(rows[1][key].value / rows[0][key].value) for key in figures}
+        table = Table([*rows, {"model": "student over teacher", "attention": None} | ratios])
+        if self.processes.is_main:
+            captions = [f"{name}: {each}" for name in models for each in captions]
+            save_picture(draw_grid(images, captions, _PAIRS), run.folder / _SIDE_BY_SIDE)
+            table.write(run.folder / self.files[0])
+            log.info("%s\nSee %s", table.as_text(), run.folder / _SIDE_BY_SIDE)

@@ -18,7 +18,9 @@ from vca_gen.runtime.seeds import generator_for
 
 _BATCH, _READERS = 64, 4
 _FEWEST_REAL, _REAL_FOR_EACH_SAMPLE = 2048, 20
-# Samples copy where their share under a ratio passes the real pictures' by the excess. The wider ratio sees it coming.
+# A picture's ratio is its distance to the nearest training picture over that to the next. With s(r) the share of the
+# samples whose ratio is under r, and t(r) that share of real pictures, the samples copy if s(r) > t(r) + excess(r) for
+# either r below. The larger r catches samples that are only beginning to copy.
 _EXCESS_ALLOWED = {COPY_RATIO: 0.004, 1 / 2: 0.03}
 
 
@@ -39,10 +41,15 @@ class Measured(NamedTuple):
         return cls(*map(torch.cat, zip(*parts, strict=True)))
 
 
+def real_count(available: int, samples: int) -> int:
+    """How many real pictures are taken to judge that many samples by."""
+    return min(available, max(_FEWEST_REAL, _REAL_FOR_EACH_SAMPLE * samples))
+
+
 def measure_real(examples: Dataset, samples: int, autoencoder: Autoencoder, extractor: Extractor) -> Measured:
     """A seeded choice of the examples, enough to judge that many samples by. A cache's are decoded."""
-    most = max(_FEWEST_REAL, _REAL_FOR_EACH_SAMPLE * samples)
-    chosen = torch.randperm(len(examples), generator=generator_for("judge"))[:most].sort().values.split(_BATCH)
+    order = torch.randperm(len(examples), generator=generator_for("judge"))[: real_count(len(examples), samples)]
+    chosen = order.sort().values.split(autoencoder.batch_size(examples.image_size, extractor.device, _BATCH))
     batches = prefetch(lambda indices: examples.read_batch(indices.tolist(), [False] * len(indices)), chosen, _READERS)
     parts = []
     for rows, labels in progress(batches, total=len(chosen), desc="reading real pictures", unit=" batches"):

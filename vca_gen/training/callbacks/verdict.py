@@ -2,57 +2,69 @@
 
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 
 from vca_gen.evaluation.metrics.frechet import distance_of_parts
 from vca_gen.runtime.pictures import save_picture
-from vca_gen.runtime.processes import Processes
-from vca_gen.runtime.selfcheck.speedups import Speedups
 from vca_gen.runtime.storage.files import write_text
 from vca_gen.sampling.denoiser import Denoiser
+from vca_gen.sampling.grid import draw_grid
 from vca_gen.sampling.request import quick_sampling
 from vca_gen.training.auto.rules import FEWEST_TO_LEARN_FROM
+from vca_gen.training.callbacks.base import ClosingReport, Run
 from vca_gen.training.callbacks.best import IS_COPYING, logged_scores, reason_to_stop
 from vca_gen.training.callbacks.judge import Measured, Score
-from vca_gen.training.monitors import Monitors
+from vca_gen.training.callbacks.scorer import Scorer
 from vca_gen.training.planning.plan import Plan
-from vca_gen.training.step import TrainStep
-from vca_gen.training.tracking import read_metrics
 from vca_gen.weights.card import ModelCard
 from vca_gen.weights.native import BEST_FILE, read_group, read_header, read_native, write_weights
 
 log = logging.getLogger(__name__)
 
-VERDICT, GRID = "verdict.txt", "grid.png"
+_VERDICT, _GRID = "verdict.txt", "grid.png"
 # Tried in this order, for as long as each is clearly better than the one before.
 _SCALES = (1.0, 1.5, 2.0, 3.0)
 # The first guidance is taken even at this much more distance, since its samples show their class far more clearly.
 _DISTANCE_TOLERATED, _CLEARLY_BETTER = 1.15, 0.9
 _GRID_PICTURES = 40
 _NEAR_THE_REAL = 1.5
-SCORES_AT_THE_END = 5
-"""About how many periodic scores this takes as long as."""
+# Loading the classifier's library and fitting it.
+_CLASSIFIER_SECONDS = 2
 
 
-def _best_guidance(monitors: Monitors, denoiser: Denoiser, card: ModelCard, chunk: int) -> tuple[float, Measured]:
-    """The scale whose samples are nearest to the real pictures without copying, and those samples."""
-    first, *others = _SCALES
+def _scales_to_try(card: ModelCard) -> tuple[float, ...]:
     if card.fixed_guidance or not card.has_null_class or len(card.trained_classes()) == 1:
-        first, others = card.fixed_guidance or 1.0, []
-    best = first, monitors.samples(denoiser, chunk, first)
-    to_beat = _DISTANCE_TOLERATED * monitors.judged(best[1]).distance
+        return (card.fixed_guidance or 1.0,)
+    return _SCALES
+
+
+def _seconds_to_conclude(run: Run, scale: float) -> float:
+    held_out = run.drawer.of_the_drawn_shape(run.plan.held_out)
+    return run.drawer.seconds(_GRID_PICTURES, scale) + run.scorer.seconds_to_measure(held_out) + _CLASSIFIER_SECONDS
+
+
+def _best_guidance(run: Run, denoiser: Denoiser) -> tuple[float, Measured]:
+    """The scale whose samples are nearest to the real pictures without copying, and those samples. Scales that the
+    time limit leaves no room for are not tried."""
+    scorer, (first, *others) = run.scorer, _scales_to_try(run.plan.card)
+    best = first, scorer.samples(denoiser, first)
+    to_beat = _DISTANCE_TOLERATED * scorer.judged(best[1]).distance
     for scale in others:
-        samples = monitors.samples(denoiser, chunk, scale)
-        score = monitors.judged(samples)
+        [is_late] = run.processes.any(
+            scorer.seconds(scale) + _seconds_to_conclude(run, scale) > run.schedule.seconds_left()
+        )
+        if is_late and scale != others[0]:
+            break
+        samples = scorer.samples(denoiser, scale)
+        score = scorer.judged(samples)
         if score.is_copying or score.distance > to_beat:
             break
         best, to_beat = (scale, samples), _CLEARLY_BETTER * score.distance
     return best
 
 
-def _figures(monitors: Monitors, samples: Measured) -> dict[str, float]:
+def _figures(scorer: Scorer, samples: Measured) -> dict[str, float]:
     """The samples' figures beside those of the held-out pictures, whose distances are both of equally many."""
-    judge, held_out = monitors.judge, monitors.measured_held_out()
+    judge, held_out = scorer.judge, scorer.measured_held_out()
     figures = {"recognised": judge.recognised(samples), "distance": judge.distance(samples.features)}
     figures["copies_when_guided"] = judge.score(samples).copies
     if held_out:
@@ -73,13 +85,13 @@ def _advice(plan: Plan, card: ModelCard, scores: Sequence[tuple[int, Score]]) ->
     if figures["distance"] < _NEAR_THE_REAL * figures.get("distance_held_out", 0):
         return "more pictures. By this measure the samples are already near to real ones"
     if not has_stopped:
-        more = "the same command again" if scores and scores[-1][0] < plan.end else "a larger --max-steps"
+        more = "the same command again" if scores and scores[-1][0] < plan.schedule.most else "a larger --max-steps"
         return f"more training, with {more}"
     return "a larger model, which a new run with a larger --max-minutes would choose"
 
 
-def _in_words(plan: Plan, card: ModelCard, folder: Path) -> str:
-    figures, scores = card.scores, logged_scores(read_metrics(folder), plan.config.score_key)
+def _in_words(run: Run, card: ModelCard) -> str:
+    plan, figures, scores = run.plan, card.scores, logged_scores(run)
     reason = reason_to_stop(scores, plan.config.patience) or "its time or its steps ran out"
     distance = f"The samples' distance to the real pictures is {figures['distance']:.3g}"
     if "distance_held_out" in figures:
@@ -100,27 +112,44 @@ def _in_words(plan: Plan, card: ModelCard, folder: Path) -> str:
     lines.append(
         f"It copies: {share}." if figures[IS_COPYING] else f"It does not copy more than real pictures do: {share}."
     )
-    return "\n".join([*lines, f"What would help most is {_advice(plan, card, scores)}.", f"See {folder / GRID}"])
+    advice = _advice(plan, card, scores)
+    lines.append(f"What would help most is {advice}.")
+    if advice.startswith("more pictures"):
+        lines.append(f"After adding pictures, go on with: vca-gen train --run-dir {run.folder} --allow-changed data")
+    return "\n".join([*lines, f"See {run.folder / _GRID}"])
 
 
-def finish(plan: Plan, trainer: TrainStep, monitors: Monitors, processes: Processes, folder: Path) -> None:
-    """Every rank takes part. The trainer's EMA is overwritten, so no step may follow."""
-    path, chunk = folder / BEST_FILE, plan.config.images_at_a_time(processes.count)
-    best, model = read_native(path, None), trainer.ema.current()
-    model.load_state_dict(best.tensors)
-    denoiser = Denoiser(model, trainer.precision, Speedups(backend=trainer.speedups.backend))
-    scale, samples = _best_guidance(monitors, denoiser, best.card, chunk)
+class Verdict(ClosingReport):
+    """Picks the best weights' guidance, and writes the grid and the verdict. Every rank takes part. The trainer's EMA
+    is overwritten, so this comes last."""
 
-    def conclude() -> None:
-        header = read_header(path)
-        sampling = quick_sampling(plan.card) | plan.card.sampling
-        card = ModelCard.parse(header["card"])
-        card = card.replace(sampling=sampling | {"cfg_scale": scale}, scores=card.scores | _figures(monitors, samples))
-        groups = {group: read_group(path, header, group) for group in header["crc32"]}
-        write_weights(path, card, groups, origin=header["origin"])
-        save_picture(monitors.grid(denoiser, chunk, scale, _GRID_PICTURES), folder / GRID)
-        words = _in_words(plan, card, folder)
-        write_text(folder / VERDICT, words + "\n")
-        log.info(words)
+    title, files = "verdict", (_VERDICT, _GRID)
 
-    processes.on_main(conclude)
+    def expected_seconds(self) -> float:
+        scales = _scales_to_try(self.run.plan.card)[:3]  # The search seldom gets to the last.
+        return sum(map(self.run.scorer.seconds, scales)) + _seconds_to_conclude(self.run, scales[-1])
+
+    def __call__(self) -> None:
+        run, path = self.run, self.run.folder / BEST_FILE
+        model = run.trainer.ema.current()
+        model.load_state_dict(read_native(path, None).tensors)
+        denoiser = run.denoiser(model)
+        scale, samples = _best_guidance(run, denoiser)
+
+        def conclude() -> None:
+            header = read_header(path)
+            sampling = quick_sampling(run.plan.card) | run.plan.card.sampling | {"cfg_scale": scale}
+            card = ModelCard.parse(header["card"])
+            card = card.replace(sampling=sampling, scores=card.scores | _figures(run.scorer, samples))
+            # They are copied, since Windows cannot replace a file while its tensors are still mapped.
+            groups = {
+                group: {name: each.clone() for name, each in read_group(path, header, group).items()}
+                for group in header["crc32"]
+            }
+            write_weights(path, card, groups, origin=run.plan.origin)
+            save_picture(draw_grid(*run.drawer.pictures(denoiser, scale, _GRID_PICTURES), 8), run.folder / _GRID)
+            words = _in_words(run, card)
+            write_text(run.folder / _VERDICT, words + "\n")
+            log.info(words)
+
+        self.processes.on_main(conclude)

@@ -23,7 +23,7 @@ def _check_flow_map(plan: Plan, learned: float) -> None:
     if learned != 1 and not (config.label_dropout > 0 and (start is None or start.card.trained_unconditional)):
         raise UserError("Folding guidance into a flow map needs a model that is trained with --label-dropout above 0.")
     if config.cfg_scale != learned:
-        config.refuse_idle(["cfg_scale"], "on a flow map, which learns the cfg_scale of --objective-options")
+        config.refuse_overruled(["cfg_scale"], "on a flow map, which learns the cfg_scale of --objective-options")
 
 
 def _require_room_for_the_noise(model: ModelConfig, flow: FlowConfig) -> None:
@@ -40,7 +40,7 @@ def check_plan(plan: Plan) -> None:
     config, card = plan.config, plan.card
     model = empty_model(card.model)  # A mixer that cannot take an option says so here.
     freeze_all_but(model, config.trainable)
-    if not plan.first_step:
+    if not plan.schedule.step:
         _require_room_for_the_noise(card.model, card.flow)
     if not plan.examples.can_flip and config.flip:
         config.refuse_idle(["flip"], "on a cache that holds no mirrored latents")
@@ -50,15 +50,18 @@ def check_plan(plan: Plan) -> None:
         config.refuse_idle(["encode"], "on a latent cache")
     if card.fixed_guidance:
         _check_flow_map(plan, card.fixed_guidance)
+    if not card.has_null_class and config.cfg_scale != 1:
+        config.warn_of_idle(["cfg_scale"], "on a model that is trained without label dropout")
     if plan.start:
         require_same_inputs(plan.start, config, plan.examples)
         warn_of_other_meaning(plan.start, card)
     if not card.model.conditions:
         config.refuse_idle(["condition_dropout"], "without conditions")
-    if config.route and plan.first_step < plan.end <= (config.route_until or 0):
+    if config.route and plan.schedule.step < plan.schedule.end <= (config.route_until or 0):
         log.warning(
             "This run ends at step %d and is routed until step %d, so it takes no dense step, and sampling is dense. "
-            "Train past that step, or fine-tune with --init-from and --no-route.", plan.end, config.route_until,
+            "Train past that step, or fine-tune with --init-from and --no-route.", plan.schedule.end,
+            config.route_until,
         )  # fmt: skip
-    if plan.loss.wants_images(plan.first_step):
+    if plan.loss.wants_images(plan.schedule.step):
         plan.examples.find_images(config.align_images)

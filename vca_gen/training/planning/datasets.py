@@ -1,12 +1,13 @@
 """Opens a run's training data and its held-out data."""
 
-from typing import Self
+from typing import Any, NamedTuple, Self
 
 from pydantic import Field, model_validator
 
 from vca_gen.data.buckets import USUAL_PATCH
 from vca_gen.data.conditions import IMAGE, settings_for
-from vca_gen.data.dataset import Dataset, split
+from vca_gen.data.dataset import CONTENT, Dataset, split
+from vca_gen.data.description import DataDescription, HeldOutPictures
 from vca_gen.data.opening import DataConfig, is_cache, open_examples, own_caches, rescale
 from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
 from vca_gen.models.autoencoders.names import PIXELS
@@ -14,6 +15,7 @@ from vca_gen.models.config import meanings
 from vca_gen.runtime.errors import UserError, second_set_flags
 from vca_gen.runtime.settings.base import UserPath
 from vca_gen.runtime.settings.limits import SampleCount
+from vca_gen.runtime.settings.resolver import Origin
 
 
 class RunDataConfig(DataConfig):
@@ -41,14 +43,33 @@ class RunDataConfig(DataConfig):
         return self
 
 
+class RunData(NamedTuple):
+    """A run's training set, its held-out set if it has one, and the description of the two."""
+
+    examples: Dataset
+    held_out: Dataset | None
+    description: DataDescription
+
+
 def open_data(
-    config: RunDataConfig, scaling: ScalingChoice = "config", patch_size: int = USUAL_PATCH
-) -> tuple[Dataset, Dataset | None]:
-    """Returns the training set and the held-out set, which is None if the run has none."""
-    examples = open_examples(config, scaling=scaling, patch_size=patch_size)
-    if config.val_share:
-        return split(examples, config.val_share)
-    return examples, open_held_out(config, examples, patch_size)
+    config: RunDataConfig,
+    reading: dict[str, Any],
+    earlier: DataDescription | None,
+    scaling: ScalingChoice,
+    patch_size: int,
+) -> RunData:
+    """`reading` holds the settings to store, and `earlier` is the description in the checkpoint that is resumed."""
+    whole = open_examples(config, scaling=scaling, patch_size=patch_size)
+    description = DataDescription.of(whole, reading)
+    if not config.val_share:
+        return RunData(whole, open_held_out(config, whole, patch_size), description)
+    kept, content = earlier.held_out if earlier else None, whole.fingerprint[CONTENT]
+    first_content = kept.first_content if kept else content
+    examples, held_out = split(whole, config.val_share, kept.digests if kept and first_content != content else None)
+    if (digests := held_out.picture_digests()) is not None:
+        pictures = HeldOutPictures(digests=digests.tolist(), first_content=first_content)
+        description = description.replace(held_out=pictures)
+    return RunData(examples, held_out, description)
 
 
 def open_held_out(config: RunDataConfig, examples: Dataset, patch_size: int = USUAL_PATCH) -> Dataset | None:
@@ -69,9 +90,10 @@ def open_held_out(config: RunDataConfig, examples: Dataset, patch_size: int = US
     }
     if examples.vae == PIXELS:
         like_training["channels"] = examples.shape[0]
-    reading = config.replace(**like_training)
-    shared = reading.model_fields_set - {"labels", "split"}  # They may suit the training data alone.
-    reading = reading.with_presets(**{name: getattr(reading, name) for name in shared})
+    own = {name: like_training.pop(name) for name in ("labels", "split")}
+    # The other settings may suit the training data alone, so they are never refused for being idle here.
+    shared = config.to_store(DataConfig.model_fields.keys() - own.keys()) | like_training
+    reading = DataConfig.derived(shared).with_layer(Origin.TYPED, own)
     with second_set_flags({"--split": "--val-split", "--labels": "--val-labels"}):
         held_out = open_examples(reading, examples.autoencoder, examples.scaling, patch_size)
     if meanings(held_out.inputs) != meanings(examples.inputs):

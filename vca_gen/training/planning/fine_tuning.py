@@ -10,6 +10,7 @@ import numpy as np
 from vca_gen.data.dataset import Dataset
 from vca_gen.data.labels.classes import is_imagenet
 from vca_gen.data.opening import is_cache, own_caches, rescale
+from vca_gen.data.survey import survey
 from vca_gen.diffusion.families import has_flow
 from vca_gen.diffusion.flow_map import FLOW_MAP
 from vca_gen.models.autoencoders.base import Scaling
@@ -19,8 +20,8 @@ from vca_gen.models.autoencoders.registry import latent_shape
 from vca_gen.models.config import BlockOptions, ModelConfig
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.settings.base import flag
-from vca_gen.runtime.settings.config_files import merge_options, not_overruled
-from vca_gen.runtime.settings.image_size import size_of
+from vca_gen.runtime.settings.image_size import ImageSize, sides_of, size_of
+from vca_gen.runtime.settings.resolver import Origin
 from vca_gen.runtime.storage.fingerprints import differences
 from vca_gen.training.config import RunConfig
 from vca_gen.training.optimizers import OPTIMIZERS
@@ -43,8 +44,9 @@ def load_start(config: RunConfig) -> LoadedWeights | None:
     if config.init_from is None:
         return None
     start = load_weights(config.init_from, config.load_config())
-    if "image_size" in start.guessed and "vae" in config.model_fields_set and not _has_own_latents(config):
-        size = size_of(*(side * latent_shape(config.vae)[1] for side in start.card.model.input_size))
+    vae = config.with_layer(Origin.SOURCE, {"vae": start.card.vae}).vae
+    if "image_size" in start.guessed and vae != start.card.vae and not _has_own_latents(config):
+        size = size_of(*(side * latent_shape(vae)[1] for side in start.card.model.input_size))
         start = dataclasses.replace(start, card=start.card.replace(image_size=size))
     return start
 
@@ -55,14 +57,13 @@ def _way_of_training(config: RunConfig, source: ModelCard) -> dict[str, Any]:
     left_out = {"route_until", "align_until", "distil", "flip", "white_level"}  # The last two depend on the data.
     if config.objective == FLOW_MAP:
         left_out |= {"route", "cosine_weight"}
-    if "model" in config.model_fields_set and not has_flow(config.model):
+    if not has_flow(config.model):
         left_out |= {"time_sampling", "cosine_weight"}
+    if "lr" in way or "lr_by_width" in way:
+        way.setdefault("optimizer", "adamw")  # The rate was chosen for it.
     if way.get("optimizer") not in OPTIMIZERS:
         left_out.add("optimizer")
-    if config.max_steps and "warmup_steps" in way:
-        way["warmup_steps"] = min(way["warmup_steps"], config.max_steps // 10)
-    way = not_overruled(way, config.given(RunConfig))
-    return {name: value for name, value in way.items() if name not in left_out | config.model_fields_set}
+    return {name: value for name, value in way.items() if name not in left_out}
 
 
 def inherited_flip(source: ModelCard | None, class_names: list[str]) -> bool:
@@ -73,27 +74,50 @@ def inherited_flip(source: ModelCard | None, class_names: list[str]) -> bool:
     return is_imagenet(class_names) and before is not False
 
 
+def _refuse_enlarging(config: RunConfig, size: ImageSize) -> None:
+    found = survey(config).common_side
+    if found < min(sides_of(size)):
+        raise UserError(
+            f"{config.init_from} was trained at {size} px, and many pictures of {config.data_path} have only {found}. "
+            f"Pass --image-size {size} to enlarge them, or a size that they have, to train the model at that."
+        )
+
+
 def inherit(config: Config, source: ModelCard) -> Config:
-    """Fills what the user left out from the model that is being fine-tuned."""
-    model, given = source.model, config.model_fields_set
+    """The settings over those of the model that is being fine-tuned."""
+    model = source.model
     inherited: dict[str, Any] = {"model": model.name, "attention": model.attention, "backbone": model.backbone}
     if not _has_own_latents(config):
-        inherited |= {"vae": source.vae, "image_size": source.image_size}
+        inherited |= {"vae": source.vae, "image_size": source.image_size, "buckets": bool(source.bucket_budget)}
         if source.vae == PIXELS:
             inherited["channels"] = model.in_channels
-        if source.bucket_budget and (config.buckets or "buckets" not in given):
-            inherited |= {"buckets": True, "image_size": source.bucket_budget}
-    if has_flow(model.family) and ("model" not in given or has_flow(config.model)):
-        inherited |= source.flow.model_dump(exclude=set(source.sampling))  # A shift may be for sampling alone.
-    changes = {name: value for name, value in inherited.items() if name not in given}
-    if "attention" not in given or config.attention == model.attention:
-        changes["attention_options"] = merge_options(model.attention_options, config.attention_options)
+    config = config.with_layer(Origin.SOURCE, inherited)
+
+    # These hold only where the run keeps what they belong to.
+    way = _way_of_training(config, source)
+    more: dict[str, Any] = {}
+    if config.buckets and source.bucket_budget and "image_size" in inherited:
+        more["image_size"] = source.bucket_budget
+    if has_flow(model.family) and has_flow(config.model):
+        more |= source.flow.model_dump()
+    if config.attention == model.attention:
+        more["attention_options"] = model.attention_options
     if model.flow_map and config.objective in (None, source.objective):
-        changes["objective"] = source.objective
-        changes["objective_options"] = source.objective_options | config.objective_options
-    if way := _way_of_training(config, source):
-        log.info("As in the source's training: %s.", ", ".join(f"{flag(name)} {way[name]}" for name in sorted(way)))
-    return config.with_presets(**changes, **way)
+        more |= {"objective": source.objective, "objective_options": source.objective_options}
+    config = config.with_layer(Origin.SOURCE, more | way)
+
+    if config.data_path and config.origin_of("image_size") == Origin.SOURCE:
+        _refuse_enlarging(config, config.image_size)
+    if taken := sorted(name for name in way if config.origin_of(name) == Origin.SOURCE):
+        log.info("As in the source's training: %s.", ", ".join(f"{flag(name)} {way[name]}" for name in taken))
+    return config
+
+
+def with_a_short_warm_up(config: Config, source: ModelCard, steps: int) -> Config:
+    """The source's warm-up suited its own length, so this run takes it for at most a tenth of its `steps`."""
+    if "warmup_steps" not in source.hyperparameters:
+        return config
+    return config.with_layer(Origin.SOURCE, {"warmup_steps": min(source.hyperparameters["warmup_steps"], steps // 10)})
 
 
 def _scale_alike(first: Scaling, second: Scaling) -> bool:
@@ -110,7 +134,9 @@ def require_same_inputs(start: LoadedWeights, config: RunConfig, examples: Datas
         )
     if card.needs_latent_stats and not examples.scaling:
         raise UserError(f"{start.path} lacks the statistics of its latents. Give them as --latent-stats.")
-    is_inherited = examples.vae == card.vae and not (config.was_typed("vae") or is_stable_diffusion(card.vae))
+    is_inherited = (
+        examples.vae == card.vae and config.origin_of("vae") < Origin.USERS_CONFIG and not is_stable_diffusion(card.vae)
+    )
     if autoencoder and is_inherited and not autoencoder.has_encoder(card.vae_encoder):
         raise UserError(f"{card.vae} no longer holds the VAE of {start.path}. Say which to train with as --vae.")
 
@@ -149,14 +175,17 @@ def grown(model: ModelConfig, source: ModelConfig, config: RunConfig) -> ModelCo
     return model.replace(stretched_from=source.stretched_from if model.grid == source.grid else None)
 
 
-def grown_time_shift(model: ModelConfig, source: ModelCard, config: RunConfig) -> dict[str, float]:
-    """The change to the settings that a flow needs at a new size, if any. Larger noise does part of that job."""
+def with_grown_time_shift(config: Config, model: ModelConfig, source: ModelCard) -> Config:
+    """The settings with the time shift that a flow needs at a new size, unless one was given.
+    Larger noise does part of that job."""
     are_flows = has_flow(model.family) and has_flow(source.model.family)
     factor = shift_factor(source.model, model.input_size) * source.flow.noise_scale / config.noise_scale
     if config.resize != "stretch" or not are_flows or factor == 1 or model.input_size in source.model.input_sizes:
-        return {}
-    log.info("At this size the time shift becomes %.3g. --time-shift sets another.", config.time_shift * factor)
-    return {"time_shift": config.time_shift * factor}
+        return config
+    shifted = config.with_layer(Origin.SOURCE, {"time_shift": source.flow.time_shift * factor})
+    if shifted.time_shift != config.time_shift:
+        log.info("At this size the time shift becomes %.3g. --time-shift sets another.", shifted.time_shift)
+    return shifted
 
 
 def inherited_scaling(config: RunConfig, start: LoadedWeights | None) -> ScalingChoice:

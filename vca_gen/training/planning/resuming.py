@@ -8,10 +8,10 @@ from vca_gen.data.conditions import DropoutConfig
 from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.models.config import meanings
-from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.errors import UserError, first_few
 from vca_gen.runtime.seeds import batch_indices
 from vca_gen.runtime.storage.files import user_path
-from vca_gen.runtime.storage.fingerprints import check_unchanged, differences, digest_array
+from vca_gen.runtime.storage.fingerprints import check_unchanged, digest_array, digest_of
 from vca_gen.runtime.storage.tensor_files import checksum_of
 from vca_gen.training.checkpoints import Checkpoint
 from vca_gen.training.config import RunConfig, TrainConfig
@@ -27,7 +27,7 @@ PLUGINS = "the plugins' code"
 CLASSES = "the number of classes"
 TEACHER = "the weights of align_teacher"
 # The keys that `--allow-changed` can lift.
-_CONTENTS = {"data": CONTENT, "plugin": PLUGINS}
+_LIFTED = {"data": (CONTENT, "data_path"), "plugin": (PLUGINS,)}
 _OTHER_START = (
     "This run did not start from {} as it is now. To start from that, give a new --run-dir. To go on with this run, "
     "leave --init-from out, or restore those weights if the run distils them."
@@ -56,6 +56,7 @@ def _described(card: ModelCard) -> dict[str, Any]:
         "objective": card.objective_name,
         "objective_options": card.objective_options,
         CLASSES: len(card.class_names),
+        "the list of classes": f"{first_few(card.class_names, 4)} ({digest_of(card.class_names)[:8]})",
     }
 
 
@@ -75,26 +76,29 @@ def seen_so_far(examples: Dataset, config: OptimizationConfig, step: int) -> str
     return digest_array(examples.digests[batch_indices(len(examples), count, config.global_seed, 0).numpy()])
 
 
+def has_other_data(saved: Checkpoint, examples: Dataset) -> bool:
+    recorded = saved.training["identity"]
+    return any(recorded.get(key, now) != now for key in _LIFTED["data"] if (now := examples.fingerprint.get(key)))
+
+
 def check_resume(saved: Checkpoint, now: dict[str, Any], config: TrainConfig, examples: Dataset) -> None:
     """Raises unless the run's fingerprint is `now`, but for the changes that the user has allowed."""
     recorded, folder, allowed = saved.training["identity"], saved.run_folder, set(config.allow_changed)
-    if CONTENT not in recorded:
-        log.warning(
-            "%s is of format version 1, which knows its data by file names alone. See that they are the same.",
-            saved.path,
-        )
+    if saved.caveat:
+        log.warning(saved.caveat)
     # After a stop at a broken image, allow changed data if every file read so far is unchanged: the run is then the
     # same as if it had started on the repaired data.
     seen = saved.training["seen"]
     if seen and (folder / BROKEN_IMAGE_MARKER).exists() and seen == seen_so_far(examples, config, saved.step):
         allowed.add("data")
-    # A run that predates a setting or an option was trained under its default.
+    # A setting that a run did not record had its default.
     defaults = RunConfig.model_construct().model_dump(mode="json", include=set(_FIXED_SETTINGS))
     before = now | defaults | {TEACHER: None} | recorded | _described(saved.card)
-    before |= {_CONTENTS[name]: now.get(_CONTENTS[name]) for name in allowed}
-    liftable = [name for name, key in _CONTENTS.items() if before.get(key) != now.get(key)]
-    if len(liftable) == len(differences(before, now)):
-        mend = f"pass --allow-changed {' '.join(liftable)} to go on regardless."
+    before |= {key: now.get(key) for name in allowed for key in _LIFTED[name]}
+    changed = {key for key in now if before.get(key) != now[key]}
+    liftable = [name for name, keys in _LIFTED.items() if changed.intersection(keys)]
+    if changed <= {key for name in liftable for key in _LIFTED[name]}:
+        mend = f"pass --allow-changed {' '.join(liftable)} to go on with it as it is now."
     else:
         mend = f"start a new --run-dir with --init-from {folder}. "
         mend += "A run keeps each setting that the command and its --config leave out."

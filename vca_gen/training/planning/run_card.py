@@ -18,7 +18,7 @@ from vca_gen.weights.card import HYPERPARAMETERS, ModelCard
 
 
 def _recipe_in_effect(config: RunConfig, model: ModelConfig) -> dict[str, Any]:
-    names = {*RecipeConfig.model_fields, "optimizer"} & set(config.changed(RunConfig))
+    names = {*RecipeConfig.model_fields, "optimizer"} & set(config.off_default(RunConfig))
     recipe = config.model_dump(mode="json", include=names)
     if teacher := config.teacher_of(model):
         return recipe | {"align_teacher": str(user_path(teacher).resolve()) if user_path(teacher).exists() else teacher}
@@ -52,9 +52,9 @@ def _class_counts(examples: Dataset) -> dict[str, list[int]]:
 
 
 def card_for(
-    config: TrainConfig, given: Mapping[str, Any], model: ModelConfig, examples: Dataset, loss: Loss
+    config: TrainConfig, stored: Mapping[str, Any], model: ModelConfig, examples: Dataset, loss: Loss
 ) -> ModelCard:
-    """`given` holds the settings that the user gave, as a checkpoint stores them."""
+    """`stored` holds the settings as a checkpoint stores them."""
     objective, sampling = config.objective or PLAIN_NAMES[model.family], loss.objective.sampling()
     try:  # Checked here, so that a mistake does not wait until training has ended.
         sampler = SamplerConfig.parse({name: value for name, value in sampling.items() if name != "cfg_scale"})
@@ -80,7 +80,7 @@ def card_for(
         objective_options=OBJECTIVES[objective].with_defaults(config.objective_options),
         objective_has_parameters=bool(list(loss.objective.parameters())),
         recipe=_recipe_in_effect(config, model),
-        hyperparameters={name: given[name] for name in HYPERPARAMETERS if given.get(name) is not None},
+        hyperparameters={name: stored[name] for name in HYPERPARAMETERS if stored.get(name) is not None},
         sampling=sampling,
         plugins=plugin_names(parts),
     )

@@ -1,38 +1,55 @@
-"""The settings that a checkpoint stores, and how a resuming command goes on from them."""
+"""The layers of a run's settings that come from its checkpoint, and the settings that a checkpoint stores."""
 
 from pathlib import Path
 from typing import Any
 
 from vca_gen.data.labels.decision import is_label_file
 from vca_gen.models.autoencoders.names import vae_source
-from vca_gen.runtime.settings.base import PRESETS
-from vca_gen.runtime.settings.config_files import not_overruled
+from vca_gen.runtime.registry import require_plugins
+from vca_gen.runtime.settings.resolver import Layers, Origin
 from vca_gen.runtime.storage.files import user_path
+from vca_gen.training.checkpoints import Checkpoint
 from vca_gen.training.config import RunConfig, TrainConfig
 
 _PATHS_OR_NAMES = ("init_from", "score_ref", "dinov2_model", "align_teacher", "labels", "val_labels")
 
 
-def given_settings(config: TrainConfig) -> dict[str, Any]:
-    """The settings that the user gave, with paths made absolute, for a checkpoint to store. Plugins are left out, since
-    opening a checkpoint must never import code."""
-    given = config.model_dump(mode="json", exclude_unset=True, include=RunConfig.model_fields.keys() - {"plugin"})
-    paths = {name: str(value.resolve()) for name in given if isinstance(value := getattr(config, name), Path)}
-    words = [name for name in ("labels", "val_labels") if not is_label_file(given.get(name))]
-    maybe_paths = {name: user_path(given[name]) for name in _PATHS_OR_NAMES if given.get(name) and name not in words}
+def stored_settings(config: RunConfig) -> dict[str, Any]:
+    """The settings for a checkpoint to store, with paths made absolute. Plugins are left out, since opening a
+    checkpoint must never import code."""
+    stored = config.to_store(RunConfig.model_fields.keys() - {"plugin"})
+    paths = {name: str(value.resolve()) for name in stored if isinstance(value := getattr(config, name), Path)}
+    words = [name for name in ("labels", "val_labels") if not is_label_file(stored.get(name))]
+    maybe_paths = {name: user_path(stored[name]) for name in _PATHS_OR_NAMES if stored.get(name) and name not in words}
     paths |= {name: str(path.resolve()) for name, path in maybe_paths.items() if path.exists()}
-    if "vae" in given:
+    if "vae" in stored:
         paths["vae"] = vae_source(config.vae)
-    return given | paths
+    return stored | paths
 
 
-def continue_settings(earlier: dict[str, Any], now: dict[str, Any]) -> dict[str, Any]:
-    """Merges a resumed run's saved settings with the new command's. It keeps each one that the command leaves out."""
-    # What the run was started with counts as a preset, even where the command repeats it.
-    repeated = {name for name in earlier if name not in now or str(now[name]) == str(earlier[name])}
-    merged = not_overruled(earlier, now) | now | {PRESETS: repeated.union(now.get(PRESETS, ()))}
-    if earlier.get("model_options") and "model_options" in now:
-        merged["model_options"] = earlier["model_options"] | now["model_options"]
-    if earlier and now.get("init_from"):
-        merged["init_from"] = earlier.get("init_from")
-    return merged
+def settings_in(training: dict[str, Any]) -> dict[str, Any]:
+    """All the settings of a checkpoint's record. Those of the data are in its description."""
+    return training["settings"] | training["data"]["reading"]
+
+
+def over_the_checkpoint(asked: Layers, saved: Checkpoint | None) -> TrainConfig:
+    """The settings of a command, over those of the checkpoint that it resumes."""
+    if saved is None:
+        return TrainConfig.resolve(asked)
+    require_plugins(saved.card.plugins, "objective", "optimizer", "autoencoder")
+    stored, now = settings_in(saved.training), asked.values
+    # A command that only repeats what the run was started with is never refused for it.
+    repeated = [name for name in stored if str(now.get(name)) == str(stored[name])]
+    return TrainConfig.resolve(asked.without(["init_from"]).add(Origin.CHECKPOINT, stored).excusing(repeated))
+
+
+def gives_a_length(asked: Layers) -> bool:
+    return any(asked.values.get(name) for name in ("max_steps", "epochs"))
+
+
+def is_planned(asked: Layers, config: TrainConfig) -> bool:
+    """Whether a new run gets the automatic plan. By default only one with both a model and a length goes without."""
+    if config.auto is not None:
+        return config.auto
+    has_model = asked.values.get("model") or config.init_from
+    return bool(config.data_path) and not (has_model and gives_a_length(asked))

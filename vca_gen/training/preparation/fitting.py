@@ -29,6 +29,8 @@ log = logging.getLogger(__name__)
 
 # Many small steps fit better than a few large ones.
 _BATCH = 4
+# However few its images, a step of the fit takes this share of a training step's time.
+_LEAST_SHARE_OF_A_STEP = 0.3
 # Embeddings and gains are near 1 in size, and need a high rate. The inherited matrices would be wrecked by it, so
 # Muon takes those, at its rate over the root of the width.
 _RATE, _MUON_RATE = 0.04, 0.2
@@ -40,6 +42,18 @@ def _start_near_the_source(mixer: nn.Module, old: nn.Module) -> None:
     if getattr(mixer, "local", None) is not None and getattr(old, "local", None) is None:
         for parameter in mixer.get_submodule("local").parameters():
             parameter.zero_()
+
+
+def fitting_seconds(plan: Plan, processes: Processes) -> float:
+    config = plan.config
+    if plan.start is None or not changed_blocks(plan.card.model, plan.start.card.model):
+        return 0.0
+    batch = min(config.global_batch_size, _BATCH)
+    is_cached = config.encode or plan.examples.autoencoder is None
+    encoding = 0 if is_cached else batch * plan.costs.encode / processes.count
+    return config.fit_steps * (
+        plan.costs.step * max(_LEAST_SHARE_OF_A_STEP, batch / config.global_batch_size) + encoding
+    )
 
 
 def fit_mixers(model: Backbone, start: LoadedWeights, plan: Plan, processes: Processes) -> None:
@@ -72,7 +86,7 @@ def fit_mixers(model: Backbone, start: LoadedWeights, plan: Plan, processes: Pro
     loss = Loss(objective, [], RecipeConfig(), card.model.replace(dropout=0))
     ranks = processes if processes.is_joined else None
     fitter = TrainStep(model, loss, settings, config, Speedups(backend="reference"), ranks)
-    reading = config.model_copy(update=settings.given(OptimizationConfig) | {"augment": []})
+    reading = config.replace(global_batch_size=settings.global_batch_size, global_seed=settings.global_seed, augment=[])
     log.info("Fitting the new mixers of %d block(s) to the source's, for %d steps.", len(blocks), config.fit_steps)
     with closing(iter(Batches(plan.examples, loss, reading, processes, range(config.fit_steps)))) as batches:
         for step, batch in enumerate(

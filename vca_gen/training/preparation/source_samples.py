@@ -19,6 +19,7 @@ from vca_gen.runtime.progress import progress
 from vca_gen.sampling.denoiser import Denoiser
 from vca_gen.sampling.generator import ImageGenerator
 from vca_gen.sampling.request import Request, resolve_sampling
+from vca_gen.training.planning.plan import Plan
 from vca_gen.training.planning.resuming import describe_start
 from vca_gen.weights.card import LoadedWeights
 
@@ -56,9 +57,12 @@ class SourceSamples(Dataset):
     def all_labels(self) -> np.ndarray:
         return self._labels.numpy()
 
+    def store_in(self, folder: Path) -> FeatureStore:
+        return FeatureStore(folder / SOURCE_SAMPLES, self.fingerprint, len(self))
+
     def draw(self, folder: Path, precision: Precision, processes: Processes) -> None:
         """Draws those that the run's folder lacks, shared over the ranks, and then reads them all."""
-        card, store = self._card, FeatureStore(folder / SOURCE_SAMPLES, self.fingerprint, len(self))
+        card, store = self._card, self.store_in(folder)
         if gaps := processes.on_main(lambda: store.gaps(_BATCH)):
             log.info("Drawing %s samples of the source to train on.", f"{sum(map(len, gaps)):,}")
             steps = {} if card.fixed_guidance else {"num_sampling_steps": _STEPS}
@@ -68,7 +72,8 @@ class SourceSamples(Dataset):
             generator = ImageGenerator(request, card, Autoencoder(), denoiser)  # Latents need no decoder.
 
             def draw_mine() -> None:
-                for span in progress(gaps[processes.rank :: processes.count], desc="drawing", unit=" batches"):
+                mine = gaps[processes.rank :: processes.count]
+                for span in progress(mine, desc="drawing the source's samples", unit=" batches"):
                     store.put(span, {"latents": generator.latents(span)})
 
             processes.on_each(draw_mine)
@@ -78,3 +83,11 @@ class SourceSamples(Dataset):
     def read(self, index: int, flip: bool) -> tuple[np.ndarray, int]:
         latent = self._latents[index]
         return np.concatenate([latent, np.zeros_like(latent)]), int(self._labels[index])
+
+
+def drawing_seconds(plan: Plan, folder: Path) -> float:
+    """The time that one process would take for the source's samples that the run has not drawn yet."""
+    samples = plan.examples
+    if not isinstance(samples, SourceSamples):
+        return 0.0
+    return max(0, len(samples) - samples.store_in(folder).finished()) * _STEPS * plan.costs.forward

@@ -51,8 +51,6 @@ def card_of_student(card: ModelCard, source: ModelCard) -> ModelCard:
             f"The source does not know '{new[0]}', so distilling it would never teach that. Convert it with no "
             "--data-path, and then train the result on your data with --config fine-tune."
         )
-    if "time_shift" in source.sampling:  # It was never meant for training.
-        card = card.replace(flow=card.flow.replace(time_shift=source.flow.time_shift))
     return card.replace(sampling=source.sampling)
 
 

@@ -85,4 +85,4 @@ def export_onnx(out: Path, card: ModelCard, model: Backbone, autoencoder: Autoen
             mode="json", include={"class_names", "image_size", "sampling", "license", "base_model", "base_license"}
         )
         facts |= {"family": config.family, "shape": list(x.shape[1:]), "can_be_guided": card.has_null_class}
-        write_json(scratch / "config.json", facts | card.flow.model_dump())
+        write_json(scratch / "config.json", facts | card.sampling_flow.model_dump())

@@ -42,7 +42,7 @@ def _check_holds(layout: str, card: ModelCard, own_reasons: dict[str, bool]) -> 
         "a noise scale": card.flow.noise_scale != 1,
         "an early head": bool(model.early_head),
         "the depthwise term": bool(model.attention_options.get("softmax", {}).get("local")),
-        "the block's options": bool(model.changed(BlockOptions)),
+        "the block's options": bool(model.off_default(BlockOptions)),
         "an input that is not square": model.input_size[0] != model.input_size[1],
     } | own_reasons
     if found := [reason for reason, holds in reasons.items() if holds]:
@@ -59,7 +59,7 @@ def export_original(out: Path, card: ModelCard, model: Backbone) -> None:
     require_empty(out, folder=False)
     if out.suffix != ".pt":
         raise UserError(f"The original layout is one file whose name ends in .pt, which {out} does not.")
-    changed = card.flow.changed(FlowConfig)
+    changed = card.flow.off_default(FlowConfig)
     if card.scaling:
         changed.append("scaling of the latents")
     if card.sampling:

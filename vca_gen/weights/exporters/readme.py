@@ -98,8 +98,6 @@ def _snippet(card: ModelCard) -> str:
     needed = [plugin for part, plugin in card.plugins.items() if not part.startswith(("objective ", "optimizer "))]
     plugins = f", plugin={sorted(set(needed))!r}" if needed else ""
     arguments, imports = [f"[{card.class_names[card.trained_classes()[0]]!r}]"], "import vca_gen"
-    if not (card.has_null_class or "cfg_scale" in card.sampling):
-        arguments.append("cfg_scale=1")
     forms = card.model.conditions
     if IMAGE in forms:
         imports += "\nfrom PIL import Image"

@@ -19,11 +19,11 @@ from vca_gen.models.layers import position_table
 from vca_gen.models.network import CARD_KEY, CONFIG_KEY
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.settings.base import UserPath, as_items
-from vca_gen.runtime.settings.config_files import merge_options
 from vca_gen.runtime.settings.image_size import ImageSize
 from vca_gen.runtime.settings.limits import ClassCount
+from vca_gen.runtime.settings.resolver import merge_attention_options
 from vca_gen.runtime.storage.tensor_files import read_foreign_file
-from vca_gen.weights.card import GUESSABLE, LoadedWeights, ModelCard, WeightsKind
+from vca_gen.weights.card import FLOW_SAMPLING, GUESSABLE, LoadedWeights, ModelCard, WeightsKind, size_in_shape_of
 from vca_gen.weights.importers import fork_settings, forks
 from vca_gen.weights.importers.jit import from_jit, is_jit
 from vca_gen.weights.importers.state_dicts import (
@@ -34,6 +34,7 @@ from vca_gen.weights.importers.state_dicts import (
     recorded_notes,
     recorded_step,
 )
+from vca_gen.weights.migrations import card_of_a_state_dict
 from vca_gen.weights.released import RELEASED
 
 log = logging.getLogger(__name__)
@@ -82,6 +83,7 @@ def foreign_card(model: ModelConfig, **known: Any) -> ModelCard:
         "named_classes": "class_names" in known,
     }
     values = {"model": model, **assumed, **known}
+    values["image_size"] = size_in_shape_of(values["image_size"], model.input_size)
     if model.flow_map:
         values |= BARE_FLOW_MAP
     return ModelCard.parse(values)
@@ -109,7 +111,7 @@ def _family(path: Path, flags: Mapping[str, Any], config: ImportConfig) -> str:
         return config.family
     if config.model:
         return shape_of(config.model)["family"]
-    if config.changed(FlowConfig) or "path_type" in flags:
+    if config.off_default(FlowConfig) or "path_type" in flags:
         return "SiT"
     if path.name.startswith(("DiT-", "SiT-")):
         return path.name[:3]
@@ -185,7 +187,7 @@ def _inferred_config(
         "null_class": classes != rows,
         "learn_sigma": len(tensors[_HEAD]) > patch**2 * channels,
         "attention": attention,
-        "attention_options": merge_options(options, config.attention_options),
+        "attention_options": merge_attention_options(options, config.attention_options),
         **forks.block_options(tensors),
         **model_changes(known.get("model_options", {})),
     }
@@ -233,11 +235,11 @@ def read_original(path: Path, kind: WeightsKind | None, config: ImportConfig) ->
         facts["image_size"] = known["image_size"]
     try:
         model, sampling = ModelConfig.parse(shape), fork_settings.sampling_of(flags)
-        own_flow = {name: value for name, value in (flags | sampling).items() if name in FlowConfig.model_fields}
+        own_flow = {name: value for name, value in flags.items() if name in FlowConfig.model_fields}
         latents = fork_settings.latents_of(flags, model.in_channels, batch_norm)
         card = foreign_card(model, flow=FlowConfig.parse(own_flow), sampling=sampling, **facts, **latents)
         if own_card := recorded_notes(content, CARD_KEY):
-            card, facts = ModelCard.parse(own_card | {"model": model}), own_card
+            card, facts = ModelCard.parse(card_of_a_state_dict(own_card) | {"model": model}), own_card
             own_flow = card.flow.model_dump()
     except UserError as error:
         raise UserError(f"{path} describes no model that can be opened: {error}") from None
@@ -245,4 +247,5 @@ def read_original(path: Path, kind: WeightsKind | None, config: ImportConfig) ->
     tensors.setdefault("pos_embed", position_table(model.grid, model.width))
     loaded = LoadedWeights(card, tensors, path, kind, GUESSABLE.difference(facts))
     loaded.check_fit()
-    return loaded.with_card(flow=FlowConfig.parse(config.given(FlowConfig) | own_flow))
+    told = {name: value for name, value in config.part(FlowConfig).items() if name not in FLOW_SAMPLING}
+    return loaded.with_card(flow=FlowConfig.parse(told | own_flow))

@@ -1,25 +1,27 @@
-"""A comparison as JSON, a table, plots and sample grids side by side."""
+"""A comparison's files: its figures as JSON, the report's table and curves, its own plots, and grids side by side."""
 
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
+from vca_gen.commands.comparison.answer import answer, paired_gap
 from vca_gen.commands.comparison.entries import CompareConfig, Entry
 from vca_gen.commands.comparison.race import share_of_time
+from vca_gen.commands.reporting.report import curve_panels
+from vca_gen.commands.reporting.rows import Source, build_table
+from vca_gen.data.images import to_pil
 from vca_gen.data.labels.classes import caption
-from vca_gen.diffusion.sampling import SamplerConfig
-from vca_gen.evaluation.results import describe_sampling
+from vca_gen.evaluation.results import distance_key, over_seeds
 from vca_gen.runtime.errors import side_job
 from vca_gen.runtime.pictures import save_picture
 from vca_gen.runtime.plots import Curve, Panel, figure, plot_curves
-from vca_gen.runtime.settings.base import as_presets
 from vca_gen.runtime.storage.files import write_json
 from vca_gen.runtime.storage.outputs import is_own
 from vca_gen.runtime.tables import Figure, Row, Table
 from vca_gen.sampling.grid import draw_grid
 from vca_gen.sampling.pipeline import Pipeline
+from vca_gen.training.tracking import read_metrics
 
 _MOST_CLASSES = 10
 REPORT_FILES = ("table.md", "comparison.json", "comparison.png", "curves.png", "grids.png", "time.png", "rates.png")
@@ -37,58 +39,47 @@ def _by_variant(entries: Iterable[Entry]) -> dict[str, list[Entry]]:
     found = defaultdict(list)
     for entry in entries:
         found[entry.variant].append(entry)
-    return {name: sorted(rates, key=lambda each: each.settings.get("lr") or 0) for name, rates in found.items()}
+    return {name: sorted(rates, key=lambda each: each.lr or 0) for name, rates in found.items()}
 
 
 def _is_timed(entries: list[Entry]) -> bool:
     return all(curve for entry in entries for curve in entry.by_seed("distance_curve").values())
 
 
-def _paired(entry: Entry, baseline: Entry, key: str) -> list[tuple[Any, Any]]:
-    """Each seed's value beside the baseline's, so that what the two runs share cancels."""
-    return [(value, baseline.runs[seed][key]) for seed, value in entry.by_seed(key).items()]
-
-
 def _signed(gap: Figure) -> str:
     return f"{gap.value:+.3g}" if gap.spread is None else f"{gap.value:+.3g} ± {gap.spread:.2g}"
 
 
-def _rows(entries: list[Entry], best: list[Entry], distance: str) -> Iterator[Row]:
-    baseline = best[0]
-    for entry in entries:
-        row: Row = {"variant": entry.name, "seeds": len(entry.runs)}
-        if entry in best and len(best) < len(entries):
-            row["variant"] += " (best rate)"
-        for title, word, key in (("held-out loss", "loss", "val_loss"), (distance, "distance", "distance")):
-            gap = Figure.over([ours - theirs for ours, theirs in _paired(entry, baseline, key)])
-            row[title] = entry.figure(key)
-            row[f"{word} against {baseline.name}"] = "-" if entry is baseline else _signed(gap)
-        if _is_timed(entries):
-            share = share_of_time(_paired(entry, baseline, "distance_curve"))
-            row[f"share of the time to {baseline.name}'s last score"] = "-" if entry is baseline else share
-        yield row | {title: Figure(entry.costs[key] / unit) for key, (title, _, unit) in _COSTS.items()}
+def _own_columns(entry: Entry, baseline: Entry, is_timed: bool) -> Row:
+    """What a comparison knows of an entry beyond its results."""
+    row: Row = {"seeds": len(entry.runs), "batch": entry.costs["batch"], "held-out loss": entry.figure("val_loss")}
+    for word, key in (("loss", "val_loss"), ("distance", "distance")):
+        row[f"{word} against {baseline.name}"] = "-" if entry is baseline else _signed(paired_gap(entry, baseline, key))
+    if is_timed:
+        pairs = [(run["distance_curve"], baseline.runs[seed]["distance_curve"]) for seed, run in entry.runs.items()]
+        row[f"share of the time to {baseline.name}'s last score"] = "-" if entry is baseline else share_of_time(pairs)
+    return row | {title: Figure(entry.costs[key] / unit) for key, (title, _, unit) in _COSTS.items()}
 
 
-def _training(entry: Entry) -> str:
-    """What its run really had, which may be the variant's own or inherited under --init-from."""
-    return f"{entry.costs['model']}, {entry.first_run['protocol']['step']} steps at batch {entry.costs['batch']}"
-
-
-def _notes(entries: list[Entry], best: list[Entry], diverged: list[Entry], lrs: list[float]) -> Iterator[str]:
-    for entry in entries:
-        if _training(entry) != _training(entries[0]):
-            yield f"{entry.name} is {_training(entry)}."
+def _notes(best: list[Entry], diverged: list[Entry], lrs: list[float]) -> Iterator[str]:
     for entry in diverged:
         yield f"{entry.name} diverged with seed {entry.diverged_with}, and is left out."
-    if len(set(lrs)) > 1:
-        ends = {min(lrs): "lowest", max(lrs): "highest"}
-        for entry in best:
-            if end := ends.get(entry.settings["lr"]):
-                yield f"{entry.variant} was best at the {end} rate tried, so widen --lrs before you trust it."
-    protocols = {entry.name: entry.first_run["protocol"] for entry in entries}
-    if len({(each["sampler"], each["cfg_scale"]) for each in protocols.values()}) > 1:
-        ways = "; ".join(f"{name} by {describe_sampling(each)}" for name, each in protocols.items())
-        yield f"The variants were not sampled alike: {ways}."
+    ends = {min(lrs): "lowest", max(lrs): "highest"} if len(set(lrs)) > 1 else {}
+    for entry in best:
+        if entry.lr in ends:
+            yield f"{entry.variant} was best at the {ends[entry.lr]} rate tried, so widen --lrs before you trust it."
+
+
+def _table(entries: list[Entry], best: list[Entry]) -> Table:
+    """The table that `vca-gen report` makes of the entries' results, with the comparison's own columns added."""
+    sources = []
+    for entry in entries:
+        name = f"{entry.name} (best rate)" if entry in best and len(best) < len(entries) else entry.name
+        result = over_seeds([{key: run[key] for key in ("metrics", "protocol")} for run in entry.runs.values()])
+        sources.append(Source(name, Path(entry.first_run["run"]).resolve(), [result]))
+    table = build_table(sources, [distance_key(entries[0].first_run["metrics"])])
+    own = (_own_columns(entry, best[0], _is_timed(entries)) for entry in entries)
+    return Table([row | more for row, more in zip(table.rows, own, strict=True)], table.notes)
 
 
 def _plot_figures(entries: list[Entry], distance: str, path: Path) -> None:
@@ -107,24 +98,21 @@ def _plot_figures(entries: list[Entry], distance: str, path: Path) -> None:
             axes.set_ylim(len(names) - 0.5, -0.5)
 
 
-def _panels(entries: list[Entry], best: list[Entry], diverged: list[Entry], distance: str) -> dict[str, Panel]:
+def _panels(entries: list[Entry], best: list[Entry], diverged: list[Entry], distance: str) -> dict[str, list[Panel]]:
     """The plots of curves, by file name. A sweep's other rates would bury the lines that matter."""
-
-    def curves(key: str) -> list[Curve]:
-        return [Curve(entry.name, points) for entry in best for points in entry.by_seed(key).values()]
-
-    panels = {"curves.png": Panel("step", "held-out loss", curves("val_curve"), "one line a seed")}
+    runs = [(entry.name, run) for entry in best for run in entry.runs.values()]
+    logs = [Source(name, Path(run["run"]), log=read_metrics(Path(run["run"]))) for name, run in runs]
+    panels = {"curves.png": curve_panels(logs)}
     if _is_timed(entries):
-        panels["time.png"] = Panel(
-            "seconds of training", "Fréchet distance", curves("distance_curve"), "one line a seed", log_x=True
-        )
+        curves = [Curve(name, run["distance_curve"]) for name, run in runs]
+        panels["time.png"] = [Panel("seconds of training", "Fréchet distance", curves, "one line a seed", log_x=True)]
     if len(best) < len(entries):
         sweeps = []
         for name, rates in _by_variant(entries).items():
-            figures = {each.settings["lr"]: each.figure("distance") for each in rates}
+            figures = {each.lr: each.figure("distance") for each in rates}
             sweeps.append(Curve(name, [(lr, each.value, each.spread or 0) for lr, each in figures.items()]))
         title = textwrap.fill(f"diverged: {', '.join(entry.name for entry in diverged)}", 55) if diverged else ""
-        panels["rates.png"] = Panel("learning rate", distance, sweeps, title, log_x=True)
+        panels["rates.png"] = [Panel("learning rate", distance, sweeps, title, log_x=True)]
     return panels
 
 
@@ -136,28 +124,30 @@ def _draw_grids(entries: list[Entry], config: CompareConfig, path: Path) -> None
         pipeline = Pipeline.from_pretrained(protocol["checkpoint"])  # The run's folder may give other, best, weights.
         names = pipeline.class_names
         labels = pipeline.card.spread_classes(_MOST_CLASSES)
-        scored = {name: protocol[name] for name in ("sampler", "num_sampling_steps")}
-        sampling = as_presets(config.part(SamplerConfig) | scored)
-        images += pipeline(labels, config.grid_scale(pipeline.card), **sampling).images
+        sampling = config.sampling(pipeline.card).replace(sampler=protocol["sampler"])
+        request = pipeline.request(labels, sampling, config.grid_scale(pipeline.card), seed=0, batch_size=len(labels))
+        images += [to_pil(image) for batch in pipeline.batches(pipeline.generator(request)) for image in batch]
         captions += [f"{entry.name}: {caption(names[labels[0]])}", *(caption(names[label]) for label in labels[1:])]
     save_picture(draw_grid(images, captions, _MOST_CLASSES), path)
 
 
-def write_report(entries: list[Entry], config: CompareConfig, device: str) -> str:
+def write_outputs(entries: list[Entry], config: CompareConfig, device: str) -> str:
     folder = config.out
     whole = [entry for entry in entries if entry.diverged_with is None]
     diverged = [entry for entry in entries if entry not in whole]
     best = [min(rates, key=lambda each: each.figure("distance").value) for rates in _by_variant(whole).values()]
     summary = {
         "device": device,
+        "answer": answer(best),
         "batch": whole[0].costs["batch"],
         "variants": [entry.described() | entry.costs | {"runs": list(entry.runs.values())} for entry in whole],
         "diverged": [entry.described() | {"seed": entry.diverged_with} for entry in diverged],
     }
     write_json(folder / "comparison.json", summary)
     distance = whole[0].first_run["protocol"]["name"]
-    heading = f"{_training(whole[0])}. Speed and memory on {device}. ± is the standard deviation over seeds."
-    table = Table(list(_rows(whole, best, distance)), [heading, *_notes(whole, best, diverged, config.lrs)])
+    table = _table(whole, best)
+    legend = f"Speed and memory on {device}. ± is the standard deviation over seeds."
+    table = table._replace(notes=[legend, *table.notes, *_notes(best, diverged, config.lrs), answer(best)])
     table.write(folder / "table.md")
     with side_job("comparison.png"):
         _plot_figures(whole, distance, folder / "comparison.png")
@@ -167,7 +157,7 @@ def write_report(entries: list[Entry], config: CompareConfig, device: str) -> st
     for name in ("curves.png", "time.png", "rates.png"):
         if name in panels:
             with side_job(name):
-                plot_curves(folder / name, [panels[name]])
+                plot_curves(folder / name, panels[name])
         elif is_own(folder / name, "plot"):
             (folder / name).unlink()  # It would show variants that the table no longer has.
     written = [name for name in REPORT_FILES if (folder / name).exists()]

@@ -1,0 +1,27 @@
+"""Some of a container's images, chosen by their digests."""
+
+from collections.abc import Callable
+from typing import IO
+
+import numpy as np
+
+from vca_gen.data.sources.base import ImageSource
+
+
+class SelectedImages(ImageSource):
+    """The images of `whole` at `places`, under the classes that the caller then sets."""
+
+    def __init__(self, whole: ImageSource, places: list[int]) -> None:
+        super().__init__(whole.root, whole.config)
+        self._whole, self._places = whole, places
+        self.files, self.exif_rotate = [whole.files[place] for place in places], whole.exif_rotate
+
+    def opener(self, index: int) -> Callable[[], IO[bytes]]:
+        return self._whole.opener(self._places[index])
+
+    @property
+    def digests(self) -> np.ndarray:
+        return self._whole.digests[self._places]
+
+    def listing(self) -> str:
+        return f"{len(self)} of {self._whole.listing()}"
