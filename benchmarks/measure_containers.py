@@ -3,8 +3,8 @@
 Run it as `python benchmarks/measure_containers.py [COUNT...]`. The images are 128 px JPEG crops of a photograph.
 """
 
+import argparse
 import multiprocessing
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -13,6 +13,9 @@ import numpy as np
 from containers import WRITERS
 from PIL import Image
 from sklearn.datasets import load_sample_image
+
+from vca_gen.data.caches.encoding import EncodeConfig, encode
+from vca_gen.runtime.processes import current_processes
 
 
 def write_photos(folder, count):
@@ -24,9 +27,6 @@ def write_photos(folder, count):
 
 
 def encoded(source, out):
-    from vca_gen.data.caches.encoding import EncodeConfig, encode
-    from vca_gen.runtime.processes import current_processes
-
     current_processes()
     start = time.perf_counter()
     encode(EncodeConfig(data_path=source, out=out, vae="none", image_size=8))
@@ -34,18 +34,26 @@ def encoded(source, out):
     return time.perf_counter() - start, int(peak.split()[1]) * 1024 / 1e9
 
 
+def measured(source, out, one_process):
+    if one_process:
+        return encoded(source, out)
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.apply(encoded, (source, out))
+
+
 if __name__ == "__main__":
-    for count in map(int, sys.argv[1:] or (10_000, 100_000)):
-        with (
-            tempfile.TemporaryDirectory() as scratch,
-            multiprocessing.get_context("spawn").Pool(1, maxtasksperchild=1) as pool,
-        ):
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("counts", type=int, nargs="*", default=[10_000, 100_000], help="Numbers of images.")
+    parser.add_argument("--one-process", action="store_true", help="Start no processes. The peaks then only grow.")
+    flags = parser.parse_args()
+    for count in flags.counts:
+        with tempfile.TemporaryDirectory() as scratch:
             folder = write_photos(Path(scratch, "folder"), count)
-            sources = {"folder": folder} | {
-                each.__name__[3:]: each(folder, Path(scratch, each.__name__)) for each in WRITERS
-            }
+            sources = {"folder": folder}
+            sources |= {each.__name__[3:]: each(folder, Path(scratch, each.__name__)) for each in WRITERS}
             found = {
-                name: pool.apply(encoded, (source, Path(scratch, f"cache-{name}"))) for name, source in sources.items()
+                name: measured(source, Path(scratch, f"cache-{name}"), flags.one_process)
+                for name, source in sources.items()
             }
         for name, (seconds, peak) in found.items():
-            print(f"{count:8,} {name:12} {found['folder'][0] / seconds:5.2f} times the folder's rate, {peak:.2f} GB")
+            print(f"{count:8,} {name:12} {found['folder'][0] / seconds:5.3g} times the folder's rate, {peak:.2f} GB")

@@ -3,9 +3,9 @@
 Run it as `python benchmarks/measure_large.py steps` or `python benchmarks/measure_large.py picture`.
 """
 
+import argparse
 import math
 import resource
-import sys
 from functools import partial
 
 import torch
@@ -26,36 +26,38 @@ from vca_gen.training.trials import TrainingJob
 DEVICE = default_device()
 
 
-def step_at(attention, tokens, batch, fast):
+def step_at(name, attention, tokens, batch, fast):
     """A step on the plain form, or on the one that the self-check takes for a long run on a CPU."""
-    model = ModelConfig.parse(shape_of("SiT-S/2") | {"attention": attention, "input_size": 2 * math.isqrt(tokens)})
+    model = ModelConfig.parse(shape_of(name) | {"attention": attention, "input_size": 2 * math.isqrt(tokens)})
     tiles = {linear.KERNEL_NAME: linear.ONEDNN} if fast and DEVICE.type == "cpu" else {}
     job = TrainingJob(model=model, precision=resolve_precision("auto", DEVICE), batch=batch)
     return job.step_to_time(Speedups(compile=fast, tiles=tiles), batch, DEVICE)
 
 
-def measure_steps():
+def measure_steps(flags):
     scale, rows = 16 if DEVICE.type == "cuda" else 1, []
-    for tokens in (1024, 4096):
-        ratios = []
-        for fast in (False, True):
-            steps = [step_at(name, tokens, scale * 4096 // tokens, fast) for name in ("softmax", "vca")]
+    forms = {"plain": False} | ({"compiled": True} if flags.compile else {})
+    for tokens in flags.tokens:
+        batch, ratios = scale * max(flags.tokens) // tokens, []
+        for fast in forms.values():
+            steps = [step_at(flags.model, name, tokens, batch, fast) for name in ("softmax", "vca")]
             softmax, vca = milliseconds_by_turns(steps, 3)
-            ratios.append(f"{softmax / vca:.2f}")
+            ratios.append(f"{softmax / vca:.3g}")
         rows.append([f"{tokens:,}", *ratios])
-    print(markdown_table(["Tokens", "Softmax over VCA, plain", "The same, compiled"], rows), flush=True)
-    small, large = (measure(partial(step_at, "vca", tokens, 1, False), DEVICE, 0.5) for tokens in (1024, 16384))
+    print(markdown_table(["Tokens", *(f"Softmax over VCA, {form}" for form in forms)], rows), flush=True)
+    ends = min(flags.tokens), flags.most_tokens
+    small, large = (measure(partial(step_at, flags.model, "vca", tokens, 1, False), DEVICE, 0.5) for tokens in ends)
     time, memory = (after / before for before, after in zip(small, large, strict=True))
-    print(f"From 1,024 to 16,384 tokens: {time:.1f} times the time, and {memory:.1f} times the memory.")
+    print(f"From {ends[0]:,} to {ends[1]:,} tokens: {time:.3g} times the time, and {memory:.3g} times the memory.")
 
 
-def measure_picture():
+def measure_picture(flags):
     """The model is untrained, so a photograph's latents replace its result. Any seam would show in those."""
-    pipeline = vca_gen.Pipeline.from_model(vca_gen.create_model("SiT-S/2"), vae="ema")
+    pipeline = vca_gen.Pipeline.from_model(vca_gen.create_model(flags.model), vae=flags.vae)
     vae, photograph = pipeline.autoencoder, Image.fromarray(load_sample_image("china.jpg"))
-    pixels = torch.from_numpy(to_array(photograph, 2048, 3))[None].to(DEVICE)
+    pixels = torch.from_numpy(to_array(photograph, flags.side, 3))[None].to(DEVICE)
     state = {"latents": vae.moments(pixels)[:, :4]}
-    how = {"height": 2048, "width": 2048, "num_steps": 1, "sampler": "euler", "output_type": "pt"}
+    how = {"height": flags.side, "width": flags.side, "num_steps": 1, "sampler": "euler", "output_type": "pt"}
     drawn = 255 * pipeline([0], **how, callback_on_step_end=lambda *_: state).images
     to_pil(drawn[0].round().byte()).save("large.png")
     print(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.1f} GB")
@@ -64,4 +66,15 @@ def measure_picture():
 
 
 if __name__ == "__main__":
-    {"steps": measure_steps, "picture": measure_picture}[sys.argv[1]]()
+    jobs = {"steps": measure_steps, "picture": measure_picture}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    add = parser.add_argument
+    add("job", choices=jobs)
+    add("--model", default="SiT-S/2", help="A model with patches of 2.")
+    add("--tokens", type=int, nargs="+", default=[1024, 4096], help="steps: the rows. A batch holds the most.")
+    add("--most-tokens", type=int, default=16384, help="steps: how far VCA's time and memory are followed.")
+    add("--compile", action=argparse.BooleanOptionalAction, default=True, help="steps: also time compiled steps.")
+    add("--side", type=int, default=2048, help="picture: its side.")
+    add("--vae", default="ema", help="picture: a VAE of four channels.")
+    flags = parser.parse_args()
+    jobs[flags.job](flags)

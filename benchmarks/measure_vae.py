@@ -1,9 +1,9 @@
 """Prints how far each --vae-precision is from fp32 on two photographs, and how near the VAE comes to fp16's limit.
 
-Run it as `python benchmarks/measure_vae.py [VAE]`. The default is ema.
+Run it as `python benchmarks/measure_vae.py [VAE]`.
 """
 
-import sys
+import argparse
 
 import numpy as np
 import torch
@@ -40,9 +40,9 @@ def largest_activation(vae, work):
     return result, max(largest)
 
 
-def report(source):
+def report(source, side):
     device = default_device()
-    crops = np.stack([photo[100:356, 200:456] for photo in load_sample_images().images])
+    crops = np.stack([photo[100 : 100 + side, 200 : 200 + side] for photo in load_sample_images().images])
     images, vae = torch.from_numpy(crops).permute(0, 3, 1, 2).to(device), VAE(source, "fp32")
     moments, encoding = largest_activation(vae, lambda: vae.moments(images))
     means = moments[:, : vae.channels]
@@ -63,4 +63,8 @@ def report(source):
 
 
 if __name__ == "__main__":
-    report(vae_source(sys.argv[1] if len(sys.argv) > 1 else "ema"))
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    parser.add_argument("vae", nargs="?", default="ema", help="A VAE, as --vae names it.")
+    parser.add_argument("--side", type=int, default=256, help="The side of the two crops, up to 320.")
+    flags = parser.parse_args()
+    report(vae_source(flags.vae), flags.side)

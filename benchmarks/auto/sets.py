@@ -3,8 +3,6 @@
 The judge is a small classifier that has nothing to do with the features by which a run scores itself.
 """
 
-from pathlib import Path
-
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -35,16 +33,17 @@ def windows_of_photographs(count, seed):
     return np.stack(windows), labels
 
 
-def pictures(name, split):
+def pictures(flags, name, split):
     """uint8 images, their labels and the classes' names. `test` is 10,000 pictures that no model trains on."""
     if name == "photographs":
-        return *windows_of_photographs(10_000, seed=split == "test"), PHOTOGRAPHS
-    return *fashion_mnist(split), FASHION_CLASSES
+        return *windows_of_photographs(min(10_000, flags.pictures), seed=split == "test"), PHOTOGRAPHS
+    return *(each[: flags.pictures] for each in fashion_mnist(split)), FASHION_CLASSES
 
 
-def write_set(name, folder):
+def write_set(flags, name):
+    folder = flags.folder / name / "pictures"
     if not folder.exists():
-        images, labels, classes = pictures(name, "train")
+        images, labels, classes = pictures(flags, name, "train")
         write_class_folders(folder, images[: SETS[name]], labels[: SETS[name]], classes)
     return folder
 
@@ -55,9 +54,9 @@ def as_tensor(images):
 
 
 class Judge(nn.Module):
-    def __init__(self, name, folder: Path):
+    def __init__(self, flags, name):
         super().__init__()
-        images, labels, classes = pictures(name, "train")
+        images, labels, classes = pictures(flags, name, "train")
         images, kind = as_tensor(images), name.partition("-")[0]
         torch.manual_seed(0)
         self.features = nn.Sequential(
@@ -72,17 +71,17 @@ class Judge(nn.Module):
             nn.Linear(1024, 64),
         )
         self.head = nn.Sequential(nn.GELU(), nn.Linear(64, len(classes)))
-        path = folder / f"judge-{kind}.safetensors"
+        path = flags.folder / f"judge-{kind}.safetensors"
         if not path.exists():
-            self._fit(images, torch.as_tensor(labels.copy()).long())
+            self._fit(images, torch.as_tensor(labels.copy()).long(), flags.judge_steps)
             save_model(self, path)
         load_model(self.requires_grad_(False), path)
-        self.take_reference(as_tensor(pictures(name, "test")[0]))
+        self.take_reference(as_tensor(pictures(flags, name, "test")[0]))
 
     def take_reference(self, images):
         self.reference = Gaussian.fit(self._of(images))
 
-    def _fit(self, images, labels, steps=1500):
+    def _fit(self, images, labels, steps):
         optimizer = torch.optim.AdamW(self.parameters(), weight_decay=0.05)
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 4e-3, steps)
         for chosen in torch.randint(len(images), (steps, 64)):

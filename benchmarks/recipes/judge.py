@@ -3,6 +3,7 @@
 Decoding a thousand samples costs a CPU more than training the model that drew them, so the judge reads latents.
 """
 
+import math
 from pathlib import Path
 
 import torch
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 from vca_gen import Gaussian, frechet_distance, open_dataset
 from vca_gen.data.dataset import Dataset
 
-_EPOCHS, _BATCH = 20, 100
+_BATCH = 100
 
 
 def _rows(examples: Dataset) -> tuple[Tensor, Tensor]:
@@ -27,7 +28,7 @@ def _drawn(examples: Dataset, rows: Tensor, generator: torch.Generator | None) -
 
 
 class Judge(nn.Module):
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, epochs: int) -> None:
         """`folder` holds the caches `train` and `test`. The judge is trained once, and kept beside them."""
         super().__init__()
         examples, held_out = open_dataset(folder / "train"), open_dataset(folder / "test")
@@ -42,7 +43,7 @@ class Judge(nn.Module):
         )  # fmt: skip
         self.head = nn.Sequential(nn.GELU(), nn.Linear(64, 10))
         if not path.exists():
-            self._fit(examples, rows, labels)
+            self._fit(examples, rows, labels, epochs)
             save_model(self, path)
         load_model(self.requires_grad_(False), path)
         self.reference = Gaussian.fit(self.features(_drawn(examples, rows, generator)))
@@ -51,10 +52,10 @@ class Judge(nn.Module):
         self.accuracy = (self.head(self.features(real)).argmax(1) == labels).float().mean().item()
         self.distance_of_real_images = self.distance(real)
 
-    def _fit(self, examples: Dataset, rows: Tensor, labels: Tensor) -> None:
+    def _fit(self, examples: Dataset, rows: Tensor, labels: Tensor, epochs: int) -> None:
         optimizer = torch.optim.AdamW(self.parameters(), weight_decay=0.05)
-        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, _EPOCHS * len(rows) // _BATCH)
-        for _ in range(_EPOCHS):
+        schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 3e-3, epochs * math.ceil(len(rows) / _BATCH))
+        for _ in range(epochs):
             for chosen in torch.randperm(len(rows)).split(_BATCH):
                 optimizer.zero_grad()
                 logits = self.head(self.features(_drawn(examples, rows[chosen], None)))

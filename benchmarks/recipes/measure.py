@@ -4,11 +4,11 @@ Run it as `python benchmarks/recipes/measure.py FOLDER`. It takes hours on a CPU
 """
 
 import argparse
-import statistics
-from pathlib import Path
+import math
 from typing import Any
 
-from runs import TEACHER, Runs
+import torch
+from runs import Runs, parser_for
 from step_times import seconds_until, time_steps
 
 from vca_gen.commands.comparison.race import share_of_time
@@ -18,11 +18,11 @@ from vca_gen.runtime.tables import Figure, markdown_table
 
 Settings = dict[str, Any]
 
-SEEDS, TUNING_SEED, END = (0, 1, 2), 3, 1600
+END = 1600
 SCORED_STEPS = (100, 200, 400, 600, 800, 1000, 1200, END)
 # Without a warm-up, the papers' average would still be mostly the initial weights.
-PAPERS = {"max_steps": END, "ema_warmup": True}
-FAST = {"max_steps": END, "config": "fast"}
+PAPERS = {"ema_warmup": True}
+FAST = {"config": "fast"}
 SWEEPS = {
     "adamw": (PAPERS, (1.5e-3, 3e-3, 6e-3, 1.2e-2)),
     "adamw-clipped": (PAPERS | {"betas": [0.9, 0.95], "max_grad_norm": 1}, (1.5e-3, 3e-3, 6e-3, 1.2e-2)),
@@ -31,23 +31,27 @@ SWEEPS = {
 WHOLE_RECIPES = ("papers", "adamw", "fast")
 # The other variants race only AdamW, whose last distance none reaches before step 600.
 FIRST_SCORED = dict.fromkeys(WHOLE_RECIPES, 100) | {"fast-without-route": 400}
-# Each sampler's steps, and the network calls that they make. The first is SiT's own.
-SOLVERS = (("heun", 250, 500), *((name, steps, steps) for steps in (25, 10) for name in ("dpmpp", "unipc", "euler")))
+
+
+def at_its_size(runs: Runs, own: Settings) -> Settings:
+    every = math.gcd(*map(runs.steps, SCORED_STEPS))
+    return own | {"max_steps": runs.steps(END), "ckpt_every": every, "compile": runs.flags.compile}
 
 
 def sweep(runs: Runs) -> Settings:
     """Prints each recipe's last distance at each rate. Returns the best AdamW, whichever betas that has."""
-    rows, rivals = [], {}
+    rows, rivals, end, seed = [], {}, runs.steps(END), runs.flags.tuning_seed
     for name, (own, rates) in SWEEPS.items():
-        for rate in rates:
-            distance = runs.trained(f"{name}-at-{rate:.2g}", own | {"lr": rate}, TUNING_SEED, [END])[1][END]
-            rows.append([name, f"{rate:.2g}", f"{distance:.1f}"])
+        for rate in rates[: runs.flags.rates]:
+            settings = at_its_size(runs, own | {"lr": rate})
+            distance = runs.trained(f"{name}-at-{rate:.2g}", settings, seed, [end])[1][end]
+            rows.append([name, f"{rate:.2g}", f"{distance:.4g}"])
             rivals |= {} if own is FAST else {distance: own | {"lr": rate}}
-    print(markdown_table(["recipe", "rate", f"distance with seed {TUNING_SEED}"], rows), end="\n\n")
+    print(markdown_table(["recipe", "rate", f"distance with seed {seed}"], rows), end="\n\n")
     return rivals[min(rivals)]
 
 
-def variants_against(adamw: Settings) -> dict[str, Settings]:
+def variants_against(adamw: Settings, teacher: str) -> dict[str, Settings]:
     papers_block = {"norm": "layer", "mlp": "gelu", "rope": False, "qk_norm": False}
     return {
         "papers": PAPERS,
@@ -57,16 +61,17 @@ def variants_against(adamw: Settings) -> dict[str, Settings]:
         "fast-without-block": FAST | {"model_options": papers_block},
         "fast-without-route": FAST | {"route": False},
         "fast-with-uniform-times": FAST | {"time_sampling": "uniform"},
-        "fast-with-alignment": FAST | {"align_teacher": TEACHER},
+        "fast-with-alignment": FAST | {"align_teacher": teacher},
         "fast-with-softmax": FAST | {"attention": "softmax"},
     }
 
 
 def race(runs: Runs, variants: dict[str, Settings]) -> None:
-    results = {}
+    results, end = {}, runs.steps(END)
+    variants = {name: at_its_size(runs, own) for name, own in variants.items()}
     for name, own in variants.items():
-        steps = [step for step in SCORED_STEPS if step >= FIRST_SCORED.get(name, 600)]
-        results[name] = [runs.trained(name, own, seed, steps) for seed in SEEDS]
+        steps = sorted({runs.steps(step) for step in SCORED_STEPS if step >= FIRST_SCORED.get(name, 600)})
+        results[name] = [runs.trained(name, own, seed, steps) for seed in runs.flags.seeds]
     phases, teacher_seconds = time_steps(runs, variants)
     write_json(
         runs.folder / "race.json",
@@ -82,14 +87,14 @@ def race(runs: Runs, variants: dict[str, Settings]) -> None:
         return [[(seconds_until(step, phases[name], teacher), value) for step, value in each] for each in scores]
 
     def row(name: str, teacher: float = 0.0) -> list[str]:
-        own, last = curves(name, teacher), [distances[END] for _, distances in results[name]]
+        own, last = curves(name, teacher), [distances[end] for _, distances in results[name]]
         gaps = [ours - curve[-1][1] for ours, curve in zip(last, curves("fast"), strict=True)]
         return [
             name + ", and the teacher's time" * bool(teacher),
             f"{own[0][-1][0] / curves('papers')[0][-1][0]:.2f}",
             Figure.over([loss for loss, _ in results[name]]).text(),
             Figure.over(last).text(),
-            f"{statistics.fmean(gaps):+.1f} ± {statistics.stdev(gaps):.1f}",
+            Figure.over(gaps).text(),
             share_of_time(list(zip(own, curves("papers"), strict=True))) if name in WHOLE_RECIPES else "",
             share_of_time(list(zip(own, curves("adamw"), strict=True))),
         ]
@@ -103,21 +108,33 @@ def race(runs: Runs, variants: dict[str, Settings]) -> None:
 
 
 def solvers(runs: Runs) -> None:
-    distances = [runs.distance("fast", SEEDS[0], END, name, steps) for name, steps, _ in SOLVERS]
+    flags = runs.flags
+    # Each sampler's steps, and the network calls that they make. The first is SiT's own.
+    tried = [("heun", flags.heun_steps, 2 * flags.heun_steps)]
+    tried += [(name, calls, calls) for calls in flags.solver_calls for name in ("dpmpp", "unipc", "euler")]
+    distances = [runs.distance("fast", flags.seeds[0], runs.steps(END), name, steps) for name, steps, _ in tried]
     rows = [
-        [name, calls, f"{distance:.1f}", f"{distance / distances[0] - 1:+.1%}"]
-        for (name, _, calls), distance in zip(SOLVERS, distances, strict=True)
+        [name, calls, f"{distance:.4g}", f"{distance / distances[0] - 1:+.1%}"]
+        for (name, _, calls), distance in zip(tried, distances, strict=True)
     ]
     print(markdown_table(["sampler", "network calls", "distance", "against the first"], rows))
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder", type=Path, help="Where the data, the runs and the plot are kept.")
-    runs = Runs(parser.parse_args().folder.resolve())
+    parser = parser_for(__doc__)
+    add = parser.add_argument
+    add("--teacher", default="facebook/dinov2-small", help="The teacher for alignment.")
+    add("--compile", action=argparse.BooleanOptionalAction, default=True, help="Compile the models.")
+    add("--tuning-seed", type=int, default=3, help="The seed on which the learning rates are picked.")
+    add("--rates", type=int, default=4, help="The most learning rates to try for each recipe.")
+    add("--heun-steps", type=int, default=250, help="Steps of the sampler that the others are held to.")
+    add("--solver-calls", type=int, nargs="+", default=[25, 10], help="Network calls of the others.")
+    runs = Runs(parser.parse_args())
     judge = runs.judge
     print(
         f"Held-out images: {judge.accuracy:.1%} judged rightly, at a distance of {judge.distance_of_real_images:.1f}.\n"
     )
-    race(runs, variants_against(sweep(runs)))
-    solvers(runs)
+    # Every variant compiles the same few functions again.
+    with torch._dynamo.config.patch(recompile_limit=1000, accumulated_recompile_limit=1000):
+        race(runs, variants_against(sweep(runs), runs.flags.teacher))
+        solvers(runs)

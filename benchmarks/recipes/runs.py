@@ -1,10 +1,10 @@
 """The data, runs and scores of the recipes' comparison. Each piece is kept in one folder, and made only once."""
 
+import argparse
 import functools
 import json
+import math
 import shutil
-import subprocess
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -16,6 +16,7 @@ from stored_teacher import stored_teacher
 
 import vca_gen
 from vca_gen.commands.parsing import layers_of
+from vca_gen.data.caches.encoding import EncodeConfig, encode
 from vca_gen.data.small_sets import FASHION_CLASSES, write_fashion_mnist
 from vca_gen.runtime.devices import default_device
 from vca_gen.runtime.processes import current_processes
@@ -27,14 +28,9 @@ from vca_gen.training.recipes.alignment import Teacher
 from vca_gen.training.tracking import read_metrics
 from vca_gen.training.trials import TrainingJob
 
-IMAGES_A_CLASS = {"train": 400, "test": 50}
-TEACHER, GRID, SAMPLES = "facebook/dinov2-small", (8, 8), 1000
+PARTS, GRID = ("train", "test"), (8, 8)
 SHARED = {
     "model": "SiT-Nano/1",
-    "model_options": {"depth": 6},
-    "global_batch_size": 32,
-    "compile": True,
-    "ckpt_every": 100,
     "log_every": 50,
     "val_every": 10**6,
     "sample_every": 0,
@@ -42,13 +38,30 @@ SHARED = {
 }
 
 
-def choose_images(folder: Path) -> None:
+def parser_for(description: str | None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
+    add = parser.add_argument
+    add("folder", type=Path, help="Where the data, the judge and the runs are kept.")
+    add("--seeds", type=int, nargs="+", default=[0, 1, 2], help="Each is a run of every variant.")
+    add("--share-of-steps", type=float, default=1, help="Multiplies the length of every run.")
+    add("--batch", type=int, default=32, help="The runs' batch.")
+    add("--depth", type=int, default=6, help="Blocks of the model. few_steps.py always has 4.")
+    add("--sampling-steps", type=int, default=8, help="Steps of dpmpp behind a distance.")
+    add("--samples", type=int, default=1000, help="Samples behind a distance.")
+    add("--images", type=int, nargs=2, default=[400, 50], help="Images of each class to train on, and to hold out.")
+    add("--judge-epochs", type=int, default=20, help="The length of the judge's training.")
+    add("--rounds", type=int, default=40, help="Turns in which the variants' steps are timed.")
+    add("--vae", default="ema", help="A VAE with a stride of 8.")
+    return parser
+
+
+def choose_images(folder: Path, counts: Sequence[int]) -> None:
     """Writes the first images of each Fashion-MNIST class to `folder`, unless it exists."""
     if folder.exists():
         return
     everything = folder.with_name("all-images")
     write_fashion_mnist(everything)
-    for part, count in IMAGES_A_CLASS.items():
+    for part, count in zip(PARTS, counts, strict=True):
         for name in FASHION_CLASSES:
             for path in sorted((everything / part / name).iterdir())[count:]:
                 path.unlink()
@@ -62,7 +75,7 @@ def kept(path: Path, compute: Callable[[], Any]) -> Any:
     return json.loads(path.read_text())
 
 
-def step_costs(variants: dict[str, dict[str, Any]]) -> dict[str, float]:
+def step_costs(variants: dict[str, dict[str, Any]], rounds: int) -> dict[str, float]:
     """The median step under each variant's settings over that of the first, timed by turns."""
     steps, device = [], default_device()
     for settings in variants.values():
@@ -70,54 +83,57 @@ def step_costs(variants: dict[str, dict[str, Any]]) -> dict[str, float]:
         config, size = plan.config, plan.config.global_batch_size
         job = TrainingJob.of_run(config, plan.card.model, size, device)
         steps.append(job.step_to_time(config.asked_speedups(device), size, device))
-    seconds = milliseconds_by_turns(steps, 40)
+    seconds = milliseconds_by_turns(steps, rounds)
     return {name: each / seconds[0] for name, each in zip(variants, seconds, strict=True)}
 
 
 class Runs:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        # Every variant compiles the same few functions again.
-        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1000
-        choose_images(folder / "images")
-        if not (folder / "latents" / "judge.safetensors").exists():
-            for part in IMAGES_A_CLASS:
-                places = [folder / "images" / part, "--out", folder / "latents" / part]
-                how = ["--image-size", "64", "--vae-precision", "bf16"]
-                subprocess.run([sys.executable, "-m", "vca_gen", "encode", *places, *how], check=True)
-        self.judge = Judge(folder / "latents")
+    def __init__(self, flags: argparse.Namespace) -> None:
+        self.flags, self.folder = flags, flags.folder.resolve()
+        images, latents = self.folder / "images", self.folder / "latents"
+        choose_images(images, flags.images)
+        if not (latents / "judge.safetensors").exists():
+            how = {"image_size": 64, "vae": flags.vae, "vae_precision": "bf16"}
+            for part in PARTS:
+                encode(EncodeConfig.parse(how | {"data_path": images / part, "out": latents / part}))
+        self.judge = Judge(latents, flags.judge_epochs)
+        self.labels = [index % len(FASHION_CLASSES) for index in range(flags.samples)]
+
+    def steps(self, count: float) -> int:
+        """That many steps, under --share-of-steps."""
+        return math.ceil(round(count) * self.flags.share_of_steps)
 
     @functools.cached_property
     def stored_teacher(self) -> AbstractContextManager[Any]:
-        return stored_teacher(TEACHER, GRID, self.folder / "latents" / "train", self.folder / "teacher.safetensors")
+        return stored_teacher(
+            self.flags.teacher, GRID, self.folder / "latents" / "train", self.folder / "teacher.safetensors"
+        )
 
     @functools.cached_property
     def _teacher(self) -> Teacher:
-        return Teacher(TEACHER)
+        return Teacher(self.flags.teacher)
 
     def run_the_real_teacher(self) -> None:
         """On one batch."""
-        self._teacher(
-            torch.zeros(SHARED["global_batch_size"], 3, 64, 64, dtype=torch.uint8, device=default_device()), GRID
-        )
+        self._teacher(torch.zeros(self.flags.batch, 3, 64, 64, dtype=torch.uint8, device=default_device()), GRID)
 
     def settings(self, own: dict[str, Any]) -> dict[str, Any]:
         data = {"data_path": self.folder / "latents" / "train", "val_path": self.folder / "latents" / "test"}
-        return SHARED | data | own | {"model_options": SHARED["model_options"] | own.get("model_options", {})}
+        own = {"global_batch_size": self.flags.batch} | own
+        return SHARED | data | own | {"model_options": {"depth": self.flags.depth} | own.get("model_options", {})}
 
     def _checkpoint(self, name: str, seed: int, step: int) -> Path:
         return self.folder / "runs" / name / f"seed-{seed}" / "checkpoints" / f"{step:07d}.safetensors"
 
     def pipeline(self, name: str, seed: int, step: int) -> vca_gen.Pipeline:
-        return vca_gen.Pipeline.from_pretrained(self._checkpoint(name, seed, step), compile=True)
+        return vca_gen.Pipeline.from_pretrained(self._checkpoint(name, seed, step), compile=self.flags.compile)
 
-    def distance(self, name: str, seed: int, step: int, sampler: str = "dpmpp", solver_steps: int = 8) -> float:
+    def distance(self, name: str, seed: int, step: int, sampler: str, solver_steps: int) -> float:
         path = self.folder / "runs" / name / f"seed-{seed}" / f"distance-{step}-{sampler}-{solver_steps}.json"
         if not path.exists():
-            labels = [index % len(FASHION_CLASSES) for index in range(SAMPLES)]
             how = {"num_steps": solver_steps, "sampler": sampler, "batch_size": 50, "output_type": "latent"}
             write_json(
-                path, {"distance": self.judge.distance(self.pipeline(name, seed, step)(labels, 1, **how).images)}
+                path, {"distance": self.judge.distance(self.pipeline(name, seed, step)(self.labels, 1, **how).images)}
             )
         return json.loads(path.read_text())["distance"]
 
@@ -129,4 +145,5 @@ class Runs:
         if not self._checkpoint(name, seed, own["max_steps"]).exists():
             with self.stored_teacher:
                 vca_gen.train(**self.settings(own), global_seed=seed, run_dir=run)
-        return read_metrics(run)[-1]["val_loss"], {step: self.distance(name, seed, step) for step in steps}
+        distances = {step: self.distance(name, seed, step, "dpmpp", self.flags.sampling_steps) for step in steps}
+        return read_metrics(run)[-1]["val_loss"], distances

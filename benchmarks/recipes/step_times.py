@@ -17,8 +17,6 @@ from vca_gen.training.config import TrainConfig
 from vca_gen.training.planning.planner import plan_run
 from vca_gen.training.step import TrainStep
 
-_ROUNDS = 40
-
 
 @dataclass
 class Phase:
@@ -42,10 +40,11 @@ def _work_by_phase(settings: dict[str, Any]) -> Iterator[tuple[range, bool, Iter
     plan = plan_run(layers_of(settings, TrainConfig), None, processes)
     config, model = plan.config, fresh_model(plan.card.model, 0).to(processes.device)
     trainer = TrainStep(model, plan.loss, config, config, config.asked_speedups(processes.device))
-    edges = sorted({0, plan.end} | {until for until in (config.route_until, config.align_until) if until})
+    edges = sorted({0, plan.schedule.end} | {until for until in (config.route_until, config.align_until) if until})
     for steps in itertools.starmap(range, itertools.pairwise(edges)):
-        batches = Batches(plan.examples, plan.loss, config.replace(num_workers=0), processes, steps)
-        yield steps, plan.loss.wants_images(steps.start), (trainer(0, batch) for batch in batches)
+        batches = Batches(plan.examples, plan.loss, config, processes, steps, plan.schedule.is_routed)
+        endless = itertools.chain.from_iterable(itertools.repeat(batches))  # A short phase is timed more than once.
+        yield steps, plan.loss.wants_images(steps.start), (trainer(0, batch) for batch in endless)
 
 
 def _take_step(runs: Runs, steps: Iterator[Any]) -> None:
@@ -58,7 +57,7 @@ def time_steps(runs: Runs, variants: dict[str, dict[str, Any]]) -> tuple[dict[st
     settings = {name: runs.settings(own) | {"run_dir": runs.folder / "runs"} for name, own in variants.items()}
     phases = [(name, *phase) for name in variants for phase in _work_by_phase(settings[name])]
     works = [*(partial(_take_step, runs, steps) for *_, steps in phases), runs.run_the_real_teacher]
-    *medians, teacher_seconds = (each / 1000 for each in milliseconds_by_turns(works, _ROUNDS, seconds=1e-9))
+    *medians, teacher_seconds = (each / 1000 for each in milliseconds_by_turns(works, runs.flags.rounds, seconds=1e-9))
     timed = {name: [] for name in variants}
     for (name, steps, aligned, _), median in zip(phases, medians, strict=True):
         timed[name].append(Phase(steps, aligned, median))
