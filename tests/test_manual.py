@@ -116,7 +116,7 @@ def stand_ins(teacher):
 
 def write_imagenet(folder):
     """Four images, whose label file makes them ImageNet's 1,000 classes."""
-    write_images(folder.parent, {folder.name: 4})
+    write_images(folder.parent, {folder.name: 4}, size=256)
     rows = [f"{index:03d}.png,{label}" for index, label in enumerate((0, 88, 207, 999))]
     (folder / "metadata.csv").write_text("\n".join(["file_name,label", *rows]))
 
@@ -139,7 +139,7 @@ def readers_folder(stand_ins, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reader")
     with chdir(folder), mock.patch.dict(os.environ, VCA_GEN_CACHE=str(folder / "downloads")):
         for name in ("photos", "small-copies", "birds", "my/train", "my/val", "imagenet256"):
-            write_images(Path(name), {"cat": 2, "dog": 2})
+            write_images(Path(name), {"cat": 2, "dog": 2}, size=256 if name == "birds" else 8)
         write_imagenet(Path("imagenet/train"))
         shutil.make_archive("ILSVRC2012_img_train", "tar", "imagenet/train")
         write_images(Path(), {"faces": 2})

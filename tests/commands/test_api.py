@@ -9,12 +9,22 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, cli, example_inputs, final_state, nano, relative_error, same_bits, train
+from helpers import (
+    ROOT,
+    cli,
+    example_inputs,
+    final_state,
+    nano,
+    relative_error,
+    same_bits,
+    train,
+)
 from PIL import Image
 from safetensors.torch import save_file
 
 import vca_gen
 from vca_gen import Pipeline, UserError
+from vca_gen.runtime.devices import tf32
 
 
 @pytest.mark.slow
@@ -146,3 +156,24 @@ def test_a_loaded_model_brings_its_flow_and_its_classes(data):
     )
     pipelines = Pipeline.from_pretrained(run), Pipeline.from_model(vca_gen.load_model(run))
     assert torch.equal(*(pipeline("dog", num_steps=2, output_type="latent").images for pipeline in pipelines))
+
+
+@pytest.mark.slow
+def test_the_caller_s_torch_state_changes_no_bit_and_is_left_as_it_was(data):
+    def work(name):
+        run = train(data, Path(name), "--max-steps", 2)
+        return final_state(run) | {
+            "drawn": Pipeline.from_pretrained(run)([0], num_steps=2, output_type="latent").images
+        }
+
+    usual = work("usual")
+    with tf32(False):  # It restores the state for the other tests.
+        torch.set_float32_matmul_precision("medium")
+        torch.set_default_dtype(torch.float64)
+        try:
+            with torch.no_grad():
+                unusual = work("unusual")
+                state = torch.get_float32_matmul_precision(), torch.get_default_dtype(), torch.is_grad_enabled()
+        finally:
+            torch.set_default_dtype(torch.float32)
+    assert same_bits(unusual, usual) and state == ("medium", torch.float64, False)

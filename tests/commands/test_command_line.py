@@ -9,7 +9,13 @@ import sys
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, cli, refusal, train_arguments, warnings_of
+from helpers import (
+    ROOT,
+    cli,
+    refusal,
+    train_arguments,
+    warnings_of,
+)
 
 import vca_gen
 from vca_gen.attention.registry import options_by_mixer
@@ -314,3 +320,8 @@ def test_a_shipped_config_may_hold_an_idle_setting_and_one_s_own_may_not(data, c
     cli(*planning, "--config", "mine.yaml")
     Path("mine.yaml").write_text("extends: fast\nalign_weight: 2")
     assert "--align-weight has no effect" in refusal(capsys, *planning, "--config", "mine.yaml")
+
+
+def test_the_list_of_configs_keeps_names_and_descriptions_apart(capsys):
+    cli("configs")
+    assert all("  " in line for line in capsys.readouterr().out.splitlines())

@@ -4,15 +4,20 @@ import statistics
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
+import yaml
 from helpers import TINY, cli, final_state, logged, refusal, same_bits, train, write_images
 from PIL import Image
+from scipy.stats import ttest_1samp
 
 from vca_gen import Pipeline
+from vca_gen.commands.comparison.answer import is_beyond_chance
 from vca_gen.commands.comparison.divergence import train_unless_diverged
 from vca_gen.commands.comparison.entries import CompareConfig, entries_of
 from vca_gen.runtime.errors import Diverged
 from vca_gen.runtime.settings.resolver import Layers, Origin
+from vca_gen.runtime.tables import Figure
 from vca_gen.training.tracking import read_metrics
 from vca_gen.weights.loading import run_checkpoints
 
@@ -183,6 +188,25 @@ def test_the_report_states_how_each_variant_was_trained_and_draws_from_the_score
     with mock.patch.object(Pipeline, "from_pretrained", wraps=Pipeline.from_pretrained) as opened:
         cli(*arguments, "--keep-best", "--score-every", 3, "--score-samples", 4, "--preview-steps", 2)
     table = (tmp_path / "out" / "table.md").read_text()
-    assert "3 steps at batch 8. Speed" in table and "own is SiT-Nano/4, 3 steps at batch 4." in table
+    names, _, *rows = ([cell.strip() for cell in line.split("|")] for line in table.splitlines() if "|" in line)
+    assert [(row[1], row[names.index("batch")]) for row in rows] == [("vca", "8"), ("own", "4")]
     assert json.loads((tmp_path / "out" / "comparison.json").read_text())["batch"] == 8
     assert [Path(call.args[0]).parent.name for call in opened.call_args_list] == ["checkpoints"] * 2
+
+
+@pytest.mark.slow
+def test_a_folder_alone_is_compared_under_one_automatic_plan_and_gets_an_answer(data, capsys):
+    command = ["compare", "--config", "auto", "--data-path", data, "--out", "out", "--max-steps", 2, "--seeds", 0, 1]
+    cli(*command, "--num-fid-samples", 4, "--num-sampling-steps", 1)
+    settings = [yaml.safe_load(path.read_text()) for path in Path("out").glob("*/seed-*/config.yaml")]
+    assert len(settings) == 4 and {(each["image_size"], each["optimizer"]) for each in settings} == {(8, "muon")}
+    sentence = json.loads(Path("out/comparison.json").read_text())["answer"]
+    assert re.match(r"vca (is better than|is worse than|cannot be told from) softmax", sentence)
+    assert sentence in capsys.readouterr().out and sentence in Path("out/table.md").read_text()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_the_answer_is_that_of_a_paired_t_test(seed):
+    chance = np.random.default_rng(seed)
+    gaps = chance.normal(chance.choice([-2, 0, 2]), 1, chance.integers(2, 6))
+    assert is_beyond_chance(Figure.over(gaps.tolist()), len(gaps)) == (ttest_1samp(gaps, 0).pvalue < 0.05)

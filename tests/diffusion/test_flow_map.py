@@ -229,7 +229,7 @@ def test_scores_that_were_sampled_otherwise_say_so(data, capsys):
     command = ["compare", *flags, *scoring, "--variants", "vca", "one-step"]
     assert "needs --early-head" in refusal(capsys, *command, "--internal-guidance", 1.4)
     cli(*command)
-    ways = ["heun with 4 network calls, guidance 1", "flow-map with 2 network calls, guidance 1.5"]
+    ways = ["heun", "flow-map", "different protocols"]
     assert all(way in Path("results/compare/table.md").read_text() for way in ways)
     assert Path("results/compare/grids.png").exists()
     early = train(data, "early", "--early-head", 1, "--max-steps", 1)

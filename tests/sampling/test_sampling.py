@@ -1,11 +1,18 @@
 import numpy as np
 import pytest
 import torch
-from helpers import cli, refusal, train, write_images
+from helpers import (
+    cli,
+    nano,
+    refusal,
+    train,
+    write_images,
+)
 from PIL import Image
 
-from vca_gen import Pipeline, Settings, register_guidance
+from vca_gen import Pipeline, Settings, UserError, register_guidance
 from vca_gen.diffusion.guidance import GUIDANCE
+from vca_gen.models.transformer import Backbone
 
 
 @pytest.fixture(scope="module")
@@ -155,3 +162,42 @@ def test_a_condition_scale_with_no_condition_is_refused_if_typed_and_idle_if_the
     cli("export", run, "--out", "scaled.safetensors", "--condition-scale", 2)
     plain, scaled = (Pipeline.from_pretrained(each)([0], num_steps=1).images for each in (run, "scaled.safetensors"))
     assert plain == scaled
+
+
+class Wrapped(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.dropout = inner, torch.nn.Dropout(0.5)
+
+    def forward(self, x, t, y):
+        return self.dropout(self.inner(x, t, y)) * 0 + 1
+
+
+class Subclassed(Backbone):
+    def forward(self, x, t, y):
+        return super().forward(x, t, y) * 0 + 1
+
+
+def hooked(model):
+    model.final_layer.register_forward_hook(lambda _layer, _inputs, output: output * 0 + 1)
+    return model
+
+
+@pytest.mark.parametrize("change", [Wrapped, lambda model: Subclassed(model.config), hooked])
+def test_a_model_that_changes_our_output_is_the_one_sampled(change):
+    model, noise = change(nano("SiT-Nano/2", in_channels=3)).train(), torch.randn(1, 3, 8, 8)
+    pipeline = Pipeline.from_model(torch.compile(model, backend="eager"))
+    assert torch.allclose(
+        pipeline([0], num_steps=2, sampler="euler", latents=noise, output_type="latent").images, noise + 1, atol=1e-5
+    )
+    assert all(each.training for each in model.modules())
+    with pytest.raises(UserError, match="only the inner model"):
+        pipeline.save_pretrained("saved")
+
+
+def test_labels_may_be_tensors(sit_run):
+    pipeline = Pipeline.from_pretrained(sit_run)
+    for labels in (list(torch.tensor([2, 0])), torch.tensor([[2], [0]])):
+        assert pipeline(labels, num_steps=1).labels == [2, 0]
+    with pytest.raises(UserError, match="one class label"):
+        pipeline(torch.zeros(2, 2, dtype=torch.long))

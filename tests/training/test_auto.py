@@ -80,6 +80,12 @@ def test_the_plan_follows_the_card_s_speed_and_memory():
     assert chosen(data, "cuda", model="SiT-S/2", global_batch_size=256).micro_batch_size is None
 
 
+@pytest.mark.parametrize("settings", [{}, {"model": "SiT-S/2"}, {"model": "SiT-B/4"}])
+def test_a_run_on_large_latents_is_scored_before_its_end_even_on_a_cpu(settings):
+    config = chosen(pictures([(256, 256)] * 2), image_size=256, **settings)
+    assert config.vae == "ema" and config.score_every <= max(50, config.max_steps)
+
+
 def test_a_dry_run_says_the_plan_in_ten_lines_and_makes_nothing(capsys):
     cli("train", "--data-path", pictures([(9, 9)] * 5), "--run-dir", "run", "--dry-run")
     lines = capsys.readouterr().out.splitlines()

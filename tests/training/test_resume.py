@@ -6,8 +6,10 @@ import signal
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
+import yaml
 from helpers import (
     ENDLESS,
     ROOT,
@@ -193,3 +195,13 @@ def test_data_may_move_but_not_change(data, run, alone, tmp_path, capsys):
     assert_ends_alike(run, alone)
     write_images(moved, {"cat": 8})
     assert "data_path was '21 files" in refusal(capsys, *train_arguments(moved, run, "--max-steps", 12))
+
+
+@pytest.mark.slow
+def test_the_config_of_an_extended_run_repeats_it(data):
+    flags = ["--model", "SiT-Nano/2", "--route", "--lr-schedule", "cosine", "--log-every", 1, "--max-steps"]
+    for steps in (5, 10):
+        run = train(data, Path("run"), *flags, steps)
+    cli("train", "--config", run / "config.yaml", "--run-dir", "again")
+    written = yaml.safe_load((run / "config.yaml").read_text())
+    assert logged(Path("again")) == logged(run) and (written["route_until"], written["decay_steps"]) == (4, 5)

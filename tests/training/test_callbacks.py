@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from helpers import (
     in_own_process,
     logged,
     same_bits,
+    train,
     train_arguments,
     warnings_of,
 )
@@ -130,3 +132,17 @@ def test_samples_outlive_their_grid_their_score_and_their_plot(data, sit_run, mo
         assert main([*map(str, command), "--num-sampling-steps", "1", "--sample-dir", "kept"]) == 1
         assert len(list(Path("kept").glob("*.png"))) == count
         shutil.rmtree("kept")
+
+
+@pytest.mark.plots
+def test_the_loss_plot_compares_like_with_like_and_loses_no_point(data, teacher):
+    from matplotlib.axes import Axes
+
+    flags = ["--align-teacher", teacher, "--align-weight", 50, "--val-path", data, "--log-every", 1, "--max-steps", 4]
+    with mock.patch.object(Axes, "errorbar", autospec=True, side_effect=Axes.errorbar) as plotted:
+        run = train(data, Path("run"), *flags)
+    curves = {call.kwargs["label"]: call.args for call in plotted.call_args_list}
+    total, align = (torch.tensor(logged(run, key))[:, 1] for key in ("loss", "loss_align"))
+    assert curves["training"][0] is curves["held out, EMA"][0] is not curves["total"][0]
+    assert curves["training"][2] == pytest.approx((total - 50 * align).tolist(), abs=1e-4)
+    assert total.min() < 0 and curves["total"][0].get_yscale() == "linear"

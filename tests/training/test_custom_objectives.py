@@ -19,11 +19,13 @@ from helpers import (
 from safetensors.torch import load_file
 
 import vca_gen
+from vca_gen import FlowConfig, FlowObjective
 from vca_gen.runtime.plugins import load_plugin
 from vca_gen.runtime.selfcheck.speedups import Speedups
 from vca_gen.training.averages import MovingAverage
 from vca_gen.training.loss import Loss, RecipeConfig
 from vca_gen.training.optimizers import OptimizationConfig
+from vca_gen.training.recipes.loss_plan import LossPlan
 from vca_gen.training.step import SpeedConfig, TrainStep
 
 EXAMPLE = ROOT / "docs" / "examples" / "weighted_objective.py"
@@ -211,3 +213,29 @@ def test_model_options_are_trained_resumed_and_inherited(data, capsys):
     config = vca_gen.load_model("tuned").config
     assert (config.depth, config.width, config.num_heads) == (2, 48, 3)
     assert "Did you mean 'depth'" in refusal(capsys, *train_arguments(data, "new", "--model-options", "dept=2"))
+
+
+@pytest.mark.parametrize("detaches", [False, True])
+@pytest.mark.slow
+def test_a_recipe_acts_on_the_call_that_is_trained(data, teacher, detaches):
+    @vca_gen.register_objective("peeks")
+    class Peeks(FlowObjective):
+        def __init__(self, site, _options):
+            super().__init__(site.flow)
+
+        def forward(self, model, batch):
+            with torch.set_grad_enabled(detaches):
+                model(batch.noise, batch.t, batch.labels).detach()
+            return super().forward(model, batch)
+
+    flags = ["--cosine-weight", 1, "--align-teacher", teacher, "--max-steps", 2]
+    peeking, plain = train(data, Path("peeking"), *flags, "--objective", "peeks"), train(data, Path("plain"), *flags)
+    assert same_bits(final_state(peeking), final_state(plain))
+
+
+def test_the_time_shift_is_applied_once_in_one_s_own_loop_and_in_a_plan():
+    flow, data = FlowConfig(time_shift=3), torch.zeros(20_000, 1, 1, 1)
+    own = FlowObjective(flow).batch(data, torch.zeros(len(data)), torch.Generator().manual_seed(0)).t
+    planned = LossPlan(flow=flow).build(nano("SiT-Nano/2").config, 0).times(torch.linspace(0, 1, len(data)))
+    for times in (own, planned):
+        assert times.mean() == pytest.approx(0.324, abs=0.006)
