@@ -86,6 +86,21 @@ def test_a_run_on_large_latents_is_scored_before_its_end_even_on_a_cpu(settings)
     assert config.vae == "ema" and config.score_every <= max(50, config.max_steps)
 
 
+@pytest.mark.parametrize(
+    ("settings", "scores", "previews"),
+    [
+        ({"max_minutes": 1}, False, False),
+        ({"max_minutes": 15}, False, True),
+        ({"max_minutes": 600}, True, True),
+        ({"max_minutes": 1, "keep_best": True}, True, False),
+        ({"max_minutes": 1, "device": "cuda"}, True, True),
+    ],
+)
+def test_the_plan_asks_for_no_more_decoding_than_a_time_limit_has_room_for(settings, scores, previews):
+    config = chosen(pictures([(256, 256)] * 2), image_size=256, **settings)
+    assert (config.keep_best, bool(config.sample_every)) == (scores, previews)
+
+
 def test_a_dry_run_says_the_plan_in_ten_lines_and_makes_nothing(capsys):
     cli("train", "--data-path", pictures([(9, 9)] * 5), "--run-dir", "run", "--dry-run")
     lines = capsys.readouterr().out.splitlines()

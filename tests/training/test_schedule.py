@@ -136,6 +136,13 @@ def test_the_time_of_previews_is_kept_free_and_is_not_taken_for_that_of_steps(da
     assert {speed for _, speed in logged(run, "images_per_second")} == {8}
 
 
+@pytest.mark.slow
+def test_a_planned_run_on_a_machine_far_slower_than_its_estimate_ends_in_the_planned_time(data, clock):
+    clock.seconds_of = lambda step: 60
+    cli("train", "--data-path", data, "--run-dir", "run", *TIMED[3:], "--score-samples", 4, "--preview-steps", 2)
+    assert 12 * 60 <= clock.used <= 15 * 60 and Path("run/verdict.txt").exists()
+
+
 def with_a_slow_vae(data, vae_folder, clock):
     """Each picture takes 5 seconds to encode, and so does its mirror image."""
     clock.charge(VAE, "moments", lambda vae, images, *_: 5 * len(images))

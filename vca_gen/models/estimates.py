@@ -26,6 +26,8 @@ _CPU_LAUNCH_SECONDS, _GPU_LAUNCH_SECONDS = 1e-3, 1.9e-3
 _GPU_GAP_SECONDS = 1.5e-4
 # What the plain form keeps for the backward pass, for each value of each block's stream.
 _BYTES_KEPT_A_VALUE = 80
+DECODER_WORK = 4.7e6
+"""The multiply-adds of Stable Diffusion's decoder, for each pixel."""
 
 
 class Seconds(NamedTuple):
@@ -61,6 +63,11 @@ def affordable_steps(model: ModelConfig, images: int, seconds: float, device: to
     if device.type == "cuda":
         return max(1, int(seconds / max(step.fast, _GPU_LEAST_STEP_SECONDS)))
     return max(1, int(seconds / (step.plain * (1 + _CPU_WIDTH_OF_EQUAL_OVERHEAD / model.width))))
+
+
+def decoding_seconds(pixels: int, device: torch.device) -> float:
+    flops = _GPU_FLOPS_A_BYTE * _bandwidth(device) if device.type == "cuda" else _CPU_FLOPS * torch.get_num_threads()
+    return 2 * DECODER_WORK * pixels / flops
 
 
 def activation_bytes(model: ModelConfig) -> int:

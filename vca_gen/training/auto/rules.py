@@ -15,7 +15,7 @@ from vca_gen.diffusion.families import has_flow
 from vca_gen.models.autoencoders.names import PIXELS, SD_STRIDE, vae_source
 from vca_gen.models.autoencoders.registry import latent_shape
 from vca_gen.models.config import TRANSFORMER, ModelConfig
-from vca_gen.models.estimates import affordable_steps, images_that_fit
+from vca_gen.models.estimates import DECODER_WORK, affordable_steps, decoding_seconds, images_that_fit
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.settings.image_size import sides_of, size_of
@@ -64,8 +64,8 @@ FEWEST_TO_LEARN_FROM = 100
 _SAMPLING_STEPS, _SHARE_FOR_SCORES, _SCORES_A_RUN = 8, 0.04, 12
 # A score has at least the first number of samples, unless they would take more than this share of all the time.
 _USUAL_SAMPLES, _FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_SHARE_A_SCORE = 128, 16, 1024, 0.02
-# The multiply-adds of Stable Diffusion's decoder, for each pixel.
-_DECODER_WORK = 4.7e6
+# About this many pictures are decoded for a preview, and for the least scores and verdict beside the set's own.
+_PREVIEW_PICTURES, _SCORED_PICTURES, _MOST_REAL_PICTURES = 16, 100, 2000
 
 _RECIPE: dict[str, Any] = {
     "optimizer": "muon",
@@ -219,6 +219,8 @@ class _Planner:
     def notes(self) -> Iterator[str]:
         if self.set.size < FEWEST_TO_LEARN_FROM:
             yield "This set is too small to learn from without copying. Collect a few hundred pictures or more."
+        if not (self.choices["keep_best"] or self.config.keep_best):
+            yield "--max-minutes has no room for scores, which go through the VAE, so the run will give no verdict."
         suits_a_released_model = not self.set.is_grey and min(self.set.sides) >= 256 and self.set.cache is None
         if suits_a_released_model and not self.parent:
             yield (
@@ -233,7 +235,7 @@ class _Planner:
         sample_work = float(_SAMPLING_STEPS)  # In forward passes, of which a training step takes three.
         if self.stride == SD_STRIDE:
             forward = 12 * model.depth * model.width**2 * math.prod(model.grid)
-            sample_work += _DECODER_WORK * math.prod(self.input_size) * self.stride**2 / forward
+            sample_work += DECODER_WORK * math.prod(self.input_size) * self.stride**2 / forward
         samples_a_step = _SHARE_FOR_SCORES * 3 * config.global_batch_size / sample_work
         in_its_share = self.affordable * samples_a_step * _MOST_SHARE_A_SCORE / _SHARE_FOR_SCORES
         fewest = _power_of_two(in_its_share, _FEWEST_SAMPLES, _USUAL_SAMPLES)
@@ -245,6 +247,17 @@ class _Planner:
             keep_best=True, features="filters", preview_steps=_SAMPLING_STEPS, sample_every=4 * every, cfg_scale=1.5
         )
         self.choose(val_every=every, val_samples=self.config.score_samples, log_every=50)
+        if not self._has_time_to_decode(min(self.set.size, _MOST_REAL_PICTURES) + _SCORED_PICTURES):
+            self.choose(keep_best=False)
+        if not self._has_time_to_decode(2 * _PREVIEW_PICTURES):
+            self.choose(sample_every=0)
+
+    def _has_time_to_decode(self, pictures: int) -> bool:
+        """The plan's own wishes must not be what a limit of the user's is refused for."""
+        if self.stride != SD_STRIDE or not self.config.max_minutes:
+            return True
+        pixels = pictures * math.prod(self.input_size) * self.stride**2
+        return decoding_seconds(pixels, self.processes.device) < 60 * self.minutes
 
 
 def plan_automatically(config: TrainConfig, processes: Processes, parent: ModelCard | None) -> AutomaticPlan:

@@ -55,8 +55,10 @@ class Budget(NamedTuple):
     def in_words(self) -> str:
         """Such as `5.0 minutes (encoding 4.0 minutes, training 60 seconds)`."""
         total = sum(self.seconds.values())
-        parts = [f"{name} {duration(own)}" for name, own in self.seconds.items() if own > _SHARE_WORTH_NAMING * total]
-        return duration(total) + (f" ({', '.join(parts)})" if len(parts) > 1 else "")
+        named = {name: own for name, own in self.seconds.items() if own > max(1, _SHARE_WORTH_NAMING * total)}
+        if named.keys() <= {"training"}:
+            return duration(total)
+        return f"{duration(total)} ({', '.join(f'{name} {duration(own)}' for name, own in named.items())})"
 
 
 def _time_the_work(run: Run) -> None:
@@ -107,9 +109,10 @@ def budget_of(run: Run, callbacks: Sequence[Callback], began: float) -> Budget:
             least = Budget(
                 seconds | {"training": schedule.seconds_until(fewest) - closing, "the closing reports": closing}, fewest
             )
+            less = "--no-keep-best --sample-every 0" if run.config.keep_best else "a smaller --image-size or model"
             raise UserError(
                 f"--max-minutes {run.config.max_minutes:g} cannot be kept. With only {_FEWEST_STEPS} steps, "
-                f"this run needs about {least.in_words()}. Allow more time, or ask for less work."
+                f"this run needs about {least.in_words()}. Allow more time, or ask for less work, as with {less}."
             )
         seconds["the self-check"] = _self_check_seconds(run, left - closing)
         end = schedule.last_step_within(left - seconds["the self-check"])
