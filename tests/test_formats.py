@@ -12,6 +12,7 @@ from vca_gen import Pipeline
 from vca_gen.data.caches import latent_cache
 from vca_gen.evaluation import reference
 from vca_gen.weights import native
+from vca_gen.weights.migrations import with_current_names
 
 RELEASED = sorted((Path(__file__).parent / "formats").iterdir())
 
@@ -72,3 +73,18 @@ def test_an_automatic_run_opens_with_its_best_weights_and_goes_on(tmp_path):
     assert np.asarray(pipeline("dog").images[0]).flatten().tolist() == pytest.approx(expected["pixels"], abs=1)
     cli("train", "--run-dir", "run", "--data-path", Path("cache").resolve(), "--max-steps", 6)
     assert [loss for _, loss in logged(Path("run"))] == pytest.approx(expected["losses"], rel=1e-3)
+
+
+@pytest.mark.parametrize("group", ["objective", "optimizer"])
+def test_an_objective_s_tensors_of_version_4_get_today_s_names(group):
+    """These are the names that version 4 wrote under `fast`, with a teacher, a cosine loss and a plugin's objective."""
+    identity = {"route": True, "cosine_weight": 1, "the weights of align_teacher": "a", "time_sampling": "logit-normal"}
+    header = {"names_are_nested": True, "training": {"identity": identity}, "card": {"model": {}}}
+    start = "objective." * (group == "optimizer")
+    renamed = {
+        "inner.inner.inner.inner.log_difficulty.weight": "log_difficulty.weight",
+        "inner.inner.inner.inner.inner.weight": "inner.weight",  # The plugin's own module has that name.
+        "projector.bias": "terms.align.projector.bias",
+    }
+    found = with_current_names(header, group, {start + old: new for old, new in renamed.items()})
+    assert found == {start + new: new for new in renamed.values()}

@@ -123,9 +123,10 @@ class Processes:
 
     def any(self, *flags: bool) -> list[bool]:
         """For each flag, whether any rank has raised it."""
+        if self.count == 1:
+            return list(flags)
         votes = torch.tensor(flags, dtype=torch.uint8)
-        if self.count > 1:
-            dist.all_reduce(votes, dist.ReduceOp.MAX, group=self._channel)
+        dist.all_reduce(votes, dist.ReduceOp.MAX, group=self._channel)
         return votes.bool().tolist()
 
     def add_up(self, values: torch.Tensor) -> None:

@@ -1,8 +1,10 @@
 """The files of a latent cache: shards of latents, with crops and further inputs beside them. See docs/files.md."""
 
+import functools
 import json
 import math
 import os
+import sys
 import threading
 import weakref
 from dataclasses import dataclass, field
@@ -23,10 +25,9 @@ _DTYPES = {"I32": "<i4", "I64": "<i8", "F64": "<f8", "F32": "<f4", "U8": "u1"}
 # The tensor of rows in each kind of file, and the types that it may have.
 _ROW_TYPES = {"moments": ("F32", "U8"), "pixels": ("U8",), "values": ("F32", "F64", "U8")}
 _LONGEST_HEADER = 2**16
-# Opening is slow on a network file system, so some files stay open for as long as their `Shard` lives. macOS allows a
-# process 256 by default. Each has the number of the process that opened it, since a fork would share its position.
-_MOST_KEPT_OPEN = 192
-_KEPT_OPEN: weakref.WeakKeyDictionary["Shard", tuple[FileIO, threading.Lock, int]] = weakref.WeakKeyDictionary()
+# Opening is slow on a network file system, so files stay open, up to half of the number that a process may have.
+_MOST_KEPT_OPEN = 4096 if sys.platform == "win32" else os.sysconf("SC_OPEN_MAX") // 2
+_KEPT_OPEN: weakref.WeakSet[FileIO] = weakref.WeakSet()
 # Each byte as a model that works in pixels sees it.
 _PIXEL_VALUES = PlainPixels(1).means(torch.arange(256, dtype=torch.uint8).view(1, 1, 1, -1)).flatten().numpy()
 
@@ -124,6 +125,11 @@ class Shard:
     """The CRC-32 of the columns, which covers the rows too through `row_crc32`. None if the cache has no checksums."""
     rows_name: str
     _opened_beside: dict[str, "Shard"] = field(default_factory=dict)
+    _open_files: dict[int, tuple[FileIO, threading.Lock]] = field(default_factory=dict)
+    """By process, since a fork would share the file's position."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_open_files": {}}
 
     @classmethod
     def open(cls, path: Path, checked: bool = True, rows_name: str = "moments") -> Self:
@@ -153,7 +159,7 @@ class Shard:
     def __len__(self) -> int:
         return self.shape[0]
 
-    @property
+    @functools.cached_property
     def holds_pixels(self) -> bool:
         """Whether its rows are bytes that stand for what a model sees."""
         return self.dtype == "U8" and self.rows_name != "pixels"
@@ -166,16 +172,17 @@ class Shard:
 
     def _fill(self, buffer: memoryview, offset: int) -> int:
         """Reads into the buffer, and returns the number of bytes. Several threads may call it at once."""
-        kept = _KEPT_OPEN.get(self)
-        if kept is None or kept[2] != os.getpid():
-            kept = self.path.open("rb", buffering=0), threading.Lock(), os.getpid()
+        process = os.getpid()
+        if process not in self._open_files:
+            file = self.path.open("rb", buffering=0)
             if len(_KEPT_OPEN) >= _MOST_KEPT_OPEN:
-                with kept[0] as file:
+                with file:
                     file.seek(offset)
                     return file.readinto(buffer)
-            _KEPT_OPEN[self] = kept
-            weakref.finalize(self, kept[0].close)
-        file, lock, _ = kept
+            _KEPT_OPEN.add(file)
+            weakref.finalize(self, file.close)
+            self._open_files[process] = file, threading.Lock()
+        file, lock = self._open_files[process]
         with lock:
             file.seek(offset)
             return file.readinto(buffer)
