@@ -1,6 +1,4 @@
 # What the papers' ImageNet 256 runs share. Add --data-path, and --attention softmax for the baseline.
-image_size: 256
-vae: ema
 global_batch_size: 256
 max_steps: 400000
 lr: 1e-4

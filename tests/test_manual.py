@@ -139,7 +139,11 @@ def readers_folder(stand_ins, tmp_path_factory):
     folder = tmp_path_factory.mktemp("reader")
     with chdir(folder), mock.patch.dict(os.environ, VCA_GEN_CACHE=str(folder / "downloads")):
         for name in ("photos", "small-copies", "birds", "my/train", "my/val", "imagenet256"):
-            write_images(Path(name), {"cat": 2, "dog": 2}, size=256 if name == "birds" else 8)
+            write_images(
+                Path(name),
+                dict.fromkeys(["cat", "dog"], 10 if name in ("photos", "small-copies") else 2),
+                size=256 if name == "birds" else 8,
+            )
         write_imagenet(Path("imagenet/train"))
         shutil.make_archive("ILSVRC2012_img_train", "tar", "imagenet/train")
         write_images(Path(), {"faces": 2})

@@ -7,13 +7,14 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import cli, final_state, logged, refusal, same_bits, train, train_arguments, write_images
+from helpers import cli, final_state, logged, refusal, same_bits, train, train_arguments, warnings_of, write_images
 from PIL import Image
 
 from vca_gen import load_model
 from vca_gen.commands.main import main
 from vca_gen.models.autoencoders.diffusers_vae import VAE
 from vca_gen.training.step import TrainStep
+from vca_gen.weights.native import checkpoints_in, read_header
 
 SCORING = ["--features", "pixels", "--num-fid-samples", 4, "--num-sampling-steps", 1]
 
@@ -137,3 +138,40 @@ def test_a_renamed_run_goes_on_and_replaces_its_own_outputs(moved):
     cli("train", "--run-dir", run, "--max-steps", 30)
     assert (draw_and_export(run) != before).any() and load_model("export").card.step == logged(run)[-1][0] == 30
     assert scored(run)[0] == 12
+
+
+@pytest.mark.parametrize(("length", "is_repeated"), [(["--epochs", 4], False), (["--max-steps", 6], True)])
+def test_a_finished_run_trains_on_added_pictures_for_as_long_again(photos, length, is_repeated):
+    run = train(photos, Path("run"), *length)
+    for end in (12, 18):
+        Image.new("RGB", (8, 8), (end, 0, 0)).save(f"photos/cat/new-{end}.png")
+        cli("train", "--run-dir", run, "--allow-changed", "data", *length * is_repeated)
+        assert load_model(run).card.step == end
+
+
+def held_out_by(run):
+    return read_header(checkpoints_in(Path(run, "checkpoints"))[-1])["training"]["data"]["held_out"]["digests"]
+
+
+def test_a_fine_tune_with_a_new_class_holds_out_nothing_that_its_source_has_learned(photos):
+    flags = ["--val-share", 0.25, "--max-steps"]
+    source = train(photos, "source", *flags, 1)
+    write_images(photos, {"ant": 6}, seed=3)
+    for steps in (1, 2):
+        assert held_out_by(train(photos, "run", "--init-from", source, *flags, steps)) == held_out_by(source)
+
+
+def test_a_run_whose_held_out_pictures_are_gone_says_so(photos, capsys):
+    run = train(photos, "run", "--val-share", 0.25, "--max-steps", 1)
+    write_images(photos, {"cat": 6, "dog": 6}, seed=3)
+    assert "cannot be found" in warnings_of(capsys, "train", "--run-dir", run, "--allow-changed", "data")
+
+
+def test_a_copy_that_trains_on_or_a_new_run_under_the_same_name_is_another_model(photos, capsys):
+    first, second = (train(photos, name, "--max-steps", steps) for name, steps in (("first", 1), ("second", 2)))
+    cli("export", train(photos, "run", "--init-from", first, "--max-steps", 1), "--out", "export")
+    cli("train", "--run-dir", shutil.copytree("run", "copy"), "--max-steps", 2)
+    assert "another model" in refusal(capsys, "export", "copy", "--out", "export")
+    Path("run").rename("earlier")
+    train(photos, "run", "--init-from", second, "--max-steps", 1)
+    assert "another model" in refusal(capsys, "export", "run", "--out", "export")

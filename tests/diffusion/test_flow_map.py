@@ -229,8 +229,8 @@ def test_scores_that_were_sampled_otherwise_say_so(data, capsys):
     command = ["compare", *flags, *scoring, "--variants", "vca", "one-step"]
     assert "needs --early-head" in refusal(capsys, *command, "--internal-guidance", 1.4)
     cli(*command)
-    ways = ["heun", "flow-map", "different protocols"]
-    assert all(way in Path("results/compare/table.md").read_text() for way in ways)
+    table = " ".join(Path("results/compare/table.md").read_text().split())
+    assert all(words in table for words in ("| heun | 4 | 1 |", "| flow-map | 2 | 1.5 |", "different protocols"))
     assert Path("results/compare/grids.png").exists()
     early = train(data, "early", "--early-head", 1, "--max-steps", 1)
     capsys.readouterr()
@@ -246,6 +246,7 @@ def test_scores_that_were_sampled_otherwise_say_so(data, capsys):
     )
     cli("evaluate", *HERE, "--ckpt", early, "--internal-guidance", 1.4, "--ref", data, *scoring)
     said = capsys.readouterr().out
+    ways = ["heun with 4 network calls, guidance 1", "flow-map with 2 network calls, guidance 1.5"]
     assert all(way in said for way in [*ways, "internal guidance 1.4"])
 
 

@@ -135,3 +135,8 @@ def test_a_time_shift_for_sampling_changes_the_samples_and_no_fine_tune(data, si
     for name, source in {"first": "shifted", "second": sit_run}.items():
         cli("train", "--init-from", source, "--data-path", data, "--run-dir", name, *TINY, "--max-steps", 2)
     assert logged(Path("first")) == logged(Path("second"))
+
+
+def test_a_paper_s_config_does_not_enlarge_a_set(data, capsys):
+    cli("train", "--config", "sit-s-2", "--data-path", data, "--dry-run")
+    assert "The model sees 3 x 8 x 8, from 8 px images." in capsys.readouterr().out

@@ -15,6 +15,7 @@ from PIL import Image
 from torchvision.datasets import ImageFolder
 
 from vca_gen import Pipeline, load_model
+from vca_gen.models.config import ModelConfig
 from vca_gen.runtime.settings.resolver import Origin
 from vca_gen.training.auto.rules import plan_automatically
 from vca_gen.training.callbacks.best import reason_to_stop
@@ -22,6 +23,7 @@ from vca_gen.training.callbacks.judge import Score
 from vca_gen.training.callbacks.scorer import Scorer
 from vca_gen.training.callbacks.verdict import _advice
 from vca_gen.training.config import TrainConfig
+from vca_gen.training.planning.shape import plan_shape
 from vca_gen.training.step import TrainStep
 
 SHORT = ["--max-steps", 20, "--score-every", 5, "--score-samples", 8, "--preview-steps", 2, "--sample-every", 0]
@@ -70,6 +72,17 @@ def test_grey_pictures_get_one_channel_and_a_flag_beats_every_rule():
         config.model_dump().items()
         >= (own | {"lr_by_width": None, "max_steps": None, "time_sampling": "uniform"}).items()
     )
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [{"model_options": {"width": 128}}, {"model_options": {"heads": 16}}, {"early_head": 3, "max_minutes": 0.1}],
+)
+def test_the_planned_model_suits_what_is_asked_of_it(asked):
+    config = chosen(pictures([(8, 8)] * 3), **asked)
+    model = ModelConfig.parse(plan_shape(config, None) | {"input_size": 8, "in_channels": 3})
+    assert model.width % model.num_heads == 0 and model.depth > asked.get("early_head", 0)
+    assert asked.get("model_options", {}).items() <= {"width": model.width, "heads": model.num_heads}.items()
 
 
 def test_the_plan_follows_the_card_s_speed_and_memory():

@@ -181,3 +181,25 @@ def test_what_a_kill_cuts_off_after_an_early_stop_is_made_by_the_same_command(da
         cli(*command)
     assert logged(Path("run"))[-1][0] == step < 500
     assert all(Path("run", name).exists() for name in (f"samples/{step:07d}.png", "loss.png", "verdict.txt"))
+
+
+@pytest.mark.slow
+def test_a_run_that_stops_early_first_ends_its_route_and_its_cosine_even_across_a_kill(data, clock):
+    flags = [*SCHEDULED[3:], "--max-steps", 500, "--keep-best", "--features", "filters", "--score-every", 10]
+    flags += ["--patience", 1, "--score-samples", 4, "--preview-steps", 2, "--ckpt-every", 22]
+    with mock.patch.object(Scorer, "judged", return_value=Score(5, 0, False)):
+        whole = train(data, Path("whole"), *flags)
+        assert list(clock.routed.values()) == [True] * 20 + [False] * 5
+        assert logged(whole, "lr")[-1] == (25, pytest.approx(1e-4, rel=0.05))
+        for kept in (2, 1):  # The saves of step 22, and of step 10, which is before the decision.
+            shutil.copytree(whole, cut := Path(f"cut-{kept}"))
+            checkpoints_in(cut / "checkpoints")[-1].unlink()
+            if kept == 1:
+                for path in checkpoints_in(cut / "checkpoints")[1:]:
+                    path.unlink()
+            assert same_bits(final_state(train(data, cut, *flags)), final_state(whole))
+
+
+def test_a_fine_tune_in_epochs_shortens_the_warm_up_that_it_inherits(data):
+    source = train(data, "source", "--warmup-steps", 1000, "--max-steps", 1)
+    assert logged(train(data, Path("run"), "--init-from", source, "--epochs", 4), "lr")[-1][1] == 1e-3

@@ -37,12 +37,12 @@ class DataDescription(Settings):
     """The step at which the run last took changed data. Its scores from before do not compare with later ones."""
 
     @classmethod
-    def of(cls, examples: Dataset, reading: dict[str, Any], **more: Any) -> Self:
+    def of(cls, examples: Dataset, reading: dict[str, Any]) -> Self:
         """The description of the set of which `examples` are all or a part."""
         whole = whole_of(examples.by_shape[0])
         if isinstance(whole, ImageDataset):
-            return cls(reading=reading, content=digest_array(whole.digests), listing=whole.source.listing(), **more)
-        return cls(reading=reading, content=examples.fingerprint[CONTENT], **more)
+            return cls(reading=reading, content=digest_array(whole.digests), listing=whole.source.listing())
+        return cls(reading=reading, content=examples.fingerprint[CONTENT])
 
     def _require_unchanged(self, path: Path, content: str, listing: str | None = None) -> None:
         if self.content not in (None, content) or self.listing not in (None, listing):

@@ -1,6 +1,7 @@
 """A run's checkpoints: milestones that stay, and rolling ones that newer saves replace."""
 
 import logging
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -46,6 +47,14 @@ class Checkpoint:
     @property
     def run_folder(self) -> Path:
         return self.path.parents[1]
+
+    def is_a_copy(self) -> bool:
+        """Whether its run also still lies where it was saved. A copy that trains on becomes a model of its own."""
+        first_place = Path(self.training.get("folder", self.run_folder)).resolve()
+        others = [] if first_place == self.run_folder.resolve() else checkpoints_in(first_place / "checkpoints")
+        with suppress(UserError):
+            return bool(others) and newest_whole(others, read_header)["origin"] == self.origin
+        return False
 
     def restore(self, state: dict[str, dict[str, Tensor]]) -> None:
         """Copies the saved tensors into those of `state`, then frees them. Copying in place from the CPU means that

@@ -28,8 +28,8 @@ def _stop_requests() -> Iterator[list[int]]:
 
 
 def _give_turns(callbacks: Sequence[Callback]) -> None:
-    """Runs each callback that is due, in order. One that ends the run makes earlier ones due, so each turn is
-    followed by a look from the top."""
+    """Runs each callback that is due, in order. One that ends the run makes earlier ones due, so after each turn
+    the search starts again from the first."""
     while callback := next((each for each in callbacks if each.is_pending()), None):
         callback.take_turn()
 

@@ -33,6 +33,8 @@ class ScheduleRecord(Settings):
     """The most steps and minutes that were asked for."""
     planned_minutes: float | None = None
     """The automatic plan's time for each start, for as long as the user gives no length."""
+    early_end: int | None = None
+    """The last step of a run that was stopped early, once it has ended its route and its cosine."""
 
 
 def milestones_of(config: RunConfig, length: int) -> dict[str, int]:
@@ -123,6 +125,8 @@ class Schedule:
         self._needs_its_length = self._follows_the_clock and bool(usual or config.posthoc_ema)
         if self._follows_the_clock and self.length and earlier.limits == (most, self.minutes):
             self.end = self.length
+        self._early_end = earlier.early_end if step < (earlier.early_end or 0) and config.patience else None
+        self.end = min(self.end, self._early_end or self.end)
         # A routed block sees a quarter of the tokens.
         self._dense_work = model.depth / (model.depth - 0.75 * len(model.routed_blocks)) if config.route else 1.0
         self.pace, self.deadline, self._began, self._compiles = Pace(), math.inf, 0.0, False
@@ -143,7 +147,7 @@ class Schedule:
     def is_routed(self, step: int) -> bool:
         return self._config.route and step < (self._config.route_until or math.inf)
 
-    def is_at_a_part(self, parts: int) -> bool:
+    def ends_one_of(self, parts: int) -> bool:
         """Whether this step ends one of about that many equal parts of the run. Until a time limit has decided the
         length, those are the powers of two."""
         length = self.length if self.is_timed else self.most
@@ -155,6 +159,7 @@ class Schedule:
             is_timed=self.is_timed,
             limits=(self.most, self.minutes),
             planned_minutes=self.planned_minutes,
+            early_end=self._early_end,
         )
 
     def start(self, deadline: float, compiles: bool) -> None:
@@ -169,18 +174,29 @@ class Schedule:
             self.length = self.step
 
     def stop(self) -> None:
-        """Makes the step just taken the last."""
-        self.end = self.step
+        """Ends the run early: now, or a quarter later if it has yet to end its route or its cosine."""
+        if self._early_end:
+            return
+        if all((step or 0) <= self.step for step in self.milestones.values()):
+            self.end = self.step
+            return
+        self.end = self._early_end = min(self.end, self.step + math.ceil(self.step / 4))
+        self._bring_milestones_forward()
+        log.info("The samples no longer improve, so the run's schedules now end at step %s.", f"{self.end:,}")
+
+    def _bring_milestones_forward(self) -> None:
+        self.milestones = self._milestones_for(self.end)
+        self._config = self._config.model_copy(update=self.milestones)
 
     def seconds_left(self) -> float:
         return self.deadline - time.monotonic()
 
     def _milestones_for(self, end: int) -> dict[str, int]:
         """The milestones if the run were to end there. They only ever come forward, and never into the past."""
-        if not self._follows_the_clock:
+        if not (self._follows_the_clock or self._early_end):
             return self.milestones
         usual = milestones_of(self._config, end)
-        return {name: min(own, max(usual[name], self.step)) for name, own in self.milestones.items()}
+        return {name: own and min(own, max(usual[name], self.step)) for name, own in self.milestones.items()}
 
     def seconds_until(self, end: int) -> float:
         """The time that all of the work still to come would take if the run ended at that step."""
@@ -215,7 +231,9 @@ class Schedule:
             return
         self.end = min(processes.gather(self.last_step_within((1 - _SPARE_SHARE) * self.seconds_left())))
         if self._follows_the_clock:
-            self.milestones, self.length = self._milestones_for(self.end), min(self.end, self.length or self.end)
-            self._config = self._config.model_copy(update=self.milestones)
+            self.length = min(self.end, self.length or self.end)
+            self._bring_milestones_forward()
+        if self.end < self._config.warmup_steps:
+            log.warning("The time allows only %d steps, so the run ends within its --warmup-steps.", self.end)
         if self._needs_its_length:
             log.info("The time allows %s steps, and the run's schedules now end there.", f"{self.end:,}")

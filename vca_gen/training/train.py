@@ -143,8 +143,10 @@ def _prepare(run: Run, saved: Checkpoint | None, seconds: float, is_claimed: boo
     run.folder = config.run_dir or processes.on_main(lambda: numbered_folder(config.results_dir, plan.card.model.name))
     if not is_claimed and _claim(run.folder, processes, stack):
         raise UserError(f"Another job wrote to {run.folder} just now. Run the command again to resume from there.")
-    first_place = str(run.folder.resolve() / "checkpoints")
-    plan.origin = saved.origin if saved else digest_of([first_place, plan.record["identity"]])[:16]
+    if saved and not processes.on_main(saved.is_a_copy):
+        plan.origin = saved.origin
+    else:
+        plan.origin = digest_of([str(run.folder.resolve()), plan.record["identity"], plan.record["start"]])[:16]
     processes.on_main(lambda: prepare_folder(run.folder, plan.all_settings(), saved, plan.takes_new_data))
     if has_own_cache(plan):
         move_to_own_cache(plan, run.folder, processes)

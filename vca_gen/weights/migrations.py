@@ -67,7 +67,8 @@ def _separate_sampling_shift(card: dict[str, Any]) -> None:
 
 
 def card_of_a_state_dict(card: dict[str, Any]) -> dict[str, Any]:
-    """The card that a plain state dict carries, which has no version. Today's never has one shift in both places."""
+    """The card of a plain state dict, which has no version. Only an old one has the same time shift in its flow and
+    in its sampling."""
     if card.get("sampling", {}).get("time_shift") == card["flow"].get("time_shift"):
         _separate_sampling_shift(card)
     return card
@@ -81,7 +82,7 @@ def _training_to_version_5(path: Path, header: dict[str, Any]) -> None:
     reading = {name: settings.pop(name) for name in DataConfig.model_fields if name in settings}
     is_of_the_pictures_alone = not (model.get("conditions") or model.get("buckets"))
     training["data"] = {"reading": reading, "content": identity.get(CONTENT) if is_of_the_pictures_alone else None}
-    training["schedule"] = {"length": header["card"]["step"]}
+    training["schedule"] = {"length": settings.get("max_steps") or header["card"]["step"]}
     header["names_are_nested"] = True
 
 

@@ -27,6 +27,9 @@ def _against(entry: Entry, baseline: Entry) -> str:
     gap, seeds = paired_gap(entry, baseline, "distance"), len(entry.runs)
     theirs = entry.figure("distance").value - gap.value
     change = f"its distance is {abs(gap.value) / theirs:.1%} {'lower' if gap.value < 0 else 'higher'}"
+    steps, baseline_steps = (each.first_run["protocol"]["step"] for each in (entry, baseline))
+    if steps != baseline_steps:
+        change += f" after {steps:,} steps against {baseline_steps:,}"
     if is_beyond_chance(gap, seeds):
         word = "better" if gap.value < 0 else "worse"
         return f"{entry.name} is {word} than {baseline.name}: {change}, over {seeds} seeds."

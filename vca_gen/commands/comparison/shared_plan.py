@@ -18,7 +18,7 @@ from vca_gen.weights.loading import run_checkpoints
 
 log = logging.getLogger(__name__)
 _PLAN_FILE = "plan.json"
-# Every run takes the same steps and is scored at its last, so none stops early or picks its best weights.
+# Every run has the same length and is scored at its last step, so none stops early or picks its best weights.
 _NOT_TAKEN = {"keep_best", "score_every", "score_samples"}
 _SHOWN = ("model", "model_options", "image_size", "vae", "global_batch_size", "max_steps", "optimizer", "features")
 
@@ -50,3 +50,5 @@ def shared_plan(config: CompareConfig, entries: list[Entry]) -> dict[str, Any]:
 def keep_plan(config: CompareConfig, plan: dict[str, Any]) -> None:
     if plan:
         write_json(config.out / _PLAN_FILE, plan)
+    elif (config.out / _PLAN_FILE).is_file():
+        (config.out / _PLAN_FILE).unlink()  # It is that of a start which saved nothing.

@@ -6,6 +6,7 @@ choice is an ordinary setting, and one that the user has made is left alone.
 
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -151,6 +152,12 @@ class _Planner:
         processes = self.processes
         return affordable_steps(self._model(config), batch // processes.count, 60 * self.minutes, processes.device)
 
+    def _suits_the_options(self, candidate: dict[str, Any]) -> bool:
+        """Whether that model can have what the user asks of it, such as a width or an early head."""
+        with suppress(UserError):
+            return bool(self._model(self.config.with_layer(Origin.AUTOMATIC, candidate)))
+        return False
+
     def model(self) -> None:
         """The largest model that the set, the GPU and the time allow, and the batch."""
         device = self.processes.device
@@ -165,6 +172,9 @@ class _Planner:
                 for size in _SIZES
                 if self.set.size >= size.fewest_pictures and not (is_small_gpu and size.name == "B")
                 if size.options.get("depth", 3) >= 3 or not config.route  # A route needs a block between two others.
+            ]
+            candidates = [each for each in candidates if self._suits_the_options(each)] or [
+                {"model": f"SiT-Nano/{self.patch}"}
             ]
             allowed = [
                 each
@@ -253,7 +263,7 @@ class _Planner:
             self.choose(sample_every=0)
 
     def _has_time_to_decode(self, pictures: int) -> bool:
-        """The plan's own wishes must not be what a limit of the user's is refused for."""
+        """Whether --max-minutes has room to decode that many. The plan asks for no work that would get it refused."""
         if self.stride != SD_STRIDE or not self.config.max_minutes:
             return True
         pixels = pictures * math.prod(self.input_size) * self.stride**2
@@ -263,7 +273,7 @@ class _Planner:
 def plan_automatically(config: TrainConfig, processes: Processes, parent: ModelCard | None) -> AutomaticPlan:
     """Chooses a value for each setting that the rules cover. `parent` is the model to be fine-tuned."""
     if config.data_path is None:
-        raise UserError("--config auto plans from the data. Give --data-path.")
+        raise UserError("The automatic plan is made from the data. Give --data-path.")
     planner = _Planner(config, processes, parent)
     if planner.set.size < 2:
         raise UserError(f"{config.data_path} has one picture, which is too small a set to learn from without copying.")

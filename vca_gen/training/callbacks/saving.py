@@ -14,7 +14,7 @@ from vca_gen.training.run_folder import BROKEN_IMAGE_MARKER
 
 log = logging.getLogger(__name__)
 # A checkpoint has the weights, their average and two moments, and is copied, summed and written at about this rate.
-_BYTES_A_PARAMETER, _BYTES_A_SECOND = 16, 2e8
+_BYTES_A_PARAMETER, SAVED_BYTES_A_SECOND = 16, 2e8
 
 
 class Saving(Callback):
@@ -34,7 +34,7 @@ class Saving(Callback):
         self._saved_at = time.monotonic()
 
     def expected_seconds(self) -> float:
-        return self.run.plan.parameters * _BYTES_A_PARAMETER / _BYTES_A_SECOND
+        return self.run.plan.parameters * _BYTES_A_PARAMETER / SAVED_BYTES_A_SECOND
 
     def is_pending(self) -> bool:
         step = self.schedule.step
@@ -55,6 +55,7 @@ class Saving(Callback):
             record = plan.record_now() | {
                 "folder": str(run.folder.resolve()),
                 "monitors": run.fingerprint,
+                # The speed-ups, under the key that checkpoints have always had for them.
                 "path": {"device": processes.device.type, "path": trainer.speedups.model_dump()},
                 "windows": processes.gather(trainer.loss_totals.tolist()),
                 "seen": seen_so_far(plan.examples, self.config, step),
@@ -72,7 +73,9 @@ class Saving(Callback):
 
     def on_stop(self, problems: Sequence[UserError]) -> str | None:
         self.save(permanent=False)
-        step, advice = self.schedule.step, f"Continue with the same command and --run-dir {self.run.folder}"
+        step, advice = self.schedule.step, "Continue with the same command."
+        if not self.config.run_dir:
+            advice = f"Continue with the same command and --run-dir {self.run.folder}"
         if not step:
             return None if problems else advice
         if any(isinstance(each, BrokenImage) for each in problems):

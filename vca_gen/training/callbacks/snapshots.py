@@ -1,11 +1,11 @@
 """--posthoc-ema: the snapshots from which an average of any width is mixed after the run."""
 
 from vca_gen.training.callbacks.base import Callback
+from vca_gen.training.callbacks.saving import SAVED_BYTES_A_SECOND
 from vca_gen.weights.posthoc import write_snapshot
 
 _SNAPSHOTS_A_RUN = 60
-# A snapshot has two averages in fp16, and is written at about this rate.
-_BYTES_A_PARAMETER, _BYTES_A_SECOND = 4, 2e8
+_BYTES_A_PARAMETER = 4  # Two averages in fp16.
 
 
 class Snapshots(Callback):
@@ -14,10 +14,10 @@ class Snapshots(Callback):
     title = "EMA snapshot"
 
     def is_due(self) -> bool:
-        return self.schedule.is_at_a_part(_SNAPSHOTS_A_RUN)
+        return self.schedule.ends_one_of(_SNAPSHOTS_A_RUN)
 
     def expected_seconds(self) -> float:
-        return self.run.plan.parameters * _BYTES_A_PARAMETER / _BYTES_A_SECOND
+        return self.run.plan.parameters * _BYTES_A_PARAMETER / SAVED_BYTES_A_SECOND
 
     def seconds_until(self, end: int) -> float:
         steps = max(0, end - self.schedule.step)

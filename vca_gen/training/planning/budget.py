@@ -34,7 +34,8 @@ def deadline_of(began: float, minutes: float | None) -> float:
 
 
 def deadline_of_training(run: Run, began: float, now: float) -> float:
-    """As `deadline_of`, for a run whose first step comes at `now`. Planned minutes give way where they must."""
+    """As `deadline_of`, for a run whose first step comes at `now`. A run with no limit of the user's goes past its
+    planned minutes where its other work would leave too few of them for training."""
     schedule, deadline = run.schedule, deadline_of(began, run.schedule.minutes)
     if schedule.planned_minutes:
         closing = schedule.side_seconds(schedule.step + 1)

@@ -1,7 +1,9 @@
 """Opens a run's training data and its held-out data."""
 
+import logging
 from typing import Any, NamedTuple, Self
 
+import numpy as np
 from pydantic import Field, model_validator
 
 from vca_gen.data.buckets import USUAL_PATCH
@@ -16,6 +18,8 @@ from vca_gen.runtime.errors import UserError, second_set_flags
 from vca_gen.runtime.settings.base import UserPath
 from vca_gen.runtime.settings.limits import SampleCount
 from vca_gen.runtime.settings.resolver import Origin
+
+log = logging.getLogger(__name__)
 
 
 class RunDataConfig(DataConfig):
@@ -51,19 +55,30 @@ class RunData(NamedTuple):
     description: DataDescription
 
 
+def _share_present(pictures: HeldOutPictures | None, whole: Dataset) -> float:
+    digests = whole.picture_digests()
+    return float(np.isin(pictures.digests, digests).mean()) if pictures and digests is not None else 0.0
+
+
 def open_data(
     config: RunDataConfig,
     reading: dict[str, Any],
     earlier: DataDescription | None,
+    of_the_source: HeldOutPictures | None,
     scaling: ScalingChoice,
     patch_size: int,
 ) -> RunData:
-    """`reading` holds the settings to store, and `earlier` is the description in the checkpoint that is resumed."""
+    """`reading` holds the settings to store, and `earlier` is the description in the checkpoint that is resumed. A new
+    run holds out the pictures that its source did, if it has most of them, since the source has learned the others."""
     whole = open_examples(config, scaling=scaling, patch_size=patch_size)
     description = DataDescription.of(whole, reading)
     if not config.val_share:
         return RunData(whole, open_held_out(config, whole, patch_size), description)
     kept, content = earlier.held_out if earlier else None, whole.fingerprint[CONTENT]
+    if of_the_source and _share_present(of_the_source, whole) > 0.5:
+        kept = of_the_source
+    if earlier and earlier.content not in (None, description.content) and not _share_present(kept, whole):
+        log.warning("The earlier held-out pictures cannot be found, so the new ones include some that were trained on.")
     first_content = kept.first_content if kept else content
     examples, held_out = split(whole, config.val_share, kept.digests if kept and first_content != content else None)
     if (digests := held_out.picture_digests()) is not None:

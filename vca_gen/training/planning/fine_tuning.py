@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from vca_gen.data.dataset import Dataset
+from vca_gen.data.description import DataDescription, HeldOutPictures
 from vca_gen.data.labels.classes import is_imagenet
 from vca_gen.data.opening import is_cache, own_caches, rescale
 from vca_gen.data.survey import survey
@@ -22,11 +23,13 @@ from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.settings.base import flag
 from vca_gen.runtime.settings.image_size import ImageSize, sides_of, size_of
 from vca_gen.runtime.settings.resolver import Origin
+from vca_gen.runtime.storage.files import user_path
 from vca_gen.runtime.storage.fingerprints import differences
 from vca_gen.training.config import RunConfig
 from vca_gen.training.optimizers import OPTIMIZERS
 from vca_gen.weights.card import LoadedWeights, ModelCard
-from vca_gen.weights.loading import load_weights
+from vca_gen.weights.loading import load_weights, run_checkpoints
+from vca_gen.weights.native import newest_whole, read_header
 from vca_gen.weights.resizing import shift_factor
 
 log = logging.getLogger(__name__)
@@ -51,7 +54,7 @@ def load_start(config: RunConfig) -> LoadedWeights | None:
     return start
 
 
-def _way_of_training(config: RunConfig, source: ModelCard) -> dict[str, Any]:
+def _inherited_recipe(config: RunConfig, source: ModelCard) -> dict[str, Any]:
     """The source's recipe and hyperparameters, less those that belong to its length or cannot hold for this run."""
     way = source.recipe | source.hyperparameters
     left_out = {"route_until", "align_until", "distil", "flip", "white_level"}  # The last two depend on the data.
@@ -64,6 +67,17 @@ def _way_of_training(config: RunConfig, source: ModelCard) -> dict[str, Any]:
     if way.get("optimizer") not in OPTIMIZERS:
         left_out.add("optimizer")
     return {name: value for name, value in way.items() if name not in left_out}
+
+
+def held_out_by_the_source(config: RunConfig) -> HeldOutPictures | None:
+    """What --init-from held out, if it is a run and this one asks for no other share."""
+    folder = user_path(config.init_from) if config.init_from else None
+    if not (folder and folder.is_dir() and run_checkpoints(folder)):
+        return None
+    training = newest_whole(run_checkpoints(folder), read_header)["training"]
+    if not training or not (config.is_open("val_share") or config.val_share == training["settings"].get("val_share")):
+        return None
+    return DataDescription.parse(training["data"]).held_out
 
 
 def inherited_flip(source: ModelCard | None, class_names: list[str]) -> bool:
@@ -94,7 +108,7 @@ def inherit(config: Config, source: ModelCard) -> Config:
     config = config.with_layer(Origin.SOURCE, inherited)
 
     # These hold only where the run keeps what they belong to.
-    way = _way_of_training(config, source)
+    way = _inherited_recipe(config, source)
     more: dict[str, Any] = {}
     if config.buckets and source.bucket_budget and "image_size" in inherited:
         more["image_size"] = source.bucket_budget

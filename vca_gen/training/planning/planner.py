@@ -5,7 +5,7 @@ from typing import Any, cast
 from vca_gen.data.dataset import Dataset
 from vca_gen.data.description import DataDescription
 from vca_gen.data.opening import DataConfig
-from vca_gen.data.survey import at_own_size
+from vca_gen.data.survey import at_own_size, survey
 from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
 from vca_gen.models.autoencoders.names import vae_source
 from vca_gen.models.autoencoders.registry import load_autoencoder
@@ -26,6 +26,7 @@ from vca_gen.training.planning.datasets import RunData, open_data, open_held_out
 from vca_gen.training.planning.fine_tuning import (
     follow_scaling,
     grown,
+    held_out_by_the_source,
     inherit,
     inherited_flip,
     inherited_scaling,
@@ -43,7 +44,7 @@ from vca_gen.training.planning.resuming import (
     run_fingerprint,
 )
 from vca_gen.training.planning.run_card import card_for, model_for
-from vca_gen.training.planning.settings import gives_a_length, is_planned, over_the_checkpoint, stored_settings
+from vca_gen.training.planning.settings import LENGTHS, gives_a_length, is_planned, over_the_checkpoint, stored_settings
 from vca_gen.training.planning.shape import plan_shape
 from vca_gen.training.preparation.source_samples import SourceSamples
 from vca_gen.training.recipes.distillation import Distillation, card_of_student, frozen_source
@@ -69,8 +70,10 @@ def _patches_a_cell(config: TrainConfig) -> int:
 
 
 def _expected_steps(config: TrainConfig, source: ModelCard, processes: Processes) -> int | None:
-    """About how many steps a run from that source takes, by counts. None where that depends on the size of its set."""
+    """About how many steps a run from that source takes, by counts. None where it has no data and no limit."""
     limits = [config.max_steps] if config.max_steps else []
+    if config.data_path and not limits:
+        limits.append(config.total_steps(survey(config).size))
     if config.max_minutes:
         images = config.global_batch_size // processes.count
         limits.append(affordable_steps(source.model, images, 60 * config.max_minutes, processes.device))
@@ -126,20 +129,25 @@ def _open_sets(
         examples = _source_samples(config, source, saved, scaling, processes)
         data = RunData(examples, open_held_out(config, examples, cell), DataDescription(reading=reading))
     else:
-        data = open_data(config, reading, earlier, scaling, cell)
+        data = open_data(config, reading, earlier, None if saved else held_out_by_the_source(config), scaling, cell)
     parent = saved or source
     if parent and not config.normalise_latents:
         follow_scaling(parent.card, [data.examples, data.held_out])
     return data._replace(description=data.description.replace(since_step=earlier.since_step if earlier else 0))
 
 
-def _extended_for_new_data(config: TrainConfig, saved: Checkpoint, examples: Dataset) -> TrainConfig:
-    """The settings with as many further steps as the run was first given, where it is over or was planned."""
-    earlier = ScheduleRecord.parse(saved.training["schedule"])
+def _extended_for_new_data(asked: Layers, config: TrainConfig, saved: Checkpoint, examples: Dataset) -> TrainConfig:
+    """The settings with as many further steps as the run was first given, where it is over or was planned, and the
+    command gives no other length."""
+    earlier, stored = ScheduleRecord.parse(saved.training["schedule"]), saved.training["settings"]
     most = config.total_steps(len(examples))
-    if saved.step < most and not earlier.planned_minutes:
+    is_over = saved.step >= (
+        earlier.limits[0] if earlier.limits else config.total_steps(sum(saved.card.examples_by_class()))
+    )
+    is_new_length = any(asked.values.get(name) and getattr(config, name) != stored.get(name) for name in LENGTHS)
+    if (is_new_length and most > saved.step) or not (is_over or earlier.planned_minutes):
         return config
-    return config.with_layer(Origin.CHECKPOINT, {"max_steps": max(most, saved.step + (earlier.length or saved.step))})
+    return config.replace(max_steps=max(most, saved.step + (earlier.length or saved.step)))
 
 
 def _schedule(
@@ -188,7 +196,7 @@ def plan_run(asked: Layers, saved: Checkpoint | None, processes: Processes) -> P
         config = config.replace(flip=inherited_flip(start_card, examples.class_names))
     takes_new_data = bool(saved and "data" in config.allow_changed and has_other_data(saved, examples))
     if saved and takes_new_data:
-        config = _extended_for_new_data(config, saved, examples)
+        config = _extended_for_new_data(asked, config, saved, examples)
         description = description.replace(since_step=saved.step)
 
     stored = stored_settings(config)

@@ -11,6 +11,7 @@ from vca_gen.runtime.storage.files import user_path
 from vca_gen.training.checkpoints import Checkpoint
 from vca_gen.training.config import RunConfig, TrainConfig
 
+LENGTHS = ("max_steps", "epochs")
 _PATHS_OR_NAMES = ("init_from", "score_ref", "dinov2_model", "align_teacher", "labels", "val_labels")
 
 
@@ -44,7 +45,7 @@ def over_the_checkpoint(asked: Layers, saved: Checkpoint | None) -> TrainConfig:
 
 
 def gives_a_length(asked: Layers) -> bool:
-    return any(asked.values.get(name) for name in ("max_steps", "epochs"))
+    return any(asked.values.get(name) for name in LENGTHS)
 
 
 def is_planned(asked: Layers, config: TrainConfig) -> bool:

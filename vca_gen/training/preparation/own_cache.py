@@ -72,7 +72,7 @@ def encoding_seconds(plan: Plan, folder: Path) -> float:
     )
 
 
-def _set_aside(cache: Path, earlier: Path) -> None:
+def _move_files(cache: Path, earlier: Path) -> None:
     shutil.rmtree(earlier, ignore_errors=True)
     earlier.mkdir()
     for path in [path for pattern in OWN_FILES for path in cache.glob(pattern)]:
@@ -87,7 +87,7 @@ def _encode(plan: Plan, folder: Path, processes: Processes) -> None:
     with suppress(OtherCache), unlogged():
         return encode_examples(everything, config, _known_rows(earlier, images))
     log.info("The pictures or their settings have changed, so the cache is written again.")
-    processes.on_main(lambda: _set_aside(cache, earlier))
+    processes.on_main(lambda: _move_files(cache, earlier))
     with unlogged():
         encode_examples(everything, config, _known_rows(earlier, images))
 
