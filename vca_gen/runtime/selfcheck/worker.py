@@ -67,7 +67,8 @@ class Worker(ExitStack):
         with suppress(psutil.Error):
             if process.poll() is None:
                 family = psutil.Process(process.pid).children(recursive=True)  # The compiler has workers of its own.
-        for each in (process, *family):
+        process.kill()
+        for each in family:
             with suppress(psutil.Error):
                 each.kill()
         with suppress(subprocess.TimeoutExpired):  # A process that is stuck in a driver may never end.
