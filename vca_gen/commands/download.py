@@ -71,7 +71,7 @@ def download_settings(given: Mapping[str, Any], settings: type[Settings]) -> Set
     of_training = [file for file in files if file.keys() & _ONLY_OF_TRAINING and "ref" not in file]
     has_own_vae = own.get("init_from") or is_cache(user_path(own.get("data_path") or "."))
     if of_training and "vae" not in given and not has_own_vae and not any("vae" in file for file in of_training):
-        own["vae"].append(RunConfig.model_fields["vae"].default)
+        own["vae"].insert(0, RunConfig.model_fields["vae"].default)
     return settings.parse(own)
 
 
