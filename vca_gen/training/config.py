@@ -213,6 +213,11 @@ class RunConfig(
         """The images that a monitor puts through the model at a time. Without gradients, twice training's fit."""
         return 2 * (self.micro_batch_size or self.global_batch_size // processes)
 
+    @property
+    def patches_a_cell(self) -> int:
+        """The patches along one side of the cells that a picture must divide into. A route's are 2 x 2."""
+        return 2 if self.route else 1
+
     def total_steps(self, examples: int) -> int:
         return self.max_steps or math.ceil(self.epochs * examples / self.global_batch_size)
 

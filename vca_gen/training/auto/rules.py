@@ -66,7 +66,7 @@ _SAMPLING_STEPS, _SHARE_FOR_SCORES, _SCORES_A_RUN = 8, 0.04, 12
 # A score has at least the first number of samples, unless they would take more than this share of all the time.
 _USUAL_SAMPLES, _FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_SHARE_A_SCORE = 128, 16, 1024, 0.02
 # About this many pictures are decoded for a preview, and for the least scores and verdict beside the set's own.
-_PREVIEW_PICTURES, _SCORED_PICTURES, _MOST_REAL_PICTURES = 16, 100, 2000
+PREVIEW_PICTURES, _SCORED_PICTURES, _MOST_REAL_PICTURES = 16, 100, 2000
 
 _RECIPE: dict[str, Any] = {
     "optimizer": "muon",
@@ -130,7 +130,7 @@ class _Planner:
         )
         self.input_size = cells
         if not is_fixed:
-            unit = self.patch * self.stride * (2 if config.route else 1)  # A route's cells are 2 x 2 patches.
+            unit = self.patch * self.stride * config.patches_a_cell
             # A thin picture's short side may have been shrunk to under one patch, which it does have.
             sides = [max(side, min(unit, own)) for side, own in zip(sides, self.set.sides, strict=True)]
             pixels = [in_whole_patches(side, unit, config.data_path) for side in sides]
@@ -173,9 +173,9 @@ class _Planner:
                 if self.set.size >= size.fewest_pictures and not (is_small_gpu and size.name == "B")
                 if size.options.get("depth", 3) >= 3 or not config.route  # A route needs a block between two others.
             ]
-            candidates = [each for each in candidates if self._suits_the_options(each)] or [
-                {"model": f"SiT-Nano/{self.patch}"}
-            ]
+            candidates = [each for each in candidates if self._suits_the_options(each)]
+            if not candidates:
+                candidates = [{"model": f"SiT-Nano/{self.patch}"}]
             allowed = [
                 each
                 for each in candidates
@@ -259,7 +259,7 @@ class _Planner:
         self.choose(val_every=every, val_samples=self.config.score_samples, log_every=50)
         if not self._has_time_to_decode(min(self.set.size, _MOST_REAL_PICTURES) + _SCORED_PICTURES):
             self.choose(keep_best=False)
-        if not self._has_time_to_decode(2 * _PREVIEW_PICTURES):
+        if not self._has_time_to_decode(2 * PREVIEW_PICTURES):
             self.choose(sample_every=0)
 
     def _has_time_to_decode(self, pictures: int) -> bool:

@@ -4,9 +4,8 @@ from pathlib import Path
 
 from vca_gen.runtime.pictures import save_picture
 from vca_gen.sampling.grid import draw_grid
+from vca_gen.training.auto.rules import PREVIEW_PICTURES
 from vca_gen.training.callbacks.base import Callback, Run
-
-_PICTURES = 16
 
 
 class Preview(Callback):
@@ -26,11 +25,11 @@ class Preview(Callback):
         return not self._path.exists()
 
     def expected_seconds(self) -> float:
-        return self.run.drawer.seconds(_PICTURES, self.run.drawer.preview_guidance)
+        return self.run.drawer.seconds(PREVIEW_PICTURES, self.run.drawer.preview_guidance)
 
     def __call__(self) -> None:
         run = self.run
         if self.processes.is_main:
-            grid = draw_grid(*run.drawer.pictures(run.denoiser(), run.drawer.preview_guidance, _PICTURES), None)
+            grid = draw_grid(*run.drawer.pictures(run.denoiser(), run.drawer.preview_guidance, PREVIEW_PICTURES), None)
             save_picture(grid, self._path, "preview")
             run.log.show(self.schedule.step, grid)

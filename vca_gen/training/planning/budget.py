@@ -106,21 +106,19 @@ def budget_of(run: Run, callbacks: Sequence[Callback], began: float) -> Budget:
         first_step, fewest = began + sum(seconds.values()), min(schedule.end, schedule.step + _FEWEST_STEPS)
         closing = schedule.side_seconds(schedule.step + 1)
         left = deadline_of_training(run, began, first_step) - first_step
+
+        def ending_at(end: int) -> Budget:
+            rest = {"training": schedule.seconds_until(end) - closing, "the closing reports": closing}
+            return Budget(seconds | rest, end, left - closing)
+
         if run.config.max_minutes and schedule.seconds_until(fewest) > left:
-            least = Budget(
-                seconds | {"training": schedule.seconds_until(fewest) - closing, "the closing reports": closing}, fewest
-            )
+            least = ending_at(fewest)
             less = "--no-keep-best --sample-every 0" if run.config.keep_best else "a smaller --image-size or model"
             raise UserError(
                 f"--max-minutes {run.config.max_minutes:g} cannot be kept. With only {_FEWEST_STEPS} steps, "
                 f"this run needs about {least.in_words()}. Allow more time, or ask for less work, as with {less}."
             )
         seconds["the self-check"] = _self_check_seconds(run, left - closing)
-        end = schedule.last_step_within(left - seconds["the self-check"])
-        return Budget(
-            seconds | {"training": schedule.seconds_until(end) - closing, "the closing reports": closing},
-            end,
-            left - closing,
-        )
+        return ending_at(schedule.last_step_within(left - seconds["the self-check"]))
 
     return processes.on_main(budget)

@@ -129,8 +129,6 @@ def inherit(config: Config, source: ModelCard) -> Config:
 
 def with_a_short_warm_up(config: Config, source: ModelCard, steps: int) -> Config:
     """The source's warm-up suited its own length, so this run takes it for at most a tenth of its `steps`."""
-    if "warmup_steps" not in source.hyperparameters:
-        return config
     return config.with_layer(Origin.SOURCE, {"warmup_steps": min(source.hyperparameters["warmup_steps"], steps // 10)})
 
 

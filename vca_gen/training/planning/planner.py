@@ -65,10 +65,6 @@ def _checked(asked: Layers, saved: Checkpoint | None, processes: Processes) -> T
     return config
 
 
-def _patches_a_cell(config: TrainConfig) -> int:
-    return 2 if config.route else 1  # A route's cells are 2 x 2 patches.
-
-
 def _expected_steps(config: TrainConfig, source: ModelCard, processes: Processes) -> int | None:
     """About how many steps a run from that source takes, by counts. None where it has no data and no limit."""
     limits = [config.max_steps] if config.max_steps else []
@@ -92,8 +88,9 @@ def settings_of_a_new_run(
         automatic = processes.on_main(lambda: plan_automatically(config, processes, source))
         config = config.with_layer(Origin.AUTOMATIC, automatic.settings)
     elif config.data_path:
-        config = at_own_size(config, plan_shape(config, source)["patch_size"] * _patches_a_cell(config))
-    if source and (steps := _expected_steps(config, source, processes)):
+        config = at_own_size(config, plan_shape(config, source)["patch_size"] * config.patches_a_cell)
+    inherits_a_warm_up = source and "warmup_steps" in source.hyperparameters
+    if source and inherits_a_warm_up and (steps := _expected_steps(config, source, processes)):
         config = with_a_short_warm_up(config, source, steps)
     return config, automatic
 
@@ -122,7 +119,7 @@ def _open_sets(
 ) -> RunData:
     """The run's data, in the latents that any earlier weights were trained on."""
     scaling = saved.card.scaling if saved else inherited_scaling(config, source)
-    cell = patch_size * _patches_a_cell(config)
+    cell = patch_size * config.patches_a_cell
     reading = {name: value for name, value in stored_settings(config).items() if name in DataConfig.model_fields}
     earlier = DataDescription.parse(saved.training["data"]) if saved else None
     if source and not config.data_path:
