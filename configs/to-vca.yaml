@@ -16,7 +16,6 @@ cosine_weight: 0
 align_teacher: none
 route: false
 augment: none
-features: filters
 score_samples: 256
 val_samples: 512
 preview_steps: 10

@@ -8,7 +8,9 @@ from helpers import train, write_images
 from PIL import Image
 
 import vca_gen.public  # noqa: F401 (it makes every registry)
+from vca_gen.evaluation.metrics import resnet as resnet_module
 from vca_gen.runtime import plugins, timing
+from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.graphs import CALLS_UNTIL_STEADY
 from vca_gen.runtime.pictures import save_picture
 from vca_gen.runtime.registry import REGISTRIES
@@ -131,3 +133,23 @@ def pytest_runtest_makereport():
     report = yield
     report.sections = [(title, text.encode(errors="backslashreplace").decode()) for title, text in report.sections]
     return report
+
+
+@pytest.fixture(autouse=True)
+def no_resnet(request, monkeypatch):
+    """A run must score alike with and without the hub, so only tests that ask for `resnet` can have it."""
+
+    def refuse():
+        raise UserError("Could not download it.")
+
+    if "resnet" not in request.fixturenames:
+        monkeypatch.setattr(resnet_module, "resnet_weights", refuse)
+
+
+@pytest.fixture
+def resnet():
+    """The real weights' file."""
+    try:
+        return resnet_module.resnet_weights()
+    except UserError as error:
+        pytest.skip(f"The hub did not give it: {error}")

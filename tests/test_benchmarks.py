@@ -15,6 +15,7 @@ import pytest
 import torch
 from helpers import ROOT
 from PIL import Image
+from scenes import scenes, write_set
 
 from vca_gen.data import small_sets
 from vca_gen.models.config import SIZES
@@ -42,6 +43,9 @@ TINY = {
     "measure_large.py": "--model SiT-Nano/2 --tokens 16 64 --most-tokens 256 --no-compile --side 64 --vae {vae}",
     "measure_loop.py": "--model DiT-Nano/2 --batches 2 --window 1 --seconds 1e-9 --rounds 1 --rows 8 --one-process",
     "measure_vae.py": "{vae} --side 32",
+    "scorer/costs.py": "out cifar --kinds fashion --counts 20 --max-steps 1",
+    "scorer/measure.py": "out cifar --kinds cifar --counts 20 --steps 1 2 --judge {teacher} --judge-side 16 "
+    "--judge-samples 8 --features filters --samples 8 --trials 1",
     "recipes/early_head.py": RECIPES + " --depth 5",
     "recipes/few_steps.py": RECIPES,
     "recipes/measure.py": RECIPES + " --depth 3 --teacher {teacher} --no-compile --rates 1 --heun-steps 2 "
@@ -255,3 +259,18 @@ def test_few_steps(run):
 def test_the_early_head_inside_fast(run):
     [rows] = tables(run("recipes/early_head.py"))
     assert_positive(column(rows, 1) + column(rows, 2), 8)
+
+
+def test_the_scorer_s_truth(run):
+    for split, seed in (("train", 0), ("test", 10)):
+        write_set(f"cifar/{split}", {name: scenes(10, seed + label, side=8) for label, name in enumerate("ab")})
+    [rows] = tables(run("scorer/measure.py"))
+    assert [row[0] for row in rows] == ["cifar, 20", "all"] and rows[0][2:4] == ["0 of 9", "0 of 1"]
+
+
+def test_the_scorer_s_costs(run, monkeypatch):
+    monkeypatch.setattr("vca_gen.training.callbacks.verdict._GRID_PICTURES", 2)
+    monkeypatch.setattr("vca_gen.training.auto.rules._USUAL_SAMPLES", 4)
+    output = run("scorer/costs.py")
+    assert_positive(figures("take # times the time and # times the memory", output), 2)
+    assert 0 < figures("scoring took #%", output)[0] < 100

@@ -11,8 +11,9 @@ from helpers import ROOT, cli, everything, flip_a_bit, refusal, same_bits, train
 
 from vca_gen import UserError, load_model
 from vca_gen.data.caches.latent_cache import LatentCache
+from vca_gen.data.likeness.pictures import Shapes
 from vca_gen.data.sources.base import ReadConfig
-from vca_gen.evaluation.image_sets import ImageSet, Shapes
+from vca_gen.evaluation.image_sets import ImageSet
 from vca_gen.evaluation.metrics.features import Pixels
 from vca_gen.evaluation.reference import load_reference
 from vca_gen.evaluation.store import FeatureStore
@@ -127,7 +128,7 @@ def test_an_npz_of_images_even_when_only_some_are_scored():
     np.savez("images.npz", np.random.default_rng(0).integers(0, 256, (70, 8, 8, 3), np.uint8))
 
     def features():
-        return torch.cat([each["main"] for each in ImageSet(Path("images.npz"), ReadConfig(), most=3).features(PIXELS)])
+        return torch.cat([images for images, _ in ImageSet(Path("images.npz"), ReadConfig(), most=3).batches()])
 
     assert_never_misread(Path("images.npz"), features, torch.equal)
 

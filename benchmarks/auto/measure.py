@@ -13,7 +13,7 @@ from jobs import add_flags_of_many_runs, parser_for, results_of
 from sets import SETS, Judge, as_tensor, pictures, write_set
 
 import vca_gen
-from vca_gen.evaluation.metrics.memorisation import NearestImages, thumbnails
+from vca_gen.data.likeness.search import in_chunks, nearest_pictures, thumbnails
 from vca_gen.runtime.tables import Figure, Table
 
 # Runs by hand spend no time on scores, and train on the held-out pictures too.
@@ -58,9 +58,8 @@ def run(flags, name, variant, seed):
     if variant == "auto":
         samples = drawn(None)
         found["guided"] = judge.distance(samples)
-        search = NearestImages(thumbnails(samples), torch.device("cpu"))
-        search.add(thumbnails(as_tensor(pictures(flags, name, "train")[0][: min(SETS[name], 3000)])))
-        found["copies"] = search.matches().share_of_copies
+        training = in_chunks(thumbnails(as_tensor(pictures(flags, name, "train")[0][: SETS[name]])))
+        found["copies"] = nearest_pictures(thumbnails(samples), training, torch.device("cpu")).share_of_copies
     record.write_text(json.dumps(found))
     return found
 

@@ -13,7 +13,7 @@ from containers import WRITERS, as_class_tars, as_edm2_zip, as_parquet, as_tar, 
 from helpers import TINY, cli, final_state, logged, refusal, same_bits, train, train_arguments, write_images
 
 import vca_gen
-from vca_gen.data.dataset import split
+from vca_gen.data.held_out import by_class_and_group
 from vca_gen.data.sources import archives, parquet
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.containers import open_images
@@ -179,7 +179,8 @@ def test_a_label_file_is_never_passed_over_or_half_used(flat, data, capsys):
 @pytest.mark.slow
 def test_a_held_out_share_is_never_trained_on_and_resumes(data, capsys):
     whole = opened(data)
-    kept, held = (contents(part)[0] for part in split(whole, 0.2))
+    is_held_out = by_class_and_group(whole, 0.2, torch.device("cpu"))
+    kept, held = (contents(whole.subset(np.flatnonzero(part)))[0] for part in (~is_held_out, is_held_out))
     assert len(held) == 4 and sorted(kept + held) == sorted(contents(whole)[0])
     for name, steps in (("whole", 3), ("split", 1), ("split", 3)):
         run = train(data, Path(name), "--val-share", 0.2, "--max-steps", steps)

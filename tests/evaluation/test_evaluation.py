@@ -10,7 +10,7 @@ from helpers import HERE, cli, refusal, write_images
 from PIL import Image
 
 from vca_gen import Pipeline, UserError
-from vca_gen.evaluation.image_sets import Shapes
+from vca_gen.data.likeness.pictures import Shapes
 from vca_gen.evaluation.metrics.features import Pixels
 from vca_gen.evaluation.results import metric_title
 from vca_gen.evaluation.store import FeatureStore
@@ -159,6 +159,7 @@ def test_saved_samples_are_the_pipeline_s_and_score_the_same(data, dit_run, tmp_
 
 
 def test_an_interrupted_evaluation_fills_only_its_own_gaps(data, sit_run, monkeypatch, capsys):
+    monkeypatch.setattr("vca_gen.evaluation.evaluate.ROUNDS_OF_EXTRAS", 0)
     flags, put, spans = ["--ckpt", sit_run, "--ref", data, *QUICK], FeatureStore.put, []
     whole, other_seed = scored(*flags)["metrics"], scored(*flags, "--seed", 1)["metrics"]
 
@@ -220,6 +221,7 @@ def test_a_folder_and_an_npz_are_cropped_and_subsampled_alike(flags):
 @pytest.mark.slow
 def test_several_feature_sets_come_from_the_same_samples(data, sit_run, teacher, monkeypatch, capsys):
     flags = ["--ckpt", sit_run, "--num-fid-samples", 4, "--num-sampling-steps", 2, "--dinov2-model", teacher]
+    monkeypatch.setattr("vca_gen.evaluation.evaluate.ROUNDS_OF_EXTRAS", 0)
     few, put, spans = shutil.copytree(data / "red panda", "few"), FeatureStore.put, []
     cli("stats", data, "--features", "pixels")
     apart = scored(*flags, "--features", "dinov2", "--ref", few)["metrics"]

@@ -15,13 +15,13 @@ from PIL import Image
 from torchvision.datasets import ImageFolder
 
 from vca_gen import Pipeline, load_model
+from vca_gen.evaluation.scorer.scorer import Score
 from vca_gen.models.config import ModelConfig
 from vca_gen.runtime.settings.resolver import Origin
 from vca_gen.training.auto.rules import plan_automatically
 from vca_gen.training.callbacks.best import reason_to_stop
-from vca_gen.training.callbacks.judge import Score
-from vca_gen.training.callbacks.scorer import Scorer
-from vca_gen.training.callbacks.verdict import _advice
+from vca_gen.training.callbacks.scorer import RunScorer
+from vca_gen.training.callbacks.verdict import advice as advice_for
 from vca_gen.training.config import TrainConfig
 from vca_gen.training.planning.shape import plan_shape
 from vca_gen.training.step import TrainStep
@@ -117,11 +117,11 @@ def test_the_plan_asks_for_no_more_decoding_than_a_time_limit_has_room_for(setti
 def test_a_dry_run_says_the_plan_in_ten_lines_and_makes_nothing(capsys):
     cli("train", "--data-path", pictures([(9, 9)] * 5), "--run-dir", "run", "--dry-run")
     lines = capsys.readouterr().out.splitlines()
-    assert len(lines) <= 10 and "of memory and" in lines[-2] and "too small" in lines[-1] and not Path("run").exists()
+    assert len(lines) <= 10 and "of memory and" in lines[-3] and "too small" in lines[-2] and not Path("run").exists()
 
 
 def scores(*distances, copying=0):
-    return [(100 * (at + 1), Score(each, 0, at >= len(distances) - copying)) for at, each in enumerate(distances)]
+    return [(100 * (at + 1), Score(each, 0, 0, at >= len(distances) - copying)) for at, each in enumerate(distances)]
 
 
 def test_a_run_stops_when_its_samples_stop_improving_or_begin_to_copy():
@@ -137,11 +137,11 @@ def test_three_commands_go_from_a_folder_to_a_score(data, capsys):
     cli("train", "--data-path", data, "--run-dir", "run", *SHORT)
     verdict = Path("run/verdict.txt").read_text()
     assert verdict in capsys.readouterr().err and all(
-        word in verdict for word in ("held-out", "recognises", "copies", "help")
+        word in verdict for word in ("held-out", "recognises", "No copying", "help")
     )
     card = load_model("run").card
-    distances = dict(logged(Path("run"), "fd_filters_8"))
-    assert distances[card.step] <= 1.03 * min(distances.values()) and Path("run/grid.png").exists()
+    distances = dict(logged(Path("run"), "kid_filters_8"))
+    assert distances[card.step] == min(distances.values()) and Path("run/grid.png").exists()
     cli("sample", "--ckpt", "run")
     cli("evaluate", "--ckpt", "run", "--num-fid-samples", 8)
     protocol = json.loads(Path("run/result.json").read_text())["protocol"]
@@ -178,9 +178,9 @@ def test_a_planned_run_resumes_and_repeats_exactly_with_or_without_its_cache(dat
 
 @pytest.mark.slow
 def test_the_best_weights_are_those_from_before_the_copying(data, capsys):
-    planned = iter([Score(9, 0, False), Score(5, 0, False), *[Score(1, 0.5, True)] * 3])
+    planned = iter([Score(9, 0, 0, False), Score(5, 0, 0, False), *[Score(1, 0, 0.5, True)] * 3])
     command = ["train", "--data-path", data, "--run-dir", "run", *SHORT, "--max-steps", 500]
-    with mock.patch.object(Scorer, "judged", lambda *_: next(planned, Score(5, 0, False))):
+    with mock.patch.object(RunScorer, "judged", lambda *_: next(planned, Score(5, 0, 0, False))):
         cli(*command)
     assert "began to copy" in capsys.readouterr().err and logged(Path("run"))[-1][0] == 25
     assert Pipeline.from_pretrained("run").card.step == 10
@@ -211,19 +211,19 @@ def test_a_cache_of_one_class_goes_the_same_road_and_is_scored_against_its_image
 
 
 @pytest.mark.parametrize(
-    ("logged_scores", "distance", "advice"),
+    ("logged_scores", "advice"),
     [
-        (scores(9, 5, 4, copying=1), 4, "--augment flip shift zoom, since training any longer makes it copy"),
-        (scores(9, 5, 1.2), 1.2, "already near to real ones"),
-        (scores(9, 5), 5, "the same command again"),
-        (scores(9, 5, 4), 4, "a larger --max-steps"),
-        (scores(5, 6, 7), 5, "a larger model"),
+        (scores(9, 5, 4, copying=1), "--augment flip shift zoom, since training any longer makes it copy"),
+        (scores(9, 5), "the same command again"),
+        (scores(9, 5, 4), "a larger --max-steps"),
+        (scores(5, 6, 7), "a larger model"),
     ],
 )
-def test_the_verdict_advises_what_the_scores_call_for(logged_scores, distance, advice):
-    plan = mock.Mock(examples=range(500), schedule=mock.Mock(most=300), config=mock.Mock(patience=2, augment=[]))
-    card = mock.Mock(scores={"is_copying": False, "distance": distance, "distance_held_out": 1})
-    assert advice in _advice(plan, card, logged_scores)
+def test_the_verdict_advises_what_the_scores_call_for(logged_scores, advice):
+    plan = mock.Mock(size_of_the_set=105, schedule=mock.Mock(most=300), config=mock.Mock(patience=2, augment=[]))
+    report = mock.Mock(copies=mock.Mock(is_copying_anywhere=False, whole=mock.Mock(is_copying=False)))
+    with mock.patch("vca_gen.training.callbacks.verdict.looks_real", return_value=False):
+        assert advice in advice_for(plan, report, logged_scores)
 
 
 def test_the_time_of_compiling_is_not_taken_for_that_of_every_step(data, monkeypatch, capsys):
@@ -238,7 +238,7 @@ def test_the_time_of_compiling_is_not_taken_for_that_of_every_step(data, monkeyp
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     run = train(data, Path("run"), "--max-steps", 30, "--max-minutes", 2, "--log-every", 10, "--compile")
     assert logged(run, "images_per_second") == [(10, 8), (20, 8), (30, 8)]
-    assert re.findall(r"(\S+) left", capsys.readouterr().err) == ["00:21", "00:11"]
+    assert re.findall(r"(\S+) left", capsys.readouterr().err) == ["00:20", "00:10"]
 
 
 def test_class_folders_open_in_torchvision_and_replace_only_themselves(capsys):

@@ -12,13 +12,13 @@ from helpers import cli, final_state, logged, nano, refusal, same_bits, train, t
 
 from vca_gen import Pipeline, load_model
 from vca_gen.commands.main import main
+from vca_gen.evaluation.scorer.scorer import Score
 from vca_gen.models.autoencoders.diffusers_vae import VAE
 from vca_gen.runtime import timing
 from vca_gen.training import train as training
-from vca_gen.training.callbacks.judge import Score
 from vca_gen.training.callbacks.plot import LossPlot
 from vca_gen.training.callbacks.preview import Preview
-from vca_gen.training.callbacks.scorer import Scorer
+from vca_gen.training.callbacks.scorer import RunScorer
 from vca_gen.training.callbacks.verdict import Verdict
 from vca_gen.weights.native import checkpoints_in
 
@@ -174,8 +174,13 @@ def test_a_conversion_that_cannot_end_in_time_is_refused(flags, capsys):
 def test_what_a_kill_cuts_off_after_an_early_stop_is_made_by_the_same_command(data, killed_in):
     command = ["train", "--data-path", data, "--run-dir", "run", "--max-steps", 500, "--score-every", 2]
     command += ["--patience", 1, "--score-samples", 8, "--preview-steps", 2, "--sample-every", 100]
-    with mock.patch.object(Scorer, "judged", return_value=Score(5, 0, False)):
-        with mock.patch.object(killed_in, "__call__", side_effect=KeyboardInterrupt):
+
+    def killed_at_the_end(callback):
+        if callback.schedule.is_over:
+            raise KeyboardInterrupt
+
+    with mock.patch.object(RunScorer, "judged", return_value=Score(5, 0, 0, False)):
+        with mock.patch.object(killed_in, "__call__", killed_at_the_end):
             assert main([str(word) for word in command])
         step = logged(Path("run"))[-1][0]
         cli(*command)
@@ -187,7 +192,7 @@ def test_what_a_kill_cuts_off_after_an_early_stop_is_made_by_the_same_command(da
 def test_a_run_that_stops_early_first_ends_its_route_and_its_cosine_even_across_a_kill(data, clock):
     flags = [*SCHEDULED[3:], "--max-steps", 500, "--keep-best", "--features", "filters", "--score-every", 10]
     flags += ["--patience", 1, "--score-samples", 4, "--preview-steps", 2, "--ckpt-every", 22]
-    with mock.patch.object(Scorer, "judged", return_value=Score(5, 0, False)):
+    with mock.patch.object(RunScorer, "judged", return_value=Score(5, 0, 0, False)):
         whole = train(data, Path("whole"), *flags)
         assert list(clock.routed.values()) == [True] * 20 + [False] * 5
         assert logged(whole, "lr")[-1] == (25, pytest.approx(1e-4, rel=0.05))

@@ -29,7 +29,8 @@ def plain(data, tmp_path_factory):
 def test_a_run_folder_holds_what_the_manual_says(sit_run):
     found = {str(path.relative_to(sit_run)) for path in sit_run.rglob("[!.]*.*")}
     checkpoints = {"checkpoints/0000020.safetensors", "checkpoints/0000040.safetensors"}
-    assert found == {"config.yaml", "metrics.jsonl", "starts.jsonl", "loss.png", "samples/0000040.png", *checkpoints}
+    records = {"config.yaml", "metrics.jsonl", "starts.jsonl", "loss.png", "index.html", "samples/0000040.png"}
+    assert {name for name in found if not name.startswith("reference/")} == records | checkpoints
     assert Image.open(sit_run / "samples" / "0000040.png").width > 300
 
 

@@ -34,7 +34,8 @@ def test_the_card_has_a_grid_the_scores_and_the_licence_and_no_path(data, tmp_pa
     run = train(data, tmp_path / "run", "--max-steps", 2)
     cli("evaluate", "--ckpt", run, "--features", "pixels", "--num-fid-samples", 4, "--num-sampling-steps", 2)
     score = json.loads(next(run.glob("*result*.json")).read_text())["metrics"]["fd_pixels"]
-    cli("export", run, "--out", "shared", "--license", "mit")
+    as_scored = ["--sampler", "heun", "--num-sampling-steps", 2, "--cfg-scale", 1]
+    cli("export", run, "--out", "shared", "--license", "mit", *as_scored)
     card = ModelCard.load("shared/README.md")
     assert card.data.license == "mit" and "21 pictures, from 6 to 8" in card.text and f"{score:.4g}" in card.text
     assert "(samples.png)" in card.text and Path("shared/samples.png").is_file()

@@ -12,6 +12,7 @@ from vca_gen.data.opening import DataConfig, is_cache, open_examples
 from vca_gen.evaluation.config import EvaluateConfig
 from vca_gen.evaluation.metrics.features import INCEPTION_WEIGHTS, ExtractorFiles, FeatureNames, load_dinov2
 from vca_gen.evaluation.metrics.pretrained import is_timm, load_pretrained
+from vca_gen.evaluation.metrics.resnet import RESNET, resnet_weights
 from vca_gen.evaluation.reference import locate
 from vca_gen.models.autoencoders.names import PIXELS, vae_source
 from vca_gen.models.autoencoders.registry import load_autoencoder
@@ -46,6 +47,10 @@ class DownloadConfig(PluginConfig, ExtractorFiles):
     """As for train."""
     features: FeatureNames = []
     """The feature extractors. By default inception, where there is a reference."""
+    keep_best: bool = False
+    """As for train. Such a run scores itself by resnet18, as a planned one does."""
+    auto: bool | None = None
+    """As for train."""
     ref: Names = []
     """Such as imagenet256."""
     score_ref: str | None = None
@@ -115,9 +120,14 @@ def download(config: DownloadConfig) -> str:
             load_dinov2(teacher, "--align-teacher")
     references = dict.fromkeys(filter(None, [*config.ref, config.score_ref]))
     features = config.features or (["inception"] if references else [])
+    if not config.features and (config.keep_best or config.auto or (config.data_path and not config.model)):
+        features.append(RESNET)
     if "inception" in features and not config.inception_weights:
         with fetching("the Inception weights"):
             INCEPTION_WEIGHTS.fetch()
+    if RESNET in features:
+        with fetching(f"the extractor {RESNET}"):
+            resnet_weights()
     if "dinov2" in features:
         with fetching(f"the extractor {config.dinov2_model}"):
             load_dinov2(config.dinov2_model, "--dinov2-model")

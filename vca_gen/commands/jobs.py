@@ -41,12 +41,20 @@ class Evaluation:
     by_class: list[dict[str, Any]] = field(default_factory=list)
     """Under `by_class`: each class's distances and counts, the worst first."""
     memorisation: dict[str, Any] = field(default_factory=dict)
-    """Under `memorisation`: whether the model copies its training images, and the closest pairs."""
+    """Where the training images are known: whether the model copies them, and the closest pairs."""
+    yardsticks: dict[str, dict[str, Any]] = field(default_factory=dict)
+    """Where the reference has images: each metric for equally many `samples`, `real` pictures and `noise`."""
+    findings: list[str] = field(default_factory=list)
+    """What the figures show, in sentences."""
 
 
 def _typed(result: dict[str, Any]) -> Evaluation:
     sweep = [_typed(point) for point in result.get("sweep", [])]
-    more = {name: result[name] for name in ("spread", "by_class", "memorisation") if name in result}
+    more = {
+        name: result[name]
+        for name in ("spread", "by_class", "memorisation", "yardsticks", "findings")
+        if name in result
+    }
     return Evaluation(result["metrics"], result["protocol"], result["skipped"], sweep=sweep, **more)
 
 

@@ -104,7 +104,7 @@ def _evaluate(config: EvaluateConfig) -> str | None:
     written = [config.out]
     if "sweep" in result:
         written.append(config.plot)
-    if config.memorisation:
+    if "memorised" in result["metrics"]:
         written.append(config.closest_pairs)
     return f"{describe(result)}\nWrote {' and '.join(map(str, written))}" if current_processes().is_main else None
 

@@ -23,7 +23,7 @@ from vca_gen.models.autoencoders.registry import load_autoencoder
 from vca_gen.models.config import ConditionInput, meanings
 from vca_gen.runtime.devices import Precision
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.seeds import batch_indices, generator_for
+from vca_gen.runtime.seeds import batch_indices
 from vca_gen.runtime.settings.base import UserPath
 from vca_gen.runtime.settings.image_size import ImageSize
 from vca_gen.runtime.storage.fingerprints import digest_array
@@ -161,6 +161,10 @@ class Dataset(torch.utils.data.Dataset):
             "Alignment needs the images, and this cache does not record them. Make one with vca-gen encode."
         )
 
+    def has_images(self, folder: Path | None) -> bool:
+        """Whether the picture behind every example can be read. It then has prepared for `images_of`."""
+        return self.autoencoder is not None
+
     def read_inputs(self, indices: list[int], flips: list[bool]) -> dict[str, Tensor]:
         """A batch of each of `inputs`, which `encoded_inputs` then turns into what the model takes."""
         return {}
@@ -212,6 +216,9 @@ class Subset(Dataset):
     def find_images(self, folder: Path | None) -> None:
         self.whole.find_images(folder)
 
+    def has_images(self, folder: Path | None) -> bool:
+        return self.whole.has_images(folder)
+
     def all_labels(self) -> np.ndarray | None:
         labels = self.whole.all_labels()
         return None if labels is None else labels[self.indices]
@@ -222,24 +229,6 @@ class Subset(Dataset):
 
     def file_of(self, index: int) -> tuple[ImageSource, int]:
         return self.whole.file_of(int(self.indices[index]))
-
-
-def split(whole: Dataset, share: float, held_out: Sequence[int] | None = None) -> tuple[Dataset, Dataset]:
-    """For --val-share: the part to train on, and the held-out one. They do not depend on a run's seed.
-
-    `held_out` gives the digests of the pictures to hold out, for a set that has changed since it was first split.
-    """
-    is_held_out, digests = np.zeros(len(whole), bool), whole.picture_digests() if held_out else None
-    if held_out and digests is not None:
-        is_held_out = np.isin(digests, held_out)
-    if is_held_out.all() or not is_held_out.any():
-        count = round(share * len(whole))
-        if not 0 < count < len(whole):
-            raise UserError(
-                f"--val-share {share:g} of {len(whole):,} examples is {count}. Both parts need at least one."
-            )
-        is_held_out = torch.randperm(len(whole), generator=generator_for("val share")).argsort().numpy() < count
-    return whole.subset(np.flatnonzero(~is_held_out)), whole.subset(np.flatnonzero(is_held_out))
 
 
 def content_of(digests: np.ndarray, of_inputs: Sequence[np.ndarray]) -> str:

@@ -13,6 +13,9 @@ from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.settings.base import Settings
 from vca_gen.runtime.storage.fingerprints import digest_array
 
+CHOOSING_PICTURES = frozenset({"split", "image_column", "label_column"})
+"""The settings of reading under which a set gives other pictures or classes."""
+
 
 class HeldOutPictures(Settings):
     """The pictures that --val-share holds out. They stay the same when the set changes, so that no picture which was
@@ -33,6 +36,8 @@ class DataDescription(Settings):
     listing: str | None = None
     """The digest of the pictures' names and classes."""
     held_out: HeldOutPictures | None = None
+    holds_out_by_class: bool = False
+    """Whether the held-out pictures were chosen by class and by group, and are kept apart from the training ones."""
     since_step: int = 0
     """The step at which the run last took changed data. Its scores from before do not compare with later ones."""
 
@@ -65,6 +70,6 @@ class DataDescription(Settings):
             return pictures_of_caches(own_caches(examples), changes)
         changes = {name: value for name, value in changes.items() if value != config.part(ReadConfig)[name]}
         source = open_images(path, config.replace(**changes), labels=config.labels)
-        if not changes.keys() & {"split", "image_column", "label_column"}:
+        if not changes.keys() & CHOOSING_PICTURES:
             self._require_unchanged(path, digest_array(source.digests), source.listing())
         return source

@@ -97,8 +97,12 @@ def open_image(
     exif_rotate: bool = True,
     opener: Callable[[], IO[bytes]] | None = None,
     white_level: int = FULL_RANGE,
+    least_side: int | None = None,
 ) -> Image.Image:
-    """Opens an image as 8-bit RGB, with transparency laid over white. With `opener`, `path` is only for messages."""
+    """Opens an image as 8-bit RGB, with transparency laid over white. With `opener`, `path` is only for messages.
+
+    With `least_side`, a JPEG may come out smaller, down to that size, which is far quicker.
+    """
     try:
         # Given a path, Pillow maps an uncompressed TIFF into memory, and there it mixes up a turned image's sides.
         with opener() if opener else open(path, "rb") as file, Image.open(file, formats=_FORMATS) as image:
@@ -106,6 +110,8 @@ def open_image(
                 raise Image.DecompressionBombError
             if 255 <= white_level < FULL_RANGE and _is_sixteen_bit(image) and not image.mode.startswith("I"):
                 raise ValueError("a white level needs grey pixels, and it has 16-bit colour")
+            if least_side:
+                image.draft(None, (least_side, least_side))
             image.load()
             return _eight_bit_rgb(_upright(image) if exif_rotate else image, image.format, white_level)
     except Image.DecompressionBombError:

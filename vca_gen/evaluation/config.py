@@ -89,7 +89,8 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     by_class: bool = False
     """Also give each class's distance and counts, the worst first. --ref must be images with their classes."""
     memorisation: UserPath | None = None
-    """The training images. Gives the share of samples that copy one, and a picture of the closest pairs."""
+    """The training images, by default the run's own. Gives the share of samples that copy one, and a picture of the
+    closest pairs."""
     memorisation_split: str | None = None
     """As --split, for --memorisation."""
     condition_cache: UserPath | None = None
@@ -97,8 +98,8 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
     drop_conditions: bool = False
     """For a model with conditions: score it without them."""
     features: FeatureNames = ["inception"]
-    """Any of inception (FID and the rest of ADM's suite), dinov2, filters, pixels, timm:NAME and a plugin's, all from
-    the same samples."""
+    """Any of inception (FID and the rest of ADM's suite), dinov2, resnet18, filters, pixels, timm:NAME and a plugin's,
+    all from the same samples."""
     num_fid_samples: SampleCount | None = None
     """By default 50,000 from a model, and all of --samples."""
     cfg_scale: OneOrMore[float] | None = None
@@ -211,7 +212,7 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
 
     @property
     def closest_pairs(self) -> Path:
-        """The path of --memorisation's picture."""
+        """The path of the picture of the samples that are nearest to training images."""
         return self.out.with_name(f"{self.out.stem}-closest.png")
 
     @property

@@ -7,9 +7,10 @@ import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from vca_gen.data.dataset import CONTENT
-from vca_gen.data.sources.base import ImageSource
+from vca_gen.data.likeness.pictures import Shapes
 from vca_gen.evaluation.by_class import ClassPair
 from vca_gen.evaluation.config import STANDARD_COUNT, EvaluateConfig
 from vca_gen.evaluation.generated_set import (
@@ -20,23 +21,27 @@ from vca_gen.evaluation.generated_set import (
     summarise_sets,
     write_images,
 )
-from vca_gen.evaluation.image_sets import ImageSet, Shapes
+from vca_gen.evaluation.image_sets import ImageSet
 from vca_gen.evaluation.metrics.features import Extractor, load_extractors
 from vca_gen.evaluation.output_files import check_image_outputs, claim_outputs, write_result
-from vca_gen.evaluation.own_data import open_own_reference
+from vca_gen.evaluation.own_data import open_own_reference, trained_pictures
 from vca_gen.evaluation.reference import NAMED, locate
-from vca_gen.evaluation.results import Result, over_seeds, varies
-from vca_gen.evaluation.scoring import Scorer
+from vca_gen.evaluation.references import OwnData, References
+from vca_gen.evaluation.results import Result, over_seeds
+from vca_gen.evaluation.scorer.copies import ROUNDS_OF_EXTRAS
+from vca_gen.evaluation.scorer.samples import Samples
 from vca_gen.evaluation.store import FeatureStore
+from vca_gen.evaluation.summary import Summary
 from vca_gen.models.autoencoders.names import TINY_VAE, vae_source
 from vca_gen.runtime.devices import usual_torch_state
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.pictures import save_picture
 from vca_gen.runtime.processes import current_processes
 from vca_gen.runtime.progress import progress
-from vca_gen.runtime.settings.image_size import sides_of
+from vca_gen.runtime.seeds import derive_seed
+from vca_gen.runtime.settings.image_size import ImageSize, sides_of
 from vca_gen.runtime.storage.files import user_path
-from vca_gen.runtime.storage.fingerprints import sha256_of
+from vca_gen.runtime.storage.fingerprints import digest_of, sha256_of
 from vca_gen.runtime.storage.outputs import Outputs
 from vca_gen.sampling.conditions import conditions_from_cache, open_condition_cache
 from vca_gen.sampling.pipeline import Pipeline
@@ -52,29 +57,36 @@ def _checkpoints(config: EvaluateConfig) -> list[str]:
         found = [str(path) for folder in config.ckpt for path in run_checkpoints(user_path(folder))]
     if not found:
         raise UserError(f"--all-checkpoints needs a run folder, and {config.ckpt[0]} holds no checkpoints.")
-    for later in progress(found[1:], desc="checking checkpoints"):
-        load_weights(later, config.pipeline_config())
+    drawn: dict[tuple[frozenset[ImageSize], bool], str] = {}
+    for each in progress(found if len(found) > 1 else [], desc="checking checkpoints"):
+        shapes = load_weights(each, config.pipeline_config()).card.shapes(all_buckets=config.image_size is None)
+        colour = "grey" if shapes.is_grey else "colour"
+        description = f"{each} draws {', '.join(map(str, shapes.drawn))} px in {colour}"
+        drawn.setdefault((frozenset(shapes.drawn), shapes.is_grey), description)
+    if len(drawn) > 1:
+        raise UserError(
+            f"These checkpoints' distances would not compare: {' and '.join(drawn.values())}. Score them one at a "
+            "time, or all at one --image-size."
+        )
     return found
 
 
 class _Evaluation:
     """One evaluation, with the extractors and references that all points of a sweep share."""
 
-    def __init__(self, config: EvaluateConfig, own_pictures: ImageSource | None) -> None:
-        self.config, self.processes, self.own_pictures = config, current_processes(), own_pictures
+    def __init__(self, config: EvaluateConfig, own: OwnData) -> None:
+        self.config, self.processes, self.own = config, current_processes(), own
         self.stores: list[FeatureStore] = []
-        self._scorers: dict[Shapes, Scorer] = {}
+        self._references: dict[Shapes, References] = {}
 
     @functools.cached_property
     def extractors(self) -> list[Extractor]:
         return load_extractors(self.config.features, self.config, self.processes.device)
 
-    def scorer(self, shapes: Shapes) -> Scorer:
-        if shapes not in self._scorers:
-            self._scorers[shapes] = Scorer(
-                self.config, self.extractors, shapes, self.processes.device, self.own_pictures
-            )
-        return self._scorers[shapes]
+    def references(self, shapes: Shapes) -> References:
+        if shapes not in self._references:
+            self._references[shapes] = References(self.config, self.extractors, shapes, self.processes.device, self.own)
+        return self._references[shapes]
 
     def of_images(self, path: Path) -> Result:
         config = self.config
@@ -82,21 +94,25 @@ class _Evaluation:
         images = ImageSet(path, reading, config.image_size, config.num_fid_samples, config.by_class)
         if images.total < (config.num_fid_samples or 0):
             log.warning("%s holds only %d images, so that many are scored.", path, images.total)
-        scorer = self.scorer(Shapes((images.size,)))
-        classes = scorer.class_pairs(images.class_names, images.named_classes, images.knows_every_class)
+        references = self.references(images.shapes)
+        classes = references.class_pairs(images.class_names, images.named_classes, images.knows_every_class)
         batches = (
-            measure_samples(batch, self.extractors, config, scorer.shapes) | {"labels": images.labels[indices]}
+            (0, measure_samples(batch, self.extractors, images.shapes) | {"labels": images.labels[indices]})
             for batch, indices in images.batches()
         )
-        samples, small = summarise_samples(batches, images.count, self.extractors, config)
+        summaries, samples = summarise_samples(batches, images.count, self.extractors, config.by_class)
         protocol = {"samples": images.describe(), "image_size": images.size}
-        return scorer.result(samples, small, protocol, classes)
+        return references.result(summaries, samples, protocol, images.class_names, classes)
 
-    def _score(self, sets: list[GeneratedSet], classes: list[ClassPair]) -> Result:
-        write_images(sets, self.config)  # First, so that no failure in scoring loses them.
-        return self.scorer(sets[0].shapes).result(*summarise_sets(sets), classes)
+    def _generate(
+        self, pipeline: Pipeline, request: Request, shapes: Shapes, described: dict[str, Any]
+    ) -> GeneratedSet:
+        generated = GeneratedSet(pipeline, request, described, self.extractors, self.config, shapes)
+        generated.generate(self.processes)
+        self.stores.append(generated.store)
+        return generated
 
-    def _generate(self, pipeline: Pipeline, request: Request, count: int, shapes: Shapes, sha256: str) -> GeneratedSet:
+    def _usual_set(self, pipeline: Pipeline, request: Request, count: int, shapes: Shapes, sha256: str) -> GeneratedSet:
         """Draws `count` images at the pipeline's size. `request` has all but their labels and conditions."""
         config, card, described = self.config, pipeline.card, {"weights_sha256": sha256}
         examples_with_inputs = open_condition_cache(config.condition_cache, card, config, config.drop_conditions)
@@ -109,11 +125,41 @@ class _Evaluation:
             inputs = None
         else:
             labels, inputs = conditions_from_cache(examples_with_inputs, card, count, request.seed)
-        request = replace(request, labels=labels, inputs=inputs)
-        generated = GeneratedSet(pipeline, request, described, self.extractors, config, shapes)
-        generated.generate(self.processes)
-        self.stores.append(generated.store)
-        return generated
+        return self._generate(pipeline, replace(request, labels=labels, inputs=inputs), shapes, described)
+
+    def _score(
+        self, pipeline: Pipeline, request: Request, sets: list[GeneratedSet], classes: list[ClassPair]
+    ) -> Result:
+        """Scores the sets. Classes and buckets that have too few samples to be searched for copies first get more."""
+        on_main, card, shapes = self.processes.on_main, pipeline.card, sets[0].shapes
+        examples = {size: card.examples_by_class(size) for size in shapes.drawn}
+        summaries: list[Summary] = []
+        parts: list[Samples] = []
+        protocol: dict[str, Any] = {}
+
+        def collect() -> None:
+            write_images(sets, self.config)  # First, so that no failure in scoring loses them.
+            summaries[:], usual, found = summarise_sets(sets)
+            parts.append(usual)
+            protocol.update(found)
+
+        def extra_labels() -> dict[ImageSize, list[int]]:
+            finder = self.references(shapes).copy_finder
+            can_draw_them = finder and card.class_counts and not self.config.condition_cache
+            return finder.extra_labels(Samples.joined(parts), examples) if finder and can_draw_them else {}
+
+        on_main(collect)
+        for number in range(ROUNDS_OF_EXTRAS):
+            for size, labels in on_main(extra_labels).items():
+                more = replace(request, labels=labels, seed=derive_seed(request.seed, "extra", number))
+                described = {"weights_sha256": sets[0].protocol["weights_sha256"], "extra": digest_of(labels)}
+                extra = self._generate(pipeline.at_size(*sides_of(size)), more, shapes, described)
+                on_main(lambda: parts.extend(extra.as_extra_samples()))  # noqa: B023 (it is called at once)
+        return on_main(
+            lambda: self.references(shapes).result(
+                summaries, Samples.joined(parts), protocol, card.class_names, classes
+            )
+        )
 
     def _open(self, checkpoint: str, ema_width: float | None) -> Pipeline:
         gc.collect()  # A sweep's last model is in reference cycles, and would hold its GPU memory.
@@ -127,7 +173,7 @@ class _Evaluation:
         """Samples and scores one checkpoint, giving a result for each guidance scale and way to sample."""
         config, processes = self.config, self.processes
         pipeline = self._open(checkpoint, ema_width)
-        card, shapes = pipeline.card, Shapes.of_model(pipeline.card, all_of_them=config.image_size is None)
+        card, shapes = pipeline.card, pipeline.card.shapes(all_buckets=config.image_size is None)
         # The papers score without guidance, so only a scale that the model's own run settled counts as its default.
         scales = config.cfg_scale or [card.default_guidance(1.0) if card.fixed_guidance or card.scores else 1.0]
         ways = [pipeline.resolve(asked, scales, quick=False) for asked in config.sampler_configs()]
@@ -136,8 +182,8 @@ class _Evaluation:
             config.condition_cache, card, config, config.drop_conditions
         )  # It raises before the long work.
         processes.on_main(lambda: check_image_outputs(config, pipeline.origin, shapes))
-        classes = processes.on_main(lambda: self.scorer(shapes).class_pairs(card.class_names, card.named_classes))
-        counts = processes.on_main(lambda: self.scorer(shapes).shares(config.num_fid_samples or STANDARD_COUNT))
+        classes = processes.on_main(lambda: self.references(shapes).class_pairs(card.class_names, card.named_classes))
+        counts = processes.on_main(lambda: self.references(shapes).shares(config.num_fid_samples or STANDARD_COUNT))
         sha256 = sha256_of(pipeline.source)
         if len(set(processes.gather(sha256))) > 1:
             raise UserError(f"The processes found different weights in {checkpoint}. Name one checkpoint file.")
@@ -148,18 +194,16 @@ class _Evaluation:
             for seed in config.seed:
                 request = Request([], sampling, scale, seed, config.batch_size)
                 sets = [
-                    self._generate(pipeline.at_size(*sides_of(size)), request, count, shapes, sha256)
+                    self._usual_set(pipeline.at_size(*sides_of(size)), request, count, shapes, sha256)
                     for size, count in counts.items()
                 ]
-                runs.append(processes.on_main(functools.partial(self._score, sets, classes)))
+                runs.append(self._score(pipeline, request, sets, classes))
             points.append(over_seeds(runs))
         return points
 
     def finish(self, points: list[Result]) -> Result:
-        if varies(points, "image_size"):
-            log.warning("These checkpoints draw different sizes, so their distances do not compare.")
         result = write_result(self.config, points)
-        if pictures := [each for scorer in self._scorers.values() for each in scorer.pictures]:
+        if pictures := [each for references in self._references.values() for each in references.pictures]:
             _, of_the_most_copies = max(pictures, key=lambda each: each[0])
             save_picture(of_the_most_copies, self.config.closest_pairs, "closest pairs")
         for store in self.stores:
@@ -168,20 +212,28 @@ class _Evaluation:
 
 
 @usual_torch_state()
-def run_evaluation(config: EvaluateConfig) -> Result:
-    """Writes `config.out`, and returns its content on every rank."""
+def run_evaluation(config: EvaluateConfig, ref_is_held_out: bool = False) -> Result:
+    """Writes `config.out`, and returns its content on every rank. `ref_is_held_out` says that the run did not train on
+    --ref, so that its training pictures show what real ones would score."""
     config.load_plugins()
-    own_pictures = None
+    reference = None
     if not config.ref:
-        config, own_pictures = open_own_reference(config)
-    evaluation = _Evaluation(config, own_pictures)
+        config, reference = open_own_reference(config)
+    trained = reference if reference and reference.are_as_trained else None
+    if not (trained or config.memorisation):
+        trained = trained_pictures(config)
+    evaluation = _Evaluation(config, OwnData(reference, trained, ref_is_held_out))
     on_main = evaluation.processes.on_main
     for name in {*config.ref, *config.ref_val} - NAMED.keys():
         locate(name)
     config.refuse_idle_settings()
     sets = [*config.ref, *config.ref_val, config.samples, config.memorisation]
     with Outputs([*sets, config.inception_weights, *config.ckpt]) as outputs:
-        on_main(lambda: claim_outputs(config, outputs))
+        on_main(
+            lambda: claim_outputs(
+                config, outputs, shows_pairs=bool(config.memorisation or (trained and trained is reference))
+            )
+        )
         if samples := config.samples:
             points = [on_main(lambda: evaluation.of_images(samples))]
         else:

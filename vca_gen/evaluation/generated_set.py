@@ -1,20 +1,23 @@
 """One set of generated images: shared out over the processes, and turned into features as it is made."""
 
+import itertools
 import logging
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from vca_gen.data.images import to_pil
+from vca_gen.data.likeness.pictures import Shapes
+from vca_gen.data.likeness.search import thumbnails
 from vca_gen.data.sources.npz import writing_images
 from vca_gen.diffusion.families import has_flow
 from vca_gen.evaluation.config import EvaluateConfig
-from vca_gen.evaluation.image_sets import Shapes
 from vca_gen.evaluation.metrics.features import Extractor
-from vca_gen.evaluation.metrics.memorisation import thumbnails
+from vca_gen.evaluation.scorer.samples import Samples
+from vca_gen.evaluation.scorer.yardsticks import fine_detail
 from vca_gen.evaluation.store import FeatureStore
 from vca_gen.evaluation.summary import Summariser, Summary
 from vca_gen.runtime.devices import device_name
@@ -46,35 +49,33 @@ def sample_labels(kind: str, count: int, examples: Sequence[int], seed: int) -> 
     return torch.searchsorted(counts.cumsum(0), draws, right=True)
 
 
-def labels_in_exact_shares(count: int, examples: Sequence[int]) -> Tensor:
-    """`count` labels, in order, with each class in the share that it has of the `examples`."""
-    ends = torch.tensor(examples, dtype=torch.float64).cumsum(0) * count / sum(examples)
-    return torch.searchsorted(ends, torch.arange(count, dtype=torch.float64) + 0.5, right=True)
-
-
 def is_even(examples: Sequence[int]) -> bool:
     """Whether all classes that have images have equally many."""
     return len(set(examples) - {0}) == 1
 
 
-def measure_samples(
-    images: Tensor, extractors: Sequence[Extractor], config: EvaluateConfig, shapes: Shapes
-) -> dict[str, Tensor]:
+def measure_samples(images: Tensor, extractors: Sequence[Extractor], shapes: Shapes) -> dict[str, Tensor]:
     """What the metrics need of uint8 (batch, channels, height, width) samples: each extractor's features, under keys
-    such as `fid.main`, and for --memorisation their `thumbnails`."""
+    such as `fid.main`, their `thumbnails` and their fine `detail`."""
     measures = {f"{each.metric}.{name}": rows for each in extractors for name, rows in each(images).items()}
-    if config.memorisation:
-        measures["thumbnails"] = thumbnails(images, shapes.common_square)
-    return measures
+    return measures | {"thumbnails": thumbnails(images, shapes.common_square), "detail": fine_detail(images).cpu()}
+
+
+def samples_in(batch: dict[str, Tensor], features: Tensor, size: int = 0, is_extra: bool = False) -> Samples:
+    """A batch from `measure_samples`, with its `labels`, as the scorer takes it."""
+    labels = batch["labels"]
+    marks = torch.full_like(labels, size), torch.full_like(labels, is_extra).bool()
+    return Samples(features.cpu(), batch["detail"], batch["thumbnails"], labels, *marks)
 
 
 def summarise_samples(
-    batches: Iterable[dict[str, Tensor]], count: int, extractors: Sequence[Extractor], config: EvaluateConfig
-) -> tuple[list[Summary], Tensor | None]:
-    """A summary for each extractor, and any thumbnails. Each batch is from `measure_samples`, with its `labels`."""
-    summarisers = [Summariser(count, most_of_a_class=count if config.by_class else 0) for _ in extractors]
-    small = []
-    for batch in batches:
+    batches: Iterable[tuple[int, dict[str, Tensor]]], count: int, extractors: Sequence[Extractor], by_class: bool
+) -> tuple[list[Summary], Samples]:
+    """A summary for each extractor, and the samples under the first. Each batch is from `measure_samples`, with its
+    `labels`, and comes after the place of its size."""
+    summarisers = [Summariser(count, most_of_a_class=count if by_class else 0) for _ in extractors]
+    kept = []
+    for size, batch in batches:
         for summariser, extractor in zip(summarisers, extractors, strict=True):
             features = {"labels": batch["labels"]}
             for key, rows in batch.items():
@@ -82,9 +83,9 @@ def summarise_samples(
                 if metric == extractor.metric:
                     features[name] = rows.to(extractor.device)
             summariser.add(features)
-        if config.memorisation:
-            small.append(batch["thumbnails"])
-    return [summariser.summary() for summariser in summarisers], torch.cat(small) if small else None
+        kept.append(samples_in(batch, torch.empty(0), size))  # The summary holds their features already.
+    summaries = [summariser.summary() for summariser in summarisers]
+    return summaries, Samples.joined(kept)._replace(features=cast(Tensor, summaries[0].points))
 
 
 def _kind_of_labels(asked: str, card: ModelCard) -> str:
@@ -149,8 +150,7 @@ class GeneratedSet:
         self.labels, denoiser, card = torch.tensor(request.labels), self.generator.denoiser, pipeline.card
         decisive = described | _deciding_facts(pipeline, self.generator, extractors[0], config)
         kept = {"keeps_images": config.keeps_images, "features": [each.fingerprint for each in extractors]}
-        if config.memorisation:
-            kept["thumbnails"] = shapes.common_square or True
+        kept["thumbnails and detail"] = shapes.common_square or True
         self.store = FeatureStore(config.out.with_name(f"{config.out.name}.work"), decisive | kept, len(self.labels))
         self.protocol = decisive | {
             "checkpoint": str(pipeline.source),
@@ -181,7 +181,7 @@ class GeneratedSet:
             for span in spans:
                 before = denoiser.calls
                 images = self.generator.images(span)
-                batch = measure_samples(images, self.extractors, self.config, self.shapes)
+                batch = measure_samples(images, self.extractors, self.shapes)
                 batch["calls"] = torch.full((len(span),), denoiser.calls - before)
                 if self.config.keeps_images:
                     batch["images"] = images
@@ -192,6 +192,18 @@ class GeneratedSet:
 
     def stored(self, purpose: str) -> Iterable[dict[str, Tensor]]:
         return progress(self.store, desc=purpose, unit=" batches")
+
+    def labelled(self) -> Iterator[tuple[int, dict[str, Tensor]]]:
+        """Yields the place of its size among the shapes, and each stored batch with its `labels`."""
+        done, size = 0, self.shapes.drawn.index(self.generator.card.image_size)
+        for batch in self.stored("collecting"):
+            count = len(batch["calls"])
+            yield size, batch | {"labels": self.labels[done : done + count]}
+            done += count
+
+    def as_extra_samples(self) -> list[Samples]:
+        key = f"{self.extractors[0].metric}.main"
+        return [samples_in(batch, batch[key], size, is_extra=True) for size, batch in self.labelled()]
 
 
 def write_images(sets: Sequence[GeneratedSet], config: EvaluateConfig) -> None:
@@ -210,21 +222,17 @@ def write_images(sets: Sequence[GeneratedSet], config: EvaluateConfig) -> None:
         )
 
 
-def summarise_sets(sets: Sequence[GeneratedSet]) -> tuple[list[Summary], Tensor | None, dict[str, Any]]:
+def summarise_sets(sets: Sequence[GeneratedSet]) -> tuple[list[Summary], Samples, dict[str, Any]]:
     """As `summarise_samples`, for the sets of all sizes together. It also gives their protocol."""
     first, count, calls = sets[0], sum(len(each.labels) for each in sets), []
 
-    def labelled() -> Iterator[dict[str, Tensor]]:
-        for each in sets:
-            done = 0
-            for batch in each.stored("collecting"):
-                size = len(batch["calls"])
-                yield batch | {"labels": each.labels[done : done + size]}
-                done += size
-                calls.append(int(batch["calls"].sum()))
+    def labelled() -> Iterator[tuple[int, dict[str, Tensor]]]:
+        for size, batch in itertools.chain.from_iterable(each.labelled() for each in sets):
+            calls.append(int(batch["calls"].sum()))
+            yield size, batch
 
-    summaries, small = summarise_samples(labelled(), count, first.extractors, first.config)
+    summaries, samples = summarise_samples(labelled(), count, first.extractors, first.config.by_class)
     protocol = first.protocol | {"network_calls": sum(calls) / count}
     if len(sets) > 1:
         protocol["shapes"] = {str(each.generator.card.image_size): len(each.labels) for each in sets}
-    return summaries, small, protocol
+    return summaries, samples, protocol

@@ -1,64 +1,34 @@
-"""Images that already exist, in a folder or an .npz, as a stream of features."""
+"""Images that already exist, in a folder or an .npz, cropped as samples are drawn."""
 
-import itertools
+import functools
 import logging
 import math
-from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from vca_gen.data.buckets import misfits_of
 from vca_gen.data.images import to_array, to_pil
+from vca_gen.data.likeness.pictures import Batches, Pictures, Shapes, numbered_digests
 from vca_gen.data.sources import npz
 from vca_gen.data.sources.base import ImageSource, ReadConfig
 from vca_gen.data.sources.containers import holds_images, open_images
 from vca_gen.data.survey import own_side
-from vca_gen.evaluation.metrics.features import Extractor
-from vca_gen.models.autoencoders.names import PIXELS
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.prefetch import prefetch
 from vca_gen.runtime.progress import progress
 from vca_gen.runtime.seeds import generator_for
 from vca_gen.runtime.settings.image_size import ImageSize, sides_of, size_of
 from vca_gen.runtime.settings.limits import MOST_CLASSES
-from vca_gen.runtime.storage.fingerprints import digest_array
+from vca_gen.runtime.storage.fingerprints import digest_array, sha256_of
 from vca_gen.runtime.storage.outputs import is_own
 from vca_gen.sampling.sample_folder import recorded_classes
-from vca_gen.weights.card import ModelCard
 
 log = logging.getLogger(__name__)
-_BATCH, _WORKERS = 64, 4
+_BATCH = 64
 _MOST_PIXELS_A_BATCH = 64 * 1024 * 1024
-
-
-class Shapes(NamedTuple):
-    """The sizes at which samples are drawn, and so those to which real images are cropped."""
-
-    drawn: tuple[ImageSize, ...]
-    buckets: tuple[ImageSize, ...] = ()
-    """Where there are any, each real image goes to the nearest, and is left out unless that one is drawn."""
-    is_grey: bool = False
-    """Whether the samples have one channel, so that real images lose their colour too."""
-
-    @classmethod
-    def of_model(cls, card: ModelCard, all_of_them: bool) -> "Shapes":
-        """The model's buckets, if it has any: all of them, or only the size that it draws now."""
-        stride = sides_of(card.image_size)[0] // card.model.input_size[0]
-        buckets = tuple(size_of(height * stride, width * stride) for height, width in card.model.buckets)
-        is_grey = card.vae == PIXELS and card.model.in_channels == 1
-        if len(buckets) < 2 or card.image_size not in buckets:
-            return cls((card.image_size,), is_grey=is_grey)
-        drawn = tuple(dict.fromkeys((card.image_size, *buckets))) if all_of_them else (card.image_size,)
-        return cls(drawn, buckets, is_grey)
-
-    @property
-    def common_square(self) -> int | None:
-        """Where several are drawn, the side of the square that all of them hold."""
-        return min(side for size in self.drawn for side in sides_of(size)) if len(self.drawn) > 1 else None
 
 
 def _cropped(batch: Tensor, size: ImageSize, channels: int) -> Tensor:
@@ -102,7 +72,8 @@ class ImageSet:
             self.size = size or self._size_for(shape[1], shape[2], is_own(path, "samples"))
         else:
             raise UserError(f"{path} holds no images: it has no {npz.IMAGES}.")
-        self._wanted = self._choose(shapes or Shapes((self.size,)), most)
+        self.shapes = shapes or Shapes((self.size,))
+        self._wanted = self._choose(self.shapes, most)
         self.counts = {size: int(wanted.sum()) for size, wanted in self._wanted.items() if wanted.any()}
         self.count = sum(self.counts.values())
         if not self.count:
@@ -122,11 +93,8 @@ class ImageSet:
 
     def _choose(self, shapes: Shapes, most: int | None) -> dict[ImageSize, Tensor]:
         """For each size that is drawn, true for the images that are read at it."""
-        wanted = {self.size: torch.ones(self.total, dtype=torch.bool)}
-        if shapes.buckets:
-            sides = self._folder.all_sides() if self._folder is not None else [self._stored_sides] * self.total
-            nearest = torch.from_numpy(misfits_of(sides, list(map(sides_of, shapes.buckets))).argmin(1))
-            wanted = {size: nearest == shapes.buckets.index(size) for size in shapes.drawn}
+        sides = self._folder.all_sides if self._folder is not None else lambda: [self._stored_sides] * self.total
+        wanted = shapes.sorted_by_size(self.total, sides)
         # The first images of a set that is sorted by class would be the first classes only.
         in_subset = torch.zeros(self.total, dtype=torch.bool)
         in_subset[torch.randperm(self.total, generator=generator_for("subset"))[:most]] = True
@@ -172,9 +140,6 @@ class ImageSet:
             self.labels = torch.as_tensor(folder.labels)
             self.class_names, self.named_classes = folder.class_names, folder.named_classes
 
-    def name_of(self, index: int) -> str:
-        return f"image {index}" if self._folder is None else self._folder.files[index]
-
     def describe(self) -> dict[str, Any]:
         source: dict[str, Any] = {"name": str(self.path), "image_size": self.size}
         if len(self._wanted) > 1:
@@ -184,29 +149,26 @@ class ImageSet:
         folder = self._folder
         return source | {"crop": "adm-centre", "listing": folder.listing(), "content": digest_array(folder.digests)}
 
-    def _batches(self, size: ImageSize) -> Iterator[tuple[Tensor, Tensor]]:
-        chosen, folder = self._wanted[size], self._folder
-        if folder is None:
-            at_a_time = max(1, min(_BATCH, _MOST_PIXELS_A_BATCH // math.prod(self._stored_sides)))
-            spans = torch.arange(self.total).split(at_a_time)
-            for batch, span in zip(npz.read_images(self.path, at_a_time, self.total), spans, strict=True):
-                if (wanted := chosen[span]).any():
-                    yield _cropped(batch[wanted], size, self._channels), span[wanted]
-            return
+    def _read_arrays(self, indices: Tensor) -> Batches:
+        at_a_time = max(1, min(_BATCH, _MOST_PIXELS_A_BATCH // math.prod(self._stored_sides)))
+        spans = torch.arange(self.total).split(at_a_time)
+        is_wanted, size = torch.isin(torch.arange(self.total), indices), next(iter(self.counts))
+        for batch, span in zip(npz.read_images(self.path, at_a_time, self.total), spans, strict=True):
+            if (wanted := is_wanted[span]).any():
+                yield _cropped(batch[wanted], size, self._channels), span[wanted]
 
-        def load(indices: Tensor) -> dict[int, np.ndarray]:
-            read = {index: folder.read(index, size, self._channels) for index in indices.tolist()}
-            return {index: pixels for index, pixels in read.items() if pixels is not None}
+    @functools.cached_property
+    def pictures(self) -> Pictures:
+        """Those of the images that are read."""
+        if self._folder is not None:
+            return replace(Pictures.of_source(self._folder, self._wanted, self.shapes.is_grey), labels=self.labels)
+        digests = numbered_digests(sha256_of(self.path), self.total)
+        indices = next(each for each in self._wanted.values() if each.any()).nonzero()[:, 0]
+        return Pictures(indices, self.labels, digests, self._read_arrays, "image {}".format)
 
-        for images in filter(None, prefetch(load, chosen.nonzero()[:, 0].split(_BATCH), _WORKERS)):
-            yield torch.from_numpy(np.stack(list(images.values()))), torch.tensor(list(images))
-
-    def batches(self) -> Iterator[tuple[Tensor, Tensor]]:
+    def batches(self) -> Batches:
         """Yields uint8 (batch, channels, height, width) crops, and their indices in the set."""
         with progress(total=self.count, desc=f"reading {self.path.name}", unit=" images") as bar:
-            for images, indices in itertools.chain.from_iterable(map(self._batches, self.counts)):
+            for images, indices in self.pictures.read(self.pictures.indices):
                 yield images, indices
                 bar.update(len(images))
-
-    def features(self, extractor: Extractor) -> Iterator[dict[str, Tensor]]:
-        return (extractor(images) | {"labels": self.labels[indices]} for images, indices in self.batches())

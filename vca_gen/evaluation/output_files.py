@@ -3,9 +3,9 @@
 import itertools
 import logging
 
+from vca_gen.data.likeness.pictures import Shapes
 from vca_gen.data.sources.npz import recorded_origin
 from vca_gen.evaluation.config import EvaluateConfig
-from vca_gen.evaluation.image_sets import Shapes
 from vca_gen.evaluation.results import Result, model_of, over_sweep, sweep_panel
 from vca_gen.runtime.errors import UserError, side_job
 from vca_gen.runtime.plots import plot_curves
@@ -17,13 +17,13 @@ from vca_gen.sampling.sample_folder import SampleFolder
 log = logging.getLogger(__name__)
 
 
-def claim_outputs(config: EvaluateConfig, outputs: Outputs) -> None:
+def claim_outputs(config: EvaluateConfig, outputs: Outputs, shows_pairs: bool) -> None:
     real_sets = [*config.ref, *config.ref_val, config.memorisation]
     outputs.file(config.out, "--out", "result")
     if config.sweeps:
         outputs.file(config.plot, "The sweep's plot", "plot")
         keep_out_of(config.plot, "The sweep's plot", config.ref)
-    if config.memorisation:
+    if shows_pairs:
         outputs.file(config.closest_pairs, "The closest pairs' picture", "closest pairs")
         keep_out_of(config.closest_pairs, "The picture", [*real_sets, config.samples])
     if config.save_npz:

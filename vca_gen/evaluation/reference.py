@@ -1,19 +1,23 @@
 """The real side of a comparison: ADM's files, a statistics file, or images."""
 
 import json
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
+from vca_gen.data.likeness.pictures import Shapes
+from vca_gen.data.likeness.store import PictureStore
 from vca_gen.data.sources import npz
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.containers import holds_images
 from vca_gen.data.sources.shard_sets import matching
-from vca_gen.evaluation.image_sets import ImageSet, Shapes
+from vca_gen.evaluation.image_sets import ImageSet
 from vca_gen.evaluation.metrics.features import Extractor, Inception
 from vca_gen.evaluation.metrics.frechet import Gaussian
+from vca_gen.evaluation.scorer.yardsticks import measure_real
 from vca_gen.evaluation.summary import Summariser, Summary
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.storage.download import RemoteFile
@@ -44,10 +48,26 @@ def locate(name: str) -> Path:
     return path
 
 
-def summarise_images(images: ImageSet, extractor: Extractor, most_of_a_class: int = 0) -> Summary:
+def is_set_of_images(name: str) -> bool:
+    """Whether a reference holds images and no statistics."""
+    if name in NAMED:
+        return False
+    path = locate(name)
+    return holds_images(path) or (not npz.read_arrays(path, ("mu",)) and bool(npz.image_shape(path)))
+
+
+def summarise_images(
+    images: ImageSet, extractor: Extractor, most_of_a_class: int = 0, store: PictureStore | None = None
+) -> Summary:
+    """The `store` keeps the features of a set that is small enough, and gives those that it has."""
     summariser = Summariser(images.count, MOST_POINTS, most_of_a_class)
-    for batch in images.features(extractor):
-        summariser.add(batch)
+    batches: Iterable[dict[str, torch.Tensor]]
+    if store and images.count <= MOST_POINTS:
+        batches = [rows for rows in [store.rows(images.pictures)] if len(rows["indices"])]
+    else:
+        batches = (measure_real(batch, extractor, images.shapes) | {"indices": own} for batch, own in images.batches())
+    for batch in batches:
+        summariser.add(batch | {"labels": images.labels[batch["indices"]]})
     summary = summariser.summary()
     summary.origin = images.describe() | {"count": summary.count, "extractor": extractor.fingerprint}
     return summary
@@ -59,6 +79,7 @@ def write_statistics(path: Path, summary: Summary) -> None:
         arrays |= {key: tensor.numpy() for key, tensor in zip(_KEYS[name], gaussian, strict=True)}
     if summary.points is not None:
         arrays["points"] = summary.points.numpy()
+        arrays["is_distinct"] = summary.distinct_points().numpy()
     # Provenance comes first and lists the other arrays, so that a damaged zip directory cannot lose one unnoticed.
     provenance = json.dumps(summary.origin | {"format_version": STATISTICS_VERSION, "arrays": list(arrays)})
     with atomic_write(path) as scratch, scratch.open("wb") as file:
@@ -99,11 +120,14 @@ def _stored(path: Path, arrays: dict[str, np.ndarray], extractor: Extractor, con
     gaussians = {name: _stored_gaussian(path, arrays, keys) for name, keys in _KEYS.items() if keys[0] in arrays}
     _check_extractor(path, origin.get("extractor"), len(gaussians["main"].mean), extractor)
     points = torch.from_numpy(arrays["points"]) if "points" in arrays else None
+    is_distinct = torch.from_numpy(arrays["is_distinct"]) if "is_distinct" in arrays else None
     if points is None and isinstance(extractor, Inception) and npz.image_shape(path):
         images = ImageSet(path, config)
         points = summarise_images(images, extractor).points
         origin["image_size"] = images.size
-    return Summary(origin.get("count"), gaussians, points, origin=origin | {"statistics": "stored"})
+    return Summary(
+        origin.get("count"), gaussians, points, origin=origin | {"statistics": "stored"}, is_distinct=is_distinct
+    )
 
 
 def load_reference(
@@ -113,6 +137,7 @@ def load_reference(
     shapes: Shapes,
     images: ImageSet | None = None,
     by_class: bool = False,
+    store: PictureStore | None = None,
 ) -> Summary:
     """The reference's summary, from its stored statistics if it has any, or else from its images.
 
@@ -122,7 +147,7 @@ def load_reference(
     if name in NAMED and not isinstance(extractor, Inception):
         raise UserError(f"{name} holds Inception statistics. For other features, run vca-gen stats on the images.")
     path = locate(name)
-    wanted = (*_KEYS["main"], *_KEYS["spatial"], "points", "provenance")
+    wanted = (*_KEYS["main"], *_KEYS["spatial"], "points", "is_distinct", "provenance")
     arrays = npz.read_arrays(path, wanted) if not holds_images(path) else {}
     if "provenance" in arrays and "mu" not in arrays and not npz.image_shape(path):
         raise UserError(f"{path} is damaged: it has lost mu. Make it again with vca-gen stats.")
@@ -137,7 +162,7 @@ def load_reference(
         if images and by_class:
             summary.by_class = summarise_images(images, extractor, most_of_a_class).by_class
     else:
-        summary = summarise_images(images or ImageSet(path, config, shapes), extractor, most_of_a_class)
+        summary = summarise_images(images or ImageSet(path, config, shapes), extractor, most_of_a_class, store)
     summary.origin |= {
         "name": name,
         "sha256": None if holds_images(path) else sha256_of(path),

@@ -45,22 +45,31 @@ def metric_title(key: str, protocol: dict[str, Any]) -> str:
     }.get(key, f"FD-{key[3:]}-{size}" if is_distance(key) else key)
 
 
+def is_copying(result: Result) -> bool:
+    return bool(result.get("memorisation", {}).get("copies_training_images"))
+
+
 def over_seeds(runs: list[Result]) -> Result:
     """Merges several seeds' results into their mean, with the sample standard deviation as `spread`."""
     if len(runs) == 1:
         return runs[0]
     figures = {key: Figure.over([run["metrics"][key] for run in runs]) for key in runs[0]["metrics"]}
-    return runs[0] | {
-        "metrics": {key: each.value for key, each in figures.items()},
-        "spread": {key: each.spread for key, each in figures.items()},
-        "protocol": runs[0]["protocol"] | {"seed": [run["protocol"]["seed"] for run in runs]},
-        "runs": runs,
-    }
+    of_a_copier = next(filter(is_copying, runs), {})
+    return (
+        runs[0]
+        | {key: of_a_copier[key] for key in ("memorisation", "findings") if key in of_a_copier}
+        | {
+            "metrics": {key: each.value for key, each in figures.items()},
+            "spread": {key: each.spread for key, each in figures.items()},
+            "protocol": runs[0]["protocol"] | {"seed": [run["protocol"]["seed"] for run in runs]},
+            "runs": runs,
+        }
+    )
 
 
 def over_sweep(points: list[Result]) -> Result:
-    """The sweep's result with the lowest distance, with all of the results as `sweep`."""
-    best = min(points, key=lambda point: point["metrics"][distance_key(point["metrics"])])
+    """The sweep's result with the lowest distance of those that do not copy, with all of the results as `sweep`."""
+    best = min(points, key=lambda point: (is_copying(point), point["metrics"][distance_key(point["metrics"])]))
     return best | {"sweep": points} if len(points) > 1 else best
 
 
@@ -95,8 +104,27 @@ def _table(result: Result) -> Table:
         row = {"checkpoint": protocol["checkpoint"]} | {SWEEP_AXES[key]: protocol[key] for key in axes}
         if protocol["ema_width"]:
             row["checkpoint"] += f", EMA width {protocol['ema_width']:g}"
-        rows.append(row | {title: figures.get(key) for key, title in titles.items()})
+        row |= {title: figures.get(key) for key, title in titles.items()}
+        if any(map(is_copying, result["sweep"])):
+            row["copies"] = "yes" if is_copying(point) else "no"
+        rows.append(row)
     return Table(rows)
+
+
+def yardstick_table(result: Result) -> Table | None:
+    """Each metric for equally many samples, real pictures and pictures of noise, where the reference has images."""
+    rows, notes = [], []
+    for key, found in result.get("yardsticks", {}).items():
+        title = metric_title(key, result["protocol"] | {"num_samples": found["count"]})
+        figures = {name: None if found[name] is None else Figure(found[name]) for name in ("samples", "real", "noise")}
+        rows.append({"at equal counts": title} | figures)
+        real = (
+            "The reference is too small to spare real pictures."
+            if found["real"] is None
+            else f"The real ones are {found['real_pictures']}."
+        )
+        notes.append(f"Each column is of {found['count']:,} pictures. {real} The noise has their spectrum.")
+    return Table(rows, list(dict.fromkeys(notes))) if rows else None
 
 
 def _lines_on_sampling(result: Result) -> Iterator[str]:
@@ -131,12 +159,15 @@ def _lines_on_references(protocol: Result) -> Iterator[str]:
 def describe(result: Result) -> str:
     """The result for a terminal."""
     lines = [_table(result).as_text()]
+    if yardsticks := yardstick_table(result):
+        lines += ["", yardsticks.as_text(), ""]
     if classes := result.get("by_class"):
         lines += ["", Table(classes[:_CLASSES_SHOWN]).as_text()]
         if len(classes) > _CLASSES_SHOWN:
             lines.append(f"The result's file has all {len(classes):,} classes.")
     lines += [*_lines_on_sampling(result), *dict.fromkeys(_lines_on_references(result["protocol"]))]
-    if any(run.get("memorisation", {}).get("copies_training_images") for run in result.get("runs", [result])):
+    lines += result.get("findings", [])
+    if is_copying(result):
         lines.append("These samples copy the training images, so their distance flatters the model.")
     skipped = result["skipped"]
     for reason in dict.fromkeys(skipped.values()):

@@ -12,7 +12,7 @@ from torch import Tensor
 from vca_gen.runtime.progress import progress
 from vca_gen.runtime.storage.files import remove_partial_files, write_json
 from vca_gen.runtime.storage.fingerprints import digest_of
-from vca_gen.runtime.storage.tensor_files import DamagedFile, checksum_of, open_tensors, read_tensors, write_tensors
+from vca_gen.runtime.storage.tensor_files import DamagedFile, read_checked_tensors, write_checked_tensors
 
 log = logging.getLogger(__name__)
 
@@ -30,14 +30,6 @@ class FeatureStore:
         paths = sorted(self.folder.glob(f"{'[0-9]' * 9}-{'[0-9]' * 9}.safetensors"))
         return [(range(*map(int, path.stem.split("-"))), path) for path in paths]
 
-    def _read(self, path: Path) -> dict[str, Tensor]:
-        with open_tensors(path) as file:
-            recorded = file.metadata() or {}
-        tensors = {name: rows.clone() for name, rows in read_tensors(path).items()}
-        if recorded.get("crc32") != f"{path.stem} {checksum_of(tensors)}":
-            raise DamagedFile(f"{path} is damaged. The same command again draws its images afresh.")
-        return tensors
-
     def finished(self) -> int:
         """The number of images that are stored, unchecked."""
         return sum(len(span) for span, _ in self._pieces())
@@ -48,7 +40,7 @@ class FeatureStore:
         remove_partial_files(self.folder)
         for span, path in progress(self._pieces(), desc="checking earlier work"):
             try:
-                self._read(path)
+                read_checked_tensors(path)
             except DamagedFile:
                 log.warning("%s is damaged, so its %d images are drawn again.", path, len(span))
                 path.unlink()
@@ -60,16 +52,17 @@ class FeatureStore:
         return batches
 
     def put(self, span: range, tensors: dict[str, Tensor]) -> None:
-        path = self.folder / f"{span.start:09d}-{span.stop:09d}.safetensors"
-        tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
-        write_tensors(path, tensors, {"crc32": f"{path.stem} {checksum_of(tensors)}"})
+        write_checked_tensors(self.folder / f"{span.start:09d}-{span.stop:09d}.safetensors", tensors)
 
     def __iter__(self) -> Iterator[dict[str, Tensor]]:
         """Images 0 to count - 1, each once and in order."""
         done = 0
         for span, path in self._pieces():
             if span.start <= done < (stop := min(span.stop, self.count)):
-                yield {name: rows[done - span.start : stop - span.start] for name, rows in self._read(path).items()}
+                yield {
+                    name: rows[done - span.start : stop - span.start]
+                    for name, rows in read_checked_tensors(path).items()
+                }
                 done = stop
         if done != self.count:
             raise FileNotFoundError(f"{self.folder} lacks image {done}. Every process must see this same folder.")

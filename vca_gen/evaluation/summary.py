@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vca_gen.data.likeness.groups import first_versions
 from vca_gen.evaluation.metrics.features import Extractor, metric_on
 from vca_gen.evaluation.metrics.fidelity import inception_score, kernel_distance
 from vca_gen.evaluation.metrics.frechet import Gaussian, RunningMoments, frechet_distance
@@ -18,9 +19,11 @@ from vca_gen.evaluation.metrics.manifolds import (
     density_and_coverage,
     precision_and_recall,
 )
+from vca_gen.runtime.devices import default_device
 from vca_gen.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
+_FEW_VERSIONS = 0.05
 
 
 @dataclass
@@ -35,6 +38,22 @@ class Summary:
     origin: dict[str, Any] = field(default_factory=dict)
     by_class: dict[int, Tensor] = field(default_factory=dict)
     """The features of each class's images, where they were asked for."""
+    small: Tensor | None = None
+    """A thumbnail for each of the points."""
+    is_distinct: Tensor | None = None
+    """As `distinct_points` gives it, once that is known."""
+
+    def distinct_points(self) -> Tensor:
+        """True for the points that count in the metrics of nearest neighbours. Versions of one picture would shrink
+        its ball to nothing, so where a set has more than a few, only the first counts."""
+        assert self.points is not None
+        if self.is_distinct is None:
+            self.is_distinct = torch.ones(len(self.points), dtype=torch.bool)
+            if self.small is not None:
+                firsts = first_versions(self.small, default_device())
+                if (~firsts).double().mean() > _FEW_VERSIONS:
+                    self.is_distinct = firsts
+        return self.is_distinct
 
 
 class Summariser:
@@ -51,7 +70,7 @@ class Summariser:
         self._wanted = torch.zeros(expected, dtype=torch.bool)
         places = torch.linspace(0, expected - 1, min(expected, most_points or expected), dtype=torch.float64)
         self._wanted[places.round().long()] = True
-        self._to_keep = {"main"} if most_points else {"main", "logits"}
+        self._to_keep = {"main", "small"} if most_points else {"main", "logits"}
         self._most_of_a_class = most_of_a_class
         self._kept: dict[str, Tensor] = {}
         self._by_class: dict[int, list[Tensor]] = defaultdict(list)
@@ -64,7 +83,7 @@ class Summariser:
         rows = slice(self._filled, self._filled + int(chosen.sum()))
         for name in self._to_keep & batch.keys():
             if name not in self._kept:
-                self._kept[name] = torch.empty(int(self._wanted.sum()), batch[name].shape[1])
+                self._kept[name] = torch.empty(int(self._wanted.sum()), *batch[name].shape[1:], dtype=batch[name].dtype)
             self._kept[name][rows] = batch[name].cpu()[chosen]
         self._seen, self._filled = self._seen + len(chosen), rows.stop
         if self._most_of_a_class:
@@ -80,16 +99,20 @@ class Summariser:
             raise UserError("The features are not finite. Check the extractor's weights.")
         kept = {name: rows[: self._filled] for name, rows in self._kept.items()}
         by_class = {label: torch.stack(rows) for label, rows in self._by_class.items()}
-        return Summary(self._seen, gaussians, kept.get("main"), kept.get("logits"), by_class=by_class)
+        return Summary(
+            self._seen, gaussians, kept.get("main"), kept.get("logits"), by_class=by_class, small=kept.get("small")
+        )
 
 
 def _points_of(samples: Summary, reference: Summary, too_few: int, device: torch.device) -> tuple[Tensor, Tensor]:
-    """Both sides' features of single images. It raises the reason where a metric cannot have them."""
+    """Both sides' features of single images, for a metric of that many neighbours, or of 1 for KID. It raises the
+    reason where the metric cannot have them."""
     if samples.points is None or reference.points is None:
         raise UserError("the reference holds statistics but no images")
-    if min(len(samples.points), len(reference.points)) <= too_few:
-        raise UserError(f"each side needs more than {too_few} images")
-    return samples.points.to(device), reference.points.to(device)
+    theirs = reference.points[reference.distinct_points()] if too_few > 1 else reference.points
+    if min(len(samples.points), len(theirs)) <= too_few:
+        raise UserError(f"each side needs more than {too_few} different images")
+    return samples.points.to(device), theirs.to(device)
 
 
 def score(

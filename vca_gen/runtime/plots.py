@@ -56,6 +56,7 @@ class Panel(NamedTuple):
     title: str = ""
     log_x: bool = False
     """Whether x may be logarithmic too."""
+    log_y: bool = True
 
 
 def _log_scale_if_wide(axis: Any) -> None:
@@ -81,7 +82,8 @@ def _draw(axes: Any, panel: Panel) -> None:
         marker = "." if len(points) < 50 else ""
         lines[label] = axes.errorbar(*zip(*points, strict=True), label=label, marker=marker, capsize=3, **style)
     axes.set(xlabel=panel.x, ylabel=panel.y, title=panel.title)
-    _log_scale_if_wide(axes.yaxis)
+    if panel.log_y:
+        _log_scale_if_wide(axes.yaxis)
     if panel.log_x:
         _log_scale_if_wide(axes.xaxis)
     if any(labels):

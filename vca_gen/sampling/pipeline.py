@@ -15,9 +15,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self, cast
 
 import torch
-from PIL import Image
 
-from vca_gen.data.labels.classes import caption
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.flow_solvers import takes_own_margin
 from vca_gen.diffusion.sampling import SamplerConfig
@@ -29,7 +27,6 @@ from vca_gen.models.network import Network
 from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.devices import Precision, default_device, resolve_precision, usual_torch_state
 from vca_gen.runtime.errors import UserError, side_job, suggestion
-from vca_gen.runtime.progress import unlogged
 from vca_gen.runtime.registry import require_plugins
 from vca_gen.runtime.selfcheck.decide import Gather, alone, choose_speedups
 from vca_gen.runtime.selfcheck.speedups import SpeedupConfig, Speedups
@@ -41,16 +38,16 @@ from vca_gen.sampling.conditions import given_conditions
 from vca_gen.sampling.denoiser import Denoiser, SamplingJob
 from vca_gen.sampling.diffusers_style import OutputType, as_output, one_of, starting_noise, step_callback
 from vca_gen.sampling.generator import ImageGenerator
-from vca_gen.sampling.grid import draw_grid
 from vca_gen.sampling.labels import Label, read_labels
 from vca_gen.sampling.live_model import LiveModel, backbone_in, card_of, is_plain, tensors_of, unwrapped
 from vca_gen.sampling.originals import Pictures, read_originals
-from vca_gen.sampling.readme_samples import labels_for_readme
+from vca_gen.sampling.readme_samples import default_protocol, grid_for_readme
 from vca_gen.sampling.request import Request, check_guide, resolve_sampling
 from vca_gen.weights.card import FLOW_SAMPLING, GUESSABLE, LoadedWeights, ModelCard, is_stale
 from vca_gen.weights.exporters.export import export_weights
 from vca_gen.weights.exporters.hub import upload
 from vca_gen.weights.exporters.readme import write_readme
+from vca_gen.weights.exporters.readme_scores import ShippedScores
 from vca_gen.weights.loading import LoadConfig, load_weights, sampled_as_told
 from vca_gen.weights.resizing import at_image_size
 
@@ -186,11 +183,14 @@ class Pipeline:
             self._denoisers.clear()  # A compiled one holds a copy of the weights.
 
     def exported_card(self) -> ModelCard:
-        """The model card to export. A VAE that was asked for or will be copied is loaded, to check it."""
-        if self.config.vae or (Path(self.card.vae).is_absolute() and Path(self.card.vae).is_dir()):
-            source = self.autoencoder.source
-            return self.card.replace(vae=source)
-        return self.card
+        """The model card to export. A VAE that was asked for or will be copied is loaded, to check it. Scores that
+        were taken of other weights or under other settings are left out."""
+        card = self.card
+        if self.config.vae or (Path(card.vae).is_absolute() and Path(card.vae).is_dir()):
+            card = card.replace(vae=self.autoencoder.source)
+        if card.scores and card.scoring.get("drawing") != card.fingerprint_of_drawing(self.model.state_dict()):
+            card = card.replace(scores={"is_copying": card.scores.get("is_copying", 0)}, scoring={})
+        return card
 
     def exported_weights(self) -> LoadedWeights:
         return dataclasses.replace(self._loaded, card=self.exported_card(), tensors=self.model.state_dict())
@@ -208,14 +208,14 @@ class Pipeline:
         path = export_weights(user_path(folder), weights)
         if path != user_path(folder):
             with side_job("README"):
-                write_readme(path.parent, weights, self._grid_for_readme())
+                scores = ShippedScores(weights, default_protocol(weights.card))
+                grid = grid_for_readme(
+                    dataclasses.replace(self._loaded, card=weights.card), self._drawn, self.device, scores.show_no_copy
+                )
+                write_readme(path.parent, weights, grid, scores.paragraphs())
 
-    def _grid_for_readme(self) -> Image.Image | None:
-        card, labels = self.card, labels_for_readme(self._loaded, self.device)
-        if labels:
-            with side_job("grid of samples for the README"), unlogged():
-                return draw_grid(self(labels).images, [caption(card.class_names[each]) for each in labels], 4)
-        return None
+    def _drawn(self, labels: Sequence[int]) -> torch.Tensor:
+        return (255 * self(labels, output_type="pt").images).round().byte()
 
     def push_to_hub(self, repo_id: str, private: bool = True) -> str:
         """Uploads an export to the Hugging Face hub, and returns its address.

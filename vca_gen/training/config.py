@@ -19,7 +19,7 @@ from vca_gen.data.conditions import DropoutConfig
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.diffusion.families import has_flow
 from vca_gen.diffusion.flow import FlowConfig
-from vca_gen.evaluation.metrics.features import FeatureConfig, metric_name
+from vca_gen.evaluation.metrics.features import FeatureConfig, metric_name, metric_on
 from vca_gen.models.config import TRANSFORMER, Family, ModelName
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.plugins import PluginConfig
@@ -42,7 +42,7 @@ from vca_gen.weights.loading import LoadConfig
 
 
 class MonitorConfig(ReadConfig, FeatureConfig):
-    """The settings of the previews, the held-out loss and the periodic Fréchet distance."""
+    """The settings of the previews, the held-out loss and the periodic scores."""
 
     sample_every: NonNegativeInt = 10_000
     """Steps between preview grids. The last step gets one too. 0 turns them off."""
@@ -67,9 +67,14 @@ class MonitorConfig(ReadConfig, FeatureConfig):
     """Images in each of those scores."""
 
     @property
-    def score_key(self) -> str:
-        """The periodic score's key in a run's log."""
+    def reference_score_key(self) -> str:
+        """The key in a run's log of the distance to `score_ref`."""
         return f"{metric_name(self.features)}_{self.score_samples}"
+
+    @property
+    def own_score_key(self) -> str:
+        """That of the distance to the run's own pictures."""
+        return f"{metric_on('kid', metric_name(self.features))}_{self.score_samples}"
 
 
 class RunConfig(
@@ -212,6 +217,12 @@ class RunConfig(
     def images_at_a_time(self, processes: int) -> int:
         """The images that a monitor puts through the model at a time. Without gradients, twice training's fit."""
         return 2 * (self.micro_batch_size or self.global_batch_size // processes)
+
+    @property
+    def steps_between_looks(self) -> int:
+        """The steps between previews, scores or checkpoints that stay, whichever come most often."""
+        is_scored = self.keep_best or self.score_ref
+        return min(filter(None, [self.sample_every, self.score_every if is_scored else 0, self.ckpt_every]))
 
     @property
     def patches_a_cell(self) -> int:

@@ -11,6 +11,7 @@ from typing import Any
 
 import yaml
 
+from vca_gen.data.likeness.store import REFERENCE_FOLDER
 from vca_gen.data.opening import is_cache
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.storage.files import remove_partial_files, write_text
@@ -50,11 +51,13 @@ def check_existing_folder(folder: Path) -> None:
         raise UserError(f"--run-dir takes a run's own folder, and {folder} is a file or a folder of checkpoints.")
     if is_cache(folder):
         raise UserError(f"{folder} is a latent cache. Choose another --run-dir.")
-    require_room_for(folder, (RUN_CONFIG, METRICS, STARTS, PLOT, "samples", "checkpoints", SNAPSHOTS, BEST_FILE))
+    require_room_for(
+        folder, (RUN_CONFIG, METRICS, STARTS, PLOT, "samples", "checkpoints", SNAPSHOTS, BEST_FILE, REFERENCE_FOLDER)
+    )
 
 
 def tidy_folder(folder: Path, saved: Checkpoint | None) -> None:
-    for place in (folder, folder / "samples", folder / SNAPSHOTS):
+    for place in (folder, folder / "samples", folder / SNAPSHOTS, *folder.glob(f"{REFERENCE_FOLDER}/*/")):
         remove_partial_files(place)
     Checkpoints(folder).tidy(saved)
     for snapshot in checkpoints_in(folder / SNAPSHOTS):
@@ -62,11 +65,11 @@ def tidy_folder(folder: Path, saved: Checkpoint | None) -> None:
             snapshot.unlink()
 
 
-def prepare_folder(folder: Path, settings: dict[str, Any], saved: Checkpoint | None, takes_new_data: bool) -> None:
+def prepare_folder(folder: Path, settings: dict[str, Any], saved: Checkpoint | None) -> None:
     tidy_folder(folder, saved)
     write_text(folder / RUN_CONFIG, RUN_HEADING + yaml.safe_dump(settings, allow_unicode=True))
     (folder / "samples").mkdir(exist_ok=True)
-    if (folder / BEST_FILE).exists() and (takes_new_data or not (saved and settings["keep_best"])):
+    if (folder / BEST_FILE).exists() and not (saved and settings["keep_best"]):
         # It would be opened in place of what is trained from here on.
         names = (folder / f"earlier-{number}-{BEST_FILE}" for number in itertools.count(1))
         kept = (folder / BEST_FILE).rename(next(name for name in names if not name.exists()))

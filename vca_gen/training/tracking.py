@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,14 @@ from vca_gen.runtime.storage.fingerprints import digest_of
 
 METRICS, PLOT = "metrics.jsonl", "loss.png"
 EARLIER_METRICS = f"{METRICS}.earlier"
+# The keys that go with a score under --keep-best.
+ERROR, OF_REAL, OF_NOISE, COPIES, IS_COPYING = (
+    "distance_error",
+    "distance_real",
+    "distance_noise",
+    "copies",
+    "is_copying",
+)
 _WANDB_ID = ".wandb-id"
 
 
@@ -64,7 +72,30 @@ def logged_curve(lines: Iterable[dict[str, Any]], key: str) -> list[tuple[int, f
 def is_periodic_score(key: str) -> bool:
     """Whether a key of a run's log is a distance, which ends in its number of samples."""
     name, _, count = key.rpartition("_")
-    return is_distance(name) and count.isdecimal()
+    return (is_distance(name) or name.partition("_")[0] == "kid") and count.isdecimal()
+
+
+def judged_lines(lines: Sequence[dict[str, Any]]) -> tuple[str, list[dict[str, Any]]]:
+    """The key of the distance by which --keep-best last judged the run, and the lines that have it."""
+    judged = [line for line in lines if COPIES in line]
+    keys = [key for key in judged[-1] if is_periodic_score(key)] if judged else []
+    key = max(keys, key=lambda each: each.startswith("kid"), default="")
+    return key, [line for line in judged if key in line]
+
+
+def _distance_panels(lines: Sequence[dict[str, Any]], title: str) -> Iterator[Panel]:
+    """One for the run's own score, between its yardsticks, and one for the distance to --score-ref."""
+    own, judged = judged_lines(lines)
+    if judged:
+        samples = Curve("samples", [(line["step"], line[own], line.get(ERROR, 0)) for line in judged])
+        copying = Curve("samples that copy", [(line["step"], line[own]) for line in judged if line[IS_COPYING]])
+        beside = [
+            Curve(name, logged_curve(judged, key)) for name, key in (("real pictures", OF_REAL), ("noise", OF_NOISE))
+        ]
+        yield Panel("step", f"distance ({own})", [samples, *beside, copying], title, log_y=False)
+    others = [key for line in lines for key in line if is_periodic_score(key) and not key.startswith("kid")]
+    if others and others[-1] != own:
+        yield Panel("step", others[-1], [Curve("", logged_curve(lines, others[-1]))], title)
 
 
 def _write_metrics(folder: Path, lines: list[dict[str, Any]]) -> None:
@@ -142,8 +173,8 @@ class RunLog:
                 tracker.log(values, step)
 
     def plot(self, weights: Mapping[str, float] | None) -> None:
-        """Draws loss.png: the plain loss in training and on held-out data, and a panel for the total loss and its parts
-        where that differs.
+        """Draws loss.png: the plain loss in training and on held-out data, a panel for the total loss and its parts
+        where that differs, and the distances.
 
         Args:
             weights: The weight of each term that is added to the plain loss. None for a plugin's objective, whose loss
@@ -164,7 +195,7 @@ class RunLog:
         if parts or weights is None:
             total = Curve("total", logged_curve(lines, "loss"))
             panels.append(Panel("step", "trained loss and its parts", [total, *parts], self._folder.name))
-        plot_curves(self._folder / PLOT, panels)
+        plot_curves(self._folder / PLOT, [*panels, *_distance_panels(lines, self._folder.name)])
 
     def close(self) -> None:
         for tracker in self._trackers:

@@ -26,12 +26,14 @@ from vca_gen.training.auto.summary import summary
 from vca_gen.training.batches import Batches
 from vca_gen.training.callbacks.base import Callback, Run
 from vca_gen.training.callbacks.choice import callbacks_of, take_up_undone
+from vca_gen.training.callbacks.page import PAGE
 from vca_gen.training.checkpoints import Checkpoint, Checkpoints
 from vca_gen.training.config import StartConfig
 from vca_gen.training.loop import run_loop
 from vca_gen.training.planning.budget import Budget, budget_of, deadline_of, deadline_of_training
 from vca_gen.training.planning.plan import Plan
 from vca_gen.training.planning.planner import plan_run
+from vca_gen.training.planning.resuming import KEPT_SOURCE, keep_source, needs_its_source
 from vca_gen.training.planning.settings import over_the_checkpoint
 from vca_gen.training.preparation.fitting import fit_mixers
 from vca_gen.training.preparation.own_cache import OWN_CACHE, has_own_cache, move_to_own_cache
@@ -147,7 +149,8 @@ def _prepare(run: Run, saved: Checkpoint | None, seconds: float, is_claimed: boo
         plan.origin = saved.origin
     else:
         plan.origin = digest_of([str(run.folder.resolve()), plan.record["identity"], plan.record["start"]])[:16]
-    processes.on_main(lambda: prepare_folder(run.folder, plan.all_settings(), saved, plan.takes_new_data))
+    processes.on_main(lambda: prepare_folder(run.folder, plan.all_settings(), saved))
+    processes.on_main(lambda: keep_source(plan.start, config, run.folder))
     if has_own_cache(plan):
         move_to_own_cache(plan, run.folder, processes)
     if isinstance(plan.examples, SourceSamples):
@@ -171,6 +174,7 @@ def _train(asked: Layers, began: float, stack: ExitStack) -> Path:
         if not place.dry_run:
             if existing:
                 names = [name for each in callbacks for name in each.files] + [OWN_CACHE] * has_own_cache(plan)
+                names += [KEPT_SOURCE] * needs_its_source(run.config)
                 processes.on_main(lambda: require_room_for(existing, names))
             for callback in callbacks:
                 callback.check()
@@ -199,7 +203,7 @@ def _train(asked: Layers, began: float, stack: ExitStack) -> Path:
     run.data_wait = batches.wait
     schedule.start(deadline_of_training(run, began, time.monotonic()), run.trainer.speedups.warms_up)
     run_loop(run.trainer, iter(batches), schedule, callbacks, processes)
-    log.info("Done. Draw from it with: vca-gen sample --ckpt %s", run.folder)
+    log.info("Done. See %s, and draw from it with: vca-gen sample --ckpt %s", run.folder / PAGE, run.folder)
     return run.folder
 
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from vca_gen.data.labels.classes import ClassIndex
+from vca_gen.data.likeness.pictures import Shapes
 from vca_gen.diffusion.families import PLAIN_NAMES
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.models.autoencoders.base import Autoencoder, Scaling
@@ -22,8 +23,9 @@ from vca_gen.runtime.devices import usual_torch_state
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.registry import require_plugins
 from vca_gen.runtime.settings.base import Settings
-from vca_gen.runtime.settings.image_size import ImageSize, size_of
+from vca_gen.runtime.settings.image_size import ImageSize, sides_of, size_of
 from vca_gen.runtime.storage.fingerprints import digest_of
+from vca_gen.runtime.storage.tensor_files import checksum_of
 
 log = logging.getLogger(__name__)
 
@@ -90,6 +92,8 @@ class ModelCard(Settings):
     """Those of `HYPERPARAMETERS` that its run was given."""
     scores: dict[str, float] = {}
     """What its run measured of these very weights, under --keep-best."""
+    scoring: dict[str, str] = {}
+    """How `scores` were taken. A verdict's hold only while `fingerprint_of_drawing` gives what stands as `drawing`."""
     ema_width: float | None = None
     """The width of a post-hoc average."""
     objective_has_parameters: bool | None = None
@@ -119,6 +123,16 @@ class ModelCard(Settings):
             return self.class_counts[str(size)]
         return [sum(each) for each in zip(*self.class_counts.values(), strict=True)] or [1] * len(self.class_names)
 
+    def shapes(self, all_buckets: bool = True) -> Shapes:
+        """The sizes that it draws: all of its buckets, if it has any, or only its present size."""
+        stride = sides_of(self.image_size)[0] // self.model.input_size[0]
+        buckets = tuple(size_of(height * stride, width * stride) for height, width in self.model.buckets)
+        is_grey = self.vae == PIXELS and self.model.in_channels == 1
+        if len(buckets) < 2 or self.image_size not in buckets:
+            return Shapes((self.image_size,), is_grey=is_grey)
+        drawn = tuple(dict.fromkeys((self.image_size, *buckets))) if all_buckets else (self.image_size,)
+        return Shapes(drawn, buckets, is_grey)
+
     def trained_classes(self) -> list[int]:
         """The indices of the classes that had images."""
         return [index for index, count in enumerate(self.examples_by_class()) if count]
@@ -127,6 +141,12 @@ class ModelCard(Settings):
         """`count` labels that are spread evenly over the classes that had images."""
         trained = self.trained_classes()
         return [ClassIndex(trained[index * len(trained) // count]) for index in range(count)]
+
+    def fingerprint_of_drawing(self, tensors: Mapping[str, Tensor]) -> str:
+        """A digest of all that decides the pictures which this model draws by default."""
+        weights = checksum_of({name: each.cpu().contiguous() for name, each in tensors.items()})
+        settings = self.model_dump(mode="json", include={"sampling", "flow", "image_size", "vae"})
+        return digest_of([weights, settings])[:16]
 
     def described(self) -> dict[str, Any]:
         return described_card(self.model_dump(mode="json"))

@@ -30,6 +30,9 @@ def _against(entry: Entry, baseline: Entry) -> str:
     steps, baseline_steps = (each.first_run["protocol"]["step"] for each in (entry, baseline))
     if steps != baseline_steps:
         change += f" after {steps:,} steps against {baseline_steps:,}"
+    if copying := [each.name for each in (entry, baseline) if each.is_copying]:
+        reason = f"the samples of {' and '.join(copying)} copy the training pictures, which lowers a distance"
+        return f"{entry.name} cannot be ranked against {baseline.name}: {reason}."
     if is_beyond_chance(gap, seeds):
         word = "better" if gap.value < 0 else "worse"
         return f"{entry.name} is {word} than {baseline.name}: {change}, over {seeds} seeds."

@@ -12,9 +12,9 @@ from vca_gen.commands.comparison.entries import RATE_MARK, CompareConfig, Entry
 from vca_gen.commands.comparison.outputs import REPORT_FILES
 from vca_gen.commands.comparison.scores import saved_score
 from vca_gen.data.dataset import CONTENT, Dataset
+from vca_gen.data.likeness.pictures import Shapes
 from vca_gen.data.opening import is_cache
 from vca_gen.data.sources.npz import writing_images
-from vca_gen.evaluation.image_sets import Shapes
 from vca_gen.evaluation.metrics.features import load_extractor
 from vca_gen.evaluation.reference import load_reference
 from vca_gen.runtime.errors import UserError
@@ -116,7 +116,8 @@ def _check_training(config: CompareConfig, entries: list[Entry], runs: list[Path
     last_steps, held_out = {}, []
     for variant, entry in {entry.variant: entry for entry in entries}.items():
         plan = _planned(config, entry)
-        assert plan.held_out is not None
+        if plan.held_out is None:
+            raise UserError("compare needs held-out data, and no class has a picture to spare. Give --val-path.")
         now |= _training_fingerprint(variant, plan.record, plan.held_out.fingerprint[CONTENT])
         last_steps[variant] = plan.schedule.most
         held_out.append(plan.held_out)

@@ -182,6 +182,10 @@ class Entry:
         return Figure.over(list(self.by_seed(key).values()))
 
     @property
+    def is_copying(self) -> bool:
+        return any(self.by_seed("is_copying").values())
+
+    @property
     def first_run(self) -> dict[str, Any]:
         return self.runs[self.seeds[0]]
 

@@ -1,5 +1,6 @@
 """A comparison's files: its figures as JSON, the report's table and curves, its own plots, and grids side by side."""
 
+import statistics
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -70,6 +71,18 @@ def _notes(best: list[Entry], diverged: list[Entry], lrs: list[float]) -> Iterat
             yield f"{entry.variant} was best at the {ends[entry.lr]} rate tried, so widen --lrs before you trust it."
 
 
+def _yardstick_note(entries: list[Entry]) -> Iterator[str]:
+    key = distance_key(entries[0].first_run["metrics"])
+    found = [[each[key] for each in entry.by_seed("yardsticks").values() if key in each] for entry in entries]
+    if all(found) and found[0][0]["real"] is not None:
+        first, means = found[0][0], (statistics.fmean(each["samples"] for each in own) for own in found)
+        ours = ", ".join(f"{entry.name} {mean:.4g}" for entry, mean in zip(entries, means, strict=True))
+        yield (
+            f"On {first['count']:,} pictures each, real {first['real_pictures']} have a distance of "
+            f"{first['real']:.4g} and noise with their spectrum {first['noise']:.4g}, against: {ours}."
+        )
+
+
 def _table(entries: list[Entry], best: list[Entry]) -> Table:
     """The table that `vca-gen report` makes of the entries' results, with the comparison's own columns added."""
     sources = []
@@ -135,7 +148,10 @@ def write_outputs(entries: list[Entry], config: CompareConfig, device: str) -> s
     folder = config.out
     whole = [entry for entry in entries if entry.diverged_with is None]
     diverged = [entry for entry in entries if entry not in whole]
-    best = [min(rates, key=lambda each: each.figure("distance").value) for rates in _by_variant(whole).values()]
+    best = [
+        min(rates, key=lambda each: (each.is_copying, each.figure("distance").value))
+        for rates in _by_variant(whole).values()
+    ]
     summary = {
         "device": device,
         "answer": answer(best),
@@ -147,7 +163,9 @@ def write_outputs(entries: list[Entry], config: CompareConfig, device: str) -> s
     distance = whole[0].first_run["protocol"]["name"]
     table = _table(whole, best)
     legend = f"Speed and memory on {device}. ± is the standard deviation over seeds."
-    table = table._replace(notes=[legend, *table.notes, *_notes(best, diverged, config.lrs), answer(best)])
+    table = table._replace(
+        notes=[legend, *table.notes, *_yardstick_note(best), *_notes(best, diverged, config.lrs), answer(best)]
+    )
     table.write(folder / "table.md")
     with side_job("comparison.png"):
         _plot_figures(whole, distance, folder / "comparison.png")

@@ -17,7 +17,7 @@ from vca_gen.commands.comparison.outputs import write_outputs
 from vca_gen.commands.comparison.race import distance_over_time
 from vca_gen.commands.comparison.scores import score_run
 from vca_gen.commands.comparison.shared_plan import keep_plan, shared_plan
-from vca_gen.evaluation.results import distance_key
+from vca_gen.evaluation.results import distance_key, is_copying
 from vca_gen.models.building import empty_model
 from vca_gen.models.cost import multiply_adds, parameter_count
 from vca_gen.runtime.devices import device_name
@@ -71,6 +71,8 @@ def _train_and_score(entry: Entry, seed: int, config: CompareConfig) -> dict[str
         "distance_curve": distance_over_time(run),
         "metrics": result["metrics"],
         "protocol": result["protocol"],
+        "yardsticks": result.get("yardsticks", {}),
+        "is_copying": is_copying(result),
     }
 
 

@@ -63,6 +63,6 @@ def score_run(run: Path, config: CompareConfig) -> Result:
     result = on_main(lambda: saved_score(run))
     if result.get("settings") != asked:
         on_main(lambda: _move_aside_if_damaged(out))
-        result = with_checksum(run_evaluation(evaluation) | {"settings": asked})
+        result = with_checksum(run_evaluation(evaluation, ref_is_held_out=not config.ref) | {"settings": asked})
         on_main(lambda: write_json(out, result))
     return result

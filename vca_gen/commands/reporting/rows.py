@@ -76,7 +76,16 @@ _OF_NO_BEARING = {"seed", "backend", "compiled", "graphed", "device", "batch_siz
 # The same for a card: any field but these changes what a run's losses mean.
 _OF_THE_NETWORK = ("model.", "base_model", "hyperparameters.", "recipe.optimizer", "plugins.", "sampling.")
 _OF_THE_TASK = ("model.family", "model.input_size", "model.in_channels", "model.buckets", "model.conditions")
-_LEFT_OUT = ("step", "license", "base_license", "scores.", "ema_", "model.attention", "objective_has_parameters")
+_LEFT_OUT = (
+    "step",
+    "license",
+    "base_license",
+    "scores.",
+    "scoring.",
+    "ema_",
+    "model.attention",
+    "objective_has_parameters",
+)
 
 
 def _flattened(fields: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

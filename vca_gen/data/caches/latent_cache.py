@@ -22,6 +22,7 @@ from vca_gen.models.autoencoders.base import Scaling
 from vca_gen.models.autoencoders.names import PIXELS
 from vca_gen.models.config import ConditionInput
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.progress import unlogged
 from vca_gen.runtime.settings.base import Settings
 from vca_gen.runtime.settings.image_size import ImageSize, sides_of
 from vca_gen.runtime.settings.limits import ImageSide
@@ -245,6 +246,14 @@ class LatentCache(Dataset):
         self._places = {digest: place for place, digest in enumerate(self._images.digests.tolist())}
         if self.source_of(0) not in self._places:
             raise UserError(f"{folder} does not hold the images that this cache was encoded from.")
+
+    def has_images(self, folder: Path | None) -> bool:
+        try:
+            with unlogged():
+                self.find_images(folder)
+        except UserError:
+            return False
+        return self._reads_crops or self._places.keys() >= set(self._column("source_digests").tolist())
 
     def decodes_files(self, with_images: bool) -> bool:
         return with_images and not self._reads_crops

@@ -93,10 +93,10 @@ class ImageSource:
         in_synsets = all(is_imagenet([os.path.basename(os.path.dirname(name))]) for name in self.files)
         return not (in_synsets or is_imagenet(self.class_names))
 
-    def open(self, index: int) -> Image.Image:
+    def open(self, index: int, least_side: int | None = None) -> Image.Image:
         """The whole image in 8-bit RGB, or a `BrokenImage` error."""
         path, white_level = self.root / self.files[index], self.config.white_level or FULL_RANGE
-        return open_image(path, self.exif_rotate, self.opener(index), white_level)
+        return open_image(path, self.exif_rotate, self.opener(index), white_level, least_side)
 
     def header(self, index: int) -> Header | None:
         """None for a broken image."""

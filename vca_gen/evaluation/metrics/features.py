@@ -11,8 +11,10 @@ import torch.nn.functional as F
 from pydantic import AfterValidator, BeforeValidator
 from torch import Tensor
 
+from vca_gen.evaluation.metrics import resnet
 from vca_gen.evaluation.metrics.filters import RandomFilters
 from vca_gen.evaluation.metrics.pretrained import TIMM, is_timm, load_pretrained
+from vca_gen.evaluation.metrics.resnet import RESNET, load_resnet, sides_for_resnet
 from vca_gen.runtime.devices import computing_in
 from vca_gen.runtime.errors import UserError, first_line, import_extra, suggestion
 from vca_gen.runtime.registry import Builder, NoOptions, Registry, digests_behind
@@ -88,8 +90,8 @@ class FeatureConfig(ExtractorFiles):
     """The choice of one feature extractor, with its settings."""
 
     features: Annotated[str, AfterValidator(features_name)] = "inception"
-    """inception gives FID and the rest of ADM's suite. filters and pixels need no download, and are not FID.
-    timm:NAME takes any of timm's models."""
+    """inception gives FID and the rest of ADM's suite. resnet18 is quick, and the default of a run that scores itself.
+    filters and pixels need no download. timm:NAME takes any of timm's models."""
 
 
 class Extractor:
@@ -104,6 +106,9 @@ class Extractor:
     """The number of features, where it is known beforehand."""
     fingerprint: dict[str, Any]
     """Describes the extractor. Statistics are comparable only where `name` and `weights` agree."""
+    sees_objects = False
+    """Whether it is known to have been trained on photographs. Only then does a small distance say that samples look
+    real."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
@@ -146,7 +151,7 @@ class Filters(Extractor):
 class Inception(Extractor):
     """The Inception-v3 of FID, which gives 2,048 pooled features, sFID's spatial features and the logits."""
 
-    metric, size = "fid", 2048
+    metric, size, sees_objects = "fid", 2048, True
 
     def __init__(self, device: torch.device, weights: Path | None) -> None:
         from torch_fidelity import FeatureExtractorInceptionV3
@@ -213,7 +218,7 @@ def imagenet_normalised(rgb: Tensor) -> Tensor:
 class Dinov2(Extractor):
     """Uses DINOv2's pooled output at 224 px as the features."""
 
-    metric = "fd_dinov2"
+    metric, sees_objects = "fd_dinov2", True
 
     def __init__(self, device: torch.device, model: str) -> None:
         super().__init__(device)
@@ -232,8 +237,29 @@ class Dinov2(Extractor):
         return {"main": self.network(pixel_values=imagenet_normalised(resized)).pooler_output}
 
 
+class ResNet(Extractor):
+    """Uses ResNet-18's pooled output, at a size that follows the pictures', as the features."""
+
+    metric, size, sees_objects = metric_name(RESNET), 512, True
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.network = load_resnet().to(device)
+        self.fingerprint = {
+            "name": RESNET,
+            "weights": digest_tensors(self.network.state_dict().values()),
+            "resize": "antialiased bicubic, to twice the size within 64 to 224, and never down but to 512",
+        }
+
+    def _features(self, rgb: Tensor) -> dict[str, Tensor]:
+        resized = F.interpolate(rgb / 255, sides_for_resnet(*rgb.shape[2:]), mode="bicubic", antialias=True)
+        return {"main": self.network(imagenet_normalised(resized).contiguous(memory_format=torch.channels_last))}
+
+
 class Timm(Extractor):
     """Uses the pooled output of a pretrained model that --features timm:NAME names."""
+
+    sees_objects = True
 
     def __init__(self, device: torch.device, name: str) -> None:
         super().__init__(device)
@@ -278,8 +304,18 @@ class _PluginFeatures(Extractor):
 
 register_features("inception", ExtractorFiles)(lambda device, files: Inception(device, files.inception_weights))
 register_features("dinov2", ExtractorFiles)(lambda device, files: Dinov2(device, files.dinov2_model))
+register_features(RESNET, ExtractorFiles)(lambda device, _files: ResNet(device))
 register_features("filters", ExtractorFiles)(lambda device, _files: Filters(device))
 register_features("pixels", ExtractorFiles)(lambda device, _files: Pixels(device))
+
+
+def features_for_own_pictures() -> str:
+    """The features by which a run scores itself unless it is given others: trained ones, if they can be had."""
+    try:
+        resnet.resnet_weights()
+    except UserError:
+        return "filters"
+    return RESNET
 
 
 def _options_of_each(plugins: list[str], given: dict[str, Any]) -> dict[str, dict[str, Any]]:

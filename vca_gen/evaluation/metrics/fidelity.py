@@ -1,13 +1,18 @@
-"""The Inception Score and KID (Bińkowski et al., arXiv 1801.01401), both by torch-fidelity's functions on features."""
+"""The Inception Score and KID (Bińkowski et al., arXiv 1801.01401) by torch-fidelity's functions on features, and KID
+with its standard error."""
 
+import math
 import statistics
+from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from vca_gen.evaluation.metrics.inputs import as_feature_pair, as_features
 from vca_gen.runtime.progress import on_a_terminal
 
 _SPLITS, _ADM_SPLIT_SIZE = 10, 5000
+_ROWS = 1024
 
 
 def inception_score(logits: Tensor, shuffle: bool = True) -> float:
@@ -50,3 +55,40 @@ def kernel_distance(samples: Tensor, reference: Tensor, subsets: int = 100, size
         *sides, kid_subsets=subsets, kid_subset_size=size, verbose=on_a_terminal() and subsets > 10
     )
     return found["kernel_inception_distance_mean"], found["kernel_inception_distance_std"]
+
+
+class Estimate(NamedTuple):
+    """A measured value, with its standard error."""
+
+    value: float
+    error: float
+
+
+def _kernel(first: Tensor, second: Tensor) -> Tensor:
+    return (first @ second.T / first.shape[1] + 1) ** 3
+
+
+def _means_over_the_others(points: Tensor) -> Tensor:
+    """Each point's mean kernel with the other points of its set."""
+    sums = torch.cat([_kernel(strip, points).sum(1) for strip in points.split(_ROWS)])
+    return (sums - (points.square().mean(1) + 1) ** 3) / (len(points) - 1)
+
+
+class KernelDistance:
+    """KID to one (points, features) reference, over all pairs.
+
+    Its mean over all subsets of any size is its value for the whole set, so sets of unequal counts compare as if they
+    had equal ones. Only the error differs.
+    """
+
+    def __init__(self, reference: Tensor) -> None:
+        self._reference = as_features(reference, 2, "KID").double()
+        self._within = _means_over_the_others(self._reference)
+
+    def __call__(self, features: Tensor) -> Estimate:
+        """The error is that of the first order, from each side's spread in what its points add to the distance."""
+        ours = as_features(features, 2, "KID").double()
+        within, across = _means_over_the_others(ours), _kernel(ours, self._reference)
+        parts = within - across.mean(1), self._within - across.mean(0)
+        variance = sum(4 * each.var().item() / len(each) for each in parts)
+        return Estimate(sum(each.mean().item() for each in parts), math.sqrt(variance))

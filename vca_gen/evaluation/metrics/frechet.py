@@ -94,8 +94,12 @@ def frechet_distance_of_points(first: Tensor, second: Tensor) -> float:
     return max(0.0, ((sets[0].mean(0) - sets[1].mean(0)).square().sum() + spread).item())
 
 
+def parts_of(points: Tensor, count: int) -> list[Tensor]:
+    """A few seeded parts of the (points, features), each of `count` points."""
+    shuffled = points[torch.randperm(len(points), generator=generator_for("equal counts"))]
+    return [part for part in shuffled.split(count) if len(part) == count][:_MOST_PARTS]
+
+
 def distance_of_parts(points: Tensor, count: int, reference: Gaussian) -> float:
     """The distance that `count` of the (points, features) have to the reference, as the mean over a few such parts."""
-    shuffled = points[torch.randperm(len(points), generator=generator_for("equal counts"))]
-    parts = [part for part in shuffled.split(count) if len(part) == count][:_MOST_PARTS]
-    return statistics.fmean(frechet_distance(Gaussian.fit(part), reference) for part in parts)
+    return statistics.fmean(frechet_distance(Gaussian.fit(part), reference) for part in parts_of(points, count))

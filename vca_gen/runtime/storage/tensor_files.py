@@ -52,6 +52,22 @@ def read_tensors(path: Path) -> dict[str, torch.Tensor]:
         return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
 
 
+def write_checked_tensors(path: Path, tensors: Mapping[str, torch.Tensor]) -> None:
+    """Writes them with a checksum that also covers the file's name."""
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
+    write_tensors(path, tensors, {"crc32": f"{path.stem} {checksum_of(tensors)}"})
+
+
+def read_checked_tensors(path: Path) -> dict[str, torch.Tensor]:
+    """What `write_checked_tensors` wrote, as copies that keep no hold on the file."""
+    with open_tensors(path) as file:
+        recorded = file.metadata() or {}
+    tensors = {name: tensor.clone() for name, tensor in read_tensors(path).items()}
+    if recorded.get("crc32") != f"{path.stem} {checksum_of(tensors)}":
+        raise DamagedFile(f"{path} is damaged: it fails its checksum. The same command again does its work afresh.")
+    return tensors
+
+
 def read_foreign_file(path: Path) -> Any:
     if path.suffix == ".safetensors":
         return read_tensors(path)

@@ -13,6 +13,8 @@ import torch
 
 from vca_gen.data.survey import SMALLEST_LATENT_SIDE, USUAL_SIDE, in_whole_patches, survey
 from vca_gen.diffusion.families import has_flow
+from vca_gen.evaluation.metrics.features import features_for_own_pictures
+from vca_gen.evaluation.metrics.resnet import sides_for_resnet
 from vca_gen.models.autoencoders.names import PIXELS, SD_STRIDE, vae_source
 from vca_gen.models.autoencoders.registry import latent_shape
 from vca_gen.models.config import TRANSFORMER, ModelConfig
@@ -65,8 +67,16 @@ FEWEST_TO_LEARN_FROM = 100
 _SAMPLING_STEPS, _SHARE_FOR_SCORES, _SCORES_A_RUN = 8, 0.04, 12
 # A score has at least the first number of samples, unless they would take more than this share of all the time.
 _USUAL_SAMPLES, _FEWEST_SAMPLES, _MOST_SAMPLES, _MOST_SHARE_A_SCORE = 128, 16, 1024, 0.02
-# About this many pictures are decoded for a preview, and for the least scores and verdict beside the set's own.
-PREVIEW_PICTURES, _SCORED_PICTURES, _MOST_REAL_PICTURES = 16, 100, 2000
+# About this many pictures are decoded for a preview, and for the least scores and verdict.
+PREVIEW_PICTURES, _SCORED_PICTURES = 16, 100
+
+# ResNet-18's multiply-adds for each pixel, at a third, since its convolutions run that much faster than our layers.
+_FEATURE_WORK = 1.2e4
+
+WITHOUT_TRAINED_FEATURES = (
+    "ResNet-18 could not be downloaded, so the run scores itself by random filters. They do not see objects, and the "
+    "verdict will not say whether the samples look real."
+)
 
 _RECIPE: dict[str, Any] = {
     "optimizer": "muon",
@@ -231,6 +241,8 @@ class _Planner:
             yield "This set is too small to learn from without copying. Collect a few hundred pictures or more."
         if not (self.choices["keep_best"] or self.config.keep_best):
             yield "--max-minutes has no room for scores, which go through the VAE, so the run will give no verdict."
+        if self.config.keep_best and self.choices.get("features") == "filters":
+            yield WITHOUT_TRAINED_FEATURES
         suits_a_released_model = not self.set.is_grey and min(self.set.sides) >= 256 and self.set.cache is None
         if suits_a_released_model and not self.parent:
             yield (
@@ -242,10 +254,14 @@ class _Planner:
         """How many samples each score takes and how often, so that scores take a fixed share of the work. However
         costly they are, the time has room for two."""
         config, model = self.config, self._model(self.config)
-        sample_work = float(_SAMPLING_STEPS)  # In forward passes, of which a training step takes three.
+        if config.is_open("features"):
+            self.choose(features=features_for_own_pictures())
+        sides = [side * self.stride for side in self.input_size]
+        other_work = _FEATURE_WORK * math.prod(sides_for_resnet(*sides))
         if self.stride == SD_STRIDE:
-            forward = 12 * model.depth * model.width**2 * math.prod(model.grid)
-            sample_work += DECODER_WORK * math.prod(self.input_size) * self.stride**2 / forward
+            other_work += DECODER_WORK * math.prod(sides)
+        # In forward passes, of which a training step takes three.
+        sample_work = _SAMPLING_STEPS + other_work / (12 * model.depth * model.width**2 * math.prod(model.grid))
         samples_a_step = _SHARE_FOR_SCORES * 3 * config.global_batch_size / sample_work
         in_its_share = self.affordable * samples_a_step * _MOST_SHARE_A_SCORE / _SHARE_FOR_SCORES
         fewest = _power_of_two(in_its_share, _FEWEST_SAMPLES, _USUAL_SAMPLES)
@@ -253,11 +269,10 @@ class _Planner:
         every = min(self.config.score_samples / samples_a_step, self.affordable / 2)
         self.choose(score_every=math.ceil(every / 50) * 50)
         every = self.config.score_every
-        self.choose(
-            keep_best=True, features="filters", preview_steps=_SAMPLING_STEPS, sample_every=4 * every, cfg_scale=1.5
-        )
+        self.choose(keep_best=True, preview_steps=_SAMPLING_STEPS, sample_every=every, cfg_scale=1.5)
         self.choose(val_every=every, val_samples=self.config.score_samples, log_every=50)
-        if not self._has_time_to_decode(min(self.set.size, _MOST_REAL_PICTURES) + _SCORED_PICTURES):
+        has_only_latents = self.set.cache is not None and not self.set.cache.has_images(config.align_images)
+        if not self._has_time_to_decode(_SCORED_PICTURES + (self.set.size if has_only_latents else 0)):
             self.choose(keep_best=False)
         if not self._has_time_to_decode(2 * PREVIEW_PICTURES):
             self.choose(sample_every=0)

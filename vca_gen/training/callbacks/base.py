@@ -2,10 +2,12 @@
 
 import copy
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
 from typing import Any
+
+from torch import Tensor
 
 from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.errors import UserError, side_job
@@ -13,7 +15,7 @@ from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.selfcheck.speedups import Speedups
 from vca_gen.sampling.denoiser import Denoiser
 from vca_gen.training.callbacks.drawing import Drawer
-from vca_gen.training.callbacks.scorer import Scorer
+from vca_gen.training.callbacks.scorer import RunScorer
 from vca_gen.training.data_wait import DataWait
 from vca_gen.training.planning.plan import Plan
 from vca_gen.training.step import TrainStep
@@ -32,18 +34,23 @@ class Run:
         self.plan, self.config, self.schedule, self.processes = plan, plan.config, plan.schedule, processes
         self.folder: Path = plan.config.run_dir or plan.config.results_dir
         self.drawer = Drawer(plan, processes)
-        self.scorer = Scorer(self.drawer)
+        self.scorer = RunScorer(self.drawer)
         self.fingerprint: dict[str, Any] = {}
         """Digests and settings of the held-out data and the reference, so that a resumed run notices a change."""
+
+    def denoiser_of(self, weights: Mapping[str, Tensor]) -> Denoiser:
+        """Calls a model with other weights of this run."""
+        model = copy.deepcopy(self.trainer.ema.current())
+        model.load_state_dict(weights)
+        return self.denoiser(model)
 
     def denoiser(self, model: Backbone | None = None) -> Denoiser:
         """Calls that model as training computes. By default it has the weights that sampling would take now."""
         trainer = self.trainer
         if model is None:
-            model = trainer.ema.current()
             if is_stale(self.config.ema_initial_share(self.schedule.step)):
-                model = copy.deepcopy(model)
-                model.load_state_dict(trainer.model.state_dict())
+                return self.denoiser_of(trainer.model.state_dict())
+            model = trainer.ema.current()
         return Denoiser(model, trainer.precision, Speedups(backend=trainer.speedups.backend))
 
 

@@ -1,11 +1,12 @@
 """Draws from a model in training, for its previews, scores and closing reports."""
 
 import functools
-import math
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import cast
+from typing import NamedTuple, cast
 
+import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
@@ -13,6 +14,7 @@ from torch import Tensor
 from vca_gen.data.dataset import Dataset
 from vca_gen.data.images import to_pil
 from vca_gen.data.labels.classes import caption, match_classes
+from vca_gen.data.sources.listing import evenly_spaced
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.models.autoencoders.base import Autoencoder
 from vca_gen.models.autoencoders.names import PIXELS, is_stable_diffusion
@@ -20,10 +22,11 @@ from vca_gen.models.autoencoders.registry import load_autoencoder
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.progress import progress
+from vca_gen.runtime.settings.image_size import ImageSize, sides_of
 from vca_gen.sampling.conditions import labels_and_inputs
 from vca_gen.sampling.denoiser import Denoiser
 from vca_gen.sampling.generator import ImageGenerator
-from vca_gen.sampling.request import Request, with_the_model_s_own
+from vca_gen.sampling.request import InputReader, Request, quick_sampling, with_the_model_s_own
 from vca_gen.training.planning.plan import Plan
 from vca_gen.weights.card import ModelCard
 
@@ -46,12 +49,23 @@ def _training_labels(held_out: Dataset, card: ModelCard) -> torch.Tensor:
     return torch.tensor([labels[index] for index in range(len(names))])
 
 
+class Way(NamedTuple):
+    """How a model in training is drawn from. By default unguided, in the run's few steps."""
+
+    scale: float = 1.0
+    as_shipped: bool = False
+    """Whether it takes the sampler and the steps that the model's users get."""
+    as_the_papers: bool = False
+    """Whether a model that records no sampler gets that of its paper."""
+    seed: int = 0
+
+
 class Drawer:
     """Draws samples in the run's few steps, and knows what that costs."""
 
     def __init__(self, plan: Plan, processes: Processes) -> None:
         self.plan, self.config, self.card, self.processes = plan, plan.config, plan.card, processes
-        self._of_the_images = plan.examples.autoencoder
+        self.as_opened = plan.examples, plan.held_out
         self.held_out_labels = torch.arange(len(plan.card.class_names))
         """For each held-out class, its label in training."""
         if plan.held_out is not None:
@@ -61,12 +75,21 @@ class Drawer:
     @functools.cached_property
     def autoencoder(self) -> Autoencoder:
         card = self.card
-        if self._of_the_images:
-            return self._of_the_images
+        if of_the_images := self.as_opened[0].autoencoder:
+            return of_the_images
         found = load_autoencoder(card.vae, card.model.in_channels, scaling=card.scaling)
         if not (is_stable_diffusion(found.source) or found.has_encoder(card.vae_encoder)):
             raise UserError(f"{card.vae} no longer holds the VAE that the cache was encoded with. Give that as --vae.")
         return found
+
+    @property
+    def real_sets(self) -> tuple[Dataset, Dataset | None]:
+        """The training and the held-out examples, in the form that gives their pictures soonest. A run's own cache
+        does where it holds pixels."""
+        return (self.plan.examples, self.plan.held_out) if self.card.vae == PIXELS else self.as_opened
+
+    def decoded(self, latents: Tensor) -> Tensor:
+        return self.autoencoder.decode(latents.to(self.processes.device)).cpu()
 
     @property
     def preview_guidance(self) -> float:
@@ -74,51 +97,75 @@ class Drawer:
             return self.card.default_guidance()
         return self.config.cfg_scale
 
-    def _expected_seconds(self, count: float, scale: float) -> float:
+    def _steps(self, as_shipped: bool) -> int:
+        own = self.card.sampling.get("num_sampling_steps")
+        if as_shipped:
+            return own or quick_sampling(self.card)["num_sampling_steps"]
+        return min(self.config.preview_steps, own or self.config.preview_steps)
+
+    def _expected_seconds(self, count: float, scale: float, steps: int) -> float:
         costs, calls = self.plan.costs, 1 if scale == 1 or self.card.fixed_guidance else 2
-        steps = min(self.config.preview_steps, self.card.sampling.get("num_sampling_steps", math.inf))
         return count * (calls * steps * costs.forward + costs.decode)
 
-    def seconds(self, count: float, scale: float) -> float:
+    def seconds(self, count: float, scale: float, as_shipped: bool = False) -> float:
         """The time to draw that many samples on one rank, corrected by what earlier drawing really took."""
-        return self._expected_seconds(count, scale) * (self._timed_over_expected or 1)
+        return self._expected_seconds(count, scale, self._steps(as_shipped)) * (self._timed_over_expected or 1)
 
-    def of_the_drawn_shape(self, examples: Dataset | None) -> Dataset | None:
-        shapes = examples.by_shape if examples is not None else []
-        return next((each for each in shapes if each.image_size == self.card.image_size), None)
+    def _borrowed(self, size: ImageSize, count: int) -> tuple[list[int], InputReader]:
+        """The labels and further inputs of examples of that size. Under --keep-best they are held-out ones, since
+        following a training picture's partner would look like copying."""
+        plan = self.plan
+        held_out = plan.held_out.by_shape if plan.held_out is not None and self.config.keep_best else []
+        lender = next(each for each in (*held_out, *plan.examples.by_shape) if each.image_size == size)
+        labels, inputs = labels_and_inputs(lender, count, 0)
+        return self.held_out_labels[labels].tolist() if any(lender is each for each in held_out) else labels, inputs
 
-    def generator(self, denoiser: Denoiser, labels: Sequence[int], scale: float, quick: bool = True) -> ImageGenerator:
-        """A model that takes further inputs borrows them, and the labels too, from training examples. Under
-        --keep-best they are held-out ones, since following a training picture's partner would look like copying.
-
-        Without `quick`, a model that records no sampler gets that of its paper.
-        """
-        plan, card, inputs = self.plan, self.card, None
-        if plan.examples.inputs:
-            held_out = self.of_the_drawn_shape(plan.held_out) if self.config.keep_best else None
-            labels, inputs = labels_and_inputs(held_out or max(plan.examples.by_shape, key=len), len(labels), 0)
-            labels = self.held_out_labels[labels].tolist() if held_out else labels
-        steps = min(self.config.preview_steps, card.sampling.get("num_sampling_steps", math.inf))
-        sampling = with_the_model_s_own(SamplerConfig.derived({"num_sampling_steps": steps}), card, quick)
+    def generator(
+        self, denoiser: Denoiser, labels: Sequence[int], way: Way, size: ImageSize | None = None
+    ) -> ImageGenerator:
+        """Draws at the size of one of the model's buckets, by default the commonest. A model that takes further inputs
+        borrows them, and the labels too, from examples."""
+        card, inputs, scale = self.card, None, way.scale
+        if size and size != card.image_size:
+            cells = tuple(side // self.autoencoder.stride for side in sides_of(size))
+            card = card.replace(model=card.model.at_input_size(cells), image_size=size)
+        if self.plan.examples.inputs:
+            labels, inputs = self._borrowed(card.image_size, len(labels))
+        asked = {} if way.as_shipped else {"num_sampling_steps": self._steps(as_shipped=False)}
+        sampling = with_the_model_s_own(SamplerConfig.derived(asked), card, quick=not way.as_the_papers)
         # Guidance doubles a batch, and the doubled one must fit where training's does.
         most = max(1, self.config.images_at_a_time(self.processes.count) // (1 if scale == 1 else 2))
         batch_size = self.autoencoder.batch_size(card.image_size, self.processes.device, most)
         sampling = sampling.resolved(card.model.family, card.vae == PIXELS)
-        request = Request(labels, sampling, scale, batch_size=batch_size, inputs=inputs)
+        request = Request(labels, sampling, scale, way.seed, batch_size, inputs=inputs)
         return ImageGenerator(request, card, self.autoencoder, denoiser)
 
     def images(self, generator: ImageGenerator, batches: Sequence[range]) -> Iterator[Tensor]:
         """Yields those batches, each uint8 (batch, channels, height, width), under a progress bar."""
-        began, count = time.monotonic(), sum(map(len, batches))
+        seconds, count, request = 0.0, sum(map(len, batches)), generator.request
         with progress(total=count, desc="drawing", unit=" samples", disable=not self.processes.is_main) as bar:
             for batch in batches:
-                yield generator.images(batch)
+                began = time.monotonic()
+                images = generator.images(batch)
+                seconds += time.monotonic() - began
+                yield images
                 bar.update(len(batch))
-        if expected := self._expected_seconds(count, generator.request.cfg_scale):
-            self._timed_over_expected = (time.monotonic() - began) / expected
+        if expected := self._expected_seconds(count, request.cfg_scale, request.sampling.num_sampling_steps):
+            self._timed_over_expected = seconds / expected
 
-    def pictures(self, denoiser: Denoiser, scale: float, count: int) -> tuple[list[Image], list[str]]:
+    def pictures(self, denoiser: Denoiser, way: Way, count: int) -> tuple[list[Image], list[str]]:
         """That many samples, spread evenly over the classes, and their captions."""
-        generator = self.generator(denoiser, self.card.spread_classes(count), scale)
+        generator = self.generator(denoiser, self.card.spread_classes(count), way)
         images = [to_pil(image) for batch in self.images(generator, generator.request.batches()) for image in batch]
         return images, [caption(self.card.class_names[cast(int, label)]) for label in generator.request.labels]
+
+    def real_pictures(self, count: int) -> tuple[list[Image], list[str]]:
+        """Training pictures of the classes that `pictures` draws, and their captions. A cache's are decoded."""
+        examples = max(self.real_sets[0].by_shape, key=len)
+        labels, indices = examples.all_labels(), list(evenly_spaced(len(examples), count))
+        if labels is not None:
+            wanted = Counter(self.card.spread_classes(count))
+            indices = [int(index) for label, own in wanted.items() for index in np.flatnonzero(labels == label)[:own]]
+        rows, found = examples.read_batch(indices, [False] * len(indices))
+        images = rows if examples.autoencoder else self.decoded(rows.chunk(2, dim=1)[0])
+        return list(map(to_pil, images)), [caption(self.card.class_names[label]) for label in found.tolist()]

@@ -11,7 +11,7 @@ from vca_gen.diffusion.families import objective_for
 from vca_gen.diffusion.objective import Batch
 from vca_gen.models.network import with_inputs
 from vca_gen.runtime.devices import computing_in
-from vca_gen.runtime.progress import progress
+from vca_gen.runtime.progress import on_a_terminal, progress
 from vca_gen.runtime.seeds import generator_for
 from vca_gen.sampling.denoiser import Denoiser
 from vca_gen.training.callbacks.base import Run
@@ -88,4 +88,5 @@ class HeldOutLoss(Measurement):
         return held_out_seconds(self.run)
 
     def __call__(self) -> None:
-        self.add_to_the_log({self.title: held_out_loss(self.run, self.run.denoiser())})
+        loss = held_out_loss(self.run, self.run.denoiser())
+        self.add_to_the_log({self.title: loss}, None if on_a_terminal() else f"{self.title} {loss:.5g}")

@@ -4,17 +4,17 @@ from vca_gen.training.callbacks.base import Callback, Run
 from vca_gen.training.tracking import PLOT, read_metrics
 from vca_gen.weights.native import checkpoints_in
 
-_SECONDS = 1.5  # Most of it goes on loading matplotlib.
+_SECONDS = 0.5
 
 
 class LossPlot(Callback):
-    """Plots the logged losses at each checkpoint that stays, on the first rank."""
+    """Plots the logged losses and distances as often as there is something new to look at, on the first rank."""
 
     title = "plot of the loss"
 
     def __init__(self, run: Run) -> None:
         super().__init__(run)
-        self.every = self.config.ckpt_every
+        self.every = self.config.steps_between_looks
 
     def was_left_undone(self) -> bool:
         folder = self.run.folder

@@ -6,6 +6,7 @@ from vca_gen.runtime.pictures import save_picture
 from vca_gen.sampling.grid import draw_grid
 from vca_gen.training.auto.rules import PREVIEW_PICTURES
 from vca_gen.training.callbacks.base import Callback, Run
+from vca_gen.training.callbacks.drawing import Way
 
 
 class Preview(Callback):
@@ -30,6 +31,8 @@ class Preview(Callback):
     def __call__(self) -> None:
         run = self.run
         if self.processes.is_main:
-            grid = draw_grid(*run.drawer.pictures(run.denoiser(), run.drawer.preview_guidance, PREVIEW_PICTURES), None)
+            grid = draw_grid(
+                *run.drawer.pictures(run.denoiser(), Way(run.drawer.preview_guidance), PREVIEW_PICTURES), None
+            )
             save_picture(grid, self._path, "preview")
             run.log.show(self.schedule.step, grid)

@@ -21,11 +21,11 @@ _BAR = "training {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}, {rema
 class Measurement(Callback):
     """A callback that adds figures to its step's line of the log. Its title is the key of the first."""
 
-    def add_to_the_log(self, figures: dict[str, float]) -> None:
+    def add_to_the_log(self, figures: dict[str, float], words: str | None) -> None:
+        """Also shows the `words`, if there are any."""
         if self.processes.is_main:
-            if not on_a_terminal():
-                shown = (f"{name} {value:.5g}" for name, value in figures.items() if not name.startswith("is_"))
-                say(f"step {self.schedule.step}: {', '.join(shown)}")
+            if words:
+                say(f"step {self.schedule.step}: {words}")
             self.run.log.amend(self.schedule.step, figures)
 
     def was_left_undone(self) -> bool:

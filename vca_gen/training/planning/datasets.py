@@ -8,12 +8,14 @@ from pydantic import Field, model_validator
 
 from vca_gen.data.buckets import USUAL_PATCH
 from vca_gen.data.conditions import IMAGE, settings_for
-from vca_gen.data.dataset import CONTENT, Dataset, split
+from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.data.description import DataDescription, HeldOutPictures
+from vca_gen.data.held_out import at_random, by_class_and_group
 from vca_gen.data.opening import DataConfig, is_cache, open_examples, own_caches, rescale
 from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
 from vca_gen.models.autoencoders.names import PIXELS
 from vca_gen.models.config import meanings
+from vca_gen.runtime.devices import default_device
 from vca_gen.runtime.errors import UserError, second_set_flags
 from vca_gen.runtime.settings.base import UserPath
 from vca_gen.runtime.settings.limits import SampleCount
@@ -38,7 +40,7 @@ class RunDataConfig(DataConfig):
     val_condition_images: UserPath | None = None
     """As --condition-images, for --val-path."""
     val_share: float | None = Field(None, gt=0, lt=1)
-    """Hold out this share of the training data, in place of --val-path. It is the same share under every seed."""
+    """Hold out this share of each class, in place of --val-path. Near-duplicates stay together, under every seed."""
 
     @model_validator(mode="after")
     def _one_held_out_set(self) -> Self:
@@ -60,6 +62,33 @@ def _share_present(pictures: HeldOutPictures | None, whole: Dataset) -> float:
     return float(np.isin(pictures.digests, digests).mean()) if pictures and digests is not None else 0.0
 
 
+def _split(
+    config: RunDataConfig, whole: Dataset, share: float, by_class: bool, kept: HeldOutPictures | None
+) -> tuple[Dataset, Dataset | None]:
+    """The part to train on, and the held-out one. `kept` are the pictures that were held out before."""
+    digests, is_held_out = whole.picture_digests(), np.zeros(len(whole), bool)
+    if kept and digests is not None and (by_class or kept.first_content != whole.fingerprint[CONTENT]):
+        is_held_out = np.isin(digests, kept.digests)
+    if is_held_out.all() or not is_held_out.any():
+        is_held_out = by_class_and_group(whole, share, default_device()) if by_class else at_random(len(whole), share)
+    if not is_held_out.any():
+        config.refuse_idle(["val_share"], "where no class has two different pictures")
+        return whole, None
+    return whole.subset(np.flatnonzero(~is_held_out)), whole.subset(np.flatnonzero(is_held_out))
+
+
+def _without_training_pictures(held_out: Dataset, examples: Dataset) -> Dataset:
+    """--val-path, less the files that are also trained on."""
+    ours, theirs = held_out.picture_digests(), examples.picture_digests()
+    if ours is None or theirs is None or not (is_shared := np.isin(ours, theirs)).any():
+        return held_out
+    if not is_shared.all():
+        log.info("%s of the pictures of --val-path are also trained on, so they are left out of it.", is_shared.sum())
+        return held_out.subset(np.flatnonzero(~is_shared))
+    log.warning("Every picture of --val-path is also trained on, so its loss is not that of held-out pictures.")
+    return held_out
+
+
 def open_data(
     config: RunDataConfig,
     reading: dict[str, Any],
@@ -71,19 +100,24 @@ def open_data(
     """`reading` holds the settings to store, and `earlier` is the description in the checkpoint that is resumed. A new
     run holds out the pictures that its source did, if it has most of them, since the source has learned the others."""
     whole = open_examples(config, scaling=scaling, patch_size=patch_size)
-    description = DataDescription.of(whole, reading)
+    by_class = earlier is None or earlier.holds_out_by_class
+    description = DataDescription.of(whole, reading).replace(holds_out_by_class=by_class)
     if not config.val_share:
-        return RunData(whole, open_held_out(config, whole, patch_size), description)
-    kept, content = earlier.held_out if earlier else None, whole.fingerprint[CONTENT]
+        held_out = open_held_out(config, whole, patch_size)
+        if held_out is not None and by_class:
+            held_out = _without_training_pictures(held_out, whole)
+        return RunData(whole, held_out, description)
+    kept = earlier.held_out if earlier else None
     if of_the_source and _share_present(of_the_source, whole) > 0.5:
         kept = of_the_source
     if earlier and earlier.content not in (None, description.content) and not _share_present(kept, whole):
         log.warning("The earlier held-out pictures cannot be found, so the new ones include some that were trained on.")
-    first_content = kept.first_content if kept else content
-    examples, held_out = split(whole, config.val_share, kept.digests if kept and first_content != content else None)
-    if (digests := held_out.picture_digests()) is not None:
-        pictures = HeldOutPictures(digests=digests.tolist(), first_content=first_content)
-        description = description.replace(held_out=pictures)
+    examples, held_out = _split(config, whole, config.val_share, by_class, kept)
+    if held_out is not None and (digests := held_out.picture_digests()) is not None:
+        first_content = kept.first_content if kept else whole.fingerprint[CONTENT]
+        description = description.replace(
+            held_out=HeldOutPictures(digests=digests.tolist(), first_content=first_content)
+        )
     return RunData(examples, held_out, description)
 
 

@@ -64,6 +64,11 @@ class Plan:
     def parameters(self) -> int:
         return parameter_count(empty_model(self.card.model))
 
+    @property
+    def size_of_the_set(self) -> int:
+        """The pictures of --data-path, with any that --val-share holds out."""
+        return len(self.examples) + (len(self.held_out or []) if self.config.val_share else 0)
+
     def card_now(self) -> ModelCard:
         """The card of the weights at the schedule's step."""
         step, recipe = self.schedule.step, self.card.recipe

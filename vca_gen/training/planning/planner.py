@@ -1,11 +1,13 @@
 """From a command's settings to a plan of the run, with every check that needs no model. It writes nothing."""
 
+import logging
 from typing import Any, cast
 
 from vca_gen.data.dataset import Dataset
 from vca_gen.data.description import DataDescription
 from vca_gen.data.opening import DataConfig
 from vca_gen.data.survey import at_own_size, survey
+from vca_gen.evaluation.metrics.features import features_for_own_pictures
 from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
 from vca_gen.models.autoencoders.names import vae_source
 from vca_gen.models.autoencoders.registry import load_autoencoder
@@ -16,7 +18,7 @@ from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.settings.resolver import Layers, Origin
 from vca_gen.runtime.storage.outputs import check_output
-from vca_gen.training.auto.rules import AutomaticPlan, plan_automatically
+from vca_gen.training.auto.rules import WITHOUT_TRAINED_FEATURES, AutomaticPlan, plan_automatically
 from vca_gen.training.checkpoints import Checkpoint
 from vca_gen.training.config import TrainConfig
 from vca_gen.training.loss import Loss
@@ -40,6 +42,7 @@ from vca_gen.training.planning.resuming import (
     check_start,
     describe_start,
     has_other_data,
+    needs_its_source,
     recorded_start,
     run_fingerprint,
 )
@@ -50,6 +53,8 @@ from vca_gen.training.preparation.source_samples import SourceSamples
 from vca_gen.training.recipes.distillation import Distillation, card_of_student, frozen_source
 from vca_gen.training.schedule import Schedule, ScheduleRecord
 from vca_gen.weights.card import LoadedWeights, ModelCard
+
+log = logging.getLogger(__name__)
 
 
 def _checked(asked: Layers, saved: Checkpoint | None, processes: Processes) -> TrainConfig:
@@ -89,6 +94,10 @@ def settings_of_a_new_run(
         config = config.with_layer(Origin.AUTOMATIC, automatic.settings)
     elif config.data_path:
         config = at_own_size(config, plan_shape(config, source)["patch_size"] * config.patches_a_cell)
+    if not automatic and (config.keep_best or config.distil) and not config.score_ref and config.is_open("features"):
+        config = config.with_layer(Origin.AUTOMATIC, {"features": processes.on_main(features_for_own_pictures)})
+        if config.features == "filters":
+            log.info(WITHOUT_TRAINED_FEATURES)
     inherits_a_warm_up = source and "warmup_steps" in source.hyperparameters
     if source and inherits_a_warm_up and (steps := _expected_steps(config, source, processes)):
         config = with_a_short_warm_up(config, source, steps)
@@ -126,7 +135,8 @@ def _open_sets(
         examples = _source_samples(config, source, saved, scaling, processes)
         data = RunData(examples, open_held_out(config, examples, cell), DataDescription(reading=reading))
     else:
-        data = open_data(config, reading, earlier, None if saved else held_out_by_the_source(config), scaling, cell)
+        of_the_source = None if saved else held_out_by_the_source(config)
+        data = open_data(config, reading, earlier, of_the_source, scaling, cell)
     parent = saved or source
     if parent and not config.normalise_latents:
         follow_scaling(parent.card, [data.examples, data.held_out])
@@ -182,7 +192,7 @@ def plan_run(asked: Layers, saved: Checkpoint | None, processes: Processes) -> P
     shape = plan_shape(config, parent)
 
     init_from = asked.values.get("init_from")
-    if saved and (config.distil or not config.data_path):  # It needs those weights again only to learn from them.
+    if saved and needs_its_source(config):
         source = recorded_start(saved, str(init_from or config.init_from), config)
     examples, held_out, description = _open_sets(config, shape["patch_size"], source, saved, processes)
     model = model_for(shape, examples)

@@ -1,6 +1,7 @@
 """What makes a run this run, and whether a command may resume it."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,8 @@ from vca_gen.runtime.errors import UserError, first_few
 from vca_gen.runtime.seeds import batch_indices
 from vca_gen.runtime.storage.files import user_path
 from vca_gen.runtime.storage.fingerprints import check_unchanged, digest_array, digest_of
-from vca_gen.runtime.storage.tensor_files import checksum_of
+from vca_gen.runtime.storage.outputs import run_of
+from vca_gen.runtime.storage.tensor_files import DamagedFile, checksum_of
 from vca_gen.training.checkpoints import Checkpoint
 from vca_gen.training.config import RunConfig, TrainConfig
 from vca_gen.training.loss import Loss, RecipeConfig
@@ -21,8 +23,10 @@ from vca_gen.training.recipes.alignment import Alignment
 from vca_gen.training.run_folder import BROKEN_IMAGE_MARKER
 from vca_gen.weights.card import LoadedWeights, ModelCard
 from vca_gen.weights.loading import load_weights, run_checkpoints
+from vca_gen.weights.native import read_native, write_weights
 
 log = logging.getLogger(__name__)
+KEPT_SOURCE = "source-weights.safetensors"
 PLUGINS = "the plugins' code"
 CLASSES = "the number of classes"
 TEACHER = "the weights of align_teacher"
@@ -109,24 +113,51 @@ def check_resume(saved: Checkpoint, now: dict[str, Any], config: TrainConfig, ex
 
 def describe_start(start: LoadedWeights) -> dict[str, str]:
     weights = {name: tensor.contiguous() for name, tensor in start.tensors.items()}
-    return {"file": start.path.name, "weights": f"{checksum_of(weights):08x}"}
+    described = {"file": start.path.name, "weights": f"{checksum_of(weights):08x}"}
+    return described | ({"run": start.origin} if run_of(start.path) else {})
+
+
+def needs_its_source(config: RunConfig) -> bool:
+    """Whether the run learns from its --init-from weights, and so needs them again when it resumes."""
+    return bool(config.distil or not config.data_path)
+
+
+def keep_source(start: LoadedWeights | None, config: RunConfig, folder: Path) -> None:
+    """Copies those weights into the run's folder, if they are of a run. That may replace them as it trains on."""
+    if start and needs_its_source(config) and run_of(start.path):
+        write_weights(folder / KEPT_SOURCE, start.card, {start.kind: start.tensors}, origin=start.origin)
+
+
+def _is_the_start(saved: Checkpoint, weights: LoadedWeights) -> bool:
+    return describe_start(weights)["weights"] == saved.training["start"]["weights"]
+
+
+def _start_in(saved: Checkpoint, asked: str, config: RunConfig) -> LoadedWeights:
+    """The weights that `asked` names. Of a run that has trained further since, it takes the checkpoint that this run
+    began with, if that is still there."""
+    recorded, source = saved.training["start"], user_path(asked)
+    kept = [file for file in run_checkpoints(source) if file.name == recorded["file"]] if source.exists() else []
+    return load_weights(next(iter(kept), asked), config.load_config())
 
 
 def recorded_start(saved: Checkpoint, asked: str, config: RunConfig) -> LoadedWeights:
-    """The weights that `asked` names, which must be those that the run began with."""
-    recorded, source = saved.training["start"], user_path(asked)
-    # If --init-from is a run that has trained further since, use its checkpoint that this run began with.
-    kept = [file for file in run_checkpoints(source) if file.name == recorded["file"]] if source.exists() else []
-    start = load_weights(next(iter(kept), asked), config.load_config())
-    if describe_start(start)["weights"] != recorded["weights"]:
+    """The weights that the run began with: its own copy, or else those that `asked` names."""
+    with suppress(DamagedFile, FileNotFoundError):
+        if _is_the_start(saved, start := read_native(saved.run_folder / KEPT_SOURCE, None)):
+            return start
+    if not _is_the_start(saved, start := _start_in(saved, asked, config)):
         raise UserError(_OTHER_START.format(asked))
     return start
 
 
 def check_start(saved: Checkpoint, asked: str, config: RunConfig) -> None:
     """Raises if a resuming command's --init-from is not what the run began with. It compares checksums of the weights
-    where it can, and otherwise file names."""
-    if saved.training["start"] and user_path(asked).exists():
-        recorded_start(saved, asked, config)
+    where it can, and otherwise file names. The folder of the same run passes, whichever weights it gives by now."""
+    recorded = saved.training["start"]
+    if recorded and user_path(asked).exists():
+        start = _start_in(saved, asked, config)
+        has_moved_on = user_path(asked).is_dir() or start.path.name == recorded["file"]
+        if not (_is_the_start(saved, start) or (has_moved_on and start.origin == recorded.get("run"))):
+            raise UserError(_OTHER_START.format(asked))
     elif user_path(asked).name != Path(saved.training["settings"].get("init_from") or "").name:
         raise UserError(_OTHER_START.format(asked))

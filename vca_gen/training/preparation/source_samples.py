@@ -9,7 +9,7 @@ import torch
 
 from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.diffusion.sampling import SamplerConfig
-from vca_gen.evaluation.generated_set import labels_in_exact_shares
+from vca_gen.evaluation.scorer.samples import labels_in_exact_shares
 from vca_gen.evaluation.store import FeatureStore
 from vca_gen.models.autoencoders.base import Autoencoder
 from vca_gen.runtime.devices import Precision

@@ -1,9 +1,8 @@
 """The README that goes with an export, in the form that the Hugging Face hub shows."""
 
 import logging
-import re
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import yaml
 from PIL import Image
@@ -14,9 +13,9 @@ from vca_gen.models.config import TRANSFORMER
 from vca_gen.runtime.errors import first_few
 from vca_gen.runtime.pictures import save_picture
 from vca_gen.runtime.settings.image_size import sides_of
-from vca_gen.runtime.storage.files import read_json_object, write_json, write_text
-from vca_gen.runtime.storage.fingerprints import digest_of, sha256_of
-from vca_gen.runtime.storage.outputs import is_own, run_of
+from vca_gen.runtime.storage.files import write_json, write_text
+from vca_gen.runtime.storage.fingerprints import digest_of
+from vca_gen.runtime.storage.outputs import is_own
 from vca_gen.runtime.tables import markdown_table
 from vca_gen.weights.card import LoadedWeights, ModelCard
 from vca_gen.weights.native import EXPORT_FILE
@@ -26,12 +25,6 @@ _MOST_CLASSES = 20
 GRID_FILE = "samples.png"
 HUB_CONFIG = {"library_name": "vca-gen", "weights": EXPORT_FILE}
 """The content of the config.json by which the hub counts downloads."""
-_SCORE_TITLES = {
-    "distance": "Fréchet distance to the training pictures, on the run's own features",
-    "distance_held_out": "The same for real held-out pictures",
-    "recognised": "Share of samples that a classifier recognises as their class",
-    "copies_when_guided": "Share of samples that copy a training picture",
-}
 
 
 def _signed(text: str) -> str:
@@ -59,41 +52,6 @@ def _facts(weights: LoadedWeights) -> list[tuple[str, str]]:
     return [*facts, ("Licence", card.license or card.base_license or "not stated")]
 
 
-def _results(weights: LoadedWeights) -> list[dict[str, Any]]:
-    """The results in the run's folder that are of these very weights."""
-    run = run_of(weights.path)
-    if run is None:
-        return []
-    results = [read_json_object(path) for path in sorted(run.glob("*.json")) if is_own(path, "result")]
-    digest = sha256_of(weights.path) if results else None
-    wanted = {"weights_sha256": digest, "weights": weights.kind, "ema_width": weights.card.ema_width}
-    return [each for each in results if wanted.items() <= each["protocol"].items()]
-
-
-def may_copy(weights: LoadedWeights) -> bool:
-    """Whether these weights were found to copy training pictures, or, if they were not tested, others of their run."""
-    if weights.card.scores.get("is_copying"):
-        return True
-    run = run_of(weights.path)
-    if run is None:
-        return False
-    records = list(run.glob("*.json"))
-    if "is_copying" not in weights.card.scores:
-        records += run.glob("metrics.jsonl")
-    return any(re.search(rb'"(is_copying|copies_training_images)": (true|1)', each.read_bytes()) for each in records)
-
-
-def _scores(weights: LoadedWeights) -> list[tuple[str, str]]:
-    own = weights.card.scores
-    scores = [(title, f"{own[key]:.3g}") for key, title in _SCORE_TITLES.items() if key in own]
-    for result in _results(weights):
-        protocol = result["protocol"]
-        name = re.sub(r"(?<=[(:]).*/", "", protocol["name"])  # An extractor may be named by its folder.
-        way = f"{name}, by " + "{sampler} in {network_calls:g} calls at a guidance of {cfg_scale:g}".format(**protocol)
-        scores.append((way, f"{next(iter(result['metrics'].values())):.4g}"))
-    return scores
-
-
 def _snippet(card: ModelCard) -> str:
     needed = [plugin for part, plugin in card.plugins.items() if not part.startswith(("objective ", "optimizer "))]
     plugins = f", plugin={sorted(set(needed))!r}" if needed else ""
@@ -115,7 +73,7 @@ def _snippet(card: ModelCard) -> str:
     )
 
 
-def _text(weights: LoadedWeights, has_grid: bool, usage: str, library: str) -> str:
+def _text(weights: LoadedWeights, has_grid: bool, scores: Sequence[str], usage: str, library: str) -> str:
     card = weights.card
     header = {
         "library_name": library,
@@ -131,17 +89,15 @@ def _text(weights: LoadedWeights, has_grid: bool, usage: str, library: str) -> s
     if has_grid:
         parts.append(f"![Samples by class]({GRID_FILE})")
     parts.append(markdown_table(["Fact", "Value"], _facts(weights)))
-    if scores := _scores(weights):
-        parts.append(markdown_table(["Score", "Value"], scores))
-    return "\n\n".join([*parts, usage, "Weights that began as another model's keep that model's licence.\n\n"])
+    return "\n\n".join([*parts, *scores, usage, "Weights that began as another model's keep that model's licence.\n\n"])
 
 
 def write_readme_for(library: str, folder: Path, weights: LoadedWeights) -> None:
-    """Writes the README.md of a new folder in another library's layout."""
-    write_text(folder / "README.md", _text(weights, False, f"This folder is in the layout of {library}.", library))
+    """Writes the README.md of a folder in another library's layout. That draws in its own way, so it has no scores."""
+    write_text(folder / "README.md", _text(weights, False, (), f"This folder is in the layout of {library}.", library))
 
 
-def write_readme(folder: Path, weights: LoadedWeights, grid: Image.Image | None) -> None:
+def write_readme(folder: Path, weights: LoadedWeights, grid: Image.Image | None, scores: Sequence[str]) -> None:
     """Writes README.md with its grid, and config.json."""
     path, picture = folder / "README.md", folder / GRID_FILE
     if is_own(picture, "card's grid"):
@@ -154,6 +110,6 @@ def write_readme(folder: Path, weights: LoadedWeights, grid: Image.Image | None)
         write_json(folder / "config.json", HUB_CONFIG)
     earlier = path.read_text(encoding="utf-8", errors="replace") if path.exists() else _signed("")
     if earlier == _signed(earlier.rpartition("<!-- vca-gen")[0]):
-        write_text(path, _signed(_text(weights, bool(grid), _snippet(weights.card), "vca-gen")))
+        write_text(path, _signed(_text(weights, bool(grid), scores, _snippet(weights.card), "vca-gen")))
     else:
         log.warning("%s has your own text, so it is left as it is. See that it still describes the model.", path)

@@ -1,4 +1,4 @@
-"""KID, density, coverage, the search for copies, and pretrained features, each against an independent version."""
+"""KID, density, coverage and pretrained features, each against an independent version."""
 
 import numpy as np
 import pytest
@@ -10,7 +10,6 @@ from torch_fidelity.metric_kid import kid_features_to_metric
 from vca_gen import Gaussian, UserError, density_and_coverage, frechet_distance, kernel_distance
 from vca_gen.evaluation.metrics.features import FeatureConfig, load_extractor
 from vca_gen.evaluation.metrics.frechet import frechet_distance_of_points
-from vca_gen.evaluation.metrics.memorisation import NearestImages
 
 CPU = torch.device("cpu")
 
@@ -47,28 +46,6 @@ def test_density_and_coverage_agree_with_brute_force(seed):
 def test_the_distance_of_few_points_is_that_of_their_gaussians(counts):
     sets = two_sets(0, counts)
     assert frechet_distance_of_points(*sets) == pytest.approx(frechet_distance(*map(Gaussian.fit, sets)), rel=1e-6)
-
-
-@pytest.mark.parametrize("chunk", [1, 7, 100])
-def test_the_streamed_search_finds_what_brute_force_does(chunk):
-    training, queries = noise_images(40), noise_images(1030, seed=1)
-    search = NearestImages(queries, CPU)
-    for images in training.split(chunk):
-        search.add(images)
-    table = np.minimum(*(cdist(queries.flatten(1), view.flatten(1)) for view in (training, training.flip(-1))))
-    found, (nearest, second) = search.matches(), np.sort(table)[:, :2].T
-    assert found.places.tolist() == table.argmin(1).tolist() and found.share_of_copies == 0
-    assert found.ratios.numpy() == pytest.approx(nearest / second, rel=1e-5)
-
-
-def test_duplicates_and_flips_do_not_hide_a_copy():
-    originals = noise_images(5).clamp(8, 240)
-    search = NearestImages(originals.flip(-1) + 6, CPU)
-    search.add(torch.cat([*[originals] * 5, originals.flip(-1), originals + 1, originals + 2]))
-    assert search.matches().share_of_copies == 1
-    alone = NearestImages(originals, CPU, leaves_itself_out=True)
-    alone.add(torch.cat([originals, originals.flip(-1)]))
-    assert alone.matches().share_of_copies == 0
 
 
 def pretrained(name):
