@@ -56,7 +56,7 @@ def _vectors(images: Tensor) -> Tensor:
     return images.flatten(1).float().sub_(128)
 
 
-def shifts_tried(height: int, width: int) -> list[tuple[int, int]]:
+def shifts_tried(height: int, width: int) -> list[tuple[int, ...]]:
     """Each shift, down and across, of up to a sixteenth of a side."""
     return list(itertools.product(*(range(-(side // 16), side // 16 + 1) for side in (height, width))))
 

@@ -76,7 +76,7 @@ def _tests(samples: Matches, real: Matches) -> list[tuple[Tensor, float]]:
     duplicates and bursts also match in place, and would hide any copying. Chance gives more near misses than matches,
     and those give few, so a match in place is excused only as far as there are near misses, or shifted matches.
     """
-    ours, theirs = (each.is_copy & ~each.is_in_place[:, 0] for each in (samples, real))
+    ours, theirs = (each.is_copy & ~_in_place(each, COPY_RATIO) for each in (samples, real))
     tests = [(ours, _upper_share(theirs))]
     of_one_shift = _upper_share(theirs) / len(shifts_tried(*real.images.shape[2:]))
     for ratio in (COPY_RATIO, COPY_RATIO / 2):
