@@ -43,8 +43,10 @@ TINY = {
     "measure_large.py": "--model SiT-Nano/2 --tokens 16 64 --most-tokens 256 --no-compile --side 64 --vae {vae}",
     "measure_loop.py": "--model DiT-Nano/2 --batches 2 --window 1 --seconds 1e-9 --rounds 1 --rows 8 --one-process",
     "measure_vae.py": "{vae} --side 32",
-    "scorer/costs.py": "out cifar --kinds fashion --counts 20 --max-steps 1",
-    "scorer/measure.py": "out cifar --kinds cifar --counts 20 --steps 1 2 --judge {teacher} --judge-side 16 "
+    "photographs/race.py": "out cifar --kinds fashion --counts 10 --max-steps 1 --workers 0 --judge {teacher} "
+    "--judge-side 16 --judge-samples 2 --contenders planned unet-muon",
+    "photographs/scorer_costs.py": "out cifar --kinds fashion --counts 20 --max-steps 1",
+    "photographs/scorer_truth.py": "out cifar --kinds cifar --counts 20 --steps 1 2 --judge {teacher} --judge-side 16 "
     "--judge-samples 8 --features filters --samples 8 --trials 1",
     "recipes/early_head.py": RECIPES + " --depth 5",
     "recipes/few_steps.py": RECIPES,
@@ -138,6 +140,9 @@ def with_its_imports(script):
     nodes = list(ast.walk(ast.parse(script.read_text())))
     names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
     names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+    names += [
+        node.value.removesuffix(".py") for node in nodes if isinstance(node, ast.Constant) and node.value == "unet.py"
+    ]
     neighbours = [path for name in names if (path := script.with_name(f"{name}.py")).is_file()]
     return {script}.union(*map(with_its_imports, neighbours))
 
@@ -264,13 +269,19 @@ def test_the_early_head_inside_fast(run):
 def test_the_scorer_s_truth(run):
     for split, seed in (("train", 0), ("test", 10)):
         write_set(f"cifar/{split}", {name: scenes(10, seed + label, side=8) for label, name in enumerate("ab")})
-    [rows] = tables(run("scorer/measure.py"))
+    [rows] = tables(run("photographs/scorer_truth.py"))
     assert [row[0] for row in rows] == ["cifar, 20", "all"] and rows[0][2:4] == ["0 of 9", "0 of 1"]
 
 
 def test_the_scorer_s_costs(run, monkeypatch):
     monkeypatch.setattr("vca_gen.training.callbacks.verdict._GRID_PICTURES", 2)
     monkeypatch.setattr("vca_gen.training.auto.rules._USUAL_SAMPLES", 4)
-    output = run("scorer/costs.py")
+    output = run("photographs/scorer_costs.py")
     assert_positive(figures("take # times the time and # times the memory", output), 2)
     assert 0 < figures("scoring took #%", output)[0] < 100
+
+
+def test_the_race_on_photographs(run):
+    [rows] = tables(run("photographs/race.py"))
+    assert [row[1:4] for row in rows] == [["planned", "0", "1"], ["unet-muon", "0", "1"]]
+    assert all(math.isfinite(float(row[4].split()[0])) for row in rows)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from scenes import CPU, grainy, in_memory, scenes
+from scenes import CPU, bursts, grainy, in_memory, scenes
 from torchvision.transforms.functional import gaussian_blur
 
 from vca_gen import kernel_distance
@@ -129,3 +129,13 @@ def test_held_out_pictures_that_were_trained_on_are_no_yardstick():
     )
     assert partly.yardsticks.is_held_out and len(partly.yardsticks.real.features) == 7
     assert not wholly.yardsticks.is_held_out and len(wholly.yardsticks.reference.features) == 90
+
+
+@pytest.mark.parametrize("shots", [4, 8])
+def test_bursts_do_not_set_new_scenes_apart_from_real_ones(shots):
+    extractor, scores = load_extractor(FeatureConfig(features="filters"), CPU), []
+    for seed in range(4):
+        (training, shapes), held_out = in_memory(bursts(30, shots, seed)), in_memory(bursts(5, shots, seed + 10))[0]
+        distance = report_of(Scorer(training, held_out, extractor, shapes, None), bursts(128, 1, seed + 20)).distance
+        scores += [each.value / each.error for each in (distance.samples, distance.real)]
+    assert np.abs(scores).max() < 3 and abs(np.mean(scores)) < 1

@@ -51,6 +51,8 @@ def together(*versions):
         (together(scenes(40), resaved(scenes(40), 50), resaved(scenes(40), 80)), 3),
         (bursts(30, 4), 4),
         (bursts(20, 10), 10),
+        (bursts(10, 20), 20),
+        (bursts(10, 40), 40),
     ],
 )
 def test_near_duplicates_stay_together(images, size):

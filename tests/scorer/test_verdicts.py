@@ -267,3 +267,29 @@ def test_compare_does_not_rank_a_copier_and_gives_its_yardsticks(capsys):
         cli(*flags)
     said = capsys.readouterr().out
     assert "the samples of vca copy" in said and "real training pictures have a distance of" in said
+
+
+def test_removing_the_copied_pictures_does_not_clear_a_model():
+    training = scenes(60)
+    assert "It copies: " in verdict_of({"all": training}, lambda *_: training[:30])
+    for number in range(30):
+        Path(f"set/all/{number:04d}.png").unlink()
+    with drawing(lambda *_: training[:30]):
+        cli("train", "--run-dir", "run", "--allow-changed", "data")
+        text, has_grid = card_of()
+    assert "It did copy before" in Path("run/verdict.txt").read_text() and "found to copy" in text and not has_grid
+
+
+def test_a_small_class_of_a_model_with_conditions_is_judged_too():
+    classes = {"many": scenes(60), "solo": scenes(1, 7)}
+    write_set("pairs", classes)
+    verdict = verdict_of(classes, lambda _, label: classes["solo"] if label else FRESH, "--condition-images", "pairs")
+    assert "It copies training pictures in: solo." in verdict
+
+
+def test_a_sweep_over_two_runs_searches_each_one_s_pictures():
+    training = scenes(60, side=8)
+    write_set("set", {"all": training})
+    runs = [train("set", name, "--max-steps", steps) for name, steps in (("fair", 1), ("copier", 2))]
+    with drawing(lambda generator, _: training if generator.card.step == 2 else scenes(60, 1, side=8)):
+        assert vca_gen.evaluate(ckpt=runs, ref="set", features="pixels", num_fid_samples=60).protocol["step"] == 1

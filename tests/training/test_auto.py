@@ -25,6 +25,7 @@ from vca_gen.training.callbacks.verdict import advice as advice_for
 from vca_gen.training.config import TrainConfig
 from vca_gen.training.planning.shape import plan_shape
 from vca_gen.training.step import TrainStep
+from vca_gen.weights.native import checkpoints_in
 
 SHORT = ["--max-steps", 20, "--score-every", 5, "--score-samples", 8, "--preview-steps", 2, "--sample-every", 0]
 
@@ -170,7 +171,9 @@ def test_a_planned_run_resumes_and_repeats_exactly_with_or_without_its_cache(dat
     assert (
         yaml.safe_load(Path("whole/config.yaml").read_text())["encode"] and Path("whole/cache/manifest.json").exists()
     )
-    cli(*flags, "--run-dir", "cut", "--max-steps", 7, "--no-encode")
+    cli(*flags, "--run-dir", "cut", "--ckpt-every", 7, "--no-encode")
+    for later in checkpoints_in(Path("cut/checkpoints"))[1:]:
+        later.unlink()
     cli(*flags, "--run-dir", "cut")
     cli("train", "--config", "whole/config.yaml", "--run-dir", "again")
     assert all(same_bits(final_state(Path(name)), final_state(Path("whole"))) for name in ("cut", "again"))
@@ -180,14 +183,14 @@ def test_a_planned_run_resumes_and_repeats_exactly_with_or_without_its_cache(dat
 def test_the_best_weights_are_those_from_before_the_copying(data, capsys):
     planned = iter([Score(9, 0, 0, False), Score(5, 0, 0, False), *[Score(1, 0, 0.5, True)] * 3])
     command = ["train", "--data-path", data, "--run-dir", "run", *SHORT, "--max-steps", 500]
-    with mock.patch.object(RunScorer, "judged", lambda *_: next(planned, Score(5, 0, 0, False))):
+    with mock.patch.object(RunScorer, "judged", lambda *_: next(planned, Score(1, 0, 0.5, True))):
         cli(*command)
-    assert "began to copy" in capsys.readouterr().err and logged(Path("run"))[-1][0] == 25
+    assert "began to copy" in capsys.readouterr().err and logged(Path("run"))[-1][0] == 32
     assert Pipeline.from_pretrained("run").card.step == 10
     cli(*command)
     assert "--patience 0" in capsys.readouterr().err
-    cli(*command, "--no-keep-best", "--max-steps", 26)
-    assert Pipeline.from_pretrained("run").card.step == 26 and Path("run/earlier-1-best.safetensors").exists()
+    cli(*command, "--no-keep-best", "--max-steps", 33)
+    assert Pipeline.from_pretrained("run").card.step == 33 and Path("run/earlier-1-best.safetensors").exists()
 
 
 def test_any_run_ends_within_its_minutes_and_goes_on_from_there(data):

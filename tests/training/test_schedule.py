@@ -141,6 +141,10 @@ def test_a_planned_run_on_a_machine_far_slower_than_its_estimate_ends_in_the_pla
     clock.seconds_of = lambda step: 60
     cli("train", "--data-path", data, "--run-dir", "run", *TIMED[3:], "--score-samples", 4, "--preview-steps", 2)
     assert 12 * 60 <= clock.used <= 15 * 60 and Path("run/verdict.txt").exists()
+    first = logged(Path("run"), "lr")
+    cli("train", "--run-dir", "run", "--log-every", 1)
+    further = [rate for step, rate in logged(Path("run"), "lr") if step > first[-1][0]]
+    assert len(further) > 9 and max(further[-1], first[-1][1] / 4) < max(further) / 4
 
 
 def with_a_slow_vae(data, vae_folder, clock):

@@ -30,6 +30,7 @@ _PLANNED = (
     | {"epochs": "the plan sets --max-steps"}
     | _each(
         "channels global_batch_size micro_batch_size optimizer lr lr_by_width betas max_grad_norm warmup_steps "
+        "lr_schedule min_lr_ratio logit_mean "
         "time_sampling prediction augment val_share encode keep_best features score_every score_samples preview_steps "
         "sample_every val_every val_samples log_every",
         "planned, or {} in a run with no plan",
@@ -71,7 +72,7 @@ DRAWING_GROUPS = {
 _TRAIN_GROUPS = {
     "Most runs need only these": "data_path run_dir max_minutes dry_run config model max_steps epochs "
     "global_batch_size image_size vae",
-    "Planning and stopping": "auto keep_best patience encode augment",
+    "Planning and stopping": "auto keep_best patience encode augment balance_classes",
     "The model": "attention attention_options model_options backbone backbone_options "
     "init_from trainable fit_steps distil source_samples drop_conditions resize family num_heads latent_stats",
     "Reading the data": "labels label_column image_column split channels flip exif_rotate white_level skip_broken "
@@ -94,7 +95,7 @@ _TRAIN_GROUPS = {
 _TO_RESUME = "To resume a run, give its folder as --run-dir. To start from other weights, use --init-from."
 _SAMPLE_GROUPS = {
     "Most grids need only these": "ckpt class_labels per_class cfg_scale seed out",
-    "The pictures": "columns captions gap sample_dir class_folders image_size",
+    "The pictures": "columns captions gap sample_dir class_folders fill_to image_size",
     "Conditions": "condition_image condition",
     "Editing a picture": "image strength mask",
 } | DRAWING_GROUPS

@@ -1,5 +1,7 @@
 """`vca-gen sample`: a captioned grid by class."""
 
+import functools
+import itertools
 import logging
 import re
 from collections import Counter
@@ -7,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-from PIL.Image import Image
 from pydantic import BeforeValidator, Field, PositiveInt
+from torch import Tensor
 
 from vca_gen.commands.original_flags import OriginalFlags
 from vca_gen.data.images import to_pil
@@ -16,15 +18,18 @@ from vca_gen.data.labels.classes import ClassIndex, caption, class_index, imagen
 from vca_gen.data.opening import is_cache
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.runtime.devices import usual_torch_state
-from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.errors import UserError, first_few
 from vca_gen.runtime.pictures import picture_format, save_picture
+from vca_gen.runtime.seeds import derive_seed
 from vca_gen.runtime.settings.base import UserPath, as_list
 from vca_gen.runtime.settings.limits import MOST_GRID_IMAGES, MOST_SAMPLES, BatchSize
 from vca_gen.runtime.storage.outputs import Outputs, keep_out_of, run_of
+from vca_gen.sampling.copy_filter import CopyFilter
 from vca_gen.sampling.grid import USUAL_GAP, check_grid, draw_grid
 from vca_gen.sampling.pipeline import Pipeline, PipelineConfig
 from vca_gen.sampling.sample_folder import SampleFolder
-from vca_gen.weights.card import ModelCard
+from vca_gen.sampling.topping_up import new_samples
+from vca_gen.weights.card import LoadedWeights, ModelCard
 from vca_gen.weights.loading import load_weights, run_checkpoints
 from vca_gen.weights.native import BEST_FILE, is_native, read_header
 from vca_gen.weights.released import RELEASED
@@ -71,6 +76,9 @@ class SampleConfig(OriginalFlags, SamplerConfig, PipelineConfig):
     """Also write each image here as a file of its own, in place of an earlier set."""
     class_folders: bool = False
     """Write --sample-dir as one folder for each class, with --per-class images of every class, and no grid."""
+    fill_to: int | None = Field(None, gt=0, le=MOST_SAMPLES)
+    """With --class-folders: write as many samples of each class as its training set lacks of this number. Copies of
+    training pictures are left out."""
     condition_image: UserPath | None = None
     """For a model trained with --condition-images: the picture to follow. It is scaled and cropped to the size."""
     condition: Annotated[list[str], BeforeValidator(_as_assignments)] = []
@@ -131,25 +139,44 @@ def _keep_out_of_the_data(config: SampleConfig, weights: Path) -> None:
         keep_out_of(config.sample_dir, "--sample-dir", images)
 
 
-def _drawn(config: SampleConfig, pipeline: Pipeline, labels: Sequence[int]) -> Iterator[Image]:
-    """An image for each label. They are drawn a batch at a time, as they are asked for."""
+def _batches(config: SampleConfig, pipeline: Pipeline, labels: Sequence[int], draw: int = 0) -> Iterator[Tensor]:
+    """An image for each label, a batch at a time, as they are asked for. Each further `draw` has other noise."""
     conditions = {name.strip(): value for name, _, value in (each.partition("=") for each in config.condition)}
+    seed = derive_seed(config.seed, "draw", draw) if draw else config.seed
     request = pipeline.request(
-        list(map(ClassIndex, labels)), config, config.cfg_scale, config.seed, config.batch_size,
+        list(map(ClassIndex, labels)), config, config.cfg_scale, seed, config.batch_size,
         condition_image=config.condition_image, condition=conditions,
         image=config.image, mask_image=config.mask, strength=config.strength,
     )  # fmt: skip
-    return (to_pil(image) for batch in pipeline.batches(pipeline.generator(request)) for image in batch)
+    return pipeline.batches(pipeline.generator(request))
 
 
-def _write_class_folders(config: SampleConfig, pipeline: Pipeline, folder: SampleFolder) -> int:
-    """Draws straight to the disk, so that the set may have any size. Returns that size."""
-    names = pipeline.class_names
-    labels = (_class_indices(config.class_labels, names) or pipeline.card.trained_classes()) * config.per_class
-    folders = _folder_names(names)
-    file_names = [f"{folders[label]}/{index:06d}.png" for index, label in enumerate(labels)]
-    folder.write(pipeline.origin, file_names, _drawn(config, pipeline, labels), labels, names)
-    return len(labels)
+def _write_class_folders(config: SampleConfig, pipeline: Pipeline, weights: LoadedWeights, folder: SampleFolder) -> str:
+    """Draws straight to the disk, so that the set may have any size."""
+    names, folders = pipeline.class_names, _folder_names(pipeline.class_names)
+    classes = _class_indices(config.class_labels, names) or pipeline.card.trained_classes()
+    lacking: Counter[int] = Counter()
+    samples: Iterator[tuple[int, Tensor]]
+    if config.fill_to:
+        try:
+            copies = CopyFilter(weights, pipeline.device)
+        except UserError as error:
+            raise UserError(f"--fill-to counts the run's pictures, and leaves out copies of them. {error}") from None
+        lacking += {label: config.fill_to - copies.class_sizes[label] for label in classes}
+        if not lacking:
+            raise UserError(f"Each class has {config.fill_to:,} pictures or more already. Give a larger --fill-to.")
+        _batches(config, pipeline, classes)  # It draws nothing, but raises while the earlier samples are still there.
+        samples = new_samples(lacking, functools.partial(_batches, config, pipeline), copies)
+    else:
+        labels = classes * config.per_class
+        samples = zip(labels, itertools.chain.from_iterable(_batches(config, pipeline, labels)), strict=True)
+    files = (
+        (f"{folders[label]}/{index:06d}.png", to_pil(image), label) for index, (label, image) in enumerate(samples)
+    )
+    done = f"Wrote {folder.write(pipeline.origin, files, names):,} images to {folder.path}"
+    if short := [f"{caption(names[label])} lacks {count:,}" for label, count in (+lacking).items()]:
+        raise UserError(f"{done}, but {first_few(short, 8)}, since the model mostly copies the pictures there.")
+    return done
 
 
 def _grid_classes(config: SampleConfig, card: ModelCard) -> list[int]:
@@ -178,10 +205,10 @@ def _write_grid(config: SampleConfig, pipeline: Pipeline, folder: SampleFolder |
     height, width = (side * pipeline.autoencoder.stride for side in pipeline.card.model.input_size)
     if labels:
         check_grid((width, height), shown, columns, config.out, config.gap)
-    images = list(_drawn(config, pipeline, labels))
+    images = [to_pil(image) for batch in _batches(config, pipeline, labels) for image in batch]
     if folder:
         file_names = [f"{index:06d}-{_safe(name)}.png" for index, name in enumerate(captions)]
-        folder.write(pipeline.origin, file_names, images, labels, names)
+        folder.write(pipeline.origin, zip(file_names, images, labels, strict=True), names)
     save_picture(draw_grid(images, shown, columns, config.gap), config.out)
 
 
@@ -192,6 +219,10 @@ def draw_samples(config: SampleConfig) -> str:
         if not config.sample_dir:
             raise UserError("--class-folders needs a --sample-dir to write them in.")
         config.refuse_idle(["out", "columns", "captions", "gap", "image", "mask", "strength"], "with --class-folders")
+    else:
+        config.refuse_idle(["fill_to"], "without --class-folders")
+    if config.fill_to:
+        config.refuse_idle(["per_class", "image_size"], "with --fill-to")
     folder = SampleFolder(config.sample_dir, "sample") if config.sample_dir else None
     pictures = list(filter(None, (config.image, config.mask, config.condition_image)))
     with Outputs([config.ckpt, *pictures]) as outputs:
@@ -204,11 +235,13 @@ def draw_samples(config: SampleConfig) -> str:
                         f"{picture} is in --sample-dir, whose pictures are replaced. Choose another folder."
                     )
             folder.claim(outputs)
-        pipeline = Pipeline(load_weights(config.ckpt or _released_model(config), config), config)
+        weights = load_weights(config.ckpt or _released_model(config), config)
+        pipeline = Pipeline(weights, config)
+        weights.tensors.clear()  # The pipeline has its own copy.
         _keep_out_of_the_data(config, pipeline.source)
         if folder:
             folder.require_origin(pipeline.origin)
         if folder and config.class_folders:
-            return f"Wrote {_write_class_folders(config, pipeline, folder):,} images to {folder.path}"
+            return _write_class_folders(config, pipeline, weights, folder)
         _write_grid(config, pipeline, folder)
     return f"Wrote {config.out}"

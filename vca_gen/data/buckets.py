@@ -87,7 +87,7 @@ class Buckets(Dataset):
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         return ConcatDataset(self._buckets)[range(len(self))[index]]
 
-    def step_examples(self, batch_size: int, seed: int, step: int) -> tuple[Dataset, Tensor]:
+    def step_examples(self, batch_size: int, seed: int, step: int, balanced: bool = False) -> tuple[Dataset, Tensor]:
         """Steps come in shuffled rounds that give a bucket one step for each of its examples, so that every example is
         seen equally often."""
         round_number, place = divmod(step, len(self))
@@ -95,7 +95,7 @@ class Buckets(Dataset):
         turn = round_number * self._counts[number] + earlier
         if number:  # The first bucket keeps the run's seed, so that one bucket alone trains as a plain set does.
             seed = derive_seed(seed, number)
-        return self._buckets[number].step_examples(batch_size, seed, turn)
+        return self._buckets[number].step_examples(batch_size, seed, turn, balanced)
 
     def subset(self, indices: np.ndarray) -> Dataset:
         parts = []

@@ -1,6 +1,7 @@
 """The dataset interface that training uses, a view of one by indices, and the dataset of images."""
 
 import copy
+import functools
 import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -23,7 +24,8 @@ from vca_gen.models.autoencoders.registry import load_autoencoder
 from vca_gen.models.config import ConditionInput, meanings
 from vca_gen.runtime.devices import Precision
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.seeds import batch_indices
+from vca_gen.runtime.progress import progress
+from vca_gen.runtime.seeds import batch_indices, generator_for
 from vca_gen.runtime.settings.base import UserPath
 from vca_gen.runtime.settings.image_size import ImageSize
 from vca_gen.runtime.storage.fingerprints import digest_array
@@ -113,9 +115,29 @@ class Dataset(torch.utils.data.Dataset):
             return self.autoencoder.image_channels
         return self.shape[0] if self.vae == PIXELS else 3
 
-    def step_examples(self, batch_size: int, seed: int, step: int) -> tuple["Dataset", Tensor]:
-        """The dataset of one shape that a step reads, and the indices of its global batch there."""
-        return self, batch_indices(len(self), batch_size, seed, step)
+    def step_examples(self, batch_size: int, seed: int, step: int, balanced: bool = False) -> tuple["Dataset", Tensor]:
+        """The dataset of one shape that a step reads, and the indices of its global batch there. If it is `balanced`,
+        its classes take turns, and each gives a random example."""
+        if not balanced:
+            return self, batch_indices(len(self), batch_size, seed, step)
+        by_class, starts, counts = self._sorted_by_class
+        classes = batch_indices(len(counts), batch_size, seed, step)
+        draws = torch.randint(2**62, (batch_size,), generator=generator_for(seed, "balance", step))
+        return self, by_class[starts[classes] + draws % counts[classes]]
+
+    @functools.cached_property
+    def _sorted_by_class(self) -> tuple[Tensor, Tensor, Tensor]:
+        """The examples' indices in order of class, and where each class that has any starts, and how many it has."""
+        labels, by_class = self.read_labels().sort(stable=True)
+        counts = labels.unique_consecutive(return_counts=True)[1]
+        return by_class, counts.cumsum(0) - counts, counts
+
+    def read_labels(self) -> Tensor:
+        """Every example's label, even where that means reading them all."""
+        if (labels := self.all_labels()) is not None:
+            return torch.tensor(labels).long()
+        batches = progress(torch.arange(len(self)).split(256), desc="reading labels", unit=" batches")
+        return torch.cat([self.read_batch(batch.tolist(), [False] * len(batch))[1] for batch in batches])
 
     def all_labels(self) -> np.ndarray | None:
         """Every example's label, or None where that would mean opening a file for each."""

@@ -93,8 +93,7 @@ def by_class_and_group(whole: Dataset, share: float, device: torch.device) -> np
     count, total = len(whole), round(share * len(whole))
     if not 0 < total < count:
         raise UserError(f"--val-share {share:g} of {count:,} examples is {total}. Both parts need at least one.")
-    known = [part.all_labels() for part in whole.by_shape]
-    labels = np.concatenate(known).astype(int) if known[0] is not None else np.zeros(count, int)  # type: ignore[arg-type]
+    labels = torch.cat([part.read_labels() for part in whole.by_shape]).numpy()
     quotas, candidates = _quotas(np.bincount(labels), total), []
     still_wanted = np.where(quotas, quotas + quotas // 4 + 4, 0)  # Some candidates' groups will be too large.
     for index in _shuffled(count).tolist():

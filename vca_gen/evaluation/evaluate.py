@@ -12,7 +12,7 @@ from typing import Any
 from vca_gen.data.dataset import CONTENT
 from vca_gen.data.likeness.pictures import Shapes
 from vca_gen.evaluation.by_class import ClassPair
-from vca_gen.evaluation.config import STANDARD_COUNT, EvaluateConfig
+from vca_gen.evaluation.config import STANDARD_COUNT, EvaluateConfig, only_run
 from vca_gen.evaluation.generated_set import (
     GeneratedSet,
     measure_samples,
@@ -43,7 +43,7 @@ from vca_gen.runtime.settings.image_size import ImageSize, sides_of
 from vca_gen.runtime.storage.files import user_path
 from vca_gen.runtime.storage.fingerprints import digest_of, sha256_of
 from vca_gen.runtime.storage.outputs import Outputs
-from vca_gen.sampling.conditions import conditions_from_cache, open_condition_cache
+from vca_gen.sampling.conditions import conditions_from_cache, labels_and_inputs, open_condition_cache
 from vca_gen.sampling.pipeline import Pipeline
 from vca_gen.sampling.request import Request
 from vca_gen.weights.loading import load_weights, run_checkpoints
@@ -127,6 +127,13 @@ class _Evaluation:
             labels, inputs = conditions_from_cache(examples_with_inputs, card, count, request.seed)
         return self._generate(pipeline, replace(request, labels=labels, inputs=inputs), shapes, described)
 
+    def _extra_set(self, pipeline: Pipeline, request: Request, usual: GeneratedSet) -> GeneratedSet:
+        """Draws the request's own labels. Any conditions are borrowed from examples of other classes too."""
+        config, described = self.config, {key: usual.protocol.get(key) for key in ("weights_sha256", "conditions")}
+        if lender := open_condition_cache(config.condition_cache, pipeline.card, config, config.drop_conditions):
+            request = replace(request, inputs=labels_and_inputs(lender, len(request.labels), request.seed)[1])
+        return self._generate(pipeline, request, usual.shapes, described | {"extra": digest_of(request.labels)})
+
     def _score(
         self, pipeline: Pipeline, request: Request, sets: list[GeneratedSet], classes: list[ClassPair]
     ) -> Result:
@@ -145,15 +152,14 @@ class _Evaluation:
 
         def extra_labels() -> dict[ImageSize, list[int]]:
             finder = self.references(shapes).copy_finder
-            can_draw_them = finder and card.class_counts and not self.config.condition_cache
+            can_draw_them = finder and card.class_counts
             return finder.extra_labels(Samples.joined(parts), examples) if finder and can_draw_them else {}
 
         on_main(collect)
         for number in range(ROUNDS_OF_EXTRAS):
             for size, labels in on_main(extra_labels).items():
                 more = replace(request, labels=labels, seed=derive_seed(request.seed, "extra", number))
-                described = {"weights_sha256": sets[0].protocol["weights_sha256"], "extra": digest_of(labels)}
-                extra = self._generate(pipeline.at_size(*sides_of(size)), more, shapes, described)
+                extra = self._extra_set(pipeline.at_size(*sides_of(size)), more, sets[0])
                 on_main(lambda: parts.extend(extra.as_extra_samples()))  # noqa: B023 (it is called at once)
         return on_main(
             lambda: self.references(shapes).result(
@@ -182,6 +188,8 @@ class _Evaluation:
             config.condition_cache, card, config, config.drop_conditions
         )  # It raises before the long work.
         processes.on_main(lambda: check_image_outputs(config, pipeline.origin, shapes))
+        if len(config.ckpt) > 1 and not (config.memorisation or only_run(config.ckpt)):
+            processes.on_main(lambda: self.references(shapes).search_in(trained_pictures([checkpoint])))
         classes = processes.on_main(lambda: self.references(shapes).class_pairs(card.class_names, card.named_classes))
         counts = processes.on_main(lambda: self.references(shapes).shares(config.num_fid_samples or STANDARD_COUNT))
         sha256 = sha256_of(pipeline.source)
@@ -221,7 +229,7 @@ def run_evaluation(config: EvaluateConfig, ref_is_held_out: bool = False) -> Res
         config, reference = open_own_reference(config)
     trained = reference if reference and reference.are_as_trained else None
     if not (trained or config.memorisation):
-        trained = trained_pictures(config)
+        trained = trained_pictures(config.ckpt)
     evaluation = _Evaluation(config, OwnData(reference, trained, ref_is_held_out))
     on_main = evaluation.processes.on_main
     for name in {*config.ref, *config.ref_val} - NAMED.keys():

@@ -217,9 +217,8 @@ def write_images(sets: Sequence[GeneratedSet], config: EvaluateConfig) -> None:
         batches = (batch for each in sets for batch in each.stored("writing PNG files"))
         images = (to_pil(image) for batch in batches for image in batch["images"])
         names = [f"{index:06d}.png" for index in range(len(labels))]
-        SampleFolder(config.sample_dir, "evaluate").write(
-            first.origin, names, images, labels.tolist(), card.class_names
-        )
+        samples = zip(names, images, labels.tolist(), strict=True)
+        SampleFolder(config.sample_dir, "evaluate").write(first.origin, samples, card.class_names)
 
 
 def summarise_sets(sets: Sequence[GeneratedSet]) -> tuple[list[Summary], Samples, dict[str, Any]]:

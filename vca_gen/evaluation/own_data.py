@@ -32,9 +32,9 @@ def open_own_reference(config: EvaluateConfig) -> tuple[EvaluateConfig, RunPictu
     return config.with_layer(Origin.SOURCE, own).replace(ref=[str(pictures.source.root)]), pictures
 
 
-def trained_pictures(config: EvaluateConfig) -> RunPictures | None:
-    """The pictures of the one run that is scored, read just as it read them, in which to look for copies."""
-    run = only_run(config.ckpt)
+def trained_pictures(checkpoints: list[str]) -> RunPictures | None:
+    """The pictures of the one run that these are of, read just as it read them, in which to look for copies."""
+    run = only_run(checkpoints)
     if run is None:
         return None
     try:

@@ -97,8 +97,8 @@ class References:
         if own.trained and own.trained is own.reference:
             self._scorer = Scorer(*own.trained.parts(shapes), extractors[0], shapes, run, self._stores[0])
             self.copy_finder = self.copy_finder or self._scorer.copy_finder
-        elif own.trained and not self.copy_finder and len(training := own.trained.parts(shapes)[0]):
-            self.copy_finder = CopyFinder(training, ThumbnailStore(run, shapes), device)
+        elif not self.copy_finder:
+            self.search_in(own.trained)
         self.references = self._summaries(config.ref, config.split)
         with second_set_flags({"--split": "--ref-val-split"}):
             self._held_out = self._summaries(config.ref_val, config.ref_val_split, by_class=False)
@@ -106,6 +106,12 @@ class References:
             if _distance(held_out, reference) <= 1e-6 * reference.gaussians["main"].covariance.trace():
                 raise UserError(f"--ref-val {name} holds the same images as --ref. Give real images that it lacks.")
         self._equal_counts = list(map(self._equal_counts_of, range(len(extractors))))
+
+    def search_in(self, trained: RunPictures | None) -> None:
+        """Makes the next results look for copies in that run's pictures, or nowhere."""
+        self._own, self.copy_finder = self._own._replace(trained=trained), None
+        if trained and len(training := trained.parts(self.shapes)[0]):
+            self.copy_finder = CopyFinder(training, ThumbnailStore(None, self.shapes), self.extractors[0].device)
 
     def _images(self, name: str, split: str | None) -> ImageSet | None:
         """A set's images, which are opened once. None for one that has statistics in their place."""

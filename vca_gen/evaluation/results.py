@@ -106,7 +106,7 @@ def _table(result: Result) -> Table:
             row["checkpoint"] += f", EMA width {protocol['ema_width']:g}"
         row |= {title: figures.get(key) for key, title in titles.items()}
         if any(map(is_copying, result["sweep"])):
-            row["copies"] = "yes" if is_copying(point) else "no"
+            row["copies"] = ("yes" if is_copying(point) else "no") if "memorisation" in point else "unknown"
         rows.append(row)
     return Table(rows)
 

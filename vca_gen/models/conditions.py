@@ -69,7 +69,8 @@ class ConditionEmbedders(nn.ModuleDict):
                 self[f"of_{name}"] = VectorEmbedding(form, config.width)
 
     def forward(self, tokens: Tensor, vector: Tensor, x: Tensor, given: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """The tokens with each picture added, and the (batch, width) `vector` of time and label with each vector added.
+        """What is added to the (batch, tokens, width) tokens, now with each picture, and the (batch, width) `vector` of
+        time and label with each vector added.
 
         `x` is the model's input. A condition that `given` leaves out counts as dropped.
         """

@@ -5,7 +5,16 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from vca_gen.attention.mixer import BLOCK_NORM_EPS
 from vca_gen.attention.registry import mixer_names, options_by_mixer
@@ -61,6 +70,9 @@ class LayerOptions(BlockOptions):
 
     bottleneck: PositiveInt | None = None
     """The patch embedding passes through this many values, as JiT's does."""
+    stem: Annotated[list[PositiveInt], BeforeValidator(as_items)] = []
+    """The channels of each level of convolutions around the blocks, from the finest, such as 16,32. They give the model
+    a U's shape, and take the place of the patch embedding and the output layer."""
     class_tokens: NonNegativeInt = 0
     """The number of tokens that repeat the label's embedding in front of the image's, as in JiT."""
     class_tokens_after: NonNegativeInt | None = None
@@ -181,6 +193,13 @@ class ModelConfig(LayerOptions):
                 raise ValueError(
                     f"The patch size {self.patch_size} does not divide the model's input, {height} x {width}. {advice}"
                 )
+        if self.patch_size % 2 ** len(self.stem):
+            raise ValueError(
+                f"Each of the stem's {len(self.stem)} levels halves the sides, so the patch size must be "
+                f"{2 ** len(self.stem)} or more, not {self.patch_size}"
+            )
+        if self.stem and self.bottleneck:
+            raise ValueError("A stem takes the place of the patch embedding, so it cannot go with a bottleneck")
         if self.class_tokens and self.class_token_block >= self.depth:
             raise ValueError(f"class_tokens_after must be less than the model's {self.depth} blocks")
         if self.width % 4 or self.width % self.num_heads:
@@ -204,7 +223,8 @@ class ModelConfig(LayerOptions):
     def description(self) -> str:
         """The model in a few words, such as `SiT-S/2 with vca attention`."""
         if self.backbone == TRANSFORMER:
-            return f"{self.name} with {self.attention} attention"
+            stem = f" and a stem of {' and '.join(map(str, self.stem))} channels" if self.stem else ""
+            return f"{self.name} with {self.attention} attention{stem}"
         return f"{self.name} with the backbone {self.backbone}"
 
     @property
@@ -232,6 +252,18 @@ class ModelConfig(LayerOptions):
     def at_input_size(self, input_size: Sequence[int]) -> Self:
         """The same model, with its positions stretched over another size."""
         return self.replace(input_size=tuple(input_size), stretched_from=self.stretch_at(self.grid_of(input_size)))
+
+    @property
+    def stem_stride(self) -> int:
+        """The input's side over that of the stem's finest level."""
+        return self.patch_size >> len(self.stem)
+
+    @property
+    def noise_and_room(self) -> tuple[int, int]:
+        """The values of noise at one place of the narrowest way through the model, and how many that way holds."""
+        if self.stem and not self.early_head:
+            return self.stem_stride**2 * self.in_channels, self.stem[0]
+        return self.patch_size**2 * self.in_channels, min(self.width, self.bottleneck or self.width)
 
     @property
     def class_token_block(self) -> int:

@@ -14,6 +14,8 @@ from vca_gen.models.config import ModelConfig
 _CPU_FLOPS, _CPU_FAST_SHARE = 4e10, 0.7
 # At this width, a CPU's work between a block's matrix products takes as long as they do.
 _CPU_WIDTH_OF_EQUAL_OVERHEAD = 100
+# Convolutions run nearer to a CPU's peak than its products do, and take this share of their time.
+_CPU_SHARE_OF_A_STEM = 0.5
 # The host's work on a batch, which a GPU's step waits for however small the model is.
 _GPU_LEAST_STEP_SECONDS = 5e-3
 # On a GPU most of the time goes on moving activations, so the rate is in operations for each byte of bandwidth. At the
@@ -46,15 +48,32 @@ def _bandwidth(device: torch.device) -> float:
     return 2 * 1000 * kilohertz * gpu.memory_bus_width / 8 if kilohertz else _USUAL_BANDWIDTH
 
 
+def block_work(model: ModelConfig) -> int:
+    """About the multiply-adds of all the blocks, for one image."""
+    return 12 * model.depth * model.width**2 * math.prod(model.grid)
+
+
+def _stem_places(model: ModelConfig) -> list[tuple[int, int]]:
+    """The number of places in each level of the stem, and its channels."""
+    return [(math.prod(model.grid) * 4 ** (len(model.stem) - level), own) for level, own in enumerate(model.stem)]
+
+
+def stem_work(model: ModelConfig) -> int:
+    """The same for the stem, which has four 3 x 3 convolutions at each level."""
+    return sum(4 * 9 * places * channels**2 for places, channels in _stem_places(model))
+
+
 def estimated_seconds(model: ModelConfig, images: int, training: bool, device: torch.device) -> Seconds:
-    block_passes = model.depth * (3 if training else 1)  # A backward pass costs two forward ones.
-    flops = 2 * 12 * model.width**2 * math.prod(model.grid) * images
+    passes = 3 if training else 1  # A backward pass costs two forward ones.
+    block_passes = passes * (model.depth + len(model.stem))
+    blocks, stem = block_work(model), stem_work(model)
+    flops, sped_up = 2 * passes * images * (blocks + stem), blocks / (blocks + stem)
     if device.type != "cuda":
-        plain = block_passes * max(flops / (_CPU_FLOPS * torch.get_num_threads()), _CPU_LAUNCH_SECONDS)
-        return Seconds(plain, plain, _CPU_FAST_SHARE * plain)
+        plain = max(flops / (_CPU_FLOPS * torch.get_num_threads()), block_passes * _CPU_LAUNCH_SECONDS)
+        return Seconds(plain, plain, plain * (1 - sped_up * (1 - _CPU_FAST_SHARE)))
     overhead = 1 + _GPU_WIDTH_OF_EQUAL_OVERHEAD / model.width
-    busy = block_passes * (_GPU_GAP_SECONDS + overhead * flops / (_GPU_FLOPS_A_BYTE * _bandwidth(device)))
-    return Seconds(max(busy, block_passes * _GPU_LAUNCH_SECONDS), busy, _GPU_FAST_SHARE * busy)
+    busy = block_passes * _GPU_GAP_SECONDS + overhead * flops / (_GPU_FLOPS_A_BYTE * _bandwidth(device))
+    return Seconds(max(busy, block_passes * _GPU_LAUNCH_SECONDS), busy, busy * (1 - sped_up * (1 - _GPU_FAST_SHARE)))
 
 
 def affordable_steps(model: ModelConfig, images: int, seconds: float, device: torch.device) -> int:
@@ -62,7 +81,9 @@ def affordable_steps(model: ModelConfig, images: int, seconds: float, device: to
     step = estimated_seconds(model, max(1, images), True, device)
     if device.type == "cuda":
         return max(1, int(seconds / max(step.fast, _GPU_LEAST_STEP_SECONDS)))
-    return max(1, int(seconds / (step.plain * (1 + _CPU_WIDTH_OF_EQUAL_OVERHEAD / model.width))))
+    blocks, stem = block_work(model), stem_work(model)
+    with_overhead = blocks * (1 + _CPU_WIDTH_OF_EQUAL_OVERHEAD / model.width) + _CPU_SHARE_OF_A_STEM * stem
+    return max(1, int(seconds / (step.plain * with_overhead / (blocks + stem))))
 
 
 def decoding_seconds(pixels: int, device: torch.device) -> float:
@@ -72,7 +93,8 @@ def decoding_seconds(pixels: int, device: torch.device) -> float:
 
 def activation_bytes(model: ModelConfig) -> int:
     """What training keeps of one image for the backward pass."""
-    return _BYTES_KEPT_A_VALUE * model.depth * model.width * math.prod(model.grid)
+    of_the_stem = sum(places * channels for places, channels in _stem_places(model))
+    return _BYTES_KEPT_A_VALUE * (model.depth * model.width * math.prod(model.grid) + of_the_stem)
 
 
 def images_that_fit(model: ModelConfig, device: torch.device) -> int:

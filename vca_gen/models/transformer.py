@@ -1,7 +1,7 @@
 """The transformer that DiT and SiT share."""
 
 from collections.abc import Collection, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.nn.functional as F
@@ -15,6 +15,7 @@ from vca_gen.models.conditions import ConditionEmbedders
 from vca_gen.models.config import TRANSFORMER, ModelConfig
 from vca_gen.models.layers import Block, FinalLayer, LabelEmbedding, PatchEmbedding, TimeEmbedding, position_table
 from vca_gen.models.network import Network, Prediction, register_backbone
+from vca_gen.models.stem import Decoder, Encoder
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.seeds import generator_for
 
@@ -53,14 +54,20 @@ class Backbone(Network):
         super().__init__(config)
         width = config.width
         self.grid = config.grid
+        if config.stem and type(self).head is not Backbone.head:
+            raise UserError(f"A stem's decoder takes the place of `head`, so {type(self).__name__} cannot have one.")
         self.routed_blocks = config.routed_blocks
         self.output_channels = config.output_channels
         self.pos_embed = nn.Parameter(position_table(self.grid, width, config.stretched_from), requires_grad=False)
-        self.x_embedder = PatchEmbedding(config.in_channels, width, config.patch_size, config.bottleneck)
+        if config.stem:
+            self.encoder, self.decoder = Encoder(config), Decoder(config)
+        else:
+            self.x_embedder = PatchEmbedding(config.in_channels, width, config.patch_size, config.bottleneck)
         self.t_embedder = TimeEmbedding(width, config.time_frequency_shift)
         self.y_embedder = LabelEmbedding(config.num_classes + config.null_class, width)
         self.blocks = nn.ModuleList(Block(_mixer(config, index), config, index) for index in range(config.depth))
-        self.final_layer = FinalLayer(config)
+        if not config.stem:
+            self.final_layer = FinalLayer(config)
         if config.class_tokens:
             self.class_positions = nn.Parameter(0.02 * torch.randn(1, config.class_tokens, width))
         self.condition_embedders = ConditionEmbedders(config)
@@ -93,19 +100,22 @@ class Backbone(Network):
         self._check_call(x, hidden, route, end)
         grid = x.shape[2] // config.patch_size, x.shape[3] // config.patch_size
         label = self.y_embedder(y)
-        stream = self.x_embedder(x) + self._position_table(grid)
-        vector = self.t_embedder(t) + label
+        added, vector = self._position_table(grid), self.t_embedder(t) + label
         conditions = dict(conditions or {})
         keys = conditions.pop(DROPOUT_KEYS, None)
         if AUGMENTATION in conditions:
             vector = vector + conditions.pop(AUGMENTATION)
         if config.conditions or conditions:
-            stream, vector = self.condition_embedders(stream, vector, x, conditions)
+            added, vector = self.condition_embedders(added, vector, x, conditions)
         if config.flow_map:
             vector = vector + self.interval_embedder(torch.zeros_like(t) if end is None else end - t)
+        tokens, skips = self._recomputed(self.encoder, x, vector) if config.stem else (self.x_embedder(x), [])
         keep = {hidden, config.early_head, config.depth}
-        after = self._run_blocks(stream, vector, label, grid, route, keys, keep)
-        output = self._as_image(self.head(after[config.depth], vector, x, t), grid)
+        after = self._run_blocks(tokens + added, vector, label, grid, route, keys, keep)
+        if config.stem:
+            output = self._recomputed(self.decoder, after[config.depth], vector, skips)
+        else:
+            output = self._as_image(self.head(after[config.depth], vector, x, t), grid)
         if early:
             early_output = self._as_image(self.final_layer_xr(after[config.early_head], vector), grid)
             return Prediction(output, after[hidden or 0], early_output)
@@ -170,12 +180,15 @@ class Backbone(Network):
         return after
 
     def _maybe_checkpoint(self, block: nn.Module, *inputs: Any) -> Tensor:
-        """Calls a block, to be computed again in the backward pass under activation checkpointing."""
+        # Our blocks draw only for dropout without keys, and a subclass's may draw anywhere.
+        draws = self.config.backbone != TRANSFORMER or (bool(self.config.dropout) and inputs[-1] is None)
+        return self._recomputed(block, *inputs, draws=draws)
+
+    def _recomputed(self, part: nn.Module, *inputs: Any, draws: bool = False) -> Any:
+        """Calls a part, to be computed again in the backward pass under activation checkpointing."""
         if self.activation_checkpointing and torch.is_grad_enabled():
-            # Ours draws only for dropout without keys, and a subclass may draw anywhere.
-            draws = self.config.backbone != TRANSFORMER or (bool(self.config.dropout) and inputs[-1] is None)
-            return checkpoint(block, *inputs, use_reentrant=False, preserve_rng_state=draws)
-        return block(*inputs)
+            return checkpoint(part, *inputs, use_reentrant=False, preserve_rng_state=draws)
+        return part(*inputs)
 
     def _along_route(
         self, stream: Tensor, vector: Tensor, route: Tensor, grid: tuple[int, int], keys: Tensor | None
@@ -197,11 +210,17 @@ class Backbone(Network):
         Each layer is seeded by its name, so models that differ only in a mixer share all their other weights.
         """
         for name, layer in self.named_modules():
-            if not (isinstance(layer, nn.Linear | nn.Embedding) or layer is self.x_embedder.proj):
+            is_of_the_stem = isinstance(layer, nn.Conv2d) and name.startswith(("encoder.", "decoder."))
+            if not (isinstance(layer, nn.Linear | nn.Embedding) or is_of_the_stem or name == "x_embedder.proj"):
                 continue
-            generator = generator_for(seed, "init", name.replace(".inner", ""))
-            if "adaLN_modulation" in name or name.startswith(("final_layer", "interval_embedder.mlp.2")):
+            layer, generator = cast(nn.Linear, layer), generator_for(seed, "init", name.replace(".inner", ""))
+            if "adaLN_modulation" in name or name.startswith(
+                ("final_layer", "decoder.last", "interval_embedder.mlp.2")
+            ):
                 layer.weight.zero_()
+            elif is_of_the_stem:
+                bound = layer.weight[0].numel() ** -0.5
+                layer.weight.uniform_(-bound, bound, generator=generator)
             elif name.startswith(("t_embedder", "y_embedder")):
                 layer.weight.normal_(std=0.02, generator=generator)
             else:
@@ -211,9 +230,10 @@ class Backbone(Network):
                 bias.zero_()
 
     def compile_blocks(self) -> None:
-        """Compiles each block in place, so that parameter names stay and equal blocks share one compilation."""
+        """Compiles each block in place, so that parameter names stay and equal blocks share one compilation. A stem
+        stays as it is, since compiling it gained nothing on a CPU."""
         self._allow_a_compilation_for_each_shape()
-        for block in (*self.blocks, self.final_layer):
+        for block in self.blocks if self.config.stem else (*self.blocks, self.final_layer):
             block.compile(dynamic=False)
 
 

@@ -10,20 +10,16 @@ from torch import Tensor
 
 from vca_gen.data.images import to_pil
 from vca_gen.data.labels.classes import ClassIndex, caption
-from vca_gen.data.likeness.pictures import Pictures
-from vca_gen.data.likeness.search import ALIKE_RATIO, nearest_pictures, thumbnails
-from vca_gen.data.likeness.store import ThumbnailStore
 from vca_gen.diffusion.families import has_flow
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.models.estimates import estimated_seconds
 from vca_gen.runtime.errors import UserError, side_job
 from vca_gen.runtime.progress import unlogged
-from vca_gen.runtime.storage.outputs import run_of
+from vca_gen.sampling.copy_filter import CopyFilter
 from vca_gen.sampling.grid import draw_grid
 from vca_gen.sampling.request import resolve_sampling
 from vca_gen.weights.card import LoadedWeights, ModelCard
 from vca_gen.weights.exporters.readme_scores import may_copy
-from vca_gen.weights.run_pictures import RunPictures
 
 log = logging.getLogger(__name__)
 _MOST_SECONDS, _MOST_PICTURES = 180, 100_000
@@ -51,14 +47,6 @@ def default_protocol(card: ModelCard) -> dict[str, Any]:
     return sampling | {"cfg_scale": scale, "image_size": card.image_size, "flow": flow, "guide": None}
 
 
-def _training_pictures(weights: LoadedWeights) -> tuple[Pictures, ThumbnailStore]:
-    run, shapes = run_of(weights.path), weights.card.shapes()
-    if run is None:
-        raise UserError("These weights are not in their run's folder, which knows their training pictures.")
-    with unlogged():
-        return RunPictures.open(run, {}, _MOST_PICTURES).parts(shapes)[0], ThumbnailStore(run, shapes)
-
-
 def grid_for_readme(
     weights: LoadedWeights, draw: Callable[[Sequence[int]], Tensor], device: torch.device, is_known_to_be_new: bool
 ) -> Image.Image | None:
@@ -67,20 +55,19 @@ def grid_for_readme(
     `draw` gives uint8 (batch, channels, height, width) samples of some labels. Where the training pictures cannot be
     had, they are shown only if `is_known_to_be_new` says that others were searched for copies, and none was found.
     """
-    labels, training = _labels_for_readme(weights, device), None
+    labels, copies = _labels_for_readme(weights, device), None
     if not labels:
         return None
     try:
-        training, store = _training_pictures(weights)
+        copies = CopyFilter(weights, device, _MOST_PICTURES)
     except UserError as error:
         if not is_known_to_be_new:
             log.info("The README shows no samples, since they cannot be checked for copies. %s", error)
             return None
     with side_job("grid of samples for the README"), unlogged():
-        images, shown = draw(labels), list(range(len(labels)))
-        if training is not None:
-            matches = nearest_pictures(thumbnails(images, store.shapes.common_square), store.chunks(training), device)
-            shown = [index for index in shown if matches.ratios[index, 0] >= ALIKE_RATIO]
+        images = draw(labels)
+        are_new = copies.are_new(images) if copies else [True] * len(labels)
+        shown = [index for index, is_new in enumerate(are_new) if is_new]
         if 2 * len(shown) > len(labels):
             captions = [caption(weights.card.class_names[labels[index]]) for index in shown]
             return draw_grid([to_pil(images[index]) for index in shown], captions, 4)

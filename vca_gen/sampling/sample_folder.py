@@ -73,15 +73,9 @@ class SampleFolder:
             mark = self.path / _ORIGIN_FILE
             require_same_model(mark.read_text() if mark.is_file() else None, origin, self.path, "--sample-dir")
 
-    def write(
-        self,
-        origin: str,
-        names: Sequence[str],
-        images: Iterable[Image.Image],
-        labels: Sequence[int] = (),
-        class_names: Sequence[str] = (),
-    ) -> None:
-        """Replaces the earlier set. With `labels`, it records each image's class in the folder's label file."""
+    def write(self, origin: str, samples: Iterable[tuple[str, Image.Image, int]], class_names: Sequence[str]) -> int:
+        """Replaces the earlier set with the samples, each a file name, an image and a label, and returns their number.
+        It records each one's class in the folder's label file."""
         self.path.mkdir(parents=True, exist_ok=True)
         if earlier := self._earlier():
             log.info("Replacing the %d earlier samples in %s.", len(earlier), self.path)
@@ -92,10 +86,11 @@ class SampleFolder:
                 folder.rmdir()
         (self.path / LABEL_FILE).unlink(missing_ok=True)
         write_text(self.path / _ORIGIN_FILE, origin)
-        for name, image in zip(names, images, strict=True):
+        rows = []
+        for name, image, label in samples:
             (self.path / name).parent.mkdir(exist_ok=True)
             image.save(self.path / name, compress_level=1, exif=exif_of(f"{self.verb} image"))
-        if labels:
-            pairs = zip(names, labels, strict=True)
-            rows = ({"file_name": name, "label": class_names[label], "class_index": label} for name, label in pairs)
-            write_text(self.path / LABEL_FILE, "".join(json.dumps(row) + "\n" for row in rows))
+            rows.append(json.dumps({"file_name": name, "label": class_names[label], "class_index": label}) + "\n")
+        if rows:
+            write_text(self.path / LABEL_FILE, "".join(rows))
+        return len(rows)

@@ -76,7 +76,7 @@ class Batches:
         """The step's dataset of one shape, this rank's indices and flips, and the (3, global batch) uniform draws that
         decide flips, label dropout and times."""
         size, seed = self.config.global_batch_size, self.config.global_seed
-        examples, indices = self.examples.step_examples(size, seed, step)
+        examples, indices = self.examples.step_examples(size, seed, step, self.config.balance_classes)
         draws = torch.rand(3, size, generator=generator_for(seed, "choices", step))
         flips = (draws[0, self.mine] < 0.5) & bool(self.config.flip)
         if "flip" in self.config.augment:

@@ -1,4 +1,4 @@
-"""Muon (Jordan et al., 2024) for the blocks' hidden matrices, and AdamW for every other parameter."""
+"""Muon (Jordan et al., 2024) for the blocks' hidden matrices and the stem's, and AdamW for every other parameter."""
 
 import math
 import re
@@ -15,6 +15,7 @@ from vca_gen.training.optimizers import AdamW, OptimizationConfig, Optimizer, re
 _MOMENTUM, _ROUNDS, _COEFFICIENTS = 0.95, 5, (3.4445, -4.7750, 2.0315)
 # Matched by name, not by shape: a lambda's vectors form a 2-D tensor too, and adaLN's matrix is not a hidden layer.
 _HIDDEN = re.compile(r"(network\.)?blocks\.\d+\.(attn|mlp)\..*\.weight")
+_OF_THE_STEM = re.compile(r"(encoder|decoder)\.(levels\.\d+\.conv\d|(down|up)\.\d+)\.weight")
 # Layers that are several matrices packed in one. Each is orthogonalised alone.
 _PARTS = {"qkv": 3, "w12": 2, "features_and_values": 2}
 
@@ -56,7 +57,7 @@ class _Group:
 
     names: list[str]
     momentum: Tensor
-    """(weights, rows, columns)."""
+    """(weights, rows, columns). A convolution has its channels and two sides in place of the columns."""
     parts: int
     """The matrices that each weight packs along its rows."""
     mine: slice = field(init=False)
@@ -65,12 +66,16 @@ class _Group:
     """For each rank, the place of its orthogonalised matrices in the shared buffer."""
 
     def matrices(self, stack: Tensor) -> Tensor:
-        return stack.view(len(stack) * self.parts, -1, stack.shape[-1])
+        return stack.view(len(stack) * self.parts, stack.shape[1] // self.parts, -1)
 
 
 def hidden_matrices(parameters: Mapping[str, nn.Parameter]) -> dict[str, nn.Parameter]:
     """The parameters that Muon takes."""
-    return {name: each for name, each in parameters.items() if _HIDDEN.fullmatch(name) and each.ndim == 2}
+    return {
+        name: each
+        for name, each in parameters.items()
+        if (_HIDDEN.fullmatch(name) and each.ndim == 2) or _OF_THE_STEM.fullmatch(name)
+    }
 
 
 class Muon(Optimizer):
@@ -133,9 +138,9 @@ class Muon(Optimizer):
         rate = self.lr * self.settings.muon_lr_ratio * finite
         for group in self._groups:
             weights: list[Tensor] = [self.parameters[name] for name in group.names]
-            _, rows, columns = group.momentum.shape
+            _, rows, columns = group.matrices(group.momentum).shape
             directions = torch.cat(group.directions).view_as(group.momentum).float()
-            moves = directions.mul_(rate * max(1, rows / group.parts / columns) ** 0.5)
+            moves = directions.mul_(rate * max(1, rows / columns) ** 0.5)
             if self.settings.weight_decay:
                 torch._foreach_mul_(weights, 1 - rate * self.settings.weight_decay)
             torch._foreach_sub_(weights, moves.unbind())

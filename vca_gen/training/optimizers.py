@@ -29,10 +29,11 @@ from vca_gen.runtime.settings.limits import BatchSize, Seed
 from vca_gen.weights.posthoc import TRACKED_WIDTHS, decay_at, exponent_of
 
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+_FALLING_SHARE = 0.6
 
 
 class OptimizationConfig(Settings):
-    """The settings of the batch, the optimiser, the learning-rate schedule, the EMA and flips."""
+    """The settings of the batch, the optimiser, the learning-rate schedule, the EMA, the classes' shares and flips."""
 
     global_batch_size: BatchSize = 256
     """Images in a step, over all processes."""
@@ -44,14 +45,15 @@ class OptimizationConfig(Settings):
     """adamw; muon, which takes the blocks' matrices and leaves the rest to AdamW; or a plugin's."""
     muon_lr_ratio: PositiveFloat = 10.0
     """Muon's learning rate, as a multiple of --lr."""
-    lr_schedule: Literal["constant", "cosine"] = "constant"
-    """What follows the warm-up."""
+    lr_schedule: Literal["constant", "cosine", "linear"] = "constant"
+    """What follows the warm-up. linear stays level for two fifths of the run and then falls, to the run's end even if
+    that is moved later."""
     warmup_steps: NonNegativeInt = 0
     """Steps over which the learning rate rises from zero."""
     decay_steps: PositiveInt | None = None
-    """Where the cosine ends. By default at the end of the steps or minutes that the run was first given."""
+    """Where the rate's fall ends. By default at the end of the steps or minutes that the run was first given."""
     min_lr_ratio: Fraction = 0.1
-    """The cosine's floor, as a share of --lr."""
+    """Where that fall ends, as a share of --lr."""
     betas: Annotated[tuple[Fraction, Fraction], BeforeValidator(as_items)] = (0.9, 0.999)
     """AdamW's decay rates."""
     weight_decay: NonNegativeFloat = 0.0
@@ -66,6 +68,8 @@ class OptimizationConfig(Settings):
     """Keep snapshots from which an average of any width can be made after the run, by --ema-width."""
     trainable: Annotated[list[str], BeforeValidator(as_list)] = []
     """With --init-from: train only the parameters whose names match one of these shell patterns, such as '*.bias'."""
+    balance_classes: bool = False
+    """Train on every class equally often, however few pictures it has. A small class is then copied sooner."""
     flip: bool | None = None
     """Mirror half of the images. By default only ImageNet's are, since a mirrored digit or letter is another one."""
 
@@ -75,6 +79,9 @@ class OptimizationConfig(Settings):
             return self.lr * (step + 1) / self.warmup_steps
         if self.lr_schedule == "constant" or self.decay_steps is None:
             return self.lr
+        if self.lr_schedule == "linear":
+            left = (self.decay_steps - step) / (_FALLING_SHARE * self.decay_steps)
+            return self.lr * min(1, max(self.min_lr_ratio, left))
         progress = min(1, (step - self.warmup_steps) / max(1, self.decay_steps - self.warmup_steps))
         return self.lr * (self.min_lr_ratio + (1 - self.min_lr_ratio) * (1 + math.cos(math.pi * progress)) / 2)
 

@@ -22,7 +22,7 @@ from vca_gen.weights.native import BEST_FILE, checkpoints_in, step_of
 from vca_gen.weights.posthoc import SNAPSHOTS
 
 log = logging.getLogger(__name__)
-STARTS = "starts.jsonl"
+STARTS, VERDICT = "starts.jsonl", "verdict.txt"
 # Marks a run that stopped at a broken image, and so may resume with other content in files that it has not yet read.
 BROKEN_IMAGE_MARKER = ".stopped-at-a-broken-image"
 
@@ -73,6 +73,7 @@ def prepare_folder(folder: Path, settings: dict[str, Any], saved: Checkpoint | N
         # It would be opened in place of what is trained from here on.
         names = (folder / f"earlier-{number}-{BEST_FILE}" for number in itertools.count(1))
         kept = (folder / BEST_FILE).rename(next(name for name in names if not name.exists()))
+        (folder / VERDICT).unlink(missing_ok=True)  # It speaks of those weights.
         log.info("Keeping the earlier best weights as %s", kept)
     if not saved and (folder / METRICS).exists() and (folder / METRICS).stat().st_size:
         kept = folder / EARLIER_METRICS

@@ -34,13 +34,13 @@ class ScheduleRecord(Settings):
     planned_minutes: float | None = None
     """The automatic plan's time for each start, for as long as the user gives no length."""
     early_end: int | None = None
-    """The last step of a run that was stopped early, once it has ended its route and its cosine."""
+    """The last step of a run that was stopped early, once it has ended its route and its rate's fall."""
 
 
 def milestones_of(config: RunConfig, length: int) -> dict[str, int]:
     """The default `decay_steps` and `route_until` of a run of that length, where it uses them."""
     steps = {}
-    if config.lr_schedule == "cosine":
+    if config.lr_schedule != "constant":
         steps["decay_steps"] = length
     if config.route:
         steps["route_until"] = max(1, length * 4 // 5)
@@ -101,6 +101,9 @@ class Schedule:
     it has taken. A run that begins under a time limit fixes that length once its speed is known, and brings it forward
     if the machine then slows down. Each checkpoint records it, and a resumed run goes on from that record.
 
+    A linear fall differs: where a run is given another length, or more time after its end, the fall moves to the new
+    end. The rate may then rise again.
+
     Args:
         config: The settings, in which `decay_steps` and `route_until` are empty unless the user gave them.
         most: The most steps to take in all.
@@ -120,12 +123,23 @@ class Schedule:
         usual = {name: own for name, own in milestones_of(config, most).items() if getattr(config, name) is None}
         self.milestones: dict[str, Any] = usual if recorded is None else {name: recorded.get(name) for name in usual}
         """Those of `decay_steps` and `route_until` that follow the length."""
+        self._early_end = earlier.early_end if step < (earlier.early_end or 0) and config.patience else None
+        self._has_ended = recorded is not None and all((own or 0) <= step for own in self.milestones.values())
+        has_a_new_end = self._has_ended or earlier.limits != (most, self.minutes)
+        if (
+            config.lr_schedule == "linear"
+            and "decay_steps" in usual
+            and has_a_new_end
+            and step < most
+            and not self._early_end
+        ):
+            self.milestones["decay_steps"], self.is_timed = most, bool(self.minutes)
+            self.length = None if self.is_timed else self.length
         self._config = config.model_copy(update=self.milestones)
         self._follows_the_clock = self.is_timed and step < (self.length or math.inf)
         self._needs_its_length = self._follows_the_clock and bool(usual or config.posthoc_ema)
         if self._follows_the_clock and self.length and earlier.limits == (most, self.minutes):
             self.end = self.length
-        self._early_end = earlier.early_end if step < (earlier.early_end or 0) and config.patience else None
         self.end = min(self.end, self._early_end or self.end)
         # A routed block sees a quarter of the tokens.
         self._dense_work = model.depth / (model.depth - 0.75 * len(model.routed_blocks)) if config.route else 1.0
@@ -174,10 +188,11 @@ class Schedule:
             self.length = self.step
 
     def stop(self) -> None:
-        """Ends the run early: now, or a quarter later if it has yet to end its route or its cosine."""
+        """Ends the run early: now, or a quarter later if it has yet to end its route or its rate's fall."""
         if self._early_end:
             return
-        if all((step or 0) <= self.step for step in self.milestones.values()):
+        had_ended = self._has_ended and self.step == self.first_step
+        if had_ended or all((step or 0) <= self.step for step in self.milestones.values()):
             self.end = self.step
             return
         self.end = self._early_end = min(self.end, self.step + math.ceil(self.step / 4))

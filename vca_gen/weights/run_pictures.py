@@ -1,6 +1,7 @@
 """The pictures that a run was trained on, as a later job reopens them."""
 
 import math
+from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
@@ -40,9 +41,15 @@ class RunPictures(NamedTuple):
         is_same = all(changes[name] == data.reading.get(name) for name in changes.keys() & CHOOSING_PICTURES)
         return cls(run, source, held_out, training["settings"], is_same)
 
-    def parts(self, shapes: Shapes) -> tuple[Pictures, Pictures]:
-        """Those that were trained on, and those that --val-share held out, cropped to the `shapes`."""
+    def whole(self, shapes: Shapes) -> Pictures:
+        """All of them, cropped to the `shapes`."""
         source = self.source
-        whole = Pictures.of_source(source, shapes.sorted_by_size(len(source), source.all_sides), shapes.is_grey)
-        is_held_out = torch.from_numpy(np.isin(source.digests, self.held_out_digests))[whole.indices]
+        return Pictures.of_source(source, shapes.sorted_by_size(len(source), source.all_sides), shapes.is_grey)
+
+    def parts(self, shapes: Shapes) -> tuple[Pictures, Pictures]:
+        """Those that were trained on, and those that --val-share held out."""
+        source, whole = self.source, self.whole(shapes)
+        # A run that was split at random may have trained on one of two equal files.
+        also_trained_on = Counter(source.digests.tolist()) - Counter(self.held_out_digests)
+        is_held_out = torch.from_numpy(~np.isin(source.digests, list(also_trained_on)))[whole.indices]
         return whole.only(~is_held_out), whole.only(is_held_out)

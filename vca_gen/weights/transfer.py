@@ -28,6 +28,8 @@ def transfer(source: LoadedWeights, model: Backbone, class_names: list[str], nam
         raise UserError(
             f"{source.path} is a {old.name} and cannot start a {new.name}. Drop --model or --model-options."
         )
+    if old.stem != new.stem:
+        raise UserError(f"{source.path} is a {old.description}, and its stem cannot change. Drop that option.")
     source.check_fit()
     target = model.state_dict()
     # A mixer that wraps another holds it as `inner`, and starts from the weights of the bare one.

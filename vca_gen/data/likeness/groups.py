@@ -21,17 +21,24 @@ def groups_of(
     """A group's number for each of the uint8 (pictures, channels, height, width). Pictures that are alike, or are
     linked by a short chain of such, share one. Only the groups of the `wanted` pictures are complete."""
     groups, searched, queries = DisjointSet(range(len(thumbnails))), set(), list(wanted)
+    is_shown = torch.ones(len(thumbnails), dtype=torch.bool)
     for _ in range(_LONGEST_CHAIN):
         if not queries:
             break
-        chunks = progress(list(in_chunks(thumbnails)), desc="looking for near-duplicates")
-        found = nearest_pictures(thumbnails[queries], chunks, device, _NEIGHBOURS)
+        chunks = [
+            (images[is_shown[own]], own[is_shown[own]]) for images, own in in_chunks(thumbnails) if is_shown[own].any()
+        ]
+        found = nearest_pictures(
+            thumbnails[queries], progress(chunks, desc="looking for near-duplicates"), device, _NEIGHBOURS
+        )
         rows, columns = (found.ratios < ratio).nonzero(as_tuple=True)
-        partners = found.places[rows, columns].tolist()
-        for row, partner in zip(rows.tolist(), partners, strict=True):
-            groups.merge(queries[row], partner)
+        pairs = zip(rows.tolist(), found.places[rows, columns].tolist(), strict=True)
+        joined = {partner for row, partner in pairs if groups.merge(queries[row], partner)}
         searched.update(queries)
-        queries = sorted(set(partners) - searched)
+        # From now on one picture stands for a group's searched ones, or a long burst would fill every list of matches.
+        is_shown[sorted(searched)] = False
+        is_shown[sorted({groups[index] for index in searched})] = True
+        queries = sorted((joined - searched) | {groups[index] for index in joined})
     return np.array([groups[index] for index in range(len(thumbnails))])
 
 

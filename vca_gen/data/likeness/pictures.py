@@ -131,7 +131,9 @@ class Pictures:
             digests = numbered_digests([examples.fingerprint[CONTENT], len(examples)], len(examples))
         else:
             digests = _as_read(digests, *map(examples.fingerprint.get, ("exif_rotate", "white_level")))
-        return cls(torch.arange(len(examples)), torch.cat(list(map(_labels_of, parts))), digests, read, name_of)
+        return cls(
+            torch.arange(len(examples)), torch.cat([part.read_labels() for part in parts]), digests, read, name_of
+        )
 
 
 def _as_read(digests: np.ndarray, exif_rotate: bool | None, white_level: int | None) -> np.ndarray:
@@ -142,13 +144,6 @@ def _as_read(digests: np.ndarray, exif_rotate: bool | None, white_level: int | N
 def numbered_digests(identity: object, count: int) -> np.ndarray:
     """Stand-ins for the digests of a set that has no file for each picture."""
     return derive_seed(str(identity)) + np.arange(count)
-
-
-def _labels_of(examples: Dataset) -> Tensor:
-    if (labels := examples.all_labels()) is not None:
-        return torch.tensor(labels).long()
-    batches = torch.arange(len(examples)).split(_BATCH)
-    return torch.cat([examples.read_batch(batch.tolist(), [False] * len(batch))[1] for batch in batches])
 
 
 def _in_batches(read: Callable[[int], np.ndarray | None], indices: Tensor) -> Batches:

@@ -68,10 +68,20 @@ def _kernel(first: Tensor, second: Tensor) -> Tensor:
     return (first @ second.T / first.shape[1] + 1) ** 3
 
 
-def _means_over_the_others(points: Tensor) -> Tensor:
-    """Each point's mean kernel with the other points of its set."""
-    sums = torch.cat([_kernel(strip, points).sum(1) for strip in points.split(_ROWS)])
-    return (sums - (points.square().mean(1) + 1) ** 3) / (len(points) - 1)
+def _means_over_other_groups(points: Tensor, groups: Tensor) -> Tensor:
+    """Each point's mean kernel with the points of its set that are not of its group."""
+    means = []
+    for strip, own in zip(points.split(_ROWS), groups.split(_ROWS), strict=True):
+        is_other = own[:, None] != groups
+        means.append((_kernel(strip, points) * is_other).sum(1) / is_other.sum(1))
+    return torch.cat(means)
+
+
+def _variance_of_the_mean(values: Tensor, groups: Tensor) -> float:
+    """For values that are independent only between their groups."""
+    numbers = groups.unique(return_inverse=True)[1]
+    sums = numbers.bincount(values - values.mean())
+    return (sums.square().sum() * len(sums) / (len(sums) - 1) / len(values) ** 2).item()
 
 
 class KernelDistance:
@@ -79,16 +89,23 @@ class KernelDistance:
 
     Its mean over all subsets of any size is its value for the whole set, so sets of unequal counts compare as if they
     had equal ones. Only the error differs.
+
+    `groups` gives a number to each point, of which there must be two. Points that share one, such as the shots of a
+    burst, are not independent, so their pairs are left out. By default each point stands alone.
     """
 
-    def __init__(self, reference: Tensor) -> None:
+    def __init__(self, reference: Tensor, groups: Tensor | None = None) -> None:
         self._reference = as_features(reference, 2, "KID").double()
-        self._within = _means_over_the_others(self._reference)
+        self._groups = torch.arange(len(reference)) if groups is None else groups
+        self._within = _means_over_other_groups(self._reference, self._groups)
 
-    def __call__(self, features: Tensor) -> Estimate:
+    def __call__(self, features: Tensor, groups: Tensor | None = None) -> Estimate:
         """The error is that of the first order, from each side's spread in what its points add to the distance."""
-        ours = as_features(features, 2, "KID").double()
-        within, across = _means_over_the_others(ours), _kernel(ours, self._reference)
-        parts = within - across.mean(1), self._within - across.mean(0)
-        variance = sum(4 * each.var().item() / len(each) for each in parts)
-        return Estimate(sum(each.mean().item() for each in parts), math.sqrt(variance))
+        ours, groups = (
+            as_features(features, 2, "KID").double(),
+            torch.arange(len(features)) if groups is None else groups,
+        )
+        across = _kernel(ours, self._reference)
+        of_ours, of_theirs = _means_over_other_groups(ours, groups) - across.mean(1), self._within - across.mean(0)
+        variance = _variance_of_the_mean(of_ours, groups) + _variance_of_the_mean(of_theirs, self._groups)
+        return Estimate((of_ours.mean() + of_theirs.mean()).item(), 2 * math.sqrt(variance))

@@ -44,6 +44,8 @@ class Copies(NamedTuple):
     """That share of real pictures. A training picture does not match its own versions."""
     is_copying: bool
     """Whether their matches are more than chance."""
+    real_are_held_out: bool
+    """Otherwise the real pictures are training pictures, which are compared with the others."""
 
 
 class CopyReport(NamedTuple):
@@ -133,7 +135,9 @@ class CopyFinder:
         odds = [bdtrc(int(hits.sum()) - 1, count, min(1, chance + _LEAST_CHANCE)) for hits, chance in tests]
         is_copying = bool(min(odds) < _FALSE_ALARMS / trials)
         of_real = real.is_copy & ~real.is_version if self.held_out is None else real.is_copy
-        return Copies(count, samples.share_of_copies, of_real.double().mean().item(), is_copying)
+        return Copies(
+            count, samples.share_of_copies, of_real.double().mean().item(), is_copying, self.held_out is not None
+        )
 
     def report(self, samples: Samples, has_its_labels: bool) -> CopyReport:
         """`has_its_labels` says that the samples' classes are numbered as the training pictures' are."""

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from vca_gen.evaluation.metrics.features import metric_on
-from vca_gen.evaluation.metrics.fidelity import KernelDistance
+from vca_gen.evaluation.metrics.fidelity import Estimate
 from vca_gen.evaluation.metrics.frechet import frechet_distance_of_points, parts_of
 from vca_gen.evaluation.metrics.manifolds import density_and_coverage
 from vca_gen.evaluation.scorer.yardsticks import Yardsticks
@@ -26,17 +26,19 @@ class EqualCounts:
         self._distinct = reference.features[
             Summary(None, {}, reference.features, small=reference.small).distinct_points()
         ]
-        self._kernel_distance = KernelDistance(reference.features)
+        self._yardsticks = yardsticks
         self._sets = {
             name: each.features for name, each in (("real", yardsticks.real), ("noise", yardsticks.noise)) if each
         }
-        self._of_a_set = functools.cache(lambda name, count: self._figures(self._sets[name], count))
+        self._of_a_set = functools.cache(
+            lambda name, count: self._figures(self._sets[name], count, getattr(yardsticks, f"{name}_distance"))
+        )
 
-    def _figures(self, points: Tensor, count: int) -> dict[str, float]:
+    def _figures(self, points: Tensor, count: int, kernel_distance: Estimate | None) -> dict[str, float | None]:
         parts = parts_of(points, count)
         figures = {
             self._key: statistics.fmean(frechet_distance_of_points(part, self._reference) for part in parts),
-            metric_on("kid", self._key): self._kernel_distance(points).value,
+            metric_on("kid", self._key): kernel_distance.value if kernel_distance else None,
         }
         with suppress(UserError):  # The reference is too small for them.
             pairs = [density_and_coverage(part, self._distinct) for part in parts]
@@ -47,6 +49,8 @@ class EqualCounts:
     def __call__(self, samples: Tensor) -> dict[str, dict[str, Any]]:
         """By each metric's key: the `count`, what the real pictures are, and the three sets' figures."""
         count = min(map(len, (samples, *self._sets.values())))
-        sets = {"samples": self._figures(samples, count)} | {name: self._of_a_set(name, count) for name in self._sets}
+        sets = {"samples": self._figures(samples, count, self._yardsticks.distance(samples))} | {
+            name: self._of_a_set(name, count) for name in self._sets
+        }
         about = {"count": count, "real_pictures": self._real_name, "real": None}
         return {key: about | {name: figures[key] for name, figures in sets.items()} for key in sets["samples"]}

@@ -119,7 +119,8 @@ def on_copies(report: CopyReport, class_names: Sequence[str]) -> str:
     if classes or sizes:
         places = ", ".join(filter(None, [_named(classes, class_names), *sizes]))
         return f"It copies training pictures in: {places}. Over the whole set, {share} are copies."
-    matches = f"{share} match a training picture, and {copies.real_share:.1%} of real pictures do"
+    real = "real held-out pictures do" if copies.real_are_held_out else "the training pictures match another one"
+    matches = f"{share} match a training picture, and {copies.real_share:.1%} of {real}"
     if copies.share > _MANY_MATCHES:
         return f"Whether it copies cannot be told from chance: {matches}."
     return f"No copying was found: {matches}."

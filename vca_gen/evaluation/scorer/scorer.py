@@ -13,7 +13,7 @@ from vca_gen.data.likeness.pictures import Pictures, Shapes
 from vca_gen.data.likeness.search import ALIKE_RATIO
 from vca_gen.data.likeness.store import PictureStore, ThumbnailStore
 from vca_gen.evaluation.metrics.features import Extractor
-from vca_gen.evaluation.metrics.fidelity import Estimate, KernelDistance
+from vca_gen.evaluation.metrics.fidelity import Estimate
 from vca_gen.evaluation.scorer.copies import CopyFinder, CopyReport
 from vca_gen.evaluation.scorer.recognition import Classifier, Tally
 from vca_gen.evaluation.scorer.samples import Samples
@@ -96,10 +96,6 @@ class Scorer:
             held_out = unseen
             self.yardsticks = Yardsticks(training, held_out, extractor, shapes, features)
         self.held_out = held_out
-        self._distance = KernelDistance(self.yardsticks.reference.features)
-        real = self.yardsticks.real
-        self.real_distance = self._distance(real.features) if real else None
-        self.noise_distance = self._distance(self.yardsticks.noise.features)
         self.copy_finder.of_real_pictures(1 if shapes.is_grey else 3)
 
     def _unseen(self, held_out: Pictures) -> Pictures:
@@ -124,7 +120,7 @@ class Scorer:
         yardsticks, usual = self.yardsticks, samples.only(~samples.is_extra)
         ours, theirs = _mean_of(usual.detail), _mean_of(yardsticks.reference.detail)
         return Report(
-            distance=Beside(self._distance(usual.features), self.real_distance, self.noise_distance),
+            distance=Beside(yardsticks.distance(usual.features), yardsticks.real_distance, yardsticks.noise_distance),
             detail=Estimate(ours.value - theirs.value, math.hypot(ours.error, theirs.error)),
             copies=self.copy_finder.report(samples, has_its_labels=True),
             recognised=self._recognised(samples),

@@ -9,16 +9,18 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from vca_gen.data.likeness.groups import groups_of
 from vca_gen.data.likeness.pictures import Pictures, Shapes
 from vca_gen.data.likeness.search import thumbnails
 from vca_gen.data.likeness.store import PictureStore, fill
 from vca_gen.evaluation.metrics.features import Extractor
+from vca_gen.evaluation.metrics.fidelity import KernelDistance
 from vca_gen.runtime.seeds import generator_for
 
 MOST_REFERENCE, MOST_REAL, USUAL_NOISE = 2048, 1000, 256
 # Without held-out pictures, every tenth picture of the reference is set aside in their place.
 _ONE_IN = 10
-_SIDE_FOR_REPEATS = 16
+_SIDE_FOR_REPEATS, _LARGEST_BURST = 16, 0.25
 
 
 def fine_detail(images: Tensor) -> Tensor:
@@ -57,7 +59,7 @@ class Measured(NamedTuple):
     detail: Tensor
     labels: Tensor
     small: Tensor
-    """Thumbnails, by which versions of one picture are known."""
+    """Thumbnails, by which versions and bursts are known."""
 
     @classmethod
     def of(cls, pictures: Pictures, store: PictureStore) -> "Measured":
@@ -66,7 +68,7 @@ class Measured(NamedTuple):
 
 
 class Yardsticks:
-    """The features of a `reference`, of `real` pictures that it lacks, and of `noise`.
+    """The features of a `reference`, of `real` pictures that it lacks, and of `noise`, with their distances.
 
     Args:
         reference: The pictures that distances are taken to. A part of them serves where they are many.
@@ -102,6 +104,22 @@ class Yardsticks:
         self.extractor = extractor
         self.reference, self.noise = Measured.of(reference, features), Measured.of(scrambled, noise)
         self.real = Measured.of(real, features) if len(real) >= 2 else None
+
+        self.distance = KernelDistance(self.reference.features, _bursts(self.reference, extractor.device))
+        self.noise_distance, self.real_distance = self.distance(self.noise.features), None
+        if self.real and len((groups := _bursts(self.real, extractor.device, self.reference)).unique()) > 1:
+            self.real_distance = self.distance(self.real.features, groups)
+
+
+def _bursts(pictures: Measured, device: torch.device, others: Measured | None = None) -> Tensor:
+    """A group's number for each picture. A few pictures need `others` of their kind to show what is unusually near.
+
+    A group that holds much of the set is no burst, but a chain of pictures that are each like the next.
+    """
+    small, count = torch.cat([pictures.small, *([others.small] if others else [])]), len(pictures.small)
+    groups = torch.from_numpy(groups_of(small, range(count), device))
+    is_chained = groups.bincount()[groups] > _LARGEST_BURST * len(small)
+    return groups.where(~is_chained, len(small) + torch.arange(len(small)))[:count]
 
 
 def _set_aside(pictures: Pictures) -> tuple[Pictures, Pictures]:

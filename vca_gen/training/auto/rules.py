@@ -18,7 +18,14 @@ from vca_gen.evaluation.metrics.resnet import sides_for_resnet
 from vca_gen.models.autoencoders.names import PIXELS, SD_STRIDE, vae_source
 from vca_gen.models.autoencoders.registry import latent_shape
 from vca_gen.models.config import TRANSFORMER, ModelConfig
-from vca_gen.models.estimates import DECODER_WORK, affordable_steps, decoding_seconds, images_that_fit
+from vca_gen.models.estimates import (
+    DECODER_WORK,
+    affordable_steps,
+    block_work,
+    decoding_seconds,
+    images_that_fit,
+    stem_work,
+)
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.settings.image_size import sides_of, size_of
@@ -44,7 +51,7 @@ class _Device(NamedTuple):
 
 class _Size(NamedTuple):
     name: str
-    options: dict[str, int]
+    options: dict[str, Any]
     fewest_pictures: int
     """A smaller set would only be copied sooner."""
 
@@ -57,6 +64,14 @@ _SIZES = (
     _Size("Nano", {"depth": 8, "width": 256, "heads": 4}, 1000),
     _Size("S", {}, 5000),
     _Size("B", {}, 100_000),
+)
+# For pixels on a CPU, where the patches are of 4 px or more and would leave seams.
+_SIZES_WITH_A_STEM = (
+    _Size("Nano", {"depth": 1, "width": 64, "heads": 2, "stem": [16, 32]}, 0),
+    _Size("Nano", {"depth": 1, "width": 96, "heads": 3, "stem": [16, 48]}, 0),
+    _Size("Nano", {"depth": 2, "width": 96, "heads": 3, "stem": [32, 64]}, 0),
+    _Size("Nano", {"depth": 4, "width": 128, "heads": 4, "stem": [32, 64]}, 1000),
+    _Size("Nano", {"depth": 8, "width": 256, "heads": 4, "stem": [64, 128]}, 5000),
 )
 # A model is chosen only if the time allows it this many steps, and a batch is doubled only if it leaves these.
 _FEWEST_STEPS, _STEPS_FOR_A_LARGER_BATCH = 4000, 30_000
@@ -177,9 +192,12 @@ class _Planner:
         self.choose(global_batch_size=self.device.batch)
         config, batch = self.config, self.config.global_batch_size
         if not self.model_was_named:
+            takes_a_stem = (
+                device.type == "cpu" and self.stride == 1 and self.patch >= 4 and config.backbone == TRANSFORMER
+            )
             candidates = [
                 {"model": f"SiT-{size.name}/{self.patch}", "model_options": size.options}
-                for size in _SIZES
+                for size in (_SIZES_WITH_A_STEM if takes_a_stem else _SIZES)
                 if self.set.size >= size.fewest_pictures and not (is_small_gpu and size.name == "B")
                 if size.options.get("depth", 3) >= 3 or not config.route  # A route needs a block between two others.
             ]
@@ -206,12 +224,21 @@ class _Planner:
                 self.choose(micro_batch_size=2 ** int(math.log2(fitting)))
 
     def recipe(self) -> None:
-        """The optimiser, with twice the rate for a short run, and for a flow its times and its prediction."""
+        """The optimiser, its rate and the rate's fall, and for a flow its times and its prediction."""
         model = self._model(self.config)
         self.choose(**_RECIPE, lr_by_width=0.3 if self.steps < _FEWEST_STEPS else 0.15)
+        if model.stem:
+            self.choose(lr_by_width=0.2)
+        if self.steps > 2 * _RECIPE["warmup_steps"]:  # A shorter run has hardly reached its rate.
+            self.choose(lr_schedule="linear")
+        if self.config.lr_schedule == "linear":
+            self.choose(min_lr_ratio=0.02)
         if has_flow(model.family) and not self.parent:
             self.choose(time_sampling="logit-normal")
-            if model.patch_size**2 * model.in_channels > model.width:
+            if model.stem and self.config.time_sampling == "logit-normal":
+                self.choose(logit_mean=0.4)
+            values, room = model.noise_and_room
+            if values > room:
                 self.choose(prediction="data")
 
     def length(self) -> None:
@@ -243,6 +270,17 @@ class _Planner:
             yield "--max-minutes has no room for scores, which go through the VAE, so the run will give no verdict."
         if self.config.keep_best and self.choices.get("features") == "filters":
             yield WITHOUT_TRAINED_FEATURES
+        trained_at = sides_of(self.config.image_size)
+        if (
+            self.processes.device.type == "cpu"
+            and "image_size" in self.choices
+            and 3 * min(trained_at) <= 2 * min(self.set.sides)
+        ):
+            yield (
+                f"The pictures have {size_of(*self.set.sides)} px and are shrunk to {self.config.image_size}. Expect "
+                "samples that small, with the pictures' colours and rough shapes. --image-size asks for more, which "
+                "takes far longer."
+            )
         suits_a_released_model = not self.set.is_grey and min(self.set.sides) >= 256 and self.set.cache is None
         if suits_a_released_model and not self.parent:
             yield (
@@ -261,7 +299,7 @@ class _Planner:
         if self.stride == SD_STRIDE:
             other_work += DECODER_WORK * math.prod(sides)
         # In forward passes, of which a training step takes three.
-        sample_work = _SAMPLING_STEPS + other_work / (12 * model.depth * model.width**2 * math.prod(model.grid))
+        sample_work = _SAMPLING_STEPS + other_work / (block_work(model) + stem_work(model))
         samples_a_step = _SHARE_FOR_SCORES * 3 * config.global_batch_size / sample_work
         in_its_share = self.affordable * samples_a_step * _MOST_SHARE_A_SCORE / _SHARE_FOR_SCORES
         fewest = _power_of_two(in_its_share, _FEWEST_SAMPLES, _USUAL_SAMPLES)

@@ -57,7 +57,7 @@ class ConversionReport(ClosingReport):
     def _notes(self) -> list[str]:
         if self.config.score_ref:
             return []
-        own = self.run.scorer.own
+        own = self.run.scorer.own.yardsticks
         kind = "training pictures" if self.config.data_path else "samples of the teacher"
         real = f"other {kind} have {with_error(own.real_distance)} and " if own.real_distance else ""
         return [f"By that distance, {real}noise with their spectrum has {with_error(own.noise_distance)}."]

@@ -58,6 +58,8 @@ class Way(NamedTuple):
     as_the_papers: bool = False
     """Whether a model that records no sampler gets that of its paper."""
     seed: int = 0
+    keeps_labels: bool = False
+    """Whether a model that takes further inputs borrows only those."""
 
 
 class Drawer:
@@ -130,7 +132,8 @@ class Drawer:
             cells = tuple(side // self.autoencoder.stride for side in sides_of(size))
             card = card.replace(model=card.model.at_input_size(cells), image_size=size)
         if self.plan.examples.inputs:
-            labels, inputs = self._borrowed(card.image_size, len(labels))
+            their_labels, inputs = self._borrowed(card.image_size, len(labels))
+            labels = labels if way.keeps_labels else their_labels
         asked = {} if way.as_shipped else {"num_sampling_steps": self._steps(as_shipped=False)}
         sampling = with_the_model_s_own(SamplerConfig.derived(asked), card, quick=not way.as_the_papers)
         # Guidance doubles a batch, and the doubled one must fit where training's does.

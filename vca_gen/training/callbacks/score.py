@@ -73,7 +73,7 @@ class OwnScore(_PeriodicScore):
             self.schedule.stop()
 
     def _log(self, score: Score, is_best: bool) -> None:
-        own = self.run.scorer.own
+        own = self.run.scorer.own.yardsticks
         figures = {self.title: score.distance, ERROR: score.error, OF_NOISE: own.noise_distance.value}
         beside = f"noise {own.noise_distance.value:.3g}"
         if own.real_distance:

@@ -159,12 +159,15 @@ class RunScorer:
         return self._draw(denoiser, by_size, way)
 
     def with_every_class(self, drawn: Drawn, denoiser: Denoiser, way: Way) -> Drawn:
-        """The samples, and enough more that each class and bucket can be judged. Borrowed labels cannot be chosen."""
-        for number in range(0 if self.plan.examples.inputs else ROUNDS_OF_EXTRAS):
+        """The samples, and enough more that each class and bucket can be judged."""
+        for number in range(ROUNDS_OF_EXTRAS):
             lacking = functools.partial(self._extra_labels, drawn.samples)
             if labels := self.processes.on_main(lacking):
                 drawn = Drawn.joined(
-                    [drawn, self._draw(denoiser, labels, way._replace(seed=number + 1), is_extra=True)]
+                    [
+                        drawn,
+                        self._draw(denoiser, labels, way._replace(seed=number + 1, keeps_labels=True), is_extra=True),
+                    ]
                 )
         return drawn
 

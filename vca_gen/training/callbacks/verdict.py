@@ -17,15 +17,21 @@ from vca_gen.training.callbacks.best import logged_scores, reason_to_stop, sampl
 from vca_gen.training.callbacks.drawing import Way
 from vca_gen.training.callbacks.page import write_page
 from vca_gen.training.planning.plan import Plan
+from vca_gen.training.run_folder import VERDICT
+from vca_gen.training.tracking import IS_COPYING, read_metrics
 from vca_gen.weights.card import LoadedWeights, ModelCard
 from vca_gen.weights.native import BEST_FILE, read_group, read_header, read_native, write_weights
 
 log = logging.getLogger(__name__)
 
-_VERDICT, _GRID = "verdict.txt", "grid.png"
+_GRID = "grid.png"
 # Tried in this order, for as long as each is nearer to the real pictures than the one before by its standard error.
-_SCALES = (1.0, 1.5, 2.0, 3.0)
+_SCALES = (1.0, 1.5, 2.0, 3.0, 4.0)
 _GRID_PICTURES = 40
+_COPIED_EARLIER = "copied_earlier_pictures"
+_EARLIER_COPIES = (
+    "It did copy before its pictures changed, and may still draw any that were removed. Those are not searched."
+)
 # Writing the best weights, the grid and the page.
 _SECONDS_TO_WRITE = 2
 
@@ -90,6 +96,7 @@ def _in_words(run: Run, card: ModelCard, report: Report) -> list[str]:
         f"Training ended because {reason}. The best model is that of step {card.step:,}, at a guidance of "
         f"{card.sampling['cfg_scale']:g}.",
         *findings(report, card.class_names),
+        *([_EARLIER_COPIES] if card.scores.get(_COPIED_EARLIER) else []),
         f"What would help most is {most_helpful}.",
     ]
     if most_helpful.startswith("more pictures"):
@@ -97,10 +104,22 @@ def _in_words(run: Run, card: ModelCard, report: Report) -> list[str]:
     return lines
 
 
+def _copied_earlier_pictures(run: Run, best: ModelCard) -> bool:
+    """Whether the run was found to copy, by the step of these weights, before its pictures changed. Those that it
+    copied may be gone, so no search can clear it."""
+    changed_at, step = run.plan.data.since_step, best.step or 0
+    if best.scores.get(IS_COPYING) and step <= changed_at:
+        return True
+    return any(line.get(IS_COPYING) and line["step"] <= min(changed_at, step) for line in read_metrics(run.folder))
+
+
 def _record(run: Run, best: LoadedWeights, scale: float, report: Report) -> ModelCard:
     """Writes the sampling and its figures into the best weights' file, and returns their card."""
     sampling = quick_sampling(best.card) | run.plan.card.sampling | {"cfg_scale": scale}
-    card = best.card.replace(sampling=sampling, scores=figures_of(report))
+    scores = figures_of(report)
+    if _copied_earlier_pictures(run, best.card):
+        scores |= {IS_COPYING: True, _COPIED_EARLIER: True}
+    card = best.card.replace(sampling=sampling, scores=scores)
     features = re.sub(r"(?<=:).*[/\\]", "", run.config.features)  # An extractor may be named by its folder.
     card = card.replace(scoring={"drawing": card.fingerprint_of_drawing(best.tensors), "features": features})
     header = read_header(best.path)
@@ -118,10 +137,10 @@ class Verdict(ClosingReport):
     """Picks the best weights' guidance, scores them as their users will draw from them, and writes the grid and the
     verdict. Every rank takes part. The trainer's EMA is overwritten, so this comes last."""
 
-    title, files = "verdict", (_VERDICT, _GRID)
+    title, files = "verdict", (VERDICT, _GRID)
 
     def expected_seconds(self) -> float:
-        scales = _scales_to_try(self.run.plan.card)[:3]  # The search seldom gets to the last.
+        scales = _scales_to_try(self.run.plan.card)[:4]  # The search seldom gets to the last.
         search = sum(self.run.scorer.seconds(Way(scale)) for scale in scales) if len(scales) > 1 else 0
         return search + _seconds_to_conclude(self.run, scales[-1])
 
@@ -143,7 +162,7 @@ class Verdict(ClosingReport):
             save_picture(grid, run.folder / _GRID)
             write_page(run, lines, grid)
             words = "\n".join([*lines, f"See {run.folder / _GRID}"])
-            write_text(run.folder / _VERDICT, words + "\n")
+            write_text(run.folder / VERDICT, words + "\n")
             log.info(words)
 
         self.processes.on_main(conclude)

@@ -48,7 +48,9 @@ def figures(report: Report) -> Markup:
             ["Recognised as their class", *(f"{each.value:.0%} ± {each.error:.0%}" if each else "" for each in means)]
         )
     copies = report.copies.whole
-    rows.append(["Match a training picture", f"{copies.share:.1%}", f"{copies.real_share:.1%}", ""])
+    rows.append(
+        ["Match a training picture", f"{copies.share:.1%}", f"{copies.real_share:.1%} of the training pictures do", ""]
+    )
     return table(
         ["", f"{copies.total:,} samples", real_pictures(report).capitalize(), "Noise with their spectrum"], rows
     )

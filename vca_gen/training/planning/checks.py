@@ -28,7 +28,7 @@ def _check_flow_map(plan: Plan, learned: float) -> None:
 
 def _require_room_for_the_noise(model: ModelConfig, flow: FlowConfig) -> None:
     """Raises where a token is narrower than its patch. It could not carry the patch's noise, so that would stay."""
-    values, room = model.patch_size**2 * model.in_channels, min(model.width, model.bottleneck or model.width)
+    values, room = model.noise_and_room
     if model.backbone == TRANSFORMER and values > room and flow.prediction != "data":
         raise UserError(
             f"A patch of {model.name} holds {values} values and a token only {room}, so this model would draw static. "
@@ -48,6 +48,8 @@ def check_plan(plan: Plan) -> None:
         raise UserError("--augment flip needs mirrored latents, and this cache holds none. Use shift and zoom.")
     if not plan.examples.decodes_files(with_images=False):
         config.refuse_idle(["encode"], "on a latent cache")
+    if config.keep_best and len(plan.examples) < 2:
+        raise UserError("One training picture is too few to score samples by. Add pictures, or pass --no-keep-best.")
     if card.fixed_guidance:
         _check_flow_map(plan, card.fixed_guidance)
     if not card.has_null_class and config.cfg_scale != 1:
@@ -55,6 +57,8 @@ def check_plan(plan: Plan) -> None:
     if plan.start:
         require_same_inputs(plan.start, config, plan.examples)
         warn_of_other_meaning(plan.start, card)
+    if len(card.trained_classes()) == 1:
+        config.warn_of_idle(["balance_classes"], "on a set of one class")
     if not card.model.conditions:
         config.refuse_idle(["condition_dropout"], "without conditions")
     if config.route and plan.schedule.step < plan.schedule.end <= (config.route_until or 0):

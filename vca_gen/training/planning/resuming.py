@@ -73,9 +73,9 @@ def run_fingerprint(config: RunConfig, card: ModelCard, examples: Dataset, loss:
 
 def seen_so_far(examples: Dataset, config: OptimizationConfig, step: int) -> str | None:
     """A digest of the files that the first `step` steps have read. None at step 0, once every file has been read, or if
-    the data has no per-file digests."""
+    the data has no per-file digests or is read by class."""
     count = step * config.global_batch_size
-    if examples.digests is None or not 0 < count < len(examples):
+    if examples.digests is None or config.balance_classes or not 0 < count < len(examples):
         return None
     return digest_array(examples.digests[batch_indices(len(examples), count, config.global_seed, 0).numpy()])
 
@@ -99,6 +99,8 @@ def check_resume(saved: Checkpoint, now: dict[str, Any], config: TrainConfig, ex
     defaults = RunConfig.model_construct().model_dump(mode="json", include=set(_FIXED_SETTINGS))
     before = now | defaults | {TEACHER: None} | recorded | _described(saved.card)
     before |= {key: now.get(key) for name in allowed for key in _LIFTED[name]}
+    if config.lr_schedule == "linear":  # Its fall follows the run's length.
+        before["decay_steps"] = now["decay_steps"]
     changed = {key for key in now if before.get(key) != now[key]}
     liftable = [name for name, keys in _LIFTED.items() if changed.intersection(keys)]
     if changed <= {key for name in liftable for key in _LIFTED[name]}:

@@ -38,6 +38,7 @@ def _check_holds(layout: str, card: ModelCard, own_reasons: dict[str, bool]) -> 
         "stretched positions": bool(model.stretched_from),
         "conditions": bool(model.conditions),
         "class tokens": bool(model.class_tokens),
+        "a stem": bool(model.stem),
         "a bottleneck": bool(model.bottleneck),
         "a noise scale": card.flow.noise_scale != 1,
         "an early head": bool(model.early_head),

@@ -85,7 +85,9 @@ class ShippedScores:
         if "recognised" in own:
             shares = cells(".0%", "recognised", "recognised_held_out", "recognised_noise")
             rows.append(["Recognised as their class, as a mean over the classes", *shares])
-        rows.append(["Match a training picture", *cells(".1%", "copies", "copies_of_real"), ""])
+        rows.append(
+            ["Match a training picture, or for real ones another", *cells(".1%", "copies", "copies_of_real"), ""]
+        )
         yield markdown_table(["Score", f"{own['samples']:,.0f} samples", "Real pictures", "Noise"], rows)
 
     def _of_a_result(self, result: dict[str, Any]) -> str:

@@ -1,6 +1,6 @@
 """Measures what scoring costs: its share of a planned run, and how the search for copies grows with the set.
 
-Run it as `python benchmarks/scorer/costs.py FOLDER CIFAR`, on an idle machine.
+Run it as `python benchmarks/photographs/scorer_costs.py FOLDER CIFAR`, on an idle machine.
 """
 
 import shutil

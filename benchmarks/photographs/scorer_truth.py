@@ -1,8 +1,8 @@
 """Measures whether the scorer tells the truth, on CIFAR-100 and Fashion-MNIST.
 
-Run it as `python benchmarks/scorer/measure.py FOLDER CIFAR`. It trains a run on each set, and the same command again
-goes on where it stopped. It then counts how often the scorer orders two checkpoints as DINOv2 does, calls spoilt
-pictures near to real ones, misses copies, and accuses pictures that are none.
+Run it as `python benchmarks/photographs/scorer_truth.py FOLDER CIFAR`. It trains a run on each set, and the same
+command again goes on where it stopped. It then counts how often the scorer orders two checkpoints as DINOv2 does, calls
+spoilt pictures near to real ones, misses copies, and accuses pictures that are none.
 """
 
 import itertools
@@ -10,7 +10,7 @@ import math
 
 import torch
 import torch.nn.functional as F
-from judged_runs import add_flags_of_judged_runs, judged_run
+from judged_runs import add_flags_of_the_judge, judged_run
 from picture_sets import as_pictures, parser_for, real_pictures
 from torchvision.transforms.functional import gaussian_blur
 
@@ -115,7 +115,8 @@ def main(flags):
 
 if __name__ == "__main__":
     parser = parser_for(__doc__)
-    add_flags_of_judged_runs(parser)
+    add_flags_of_the_judge(parser)
+    parser.add_argument("--steps", type=int, nargs="+", default=[100, 200, 400, 800, 1400, 2400], help="Of each run.")
     parser.add_argument("--features", default="resnet18", help="Those of the scorer.")
     parser.add_argument("--samples", type=int, default=256, help="The samples of each of its scores.")
     parser.add_argument("--trials", type=int, default=20, help="Sets with copies, and as many with none.")

@@ -1,4 +1,4 @@
-"""The sets that the scorer is measured on: parts of CIFAR-100 and of Fashion-MNIST."""
+"""The sets that the scorer and the plan are measured on: parts of CIFAR-100 and of Fashion-MNIST."""
 
 import argparse
 import functools

@@ -1,0 +1,84 @@
+"""Races the automatic plan against a plain transformer and diffusers' U-Net, at equal time on one core each.
+
+Run it as `OMP_NUM_THREADS=1 python benchmarks/photographs/race.py FOLDER CIFAR`, on an idle machine. No run scores
+itself, and the judge is DINOv2. The same command again goes on where it stopped.
+"""
+
+import json
+import multiprocessing
+from pathlib import Path
+
+from judged_runs import add_flags_of_the_judge, judge_features
+from picture_sets import parser_for, real_pictures, written_set
+
+import vca_gen
+from vca_gen.evaluation.metrics.fidelity import KernelDistance
+from vca_gen.runtime.tables import Figure, Table
+
+RIVAL = str(Path(__file__).with_name("unet.py"))
+UNET = {"plugin": RIVAL, "backbone": "unet", "model": "SiT-Nano/4", "compile": False, "backend": "reference"}
+# Each contender's share of the time, and what it has in place of the plan's own choices.
+CONTENDERS = {
+    "transformer": (
+        1,
+        {"model": "SiT-Nano/4", "model_options": {"depth": 2, "width": 96, "heads": 3}, "lr_schedule": "constant"},
+    ),
+    "planned": (1, {}),
+    "planned-quarter": (0.25, {}),
+    "unet-muon": (1, UNET | {"optimizer": "muon-for-convolutions", "lr": 3e-3, "logit_mean": 0.4}),
+    "unet-adamw": (1, UNET | {"optimizer": "adamw", "lr": 1e-3, "logit_mean": 0.4}),
+}
+
+
+def judged(flags, kind, count, name, seed):
+    """The run's steps, and the kernel distance of its unguided samples to its pictures."""
+    place = flags.folder / f"{kind}-{count}" / f"{name}-{flags.minutes:g}-{seed}"
+    if not (record := Path(f"{place}.json")).exists():
+        share, own = CONTENDERS[name]
+        limits = {"max_minutes": share * flags.minutes} | ({"max_steps": flags.max_steps} if flags.max_steps else {})
+        given = {
+            "data_path": written_set(flags, kind, count),
+            "run_dir": place,
+            "global_seed": seed,
+            "decode_workers": 0,
+        }
+        vca_gen.train(**given, **limits, **own, auto=True, keep_best=False, sample_every=0, val_every=10**6)
+        pipeline = vca_gen.Pipeline.from_pretrained(place, plugin=own.get("plugin", []))
+        names = [pipeline.class_names[index % len(pipeline.class_names)] for index in range(flags.judge_samples)]
+        images = (255 * pipeline(names, 1, num_steps=8, batch_size=50, output_type="pt").images).round().byte()
+        real = judge_features(flags, real_pictures(flags.cifar, kind, count)[0][:count][: flags.judge_samples])
+        distance = KernelDistance(real)(judge_features(flags, images))
+        record.write_text(
+            json.dumps({"steps": pipeline.card.step, "distance": distance.value, "error": distance.error})
+        )
+    return json.loads(record.read_text())
+
+
+def main(flags):
+    sets = [(kind, count) for kind in flags.kinds for count in flags.counts]
+    for each in sets:
+        written_set(flags, *each)
+    jobs = [(*each, name, seed) for seed in flags.seeds for each in sets for name in flags.contenders]
+    if flags.workers:
+        with multiprocessing.get_context("spawn").Pool(flags.workers, maxtasksperchild=1) as pool:
+            found = pool.starmap(judged, [(flags, *job) for job in jobs], 1)
+    else:
+        found = [judged(flags, *job) for job in jobs]
+    rows = [
+        {"set": f"{kind}, {count:,}", "contender": name, "seed": seed, "steps": own["steps"]}
+        | {"distance": Figure(own["distance"], own["error"])}
+        for (kind, count, name, seed), own in zip(jobs, found, strict=True)
+    ]
+    print(Table(rows, ["± is the standard error of the distance."]).as_text())
+
+
+if __name__ == "__main__":
+    parser = parser_for(__doc__)
+    add_flags_of_the_judge(parser)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
+    parser.add_argument("--minutes", type=float, default=10, help="The time of a whole run.")
+    parser.add_argument("--max-steps", type=int, help="Ends each run sooner than its time does.")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[0], help="Each is a run of every contender.")
+    parser.add_argument("--workers", type=int, default=2, help="Runs at a time. With 0 they share this process.")
+    parser.set_defaults(kinds=["cifar"], counts=[5000], judge_samples=1000)
+    main(parser.parse_args())
