@@ -39,6 +39,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda _: None))
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as running:
         running.requests, running.url = [], f"http://127.0.0.1:{running.server_port}"
@@ -62,6 +63,15 @@ def test_a_failed_download_leaves_nothing_and_names_the_flag(server, name, diges
     with pytest.raises(UserError, match=f"{name}.npz.*{reason}.*--ref FILE"):
         RemoteFile(f"{server.url}/{name}.npz", "--ref", digest).fetch()
     assert not list(cache_folder().iterdir())
+
+
+def test_offline_nothing_is_asked_for_and_the_cache_still_serves(server, monkeypatch):
+    cached = RemoteFile(f"{server.url}/ref.npz", "--ref")
+    cached.fetch()
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with pytest.raises(UserError, match=r"HF_HUB_OFFLINE is set.*--ref FILE"):
+        RemoteFile(f"{server.url}/other.npz", "--ref").fetch()
+    assert cached.fetch().read_bytes() == CONTENT and server.requests == ["/ref.npz"]
 
 
 def test_a_damaged_download_is_fetched_again(server):

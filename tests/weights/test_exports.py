@@ -132,9 +132,10 @@ def hub(monkeypatch):
     repositories = {}
 
     class Handler(BaseHTTPRequestHandler):
-        def answer(self, content):
+        def answer(self, content, status=200):
             body = json.dumps(content).encode()
-            self.send_response(200)
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
             self.wfile.write(body)
@@ -152,6 +153,8 @@ def hub(monkeypatch):
                 is_private = asked.get("private") or asked.get("visibility") == "private"
                 repositories.setdefault(name, {"private": is_private, "files": {}})
                 self.answer({"url": f"{address}/{name}"})
+            elif name.startswith("refused/"):
+                self.answer({"error": "The hub's own reason"}, int(parts[4]))
             elif "preupload" in parts:
                 plain = {"uploadMode": "regular", "shouldIgnore": False}
                 self.answer({"files": [plain | {"path": each["path"]} for each in json.loads(body)["files"]]})
@@ -192,6 +195,18 @@ def test_the_user_s_files_under_an_export_s_names_are_not_uploaded(sit_run, data
     Path("shared/samples.png").write_bytes((data / "cat" / "000.png").read_bytes())
     cli("export", sit_run, "--out", "shared", "--push-to-hub", "me/cats")
     assert set(hub["me/cats"]["files"]) == {"model.safetensors", "README.md"}
+
+
+@pytest.mark.parametrize(("status", "needs_login"), [(400, False), (413, False), (403, True)])
+def test_a_failed_upload_gives_the_hub_s_reason(sit_run, hub, capsys, status, needs_login):
+    message = refusal(capsys, "export", sit_run, "--push-to-hub", f"refused/{status}")
+    assert "The hub's own reason" in message and ("Log in" in message) == needs_login
+
+
+def test_a_private_repository_is_not_taken_for_a_public_one(sit_run, hub, capsys):
+    hub["me/cats"] = {"private": True, "files": {}}
+    assert "is private" in refusal(capsys, "export", sit_run, "--push-to-hub", "me/cats", "--no-private")
+    assert not hub["me/cats"]["files"]
 
 
 def test_a_public_repository_is_written_only_when_asked(sit_run, hub, capsys):

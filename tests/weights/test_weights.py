@@ -1,8 +1,12 @@
 """Other people's weights in, and ours out."""
 
 import argparse
+import json
 import os
 import shutil
+import zipfile
+from datetime import UTC, date, datetime, timedelta
+from pathlib import Path, PurePosixPath, PureWindowsPath
 
 import numpy as np
 import pytest
@@ -23,6 +27,9 @@ from helpers import (
 from huggingface_hub import ModelCard
 
 from vca_gen import Pipeline, UserError, load_model
+from vca_gen.evaluation.metrics.features import load_dinov2
+from vca_gen.runtime.storage.plain_data import UnreadValue
+from vca_gen.runtime.storage.tensor_files import read_foreign_file
 
 
 def save_original(path, model, /, **flags):
@@ -64,6 +71,51 @@ def test_code_in_a_pickle_never_runs(data, tmp_path, capsys):
     for command in (["sample", "--ckpt"], ["evaluate", "--samples", data, "--ref", data, "--inception-weights"]):
         assert "Refusing trap.pt" in refusal(capsys, *command, "trap.pt")
     assert not (tmp_path / "sprung").exists()
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        np.float64(0.25), np.int32(7), np.bool_(True), np.float16(1.5), np.uint8(200),
+        date(2024, 2, 29), datetime(2024, 2, 29, 12, tzinfo=UTC), timedelta(hours=3),
+        PurePosixPath("/data/train"), PureWindowsPath("C:/data/train"),
+    ],
+    ids=lambda extra: type(extra).__name__,
+)  # fmt: skip
+def test_plain_data_beside_the_tensors_is_read(extra):
+    torch.save({"weight": torch.ones(2), "extra": extra}, "run.pt")
+    found = read_foreign_file(Path("run.pt"))
+    assert found["weight"].tolist() == [1, 1] and found["extra"] == extra
+
+
+def test_a_file_from_windows_and_numpy_1_is_read():
+    torch.save({"loss": np.float32(0.5), "out": PureWindowsPath("C:/runs")}, "new.pt")
+    with zipfile.ZipFile("new.pt") as new, zipfile.ZipFile("old.pt", "w") as old:
+        for name in new.namelist():
+            content = new.read(name).replace(b"numpy._core", b"numpy.core")
+            old.writestr(name, content.replace(b"PureWindowsPath", b"WindowsPath"))
+    assert read_foreign_file(Path("old.pt")) == {"loss": 0.5, "out": PureWindowsPath("C:/runs")}
+
+
+class ForgedPointers:
+    def __reduce__(self):
+        return np.ndarray, ((1,), np.dtype(object), b"AAAAAAAA")
+
+
+def test_numpy_never_builds_an_array_from_a_pickle():
+    torch.save([np.random.RandomState(0).get_state()[1], ForgedPointers(), np.str_("cat")], "run.pt")
+    assert [type(each) for each in read_foreign_file(Path("run.pt"))] == [UnreadValue] * 3
+    torch.save({"ema": np.array([Booby()], dtype=object)}, "trap.pt")
+    with pytest.raises(UserError, match=r"Refusing trap\.pt"):
+        read_foreign_file(Path("trap.pt"))
+    assert not Path("sprung").exists()
+
+
+@pytest.mark.parametrize("key", ["attn_implementation", "_attn_implementation"])
+def test_a_feature_model_s_config_cannot_name_code_on_the_hub(teacher, key):
+    config = Path(shutil.copytree(teacher, "named"), "config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {key: "someone/kernel"}))
+    assert load_dinov2("named", "--dinov2-model").config._attn_implementation == "sdpa"
 
 
 @pytest.mark.parametrize("name", ["file.pt", "file.safetensors"])

@@ -80,7 +80,10 @@ def describe_backend(model: nn.Module, device: torch.device, dtype: torch.dtype)
     for module in model.modules():
         if isinstance(module, HasKernels):
             reason = module.why_plain(device, dtype)
-            verdict = f"reference ({reason})" if reason else f"triton ({module.tiles or module.tile_choices[0]})"
+            if not reason:
+                verdict = f"triton ({module.tiles or module.tile_choices[0]})"
+            else:  # Without a GPU the plain form is the usual one, and needs no reason.
+                verdict = f"reference ({reason})" if device.type == "cuda" else "reference"
             verdicts.setdefault(verdict, []).append(module.kernel_name)
         elif isinstance(module, linear.OneDnnLinear):
             verdicts[linear.ONEDNN] = ["linear layers"]

@@ -13,10 +13,10 @@ from torch import Tensor
 
 from vca_gen.evaluation.metrics import resnet
 from vca_gen.evaluation.metrics.filters import RandomFilters
-from vca_gen.evaluation.metrics.pretrained import TIMM, is_timm, load_pretrained
+from vca_gen.evaluation.metrics.pretrained import TIMM, is_timm, load_pretrained, transformers_model
 from vca_gen.evaluation.metrics.resnet import RESNET, load_resnet, sides_for_resnet
 from vca_gen.runtime.devices import computing_in
-from vca_gen.runtime.errors import UserError, first_line, import_extra, suggestion
+from vca_gen.runtime.errors import UserError, first_line, suggestion
 from vca_gen.runtime.registry import Builder, NoOptions, Registry, digests_behind
 from vca_gen.runtime.settings.base import Settings, UserPath, as_items
 from vca_gen.runtime.storage.download import RemoteFile
@@ -192,10 +192,8 @@ class Inception(Extractor):
 
 
 def load_dinov2(model: str, flag: str) -> Any:
-    transformers = import_extra("transformers", flag)
-    transformers.logging.disable_progress_bar()
     try:
-        network = transformers.AutoModel.from_pretrained(model, use_safetensors=True, trust_remote_code=False)
+        network, _ = transformers_model(model, flag)
     except (OSError, ValueError) as error:
         raise UserError(
             f"Could not load '{model}'. It needs config.json and model.safetensors: put both in a folder and pass "

@@ -53,12 +53,18 @@ def _side_of(processor: dict[str, Any]) -> int | None:
     return size.get("height") or size.get("shortest_edge") if isinstance(size, dict) else size
 
 
-def _from_transformers(source: str, side: int | None) -> Pretrained:
-    transformers = import_extra("transformers", f"--features {TIMM}{source}")
+def transformers_model(source: str, needed_for: str) -> tuple[Any, dict[str, Any]]:
+    """A model in transformers' format, and the report of its loading. Nothing in its files chooses code to run."""
+    transformers = import_extra("transformers", needed_for)
     transformers.logging.disable_progress_bar()
-    network, report = transformers.AutoModel.from_pretrained(
-        source, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+    # A config.json may name a hub repository as its attention. None overrules that with the library's own choice.
+    return transformers.AutoModel.from_pretrained(
+        source, use_safetensors=True, trust_remote_code=False, attn_implementation=None, output_loading_info=True
     )
+
+
+def _from_transformers(source: str, side: int | None) -> Pretrained:
+    network, report = transformers_model(source, f"--features {TIMM}{source}")
     # A ViT's pooler is not among its classifier's weights. It would be random, so the class token stands in for it.
     missing = {name for name in report["missing_keys"] if not name.startswith("pooler.")}
     if missing:

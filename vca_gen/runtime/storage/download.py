@@ -18,6 +18,10 @@ def _open_to_others(name: str, action: str, _store: object) -> str:
     return name
 
 
+def _stay_offline(*_arguments: object) -> None:
+    raise OSError("HF_HUB_OFFLINE is set")
+
+
 @dataclass(frozen=True)
 class RemoteFile:
     """An .npz or PyTorch file to download on first use, with its SHA-256 where that is known."""
@@ -30,11 +34,14 @@ class RemoteFile:
     def fetch(self) -> Path:
         """Returns the cached file, and first downloads it if it is missing or fails its hash."""
         import pooch
+        from huggingface_hub import constants
 
         folder, (base_url, _, name) = cache_folder(), self.url.rpartition("/")
         advice = f"Fetch {self.url} another way and pass it with {self.local_flag} FILE."
         store = pooch.create(folder, f"{base_url}/", registry={name: self.sha256}, retry_if_failed=_RETRIES)
         downloader = pooch.HTTPDownloader(progressbar=on_a_terminal(), timeout=_SECONDS_OF_SILENCE)
+        if constants.HF_HUB_OFFLINE:
+            downloader = _stay_offline
         try:
             path = Path(store.fetch(name, _open_to_others, downloader))
         except (OSError, ValueError) as error:

@@ -1,12 +1,10 @@
 """Files of tensors. Other people's are read without running any code in them."""
 
-import argparse
 import pickle
-import types
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from pathlib import Path, PosixPath
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -15,6 +13,7 @@ from safetensors.torch import save_file
 
 from vca_gen.runtime.errors import UserError, first_line
 from vca_gen.runtime.storage.files import atomic_write, require_utf8
+from vca_gen.runtime.storage.plain_data import PLAIN_DATA
 
 
 class DamagedFile(UserError):
@@ -72,8 +71,7 @@ def read_foreign_file(path: Path) -> Any:
     if path.suffix == ".safetensors":
         return read_tensors(path)
     try:
-        # The original trainers store their flags as a Namespace, and their forks use the other two. None holds code.
-        with torch.serialization.safe_globals([argparse.Namespace, types.SimpleNamespace, PosixPath]):
+        with torch.serialization.safe_globals(PLAIN_DATA):
             return torch.load(path, map_location="cpu", weights_only=True)
     except pickle.UnpicklingError as error:
         blocked = str(error).partition("GLOBAL ")[2].partition(" ")[0]

@@ -1,0 +1,57 @@
+"""The types that another trainer's pickle may hold beside its tensors: flags, dates, paths and NumPy's values.
+
+NumPy's own classes are never admitted, since a pickle can make them read any bytes as pointers. Its names are given to
+the stand-ins here.
+"""
+
+import argparse
+import types
+from datetime import date, datetime, timedelta, timezone
+from pathlib import PurePosixPath, PureWindowsPath
+from typing import Any
+
+import numpy as np
+
+_NUMBER_CODES = {"b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"}
+
+
+class _PickledDtype:
+    def __init__(self, code: str, *_flags: object) -> None:
+        self.code, self.is_big_endian = code, False
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.is_big_endian = state[1] == ">"
+
+
+class UnreadValue:
+    """Stands where a pickle held a NumPy array, such as a random state, or a NumPy value that is no plain number."""
+
+    def __init__(self, *_arguments: object) -> None:
+        pass
+
+    def __setstate__(self, _state: object) -> None:
+        pass
+
+
+def _python_number(dtype: _PickledDtype, content: bytes) -> object:
+    if dtype.code not in _NUMBER_CODES:
+        return UnreadValue()
+    return np.frombuffer(content, (">" if dtype.is_big_endian else "<") + dtype.code)[0].item()
+
+
+PLAIN_DATA: list[Any] = [
+    *(argparse.Namespace, types.SimpleNamespace, date, datetime, timedelta, timezone),
+    # Either system's paths are read as pure ones, which every system can make. Python 3.13 moved them.
+    *(
+        (pure, f"{module}.{name}")
+        for pure in (PurePosixPath, PureWindowsPath)
+        for name in (pure.__name__, pure.__name__.removeprefix("Pure"))
+        for module in ("pathlib", "pathlib._local")
+    ),
+    (_PickledDtype, "numpy.dtype"),
+    (UnreadValue, "numpy.ndarray"),
+    # NumPy 2 renamed this module.
+    *((UnreadValue, f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")),
+    *((_python_number, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),
+]
+"""For `torch.serialization.safe_globals`."""
