@@ -17,6 +17,7 @@ from vca_gen.runtime.tables import Figure, Table
 
 RIVAL = str(Path(__file__).with_name("unet.py"))
 UNET = {"plugin": RIVAL, "backbone": "unet", "model": "SiT-Nano/4", "compile": False, "backend": "reference"}
+UNDER_MUON = UNET | {"optimizer": "muon-for-convolutions", "lr": 3e-3, "logit_mean": 0.4}
 # Each contender's share of the time, and what it has in place of the plan's own choices.
 CONTENDERS = {
     "transformer": (
@@ -25,7 +26,9 @@ CONTENDERS = {
     ),
     "planned": (1, {}),
     "planned-quarter": (0.25, {}),
-    "unet-muon": (1, UNET | {"optimizer": "muon-for-convolutions", "lr": 3e-3, "logit_mean": 0.4}),
+    "unet-muon": (1, UNDER_MUON),
+    "unet-muon-narrow": (1, UNDER_MUON | {"backbone_options": {"widths": [8, 16, 32]}}),
+    "unet-muon-wide": (1, UNDER_MUON | {"backbone_options": {"widths": [24, 48, 64]}}),
     "unet-adamw": (1, UNET | {"optimizer": "adamw", "lr": 1e-3, "logit_mean": 0.4}),
 }
 

@@ -7,14 +7,19 @@ import vca_gen
 from vca_gen.training.muon import orthogonalised
 
 
-@vca_gen.register_backbone("unet")
+class Options(vca_gen.Settings):
+    widths: list[int] = [16, 32, 32]
+    """The channels of the three levels."""
+
+
+@vca_gen.register_backbone("unet", Options)
 class UNet(torch.nn.Module):
-    def __init__(self, site, _options):
+    def __init__(self, site, options):
         super().__init__()
         self.unet = UNet2DModel(
             in_channels=site.shape[0],
             out_channels=site.output_channels,
-            block_out_channels=(16, 32, 32),
+            block_out_channels=tuple(options.widths),
             down_block_types=("DownBlock2D",) * 3,
             up_block_types=("UpBlock2D",) * 3,
             layers_per_block=1,
