@@ -24,3 +24,4 @@ betas: [0.9, 0.95]
 warmup_steps: 6256  # Five epochs of ImageNet.
 ema_decay: 0.9999
 flip: true
+colour_profiles: false

@@ -11,7 +11,7 @@ from helpers import logged, refusal, train, train_arguments, write_images
 from PIL import Image
 
 from vca_gen import UserError
-from vca_gen.data.images import centre_crop, open_image
+from vca_gen.data.images import Decoding, centre_crop, open_image
 from vca_gen.data.labels.classes import class_index, imagenet_classes
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.folder import ImageFolder
@@ -63,7 +63,7 @@ def test_a_cmyk_jpeg_is_not_inverted(tmp_path):
 
 def test_exif_rotation_can_be_turned_off(tmp_path):
     COLOUR.save(tmp_path / "a.jpg", exif=exif(6))
-    assert [open_image(tmp_path / "a.jpg", turn).size for turn in (True, False)] == [(12, 20), (20, 12)]
+    assert [open_image(tmp_path / "a.jpg", Decoding(turn)).size for turn in (True, False)] == [(12, 20), (20, 12)]
 
 
 def test_the_crop_halves_by_averaging_and_takes_the_centre():

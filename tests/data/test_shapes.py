@@ -28,7 +28,7 @@ import vca_gen
 from vca_gen import Pipeline, UserError, open_dataset
 from vca_gen.data.buckets import Buckets, bucket_sides
 from vca_gen.data.dataset import Subset
-from vca_gen.data.images import centre_crop, image_header, open_image
+from vca_gen.data.images import Decoding, centre_crop, image_header, open_image
 from vca_gen.models.autoencoders import diffusers_vae
 from vca_gen.models.autoencoders.tiles import in_tiles
 from vca_gen.runtime.selfcheck import decide
@@ -65,7 +65,7 @@ def test_a_header_gives_the_sides_that_decoding_does(ending, turns):
     exif, path = Image.Exif(), Path(f"turned.{ending}")
     exif[274] = 6
     Image.new("RGB", (12, 8)).save(path, exif=exif)
-    assert image_header(lambda: path.open("rb")).sides(turns) == open_image(path, turns).size[::-1]
+    assert image_header(lambda: path.open("rb")).sides(turns) == open_image(path, Decoding(turns)).size[::-1]
 
 
 @pytest.mark.slow

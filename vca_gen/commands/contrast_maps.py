@@ -91,7 +91,7 @@ def draw_contrast_maps(
     noise = card.flow.noise_scale * torch.randn(data.shape, generator=generator_for(seed, "maps")).to(device)
     backdrop, columns = image.float().mean(0).cpu(), 4 * len(levels)
     backdrop = F.interpolate(backdrop[None, None], scale_factor=max(1, 128 // len(backdrop)))[0, 0]
-    with figure(path, len(layers), columns, panel=(1.35, 1.6), kind="maps") as panels:
+    with figure(path, len(layers), columns, panel=(1.35, 1.6), kind="maps", origin=pipeline.origin) as panels:
         for number, level in enumerate(levels):
             t = torch.tensor([objective.time_at(level)], device=device)
             noised = objective.noised(data, noise, t)

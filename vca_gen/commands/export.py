@@ -2,7 +2,9 @@
 
 import tempfile
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+from pydantic import Field
 
 from vca_gen.diffusion.guidance import GuidanceConfig
 from vca_gen.diffusion.sampling import SamplerConfig
@@ -16,7 +18,7 @@ from vca_gen.weights.exporters.onnx_layout import export_onnx
 from vca_gen.weights.exporters.other_layouts import export_diffusers, export_original
 from vca_gen.weights.exporters.readme import write_readme_for
 from vca_gen.weights.loading import LoadConfig, load_weights
-from vca_gen.weights.native import EXPORT_FILE
+from vca_gen.weights.native import EXPORT_FILE, write_card_file
 
 
 class ExportConfig(SamplerConfig, LoadConfig):
@@ -31,7 +33,9 @@ class ExportConfig(SamplerConfig, LoadConfig):
     a folder for ONNX Runtime."""
     vae: str | None = None
     """Record this VAE in place of the model's own."""
-    cfg_scale: float | None = None
+    condition_options: dict[str, Any] = {}
+    """Record these options of a plugin's condition in place of the model's own, such as an encoder's public name."""
+    cfg_scale: float | None = Field(None, gt=0)
     """The guidance that the file is to draw with."""
     license: str | None = None
     """The licence to state, as the hub names it, such as mit or cc-by-4.0."""
@@ -62,6 +66,17 @@ def _with_defaults(loaded: LoadedWeights, config: ExportConfig) -> LoadedWeights
     return loaded.with_card(sampling=card.sampling | typed, license=config.license or card.license)
 
 
+def _with_condition_options(loaded: LoadedWeights, options: dict[str, Any]) -> LoadedWeights:
+    model = loaded.card.model
+    if unknown := options.keys() - {name for form in model.conditions.values() for name in form.options}:
+        raise UserError(f"No condition of this model has the option '{min(unknown)}'.")
+    conditions = {
+        name: form.replace(options={key: options.get(key, value) for key, value in form.options.items()})
+        for name, form in model.conditions.items()
+    }
+    return loaded.with_card(model=model.replace(conditions=conditions)) if options else loaded
+
+
 def _write(out: Path, pipeline: Pipeline, layout: str) -> Path:
     """Returns the file or folder that holds the weights."""
     if layout == "ours":
@@ -74,6 +89,7 @@ def _write(out: Path, pipeline: Pipeline, layout: str) -> Path:
     else:
         writer = export_diffusers if layout == "diffusers" else export_onnx
         writer(out, pipeline.exported_card(), model, pipeline.autoencoder)
+        write_card_file(out, pipeline.exported_card(), pipeline.origin)
         write_readme_for(layout, out, pipeline.exported_weights())
     return out
 
@@ -86,6 +102,7 @@ def export(config: ExportConfig) -> str:
     elif config.layout == "original" or (config.out and config.out.suffix == ".safetensors"):
         raise UserError("--push-to-hub uploads a folder, and this export would be one file.")
     loaded = _with_defaults(load_weights(config.ckpt, config), config)
+    loaded = _with_condition_options(loaded, config.condition_options)
     pipeline = Pipeline(loaded, PipelineConfig(vae=config.vae, vae_precision="fp32"))
     done = []
     with tempfile.TemporaryDirectory() as scratch:
@@ -94,5 +111,5 @@ def export(config: ExportConfig) -> str:
         if config.out:
             done.append(f"Wrote {path}")
         if config.push_to_hub:
-            done.append(f"Uploaded {upload(out, config.push_to_hub, config.private)}")
+            done.append(f"Uploaded {upload(out, config.push_to_hub, config.private, pipeline.origin)}")
     return f"{'. '.join(done)}: {loaded.card.model.description}, {loaded.kind} weights"

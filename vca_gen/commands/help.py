@@ -30,7 +30,7 @@ _PLANNED = (
     | {"epochs": "the plan sets --max-steps"}
     | _each(
         "channels global_batch_size micro_batch_size optimizer lr lr_by_width betas max_grad_norm warmup_steps "
-        "lr_schedule min_lr_ratio logit_mean "
+        "lr_schedule min_lr_ratio logit_mean early_head balance_classes "
         "time_sampling prediction augment val_share encode keep_best features score_every score_samples preview_steps "
         "sample_every val_every val_samples log_every",
         "planned, or {} in a run with no plan",
@@ -75,8 +75,9 @@ _TRAIN_GROUPS = {
     "Planning and stopping": "auto keep_best patience encode augment balance_classes",
     "The model": "attention attention_options model_options backbone backbone_options "
     "init_from trainable fit_steps distil source_samples drop_conditions resize family num_heads latent_stats",
-    "Reading the data": "labels label_column image_column split channels flip exif_rotate white_level skip_broken "
-    "literal_labels num_workers decode_workers vae_precision num_classes cache_source normalise_latents",
+    "Reading the data": "exclude labels label_column image_column split channels flip exif_rotate colour_profiles "
+    "white_level skip_broken literal_labels num_workers decode_workers vae_precision num_classes cache_source "
+    "normalise_latents",
     "Shapes and conditions": "buckets condition_images condition_columns conditions condition_options "
     "condition_white_level condition_orientation condition_dropout val_condition_images",
     "The optimiser": "lr lr_by_width optimizer lr_schedule warmup_steps decay_steps min_lr_ratio betas weight_decay "
@@ -105,7 +106,7 @@ _EVALUATE_GROUPS = {
     "The protocol, and sweeps": "cfg_scale seed labels all_checkpoints inception_score_order condition_cache "
     "drop_conditions",
     "Images in and out": "sample_dir save_npz image_size exif_rotate white_level skip_broken split image_column "
-    "label_column literal_labels",
+    "label_column literal_labels exclude colour_profiles",
     "The feature extractors": "inception_weights dinov2_model features_options",
 } | DRAWING_GROUPS
 _EXPORT_GROUPS = {

@@ -16,7 +16,7 @@ from vca_gen.models.building import empty_model
 from vca_gen.models.config import ModelConfig
 from vca_gen.models.cost import multiply_adds, parameter_count
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.pictures import picture_format
+from vca_gen.runtime.pictures import claim_picture, picture_format
 from vca_gen.runtime.settings.base import UserPath, as_items
 from vca_gen.runtime.storage.outputs import Outputs
 from vca_gen.runtime.tables import markdown_table
@@ -63,7 +63,7 @@ def _costs(config: ModelConfig) -> str:
         ("of them in mixers", f"{mixers:,}"),
         ("multiply-adds", f"{work:,} ({work / 1e9:.1f} G) for one image"),
     ]
-    return markdown_table(["model", config.name], rows)
+    return markdown_table(["model", config.title], rows)
 
 
 def _draw(pipeline: Pipeline, config: InspectConfig) -> None:
@@ -96,6 +96,8 @@ def run_inspect(config: InspectConfig) -> str | None:
         return None
     picture_format(config.out)
     with Outputs([config.image, config.ckpt]) as outputs:
-        outputs.file(config.out, "--out", "maps")
+        config = config.replace(
+            out=claim_picture(outputs, config.out, "maps", loaded.origin, not config.is_open("out"))
+        )
         _draw(Pipeline(loaded, config), config)
     return f"Wrote {config.out}"

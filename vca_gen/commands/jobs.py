@@ -8,7 +8,7 @@ from typing import Any
 from vca_gen.commands.parsing import layers_of
 from vca_gen.data.dataset import Dataset
 from vca_gen.data.opening import DataConfig, open_examples
-from vca_gen.data.survey import at_own_size
+from vca_gen.data.survey.sizes import at_own_size, survey
 from vca_gen.evaluation.config import EvaluateConfig
 from vca_gen.evaluation.evaluate import run_evaluation
 from vca_gen.training.config import TrainConfig
@@ -74,4 +74,6 @@ def open_dataset(path: str | os.PathLike[str], **settings: Any) -> Dataset:
         path: Whatever `--data-path` takes.
         **settings: `image_size`, `vae`, `channels` and the other flags that say how data is read.
     """
-    return open_examples(at_own_size(DataConfig.parse(settings | {"data_path": path})))
+    config = DataConfig.parse(settings | {"data_path": path})
+    found = survey(config)
+    return open_examples(at_own_size(config, found), source=found.source)

@@ -1,9 +1,9 @@
 """`vca-gen sample`: a captioned grid by class."""
 
+import dataclasses
 import functools
 import itertools
 import logging
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -19,15 +19,16 @@ from vca_gen.data.opening import is_cache
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.runtime.devices import usual_torch_state
 from vca_gen.runtime.errors import UserError, first_few
-from vca_gen.runtime.pictures import picture_format, save_picture
+from vca_gen.runtime.pictures import claim_picture, picture_format, save_picture
 from vca_gen.runtime.seeds import derive_seed
 from vca_gen.runtime.settings.base import UserPath, as_list
 from vca_gen.runtime.settings.limits import MOST_GRID_IMAGES, MOST_SAMPLES, BatchSize
-from vca_gen.runtime.storage.outputs import Outputs, keep_out_of, run_of
+from vca_gen.runtime.storage.fingerprints import digest_of, sha256_of
+from vca_gen.runtime.storage.outputs import Outputs, check_output, keep_out_of, require_own, run_of
 from vca_gen.sampling.copy_filter import CopyFilter
 from vca_gen.sampling.grid import USUAL_GAP, check_grid, draw_grid
 from vca_gen.sampling.pipeline import Pipeline, PipelineConfig
-from vca_gen.sampling.sample_folder import SampleFolder
+from vca_gen.sampling.sample_folder import SampleFolder, folder_names, portable_name
 from vca_gen.sampling.topping_up import new_samples
 from vca_gen.weights.card import LoadedWeights, ModelCard
 from vca_gen.weights.loading import load_weights, run_checkpoints
@@ -37,7 +38,6 @@ from vca_gen.weights.released import RELEASED
 log = logging.getLogger(__name__)
 _ORIGINAL_LABELS = [207, 360, 387, 974, 88, 979, 417, 279]
 _MOST_DEFAULT_CLASSES = 16
-_LONGEST_NAME_BYTES = 200
 
 
 def _as_assignments(value: Any) -> Any:
@@ -71,7 +71,7 @@ class SampleConfig(OriginalFlags, SamplerConfig, PipelineConfig):
     gap: int = Field(USUAL_GAP, ge=0, le=1000)
     """The pixels of white between the pictures and around them."""
     out: UserPath = Path("sample.png")
-    """The grid."""
+    """The grid. It never replaces another model's: the usual name then gets a number, and any other is refused."""
     sample_dir: UserPath | None = None
     """Also write each image here as a file of its own, in place of an earlier set."""
     class_folders: bool = False
@@ -98,17 +98,6 @@ def _released_model(config: SampleConfig) -> str:
         raise UserError(f"--ckpt is required. It takes your weights, or one of {', '.join(RELEASED)}.")
     log.info("No --ckpt was given, so this uses the released DiT-XL/2, whose licence is non-commercial.")
     return f"DiT-XL-2-{size}x{size}"
-
-
-def _safe(name: str) -> str:
-    return re.sub(r'[\x00-\x1f/\\:*?"<>|]', "_", name).encode()[:_LONGEST_NAME_BYTES].decode(errors="ignore")
-
-
-def _folder_names(names: Sequence[str]) -> list[str]:
-    """A visible folder's name for each class. Classes whose names a file system would not tell apart get a number."""
-    safe = [re.sub(r"^\.|^$", "_", _safe(name)) for name in names]
-    counts = Counter(name.casefold() for name in safe)
-    return [name if counts[name.casefold()] == 1 else f"{name}-{index}" for index, name in enumerate(safe)]
 
 
 def _class_indices(words: Sequence[str], names: list[str]) -> list[int]:
@@ -139,8 +128,11 @@ def _keep_out_of_the_data(config: SampleConfig, weights: Path) -> None:
         keep_out_of(config.sample_dir, "--sample-dir", images)
 
 
-def _batches(config: SampleConfig, pipeline: Pipeline, labels: Sequence[int], draw: int = 0) -> Iterator[Tensor]:
-    """An image for each label, a batch at a time, as they are asked for. Each further `draw` has other noise."""
+def _batches(
+    config: SampleConfig, pipeline: Pipeline, labels: Sequence[int], draw: int = 0, first: int = 0
+) -> Iterator[Tensor]:
+    """An image for each label from the `first`, a batch at a time, as they are asked for. Each further `draw` has other
+    noise."""
     conditions = {name.strip(): value for name, _, value in (each.partition("=") for each in config.condition)}
     seed = derive_seed(config.seed, "draw", draw) if draw else config.seed
     request = pipeline.request(
@@ -148,13 +140,19 @@ def _batches(config: SampleConfig, pipeline: Pipeline, labels: Sequence[int], dr
         condition_image=config.condition_image, condition=conditions,
         image=config.image, mask_image=config.mask, strength=config.strength,
     )  # fmt: skip
-    return pipeline.batches(pipeline.generator(request))
+    return pipeline.batches(pipeline.generator(dataclasses.replace(request, first=first)))
 
 
 def _write_class_folders(config: SampleConfig, pipeline: Pipeline, weights: LoadedWeights, folder: SampleFolder) -> str:
     """Draws straight to the disk, so that the set may have any size."""
-    names, folders = pipeline.class_names, _folder_names(pipeline.class_names)
+    names, folders = pipeline.class_names, folder_names(pipeline.class_names)
     classes = _class_indices(config.class_labels, names) or pipeline.card.trained_classes()
+    asked = config.model_dump(mode="json", exclude={"ckpt", "sample_dir", "batch_size"})
+    pictures = [sha256_of(config.condition_image)] if config.condition_image else []
+    job = digest_of([pipeline.card.fingerprint_of_drawing(pipeline.model.tensors()), asked, pictures])
+    drawn = [(name, folders.index(name.partition("/")[0])) for name in folder.left_unfinished_by(job)]
+    if drawn:
+        log.info("Going on from the %s samples that this command drew before it was stopped.", f"{len(drawn):,}")
     lacking: Counter[int] = Counter()
     samples: Iterator[tuple[int, Tensor]]
     if config.fill_to:
@@ -166,14 +164,17 @@ def _write_class_folders(config: SampleConfig, pipeline: Pipeline, weights: Load
         if not lacking:
             raise UserError(f"Each class has {config.fill_to:,} pictures or more already. Give a larger --fill-to.")
         _batches(config, pipeline, classes)  # It draws nothing, but raises while the earlier samples are still there.
-        samples = new_samples(lacking, functools.partial(_batches, config, pipeline), copies)
+        lacking -= Counter(label for _, label in drawn)
+        samples = new_samples(lacking, functools.partial(_batches, config, pipeline), copies, len(drawn))
     else:
         labels = classes * config.per_class
-        samples = zip(labels, itertools.chain.from_iterable(_batches(config, pipeline, labels)), strict=True)
+        images = itertools.chain.from_iterable(_batches(config, pipeline, labels, first=len(drawn)))
+        samples = zip(labels[len(drawn) :], images, strict=True)
     files = (
-        (f"{folders[label]}/{index:06d}.png", to_pil(image), label) for index, (label, image) in enumerate(samples)
+        (f"{folders[label]}/{index:06d}.png", to_pil(image), label)
+        for index, (label, image) in enumerate(samples, len(drawn))
     )
-    done = f"Wrote {folder.write(pipeline.origin, files, names):,} images to {folder.path}"
+    done = f"Wrote {folder.write(pipeline.origin, files, names, job, drawn):,} images to {folder.path}"
     if short := [f"{caption(names[label])} lacks {count:,}" for label, count in (+lacking).items()]:
         raise UserError(f"{done}, but {first_few(short, 8)}, since the model mostly copies the pictures there.")
     return done
@@ -207,9 +208,9 @@ def _write_grid(config: SampleConfig, pipeline: Pipeline, folder: SampleFolder |
         check_grid((width, height), shown, columns, config.out, config.gap)
     images = [to_pil(image) for batch in _batches(config, pipeline, labels) for image in batch]
     if folder:
-        file_names = [f"{index:06d}-{_safe(name)}.png" for index, name in enumerate(captions)]
+        file_names = [f"{index:06d}-{portable_name(name)}.png" for index, name in enumerate(captions)]
         folder.write(pipeline.origin, zip(file_names, images, labels, strict=True), names)
-    save_picture(draw_grid(images, shown, columns, config.gap), config.out)
+    save_picture(draw_grid(images, shown, columns, config.gap), config.out, origin=pipeline.origin)
 
 
 @usual_torch_state()
@@ -227,7 +228,8 @@ def draw_samples(config: SampleConfig) -> str:
     pictures = list(filter(None, (config.image, config.mask, config.condition_image)))
     with Outputs([config.ckpt, *pictures]) as outputs:
         if not config.class_folders:
-            outputs.file(config.out, "--out", "grid")
+            check_output(config.out, "--out", [config.ckpt, *pictures])
+            require_own(config.out, "--out", "grid")
         if folder:
             for picture in pictures:
                 if picture.resolve().parent == folder.path.resolve():
@@ -236,6 +238,9 @@ def draw_samples(config: SampleConfig) -> str:
                     )
             folder.claim(outputs)
         weights = load_weights(config.ckpt or _released_model(config), config)
+        if not config.class_folders:
+            out = claim_picture(outputs, config.out, "grid", weights.origin, is_asked_for=not config.is_open("out"))
+            config = config.replace(out=out)
         pipeline = Pipeline(weights, config)
         weights.tensors.clear()  # The pipeline has its own copy.
         _keep_out_of_the_data(config, pipeline.source)

@@ -30,7 +30,6 @@ CONDITIONS = Registry("condition")
 IMAGE, COLUMNS = "image", "columns"
 _OF_PAIRS = ("condition_white_level", "condition_orientation")
 _TRUTH_VALUES = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
-_NEARLY_WHITE = 192
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -151,7 +150,8 @@ class PairedImages(Condition):
 
     def _open_partners(self, images: ImageSource) -> ImageSource:
         reading = {
-            "exif_rotate": images.exif_rotate,
+            "exif_rotate": images.decoding.exif_rotate,
+            "colour_profiles": images.decoding.colour_profiles,
             "white_level": self.options.white_level,
             "split": images.config.split or split_named_by(images.root.name),
             "skip_broken": True,  # A partner that is not there is reported with its image.
@@ -159,14 +159,6 @@ class PairedImages(Condition):
         partners = open_images(self.folder, ReadConfig.derived(reading), by_class=False)
         partners.expect_any_order()
         partners.require_white_level("--condition-white-level", of_photographs=False)
-        headers = partners.sampled_headers()
-        if headers and all(header.is_transparent for header in headers.values()):
-            darkest = min(np.asarray(partners.open(index)).min() for index in headers)
-            if darkest >= _NEARLY_WHITE:
-                raise UserError(
-                    f"The pictures in --condition-images {self.folder} are white on transparency, which is read as "
-                    "white too. Save them on a black background."
-                )
         return partners
 
     def _orientation(self, photo: Header, partner: Header, name: Path) -> int:
@@ -187,7 +179,7 @@ class PairedImages(Condition):
                 "--condition-images pairs images by their file names, which parquet's rows lack. Unpack them."
             )
         partners = self._partners = self._open_partners(images)
-        pairs, headers = [], partners.all_headers()
+        pairs, headers, turns = [], partners.all_headers(), images.decoding.exif_rotate
         for name, index, photo in zip(images.files, _partners(images, partners), images.all_headers(), strict=True):
             partner = headers[index]
             if partner is None and not images.config.skip_broken:
@@ -195,10 +187,10 @@ class PairedImages(Condition):
             if partner is None or photo is None:
                 pairs.append(_Pair(index))
                 continue
-            orientation = self._orientation(photo, partner, images.root / name) if images.exif_rotate else 1
+            orientation = self._orientation(photo, partner, images.root / name) if turns else 1
             if orientation != 1:
                 partner = partner._replace(orientation=orientation)
-            own, sides = partner.sides(images.exif_rotate), photo.sides(images.exif_rotate)
+            own, sides = partner.sides(turns), photo.sides(turns)
             # A smaller copy may have had each side rounded.
             if abs(own[0] * sides[1] - own[1] * sides[0]) >= max(*own, *sides):
                 raise UserError(

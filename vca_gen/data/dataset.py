@@ -265,9 +265,13 @@ class ImageDataset(Dataset):
     digests: np.ndarray
 
     def __init__(
-        self, config: ImageConfig, loaded: Autoencoder | None = None, scaling: ScalingChoice = "config"
+        self,
+        config: ImageConfig,
+        loaded: Autoencoder | None = None,
+        scaling: ScalingChoice = "config",
+        source: ImageSource | None = None,
     ) -> None:
-        self.source = source = open_images(config.data_path, config, labels=config.labels)
+        self.source = source = source or open_images(config.data_path, config, labels=config.labels)
         log.info(describe_classes(len(source), source.class_names, config.data_path, source.origin))
         source.require_white_level()
         self.class_names, self.named_classes, self.digests = source.class_names, source.named_classes, source.digests
@@ -286,9 +290,11 @@ class ImageDataset(Dataset):
             CONTENT: content_of(self.digests, [each.digests for each in self.input_values.values()]),
             "image_size": config.image_size,
             "vae": self.autoencoder.fingerprint(),
-            "exif_rotate": source.exif_rotate,
+            "exif_rotate": source.decoding.exif_rotate,
             **config.model_dump(include={"split", "image_column"}, exclude_none=True),
         }
+        if source.decoding.colour_profiles:
+            self.fingerprint["colour_profiles"] = True
         if config.white_level not in (None, FULL_RANGE):
             self.fingerprint["white_level"] = config.white_level
         if self.inputs:

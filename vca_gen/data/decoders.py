@@ -14,7 +14,7 @@ import loky
 import numpy as np
 import psutil
 
-from vca_gen.data.images import BrokenImage, open_image, to_array
+from vca_gen.data.images import BrokenImage, Decoding, open_image, to_array
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.settings.image_size import ImageSize
 
@@ -33,11 +33,9 @@ def _start_worker(parent: int) -> None:
     threading.Thread(target=_exit_with, args=[parent], daemon=True).start()
 
 
-def _crops(
-    files: Sequence[bytes], exif_rotate: bool, white_level: int, size: ImageSize, channels: int
-) -> np.ndarray | None:
+def _crops(files: Sequence[bytes], decoding: Decoding, size: ImageSize, channels: int) -> np.ndarray | None:
     try:
-        images = (open_image("", exif_rotate, functools.partial(io.BytesIO, file), white_level) for file in files)
+        images = (open_image("", decoding, functools.partial(io.BytesIO, file)) for file in files)
         return np.stack([to_array(image, size, channels) for image in images])
     except BrokenImage:
         return None
@@ -49,12 +47,10 @@ class Decoders:
     def __init__(self, count: int) -> None:
         self._pool = loky.ProcessPoolExecutor(count, initializer=_start_worker, initargs=[os.getpid()])
 
-    def crops(
-        self, files: Sequence[bytes], exif_rotate: bool, white_level: int, size: ImageSize, channels: int
-    ) -> np.ndarray | None:
+    def crops(self, files: Sequence[bytes], decoding: Decoding, size: ImageSize, channels: int) -> np.ndarray | None:
         """The files' uint8 (batch, channels, height, width) crops. None if one of them is broken."""
         try:
-            return self._pool.submit(_crops, files, exif_rotate, white_level, size, channels).result()
+            return self._pool.submit(_crops, files, decoding, size, channels).result()
         except loky.BrokenProcessPool:
             raise UserError(
                 "A process that decodes images died, perhaps for lack of memory. Lower --decode-workers."

@@ -1,5 +1,7 @@
 """Decodes image files of any common format to 8-bit RGB, and crops them."""
 
+import functools
+import io
 import mimetypes
 import os
 from collections.abc import Callable
@@ -8,7 +10,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageFilter, ImageOps, ImageSequence
 
 from vca_gen.runtime.errors import UserError, first_line
 from vca_gen.runtime.settings.image_size import ImageSize, sides_of
@@ -21,6 +23,7 @@ MOST_PIXELS = 80_000_000
 FULL_RANGE = 65_535
 """The white level under which an image of 8 or 16 bits is read over its format's whole range."""
 _MOST_RESIZED_ASPECT = 64
+_NEARLY_WHITE = 235
 _QUARTER_TURNS = (5, 6, 7, 8)
 _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 _ENDINGS = {f".{ending}" for ending in "jpg jpeg jpe jfif pnm png webp bmp gif tif tiff ppm pgm pbm avif".split()}  # noqa: SIM905
@@ -32,6 +35,17 @@ _UNREADABLE_ENDINGS = {
 
 class BrokenImage(UserError):
     """An image that cannot be decoded, or is too large. --skip-broken passes over these."""
+
+
+class Decoding(NamedTuple):
+    """The settings that change which pixels are read from a file."""
+
+    exif_rotate: bool = True
+    white_level: int = FULL_RANGE
+    colour_profiles: bool = True
+
+
+USUAL_DECODING = Decoding()
 
 
 def is_unreadable_picture(name: str) -> bool:
@@ -64,19 +78,53 @@ def _upright(image: Image.Image) -> Image.Image:
         return image
 
 
-def _eight_bit_rgb(image: Image.Image, file_format: str | None, white_level: int) -> Image.Image:
+@functools.lru_cache(maxsize=32)
+def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+    """None for sRGB itself, whose pixels must not be rounded anew, and for a profile that is damaged or is of another
+    mode, which viewers ignore too."""
+    with suppress(OSError, ImageCms.PyCMSError):
+        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
+        if not (source.profile.profile_description or "").startswith("sRGB"):
+            # Its cache of the last pixel would be shared between threads.
+            srgb, flags = ImageCms.createProfile("sRGB"), ImageCms.Flags.NOCACHE
+            return ImageCms.buildTransform(source, srgb, mode, "RGB", flags=flags)
+    return None
+
+
+def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
+    colours = image if image.mode == "CMYK" else image.convert("RGB")
+    transform = _to_srgb(profile, colours.mode) if profile else None
+    return transform.apply(colours) if transform else colours.convert("RGB")
+
+
+def _background_for(colours: Image.Image, opacity: Image.Image) -> str:
+    """White, unless the picture is mostly white up to its outline, and so would vanish on it."""
+    is_visible, is_white = np.asarray(opacity) > 0, np.asarray(colours).min(axis=2) >= _NEARLY_WHITE
+    if is_visible.any() and is_white[is_visible].mean() > 0.5:
+        is_outline = is_visible & (np.asarray(opacity.filter(ImageFilter.MinFilter(3))) < 255)
+        if is_outline.any() and is_white[is_outline].mean() > 0.75:
+            return "black"
+    return "white"
+
+
+def _eight_bit_rgb(image: Image.Image, file_format: str | None, decoding: Decoding) -> Image.Image:
     # Pillow stretches a 16-bit PGM to 65,535 and gives it the 32-bit mode.
     if image.mode == "F" or (image.mode == "I" and file_format != "PPM"):
         raise ValueError(f"its pixels are {'floats' if image.mode == 'F' else 'signed or 32-bit'}, of unknown range")
     if image.mode.startswith("I"):
-        image = _stretched(image, white_level)
+        return _stretched(image, decoding.white_level).convert("RGB")
+    profile = image.info.get("icc_profile") if decoding.colour_profiles else None
+    if image.has_transparency_data:
+        image = image.convert("RGBA")
+        layer, opacity = _in_srgb(image, profile), image.getchannel("A")
+        background = Image.new("RGBA", image.size, _background_for(layer, opacity))
+        layer.putalpha(opacity)
+        rgb = Image.alpha_composite(background, layer).convert("RGB")
     else:
-        if image.has_transparency_data:
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-        if white_level < 255:
-            image = _stretched(image.convert("RGB"), white_level)
-    rgb = image.convert("RGB")
-    rgb.info = {}  # So that no later step turns it by an EXIF tag.
+        rgb = _in_srgb(image, profile)
+    if decoding.white_level < 255:
+        rgb = _stretched(rgb, decoding.white_level)
+    rgb.info = {}  # So that no later step turns it by an EXIF tag, or applies its profile again.
     return rgb
 
 
@@ -84,22 +132,21 @@ def _stretched(image: Image.Image, white_level: int) -> Image.Image:
     return Image.fromarray((np.asarray(image) / (white_level / 255)).round().clip(max=255).astype(np.uint8))
 
 
-def upright_rgb(image: Image.Image, white_level: int = FULL_RANGE) -> Image.Image:
+def upright_rgb(image: Image.Image, decoding: Decoding = USUAL_DECODING) -> Image.Image:
     """An image in memory, converted as `open_image` converts a file."""
     try:
-        return _eight_bit_rgb(_upright(image), image.format, white_level)
+        return _eight_bit_rgb(_upright(image), image.format, decoding)
     except ValueError as error:
         raise BrokenImage(f"The picture cannot be read ({first_line(error)}). Convert it to 8 bits") from None
 
 
 def open_image(
     path: Path | str,
-    exif_rotate: bool = True,
+    decoding: Decoding = USUAL_DECODING,
     opener: Callable[[], IO[bytes]] | None = None,
-    white_level: int = FULL_RANGE,
     least_side: int | None = None,
 ) -> Image.Image:
-    """Opens an image as 8-bit RGB, with transparency laid over white. With `opener`, `path` is only for messages.
+    """Opens an image as 8-bit sRGB, with transparency laid over a background. With `opener`, `path` only names it.
 
     With `least_side`, a JPEG may come out smaller, down to that size, which is far quicker.
     """
@@ -108,12 +155,12 @@ def open_image(
         with opener() if opener else open(path, "rb") as file, Image.open(file, formats=_FORMATS) as image:
             if image.width * image.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
-            if 255 <= white_level < FULL_RANGE and _is_sixteen_bit(image) and not image.mode.startswith("I"):
+            if 255 <= decoding.white_level < FULL_RANGE and _is_sixteen_bit(image) and not image.mode.startswith("I"):
                 raise ValueError("a white level needs grey pixels, and it has 16-bit colour")
             if least_side:
                 image.draft(None, (least_side, least_side))
             image.load()
-            return _eight_bit_rgb(_upright(image) if exif_rotate else image, image.format, white_level)
+            return _eight_bit_rgb(_upright(image) if decoding.exif_rotate else image, image.format, decoding)
     except Image.DecompressionBombError:
         raise BrokenImage(f"{path} is past the limit of {MOST_PIXELS:,} pixels. Shrink it") from None
     except MemoryError:
@@ -135,7 +182,9 @@ class Header(NamedTuple):
     orientation: int
     """Its EXIF orientation, where 1 is upright."""
     is_sixteen_bit: bool
-    is_transparent: bool
+    has_colour_channels: bool
+    pages: int
+    """The pages of a TIFF that have its size. A smaller one is only a preview."""
 
     @classmethod
     def of(cls, image: Image.Image) -> "Header":
@@ -144,7 +193,12 @@ class Header(NamedTuple):
             orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
         if image.format == "TIFF" or orientation not in range(1, 9):  # Pillow turns a TIFF by itself.
             orientation = 1
-        return cls(height, width, orientation, _is_sixteen_bit(image), image.has_transparency_data)
+        is_sixteen_bit, has_colour_channels, pages = _is_sixteen_bit(image), Image.getmodebase(image.mode) != "L", 1
+        if image.format == "TIFF" and getattr(image, "is_animated", False):
+            present = image.tell()
+            pages = sum(page.size == (width, height) for page in ImageSequence.Iterator(image))
+            image.seek(present)
+        return cls(height, width, orientation, is_sixteen_bit, has_colour_channels, pages)
 
     def sides(self, turned: bool = True) -> tuple[int, int]:
         """The height and the width, once it is upright if it is `turned`."""
@@ -158,6 +212,16 @@ def image_header(opener: Callable[[], IO[bytes]]) -> Header | None:
     with suppress(Exception), opener() as file, Image.open(file, formats=_FORMATS) as image:
         return Header.of(image)
     return None
+
+
+def has_content(opener: Callable[[], IO[bytes]]) -> bool:
+    """Whether a file, as it is stored, holds more than one flat colour in any channel or frame."""
+    with suppress(Exception), opener() as file, Image.open(file, formats=_FORMATS) as image:
+        for frame in ImageSequence.Iterator(image):
+            values = np.asarray(frame)
+            if (values != values[0, 0]).any():
+                return True
+    return False
 
 
 def levels_used(opener: Callable[[], IO[bytes]]) -> tuple[int, int]:

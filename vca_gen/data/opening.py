@@ -12,6 +12,7 @@ from vca_gen.data.caches.shards import shard_path
 from vca_gen.data.dataset import Dataset, ImageConfig, ImageDataset, Subset
 from vca_gen.data.images import FULL_RANGE
 from vca_gen.data.labels.decision import describe_classes
+from vca_gen.data.sources.base import ImageSource
 from vca_gen.models.autoencoders.base import Autoencoder, Scaling
 from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
 from vca_gen.models.autoencoders.names import PIXELS, is_stable_diffusion, vae_source
@@ -98,6 +99,8 @@ def _check_settings(cache: Dataset, config: DataConfig) -> None:
     recorded: dict[str, Any] = {"image_size": cache.budget or cache.image_size, "buckets": isinstance(cache, Buckets)}
     if config.exif_rotate is not None and "exif_rotate" in cache.fingerprint:
         recorded["exif_rotate"] = cache.fingerprint["exif_rotate"]
+    if config.origin_of("colour_profiles") == Origin.TYPED and own_caches(cache):
+        recorded["colour_profiles"] = cache.fingerprint.get("colour_profiles", False)
     if cache.vae == PIXELS:
         recorded["channels"] = cache.shape[0]
     for name, usual in {"split": None, "image_column": None, "white_level": FULL_RANGE}.items():
@@ -123,20 +126,22 @@ def open_examples(
     loaded: Autoencoder | None = None,
     scaling: ScalingChoice = "config",
     patch_size: int = USUAL_PATCH,
+    source: ImageSource | None = None,
 ) -> Dataset:
     """Opens --data-path as a dataset.
 
     For images, `loaded` is a VAE to reuse, `scaling` is its latents' scaling, and `patch_size` is what must divide the
-    sides of each bucket's latents.
+    sides of each bucket's latents. `source` is their container, where it is open already.
     """
-    examples = open_cache(config)
+    examples = None if source else open_cache(config)
     if examples is None:
-        images = ImageDataset(config, loaded, scaling)
+        images = ImageDataset(config, loaded, scaling, source)
         images.expect_any_order()
         examples = Buckets(sorted_into_buckets(images, patch_size), config.image_size) if config.buckets else images
     else:
         _check_settings(examples, config)
         config.refuse_idle(["labels", "label_column"], "on a latent cache, which holds its own labels")
+        config.refuse_idle(["exclude"], "on a latent cache, whose pictures vca-gen encode has chosen")
         log.info(describe_classes(len(examples), examples.class_names, config.data_path, "the cache's labels"))
     if not isinstance(examples, RepaCache):
         config.warn_of_idle(["cache_source"], f"on {config.data_path}")

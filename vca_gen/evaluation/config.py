@@ -199,7 +199,7 @@ class EvaluateConfig(ReadConfig, ExtractorFiles, SamplerConfig, PipelineConfig):
 
     def reading(self, split: str | None) -> ReadConfig:
         """The settings for reading one of the sets. --split is for two sets, of which one may have no splits."""
-        layers = self.as_layers().only(ReadConfig.model_fields).excusing(["label_column"])
+        layers = self.as_layers().only(ReadConfig.model_fields).excusing(["label_column", "exclude"])
         if split != self.split:
             layers = layers.add(Origin.TYPED, {"split": split})
         elif self.samples:

@@ -16,7 +16,8 @@ from vca_gen.data.likeness.pictures import Batches, Pictures, Shapes, numbered_d
 from vca_gen.data.sources import npz
 from vca_gen.data.sources.base import ImageSource, ReadConfig
 from vca_gen.data.sources.containers import holds_images, open_images
-from vca_gen.data.survey import own_side
+from vca_gen.data.survey.parts import require_only_examples
+from vca_gen.data.survey.sizes import Survey
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.progress import progress
 from vca_gen.runtime.seeds import generator_for
@@ -63,6 +64,8 @@ class ImageSet:
         self._channels = 1 if shapes and shapes.is_grey else 3
         if opened is None and holds_images(path):
             opened = open_images(path, config, by_class and not self._recorded, labels)
+            if not (self._recorded or labels):
+                require_only_examples(opened, knows_classes=by_class)
         self._folder = opened
         if self._folder is not None:
             self._folder.require_white_level()
@@ -107,11 +110,11 @@ class ImageSet:
         return size_of(height, width) if are_our_samples else min(height, width)
 
     def _size_of_files(self, folder: ImageSource) -> ImageSize:
-        shapes = {header.sides(folder.exif_rotate) for header in folder.sampled_headers().values()}
+        shapes = {header.sides(folder.decoding.exif_rotate) for header in folder.sampled_headers().values()}
         if len(shapes) == 1:
             return self._size_for(*shapes.pop(), bool(self._recorded))
         short_sides = set(map(min, shapes))
-        return short_sides.pop() if len(short_sides) == 1 else own_side(folder)
+        return short_sides.pop() if len(short_sides) == 1 else Survey(folder).own_side
 
     @property
     def knows_every_class(self) -> bool:

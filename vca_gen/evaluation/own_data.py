@@ -2,6 +2,7 @@
 
 import logging
 
+from vca_gen.data.images import Decoding
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.evaluation.config import EvaluateConfig, only_run
 from vca_gen.evaluation.metrics.features import FeatureConfig
@@ -27,7 +28,7 @@ def open_own_reference(config: EvaluateConfig) -> tuple[EvaluateConfig, RunPictu
     except UserError as error:
         raise UserError(f"{error} To score {run}, restore its data, or name a reference with --ref.") from None
     own = {name: value for name, value in pictures.settings.items() if name in FeatureConfig.model_fields}
-    own |= {name: getattr(pictures.source.config, name) for name in ("exif_rotate", "white_level")}  # For further sets.
+    own |= {name: getattr(pictures.source.config, name) for name in Decoding._fields}  # For further sets.
     own["num_fid_samples"] = SAMPLES_FOR_OWN_DATA
     return config.with_layer(Origin.SOURCE, own).replace(ref=[str(pictures.source.root)]), pictures
 

@@ -1,7 +1,9 @@
 """Makes models from their configs: ready to train, or empty for counting and loading."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -54,17 +56,44 @@ def create_model(
     return fresh_model(config, int(torch.randint(2**31, (), device="cpu"))).to(device)
 
 
+def _total(parameter: torch.Tensor) -> float:
+    return parameter.abs().sum().item()
+
+
+@contextmanager
+def _noting_torch_s_defaults() -> Iterator[dict[torch.Tensor, float]]:
+    """Gives the `_total` that each new linear layer's and embedding's parameters have as torch makes them."""
+    defaults: dict[torch.Tensor, float] = {}
+
+    def noting(reset: Callable[[Any], None]) -> Callable[[torch.nn.Module], None]:
+        def reset_and_note(layer: torch.nn.Module) -> None:
+            reset(layer)
+            defaults.update({each: _total(each) for each in layer.parameters()})
+
+        return reset_and_note
+
+    with ExitStack() as stack:
+        for kind in (torch.nn.Linear, torch.nn.Embedding):
+            stack.enter_context(mock.patch.object(kind, "reset_parameters", noting(kind.reset_parameters)))
+        yield defaults
+
+
 def fresh_model(config: ModelConfig, seed: int) -> Backbone:
     """A model ready to train. The caller's random state is left alone.
 
-    Our transformer gets the original's initial weights, and another backbone keeps those of its constructor. Then each
-    module that has an `init_weights()` method may set its own.
+    Our transformer gets the original's initial weights, but for any that a plugin's constructor has set. Another
+    backbone keeps all those of its constructor. Then each module that has an `init_weights()` method may set its own.
     """
     with torch.random.fork_rng(devices=[]), torch.device("cpu"), torch.no_grad():
         torch.default_generator.manual_seed(seed)
-        model = build_network(config)
+        with _noting_torch_s_defaults() as defaults:
+            model = build_network(config)
         if isinstance(model, Backbone):
+            changed = [each for each in model.parameters() if defaults.get(each, _total(each)) != _total(each)]
+            chosen = {each: each.clone() for each in changed}
             model.initialise(seed)
+            for parameter, values in chosen.items():
+                parameter.copy_(values)
         for module in model.modules():
             if hasattr(module, "init_weights"):
                 module.init_weights()

@@ -206,7 +206,7 @@ class ModelConfig(LayerOptions):
             raise ValueError(f"The width, {self.width}, must be a multiple of 4 and of the {self.num_heads} heads")
         if self.rope and self.width // self.num_heads % 4:
             raise ValueError(f"rope needs a head size that 4 divides, not {self.width // self.num_heads}")
-        if self.early_head and self.early_head >= self.depth:
+        if self.early_head and self.early_head > self.depth - (0 if self.stem else 1):
             raise ValueError(f"--early-head must come before the last of the model's {self.depth} blocks")
         tokens = math.prod(self.grid)
         if tokens > MOST_TOKENS:
@@ -220,12 +220,17 @@ class ModelConfig(LayerOptions):
         return f"{self.family}-{size}/{self.patch_size}"
 
     @property
+    def title(self) -> str:
+        """What a table calls the model. A plugin's backbone may have nothing of the named model but its family."""
+        return self.name if self.backbone == TRANSFORMER else f"{self.family} with the backbone {self.backbone}"
+
+    @property
     def description(self) -> str:
         """The model in a few words, such as `SiT-S/2 with vca attention`."""
         if self.backbone == TRANSFORMER:
             stem = f" and a stem of {' and '.join(map(str, self.stem))} channels" if self.stem else ""
             return f"{self.name} with {self.attention} attention{stem}"
-        return f"{self.name} with the backbone {self.backbone}"
+        return self.title
 
     @property
     def input_sizes(self) -> list[tuple[int, ...]]:
@@ -261,7 +266,7 @@ class ModelConfig(LayerOptions):
     @property
     def noise_and_room(self) -> tuple[int, int]:
         """The values of noise at one place of the narrowest way through the model, and how many that way holds."""
-        if self.stem and not self.early_head:
+        if self.stem:
             return self.stem_stride**2 * self.in_channels, self.stem[0]
         return self.patch_size**2 * self.in_channels, min(self.width, self.bottleneck or self.width)
 

@@ -1,6 +1,9 @@
 """The interface of a backbone, and the registry of backbones."""
 
+import base64
 import inspect
+import json
+import zlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,6 +18,12 @@ from vca_gen.runtime.registry import Builder, NoOptions
 from vca_gen.runtime.settings.base import Settings
 
 CONFIG_KEY, CARD_KEY = "vca_gen", "vca_gen_card"
+DESCRIPTION = "vca_gen_description:"
+_MOST_DESCRIPTION_BYTES = 2**24
+_SHOWN_BY_THE_TENSORS = {
+    "family", "depth", "width", "num_heads", "patch_size", "input_size", "in_channels", "num_classes", "attention",
+    "learn_sigma", "null_class",
+}  # fmt: skip
 # Two sizes of micro-batch, each with and without gradients and on all rows or some, and room to spare.
 _VARIANTS_OF_A_BLOCK = 16
 
@@ -43,11 +52,42 @@ def register_backbone(name: str, options: type[Settings] = NoOptions) -> Callabl
     return BACKBONES.register(name, options)
 
 
-def _note_config(model: "Network", _state: Any, _prefix: str, metadata: dict[str, Any]) -> None:
-    """Puts the model's config and card in a state_dict's metadata, so that a `torch.save` file describes itself."""
-    metadata[CONFIG_KEY] = model.config.model_dump_json()
+def _needs_describing(config: ModelConfig) -> bool:
+    """Whether the names and shapes of the model's tensors would be taken for those of another model."""
+    shown = config.model_dump(include=_SHOWN_BY_THE_TENSORS)
+    is_square = config.input_size[0] == config.input_size[1]
+    return config.attention not in ("softmax", "vca") or not is_square or config != ModelConfig.parse(shown)
+
+
+def _describe(model: "Network", state: dict[str, Tensor], prefix: str, metadata: dict[str, Any]) -> None:
+    """Puts the model's config and card in a state_dict's metadata, which `torch.save` keeps. safetensors keeps only
+    names and tensors, so what those would not show also goes into the name of one empty tensor."""
+    config = model.config.model_dump(mode="json")
+    metadata[CONFIG_KEY], unshown = json.dumps(config), {}
     if model.card is not None:
         metadata[CARD_KEY] = model.card.without_paths().model_dump_json(exclude={"model"})
+        unshown = model.card.without_paths().unusual_meaning()
+    if unshown or _needs_describing(model.config):
+        packed = base64.urlsafe_b64encode(zlib.compress(json.dumps(unshown | {"model": config}).encode()))
+        state[f"{prefix}{DESCRIPTION}{packed.decode()}"] = torch.empty(0)
+
+
+def _pass_over_description(_model: "Network", state: dict[str, Tensor], prefix: str, *_: Any) -> None:
+    for name in [name for name in state if name.startswith(prefix + DESCRIPTION)]:
+        del state[name]
+
+
+def take_description(state: dict[str, Tensor]) -> dict[str, Any]:
+    """Takes a model's description out of its state_dict, and gives the fields of a card that it holds, if any."""
+    for name in state:
+        if name.startswith(DESCRIPTION):
+            del state[name]
+            try:
+                packed = base64.urlsafe_b64decode(name.removeprefix(DESCRIPTION))
+                return dict(json.loads(zlib.decompressobj().decompress(packed, _MOST_DESCRIPTION_BYTES)))
+            except (ValueError, TypeError, zlib.error):
+                raise UserError("The description in this state_dict is damaged.") from None
+    return {}
 
 
 class Network(nn.Module):
@@ -60,7 +100,12 @@ class Network(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config, self.activation_checkpointing = config, False
-        self.register_state_dict_post_hook(_note_config)
+        self.register_state_dict_post_hook(_describe)
+        self.register_load_state_dict_pre_hook(_pass_over_description)
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The state_dict without its description, for files that have a card."""
+        return {name: tensor for name, tensor in self.state_dict().items() if not name.startswith(DESCRIPTION)}
 
     @property
     def device(self) -> torch.device:

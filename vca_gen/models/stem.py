@@ -19,6 +19,10 @@ def _normed(features: Tensor) -> Tensor:
     return F.layer_norm(features.movedim(1, -1), features.shape[1:2], eps=BLOCK_NORM_EPS).movedim(-1, 1)
 
 
+def _on_its_grid(stream: Tensor, skips: list[Tensor]) -> Tensor:
+    return stream.unflatten(1, (skips[-1].shape[2] // 2, skips[-1].shape[3] // 2)).movedim(-1, 1)
+
+
 def _modulation(width: int, values: int) -> nn.Sequential:
     return nn.Sequential(nn.SiLU(), nn.Linear(width, values))
 
@@ -55,6 +59,30 @@ class Encoder(nn.Module):
         return features.movedim(1, -1).flatten(1, 2), skips
 
 
+class EarlyHead(nn.Module):
+    """A weak prediction for internal guidance: one convolution on each of the encoder's maps and on the stream. No
+    gradient goes back from it, so the model learns as it would without it."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        widths = [*config.stem, config.width]
+        self.strides = [config.stem_stride << level for level in range(len(widths))]
+        self.adaLN_modulation = nn.ModuleList(_modulation(config.width, 2 * channels) for channels in widths)
+        self.last = nn.ModuleList(
+            nn.Conv2d(channels, config.output_channels * stride**2, kernel, padding=kernel // 2)
+            for channels, stride, kernel in zip(widths, self.strides, [3] * len(config.stem) + [1], strict=True)
+        )
+
+    def forward(self, stream: Tensor, condition: Tensor, skips: list[Tensor]) -> Tensor:
+        maps, parts = [*skips, _on_its_grid(stream, skips)], []
+        for features, modulation, last, stride in zip(
+            maps, self.adaLN_modulation, self.last, self.strides, strict=True
+        ):
+            shift, scale = modulation(condition.detach())[..., None, None].chunk(2, dim=1)
+            parts.append(F.pixel_shuffle(last(torch.addcmul(shift, _normed(features.detach()), 1 + scale)), stride))
+        return torch.stack(parts).sum(0)
+
+
 class Decoder(nn.Module):
     """From the last block's (batch, tokens, width) stream and the encoder's maps to the model's output."""
 
@@ -67,8 +95,7 @@ class Decoder(nn.Module):
         self.last = nn.Conv2d(widths[0], config.output_channels * self.stride**2, 3, padding=1)
 
     def forward(self, stream: Tensor, condition: Tensor, skips: list[Tensor]) -> Tensor:
-        grid = skips[-1].shape[2] // 2, skips[-1].shape[3] // 2
-        features = _normed(stream.unflatten(1, grid).movedim(-1, 1))
+        features = _normed(_on_its_grid(stream, skips))
         for level, up, skip in reversed(list(zip(self.levels, self.up, skips, strict=True))):
             features = level(skip + F.pixel_shuffle(up(features), 2), condition)
         shift, scale = self.adaLN_modulation(condition)[..., None, None].chunk(2, dim=1)

@@ -15,7 +15,7 @@ from vca_gen.models.conditions import ConditionEmbedders
 from vca_gen.models.config import TRANSFORMER, ModelConfig
 from vca_gen.models.layers import Block, FinalLayer, LabelEmbedding, PatchEmbedding, TimeEmbedding, position_table
 from vca_gen.models.network import Network, Prediction, register_backbone
-from vca_gen.models.stem import Decoder, Encoder
+from vca_gen.models.stem import Decoder, EarlyHead, Encoder
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.seeds import generator_for
 
@@ -74,7 +74,7 @@ class Backbone(Network):
         if config.flow_map:
             self.interval_embedder = TimeEmbedding(width, config.time_frequency_shift)
         if config.early_head:  # Under the name that Internal Guidance's own files give it.
-            self.final_layer_xr = FinalLayer(config)
+            self.final_layer_xr = EarlyHead(config) if config.stem else FinalLayer(config)
 
     def forward(
         self,
@@ -117,7 +117,10 @@ class Backbone(Network):
         else:
             output = self._as_image(self.head(after[config.depth], vector, x, t), grid)
         if early:
-            early_output = self._as_image(self.final_layer_xr(after[config.early_head], vector), grid)
+            if config.stem:
+                early_output = self.final_layer_xr(after[config.early_head], vector, skips)
+            else:
+                early_output = self._as_image(self.final_layer_xr(after[config.early_head], vector), grid)
             return Prediction(output, after[hidden or 0], early_output)
         return output if hidden is None else (output, after[hidden])
 
@@ -210,7 +213,7 @@ class Backbone(Network):
         Each layer is seeded by its name, so models that differ only in a mixer share all their other weights.
         """
         for name, layer in self.named_modules():
-            is_of_the_stem = isinstance(layer, nn.Conv2d) and name.startswith(("encoder.", "decoder."))
+            is_of_the_stem = isinstance(layer, nn.Conv2d) and name.startswith(("encoder.", "decoder.", "final_layer"))
             if not (isinstance(layer, nn.Linear | nn.Embedding) or is_of_the_stem or name == "x_embedder.proj"):
                 continue
             layer, generator = cast(nn.Linear, layer), generator_for(seed, "init", name.replace(".inner", ""))

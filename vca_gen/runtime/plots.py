@@ -16,7 +16,12 @@ from vca_gen.runtime.storage.outputs import tag_of
 
 @contextmanager
 def figure(
-    path: Path, rows: int = 1, columns: int = 1, panel: tuple[float, float] = (6, 4), kind: str = "plot"
+    path: Path,
+    rows: int = 1,
+    columns: int = 1,
+    panel: tuple[float, float] = (6, 4),
+    kind: str = "plot",
+    origin: str | None = None,
 ) -> Iterator[list[Any]]:
     """Yields the axes, row by row, and then saves them as a picture of that kind, or as a PDF if the path ends so."""
     import matplotlib
@@ -36,7 +41,7 @@ def figure(
                 scratch.write_bytes(drawn.getvalue())
             return
         drawing.savefig(drawn, format="png", dpi=110)
-    save_picture(Image.open(drawn).convert("RGB"), path, kind)
+    save_picture(Image.open(drawn).convert("RGB"), path, kind, origin)
 
 
 class Curve(NamedTuple):

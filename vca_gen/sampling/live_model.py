@@ -44,7 +44,7 @@ def card_of(backbone: Network, class_names: Sequence[str] | None) -> ModelCard:
 
 def tensors_of(backbone: Network) -> dict[str, Tensor]:
     """Its weights, for a plain model of its config. Those of a layer that a subclass has replaced are zeros."""
-    own, expected = backbone.state_dict(), empty_model(backbone.config).state_dict()
+    own, expected = backbone.tensors(), empty_model(backbone.config).tensors()
     return {name: own[name] if name in own else torch.zeros(each.shape) for name, each in expected.items()}
 
 

@@ -13,7 +13,16 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from vca_gen.data.images import FULL_RANGE, Header, open_image, orientation_of_partner, to_array, turned, upright_rgb
+from vca_gen.data.images import (
+    FULL_RANGE,
+    Decoding,
+    Header,
+    open_image,
+    orientation_of_partner,
+    to_array,
+    turned,
+    upright_rgb,
+)
 from vca_gen.models.autoencoders.base import Autoencoder
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.settings.image_size import ImageSize, sides_of
@@ -30,12 +39,27 @@ _MASK_NOISE = 24
 
 def opened_picture(picture: Picture, white_level: int = FULL_RANGE) -> Image.Image:
     if isinstance(picture, Image.Image):
-        return upright_rgb(picture, white_level)
-    return open_image(user_path(picture), white_level=white_level)
+        return upright_rgb(picture, Decoding(white_level=white_level))
+    return open_image(user_path(picture), Decoding(white_level=white_level))
 
 
 def _as_stored(picture: Picture) -> AbstractContextManager[Image.Image]:
     return nullcontext(picture) if isinstance(picture, Image.Image) else Image.open(user_path(picture))
+
+
+def _erased_part(picture: Picture) -> Image.Image | None:
+    """A mask of the picture's transparent pixels. None if it has none, or if they reach all four corners, and so are
+    only its background."""
+    with _as_stored(picture) as stored:
+        if not stored.has_transparency_data:
+            return None
+        erased = 255 - np.asarray(stored.convert("RGBA"))[..., 3]
+        orientation = Header.of(stored).orientation
+    if erased.max() <= 127 or (erased[[0, 0, -1, -1], [0, -1, 0, -1]] > 127).all():
+        return None
+    if orientation != 1:
+        raise UserError("The picture has an erased part and an EXIF rotation. Save it upright, with no rotation.")
+    return Image.fromarray(erased)
 
 
 def _upright_mask(mask: Picture, picture: Picture, name: str) -> Image.Image:
@@ -130,13 +154,18 @@ def read_originals(
         if strength is not None or masks is not None:
             raise UserError("A strength or a mask needs a picture to edit. Pass --image.")
         return None
+    size, white_level = card.image_size, card.hyperparameters.get("white_level", FULL_RANGE)
+    given = one_or_each(pictures, count, "picture")
+    images = [opened_picture(picture, white_level) for picture in given]
+    if masks is None and strength != 0 and any(erased := [_erased_part(picture) for picture in given]):
+        if not all(erased):
+            raise UserError("Only some of the pictures have an erased part. Edit them apart, or give masks.")
+        log.info("The picture's transparent part is redrawn, and the rest is kept.")
+        masks = list(filter(None, erased))
     if strength is None:
         strength = USUAL_STRENGTH if masks is None else 1.0
     if not 0 <= strength <= 1:
         raise UserError(f"The strength runs from 0 to 1, and cannot be {strength}.")
-    size, white_level = card.image_size, card.hyperparameters.get("white_level", FULL_RANGE)
-    given = one_or_each(pictures, count, "picture")
-    images = [opened_picture(picture, white_level) for picture in given]
     if any(image.size[::-1] != sides_of(size) for image in images):
         log.info("The model draws %s px, so the picture is scaled and cropped to that.", size)
     pixels = torch.from_numpy(np.stack([to_array(image, size, autoencoder.image_channels) for image in images]))

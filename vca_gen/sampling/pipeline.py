@@ -132,7 +132,7 @@ class Pipeline:
         shared = self.config.model_dump(include={"precision", "image_size", *SpeedupConfig.model_fields})
         self.guide = Pipeline.from_pretrained(path, **shared)
         self._guide_label = check_guide(self.card, self.guide.card)
-        ours, theirs = self.model.state_dict(), self.guide.model.state_dict()
+        ours, theirs = self.model.tensors(), self.guide.model.tensors()
         if ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name].cpu()) for name in ours):
             raise UserError("--guide has the very weights of --ckpt, so it would not guide. Give a weaker model.")
 
@@ -186,14 +186,15 @@ class Pipeline:
         """The model card to export. A VAE that was asked for or will be copied is loaded, to check it. Scores that
         were taken of other weights or under other settings are left out."""
         card = self.card
+        card.require_shareable_model()
         if self.config.vae or (Path(card.vae).is_absolute() and Path(card.vae).is_dir()):
-            card = card.replace(vae=self.autoencoder.source)
-        if card.scores and card.scoring.get("drawing") != card.fingerprint_of_drawing(self.model.state_dict()):
+            card = card.replace(vae=self.autoencoder.source, vae_decoder=self.autoencoder.decoder_fingerprint())
+        if card.scores and card.scoring.get("drawing") != card.fingerprint_of_drawing(self.model.tensors()):
             card = card.replace(scores={"is_copying": card.scores.get("is_copying", 0)}, scoring={})
         return card
 
     def exported_weights(self) -> LoadedWeights:
-        return dataclasses.replace(self._loaded, card=self.exported_card(), tensors=self.model.state_dict())
+        return dataclasses.replace(self._loaded, card=self.exported_card(), tensors=self.model.tensors())
 
     def save_pretrained(self, folder: str | os.PathLike[str]) -> None:
         """Writes an export, which `from_pretrained` and every verb can open.
@@ -226,7 +227,7 @@ class Pipeline:
         """
         with tempfile.TemporaryDirectory() as folder:
             self.save_pretrained(folder)
-            return upload(Path(folder), repo_id, private)
+            return upload(Path(folder), repo_id, private, self.origin)
 
     def to(self, device: torch.device | str) -> Self:
         """Moves the model, and returns the pipeline.
@@ -318,7 +319,7 @@ class Pipeline:
             raise UserError(f"A model of your own is called as it is, so it draws only {self.card.image_size} px.")
         if self._resized is None or self._resized.card.image_size != size or self._live:
             self._resized = None  # Frees the last one's weights first.
-            loaded = dataclasses.replace(self._loaded, card=self.card, tensors=self.model.state_dict())
+            loaded = dataclasses.replace(self._loaded, card=self.card, tensors=self.model.tensors())
             loaded = sampled_as_told(at_image_size(loaded, size), self.config)
             resized = copy.copy(self)
             resized.card, resized.model = loaded.card, loaded.build().to(self.device)
@@ -440,7 +441,7 @@ class Pipeline:
     def batches(self, drawing: ImageGenerator, as_latents: bool = False) -> Iterator[torch.Tensor]:
         """Says how the images are drawn, and then gives them a batch at a time."""
         request, denoiser = drawing.request, drawing.denoiser
-        weights = f"{self.card.model.name}, {self.kind} weights"
+        weights = f"{self.card.model.title}, {self.kind} weights"
         log.info("%s, %s, %s. Backend: %s", weights, request.sampling.sampler, denoiser.precision, denoiser.backend)
         return drawing.in_batches(drawing.latents if as_latents else drawing.images, request.calls_a_batch())
 

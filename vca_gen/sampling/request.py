@@ -47,6 +47,8 @@ class Request:
     originals: Originals | None = None
     """The pictures to edit."""
     on_step: StepCallback | None = None
+    first: int = 0
+    """The number of the first image to draw, where those before it are there already."""
 
     def check(self, family: str) -> None:
         """Raises if the sampler cannot do what the rest of the request asks of a model of that family."""
@@ -66,7 +68,7 @@ class Request:
 
     def batches(self) -> list[range]:
         numbers = range(len(self.labels))
-        return [numbers[start : start + self.batch_size] for start in numbers[:: self.batch_size]]
+        return [numbers[start : start + self.batch_size] for start in numbers[self.first :: self.batch_size]]
 
 
 def quick_sampling(card: ModelCard) -> dict[str, Any]:

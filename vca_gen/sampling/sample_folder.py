@@ -6,6 +6,7 @@ Each is tagged with the command that drew it, so that a later set replaces exact
 import json
 import logging
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,15 +15,39 @@ from pathlib import Path
 from PIL import Image
 
 from vca_gen.data.images import has_picture_ending
+from vca_gen.data.sources.listing import is_visible
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.pictures import exif_of
 from vca_gen.runtime.storage.files import write_text
-from vca_gen.runtime.storage.outputs import Outputs, is_own, require_own, require_same_model
+from vca_gen.runtime.storage.outputs import ORIGIN_FILE, Outputs, is_own, require_own, require_same_model
 
 log = logging.getLogger(__name__)
 # The name under which our reader, and Hugging Face's, find a folder's labels.
 LABEL_FILE = "metadata.jsonl"
-_ORIGIN_FILE = ".origin"
+_JOB_FILE = ".unfinished"
+_LONGEST_NAME_BYTES = 200
+# What Windows takes for a device, whatever follows a dot.
+_DEVICE = re.compile(r"(con|prn|aux|nul|com\d|lpt\d)(?= *(\.|$))", re.I)
+
+
+def portable_name(name: str) -> str:
+    """A class's name as a part of a file's, on any system."""
+    return re.sub(r'[\x00-\x1f/\\:*?"<>|]', "_", name).encode()[:_LONGEST_NAME_BYTES].decode(errors="ignore")
+
+
+def folder_names(names: Sequence[str]) -> list[str]:
+    """A visible folder's name for each class. One that a file system would not tell from another name in the folder
+    gets a number."""
+    safe = [re.sub(r"^\.|^$|[. ]$", "_", portable_name(name)) for name in names]
+    safe = [f"_{name}" if _DEVICE.match(name) or not is_visible(name) else name for name in safe]
+    counts = Counter(name.casefold() for name in (*safe, LABEL_FILE))
+    unique = []
+    for index, name in enumerate(safe):
+        while counts[name.casefold()] > 1 or name.endswith(".work"):
+            name = f"{name}-{index}"
+            counts[name.casefold()] += 1
+        unique.append(name)
+    return unique
 
 
 def recorded_classes(folder: Path) -> dict[str, tuple[int, str]] | None:
@@ -54,7 +79,7 @@ class SampleFolder:
     def _mixes(self, path: Path) -> bool:
         """Whether something in the folder would be read as a sample, or as a class, and is not an earlier one."""
         if path.is_dir():
-            is_own_class = (self.path / _ORIGIN_FILE).exists() and all(map(self._is_earlier, path.glob("[!.]*")))
+            is_own_class = (self.path / ORIGIN_FILE).exists() and all(map(self._is_earlier, path.glob("[!.]*")))
             return path.suffix != ".work" and not is_own_class
         return has_picture_ending(path.name) and not self._is_earlier(path) and not is_own(path, "grid")
 
@@ -70,27 +95,49 @@ class SampleFolder:
     def require_origin(self, origin: str) -> None:
         """Raises if the folder holds the samples of a model of another origin."""
         if any(path.stat().st_size for path in self._earlier()):
-            mark = self.path / _ORIGIN_FILE
-            require_same_model(mark.read_text() if mark.is_file() else None, origin, self.path, "--sample-dir")
+            mark = self.path / ORIGIN_FILE
+            require_same_model(
+                mark.read_text(encoding="utf-8") if mark.is_file() else None, origin, self.path, "--sample-dir"
+            )
 
-    def write(self, origin: str, samples: Iterable[tuple[str, Image.Image, int]], class_names: Sequence[str]) -> int:
+    def left_unfinished_by(self, job: str) -> list[str]:
+        """The names of the images, from the first on, that this very job wrote before it was stopped."""
+        mark = self.path / _JOB_FILE
+        if not mark.is_file() or mark.read_text(encoding="utf-8") != job:
+            return []
+        by_number = {int(path.stem): path for path in self._earlier() if path.stem.isdecimal()}
+        names: list[str] = []
+        # A power cut may have left any of them short.
+        while (path := by_number.get(len(names))) and path.read_bytes().endswith(b"IEND\xaeB`\x82"):
+            names.append(path.relative_to(self.path).as_posix())
+        return names
+
+    def write(
+        self, origin: str, samples: Iterable[tuple[str, Image.Image, int]], class_names: Sequence[str], job: str = "",
+        kept: Sequence[tuple[str, int]] = (),
+    ) -> int:  # fmt: skip
         """Replaces the earlier set with the samples, each a file name, an image and a label, and returns their number.
-        It records each one's class in the folder's label file."""
+        It records each one's class in the folder's label file. `kept` are the names and labels of the files that the
+        same `job` left unfinished, which stay and count."""
         self.path.mkdir(parents=True, exist_ok=True)
-        if earlier := self._earlier():
+        if earlier := set(self._earlier()) - {self.path / name for name, _ in kept}:
             log.info("Replacing the %d earlier samples in %s.", len(earlier), self.path)
         for path in earlier:
             path.unlink()
         for folder in {path.parent for path in earlier} - {self.path}:
-            with suppress(OSError):  # A hidden file may be left in it.
+            with suppress(OSError):  # A kept or hidden file may be left in it.
                 folder.rmdir()
         (self.path / LABEL_FILE).unlink(missing_ok=True)
-        write_text(self.path / _ORIGIN_FILE, origin)
-        rows = []
+        write_text(self.path / ORIGIN_FILE, origin)
+        write_text(self.path / _JOB_FILE, job)
+        written, scratch = list(kept), self.path / ".partial.png"
         for name, image, label in samples:
             (self.path / name).parent.mkdir(exist_ok=True)
-            image.save(self.path / name, compress_level=1, exif=exif_of(f"{self.verb} image"))
-            rows.append(json.dumps({"file_name": name, "label": class_names[label], "class_index": label}) + "\n")
-        if rows:
-            write_text(self.path / LABEL_FILE, "".join(rows))
-        return len(rows)
+            image.save(scratch, compress_level=1, exif=exif_of(f"{self.verb} image"))
+            scratch.replace(self.path / name)
+            written.append((name, label))
+        if written:
+            rows = ({"file_name": name, "label": class_names[label], "class_index": label} for name, label in written)
+            write_text(self.path / LABEL_FILE, "".join(json.dumps(row) + "\n" for row in rows))
+        (self.path / _JOB_FILE).unlink()
+        return len(written)

@@ -15,10 +15,11 @@ Draw = Callable[[Sequence[int], int], Iterable[Tensor]]
 """From labels and the number of a draw, which must change the noise, to batches of uint8 samples."""
 
 
-def new_samples(lacking: Counter[int], draw: Draw, copies: CopyFilter) -> Iterator[tuple[int, Tensor]]:
+def new_samples(lacking: Counter[int], draw: Draw, copies: CopyFilter, made: int = 0) -> Iterator[tuple[int, Tensor]]:
     """Yields labels with their samples, and counts each off from `lacking`. A copy is drawn again from other noise, a
-    few times, so what is left in `lacking` at the end are classes that the model mostly copies."""
-    draws = itertools.count()
+    few times, so what is left in `lacking` at the end are classes that the model mostly copies. `made` is the
+    number of samples that a stopped job has left, whose noise is not used again."""
+    draws = itertools.count(made * 2**20)
     for attempt in range(_MOST_ROUNDS):
         # Later rounds draw more than is lacking, or a class that is half copies would seldom be completed.
         labels = list(lacking.elements()) * (1 + min(attempt, 2))

@@ -240,9 +240,9 @@ class TrainStep:
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         """The live tensors of the training state, by group, for a checkpoint to save or to restore in place."""
-        averages = {name: average.current().state_dict() for name, average in self.averages.items()}
+        averages = {name: average.current().tensors() for name, average in self.averages.items()}
         groups = {
-            "raw": self.model.state_dict(),
+            "raw": self.model.tensors(),
             **averages,
             "optimizer": self.optimizer.state(),
             "guard": self.scaler.state(),

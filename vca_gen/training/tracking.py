@@ -28,6 +28,8 @@ ERROR, OF_REAL, OF_NOISE, COPIES, IS_COPYING = (
     "is_copying",
 )
 _WANDB_ID = ".wandb-id"
+AS_TRAINED = "val_loss_as_trained"
+"""The key of the held-out loss at the times of training, where those are not even."""
 
 
 class TrackerConfig(Settings):
@@ -186,7 +188,7 @@ class RunLog:
         plain = []
         if weights is not None:
             plain.append(Curve("training", [(line["step"], _without_terms(line, weights)) for line in lines]))
-        plain.append(Curve("held out, EMA", logged_curve(lines, "val_loss")))
+        plain.append(Curve("held out, EMA", logged_curve(lines, AS_TRAINED) or logged_curve(lines, "val_loss")))
         keys = [key for key in lines[-1] if key.startswith("loss_")]
         parts = [Curve(key.removeprefix("loss_"), logged_curve(lines, key)) for key in keys]
         panels = []

@@ -1,10 +1,10 @@
 """The description that is stored with a model's weights, so that no model flag is ever typed twice."""
 
-import logging
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import Any, Literal, Self
 
 import torch
@@ -15,7 +15,8 @@ from vca_gen.data.likeness.pictures import Shapes
 from vca_gen.diffusion.families import PLAIN_NAMES
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.models.autoencoders.base import Autoencoder, Scaling
-from vca_gen.models.autoencoders.names import PIXELS, TINY_VAE, UNNAMED_VAE, is_stable_diffusion
+from vca_gen.models.autoencoders.names import PIXELS, TINY_VAE, UNNAMED_VAE, is_stable_diffusion, usual_vae
+from vca_gen.models.autoencoders.registry import require_same_latents
 from vca_gen.models.building import empty_model
 from vca_gen.models.config import ModelConfig
 from vca_gen.models.transformer import Backbone
@@ -26,8 +27,6 @@ from vca_gen.runtime.settings.base import Settings
 from vca_gen.runtime.settings.image_size import ImageSize, sides_of, size_of
 from vca_gen.runtime.storage.fingerprints import digest_of
 from vca_gen.runtime.storage.tensor_files import checksum_of
-
-log = logging.getLogger(__name__)
 
 WeightsKind = Literal["ema", "raw"]
 GUESSABLE = frozenset({"vae", "image_size"})
@@ -54,6 +53,22 @@ def size_in_shape_of(size: ImageSize, input_size: Sequence[int]) -> ImageSize:
     return size_of(size, size * input_size[1] // input_size[0]) if isinstance(size, int) else size
 
 
+def _is_local(text: str) -> bool:
+    """Whether the text is a path from a root or a home folder, or one of several parts that exists here."""
+    return bool(re.match(r"[/\\~]|[A-Za-z]:[/\\]|\.\.[/\\]", text)) or ("/" in text and os.path.exists(text))
+
+
+def _bare(value: Any) -> Any:
+    """The value with each local path in it, at any depth, cut down to its last name."""
+    if isinstance(value, dict):
+        return {key: _bare(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(_bare, value))
+    if isinstance(value, str | os.PathLike) and _is_local(os.fspath(value)):
+        return PureWindowsPath(value).name  # It knows both kinds of slash.
+    return value
+
+
 def described_card(fields: Mapping[str, Any]) -> dict[str, Any]:
     """A card's fields with a digest in place of each long list, for a result or a table."""
     return {**fields} | {name: digest_of(fields.get(name))[:12] for name in ("class_names", "class_counts", "scaling")}
@@ -67,6 +82,8 @@ class ModelCard(Settings):
     vae: str
     vae_encoder: str | None = None
     """The fingerprint of the encoder whose latents the model learned."""
+    vae_decoder: str | None = None
+    """For a VAE in a folder, whose files may be replaced: the fingerprint of its decoder."""
     scaling: Scaling | None = None
     """The latents' per-channel scaling, or None where it is the VAE's scalar factors."""
     image_size: ImageSize
@@ -152,13 +169,32 @@ class ModelCard(Settings):
         return described_card(self.model_dump(mode="json"))
 
     def without_paths(self) -> Self:
-        """The card for a file that may be shared. Of a folder on this machine, only its name is left."""
-
-        def shared(options: dict[str, Any]) -> dict[str, Any]:
-            return {key: Path(each).name if os.path.isabs(str(each)) else each for key, each in options.items()}
-
+        """The card for a file that may be shared. Of a path that is only on record, only its last name is left."""
+        records = self.model_dump(mode="json", exclude={"model", "vae", "class_names"})
         vae = UNNAMED_VAE if os.path.isabs(self.vae) else self.vae
-        return self.replace(vae=vae, recipe=shared(self.recipe), objective_options=shared(self.objective_options))
+        return self.replace(vae=vae, **{name: bare for name, each in records.items() if (bare := _bare(each)) != each})
+
+    def require_shareable_model(self) -> None:
+        """Raises if the model itself depends on a path of this machine, which an export could neither hold nor drop."""
+        model = self.model
+        groups = {"attention": model.attention_options, "backbone": model.backbone_options, "sampling": self.sampling}
+        groups |= {f"condition '{name}'": form.options for name, form in model.conditions.items()}
+        for part, options in groups.items():
+            for name, value in options.items():
+                if _bare(value) != value:
+                    mend = f"as in --condition-options {name}=OWNER/MODEL" if "'" in part else "and train with that"
+                    raise UserError(
+                        f"The model's {part} has {name}={value}, which no other machine has, and an export holds no "
+                        f"path of this one. Give a name that holds everywhere in its place, {mend}."
+                    )
+
+    def unusual_meaning(self) -> dict[str, Any]:
+        """The fields that say what the model's output means, if they are not those assumed of a bare state_dict."""
+        usual = usual_vae(self.model.in_channels)[0]
+        has_the_usual_vae = self.vae == usual or is_stable_diffusion(self.vae, usual)
+        if self.flow.meaning() == FlowConfig().meaning() and has_the_usual_vae and not self.scaling:
+            return {}
+        return self.model_dump(mode="json", include={"flow", "vae", "scaling", "image_size"})
 
     @property
     def has_plain_objective(self) -> bool:
@@ -234,14 +270,15 @@ class LoadedWeights:
             )
         if autoencoder.source == TINY_VAE and not (is_stable_diffusion(self.card.vae) or self.card.vae == TINY_VAE):
             raise UserError(f"--vae tiny decodes Stable Diffusion's latents, and this model has those of {card.vae}.")
-        is_known = is_stable_diffusion(autoencoder.source) or autoencoder.is_approximate
-        if not (is_known or autoencoder.has_encoder(card.vae_encoder)):
-            if not chosen:
-                raise UserError(
-                    f"{autoencoder.source} no longer holds the VAE that this model was trained with. Say where that "
-                    "one is with --vae."
-                )
-            log.warning("The VAE %s has another encoder than the one this model was trained on.", autoencoder.source)
+        has_other_encoder = not (autoencoder.is_approximate or autoencoder.has_encoder(card.vae_encoder))
+        has_other_decoder = card.vae_decoder not in (None, autoencoder.decoder_fingerprint())
+        if not chosen and not is_stable_diffusion(autoencoder.source) and (has_other_encoder or has_other_decoder):
+            raise UserError(
+                f"{autoencoder.source} no longer holds the VAE that this model was trained with. Say where that one "
+                "is with --vae, or give this folder there to decode with it as it is now."
+            )
+        if chosen and has_other_encoder and not is_stable_diffusion(autoencoder.source, self.card.vae):
+            require_same_latents(autoencoder, self.card.vae, self.card.vae_encoder, self.card.scaling)
         is_usual_vae = not chosen and (autoencoder.source == PIXELS or is_stable_diffusion(autoencoder.source))
         only_size_is_known = self.guessed == {"vae"}
         if card.image_size != self.card.image_size and (is_usual_vae or only_size_is_known):
@@ -252,7 +289,7 @@ class LoadedWeights:
 
     def check_fit(self) -> None:
         """Raises unless the tensors have the names and shapes of the card's model."""
-        expected = {name: tuple(tensor.shape) for name, tensor in empty_model(self.card.model).state_dict().items()}
+        expected = {name: tuple(tensor.shape) for name, tensor in empty_model(self.card.model).tensors().items()}
         found = {name: tuple(tensor.shape) for name, tensor in self.tensors.items()}
         problems = [f"it lacks {name}" for name in expected if name not in found]
         problems += [f"it also has {name}" for name in found if name not in expected]

@@ -80,6 +80,7 @@ def _training_to_version_5(path: Path, header: dict[str, Any]) -> None:
     settings, identity = training["settings"], training["identity"]
     header["origin"] = digest_of([str(path.resolve().parent), identity])[:16]
     reading = {name: settings.pop(name) for name in DataConfig.model_fields if name in settings}
+    reading["colour_profiles"] = False
     is_of_the_pictures_alone = not (model.get("conditions") or model.get("buckets"))
     training["data"] = {"reading": reading, "content": identity.get(CONTENT) if is_of_the_pictures_alone else None}
     training["schedule"] = {"length": settings.get("max_steps") or header["card"]["step"]}

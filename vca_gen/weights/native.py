@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.storage.files import require_known_version
+from vca_gen.runtime.storage.files import require_known_version, write_json
 from vca_gen.runtime.storage.fingerprints import sha256_of
 from vca_gen.runtime.storage.tensor_files import DamagedFile, checksum_of, open_tensors, write_tensors
 from vca_gen.weights.card import LoadedWeights, ModelCard, WeightsKind, is_stale
@@ -24,6 +24,8 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 5
 EXPORT_FILE, BEST_FILE = "model.safetensors", "best.safetensors"
+CARD_FILE = "vca_gen.json"
+"""In a folder of another tool's layout: what that layout has no place for."""
 _HEADER, _HEADER_CHECKSUM = "vca_gen", "vca_gen_crc32"
 
 
@@ -57,6 +59,18 @@ def write_weights(
     )
     flat = {f"{group}.{name}": tensor for group, tensors in copies.items() for name, tensor in tensors.items()}
     write_tensors(path, flat, {_HEADER: header, _HEADER_CHECKSUM: str(zlib.crc32(header.encode()))})
+
+
+def write_card_file(folder: Path, card: ModelCard, origin: str) -> None:
+    # The other tool draws in its own way, so the scores do not hold there.
+    fields = card.without_paths().replace(scoring={}).model_dump(mode="json")
+    fields["scores"] = {name: value for name, value in card.scores.items() if name == "is_copying"}
+    write_json(folder / CARD_FILE, {"format_version": FORMAT_VERSION, "origin": origin, "card": fields})
+
+
+def origin_in(metadata: Mapping[str, str]) -> str | None:
+    """The origin that the metadata of one of our weight files records."""
+    return json.loads(metadata.get(_HEADER, "{}")).get("origin")
 
 
 def is_native(path: Path) -> bool:

@@ -4,10 +4,10 @@ import re
 
 import torch
 
-from vca_gen.data.labels.classes import match_classes
+from vca_gen.data.labels.classes import caption, match_classes
 from vca_gen.models.conditions import changed_embedders, reordered_embedders
 from vca_gen.models.transformer import Backbone
-from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.errors import UserError, first_few
 from vca_gen.weights.card import LoadedWeights
 from vca_gen.weights.importers.original import LABEL_TABLE
 
@@ -31,17 +31,18 @@ def transfer(source: LoadedWeights, model: Backbone, class_names: list[str], nam
     if old.stem != new.stem:
         raise UserError(f"{source.path} is a {old.description}, and its stem cannot change. Drop that option.")
     source.check_fit()
-    target = model.state_dict()
+    target = model.tensors()
     # A mixer that wraps another holds it as `inner`, and starts from the weights of the bare one.
     bare_names = {name: name.replace(".inner", "") for name in target}
     starts_afresh = changed_embedders(old, new)
     tensors = source.tensors | reordered_embedders(source.tensors, old, new)
     stretches = new.stretched_from or old.stretched_from == new.grid
-    kept, reset = [], []
+    kept, reset, dropped = [], [], []
     for name, tensor in target.items():
         found = tensors.get(name, tensors.get(bare_names[name]))
         if name == LABEL_TABLE:
             rows = match_classes(class_names, named_classes, source.card.class_names, source.card.named_classes)
+            dropped = [caption(each) for at, each in enumerate(source.card.class_names) if at not in rows.values()]
             if old.null_class:
                 tensor[:] = source.tensors[name][-1].float()  # A new class starts as no class.
                 rows[len(class_names)] = len(source.card.class_names)
@@ -75,5 +76,7 @@ def transfer(source: LoadedWeights, model: Backbone, class_names: list[str], nam
     if old.grid != new.grid and "pos_embed" in kept:
         lines.append("Its positions are stretched from {} x {} tokens to {} x {}.".format(*old.grid, *new.grid))
     left = [name for name in source.tensors if name not in target and name not in bare_names.values()]
+    if dropped:
+        left.append(f"{len(dropped):,} class(es) that the new model cannot draw ({first_few(dropped, 5)})")
     lines += [f"kept: {_summary(kept)}", f"reset: {_summary(reset)}", f"left behind: {_summary(left)}"]
     return "\n  ".join(lines)

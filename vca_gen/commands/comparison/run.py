@@ -89,7 +89,7 @@ def _costs(run: Path) -> dict[str, Any]:
     job = TrainingJob.of_run(settings, model, size, device)
     milliseconds, peak = measure(lambda: job.step_to_time(speedups, size, device), device, 0.5)
     return {
-        "model": model.name,
+        "model": model.title,
         "batch": settings.global_batch_size,
         "parameters": parameter_count(empty_model(model)),
         "multiply_adds": multiply_adds(model),

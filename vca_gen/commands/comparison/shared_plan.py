@@ -35,7 +35,7 @@ def shared_plan(config: CompareConfig, entries: list[Entry]) -> dict[str, Any]:
     if not is_planned(asked, baseline):
         return {}
     start = load_start(baseline)
-    planned, automatic = settings_of_a_new_run(asked, baseline, start.card if start else None, processes)
+    planned, automatic, _ = settings_of_a_new_run(asked, baseline, start.card if start else None, processes)
     assert automatic is not None
     log.info("Every run has %s.", ", ".join(f"{flag(name)} {getattr(planned, name)}" for name in _SHOWN))
     if not gives_a_length(asked):

@@ -10,7 +10,7 @@ from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.samplers import SolverConfig
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.evaluation.results import Result, figures_of, metric_title
-from vca_gen.models.config import ModelConfig
+from vca_gen.models.config import TRANSFORMER, ModelConfig
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.settings.base import flag
 from vca_gen.runtime.tables import Figure, Table
@@ -136,11 +136,19 @@ def _protocol_of(protocol: dict[str, Any]) -> dict[str, Any]:
     return facts | {key: value for key, value in protocol.items() if key not in known}
 
 
+def _names_of(shape: dict[str, Any]) -> dict[str, Any]:
+    """The columns that say what a model is. A plugin's backbone need not use the named attention."""
+    model = ModelConfig.model_construct(**shape)
+    return {"model": model.title, "attention": model.attention if model.backbone == TRANSFORMER else None}
+
+
 def row_of_result(name: str, point: Result) -> _Row:
     protocol, figures = point["protocol"], figures_of(point)
     if "sampler" in protocol:  # A setting that the result lacks had its default.
         protocol = SamplerConfig.parse({}).model_dump(mode="json") | protocol | (protocol.get("flow") or {})
     settings = {"name": name} | {title: protocol.get(key) for key, title in (_SETTINGS | _SHOWN_IF_THEY_DIFFER).items()}
+    if protocol.get("backbone", TRANSFORMER) != TRANSFORMER and "card" in protocol:
+        settings |= _names_of(protocol["card"]["model"])
     if interval := settings["guidance interval"]:
         settings["guidance interval"] = "{:g} to {:g}".format(*interval)
     facts = _protocol_of(protocol)
@@ -155,7 +163,7 @@ def _rows_of_run(source: Source) -> list[_Row]:
     """The last figures that a run logged, in a row for each step at which one was."""
     settings: dict[str, Any] = {"name": source.name}
     if shape := source.card.get("model"):
-        settings |= {"model": ModelConfig.model_construct(**shape).name, "attention": shape["attention"]}
+        settings |= _names_of(shape)
     task, network = _card_facts(source.card)
     model = task | network
     task |= {f"the {flag} of training": str(each[0])[:12] for flag, each in source.monitors.items()}

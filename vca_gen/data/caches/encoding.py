@@ -15,13 +15,13 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from vca_gen.data.buckets import bucket_folder, sorted_into_buckets, write_bucket_list
+from vca_gen.data.buckets import bucket_folder, is_bucket_cache, sorted_into_buckets, write_bucket_list
 from vca_gen.data.caches.latent_cache import MANIFEST, PLAN, Manifest, has_crops
 from vca_gen.data.caches.shards import Shard, input_shape, shard_path, write_crops, write_inputs, write_shard
 from vca_gen.data.dataset import CONTENT, ImageConfig, ImageDataset, Subset, content_of, encoded_inputs
 from vca_gen.data.images import BrokenImage
 from vca_gen.data.sources.listing import evenly_spaced
-from vca_gen.data.survey import at_own_size
+from vca_gen.data.survey.sizes import at_own_size, survey
 from vca_gen.models.autoencoders.base import to_bytes
 from vca_gen.models.autoencoders.names import PIXELS
 from vca_gen.runtime.devices import usual_torch_state
@@ -257,6 +257,7 @@ class _Encoder:
             named_classes=examples.named_classes,
             # The shards record the content, so that a broken image can be replaced before its turn.
             identity={name: value for name, value in examples.fingerprint.items() if name != CONTENT},
+            exclude=self.config.exclude,
             source=os.fsencode(self.config.data_path.resolve()).decode(errors="replace"),
             latent_shift=autoencoder.shift,
             latent_scale=autoencoder.scale,
@@ -336,16 +337,23 @@ def encode(config: EncodeConfig) -> None:
     processes, out = current_processes(), config.out
     config.load_plugins()
     check_output(out, "--out", [config.data_path, config.condition_images], folder=True)
-    earlier = whole_manifest(out)
+    earlier = next(filter(None, map(whole_manifest, [out, *sorted(out.glob("bucket-*"))])), None)
     if earlier and not earlier.has_checksums:
         raise UserError(
             f"{out} has no checksums, so it cannot be checked or mended. Train from it, or choose another --out."
         )
     if earlier:
-        stored = {"image_size": earlier.image_size, "exif_rotate": earlier.identity.get("exif_rotate")}
+        stored: dict[str, Any] = {
+            "exif_rotate": earlier.identity.get("exif_rotate"),
+            "colour_profiles": earlier.identity.get("colour_profiles", False),
+            "exclude": earlier.exclude,
+        }
+        if not is_bucket_cache(out):
+            stored["image_size"] = earlier.image_size
         config = config.with_layer(Origin.CHECKPOINT, stored).with_layer(Origin.AUTOMATIC, {"vae": earlier.vae})
-    config = at_own_size(config)
-    images = ImageDataset(config)
+    found = survey(config, is_new_work=not earlier)
+    config = at_own_size(config, found)
+    images = ImageDataset(config, source=found.source)
     if images.vae != PIXELS and config.channels != 3:
         config.refuse_idle(["channels"], "with a VAE")
     if not config.buckets:

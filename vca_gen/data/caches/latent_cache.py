@@ -56,6 +56,8 @@ class Manifest(Settings):
     named_classes: bool = True
     source: str | None = None
     """The path of the encoded images. A row's `sources` entry is an index into their listing."""
+    exclude: list[str] = []
+    """The patterns of the files there that were left out."""
     latent_shift: list[float] | None = None
     latent_scale: list[float] | None = None
     """For each channel: a row holds (the VAE's latent - shift) * scale."""
@@ -222,7 +224,8 @@ class LatentCache(Dataset):
         """The images in `folder`, read as this cache's were but for the `changes`. Each row's image is then found by
         its digest, so the container and its labels may have changed."""
         recorded = {name: each for name, each in self.fingerprint.items() if name in ReadConfig.model_fields}
-        return open_images(folder, ReadConfig.derived(recorded | {"skip_broken": True} | changes), by_class=False)
+        reading = {"colour_profiles": False, "exclude": self.manifest.exclude, "skip_broken": True} | recorded
+        return open_images(folder, ReadConfig.derived(reading | changes), by_class=False)
 
     def find_images(self, folder: Path | None) -> None:
         if not self.manifest.has_checksums:

@@ -3,6 +3,7 @@
 import functools
 import numbers
 import unicodedata
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,22 @@ def is_imagenet(class_names: Collection[str]) -> bool:
     return bool(class_names) and all(name in imagenet_classes() for name in class_names)
 
 
+def _by_other_names(names: Sequence[str], others: Sequence[str]) -> dict[int, int]:
+    """Matches a synset on one side with a word on the other, where that word names no other synset."""
+
+    def words_and_synsets(words: Sequence[str], synsets: Sequence[str]) -> dict[int, int]:
+        by_caption: dict[str, set[int]] = defaultdict(set)
+        by_any_name: dict[str, set[int]] = defaultdict(set)
+        for index, synset in enumerate(synsets):
+            for place, word in enumerate(imagenet_classes().get(synset, [])):
+                (by_any_name if place else by_caption)[folded(word)].add(index)
+        found = (by_caption.get(folded(word)) or by_any_name.get(folded(word), set()) for word in words)
+        return {index: min(matches) for index, matches in enumerate(found) if len(matches) == 1}
+
+    backwards = {index: other for other, index in words_and_synsets(others, names).items()}
+    return words_and_synsets(names, others) | backwards
+
+
 def match_classes(names: Sequence[str], named: bool, others: Sequence[str], others_named: bool) -> dict[int, int]:
     """Maps each index in `names` to the index of the same class in `others`, where there is one.
 
@@ -37,7 +54,9 @@ def match_classes(names: Sequence[str], named: bool, others: Sequence[str], othe
     """
     if (named or names[0] in imagenet_classes()) and (others_named or others[0] in imagenet_classes()):
         indices = {name: index for index, name in enumerate(others)}
-        by_name = {index: indices[name] for index, name in enumerate(names) if name in indices}
+        by_name = _by_other_names(names, others) | {
+            at: indices[name] for at, name in enumerate(names) if name in indices
+        }
         if by_name or (named and others_named):
             return by_name
     return {index: index for index in range(len(names))} if len(names) == len(others) else {}

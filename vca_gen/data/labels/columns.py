@@ -85,3 +85,14 @@ def label_column(fields: Fields, marked: Collection[str], where: object, by_elim
         f"{where} does not say which column holds the classes. It has {_listed(candidates or fields)}. Name one with "
         "--label-column, or pass --labels none to go without."
     )
+
+
+def one_hot_classes(fields: Fields) -> list[str] | None:
+    """Each row's class, where every class has a column of 0 and 1 and each row has a single 1."""
+    texts = {name: [str(cell).removesuffix(".0").lower() for cell in cells] for name, cells in fields.items()}
+    columns = [name for name in texts if set(texts[name]) <= {"0", "1", "false", "true"}]
+    rows = zip(*(texts[name] for name in columns), strict=True)
+    marked = [[name for name, cell in zip(columns, row, strict=True) if cell in ("1", "true")] for row in rows]
+    if len(columns) < 2 or any(len(names) != 1 for names in marked):
+        return None
+    return [name for (name,) in marked]

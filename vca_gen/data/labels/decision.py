@@ -19,6 +19,7 @@ from vca_gen.data.labels.columns import (
     column_among,
     group_alike,
     label_column,
+    one_hot_classes,
 )
 from vca_gen.data.labels.files import LabelTable, class_cells, read_table
 from vca_gen.data.labels.layouts import (
@@ -26,9 +27,9 @@ from vca_gen.data.labels.layouts import (
     Layout,
     are_splits,
     below_top,
+    is_split,
     layout_of,
     refuse_unclear_classes,
-    split_named_by,
     top_folders,
     top_of,
 )
@@ -62,6 +63,8 @@ class Catalogue(NamedTuple):
     possible_label_file: str | None = None
     read_file: Callable[[str], LabelTable | None] = lambda _name: None
     """Reads one of `others` as a label file."""
+    excluded: Sequence[str] = ()
+    """The paths that --exclude left out, which a label file may still name."""
 
 
 class Decision(NamedTuple):
@@ -141,7 +144,7 @@ class _Decider:
         if asked is None and len(found) > 1:
             raise UserError(f"{where} holds the splits {', '.join(found)}. Give one{example}.")
         wanted = [name for name in found if asked is None or name.lower() == asked.lower()]
-        wanted = wanted or [name for name in found if split_named_by(name) == str(asked).lower()]
+        wanted = wanted or [name for name in found if is_split(name, str(asked))]
         places = [place for place, split in enumerate(splits) if split in wanted]
         if not places:
             raise UserError(f"{where} has no split '{asked}'. It has {', '.join(found)}.")
@@ -178,9 +181,9 @@ class _Decider:
             present = {splits[row] for row in rows}
             absent = [row for row in absent if splits[row] in present]
         missing = [table.names[row] for row in absent]
-        if missing and self.used_split:
-            of_any_split = ImageNames(self.catalogue.paths)
-            missing = [name for name in missing if not of_any_split.places_of(name)]
+        if missing:
+            left_out = ImageNames([*self.catalogue.excluded, *(self.catalogue.paths if self.used_split else [])])
+            missing = [name for name in missing if not left_out.places_of(name)]
         if not self.has_counted_rows:
             self.has_counted_rows = True
             fate = f"are named in {table.where} and are not there"
@@ -218,17 +221,27 @@ class _Decider:
             by_elimination = True
         return label_column(candidates, table.class_lists, table.where, by_elimination)
 
+    def _class_cells(self, table: LabelTable) -> tuple[str, Sequence[Any]]:
+        """The name of the column of classes, and its cells. The name is empty where each class has a column."""
+        try:
+            column = self._class_column(table)
+        except NoLabelColumn:
+            if self.config.input_columns() is not None or not (names := one_hot_classes(table.fields)):
+                raise
+            return "", names
+        return column, class_cells(column, table.fields[column])
+
     def _from_table(self, table: LabelTable) -> Decision:
         where = table.where
         if table.unlabelled:
             return self._decision(self._one_class("0"), f"{where}, which gives none", by_folders=False)
-        column = self._class_column(table)
-        cells = class_cells(column, table.fields[column])
+        column, cells = self._class_cells(table)
         rows = self._keep_one_split_of_rows(table, self._rows(table, cells), column)
         self.used_column = True
         found = labelling_of([cells[row] for row in rows], self.paths, where, self.config.literal_labels)
         labelling = _named(found, table.class_lists.get(column), where)
-        return self._decision(labelling, f"the column '{column}' of {where}", by_folders=False)
+        origin = f"the column '{column}' of {where}" if column else f"the columns of 0 and 1 in {where}"
+        return self._decision(labelling, origin, by_folders=False)
 
     @functools.cached_property
     def _table_of_columns(self) -> LabelTable | None:

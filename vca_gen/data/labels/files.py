@@ -108,6 +108,22 @@ def _check_row_lengths(first: list[str], rows: list[list[str]], where: object) -
             )
 
 
+def _with_the_first_column_named(
+    header: list[str], rows: list[list[str]], headings: set[str], where: object, delimiter: str
+) -> list[str]:
+    """The header, moved on by one where it lacks the column of names, as that of CelebA's attributes does."""
+    named = header[: max(place + 1 for place, cell in enumerate(header) if cell)]
+    has_a_cell_more = all(any(row[len(named) : len(named) + 1]) and not any(row[len(named) + 1 :]) for row in rows)
+    if not has_a_cell_more or not named[0] or any(folded(cell) in headings for cell in named):
+        return header
+    if delimiter == " " or all(re.fullmatch(r"[-+\d.]*", cell) for row in rows for cell in row[1:]):
+        return ["file", *named]
+    raise UserError(
+        f"The header of {where} names {len(named)} columns and its rows fill {len(named) + 1}, so a value could land "
+        "in the wrong column. Name every column."
+    )
+
+
 def _delimiter_of(lines: list[str], headings: set[str], images: ImageNames) -> str:
     """A tab, a semicolon or a comma, or else a space. `headings` are the names that the column of images may have."""
     sample = lines[:_LINES_SNIFFED]
@@ -140,8 +156,8 @@ def _read_text(text: str, asked: str | None, images: ImageNames, where: object) 
         raise UserError(f"{where} has a header and no rows.")
     has_header = start > 0 and sum(map(bool, rows[start - 1])) > 1
     header = rows[start - 1] if has_header else [str(number + 1) for number in range(len(rows[start]))]
-    if delimiter == " " and len(header) + 1 == len(rows[start]):
-        header = ["file", *header]  # As in CelebA's attributes, whose first column has no name.
+    if has_header:
+        header = _with_the_first_column_named(header, rows[start:], headings, where, delimiter)
     _check_row_lengths(header if has_header else rows[start], rows[start:], where)
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise UserError(f"{where} has two columns named '{repeated[0]}'. Rename one.")

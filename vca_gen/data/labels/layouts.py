@@ -37,13 +37,24 @@ def top_folders(paths: Sequence[str]) -> set[str]:
     return set(map(top_of, paths)) - {""}
 
 
+def words_of(name: str) -> list[str]:
+    """The name's words in lower case. A capital starts a new one, as in trainA."""
+    return [word.lower() for word in re.findall("[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+
+
 def split_named_by(name: str) -> str | None:
     """The word of a folder's or a shard's name that names a split, as `train` does in seg_train and trainset."""
-    for word in re.findall("[a-z]+", name.lower()):
+    for word in words_of(name):
         for form in (word, word.removesuffix("set")):
             if form in SPLITS | _MORE_SPLITS:
                 return form
     return None
+
+
+def is_split(name: str, asked: str) -> bool:
+    """Whether the name is that of the asked split, in any spelling, as Training is of train and val of validation."""
+    own = split_named_by(name)
+    return bool(own) and asked.lower() in SPLITS | _MORE_SPLITS and str(own)[:3] == asked.lower()[:3]
 
 
 def are_splits(folders: Collection[str]) -> bool:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from vca_gen.data.buckets import misfits_of
 from vca_gen.data.dataset import CONTENT, Dataset
-from vca_gen.data.images import FULL_RANGE
+from vca_gen.data.images import FULL_RANGE, Decoding
 from vca_gen.data.sources.base import ImageSource
 from vca_gen.models.autoencoders.names import PIXELS
 from vca_gen.runtime.prefetch import prefetch
@@ -94,7 +94,7 @@ class Pictures:
                 yield from _in_batches(crop, indices[has_it[indices]])
 
         indices = torch.stack(list(by_size.values())).any(0).nonzero()[:, 0]
-        digests = _as_read(source.digests, source.exif_rotate, source.config.white_level)
+        digests = _as_read(source.digests, *source.decoding)
         return cls(indices, torch.tensor(source.labels).long(), digests, read, source.files.__getitem__)
 
     @classmethod
@@ -130,15 +130,17 @@ class Pictures:
         if digests is None:
             digests = numbered_digests([examples.fingerprint[CONTENT], len(examples)], len(examples))
         else:
-            digests = _as_read(digests, *map(examples.fingerprint.get, ("exif_rotate", "white_level")))
+            digests = _as_read(digests, *map(examples.fingerprint.get, Decoding._fields))
         return cls(
             torch.arange(len(examples)), torch.cat([part.read_labels() for part in parts]), digests, read, name_of
         )
 
 
-def _as_read(digests: np.ndarray, exif_rotate: bool | None, white_level: int | None) -> np.ndarray:
+def _as_read(
+    digests: np.ndarray, exif_rotate: bool | None, white_level: int | None, colour_profiles: bool | None
+) -> np.ndarray:
     """The digests of pictures, from those of their files and the settings that change what is read from them."""
-    return digests ^ derive_seed(str(exif_rotate), white_level or FULL_RANGE)
+    return digests ^ derive_seed(str(exif_rotate), white_level or FULL_RANGE, int(bool(colour_profiles)))
 
 
 def numbered_digests(identity: object, count: int) -> np.ndarray:

@@ -1,5 +1,6 @@
 """The interface of a container of images. A new kind is a subclass, and an entry in `containers.open_images`."""
 
+import fnmatch
 import functools
 import logging
 import os
@@ -9,15 +10,24 @@ from typing import IO, Annotated, Any
 
 import numpy as np
 from PIL import Image
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from vca_gen.data.decoders import Decoders
-from vca_gen.data.images import FULL_RANGE, BrokenImage, Header, image_header, levels_used, open_image, to_array
+from vca_gen.data.images import (
+    FULL_RANGE,
+    BrokenImage,
+    Decoding,
+    Header,
+    image_header,
+    levels_used,
+    open_image,
+    to_array,
+)
 from vca_gen.data.labels.classes import is_imagenet
-from vca_gen.data.sources.listing import evenly_spaced
+from vca_gen.data.sources.listing import composed, evenly_spaced
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.progress import progress
-from vca_gen.runtime.settings.base import Settings
+from vca_gen.runtime.settings.base import Settings, as_list
 from vca_gen.runtime.settings.image_size import ImageSize
 
 log = logging.getLogger(__name__)
@@ -30,6 +40,10 @@ class ReadConfig(Settings):
 
     exif_rotate: bool | None = None
     """Turn photos upright as their EXIF says. By default all but ImageNet's, which the original scripts do not turn."""
+    colour_profiles: bool | None = None
+    """Convert photos to sRGB by their own profiles. By default all but ImageNet's, as for --exif-rotate."""
+    exclude: Annotated[list[str], BeforeValidator(as_list)] = []
+    """Leave out the files and folders that these shell patterns match, at any depth, such as '*_mask.png' Trash."""
     white_level: WhiteLevel | None = None
     """The pixel value that stands for white, such as 4095 for 12-bit scans in 16-bit files."""
     skip_broken: bool = False
@@ -42,6 +56,14 @@ class ReadConfig(Settings):
     """The column that holds the images or their names. For WebDataset, the ending of the picture, such as rgb.png."""
     split: str | None = None
     """Read only this split, such as train, of a set whose folders, shards or split column have several."""
+
+    def excluded_among(self, names: Sequence[str]) -> dict[str, list[str]]:
+        """For each pattern of `exclude`, the relative paths that it leaves out."""
+        found = {}
+        for pattern in self.exclude:
+            parts = composed(pattern).replace("\\", "/").removeprefix("./").strip("/")
+            found[pattern] = [name for name in names if fnmatch.fnmatchcase(f"/{composed(name)}/", f"*/{parts}/*")]
+        return found
 
     def account_for(self, unused: Sequence[str], total: int, fate: str, mend: str) -> None:
         """Notes a stray image or two that go unused, and raises for more, unless the user has allowed that."""
@@ -71,6 +93,8 @@ class ImageSource:
     """Where the classes came from, as words that follow "from"."""
     column: Callable[[str], Sequence[Any]]
     """Gives each image's cell in the named column of the label file, the parquet shards or the sidecars."""
+    by_folders = False
+    """Whether the folders give the classes, so that no table vouches for each image."""
     reads_at_random = True
     """False where reading one image costs far more than decoding it, unless the images are read in order."""
 
@@ -86,17 +110,24 @@ class ImageSource:
         raise NotImplementedError
 
     @functools.cached_property
-    def exif_rotate(self) -> bool:
-        """Whether the images are turned upright. A reference's classes are not read, so its folders tell ImageNet."""
-        if self.config.exif_rotate is not None:
-            return self.config.exif_rotate
+    def is_imagenet(self) -> bool:
+        """A reference's classes are not read, so its folders tell."""
         in_synsets = all(is_imagenet([os.path.basename(os.path.dirname(name))]) for name in self.files)
-        return not (in_synsets or is_imagenet(self.class_names))
+        return in_synsets or is_imagenet(self.class_names)
+
+    @functools.cached_property
+    def decoding(self) -> Decoding:
+        """ImageNet's pictures are read as the original scripts read them, unless the user says otherwise."""
+        config = self.config
+        return Decoding(
+            exif_rotate=not self.is_imagenet if config.exif_rotate is None else config.exif_rotate,
+            white_level=config.white_level or FULL_RANGE,
+            colour_profiles=not self.is_imagenet if config.colour_profiles is None else config.colour_profiles,
+        )
 
     def open(self, index: int, least_side: int | None = None) -> Image.Image:
         """The whole image in 8-bit RGB, or a `BrokenImage` error."""
-        path, white_level = self.root / self.files[index], self.config.white_level or FULL_RANGE
-        return open_image(path, self.exif_rotate, self.opener(index), white_level, least_side)
+        return open_image(self.root / self.files[index], self.decoding, self.opener(index), least_side)
 
     def header(self, index: int) -> Header | None:
         """None for a broken image."""
@@ -108,7 +139,7 @@ class ImageSource:
     def sides(self, index: int) -> tuple[int, int] | None:
         """The whole image's height and width, without decoding it. None for a broken one."""
         header = self.header(index)
-        return header.sides(self.exif_rotate) if header else None
+        return header.sides(self.decoding.exif_rotate) if header else None
 
     def all_sides(self) -> list[tuple[int, int] | None]:
         return [self.sides(index) for index in progress(range(len(self)), desc="reading sizes")]
@@ -148,7 +179,7 @@ class ImageSource:
                     files.append(file.read())
         except Exception:  # As in `open`, any error of an opener counts as a broken image.
             return None
-        return decoders.crops(files, self.exif_rotate, self.config.white_level or FULL_RANGE, size, channels)
+        return decoders.crops(files, self.decoding, size, channels)
 
     def sampled_headers(self) -> dict[int, Header]:
         """The headers of a few evenly spaced images, by their indices."""

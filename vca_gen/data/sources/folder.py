@@ -3,6 +3,7 @@
 import functools
 import logging
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO
@@ -18,7 +19,7 @@ from vca_gen.data.sources.members import FolderMembers, Members
 from vca_gen.data.sources.sidecars import catalogue_of
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.storage.fingerprints import digest_of
-from vca_gen.runtime.storage.outputs import is_own
+from vca_gen.runtime.storage.outputs import USUAL_GRID_NAME, is_own
 
 log = logging.getLogger(__name__)
 _MOST_GRIDS = 100
@@ -35,10 +36,12 @@ class ImageFolder(ImageSource):
         members: Members | None = None,
     ) -> None:  # fmt: skip
         super().__init__(root, config)
-        self._members, self.files = members or FolderMembers(root), []
-        others: list[str] = []
-        for name in self._members.names:
-            if self._members.is_image(name):
+        self.members, self.files = members or FolderMembers(root), []
+        self.others: list[str] = []
+        """The names of the files that are no images."""
+        others = self.others
+        for name in self.members.names:
+            if self.members.is_image(name):
                 self.files.append(name)
             else:
                 others.append(name)
@@ -52,20 +55,23 @@ class ImageFolder(ImageSource):
         pictures = self.files
         if labels != TOP_FOLDERS:
             pictures = one_picture_each(self.files, set(others), config.image_column, root)
-        decision = decide_classes(catalogue_of(self._members, pictures, others, config), config, labels, by_class)
+        decision = decide_classes(catalogue_of(self.members, pictures, others, config), config, labels, by_class)
         self.files = [pictures[index] for index in decision.chosen]
-        self.origin, self._by_folders = decision.origin, decision.by_folders
+        self.origin, self.by_folders = decision.origin, decision.by_folders
         self.labels, self.class_names, self.named_classes = decision.labelling
         self.column = decision.column
-        if self._by_folders and others:
+        if self.by_folders and others:
             log.info("Passing over %d file(s) in %s that are not images, such as %s", len(others), root, others[0])
 
     def _pass_over_grids(self) -> None:
-        """Drops preview grids that vca-gen wrote beside its numbered samples. Only a few files are opened to check."""
+        """Drops the grids that vca-gen wrote beside its numbered samples, or anywhere under the usual name. Only a few
+        files are opened to check."""
         unnumbered = [name for name in self.files if "/" not in name and not name[:6].isdecimal()]
+        candidates = [name for name in self.files if re.fullmatch(USUAL_GRID_NAME, name.rpartition("/")[2])]
         if len(unnumbered) <= _MOST_GRIDS:
-            grids = {name for name in unnumbered if is_own(self.root / name, "grid")}
-            self.files = [name for name in self.files if name not in grids]
+            candidates += unnumbered
+        grids = {name for name in candidates if is_own(self.root / name, "grid")}
+        self.files = [name for name in self.files if name not in grids]
 
     def _check_unreadable(self, names: list[str]) -> None:
         if not names:
@@ -87,15 +93,15 @@ class ImageFolder(ImageSource):
     @functools.cached_property
     def digests(self) -> np.ndarray:
         """The digest of each file's content."""
-        return self._members.digests(self.files)
+        return self.members.digests(self.files)
 
     def listing(self) -> str:
         """A hash of the files' names, and of their classes where those are not simply their folders."""
         names = [composed(name) for name in self.files]
         classes = [self.class_names[label] for label in self.labels]
         in_own_folder = (name.startswith(f"{own}/") for name, own in zip(names, classes, strict=True))
-        listed = names if self._by_folders or all(in_own_folder) else [names, classes]
+        listed = names if self.by_folders or all(in_own_folder) else [names, classes]
         return f"{len(self)} files, {digest_of(listed)[:12]}"
 
     def opener(self, index: int) -> Callable[[], IO[bytes]]:
-        return functools.partial(self._members.open, self.files[index])
+        return functools.partial(self.members.open, self.files[index])

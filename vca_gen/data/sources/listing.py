@@ -5,7 +5,7 @@ import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 
-from vca_gen.runtime.storage.outputs import is_run_folder
+from vca_gen.runtime.storage.outputs import is_output_folder, is_run_folder
 
 
 def composed(name: str) -> str:
@@ -21,9 +21,10 @@ def is_visible(name: str) -> bool:
 
 
 def walk(folder: str, prefix: str = "", above: frozenset[str] = frozenset()) -> Iterator[str]:
-    """Relative names of the visible files. Links are followed, except back into a folder above."""
+    """Relative names of the visible files. Links are followed, except back into a folder above. Our own runs,
+    exports and samples are passed over, unless the samples are the folder itself."""
     real = os.path.realpath(folder)
-    if real in above or is_run_folder(Path(folder)):
+    if real in above or is_run_folder(Path(folder)) or (above and is_output_folder(Path(folder))):
         return
     with os.scandir(folder) as entries:
         visible = [entry for entry in entries if is_visible(entry.name)]

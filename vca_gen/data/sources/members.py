@@ -1,6 +1,7 @@
 """A tree of files that are listed and read by name: the interface, and a folder on disk."""
 
 import functools
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,15 +10,20 @@ from typing import IO
 import numpy as np
 
 from vca_gen.data.images import has_picture_ending, looks_like_image
+from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.listing import walk
 from vca_gen.runtime.progress import progress
 from vca_gen.runtime.storage.file_digests import file_digests
+
+log = logging.getLogger(__name__)
 
 
 class Members:
     """The interface to a tree of files that are listed and read by name."""
 
     root: Path
+    excluded: Sequence[str] = ()
+    """The files that --exclude has taken out of `names`."""
     names: list[str]
     """Relative, with slashes, in the order of `listing.walk`."""
     tops_are_archives = False
@@ -28,6 +34,15 @@ class Members:
 
     def digests(self, names: Sequence[str]) -> np.ndarray:
         raise NotImplementedError
+
+    def leave_out(self, config: ReadConfig, must_match: bool) -> None:
+        """Applies --exclude. Under `must_match`, a pattern that the user typed must leave something out."""
+        found = config.excluded_among(self.names)
+        if must_match and (idle := [pattern for pattern in found if not found[pattern]]):
+            config.refuse_idle(["exclude"], f"with '{idle[0]}', which matches nothing in {self.root}")
+        if excluded := set().union(*found.values()):
+            log.info("--exclude leaves out %s file(s) of %s, such as %s", len(excluded), self.root, min(excluded))
+            self.names, self.excluded = [name for name in self.names if name not in excluded], sorted(excluded)
 
     def is_image(self, name: str) -> bool:
         return has_picture_ending(name)

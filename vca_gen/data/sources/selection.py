@@ -14,7 +14,7 @@ class SelectedImages(ImageSource):
     def __init__(self, whole: ImageSource, places: list[int]) -> None:
         super().__init__(whole.root, whole.config)
         self._whole, self._places = whole, places
-        self.files, self.exif_rotate = [whole.files[place] for place in places], whole.exif_rotate
+        self.files, self.decoding = [whole.files[place] for place in places], whole.decoding
 
     def opener(self, index: int) -> Callable[[], IO[bytes]]:
         return self._whole.opener(self._places[index])

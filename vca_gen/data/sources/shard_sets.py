@@ -9,7 +9,7 @@ from pathlib import Path
 
 from braceexpand import braceexpand
 
-from vca_gen.data.labels.layouts import SPLITS, split_named_by
+from vca_gen.data.labels.layouts import SPLITS, is_split, split_named_by
 from vca_gen.data.sources.archives import archive_stem
 from vca_gen.runtime.errors import UserError
 
@@ -58,7 +58,7 @@ def of_one_split(root: Path, shards: list[Path], asked: str | None) -> tuple[lis
     if asked and (len(found) > 1 or any(map(split_named_by, found))):
         wanted = [asked.lower()]
         if asked.lower() not in found:
-            wanted = [each for each in found if each.startswith(asked.lower())]
+            wanted = [each for each in found if each.startswith(asked.lower()) or is_split(each, asked)]
         if len(wanted) != 1:
             raise UserError(f"{root} has no split '{asked}'. It has {', '.join(found)}.")
         return [path for path, own in zip(shards, sets, strict=True) if own in wanted], True

@@ -9,13 +9,13 @@ from typing import Any
 
 from vca_gen.data.labels.decision import Catalogue
 from vca_gen.data.labels.files import LabelTable, read_table
-from vca_gen.data.labels.layouts import sample_key, shared_folder, split_named_by
+from vca_gen.data.labels.layouts import is_split, sample_key, shared_folder, split_named_by, top_folders
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.members import Members
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.progress import progress
 
-_STANDARD_FILES = ("dataset.json", "metadata.csv", "metadata.jsonl", "metadata.parquet")
+_STANDARD_FILES = ("dataset.json", "metadata.csv", "metadata.jsonl", "metadata.parquet", "_classes.csv")
 _LABEL_FILE = re.compile(r".*\.(csv|tsv|jsonl)|.*(label|class|annotation|ground_truth).*\.(txt|json)", re.I)
 
 
@@ -47,7 +47,8 @@ def catalogue_of(members: Members, images: Sequence[str], others: Collection[str
     shared = shared_folder(images).split("/")[:-1]
     folders = ["".join(f"{part}/" for part in shared[:depth]) for depth in range(len(shared) + 1)]
     if config.split:
-        folders.append(f"{folders[-1]}{config.split}/")
+        inside = top_folders([name.removeprefix(folders[-1]) for name in images])
+        folders += [f"{folders[-1]}{name}/" for name in inside if name == config.split or is_split(name, config.split)]
     beside = [name for name in others if name[: name.rfind("/") + 1] in folders]
     known = set(others)
 
@@ -72,4 +73,6 @@ def catalogue_of(members: Members, images: Sequence[str], others: Collection[str
 
     tables = [name for name in beside if _LABEL_FILE.fullmatch(os.path.basename(name)) and "submission" not in name]
     possible = min(tables, key=lambda name: split_named_by(name) != (config.split or "train"), default=None)
-    return Catalogue(members.root, images, table, sidecars, known, members.tops_are_archives, possible, read_file)
+    return Catalogue(
+        members.root, images, table, sidecars, known, members.tops_are_archives, possible, read_file, members.excluded
+    )

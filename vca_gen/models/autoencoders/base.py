@@ -68,6 +68,10 @@ class Autoencoder:
         """A string shared by autoencoders that give the same latents. By default it hashes the plugin's source."""
         return f"encoder {digest_of([self.source, digests_behind([f'autoencoder {self.source}'])])[:12]}"
 
+    def decoder_fingerprint(self) -> str | None:
+        """A string that changes with the decoder's weights, where those lie in a folder."""
+        return None
+
     def has_encoder(self, fingerprint: str | None) -> bool:
         """Whether latents with that fingerprint came from this encoder, however they are scaled now. True for None."""
         return fingerprint in (None, self.fingerprint())

@@ -1,5 +1,6 @@
 """diffusers' AutoencoderKL, of which Stable Diffusion's VAE is one, its AutoencoderDC, and TAESD."""
 
+import os
 import warnings
 from collections.abc import Callable
 from typing import Any, Literal
@@ -59,6 +60,12 @@ class VAE(Autoencoder):
     def fingerprint(self) -> str:
         """A hash of the encoder and the scaling, so that a copy, or one with a retrained decoder, matches."""
         return self._fingerprint_under(self.scaling)
+
+    def decoder_fingerprint(self) -> str | None:
+        if not os.path.isabs(self.source):
+            return None
+        tensors = sorted(self.network.state_dict().items())
+        return digest_tensors(each for name, each in tensors if name.startswith(("decoder.", "post_quant_conv.")))[:12]
 
     def has_encoder(self, fingerprint: str | None) -> bool:
         return fingerprint is None or fingerprint in map(self._fingerprint_under, (self.scaling, self._stated, None))

@@ -1,7 +1,11 @@
 """The autoencoders that --vae names."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
 
 from vca_gen.models.autoencoders.base import Autoencoder, PlainPixels, Scaling
 from vca_gen.models.autoencoders.diffusers_vae import VAE, ScalingChoice
@@ -16,8 +20,10 @@ from vca_gen.models.autoencoders.names import (
 from vca_gen.runtime.devices import Precision
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.registry import Builder, NoOptions, Registry
+from vca_gen.runtime.seeds import generator_for
 
 AUTOENCODERS = Registry("autoencoder")
+_SAME_LATENTS = 0.1
 
 
 @dataclass(frozen=True)
@@ -71,3 +77,19 @@ def latent_shape(name: str, pixel_channels: int = 3) -> tuple[int, int]:
         return SD_CHANNELS, SD_STRIDE
     autoencoder = load_autoencoder(name, pixel_channels)
     return autoencoder.channels, autoencoder.stride
+
+
+def require_same_latents(other: Autoencoder, name: str, fingerprint: str | None, scaling: Scaling | None) -> None:
+    """Raises unless `other` encodes a picture nearly as the VAE `name` does, as a copy in half precision would. That
+    VAE must still have the encoder of that fingerprint."""
+    with suppress(UserError):
+        own = load_autoencoder(name, other.image_channels, "fp32", scaling)
+        if own.has_encoder(fingerprint) and own.stride == other.stride:
+            coarse = torch.rand(1, other.image_channels, 8, 8, generator=generator_for("vae"))
+            picture = (255 * F.interpolate(coarse, 8 * own.stride, mode="bilinear")).byte()
+            if (other.means(picture) - own.means(picture)).norm() <= _SAME_LATENTS * own.means(picture).norm():
+                return
+    raise UserError(
+        f"--vae {other.source} has another encoder than this model was trained on, so it would decode its latents to "
+        f"other pictures. The model's own VAE was {name}."
+    )

@@ -26,11 +26,16 @@ from vca_gen.runtime.storage.fingerprints import sha256_of
 RUN_CONFIG = "config.yaml"
 RUN_HEADING = "# Written by vca-gen at each start. Edits count only when you pass this file as --config.\n"
 RUN_MARK = b"# Written by vca-gen"
+ORIGIN_FILE = ".origin"
+"""In a folder of samples: the model that drew them."""
+USUAL_GRID_NAME = r"sample(-\d+)?\.png"
 TABLE_MARK = "Written by vca-gen report."
 # Pictures, PDFs and sets of samples carry the tag that `tag_of` gives. JSON files are known by their top-level keys,
 # and a few more kinds by other marks.
 _JSON_KEYS = {"result": {"metrics", "protocol", "skipped"}, "benchmark": {"rows", "matrix_tflops"}}
 _MARKS = {
+    # Any grid or plot, as opposed to a single sample.
+    "figure": rb"vca-gen [a-z' ]+(?<! image)\0",
     "statistics": rb"\A(?!.*arr_0\.npy).*provenance\.npy",
     "list of samples": rb'\A\{"file_name": "([^\n]*/)?\d{6}[^\n]*"class_index": \d+\}',
     # At the very start or end, since a user's document may have one of our tables pasted into it.
@@ -80,6 +85,13 @@ def is_run_folder(folder: Path) -> bool:
     return config.is_file() and config.read_bytes().startswith(RUN_MARK)
 
 
+def is_output_folder(folder: Path) -> bool:
+    """Whether a command wrote its samples, or an export with a grid, to the folder."""
+    if (folder / ORIGIN_FILE).is_file():
+        return True
+    return is_own(folder / "samples.png", "card's grid")
+
+
 def run_of(weights: Path) -> Path | None:
     """The run's folder, for that folder itself, its `checkpoints` folder or one of its checkpoints."""
     folder = weights.parent if weights.is_file() else weights
@@ -99,7 +111,7 @@ def require_own(path: Path, flag: str, kind: str) -> None:
         )
 
 
-def require_same_model(recorded: str | None, origin: str, path: Path, flag: str) -> None:
+def require_same_model(recorded: str | None, origin: str, path: Path | str, flag: str) -> None:
     """Raises unless the output at `path`, whose record names the model that it came from, came from this `origin`."""
     if recorded != origin:
         raise UserError(
@@ -122,8 +134,8 @@ def check_output(path: Path, flag: str, inputs: Iterable[Path | str | None] = ()
 
 def keep_out_of(path: Path, flag: str, images: Iterable[Path | str | None]) -> None:
     """Raises if `path` is inside one of the image folders, where a picture would later be read as data."""
-    if any(map(is_run_folder, path.resolve().parents)):
-        return  # A run's folder is never read as data.
+    if any(map(is_run_folder, path.resolve().parents)) or re.fullmatch(USUAL_GRID_NAME, path.name):
+        return  # Those are never read as data.
     for folder in (user_path(each).resolve() for each in images if each):
         if folder.is_dir() and path.resolve().is_relative_to(folder):
             is_hidden = any(part.startswith(".") for part in path.resolve().relative_to(folder).parts)

@@ -6,13 +6,17 @@ the stand-ins here.
 
 import argparse
 import types
-from datetime import date, datetime, timedelta, timezone
+from datetime import date, datetime, time, timedelta, timezone
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
 import numpy as np
 
 _NUMBER_CODES = {"b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8"}
+_OF_RANDOM_STATES = (
+    "_pickle.__randomstate_ctor", "_pickle.__generator_ctor", "_pickle.__bit_generator_ctor", "_mt19937.MT19937",
+    "_pcg64.PCG64", "bit_generator.__pyx_unpickle_SeedSequence", "bit_generator.SeedSequence",
+)  # fmt: skip
 
 
 class _PickledDtype:
@@ -40,7 +44,7 @@ def _python_number(dtype: _PickledDtype, content: bytes) -> object:
 
 
 PLAIN_DATA: list[Any] = [
-    *(argparse.Namespace, types.SimpleNamespace, date, datetime, timedelta, timezone),
+    *(argparse.Namespace, types.SimpleNamespace, date, datetime, time, timedelta, timezone),
     # Either system's paths are read as pure ones, which every system can make. Python 3.13 moved them.
     *(
         (pure, f"{module}.{name}")
@@ -50,6 +54,7 @@ PLAIN_DATA: list[Any] = [
     ),
     (_PickledDtype, "numpy.dtype"),
     (UnreadValue, "numpy.ndarray"),
+    *((UnreadValue, f"numpy.random.{name}") for name in _OF_RANDOM_STATES),
     # NumPy 2 renamed this module.
     *((UnreadValue, f"numpy.{core}.multiarray._reconstruct") for core in ("core", "_core")),
     *((_python_number, f"numpy.{core}.multiarray.scalar") for core in ("core", "_core")),

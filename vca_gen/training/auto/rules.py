@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vca_gen.data.survey import SMALLEST_LATENT_SIDE, USUAL_SIDE, in_whole_patches, survey
+from vca_gen.data.survey.sizes import SMALLEST_LATENT_SIDE, USUAL_SIDE, Survey, in_whole_patches
 from vca_gen.diffusion.families import has_flow
 from vca_gen.evaluation.metrics.features import features_for_own_pictures
 from vca_gen.evaluation.metrics.resnet import sides_for_resnet
@@ -73,6 +73,9 @@ _SIZES_WITH_A_STEM = (
     _Size("Nano", {"depth": 4, "width": 128, "heads": 4, "stem": [32, 64]}, 1000),
     _Size("Nano", {"depth": 8, "width": 256, "heads": 4, "stem": [64, 128]}, 5000),
 )
+# A CPU takes larger pictures as soon as it has as much time for each pixel as two threads' 15 minutes give 32 px.
+_LARGER_SIDES_ON_A_CPU, _THREAD_MINUTES_A_PIXEL = (48, 64, 96), 30 / 32**2
+_MOST_THREADS_THAT_HELP = 4
 # A model is chosen only if the time allows it this many steps, and a batch is doubled only if it leaves these.
 _FEWEST_STEPS, _STEPS_FOR_A_LARGER_BATCH = 4000, 30_000
 _LARGEST_BATCH, _SMALL_GPU_BYTES = 256, 12 * 2**30
@@ -119,9 +122,9 @@ def _power_of_two(value: float, least: int, most: int) -> int:
 class _Planner:
     """Holds the settings so far. Each rule proposes values, and the later rules read those that then hold."""
 
-    def __init__(self, config: TrainConfig, processes: Processes, parent: ModelCard | None) -> None:
+    def __init__(self, config: TrainConfig, found: Survey, processes: Processes, parent: ModelCard | None) -> None:
         self.config, self.processes, self.parent = config, processes, parent
-        self.set, self.device = survey(config), _DEVICES[processes.device.type]
+        self.set, self.device = found, _DEVICES[processes.device.type]
         self.model_was_named = not config.is_open("model")
         self.minutes = config.max_minutes or self.device.minutes
         self.choices: dict[str, Any] = {}
@@ -130,17 +133,26 @@ class _Planner:
         self.choices |= choices
         self.config = self.config.with_layer(Origin.AUTOMATIC, choices)
 
+    def _side_that_the_time_allows(self) -> int:
+        if self.processes.device.type != "cpu":
+            return self.device.side
+        threads = min(_MOST_THREADS_THAT_HELP, torch.get_num_threads()) * self.processes.count
+        pixels = self.minutes * threads / _THREAD_MINUTES_A_PIXEL
+        return max([self.device.side, *(side for side in _LARGER_SIDES_ON_A_CPU if side**2 <= pixels)])
+
     def pictures(self) -> None:
         """The size, pixels or latents, and the patch: the smallest that keeps to the device's number of tokens."""
         config, cache = self.config, self.set.cache
         sides: Sequence[float] = self.set.sides
+        side_in_time = self._side_that_the_time_allows()
         is_fixed = cache is not None or not config.is_open("image_size")
         if cache is None and is_fixed:
             sides = sides_of(config.image_size)
         elif cache is None:
-            largest = self.device.side
+            largest = side_in_time
             if not config.is_open("vae"):
                 largest = min(USUAL_SIDE, largest * latent_shape(config.vae)[1])
+            self.set.require_one_size(largest)
             sides = [side * min(1, largest / math.sqrt(math.prod(sides))) + 1e-6 for side in sides]
         if cache is None:
             self.choose(vae="ema" if min(sides) >= SMALLEST_LATENT_SIDE else PIXELS)
@@ -150,6 +162,9 @@ class _Planner:
         else:
             self.channels, self.stride = cache.shape[0], self.set.sides[0] // cache.shape[1]
         cells = [max(1, int(side) // self.stride) for side in sides]
+        self.tokens = self.device.tokens
+        if self.stride == 1 and side_in_time > self.device.side:  # Larger pictures keep the patch of 4 px.
+            self.tokens = max(self.tokens, min(side_in_time**2, math.prod(cells)) // 4**2)
         self.patch = (
             plan_shape(config, self.parent)["patch_size"] if self.model_was_named else self._patch(cells, is_fixed)
         )
@@ -166,7 +181,7 @@ class _Planner:
         patches = [patch for patch in (1, 2, 4, 8, 16) if not must_divide or not any(side % patch for side in cells)]
         if len(patches) > 1 and min(cells) >= 8 and self.channels <= 4:
             del patches[0]  # A token for each pixel would take four times as long, and gain little.
-        fitting = [patch for patch in patches if math.prod(side // patch for side in cells) <= self.device.tokens]
+        fitting = [patch for patch in patches if math.prod(side // patch for side in cells) <= self.tokens]
         return fitting[0] if fitting else patches[-1]
 
     def _model(self, config: TrainConfig) -> ModelConfig:
@@ -182,6 +197,14 @@ class _Planner:
         with suppress(UserError):
             return bool(self._model(self.config.with_layer(Origin.AUTOMATIC, candidate)))
         return False
+
+    def _early_head_in_place_of_classes(self) -> None:
+        """A set of one class gives classifier-free guidance nothing to push towards."""
+        config = self.config
+        if len(self.set.class_names) == 1 and config.backbone == TRANSFORMER and not (config.objective or config.route):
+            choice = {"early_head": max(1, self._model(config).depth // 3)}
+            if self._suits_the_options(choice):
+                self.choose(**choice)
 
     def model(self) -> None:
         """The largest model that the set, the GPU and the time allow, and the batch."""
@@ -212,6 +235,7 @@ class _Planner:
             if (config.max_steps or _FEWEST_STEPS) < _FEWEST_STEPS:
                 allowed = allowed[:2]  # A large model learns no more than a small one in so few steps.
             self.choose(**(allowed[-1] if allowed else candidates[0]))
+            self._early_head_in_place_of_classes()
         while (
             2 * batch <= min(_LARGEST_BATCH, self.set.size // 4)
             and self._affordable_steps(self.config, 2 * batch) >= _STEPS_FOR_A_LARGER_BATCH
@@ -252,8 +276,9 @@ class _Planner:
         if config.max_minutes:
             self.steps = min(self.steps, affordable)
         passes = self.steps * batch / count
-        if passes >= _PASSES_THAT_NEED_AUGMENTATION and self.config.backbone == TRANSFORMER:
-            is_mirrored = config.flip or (config.flip is None and inherited_flip(self.parent, self.set.class_names))
+        # A trained network is slow to heed what it is told of an augmentation, and until it does that shows.
+        if passes >= _PASSES_THAT_NEED_AUGMENTATION and config.backbone == TRANSFORMER and not self.parent:
+            is_mirrored = config.flip or (config.flip is None and inherited_flip(None, self.set.class_names))
             can_flip = self.set.cache is None or self.set.cache.can_flip
             self.choose(augment=["shift", "zoom"] if is_mirrored or not can_flip else ["flip", "shift", "zoom"])
         if count >= _FEWEST_TO_HOLD_OUT:
@@ -278,8 +303,8 @@ class _Planner:
         ):
             yield (
                 f"The pictures have {size_of(*self.set.sides)} px and are shrunk to {self.config.image_size}. Expect "
-                "samples that small, with the pictures' colours and rough shapes. --image-size asks for more, which "
-                "takes far longer."
+                "samples that small, with the pictures' colours and rough shapes. A larger --max-minutes lets the "
+                "plan choose more, and --image-size asks for it."
             )
         suits_a_released_model = not self.set.is_grey and min(self.set.sides) >= 256 and self.set.cache is None
         if suits_a_released_model and not self.parent:
@@ -323,11 +348,13 @@ class _Planner:
         return decoding_seconds(pixels, self.processes.device) < 60 * self.minutes
 
 
-def plan_automatically(config: TrainConfig, processes: Processes, parent: ModelCard | None) -> AutomaticPlan:
+def plan_automatically(
+    config: TrainConfig, found: Survey | None, processes: Processes, parent: ModelCard | None
+) -> AutomaticPlan:
     """Chooses a value for each setting that the rules cover. `parent` is the model to be fine-tuned."""
-    if config.data_path is None:
+    if found is None:
         raise UserError("The automatic plan is made from the data. Give --data-path.")
-    planner = _Planner(config, processes, parent)
+    planner = _Planner(config, found, processes, parent)
     if planner.set.size < 2:
         raise UserError(f"{config.data_path} has one picture, which is too small a set to learn from without copying.")
     planner.pictures()

@@ -49,7 +49,7 @@ class Run:
         trainer = self.trainer
         if model is None:
             if is_stale(self.config.ema_initial_share(self.schedule.step)):
-                return self.denoiser_of(trainer.model.state_dict())
+                return self.denoiser_of(trainer.model.tensors())
             model = trainer.ema.current()
         return Denoiser(model, trainer.precision, Speedups(backend=trainer.speedups.backend))
 

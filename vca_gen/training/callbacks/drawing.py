@@ -60,6 +60,7 @@ class Way(NamedTuple):
     seed: int = 0
     keeps_labels: bool = False
     """Whether a model that takes further inputs borrows only those."""
+    internal_guidance: float | None = None
 
 
 class Drawer:
@@ -134,7 +135,9 @@ class Drawer:
         if self.plan.examples.inputs:
             their_labels, inputs = self._borrowed(card.image_size, len(labels))
             labels = labels if way.keeps_labels else their_labels
-        asked = {} if way.as_shipped else {"num_sampling_steps": self._steps(as_shipped=False)}
+        asked: dict[str, float] = {} if way.as_shipped else {"num_sampling_steps": self._steps(as_shipped=False)}
+        if way.internal_guidance:
+            asked["internal_guidance"] = way.internal_guidance
         sampling = with_the_model_s_own(SamplerConfig.derived(asked), card, quick=not way.as_the_papers)
         # Guidance doubles a batch, and the doubled one must fit where training's does.
         most = max(1, self.config.images_at_a_time(self.processes.count) // (1 if scale == 1 else 2))

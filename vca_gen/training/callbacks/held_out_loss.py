@@ -16,6 +16,7 @@ from vca_gen.runtime.seeds import generator_for
 from vca_gen.sampling.denoiser import Denoiser
 from vca_gen.training.callbacks.base import Run
 from vca_gen.training.callbacks.progress import Measurement
+from vca_gen.training.tracking import AS_TRAINED
 
 _GROUP = 64
 
@@ -41,13 +42,14 @@ def _batches(run: Run, examples: Dataset, indices: list[int], t: Tensor, number:
 
 
 @torch.no_grad()
-def held_out_loss(run: Run, denoiser: Denoiser) -> float:
-    """The ranks share the work, and each gets the figure."""
+def held_out_loss(run: Run, denoiser: Denoiser, as_trained: bool = False) -> float:
+    """At even times, so that any two runs compare, or else at the times of training. The ranks share the work, and
+    each gets the figure."""
     held_out, processes, card = _examples_of(run), run.processes, run.plan.card
     objective = objective_for(card.model.family, card.flow, processes.device)
     chosen = torch.randperm(len(held_out), generator=generator_for("held out"))[: run.config.val_samples]
     # Evenly spread times give a steadier figure than random ones.
-    times = objective.times((torch.arange(len(chosen)) + 0.5) / len(chosen))
+    times = (run.plan.loss if as_trained else objective).times((torch.arange(len(chosen)) + 0.5) / len(chosen))
     groups, first = [], 0
     for examples in held_out.by_shape:
         inside = (chosen >= first) & (chosen < first + len(examples))
@@ -85,8 +87,17 @@ class HeldOutLoss(Measurement):
         run.fingerprint["--val-path"] = [_examples_of(run).fingerprint.get(CONTENT), self.config.val_samples]
 
     def expected_seconds(self) -> float:
-        return held_out_seconds(self.run)
+        return held_out_seconds(self.run) * (2 if self._has_uneven_times else 1)
+
+    @property
+    def _has_uneven_times(self) -> bool:
+        card = self.run.plan.card
+        is_uneven = self.config.time_sampling != "uniform" or card.flow.time_shift != 1
+        return is_uneven and card.has_plain_objective
 
     def __call__(self) -> None:
-        loss = held_out_loss(self.run, self.run.denoiser())
-        self.add_to_the_log({self.title: loss}, None if on_a_terminal() else f"{self.title} {loss:.5g}")
+        denoiser = self.run.denoiser()
+        figures = {self.title: (loss := held_out_loss(self.run, denoiser))}
+        if self._has_uneven_times:
+            figures[AS_TRAINED] = held_out_loss(self.run, denoiser, as_trained=True)
+        self.add_to_the_log(figures, None if on_a_terminal() else f"{self.title} {loss:.5g}")

@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 _GRID = "grid.png"
 # Tried in this order, for as long as each is nearer to the real pictures than the one before by its standard error.
-_SCALES = (1.0, 1.5, 2.0, 3.0, 4.0)
+_SCALES, _INTERNAL_FACTORS = (1.0, 1.5, 2.0, 3.0, 4.0), (1.25, 1.5, 1.8)
 _GRID_PICTURES = 40
 _COPIED_EARLIER = "copied_earlier_pictures"
 _EARLIER_COPIES = (
@@ -36,36 +36,39 @@ _EARLIER_COPIES = (
 _SECONDS_TO_WRITE = 2
 
 
-def _scales_to_try(card: ModelCard) -> tuple[float, ...]:
-    if card.fixed_guidance or not card.has_null_class or len(card.trained_classes()) == 1:
-        return (card.fixed_guidance or 1.0,)
-    return _SCALES
+def _ways_to_try(card: ModelCard) -> list[Way]:
+    """From no guidance to the strongest. A model with no classes to be guided by is guided by its early head."""
+    if card.fixed_guidance:
+        return [Way(card.fixed_guidance)]
+    if card.has_null_class and len(card.trained_classes()) > 1:
+        return [Way(scale) for scale in _SCALES]
+    return [Way(), *(Way(internal_guidance=factor) for factor in _INTERNAL_FACTORS if card.model.early_head)]
 
 
-def _seconds_to_conclude(run: Run, scale: float) -> float:
-    count, way = run.config.score_samples, Way(scale, as_shipped=True)
-    final_score = run.scorer.seconds(way, count + run.scorer.expected_extras(count))
-    return final_score + run.drawer.seconds(_GRID_PICTURES, scale, as_shipped=True) + _SECONDS_TO_WRITE
+def _seconds_to_conclude(run: Run, way: Way) -> float:
+    count = run.config.score_samples
+    final_score = run.scorer.seconds(way._replace(as_shipped=True), count + run.scorer.expected_extras(count))
+    return final_score + run.drawer.seconds(_GRID_PICTURES, way.scale, as_shipped=True) + _SECONDS_TO_WRITE
 
 
 def is_better(score: Score, than: Score) -> bool:
     return not score.is_copying and score.distance + score.error < than.distance
 
 
-def _best_guidance(run: Run, denoiser: Denoiser) -> float:
-    """The scale whose samples are nearest to the real pictures without copying. Scales that the time limit leaves no
-    room for are not tried."""
-    scorer, (best, *others) = run.scorer, _scales_to_try(run.plan.card)
+def _best_guidance(run: Run, denoiser: Denoiser) -> Way:
+    """The guidance whose samples are nearest to the real pictures without copying. Any that the time limit leaves no
+    room for is not tried."""
+    scorer, (best, *others) = run.scorer, _ways_to_try(run.plan.card)
     to_beat = None
-    for scale in others:
-        seconds = scorer.seconds(Way(scale)) + (0 if to_beat else scorer.seconds(Way(best)))
-        if run.processes.any(seconds + _seconds_to_conclude(run, scale) > run.schedule.seconds_left()) == [True]:
+    for way in others:
+        seconds = scorer.seconds(way) + (0 if to_beat else scorer.seconds(best))
+        if run.processes.any(seconds + _seconds_to_conclude(run, way) > run.schedule.seconds_left()) == [True]:
             break
-        to_beat = to_beat or scorer.judged(scorer.samples(denoiser, Way(best)))
-        score = scorer.judged(scorer.samples(denoiser, Way(scale)))
+        to_beat = to_beat or scorer.judged(scorer.samples(denoiser, best))
+        score = scorer.judged(scorer.samples(denoiser, way))
         if not is_better(score, to_beat):
             break
-        best, to_beat = scale, score
+        best, to_beat = way, score
     return best
 
 
@@ -92,9 +95,11 @@ def _in_words(run: Run, card: ModelCard, report: Report) -> list[str]:
     plan, scores = run.plan, logged_scores(run)
     reason = reason_to_stop(scores, plan.config.patience) or "its time or its steps ran out"
     most_helpful = advice(plan, report, scores)
+    guidance = f"a guidance of {card.sampling['cfg_scale']:g}"
+    if factor := card.sampling.get("internal_guidance"):
+        guidance = f"an internal guidance of {factor:g}"
     lines = [
-        f"Training ended because {reason}. The best model is that of step {card.step:,}, at a guidance of "
-        f"{card.sampling['cfg_scale']:g}.",
+        f"Training ended because {reason}. The best model is that of step {card.step:,}, at {guidance}.",
         *findings(report, card.class_names),
         *([_EARLIER_COPIES] if card.scores.get(_COPIED_EARLIER) else []),
         f"What would help most is {most_helpful}.",
@@ -113,9 +118,11 @@ def _copied_earlier_pictures(run: Run, best: ModelCard) -> bool:
     return any(line.get(IS_COPYING) and line["step"] <= min(changed_at, step) for line in read_metrics(run.folder))
 
 
-def _record(run: Run, best: LoadedWeights, scale: float, report: Report) -> ModelCard:
+def _record(run: Run, best: LoadedWeights, way: Way, report: Report) -> ModelCard:
     """Writes the sampling and its figures into the best weights' file, and returns their card."""
-    sampling = quick_sampling(best.card) | run.plan.card.sampling | {"cfg_scale": scale}
+    sampling = quick_sampling(best.card) | run.plan.card.sampling | {"cfg_scale": way.scale}
+    if way.internal_guidance:
+        sampling["internal_guidance"] = way.internal_guidance
     scores = figures_of(report)
     if _copied_earlier_pictures(run, best.card):
         scores |= {IS_COPYING: True, _COPIED_EARLIER: True}
@@ -140,9 +147,9 @@ class Verdict(ClosingReport):
     title, files = "verdict", (VERDICT, _GRID)
 
     def expected_seconds(self) -> float:
-        scales = _scales_to_try(self.run.plan.card)[:4]  # The search seldom gets to the last.
-        search = sum(self.run.scorer.seconds(Way(scale)) for scale in scales) if len(scales) > 1 else 0
-        return search + _seconds_to_conclude(self.run, scales[-1])
+        ways = _ways_to_try(self.run.plan.card)[:4]  # The search seldom gets further.
+        search = sum(map(self.run.scorer.seconds, ways)) if len(ways) > 1 else 0
+        return search + _seconds_to_conclude(self.run, ways[-1])
 
     def __call__(self) -> None:
         run, scorer = self.run, self.run.scorer
@@ -151,13 +158,13 @@ class Verdict(ClosingReport):
         if not self.processes.is_main:
             best.tensors.clear()
         denoiser = run.denoiser(model)
-        way = Way(_best_guidance(run, denoiser), as_shipped=True)
+        way = _best_guidance(run, denoiser)._replace(as_shipped=True)
         drawn = scorer.samples(denoiser, way, max(self.config.score_samples, samples_behind(best.card)))
         drawn = scorer.with_every_class(drawn, denoiser, way)
 
         def conclude() -> None:
             report = scorer.report(drawn)
-            lines = _in_words(run, _record(run, best, way.scale, report), report)
+            lines = _in_words(run, _record(run, best, way, report), report)
             grid = draw_grid(*run.drawer.pictures(denoiser, way, _GRID_PICTURES), 8)
             save_picture(grid, run.folder / _GRID)
             write_page(run, lines, grid)

@@ -12,6 +12,7 @@ from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.data.description import DataDescription, HeldOutPictures
 from vca_gen.data.held_out import at_random, by_class_and_group
 from vca_gen.data.opening import DataConfig, is_cache, open_examples, own_caches, rescale
+from vca_gen.data.sources.base import ImageSource
 from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
 from vca_gen.models.autoencoders.names import PIXELS
 from vca_gen.models.config import meanings
@@ -96,10 +97,11 @@ def open_data(
     of_the_source: HeldOutPictures | None,
     scaling: ScalingChoice,
     patch_size: int,
+    images: ImageSource | None,
 ) -> RunData:
     """`reading` holds the settings to store, and `earlier` is the description in the checkpoint that is resumed. A new
     run holds out the pictures that its source did, if it has most of them, since the source has learned the others."""
-    whole = open_examples(config, scaling=scaling, patch_size=patch_size)
+    whole = open_examples(config, scaling=scaling, patch_size=patch_size, source=images)
     by_class = earlier is None or earlier.holds_out_by_class
     description = DataDescription.of(whole, reading).replace(holds_out_by_class=by_class)
     if not config.val_share:

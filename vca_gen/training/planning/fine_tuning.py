@@ -11,7 +11,7 @@ from vca_gen.data.dataset import Dataset
 from vca_gen.data.description import DataDescription, HeldOutPictures
 from vca_gen.data.labels.classes import is_imagenet
 from vca_gen.data.opening import is_cache, own_caches, rescale
-from vca_gen.data.survey import survey
+from vca_gen.data.survey.sizes import Survey
 from vca_gen.diffusion.families import has_flow
 from vca_gen.diffusion.flow_map import FLOW_MAP
 from vca_gen.models.autoencoders.base import Scaling
@@ -21,7 +21,7 @@ from vca_gen.models.autoencoders.registry import latent_shape
 from vca_gen.models.config import BlockOptions, ModelConfig
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.settings.base import flag
-from vca_gen.runtime.settings.image_size import ImageSize, sides_of, size_of
+from vca_gen.runtime.settings.image_size import sides_of, size_of
 from vca_gen.runtime.settings.resolver import Origin
 from vca_gen.runtime.storage.files import user_path
 from vca_gen.runtime.storage.fingerprints import differences
@@ -58,6 +58,7 @@ def _inherited_recipe(config: RunConfig, source: ModelCard) -> dict[str, Any]:
     """The source's recipe and hyperparameters, less those that belong to its length or cannot hold for this run."""
     way = source.recipe | source.hyperparameters
     left_out = {"route_until", "align_until", "distil", "flip", "white_level"}  # The last two depend on the data.
+    left_out.add("augment")  # No export holds the layer that tells the model of it, so it would show in the samples.
     if config.objective == FLOW_MAP:
         left_out |= {"route", "cosine_weight"}
     if not has_flow(config.model):
@@ -88,12 +89,14 @@ def inherited_flip(source: ModelCard | None, class_names: list[str]) -> bool:
     return is_imagenet(class_names) and before is not False
 
 
-def _refuse_enlarging(config: RunConfig, size: ImageSize) -> None:
-    found = survey(config).common_side
-    if found < min(sides_of(size)):
+def refuse_enlarging(config: RunConfig, found: Survey) -> None:
+    """Raises if the source's size, which nobody asked for, would enlarge the pictures."""
+    size = config.image_size
+    if config.origin_of("image_size") == Origin.SOURCE and min(found.sides) < min(sides_of(size)):
         raise UserError(
-            f"{config.init_from} was trained at {size} px, and many pictures of {config.data_path} have only {found}. "
-            f"Pass --image-size {size} to enlarge them, or a size that they have, to train the model at that."
+            f"{config.init_from} was trained at {size} px, and many pictures of {config.data_path} have only "
+            f"{min(found.sides)}. Pass --image-size {size} to enlarge them, or a size that they have, to train the "
+            "model at that."
         )
 
 
@@ -120,8 +123,6 @@ def inherit(config: Config, source: ModelCard) -> Config:
         more |= {"objective": source.objective, "objective_options": source.objective_options}
     config = config.with_layer(Origin.SOURCE, more | way)
 
-    if config.data_path and config.origin_of("image_size") == Origin.SOURCE:
-        _refuse_enlarging(config, config.image_size)
     if taken := sorted(name for name in way if config.origin_of(name) == Origin.SOURCE):
         log.info("As in the source's training: %s.", ", ".join(f"{flag(name)} {way[name]}" for name in taken))
     return config

@@ -6,7 +6,7 @@ from typing import Any, cast
 from vca_gen.data.dataset import Dataset
 from vca_gen.data.description import DataDescription
 from vca_gen.data.opening import DataConfig
-from vca_gen.data.survey import at_own_size, survey
+from vca_gen.data.survey.sizes import Survey, at_own_size, survey
 from vca_gen.evaluation.metrics.features import features_for_own_pictures
 from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
 from vca_gen.models.autoencoders.names import vae_source
@@ -33,6 +33,7 @@ from vca_gen.training.planning.fine_tuning import (
     inherited_flip,
     inherited_scaling,
     load_start,
+    refuse_enlarging,
     with_a_short_warm_up,
     with_grown_time_shift,
 )
@@ -70,11 +71,11 @@ def _checked(asked: Layers, saved: Checkpoint | None, processes: Processes) -> T
     return config
 
 
-def _expected_steps(config: TrainConfig, source: ModelCard, processes: Processes) -> int | None:
+def _expected_steps(config: TrainConfig, source: ModelCard, found: Survey | None, processes: Processes) -> int | None:
     """About how many steps a run from that source takes, by counts. None where it has no data and no limit."""
     limits = [config.max_steps] if config.max_steps else []
-    if config.data_path and not limits:
-        limits.append(config.total_steps(survey(config).size))
+    if found and not limits:
+        limits.append(config.total_steps(found.size))
     if config.max_minutes:
         images = config.global_batch_size // processes.count
         limits.append(affordable_steps(source.model, images, 60 * config.max_minutes, processes.device))
@@ -83,25 +84,28 @@ def _expected_steps(config: TrainConfig, source: ModelCard, processes: Processes
 
 def settings_of_a_new_run(
     asked: Layers, config: TrainConfig, source: ModelCard | None, processes: Processes
-) -> tuple[TrainConfig, AutomaticPlan | None]:
+) -> tuple[TrainConfig, AutomaticPlan | None, Survey | None]:
     """The user's settings, over those of the model that the run starts from, over those that its data suggests."""
     automatic = None
     if source:
         config = inherit(config, source)
     plan_shape(config, source)  # A wrong option is refused before the data is read.
+    found = survey(config) if config.data_path else None
+    if source and found:
+        refuse_enlarging(config, found)
     if is_planned(asked, config):
-        automatic = processes.on_main(lambda: plan_automatically(config, processes, source))
+        automatic = processes.on_main(lambda: plan_automatically(config, found, processes, source))
         config = config.with_layer(Origin.AUTOMATIC, automatic.settings)
-    elif config.data_path:
-        config = at_own_size(config, plan_shape(config, source)["patch_size"] * config.patches_a_cell)
+    elif found:
+        config = at_own_size(config, found, plan_shape(config, source)["patch_size"] * config.patches_a_cell)
     if not automatic and (config.keep_best or config.distil) and not config.score_ref and config.is_open("features"):
         config = config.with_layer(Origin.AUTOMATIC, {"features": processes.on_main(features_for_own_pictures)})
         if config.features == "filters":
             log.info(WITHOUT_TRAINED_FEATURES)
     inherits_a_warm_up = source and "warmup_steps" in source.hyperparameters
-    if source and inherits_a_warm_up and (steps := _expected_steps(config, source, processes)):
+    if source and inherits_a_warm_up and (steps := _expected_steps(config, source, found, processes)):
         config = with_a_short_warm_up(config, source, steps)
-    return config, automatic
+    return config, automatic, found
 
 
 def _source_samples(
@@ -117,14 +121,19 @@ def _source_samples(
     if saved:
         return SourceSamples(source, sum(saved.card.examples_by_class()))
     count = cast(int, config.source_samples)
-    if steps := _expected_steps(config, source.card, processes):
+    if steps := _expected_steps(config, source.card, None, processes):
         # A sample costs about three steps' work on it, so a short run draws only as many as it will see several times.
         count = min(count, max(2, steps * config.global_batch_size // 8))
     return SourceSamples(source, count)
 
 
 def _open_sets(
-    config: TrainConfig, patch_size: int, source: LoadedWeights | None, saved: Checkpoint | None, processes: Processes
+    config: TrainConfig,
+    patch_size: int,
+    source: LoadedWeights | None,
+    saved: Checkpoint | None,
+    found: Survey | None,
+    processes: Processes,
 ) -> RunData:
     """The run's data, in the latents that any earlier weights were trained on."""
     scaling = saved.card.scaling if saved else inherited_scaling(config, source)
@@ -136,7 +145,7 @@ def _open_sets(
         data = RunData(examples, open_held_out(config, examples, cell), DataDescription(reading=reading))
     else:
         of_the_source = None if saved else held_out_by_the_source(config)
-        data = open_data(config, reading, earlier, of_the_source, scaling, cell)
+        data = open_data(config, reading, earlier, of_the_source, scaling, cell, found.source if found else None)
     parent = saved or source
     if parent and not config.normalise_latents:
         follow_scaling(parent.card, [data.examples, data.held_out])
@@ -182,19 +191,19 @@ def _distil_from(source: LoadedWeights, card: ModelCard, loss: Loss, config: Tra
 
 def plan_run(asked: Layers, saved: Checkpoint | None, processes: Processes) -> Plan:
     """Resolves the user's flags and configs, over the run's newest checkpoint, `saved`, if it has one."""
-    config, automatic = _checked(asked, saved, processes), None
+    config, automatic, found = _checked(asked, saved, processes), None, None
     source = start = None if saved else load_start(config)
     start_card = start.card if start else None
     parent = saved.card if saved else start_card
     if not saved:
-        config, automatic = settings_of_a_new_run(asked, config, start_card, processes)
+        config, automatic, found = settings_of_a_new_run(asked, config, start_card, processes)
     config.refuse_idle_settings()
     shape = plan_shape(config, parent)
 
     init_from = asked.values.get("init_from")
     if saved and needs_its_source(config):
         source = recorded_start(saved, str(init_from or config.init_from), config)
-    examples, held_out, description = _open_sets(config, shape["patch_size"], source, saved, processes)
+    examples, held_out, description = _open_sets(config, shape["patch_size"], source, saved, found, processes)
     model = model_for(shape, examples)
     if start_card:
         model = grown(model, start_card.model, config)

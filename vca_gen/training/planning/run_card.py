@@ -1,6 +1,8 @@
 """A run's model and its card, from the settings and the data."""
 
 from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,7 @@ import numpy as np
 from vca_gen.data.dataset import Dataset
 from vca_gen.diffusion.families import OBJECTIVES, PLAIN_NAMES
 from vca_gen.diffusion.sampling import SamplerConfig
+from vca_gen.models.autoencoders.registry import load_autoencoder
 from vca_gen.models.config import ConditionInput, ModelConfig
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.registry import plugin_names
@@ -51,6 +54,15 @@ def _class_counts(examples: Dataset) -> dict[str, list[int]]:
     }
 
 
+def _decoder_of(examples: Dataset) -> str | None:
+    if examples.autoencoder:
+        return examples.autoencoder.decoder_fingerprint()
+    with suppress(UserError):  # Training from a cache does not need its VAE.
+        if Path(examples.vae).is_absolute():
+            return load_autoencoder(examples.vae).decoder_fingerprint()
+    return None
+
+
 def card_for(
     config: TrainConfig, stored: Mapping[str, Any], model: ModelConfig, examples: Dataset, loss: Loss
 ) -> ModelCard:
@@ -68,6 +80,7 @@ def card_for(
         flow=config.loss_plan().flow,
         vae=examples.vae,
         vae_encoder=examples.encoder,
+        vae_decoder=_decoder_of(examples),
         scaling=examples.scaling,
         image_size=examples.image_size,
         bucket_budget=examples.budget,

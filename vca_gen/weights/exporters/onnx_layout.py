@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map
 
 from vca_gen.data.caches.shards import input_shape
+from vca_gen.diffusion.guidance import internally_guided
 from vca_gen.models.autoencoders.base import Autoencoder
 from vca_gen.models.autoencoders.diffusers_vae import VAE
 from vca_gen.models.autoencoders.names import PIXELS
@@ -22,18 +23,21 @@ from vca_gen.weights.exporters.export import require_empty
 
 
 class _Network(nn.Module):
-    """The model with flat inputs: x, t and y, and then those of `names`."""
+    """The model with flat inputs: x, t and y, and then those of `names`. Its internal guidance is built in."""
 
-    def __init__(self, model: Backbone, names: Sequence[str]) -> None:
+    def __init__(self, model: Backbone, names: Sequence[str], internal_guidance: float) -> None:
         super().__init__()
-        self.model, self.names = model, names
+        self.model, self.names, self.internal_guidance = model, names, internal_guidance
 
     def forward(self, x: Tensor, t: Tensor, y: Tensor, further: list[Tensor]) -> Tensor:
         given: dict[str, Any] = dict(zip(self.names, further, strict=True))
         named = {"end": given.pop("end")} if self.model.config.flow_map else {}
         if given:
             named["conditions"] = given
-        return self.model(x, t, y, **named)
+        if self.internal_guidance == 1:
+            return self.model(x, t, y, **named)
+        final, _, early = self.model(x, t, y, early=True, **named)
+        return internally_guided(final, early, self.internal_guidance, self.model.config.in_channels)
 
 
 class _Decoder(nn.Module):
@@ -47,11 +51,11 @@ class _Decoder(nn.Module):
         return self._pixels(latents).clamp(-1, 1)
 
 
-def _further_inputs(config: ModelConfig) -> dict[str, Tensor]:
+def _further_inputs(config: ModelConfig, shape: tuple[int, ...]) -> dict[str, Tensor]:
     inputs = {"end": torch.ones(2)} if config.flow_map else {}
     for name, form in config.conditions.items():
         dtype = torch.float64 if form.names else torch.float32
-        inputs[name] = torch.zeros(2, *input_shape(form, (config.in_channels, *config.input_size)), dtype=dtype)
+        inputs[name] = torch.zeros(2, *input_shape(form, shape), dtype=dtype)
     return inputs
 
 
@@ -74,15 +78,21 @@ def export_onnx(out: Path, card: ModelCard, model: Backbone, autoencoder: Autoen
     require_empty(out, folder=True)
     if card.vae != PIXELS and not isinstance(autoencoder, VAE):
         raise UserError(f"The onnx layout cannot hold the plugin's autoencoder '{card.vae}'.")
-    config, further = card.model, _further_inputs(card.model)
-    x = torch.zeros(2, config.in_channels, *config.input_size)
+    config, sampling = card.model, dict(card.sampling)
+    factor = sampling.pop("internal_guidance", 1)
     with folder_written_whole(out) as scratch:
-        inputs = x, torch.ones(2), torch.zeros(2, dtype=torch.long), list(further.values())
-        _write(_Network(model, list(further)), inputs, ["x", "t", "y", *further], "output", scratch / "model.onnx")
-        if isinstance(autoencoder, VAE):
-            _write(_Decoder(autoencoder), (x,), ["latents"], "images", scratch / "decoder.onnx")
-        facts = card.model_dump(
-            mode="json", include={"class_names", "image_size", "sampling", "license", "base_model", "base_license"}
+        for sides in config.input_sizes:
+            x = torch.zeros(2, config.in_channels, *sides)
+            further = _further_inputs(config, tuple(x.shape[1:]))
+            ending = ".onnx" if sides == config.input_size else "-{}x{}.onnx".format(*sides)
+            inputs = x, torch.ones(2), torch.zeros(2, dtype=torch.long), list(further.values())
+            network = _Network(model, list(further), factor)
+            _write(network, inputs, ["x", "t", "y", *further], "output", scratch / f"model{ending}")
+            if isinstance(autoencoder, VAE):
+                _write(_Decoder(autoencoder), (x,), ["latents"], "images", scratch / f"decoder{ending}")
+        facts = card.without_paths().model_dump(
+            mode="json", include={"class_names", "image_size", "license", "base_model", "base_license"}
         )
-        facts |= {"family": config.family, "shape": list(x.shape[1:]), "can_be_guided": card.has_null_class}
+        facts |= {"family": config.family, "shape": [config.in_channels, *config.input_size], "sampling": sampling}
+        facts["can_be_guided"] = card.has_null_class
         write_json(scratch / "config.json", facts | card.sampling_flow.model_dump())

@@ -13,6 +13,7 @@ from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.models.autoencoders.base import Autoencoder
 from vca_gen.models.autoencoders.diffusers_vae import VAE
 from vca_gen.models.config import TRANSFORMER, BlockOptions
+from vca_gen.models.network import take_description
 from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.seeds import generator_for
@@ -70,7 +71,11 @@ def export_original(out: Path, card: ModelCard, model: Backbone) -> None:
             "The original scripts do not read the model's %s from the file. Give it to them.", ", ".join(changed)
         )
     with atomic_write(out) as scratch:
-        torch.save(model.state_dict(), scratch)
+        state = model.state_dict()
+        take_description(
+            state
+        )  # The original scripts refuse a name that they do not know, and the metadata has it all.
+        torch.save(state, scratch)
 
 
 @torch.no_grad()
@@ -78,7 +83,7 @@ def _diffusers_transformer(model: Backbone) -> Any:
     from diffusers import DiTTransformer2DModel
     from diffusers.models.embeddings import get_timestep_embedding
 
-    config, ours = model.config, dict(model.state_dict())
+    config, ours = model.config, model.tensors()
     table = ours[LABEL_TABLE]
     ours[LABEL_TABLE] = table[torch.arange(_NULL_LABEL + 1).clamp(max=len(table) - 1)]
     if config.time_frequency_shift == 0:
@@ -115,6 +120,7 @@ def export_diffusers(out: Path, card: ModelCard, model: Backbone, autoencoder: A
     )
     reasons = {
         "a flow objective": card.model.family != "DiT",
+        "no training without a class, which its pipeline guides by": not card.has_null_class,
         f"more than {_NULL_LABEL} classes": card.model.num_classes > _NULL_LABEL,
         "pixels, or latents that are shifted or scaled by channel": not scalar_vae,
     }

@@ -31,17 +31,21 @@ def _signed(text: str) -> str:
     return f"{text}<!-- vca-gen replaces this card until you edit it: {digest_of(text)[:12]} -->\n"
 
 
+def is_unedited(readme: str) -> bool:
+    return readme == _signed(readme.rpartition("<!-- vca-gen")[0])
+
+
 def _facts(weights: LoadedWeights) -> list[tuple[str, str]]:
-    card, model, vae = weights.card, weights.card.model, Path(weights.card.vae)
+    card, model, vae = weights.card.without_paths(), weights.card.model, Path(weights.card.vae)
     names = [" ".join(caption(name).split()).replace("`", "'") for name in card.class_names]
     kind = "averaged (EMA)" if weights.kind == "ema" else "raw"
     facts = [
-        ("Model", f"{model.name}, {sum(tensor.numel() for tensor in weights.tensors.values()):,} parameters"),
+        ("Model", f"{model.title}, {sum(tensor.numel() for tensor in weights.tensors.values()):,} parameters"),
         ("Attention", model.attention) if model.backbone == TRANSFORMER else ("Backbone", model.backbone),
         ("Objective", card.objective_name),
         ("Weights", f"{kind}, at step {card.step:,}" if card.step else kind),
         ("Images", f"{card.image_size} px"),
-        ("VAE", f"`{vae.name if vae.is_absolute() else card.vae}`"),
+        ("VAE", f"`{vae.name if vae.is_absolute() else weights.card.vae}`"),
         ("Classes", f"{len(names):,}: {first_few([f'`{name}`' for name in names], _MOST_CLASSES)}"),
     ]
     if card.class_counts:
@@ -74,7 +78,7 @@ def _snippet(card: ModelCard) -> str:
 
 
 def _text(weights: LoadedWeights, has_grid: bool, scores: Sequence[str], usage: str, library: str) -> str:
-    card = weights.card
+    card = weights.card.without_paths()
     header = {
         "library_name": library,
         "pipeline_tag": "unconditional-image-generation",
@@ -84,7 +88,7 @@ def _text(weights: LoadedWeights, has_grid: bool, scores: Sequence[str], usage: 
     }
     parts = [
         f"---\n{yaml.safe_dump({key: value for key, value in header.items() if value}, sort_keys=False)}---",
-        f"# {card.model.name}\n\nA class-conditional image generator, exported by vca-gen.",
+        f"# {card.model.title}\n\nA class-conditional image generator, exported by vca-gen.",
     ]
     if has_grid:
         parts.append(f"![Samples by class]({GRID_FILE})")
@@ -94,7 +98,8 @@ def _text(weights: LoadedWeights, has_grid: bool, scores: Sequence[str], usage: 
 
 def write_readme_for(library: str, folder: Path, weights: LoadedWeights) -> None:
     """Writes the README.md of a folder in another library's layout. That draws in its own way, so it has no scores."""
-    write_text(folder / "README.md", _text(weights, False, (), f"This folder is in the layout of {library}.", library))
+    text = _text(weights, False, (), f"This folder is in the layout of {library}.", library)
+    write_text(folder / "README.md", _signed(text))
 
 
 def write_readme(folder: Path, weights: LoadedWeights, grid: Image.Image | None, scores: Sequence[str]) -> None:
@@ -109,7 +114,7 @@ def write_readme(folder: Path, weights: LoadedWeights, grid: Image.Image | None,
     if not (folder / "config.json").exists():
         write_json(folder / "config.json", HUB_CONFIG)
     earlier = path.read_text(encoding="utf-8", errors="replace") if path.exists() else _signed("")
-    if earlier == _signed(earlier.rpartition("<!-- vca-gen")[0]):
+    if is_unedited(earlier):
         write_text(path, _signed(_text(weights, bool(grid), scores, _snippet(weights.card), "vca-gen")))
     else:
         log.warning("%s has your own text, so it is left as it is. See that it still describes the model.", path)

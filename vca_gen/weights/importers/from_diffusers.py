@@ -1,19 +1,22 @@
 """Imports diffusers' DiT: a DiTTransformer2DModel folder, or a DiTPipeline folder around one."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from vca_gen.data.labels.classes import caption
 from vca_gen.models.config import ModelConfig
 from vca_gen.models.layers import position_table
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.storage.files import read_json_object
+from vca_gen.runtime.storage.files import read_json_object, require_known_version
 from vca_gen.runtime.storage.tensor_files import read_foreign_file
-from vca_gen.weights.card import GUESSABLE, LoadedWeights
-from vca_gen.weights.importers.original import foreign_card
+from vca_gen.weights.card import GUESSABLE, LoadedWeights, ModelCard
+from vca_gen.weights.importers.original import LABEL_TABLE, foreign_card
+from vca_gen.weights.native import CARD_FILE, FORMAT_VERSION
 
 _OUTER = {
     "x_embedder.proj": "pos_embed.proj",
@@ -89,11 +92,32 @@ def _pipeline_facts(folder: Path, model: ModelConfig) -> dict[str, Any]:
     if (folder / "vae" / "config.json").is_file():
         stride = 2 ** (len(read_json_object(folder / "vae" / "config.json")["block_out_channels"]) - 1)
         facts |= {"vae": str((folder / "vae").resolve()), "image_size": model.input_size[0] * stride}
-    if (folder / "model_index.json").is_file() and model.num_classes != 1000:
-        names = read_json_object(folder / "model_index.json").get("id2label")
-        if isinstance(names, dict) and names:
-            facts["class_names"] = [names.get(str(index), str(index)) for index in range(model.num_classes)]
     return facts
+
+
+def _class_names(folder: Path, table: Tensor) -> list[str] | None:
+    """The names that a pipeline has for its classes, unless they are ImageNet's. diffusers wants 1,000 rows in the
+    label table, so a model of fewer classes has the rest filled with the row for no class."""
+    index = folder / "model_index.json"
+    names = read_json_object(index).get("id2label") if index.is_file() else None
+    if not isinstance(names, dict) or not names or (len(names) == 1000 and str(names.get("0")).startswith("tench")):
+        return None
+    is_filled_up = bool((table[len(names) :] == table[-1]).all())
+    count = min(len(names), len(table) - 1) if is_filled_up else len(table) - 1
+    return [names.get(str(label), str(label)) for label in range(count)]
+
+
+def _with_its_own_card(loaded: LoadedWeights, folder: Path) -> LoadedWeights:
+    """The weights with what our export wrote beside them, if that still describes them."""
+    if not (folder / CARD_FILE).is_file():
+        return loaded
+    stored = read_json_object(folder / CARD_FILE)
+    require_known_version(stored["format_version"], FORMAT_VERSION, folder / CARD_FILE)
+    own, model = ModelCard.parse(stored["card"]), loaded.card.model
+    if list(map(caption, own.class_names)) != list(map(caption, loaded.card.class_names)):
+        return loaded
+    card = own.replace(model=model.replace(buckets=own.model.buckets), vae=loaded.card.vae, vae_decoder=None)
+    return replace(loaded, card=card, recorded_origin=stored["origin"])
 
 
 def read_diffusers(folder: Path, inner: Path) -> LoadedWeights:
@@ -129,5 +153,9 @@ def read_diffusers(folder: Path, inner: Path) -> LoadedWeights:
         renamed = _in_our_names(tensors, model, inner)
     except KeyError as error:
         raise UserError(f"{inner} is not a whole DiT: it lacks {error}.") from None
-    facts = _pipeline_facts(folder, model)
-    return LoadedWeights(foreign_card(model, **facts), renamed, files[0], "ema", GUESSABLE.difference(facts))
+    facts, table = _pipeline_facts(folder, model), renamed[LABEL_TABLE]
+    if names := _class_names(folder, table):
+        model, facts["class_names"] = model.replace(num_classes=len(names)), names
+        renamed[LABEL_TABLE] = torch.cat([table[: len(names)], table[-1:]])
+    loaded = LoadedWeights(foreign_card(model, **facts), renamed, files[0], "ema", GUESSABLE.difference(facts))
+    return _with_its_own_card(loaded, folder)

@@ -14,9 +14,18 @@ from vca_gen.data.labels.classes import default_class_names
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.diffusion.flow_map import BARE_FLOW_MAP
 from vca_gen.models.autoencoders.names import usual_vae
-from vca_gen.models.config import MODEL_NAMES, SIZES, Family, ModelConfig, ModelName, model_changes, shape_of
+from vca_gen.models.config import (
+    MODEL_NAMES,
+    SIZES,
+    TRANSFORMER,
+    Family,
+    ModelConfig,
+    ModelName,
+    model_changes,
+    shape_of,
+)
 from vca_gen.models.layers import position_table
-from vca_gen.models.network import CARD_KEY, CONFIG_KEY
+from vca_gen.models.network import CARD_KEY, CONFIG_KEY, take_description
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.settings.base import UserPath, as_items
 from vca_gen.runtime.settings.image_size import ImageSize
@@ -207,6 +216,7 @@ def read_original(path: Path, kind: WeightsKind | None, config: ImportConfig) ->
     if is_jit(content):
         content = from_jit(content)
     tensors, kind = find_state_dict(content, kind, path)
+    described = take_description(tensors)
     flags = _training_flags(content, tensors, path, config.source_config)
     if forks.is_repa(tensors, flags):
         tensors, flags = forks.from_repa(tensors), forks.repa_flags(flags)
@@ -221,7 +231,11 @@ def read_original(path: Path, kind: WeightsKind | None, config: ImportConfig) ->
 
     known = config.model_dump(include={"model", "num_classes", "image_size", "model_options"}, exclude_none=True)
     known |= flags
-    shape = recorded_notes(content, CONFIG_KEY) or _inferred_config(tensors, path, known, config)
+    shape = (
+        described.pop("model", None)
+        or recorded_notes(content, CONFIG_KEY)
+        or _inferred_config(tensors, path, known, config)
+    )
     if flags.get("use_rope"):  # The rotary tables are constants, so a file may lack them.
         shape["rope"] = True
     if "family" not in shape:
@@ -238,13 +252,17 @@ def read_original(path: Path, kind: WeightsKind | None, config: ImportConfig) ->
         own_flow = {name: value for name, value in flags.items() if name in FlowConfig.model_fields}
         latents = fork_settings.latents_of(flags, model.in_channels, batch_norm)
         card = foreign_card(model, flow=FlowConfig.parse(own_flow), sampling=sampling, **facts, **latents)
+        if described:
+            card, facts = ModelCard.parse(card.model_dump() | described), facts | described
+            own_flow = card.flow.model_dump()
         if own_card := recorded_notes(content, CARD_KEY):
             card, facts = ModelCard.parse(card_of_a_state_dict(own_card) | {"model": model}), own_card
             own_flow = card.flow.model_dump()
     except UserError as error:
         raise UserError(f"{path} describes no model that can be opened: {error}") from None
     fork_settings.check_block(flags, model, path)
-    tensors.setdefault("pos_embed", position_table(model.grid, model.width))
+    if model.backbone == TRANSFORMER:
+        tensors.setdefault("pos_embed", position_table(model.grid, model.width))
     loaded = LoadedWeights(card, tensors, path, kind, GUESSABLE.difference(facts))
     loaded.check_fit()
     told = {name: value for name, value in config.part(FlowConfig).items() if name not in FLOW_SAMPLING}

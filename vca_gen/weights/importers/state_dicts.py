@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
+from vca_gen.models.network import DESCRIPTION
 from vca_gen.runtime.errors import UserError
 from vca_gen.weights.card import WeightsKind, is_stale
 
@@ -39,6 +40,8 @@ def find_state_dict(content: Any, kind: WeightsKind | None, path: Path) -> tuple
     """The file's EMA or raw state_dict, and which kind it is. Models are found by tensor names, under any key."""
     tensors = dict(_flattened(content))
     prefixes = [name.removesuffix(PATCH_LAYER) for name in tensors if f".{name}".endswith(f".{PATCH_LAYER}")]
+    described = [name.partition(DESCRIPTION)[0] for name in tensors if DESCRIPTION in name]
+    prefixes = list(dict.fromkeys([*prefixes, *described]))
     if not prefixes:
         raise UserError(f"{path} is not a DiT or SiT file: it has no tensor '{PATCH_LAYER}'.")
     averaged = [prefix for prefix in prefixes if re.search("(?<![a-z])ema|shadow", prefix.lower())]
