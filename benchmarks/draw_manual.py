@@ -23,7 +23,7 @@ def trained(flags, name, steps, **own):
 
 def drawn_by(run, flags, labels, scale, **how):
     pipeline = vca_gen.Pipeline.from_pretrained(run)
-    return pipeline(labels, scale, num_steps=flags.sampling_steps, sampler="dpmpp", **how).images
+    return pipeline(labels, scale, num_steps=flags.sampling_steps, sampler="dpmpp", **{"seed": 0} | how).images
 
 
 def converted(source, folder, change):

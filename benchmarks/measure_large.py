@@ -58,7 +58,7 @@ def measure_picture(flags):
     pixels = torch.from_numpy(to_array(photograph, flags.side, 3))[None].to(DEVICE)
     state = {"latents": vae.moments(pixels)[:, :4]}
     how = {"height": flags.side, "width": flags.side, "num_steps": 1, "sampler": "euler", "output_type": "pt"}
-    drawn = 255 * pipeline([0], **how, callback_on_step_end=lambda *_: state).images
+    drawn = 255 * pipeline([0], seed=0, **how, callback_on_step_end=lambda *_: state).images
     to_pil(drawn[0].round().byte()).save("large.png")
     print(f"Peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.1f} GB")
     tile = diffusers_vae.TILE_PIXELS

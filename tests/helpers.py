@@ -21,8 +21,8 @@ ROOT = Path(__file__).parents[1]
 QUICK_INTERPRETER = ROOT / "tests" / "quick_interpreter.py"
 TINY = ["--vae", "none", "--image-size", 8, "--global-batch-size", 8, "--sample-every", 0, "--lr", 1e-3]
 # Two cards as their data sheets give them: 3,350 and 320 GB/s.
-H100 = SimpleNamespace(total_memory=80 * 2**30, memory_clock_rate=2_619_000, memory_bus_width=5120)
-T4 = SimpleNamespace(total_memory=15 * 2**30, memory_clock_rate=5_001_000, memory_bus_width=256)
+H100 = SimpleNamespace(total_memory=80 * 2**30, memory_clock_rate=2_619_000, memory_bus_width=5120, major=9)
+T4 = SimpleNamespace(total_memory=15 * 2**30, memory_clock_rate=5_001_000, memory_bus_width=256, major=7)
 # By default a result goes into its run, and some runs are shared between tests.
 HERE = ["--out", "result.json"]
 # So long a run would go through the self-check, and then round differently from the short one that it is held to.

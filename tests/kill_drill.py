@@ -78,7 +78,6 @@ def drill(folder, kills):
 if __name__ == "__main__":
     import accelerate.tracking  # noqa: F401 (imported once, for every fork)
     import matplotlib.figure  # noqa: F401
-    import torch._dynamo
 
     import vca_gen.commands.verbs  # noqa: F401
 

@@ -1,7 +1,8 @@
 """A second, simulated device, on which a tensor that was left behind fails as it would on a GPU.
 
 Its tensors lie in the CPU's memory and hold real values. Each one's storage is marked, and a torch function mode
-applies CUDA's rules to the marks. It knows nothing of streams, autocast or kernels.
+applies CUDA's rules to the marks. It also refuses what MPS does: float64, uneven adaptive pooling, and the skipping of
+a step by the fused AdamW. It knows nothing of streams, autocast or kernels.
 """
 
 import contextlib
@@ -31,6 +32,8 @@ def is_there(tensor):
 
 def _marked(value, there=True):
     if isinstance(value, torch.Tensor) and not value.is_meta:
+        if there and value.dtype == torch.float64:
+            raise TypeError("The second device has no float64.")
         _storage(value).is_on_second_device = there
     return value
 
@@ -49,6 +52,11 @@ def _asked_device(name, args, kwargs):
         if isinstance(each, str | torch.device):
             return torch.device(each)
     return None
+
+
+def _divides(image, size):
+    sizes = [size] * 2 if isinstance(size, int) else size
+    return not any(side % cells for side, cells in zip(image.shape[2:], sizes, strict=True))
 
 
 class _Rules(TorchFunctionMode):
@@ -70,6 +78,14 @@ class _Rules(TorchFunctionMode):
             return _marked(result, asked == SECOND)
         if name in _ACROSS:
             return function(*args, **kwargs)
+        if there and name.startswith("adaptive_") and not _divides(*args[:2]):
+            raise RuntimeError("The second device pools only by windows that divide the sides.")
+        if (
+            there
+            and name == "_fused_adamw_"
+            and any(kwargs.get(key) is not None for key in ("found_inf", "grad_scale"))
+        ):
+            raise RuntimeError("The second device's AdamW can neither skip a step nor unscale it.")
         checked = given
         if name in _INDEXING and is_there(args[0]):  # A GPU's tensor may be indexed by the host's.
             checked = []

@@ -8,12 +8,13 @@ import math
 import re
 import runpy
 import sys
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT
+from helpers import ROOT, write_images
 from PIL import Image
 from scenes import scenes, write_set
 
@@ -45,6 +46,8 @@ TINY = {
     "measure_vae.py": "{vae} --side 32",
     "photographs/race.py": "out cifar --kinds fashion --counts 10 --max-steps 1 --workers 0 --judge {teacher} "
     "--judge-side 16 --judge-samples 2 --contenders planned unet-muon",
+    "photographs/step_rate.py": "run",
+    "photographs/unequal_classes.py": "out cifar --sizes 3 3 3 2 2 --max-steps 1 --classifier-steps 2",
     "photographs/scorer_costs.py": "out cifar --kinds fashion --counts 20 --max-steps 1",
     "photographs/scorer_truth.py": "out cifar --kinds cifar --counts 20 --steps 1 2 --judge {teacher} --judge-side 16 "
     "--judge-samples 8 --features filters --samples 8 --trials 1",
@@ -285,3 +288,15 @@ def test_the_race_on_photographs(run):
     [rows] = tables(run("photographs/race.py"))
     assert [row[1:4] for row in rows] == [["planned", "0", "1"], ["unet-muon", "0", "1"]]
     assert all(math.isfinite(float(row[4].split()[0])) for row in rows)
+    Path("out/fashion-10/planned-10-0").rename("run")
+    assert_positive(figures("does # GFLOP/s, which is #%", run("photographs/step_rate.py")), 2)
+
+
+def test_the_classifier_is_trained_on_each_way_of_topping_up(run):
+    for seed, split in enumerate(("train", "test")):
+        write_images(
+            Path("cifar", split), dict.fromkeys(["bicycle", "cloud", "lion", "maple_tree", "sunflower"], 3), 32, seed
+        )
+    [rows] = tables(run("photographs/unequal_classes.py"))
+    assert [row[1] for row in rows] == ["0", "2", "2", "2"]
+    assert all(0 <= float(each) <= 100 for row in rows for each in row[2].split())

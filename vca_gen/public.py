@@ -5,7 +5,7 @@ from vca_gen.attention.mixer import ProjectedMixer
 from vca_gen.attention.registry import Site, list_attentions, register_attention
 from vca_gen.attention.swap import swap_attention
 from vca_gen.attention.vca import VisualContrastAttention
-from vca_gen.commands.jobs import Evaluation, evaluate, open_dataset, train
+from vca_gen.commands.jobs import Evaluation, compare, evaluate, open_dataset, train
 from vca_gen.data.conditions import Condition, register_condition
 from vca_gen.data.dataset import Dataset
 from vca_gen.diffusion.ddpm import DiffusionObjective

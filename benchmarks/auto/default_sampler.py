@@ -30,5 +30,5 @@ if __name__ == "__main__":
     pipeline, judge = vca_gen.Pipeline.from_pretrained(run), Judge(flags, SET)
     labels = [index % 10 for index in range(flags.samples)]
     for sampler, steps in ((None, None), (PAPERS_SAMPLER[family], flags.papers_steps)):
-        drawn = pipeline(labels, SCALE, sampler=sampler, num_steps=steps, output_type="pt")
+        drawn = pipeline(labels, SCALE, seed=0, sampler=sampler, num_steps=steps, output_type="pt")
         print(f"{family}, {sampler or 'the default'}: a distance of {judge.distance(255 * drawn.images):.4g}")

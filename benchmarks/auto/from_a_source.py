@@ -86,7 +86,7 @@ def distance(flags, name, checkpoint, share, scale=1, **options):
     count = max(2, round(share * flags.samples))
     pipeline = vca_gen.Pipeline.from_pretrained(checkpoint, compile=False, **options)
     labels = [index % len(pipeline.class_names) for index in range(count)]
-    images = pipeline(labels, scale, num_steps=flags.sampling_steps, batch_size=20, output_type="pt").images
+    images = pipeline(labels, scale, seed=0, num_steps=flags.sampling_steps, batch_size=20, output_type="pt").images
     return judge_of(flags, name).distance(enlarged(255 * images))
 
 

@@ -49,7 +49,7 @@ def run(flags, name, variant, seed):
 
     def drawn(scale):
         images = pipeline(
-            labels, scale, num_steps=flags.sampling_steps, sampler="dpmpp", batch_size=50, output_type="pt"
+            labels, scale, seed=0, num_steps=flags.sampling_steps, sampler="dpmpp", batch_size=50, output_type="pt"
         ).images
         return (255 * images).round().byte()
 

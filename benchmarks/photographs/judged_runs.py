@@ -54,7 +54,7 @@ def judged_run(flags, kind, count):
         pipeline = vca_gen.Pipeline.from_pretrained(run)
         labels = torch.arange(flags.judge_samples) % len(pipeline.class_names)
         names = [pipeline.class_names[label] for label in labels]
-        images = (255 * pipeline(names, 1, num_steps=8, batch_size=50, output_type="pt").images).round().byte()
+        images = (255 * pipeline(names, 1, seed=0, num_steps=8, batch_size=50, output_type="pt").images).round().byte()
         return {"images": images.contiguous(), "labels": labels, "features": judge_features(flags, images)}
 
     steps = {

@@ -64,7 +64,7 @@ def judged(flags, kind, count, name, seed):
         real = judge_features(flags, real_pictures(flags.cifar, kind, count)[0][:count][: flags.judge_samples])
 
         def distance_under(**guidance):
-            images = pipeline(names, 1, num_steps=8, batch_size=50, output_type="pt", **guidance).images
+            images = pipeline(names, 1, seed=0, num_steps=8, batch_size=50, output_type="pt", **guidance).images
             return KernelDistance(real)(judge_features(flags, (255 * images).round().byte()))
 
         distance = distance_under()

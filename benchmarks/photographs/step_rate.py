@@ -38,4 +38,4 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run", type=Path, help="A run's folder.")
     ours, theirs = step_rate(parser.parse_args().run), matrix_rate()
-    print(f"A step does {ours / 1e9:.0f} GFLOP/s, which is {ours / theirs:.0%} of the matrix rate, {theirs / 1e9:.0f}.")
+    print(f"A step does {ours / 1e9:.3g} GFLOP/s, which is {ours / theirs:.1%} of the matrix rate, {theirs / 1e9:.0f}.")

@@ -58,7 +58,7 @@ def samples_of(flags, pictures, is_balanced):
     run, filled = (flags.folder / "unequal" / f"{name}-{is_balanced}" for name in ("run", "filled"))
     if not (filled / "metadata.jsonl").exists():
         unwatched = {"keep_best": False, "sample_every": 0, "val_every": 10**6, "decode_workers": 0}
-        length = {"max_minutes": flags.minutes, "balance_classes": is_balanced}
+        length = {"max_minutes": flags.minutes, "max_steps": flags.max_steps, "balance_classes": is_balanced}
         vca_gen.train(data_path=pictures, run_dir=run, auto=True, **length, **unwatched)
         drawing = ["--cfg-scale", "2", "--num-sampling-steps", "8", "--fill-to", str(flags.sizes[0])]
         command(["sample", str(run), "--class-folders", "--sample-dir", str(filled), *drawing])
@@ -94,5 +94,6 @@ if __name__ == "__main__":
     parser = parser_for(__doc__)
     parser.add_argument("--sizes", type=int, nargs=5, default=[500, 500, 500, 20, 20], help="The largest comes first.")
     parser.add_argument("--minutes", type=float, default=4, help="The time of each of the two runs.")
+    parser.add_argument("--max-steps", type=int, default=10**6, help="Ends each run sooner than its time does.")
     parser.add_argument("--classifier-steps", type=int, default=500, help="Each is of 64 pictures.")
     main(parser.parse_args())

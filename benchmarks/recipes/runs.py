@@ -133,7 +133,12 @@ class Runs:
         if not path.exists():
             how = {"num_steps": solver_steps, "sampler": sampler, "batch_size": 50, "output_type": "latent"}
             write_json(
-                path, {"distance": self.judge.distance(self.pipeline(name, seed, step)(self.labels, 1, **how).images)}
+                path,
+                {
+                    "distance": self.judge.distance(
+                        self.pipeline(name, seed, step)(self.labels, 1, seed=0, **how).images
+                    )
+                },
             )
         return json.loads(path.read_text())["distance"]
 

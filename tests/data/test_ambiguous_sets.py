@@ -194,10 +194,9 @@ def test_a_dark_partner_needs_its_white_level_in_training_and_keeps_it_in_sampli
     assert encoded.call_args.args[0].max() == 255
 
 
-def test_white_lines_on_transparency_are_refused():
+def test_white_lines_on_transparency_are_read_on_black():
     pair(np.stack([np.full_like(CORNER, 255), 255 * CORNER], -1))
-    with pytest.raises(UserError, match="black background"):
-        partner_is_the_photo()
+    assert partner_is_the_photo()
 
 
 @pytest.mark.parametrize("name", ["0001x4.png", "0001_mask.png"])

@@ -99,3 +99,11 @@ def test_a_linear_fall_moves_to_the_end_of_an_extended_run(data):
     run = [train(data, Path("run"), *flags, steps) for steps in (5, 10)][-1]
     expected = [1, 1, 1, 2 / 3, 1 / 3, 5 / 6, 4 / 6, 3 / 6, 2 / 6, 1 / 6]
     assert [1000 * rate for _, rate in logged(run, "lr")] == pytest.approx(expected)
+
+
+def test_the_early_head_of_a_stem_leaves_the_rest_to_learn_as_without_it():
+    model = nano("SiT-Nano/4", in_channels=3, model_options={"stem": [8, 8], "depth": 1}, early_head=1)
+    output, _, early = model(*example_inputs(model), early=True)
+    early.square().sum().backward()
+    trained = {name.partition(".")[0] for name, each in model.named_parameters() if each.grad is not None}
+    assert early.shape == output.shape and trained == {"final_layer_xr"}

@@ -15,6 +15,7 @@ from PIL import Image
 from torchvision.datasets import ImageFolder
 
 from vca_gen import Pipeline, load_model
+from vca_gen.data.survey.sizes import survey
 from vca_gen.evaluation.scorer.scorer import Score
 from vca_gen.models.config import ModelConfig
 from vca_gen.runtime.settings.resolver import Origin
@@ -42,7 +43,7 @@ def chosen(data, device="cpu", card=H100, **settings):
     processes = mock.Mock(device=torch.device(device), count=1)
     with mock.patch("torch.cuda.get_device_properties", return_value=card):
         config = TrainConfig.parse({"data_path": data} | settings)
-        return config.with_layer(Origin.AUTOMATIC, plan_automatically(config, processes, None).settings)
+        return config.with_layer(Origin.AUTOMATIC, plan_automatically(config, survey(config), processes, None).settings)
 
 
 @pytest.mark.parametrize(

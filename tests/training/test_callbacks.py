@@ -146,3 +146,12 @@ def test_the_loss_plot_compares_like_with_like_and_loses_no_point(data, teacher)
     assert curves["training"][0] is curves["held out, EMA"][0] is not curves["total"][0]
     assert curves["training"][2] == pytest.approx((total - 50 * align).tolist(), abs=1e-4)
     assert total.min() < 0 and curves["total"][0].get_yscale() == "linear"
+
+
+def test_the_held_out_loss_that_is_plotted_is_at_the_times_of_training(data):
+    still = ["--lr", 1e-12, "--max-steps", 60, "--log-every", 60, "--prediction", "data", "--val-path", data]
+    run = train(data, Path("run"), *still, "--time-sampling", "logit-normal", "--logit-mean", -2)
+    [(_, training)], [(_, even)], [(_, plotted)] = (
+        logged(run, key) for key in ("loss", "val_loss", "val_loss_as_trained")
+    )
+    assert plotted == pytest.approx(training, rel=0.2) and even > 2 * training

@@ -8,6 +8,7 @@ import threading
 from contextlib import chdir
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnxruntime
@@ -141,8 +142,23 @@ def hub(monkeypatch):
             self.wfile.write(body)
 
         def do_GET(self):
-            name = "/".join(self.path.partition("?")[0].split("/")[3:5])
-            self.answer({"id": name, "private": repositories[name]["private"], "sha": "0" * 40})
+            parts = self.path.partition("?")[0].split("/")
+            if parts[1] != "api":
+                content = repositories["/".join(parts[1:3])]["files"]["/".join(parts[5:])]
+                self.send_response(200)
+                headers = {"Content-Length": len(content), "ETag": f'"{len(content)}"', "X-Repo-Commit": "0" * 40}
+                for key, value in headers.items():
+                    self.send_header(key, str(value))
+                self.end_headers()
+                return self.wfile.write(content if self.command == "GET" else b"")
+            name = "/".join(parts[3:5])
+            files = repositories[name].get("files", {})
+            if "tree" in parts:
+                return self.answer([{"type": "file", "path": path, "size": 1, "oid": "0"} for path in files])
+            siblings = [{"rfilename": path} for path in files]
+            return self.answer({"id": name, "private": repositories[name]["private"], "siblings": siblings})
+
+        do_HEAD = do_GET
 
         def do_POST(self):
             body, parts = self.rfile.read(int(self.headers["Content-Length"])), self.path.split("/")
@@ -161,6 +177,9 @@ def hub(monkeypatch):
             elif "commit" in parts:
                 files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
                 repositories[name]["files"] |= {each["path"]: base64.b64decode(each["content"]) for each in files}
+                for line in map(json.loads, body.splitlines()):
+                    if line["key"] == "deletedFile":
+                        del repositories[name]["files"][line["value"]["path"]]
                 self.answer({"commitUrl": f"{address}/{name}/commit/1", "commitOid": "1"})
             else:
                 self.answer({})
@@ -187,6 +206,21 @@ def test_an_upload_is_private_and_holds_only_the_export(sit_run, hub):
     assert hub["me/cats"]["private"] and set(files) == {"model.safetensors", "README.md", "samples.png", "config.json"}
     assert files["model.safetensors"] == Path("shared/model.safetensors").read_bytes()
     assert yaml.safe_load(files["README.md"].split(b"---")[1])["library_name"] == "vca-gen"
+
+
+def test_a_repository_keeps_another_model_and_an_edited_readme(sit_run, dit_run, hub, capsys):
+    cli("export", sit_run / "checkpoints" / "0000020.safetensors", "--push-to-hub", "me/cats")
+    files = hub["me/cats"]["files"]
+    files["README.md"] += b"My own words."
+    before = dict(files)
+    assert "another model" in refusal(capsys, "export", dit_run, "--push-to-hub", "me/cats")
+    assert files == before
+    with mock.patch("vca_gen.sampling.pipeline.grid_for_readme", return_value=None):
+        cli("export", sit_run, "--push-to-hub", "me/cats")
+    assert files["README.md"] == before["README.md"] and files["model.safetensors"] != before["model.safetensors"]
+    assert "samples.png" not in files
+    hub["me/other"] = {"private": True, "files": {"pytorch_model.bin": b"theirs"}}
+    assert "another model" in refusal(capsys, "export", sit_run, "--push-to-hub", "me/other")
 
 
 def test_the_user_s_files_under_an_export_s_names_are_not_uploaded(sit_run, data, hub):

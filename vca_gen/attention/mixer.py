@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from vca_gen.attention.kernels.depthwise import shifted_sums
 from vca_gen.attention.rotary import rotated
-from vca_gen.runtime.devices import at_least_fp32
+from vca_gen.runtime.devices import at_least_fp32, is_full_featured
 from vca_gen.runtime.errors import UserError
 
 NORM_EPS = 1e-5
@@ -40,6 +40,13 @@ def from_grid(image: Tensor, tokens: int | None = None) -> Tensor:
     return flat if tokens in (None, flat.shape[1]) else F.pad(flat, (0, 0, tokens - flat.shape[1], 0))
 
 
+def _windows(side: int, cells: int, like: Tensor) -> Tensor:
+    """(side, cells): each place's weight in each window of an adaptive average."""
+    places, cell = torch.arange(side, device=like.device)[:, None], torch.arange(cells, device=like.device)
+    is_inside = (places >= cell * side // cells) & (places * cells < (cell + 1) * side)
+    return (is_inside / is_inside.sum(0)).to(like.dtype)
+
+
 def average_pool(image: Tensor, size: Any) -> Tensor:
     sides = image.shape[2:]
     if torch.compiler.is_compiling() and all(side % cells == 0 for side, cells in zip(sides, size, strict=True)):
@@ -47,6 +54,10 @@ def average_pool(image: Tensor, size: Any) -> Tensor:
         windows = [length for side, cells in zip(sides, size, strict=True) for length in (cells, side // cells)]
         in_windows = image.movedim(1, -1).reshape(image.shape[0], *windows, -1)
         return in_windows.mean(tuple(range(2, 1 + len(windows), 2))).movedim(-1, 1)
+    if not is_full_featured(image.device):
+        for axis, cells in enumerate(size, start=2):
+            image = (image.movedim(axis, -1) @ _windows(image.shape[axis], cells, image)).movedim(-1, axis)
+        return image
     return F.adaptive_avg_pool2d(image, size) if len(size) == 2 else F.adaptive_avg_pool3d(image, size)
 
 

@@ -50,7 +50,7 @@ from vca_gen.attention.mixer import (
 from vca_gen.attention.points import cell_means, cells_of, real_points
 from vca_gen.attention.registry import Site, create_attention, register_attention
 from vca_gen.attention.rotary import rotated
-from vca_gen.runtime.devices import at_least_fp32
+from vca_gen.runtime.devices import at_least_fp32, device_for_statistics
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.settings.base import Settings, Sides
 from vca_gen.runtime.settings.limits import MOST_POOL_CELLS
@@ -252,7 +252,7 @@ class VisualContrastAttention(PositionalMixer, HasKernels):
         image = self.reduce(to_grid(queries, grid))
         if self.generator == "max":
             largest = F.adaptive_max_pool2d if len(grid) == 2 else F.adaptive_max_pool3d
-            return from_grid(largest(image, self.pool))
+            return from_grid(largest(image.to(device_for_statistics(image.device)), self.pool).to(image.device))
         return from_grid(average_pool(image, self.pool))
 
     def _contrast_tokens(self, pooled: Tensor, grid: Grid = (), positions: Tensor | None = None) -> Tensor:

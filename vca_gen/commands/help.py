@@ -30,7 +30,7 @@ _PLANNED = (
     | {"epochs": "the plan sets --max-steps"}
     | _each(
         "channels global_batch_size micro_batch_size optimizer lr lr_by_width betas max_grad_norm warmup_steps "
-        "lr_schedule min_lr_ratio logit_mean early_head balance_classes "
+        "lr_schedule min_lr_ratio logit_mean early_head activation_checkpointing "
         "time_sampling prediction augment val_share encode keep_best features score_every score_samples preview_steps "
         "sample_every val_every val_samples log_every",
         "planned, or {} in a run with no plan",
@@ -96,7 +96,7 @@ _TRAIN_GROUPS = {
 _TO_RESUME = "To resume a run, give its folder as --run-dir. To start from other weights, use --init-from."
 _SAMPLE_GROUPS = {
     "Most grids need only these": "ckpt class_labels per_class cfg_scale seed out",
-    "The pictures": "columns captions gap sample_dir class_folders fill_to image_size",
+    "The pictures": "walk columns captions gap sample_dir class_folders fill_to image_size",
     "Conditions": "condition_image condition",
     "Editing a picture": "image strength mask",
 } | DRAWING_GROUPS

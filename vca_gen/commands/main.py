@@ -2,7 +2,6 @@
 
 import gc
 import io
-import logging
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -10,14 +9,7 @@ from collections.abc import Callable, Sequence
 from vca_gen import __version__
 from vca_gen.commands.help import HELP
 from vca_gen.runtime.errors import Interrupted, UserError, suggestion
-from vca_gen.runtime.progress import COMMAND_BEGAN, say
-
-
-class _Messages(logging.Handler):
-    """Writes above any progress bar."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+from vca_gen.runtime.progress import COMMAND_BEGAN, messages_shown, say
 
 
 def _load_verbs() -> Callable[[str, Sequence[str]], None]:
@@ -56,9 +48,13 @@ def _dispatch(verb: str, arguments: Sequence[str]) -> None:
 def _memory_advice(error: Exception, verb: str) -> str | None:
     import torch
 
-    if isinstance(error, torch.OutOfMemoryError):
-        mend = "--micro-batch-size, or --activation-checkpointing" if verb in ("train", "compare") else "--batch-size"
-        return f"The GPU ran out of memory. Try a smaller {mend}."
+    if isinstance(error, torch.OutOfMemoryError) or "MPS backend out of memory" in str(error):
+        if verb not in ("train", "compare"):
+            return "The GPU ran out of memory. Try a smaller --batch-size."
+        return (
+            "The GPU ran out of memory. Try a smaller --micro-batch-size, or --activation-checkpointing. If the "
+            "weights alone are too large, fine-tune a part of them with --trainable. --auto chooses what fits."
+        )
     if isinstance(error, MemoryError) or "can't allocate memory" in str(error):
         return "This machine ran out of memory. Try a smaller batch, image size or model."
     return None
@@ -68,12 +64,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     verb, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    logger, handler = logging.getLogger("vca_gen"), _Messages()
-    logger.setLevel(logger.level or logging.INFO)
-    logger.addHandler(handler)
     began = COMMAND_BEGAN.set(time.monotonic())
     try:
-        _dispatch(verb, rest)
+        with messages_shown():
+            _dispatch(verb, rest)
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2 if isinstance(error, UserError) else 1
@@ -83,11 +77,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         print(f"error: {advice}", file=sys.stderr)
         return 1
     except Interrupted as stop:
-        logger.info("Stopped. %s", stop)
+        say(f"Stopped. {stop}")
         return stop.exit_code
     except KeyboardInterrupt:
         return 130
     finally:
-        logger.removeHandler(handler)
         COMMAND_BEGAN.reset(began)
     return 0

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import itertools
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -23,13 +24,17 @@ from vca_gen.runtime.pictures import claim_picture, picture_format, save_picture
 from vca_gen.runtime.seeds import derive_seed
 from vca_gen.runtime.settings.base import UserPath, as_list
 from vca_gen.runtime.settings.limits import MOST_GRID_IMAGES, MOST_SAMPLES, BatchSize
+from vca_gen.runtime.settings.resolver import Origin
 from vca_gen.runtime.storage.fingerprints import digest_of, sha256_of
 from vca_gen.runtime.storage.outputs import Outputs, check_output, keep_out_of, require_own, run_of
 from vca_gen.sampling.copy_filter import CopyFilter
 from vca_gen.sampling.grid import USUAL_GAP, check_grid, draw_grid
+from vca_gen.sampling.labels import Label
 from vca_gen.sampling.pipeline import Pipeline, PipelineConfig
+from vca_gen.sampling.request import Request
 from vca_gen.sampling.sample_folder import SampleFolder, folder_names, portable_name
 from vca_gen.sampling.topping_up import new_samples
+from vca_gen.sampling.walks import FRAMES_A_STOP, film_format, save_film, walk_frames
 from vca_gen.weights.card import LoadedWeights, ModelCard
 from vca_gen.weights.loading import load_weights, run_checkpoints
 from vca_gen.weights.native import BEST_FILE, is_native, read_header
@@ -37,7 +42,7 @@ from vca_gen.weights.released import RELEASED
 
 log = logging.getLogger(__name__)
 _ORIGINAL_LABELS = [207, 360, 387, 974, 88, 979, 417, 279]
-_MOST_DEFAULT_CLASSES = 16
+_MOST_DEFAULT_CLASSES, _USUAL_COLUMNS = 16, 8
 
 
 def _as_assignments(value: Any) -> Any:
@@ -57,7 +62,10 @@ class SampleConfig(OriginalFlags, SamplerConfig, PipelineConfig):
     class_labels: Annotated[list[str], BeforeValidator(as_list)] = []
     """Names or indices. By default the first 16 classes, or for ImageNet the original's eight."""
     per_class: int = Field(1, gt=0, le=MOST_SAMPLES)
-    """Images for each label."""
+    """Images for each label, or the cells of a --walk. By default a few classes get enough to fill two wide rows."""
+    walk: int | None = Field(None, ge=2, le=MOST_GRID_IMAGES)
+    """Write a looping film of this many frames, which moves through the noise and from each class to the next. --out
+    ends in .gif or .webp, and is by default walk.gif."""
     cfg_scale: float | None = None
     """Classifier-free guidance. 1 is none. By default the model's own, or else 4 if it can be guided."""
     seed: int = 0
@@ -128,18 +136,22 @@ def _keep_out_of_the_data(config: SampleConfig, weights: Path) -> None:
         keep_out_of(config.sample_dir, "--sample-dir", images)
 
 
-def _batches(
-    config: SampleConfig, pipeline: Pipeline, labels: Sequence[int], draw: int = 0, first: int = 0
-) -> Iterator[Tensor]:
-    """An image for each label from the `first`, a batch at a time, as they are asked for. Each further `draw` has other
-    noise."""
+def _request(config: SampleConfig, pipeline: Pipeline, labels: Sequence[Label], draw: int = 0) -> Request:
+    """Each further `draw` has other noise."""
     conditions = {name.strip(): value for name, _, value in (each.partition("=") for each in config.condition)}
     seed = derive_seed(config.seed, "draw", draw) if draw else config.seed
-    request = pipeline.request(
-        list(map(ClassIndex, labels)), config, config.cfg_scale, seed, config.batch_size,
+    return pipeline.request(
+        labels, config, config.cfg_scale, seed, config.batch_size,
         condition_image=config.condition_image, condition=conditions,
         image=config.image, mask_image=config.mask, strength=config.strength,
     )  # fmt: skip
+
+
+def _batches(
+    config: SampleConfig, pipeline: Pipeline, labels: Sequence[int], draw: int = 0, first: int = 0
+) -> Iterator[Tensor]:
+    """An image for each label from the `first`, a batch at a time, as they are asked for."""
+    request = _request(config, pipeline, list(map(ClassIndex, labels)), draw)
     return pipeline.batches(pipeline.generator(dataclasses.replace(request, first=first)))
 
 
@@ -189,20 +201,42 @@ def _grid_classes(config: SampleConfig, card: ModelCard) -> list[int]:
     return list(map(ClassIndex, trained[:_MOST_DEFAULT_CLASSES]))
 
 
+def _grid_shape(config: SampleConfig, classes: Sequence[int]) -> tuple[int, int | None]:
+    """The pictures of each class, and the columns. With few classes, a row holds several rounds of them."""
+    per_class, count = config.per_class, len(classes)
+    if not 0 < count <= _MOST_DEFAULT_CLASSES:
+        return per_class, config.columns
+    rounds_a_row = max(1, round(_USUAL_COLUMNS / count))
+    is_asked_for = config.class_labels or config.sample_dir or config.image or not config.is_open("per_class")
+    if not is_asked_for and list(classes) != _ORIGINAL_LABELS and count < _MOST_DEFAULT_CLASSES:
+        return 2 * rounds_a_row, config.columns or count * rounds_a_row
+    if config.columns or per_class == 1 or count == 1:
+        return per_class, config.columns
+    return per_class, count * math.ceil(math.sqrt(per_class / count))
+
+
+def _write_walk(config: SampleConfig, pipeline: Pipeline, frames: int) -> None:
+    classes = _grid_classes(config, pipeline.card)
+    if not config.class_labels:
+        classes = classes[: max(2, frames // FRAMES_A_STOP)]
+    if not classes or frames * config.per_class > MOST_GRID_IMAGES:
+        raise UserError(f"A walk needs a class, and has at most {MOST_GRID_IMAGES:,} pictures in all of its frames.")
+    shown = walk_frames(pipeline, functools.partial(_request, config, pipeline), classes, frames, config.per_class)
+    save_film(shown, config.out, pipeline.origin, config.captions, config.columns, config.gap)
+
+
 def _write_grid(config: SampleConfig, pipeline: Pipeline, folder: SampleFolder | None) -> None:
     names, chosen = pipeline.class_names, _grid_classes(config, pipeline.card)
     if untrained := set(chosen) - set(pipeline.card.trained_classes()):
         log.warning("This model saw no image of the class '%s'.", caption(names[min(untrained)]))
-    count = len(chosen) * config.per_class
+    per_class, columns = _grid_shape(config, chosen)
+    count = len(chosen) * per_class
     if count > MOST_GRID_IMAGES:
         raise UserError(f"That is {count:,} images. The limit for a grid is {MOST_GRID_IMAGES:,}.")
-    # A round of every label at a time: a class is a column, and a larger --per-class only adds rows.
-    labels = chosen * config.per_class
+    # A round of every label at a time: each column has one class, and a larger --per-class only adds pictures.
+    labels = chosen * per_class
     captions = [caption(names[label]) for label in labels]
     shown = captions if config.captions else [""] * count
-    columns = config.columns
-    if not columns and config.per_class > 1 and 1 < len(chosen) <= _MOST_DEFAULT_CLASSES:
-        columns = len(chosen)
     height, width = (side * pipeline.autoencoder.stride for side in pipeline.card.model.input_size)
     if labels:
         check_grid((width, height), shown, columns, config.out, config.gap)
@@ -215,7 +249,10 @@ def _write_grid(config: SampleConfig, pipeline: Pipeline, folder: SampleFolder |
 
 @usual_torch_state()
 def draw_samples(config: SampleConfig) -> str:
-    picture_format(config.out)
+    if config.walk:
+        config.refuse_idle(["sample_dir", "class_folders"], "with --walk")
+        config = config.with_layer(Origin.AUTOMATIC, {"out": "walk.gif"})
+    (film_format if config.walk else picture_format)(config.out)
     if config.class_folders:
         if not config.sample_dir:
             raise UserError("--class-folders needs a --sample-dir to write them in.")
@@ -248,5 +285,8 @@ def draw_samples(config: SampleConfig) -> str:
             folder.require_origin(pipeline.origin)
         if folder and config.class_folders:
             return _write_class_folders(config, pipeline, weights, folder)
-        _write_grid(config, pipeline, folder)
+        if config.walk:
+            _write_walk(config, pipeline, config.walk)
+        else:
+            _write_grid(config, pipeline, folder)
     return f"Wrote {config.out}"

@@ -8,7 +8,7 @@ import yaml
 
 from vca_gen.commands.bench import BenchConfig, run_bench
 from vca_gen.commands.comparison.entries import CompareConfig
-from vca_gen.commands.comparison.run import compare
+from vca_gen.commands.comparison.run import run_comparison
 from vca_gen.commands.demo import DemoConfig, run_demo
 from vca_gen.commands.doctor import DoctorConfig, run_doctor
 from vca_gen.commands.download import DownloadConfig, download, download_settings
@@ -109,6 +109,11 @@ def _evaluate(config: EvaluateConfig) -> str | None:
     return f"{describe(result)}\nWrote {' and '.join(map(str, written))}" if current_processes().is_main else None
 
 
+def _compare(config: CompareConfig) -> str | None:
+    comparison = run_comparison(config)
+    return str(comparison or "The runs are done.") if current_processes().is_main else None
+
+
 def _train(asked: Layers) -> None:
     run_training(asked, COMMAND_BEGAN.get())
 
@@ -148,7 +153,7 @@ VERBS = {
     "stats": Verb(StatsConfig, compute_statistics),
     "export": Verb(ExportConfig, export),
     "convert": Verb(ExportConfig, export),
-    "compare": Verb(CompareConfig, compare),
+    "compare": Verb(CompareConfig, _compare),
     "report": Verb(ReportConfig, report),
     "inspect": Verb(InspectConfig, run_inspect, _read_model),
     "bench": Verb(BenchConfig, run_bench),

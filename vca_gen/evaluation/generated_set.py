@@ -20,7 +20,7 @@ from vca_gen.evaluation.scorer.samples import Samples
 from vca_gen.evaluation.scorer.yardsticks import fine_detail
 from vca_gen.evaluation.store import FeatureStore
 from vca_gen.evaluation.summary import Summariser, Summary
-from vca_gen.runtime.devices import device_name
+from vca_gen.runtime.devices import device_for_statistics, device_name
 from vca_gen.runtime.processes import Processes, current_processes
 from vca_gen.runtime.progress import progress
 from vca_gen.runtime.registry import digests_behind
@@ -81,7 +81,7 @@ def summarise_samples(
             for key, rows in batch.items():
                 metric, _, name = key.rpartition(".")
                 if metric == extractor.metric:
-                    features[name] = rows.to(extractor.device)
+                    features[name] = rows.to(device_for_statistics(extractor.device))
             summariser.add(features)
         kept.append(samples_in(batch, torch.empty(0), size))  # The summary holds their features already.
     summaries = [summariser.summary() for summariser in summarisers]

@@ -19,7 +19,7 @@ from vca_gen.evaluation.metrics.manifolds import (
     density_and_coverage,
     precision_and_recall,
 )
-from vca_gen.runtime.devices import default_device
+from vca_gen.runtime.devices import default_device, device_for_statistics
 from vca_gen.runtime.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -112,7 +112,8 @@ def _points_of(samples: Summary, reference: Summary, too_few: int, device: torch
     theirs = reference.points[reference.distinct_points()] if too_few > 1 else reference.points
     if min(len(samples.points), len(theirs)) <= too_few:
         raise UserError(f"each side needs more than {too_few} different images")
-    return samples.points.to(device), theirs.to(device)
+    place = device_for_statistics(device)
+    return samples.points.to(place), theirs.to(place)
 
 
 def score(

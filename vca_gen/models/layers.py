@@ -18,7 +18,7 @@ from vca_gen.attention.mixer import BLOCK_NORM_EPS, RMSNorm
 from vca_gen.attention.rotary import grid_positions
 from vca_gen.models.config import BlockOptions, ModelConfig
 from vca_gen.models.dropout import KeyedDropout
-from vca_gen.runtime.devices import at_least_fp32
+from vca_gen.runtime.devices import at_least_fp32, widest_float
 from vca_gen.runtime.forward_mode import in_forward_mode
 
 TIME_FEATURES = 256
@@ -29,8 +29,9 @@ def position_table(
     grid: tuple[int, int], width: int, stretched_from: tuple[int, int] | None = None, device: torch.device | None = None
 ) -> Tensor:
     """The fixed position embedding, (1, tokens, width), in quarters: sin(column), cos(column), sin(row), cos(row)."""
-    frequencies = 10000.0 ** -(torch.arange(width // 4, dtype=torch.float64, device=device) / (width // 4))
-    rows, columns = grid_positions(grid, frequencies.device, stretched_from, torch.float64)[0].T
+    dtype = widest_float(device or torch.get_default_device())
+    frequencies = 10000.0 ** -(torch.arange(width // 4, dtype=dtype, device=device) / (width // 4))
+    rows, columns = grid_positions(grid, frequencies.device, stretched_from, dtype)[0].T
     angles = [position.reshape(-1, 1) * frequencies for position in (columns, rows)]
     return torch.cat([wave(angle) for angle in angles for wave in (torch.sin, torch.cos)], dim=1).float()[None]
 

@@ -13,7 +13,8 @@ from torch import Tensor
 from torch._functorch import config as compiler_config
 
 from vca_gen.runtime.errors import first_line
-from vca_gen.runtime.launchers import launcher_precision
+from vca_gen.runtime.launchers import launched_processes, launcher_precision
+from vca_gen.runtime.selfcheck.probe import why_unlike_the_cpu
 
 log = logging.getLogger(__name__)
 Precision = Literal["auto", "fp32", "tf32", "bf16", "fp16"]
@@ -43,14 +44,60 @@ def _warn_of_an_unusable_gpu() -> None:
 
 def default_device() -> torch.device:
     _warn_of_an_unusable_gpu()
-    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    if torch.cuda.is_available():
+        return torch.device("cuda")
+    return torch.device("mps" if _mps_can_be_trusted() else "cpu")
+
+
+@functools.cache
+def _mps_can_be_trusted() -> bool:
+    """Apple's GPU does not take part in a job of several processes."""
+    if not torch.backends.mps.is_available() or os.environ.get("VCA_GEN_NO_MPS") or launched_processes() > 1:
+        return False
+    with usual_torch_state():
+        reason = why_unlike_the_cpu(torch.device("mps"))
+    if reason:
+        log.warning("Working on the CPU, because on Apple's GPU (MPS) %s.", reason)
+    return reason is None
+
+
+def is_full_featured(device: torch.device) -> bool:
+    """Whether it is CUDA or the host. Any other device is taken to lack what MPS lacks: float64, adaptive pooling by
+    uneven windows, and an AdamW that can skip a step."""
+    return device.type in ("cuda", "meta") or device == torch.device("cpu")
 
 
 def widest_float(device: torch.device) -> torch.dtype:
-    return torch.float32 if device.type == "mps" else torch.float64
+    return torch.float64 if is_full_featured(device) else torch.float32
+
+
+def device_for_statistics(device: torch.device) -> torch.device:
+    """Where work in float64 is done for a job on that device."""
+    return device if is_full_featured(device) else torch.device("cpu")
+
+
+def moved_to(tensor: Tensor, device: torch.device, non_blocking: bool = False) -> Tensor:
+    """The tensor on the device, in the widest float that it has if the tensor is of float64."""
+    if tensor.dtype == torch.float64:
+        tensor = tensor.to(widest_float(device))
+    return tensor.to(device, non_blocking=non_blocking)
+
+
+def memory_of(device: torch.device) -> int:
+    """The bytes that a GPU has for a job."""
+    if device.type == "mps":
+        return torch.mps.recommended_max_memory()
+    return torch.cuda.get_device_properties(device).total_memory
+
+
+def is_before_ampere(device: torch.device) -> bool:
+    """Whether it is an NVIDIA GPU such as a T4, which has no tf32 or bf16, and gets none of our kernels."""
+    return device.type == "cuda" and torch.cuda.get_device_properties(device).major < 8
 
 
 def device_name(device: torch.device) -> str:
+    if device.type == "mps":
+        return "Apple's GPU (MPS)"
     return torch.cuda.get_device_name(device) if device.type == "cuda" else f"CPU, {torch.get_num_threads()} threads"
 
 

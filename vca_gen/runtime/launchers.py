@@ -74,6 +74,12 @@ def join_srun_tasks() -> None:
     environment["LOCAL_RANK"] = environment["SLURM_LOCALID"]
 
 
+def launched_processes() -> int:
+    """The number of processes that torchrun, accelerate or MPI says it has started."""
+    names = ("WORLD_SIZE", "PMI_SIZE", "OMPI_COMM_WORLD_SIZE", "MV2_COMM_WORLD_SIZE")
+    return max(int(os.environ.get(name, 1)) for name in names)
+
+
 def _is_under_torchrun() -> bool:
     return "TORCHELASTIC_RUN_ID" in os.environ
 

@@ -36,6 +36,8 @@ def save_picture(image: Image.Image, path: Path, kind: str = "grid", origin: str
 
 def _origin_of(path: Path) -> str | None:
     with suppress(OSError), Image.open(path) as image:
+        if image.format == "GIF":  # It has no EXIF, so its comment starts with the origin.
+            return image.info.get("comment", b"").decode(errors="replace").partition(" ")[0]
         return image.getexif().get(ExifTags.Base.Model)
     return None
 

@@ -1,7 +1,9 @@
 """The frame that every plot shares, and the one plot of curves."""
 
+import importlib.util
 import io
 import math
+import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +16,15 @@ from vca_gen.runtime.storage.files import atomic_write
 from vca_gen.runtime.storage.outputs import tag_of
 
 
+def load_matplotlib() -> Any:
+    """A notebook hands its own backend down to each command that a cell starts, whose Python may not have it.
+    matplotlib would then refuse to load, though our plots need no backend."""
+    backend = os.environ.get("MPLBACKEND", "")
+    if "inline" in backend and not importlib.util.find_spec("matplotlib_inline"):
+        del os.environ["MPLBACKEND"]
+    return importlib.import_module("matplotlib")
+
+
 @contextmanager
 def figure(
     path: Path,
@@ -24,7 +35,7 @@ def figure(
     origin: str | None = None,
 ) -> Iterator[list[Any]]:
     """Yields the axes, row by row, and then saves them as a picture of that kind, or as a PDF if the path ends so."""
-    import matplotlib
+    matplotlib = load_matplotlib()
     from matplotlib.figure import Figure
 
     # A dollar sign in a user's name for something is not mathematics.

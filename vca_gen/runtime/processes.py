@@ -19,9 +19,11 @@ from vca_gen.runtime.launchers import (
     check_accelerate_config,
     check_ranks_have_gpus,
     join_srun_tasks,
+    launched_processes,
     require_gloo_interface,
 )
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
@@ -39,12 +41,16 @@ class Processes:
         self._channel: Any = None
 
     def join(self) -> Self:
-        from accelerate import Accelerator
-
         check_accelerate_config()
         join_srun_tasks()
+        if launched_processes() == 1:  # accelerate's state is global, and a lone process leaves it to the caller.
+            if self.device.type == "cuda" and torch.cuda.device_count() > 1:
+                log.info("This uses one of %d GPUs. To use all, start it with torchrun.", torch.cuda.device_count())
+            return self
+        from accelerate import PartialState
+
         require_gloo_interface()
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and (reason := why_no_gpu()):
+        if reason := why_no_gpu():
             raise UserError(
                 f"PyTorch {torch.__version__} cannot use this machine's GPUs: {reason} Update the driver, or install "
                 "a PyTorch that suits it. To work on the CPUs on purpose, set CUDA_VISIBLE_DEVICES=-1."
@@ -53,11 +59,10 @@ class Processes:
         if on_gpu:
             check_ranks_have_gpus(torch.cuda.device_count())
         # Without cpu=True, torchrun on CPUs gives unrelated processes that all believe they are rank 0.
-        # Precision and compilation are the step's own business.
-        self.accelerator = Accelerator(cpu=not on_gpu, mixed_precision="no", dynamo_backend="no")
-        self.rank, self.count = self.accelerator.process_index, self.accelerator.num_processes
+        self._state = PartialState(cpu=not on_gpu)
+        self.rank, self.count = self._state.process_index, self._state.num_processes
         if on_gpu:
-            self.device = self.accelerator.device
+            self.device = self._state.device
         if self.count != int(os.environ.get("WORLD_SIZE", self.count)):
             raise UserError(f"WORLD_SIZE is {os.environ['WORLD_SIZE']}, but only {self.count} process(es) joined.")
         if self.count > 1:
@@ -86,7 +91,7 @@ class Processes:
         and one that freed a tensor after the interpreter had gone would abort a job that had succeeded."""
         self._channel = None
         gc.collect()
-        self.accelerator.state.destroy_process_group()
+        self._state.destroy_process_group()
 
     @property
     def is_main(self) -> bool:
@@ -151,5 +156,9 @@ def current_processes() -> Processes:
 
 
 def close_after_success() -> None:
-    if current_processes.cache_info().currsize and current_processes().device.type != "cpu":
+    if (
+        current_processes.cache_info().currsize
+        and current_processes().is_joined
+        and current_processes().device.type != "cpu"
+    ):
         current_processes().close_at_exit()

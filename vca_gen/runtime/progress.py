@@ -99,3 +99,28 @@ def unlogged() -> Iterator[None]:
         yield
     finally:
         logger.setLevel(level)
+
+
+class _Messages(logging.Handler):
+    """Writes above any progress bar."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        say(("warning: " if record.levelno >= logging.WARNING else "") + record.getMessage())
+
+
+@contextmanager
+def messages_shown() -> Iterator[None]:
+    """Writes a job's notes and warnings to standard error, unless the caller has given our logger a handler. Its level,
+    where the caller has set one, still holds."""
+    logger, handler = logging.getLogger("vca_gen"), _Messages()
+    logger.setLevel(logger.level or logging.INFO)
+    if not logger.handlers:
+        logger.addHandler(handler)
+    # A handler on the root logger that also writes there, as Colab's does, would repeat each line.
+    propagates = logger.propagate
+    logger.propagate = propagates and not any(type(each) is logging.StreamHandler for each in logging.root.handlers)
+    try:
+        yield
+    finally:
+        logger.removeHandler(handler)
+        logger.propagate = propagates

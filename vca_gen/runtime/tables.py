@@ -1,6 +1,7 @@
 """The one table of figures, as Markdown, CSV or LaTeX. In each, a user's text stays text."""
 
 import csv
+import html
 import io
 import math
 import re
@@ -94,6 +95,13 @@ class Table(NamedTuple):
 
     def as_markdown(self) -> str:
         return f"{self.as_text(_markdown_text)}\n\n<!-- {TABLE_MARK} -->\n"
+
+    def as_html(self) -> str:
+        """The table for a notebook."""
+        lines = ["".join(f"<th>{html.escape(title)}</th>" for title in self.rows[0])]
+        lines += ["".join(f"<td>{_cell(cell, html.escape)}</td>" for cell in row.values()) for row in self.rows]
+        table = "".join(f"<tr>{line}</tr>" for line in lines)
+        return f"<table>{table}</table>" + "".join(f"<p>{html.escape(note)}</p>" for note in self.notes)
 
     def as_latex(self) -> str:
         header = list(self.rows[0])

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from vca_gen.runtime.devices import default_device
 from vca_gen.runtime.graphs import CALLS_UNTIL_STEADY
 from vca_gen.runtime.progress import progress
 
@@ -20,6 +21,8 @@ Work = Callable[[], object]
 def _clock_after_queued_work() -> float:
     if torch.cuda.is_initialized():
         torch.cuda.synchronize()
+    elif default_device().type == "mps":
+        torch.mps.synchronize()
     return timeit.default_timer()
 
 

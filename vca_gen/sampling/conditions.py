@@ -18,6 +18,7 @@ from vca_gen.data.opening import DataConfig, is_cache, open_examples, rescale
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.models.autoencoders.base import Autoencoder
 from vca_gen.models.config import ConditionInput, meanings
+from vca_gen.runtime.devices import moved_to
 from vca_gen.runtime.errors import UserError, suggestion
 from vca_gen.runtime.registry import require_plugins
 from vca_gen.runtime.seeds import batch_indices
@@ -162,7 +163,7 @@ def model_inputs(
     read: InputReader, numbers: Sequence[int], autoencoder: Autoencoder, device: torch.device
 ) -> dict[str, Tensor]:
     """Those images' conditions as the model takes them, each with a row for every image or with one for all."""
-    return encoded_inputs({name: each.to(device) for name, each in read(numbers).items()}, autoencoder)
+    return encoded_inputs({name: moved_to(each, device) for name, each in read(numbers).items()}, autoencoder)
 
 
 def repeated(inputs: Mapping[str, Tensor], rows: int) -> dict[str, Tensor]:

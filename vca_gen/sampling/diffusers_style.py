@@ -1,16 +1,42 @@
 """The arguments of a pipeline's call that follow diffusers: its words, noise, step callback and kinds of output."""
 
+import io
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
 from vca_gen.data.images import to_pil
+from vca_gen.data.labels.classes import caption
 from vca_gen.diffusion.editing import StepCallback
 from vca_gen.runtime.errors import UserError
+from vca_gen.sampling.grid import draw_grid
 
 OutputType = Literal["pil", "np", "pt", "latent"]
+_MOST_SHOWN = 64
+
+
+@dataclass(frozen=True)
+class PipelineOutput:
+    """What calling a `Pipeline` returns: the images, their class indices and the number of network calls."""
+
+    images: Any
+    """A list of PIL images, or as `output_type` asked."""
+    labels: list[Any]
+    """Each image's class index. It is None for no class, and a dict of weights for a mixture."""
+    network_calls: int
+    _class_names: Sequence[str] = field(default=(), repr=False)
+
+    def _repr_png_(self) -> bytes | None:
+        """A notebook shows PIL images as a grid with their classes."""
+        if not isinstance(self.images, list):
+            return None
+        labels, file = self.labels[:_MOST_SHOWN], io.BytesIO()
+        captions = [caption(self._class_names[label]) if isinstance(label, int) else " " for label in labels]
+        draw_grid(self.images[:_MOST_SHOWN], captions, columns=8).save(file, "PNG")
+        return file.getvalue()
 
 
 def one_of(**words: Any) -> Any:

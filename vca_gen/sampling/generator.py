@@ -63,7 +63,7 @@ class ImageGenerator:
             noise = torch.empty(len(rows), model.in_channels, *model.input_size, pin_memory=device.type == "cuda")
             for row, generator in zip(noise, generators, strict=True):
                 row.copy_(torch.randn(row.shape, generator=generator, device=generator.device))
-            return noise.to(device, non_blocking=True)
+            return noise.to(device, non_blocking=device.type == "cuda")
 
         return draw
 

@@ -9,6 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.pictures import LONGEST_SIDE, picture_format
+from vca_gen.runtime.plots import load_matplotlib
 
 USUAL_GAP = 4
 _SMALLEST_CELL = 84
@@ -19,6 +20,7 @@ _MOST_PIXELS = 4 * 10**9
 @functools.cache
 def _font_for(text: str) -> ImageFont.FreeTypeFont:
     """matplotlib's DejaVu Sans, or else an installed font that has all the text's characters."""
+    load_matplotlib()
     from matplotlib import font_manager
 
     default = font_manager.findfont("DejaVu Sans")

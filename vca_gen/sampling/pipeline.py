@@ -10,7 +10,6 @@ import os
 import tempfile
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, Self, cast
 
@@ -36,7 +35,14 @@ from vca_gen.runtime.settings.resolver import Origin
 from vca_gen.runtime.storage.files import user_path
 from vca_gen.sampling.conditions import given_conditions
 from vca_gen.sampling.denoiser import Denoiser, SamplingJob
-from vca_gen.sampling.diffusers_style import OutputType, as_output, one_of, starting_noise, step_callback
+from vca_gen.sampling.diffusers_style import (
+    OutputType,
+    PipelineOutput,
+    as_output,
+    one_of,
+    starting_noise,
+    step_callback,
+)
 from vca_gen.sampling.generator import ImageGenerator
 from vca_gen.sampling.labels import Label, read_labels
 from vca_gen.sampling.live_model import LiveModel, backbone_in, card_of, is_plain, tensors_of, unwrapped
@@ -70,17 +76,6 @@ class PipelineConfig(SpeedupConfig, LoadConfig):
     """auto is bf16 on a GPU and fp32 on a CPU."""
     vae_precision: Precision = "auto"
     """The VAE's number format. auto is tf32."""
-
-
-@dataclass(frozen=True)
-class PipelineOutput:
-    """What calling a `Pipeline` returns: the images, their class indices and the number of network calls."""
-
-    images: Any
-    """A list of PIL images, or as `output_type` asked."""
-    labels: list[Any]
-    """Each image's class index. It is None for no class, and a dict of weights for a mixture."""
-    network_calls: int
 
 
 def _load_decoder(loaded: LoadedWeights, config: PipelineConfig) -> Autoencoder:
@@ -216,7 +211,7 @@ class Pipeline:
                 write_readme(path.parent, weights, grid, scores.paragraphs())
 
     def _drawn(self, labels: Sequence[int]) -> torch.Tensor:
-        return (255 * self(labels, output_type="pt").images).round().byte()
+        return (255 * self(labels, seed=0, output_type="pt").images).round().byte()
 
     def push_to_hub(self, repo_id: str, private: bool = True) -> str:
         """Uploads an export to the Hugging Face hub, and returns its address.
@@ -335,7 +330,7 @@ class Pipeline:
         self,
         class_labels: Iterable[GivenLabel] | GivenLabel,
         cfg_scale: float | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         num_steps: int | None = None,
         sampler: str | None = None,
         batch_size: int = 32,
@@ -361,7 +356,8 @@ class Pipeline:
             class_labels: Names or indices. An int is an index, and is refused if it is also another class's name. None
                 is no class, and a dict of weights, such as `{"cat": 0.5, "dog": 0.5}`, is a mixture.
             cfg_scale: The strength of guidance. 1 is none. By default the model's own, or else 4 if it can be guided.
-            seed: Image i depends on this, on i and on its label.
+            seed: Image i depends on this, on i and on its label. Without it or a `generator`, each call draws new
+                pictures, from torch's global generator.
             num_steps: The number of solver steps. By default the model's own, or else 25.
             sampler: As `--sampler`. By default the model's own, or else `dpmpp`.
             batch_size: Images at a time.
@@ -386,6 +382,9 @@ class Pipeline:
             raise UserError(f"output_type cannot be {output_type!r}. Use {', '.join(typing.get_args(OutputType))}.")
         scale = one_of(cfg_scale=cfg_scale, guidance_scale=guidance_scale)
         asked = self._sampler_config(options | {"sampler": sampler}, num_steps, num_inference_steps)
+        if seed is None:
+            is_decided = generator is not None or latents is not None
+            seed = 0 if is_decided else int(torch.randint(2**62, (), device="cpu"))
         self._follow_the_live_model()
         sized = self.at_size(height, width)
         request = sized.request(
@@ -401,7 +400,7 @@ class Pipeline:
         drawing = sized.generator(request)
         calls_before = drawing.denoiser.calls
         images = as_output(sized.batches(drawing, as_latents=output_type == "latent"), output_type)
-        return PipelineOutput(images, list(request.labels), drawing.denoiser.calls - calls_before)
+        return PipelineOutput(images, list(request.labels), drawing.denoiser.calls - calls_before, self.class_names)
 
     def request(
         self, class_labels: object, asked: SamplerConfig, cfg_scale: object, seed: int, batch_size: int, *,
@@ -425,7 +424,10 @@ class Pipeline:
         """A call's further keywords as settings, with the number of steps under any of its three names."""
         if unknown := options.keys() - SamplerConfig.model_fields.keys():
             known = [*inspect.signature(self.__call__).parameters, *SamplerConfig.model_fields]
-            raise UserError(f"Unknown argument '{min(unknown)}'.{suggestion(min(unknown), known)}")
+            hint = suggestion(min(unknown), known)
+            if "num_images_per_prompt" in unknown:
+                hint = " Each label gives one image, so repeat the labels, as in ['cat'] * 4."
+            raise UserError(f"Unknown argument '{min(unknown)}'.{hint}")
         steps = options.pop("num_sampling_steps", None)
         steps = one_of(num_steps=num_steps, num_inference_steps=num_inference_steps, num_sampling_steps=steps)
         if steps is not None:

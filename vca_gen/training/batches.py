@@ -10,6 +10,7 @@ from torch import Tensor
 from vca_gen.data.dataset import Dataset, encoded_inputs
 from vca_gen.data.decoders import Decoders
 from vca_gen.diffusion.objective import Batch
+from vca_gen.runtime.devices import moved_to
 from vca_gen.runtime.launchers import cores_of_this_rank
 from vca_gen.runtime.prefetch import prefetch
 from vca_gen.runtime.processes import Processes
@@ -133,7 +134,8 @@ class Batches:
         """Moves what was loaded to the device, draws the noise, and samples the latents from the VAE's posterior."""
         config, device = self.config, self.device
         main, extras, inputs, dropped = (
-            {name: each.to(device, non_blocking=True) for name, each in group.items()} for group in groups.values()
+            {name: moved_to(each, device, non_blocking=device.type == "cuda") for name, each in group.items()}
+            for group in groups.values()
         )
 
         def augmented(pictures: Tensor) -> Tensor:

@@ -22,6 +22,7 @@ from pydantic import (
 )
 from torch import Tensor, nn
 
+from vca_gen.runtime.devices import is_full_featured
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.registry import Builder, NoOptions, Registry
 from vca_gen.runtime.settings.base import Settings, as_items, as_list
@@ -149,7 +150,7 @@ class Optimizer:
     def step(self, finite: Tensor, divisor: Tensor | None) -> None:
         """Divides the gradients by `divisor` and updates. If `finite` is false, restores the parameters and state."""
         gradients = [each.grad for each in self.parameters.values() if each.grad is not None]
-        if divisor is not None:
+        if divisor is not None and gradients:
             torch._foreach_div_(gradients, divisor)
         live = [*self.parameters.values(), *self.state().values()]
         before = [tensor.clone() for tensor in live]
@@ -189,7 +190,14 @@ class AdamW(Optimizer):
         kept = self._fused.state
         return {f"{name}.{key}": tensor for name, each in self.parameters.items() for key, tensor in kept[each].items()}
 
-    def step(self, finite: Tensor, divisor: Tensor | None) -> None:
-        """The fused kernel itself divides by `grad_scale`, and does nothing where `found_inf` is set."""
-        vars(self._fused).update(found_inf=(~finite).float(), grad_scale=divisor)
+    def update(self) -> None:
         self._fused.step()
+
+    def step(self, finite: Tensor, divisor: Tensor | None) -> None:
+        """The fused kernel itself divides by `grad_scale`, and does nothing where `found_inf` is set. That of MPS is
+        not relied on for either."""
+        if is_full_featured(self.lr.device):
+            vars(self._fused).update(found_inf=(~finite).float(), grad_scale=divisor)
+            self.update()
+        else:
+            super().step(finite, divisor)

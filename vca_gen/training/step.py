@@ -12,7 +12,7 @@ from vca_gen.attention.backend import describe_backend, set_backend
 from vca_gen.diffusion.objective import Batch
 from vca_gen.models.config import TRANSFORMER
 from vca_gen.models.transformer import Backbone
-from vca_gen.runtime.devices import DTYPES, Precision, computing_in, resolve_precision, tf32
+from vca_gen.runtime.devices import DTYPES, Precision, computing_in, resolve_precision, tf32, widest_float
 from vca_gen.runtime.graphs import Graphed
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.seeds import derive_seed
@@ -104,7 +104,7 @@ class TrainStep:
         self._lr, self.grad_norm = (torch.zeros((), device=device) for _ in range(2))
         self._losses = torch.zeros(MOST_LOSSES, device=device)
         self.loss_names = ["loss"]
-        self.loss_totals = torch.zeros(MOST_LOSSES + 1, dtype=torch.float64, device=device)
+        self.loss_totals = torch.zeros(MOST_LOSSES + 1, dtype=widest_float(device), device=device)
         """This process's totals since the loop last cleared them: [`loss`, count of finite steps, other losses...]."""
 
         named = dict(model.named_parameters())

@@ -109,7 +109,7 @@ def _trainer(run: Run, model: Backbone, saved: Checkpoint | None, speedups: Spee
         # Each rank's running sums of the losses. If the number of processes has changed, every rank takes their mean.
         totals = torch.tensor(saved.training["windows"], dtype=torch.float64)
         own = totals[processes.rank] if len(totals) == processes.count else totals.mean(0)
-        trainer.loss_totals[: len(own)].copy_(own)
+        trainer.loss_totals[: len(own)].copy_(own.to(trainer.loss_totals.dtype))
     return trainer
 
 

@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 FORMAT_VERSION = 5
 EXPORT_FILE, BEST_FILE = "model.safetensors", "best.safetensors"
-CARD_FILE = "vca_gen.json"
+CARD_FILE = "vca-gen.json"
 """In a folder of another tool's layout: what that layout has no place for."""
 _HEADER, _HEADER_CHECKSUM = "vca_gen", "vca_gen_crc32"
 

@@ -4,7 +4,9 @@ import statistics
 import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from vca_gen.commands.comparison.answer import answer, paired_gap
 from vca_gen.commands.comparison.entries import CompareConfig, Entry
@@ -144,7 +146,24 @@ def _draw_grids(entries: list[Entry], config: CompareConfig, path: Path) -> None
     save_picture(draw_grid(images, captions, _MOST_CLASSES), path)
 
 
-def write_outputs(entries: list[Entry], config: CompareConfig, device: str) -> str:
+@dataclass(frozen=True)
+class Comparison:
+    """What a comparison found. It prints, and shows in a notebook, as its table."""
+
+    folder: Path
+    summary: dict[str, Any]
+    """What `comparison.json` holds, with the `answer` and each of the `variants`."""
+    table: Table = field(repr=False)
+
+    def __str__(self) -> str:
+        written = [name for name in REPORT_FILES if (self.folder / name).exists()]
+        return f"{self.table.as_text()}\n\nWrote {', '.join(written)} in {self.folder}"
+
+    def _repr_html_(self) -> str:
+        return self.table.as_html()
+
+
+def write_outputs(entries: list[Entry], config: CompareConfig, device: str) -> Comparison:
     folder = config.out
     whole = [entry for entry in entries if entry.diverged_with is None]
     diverged = [entry for entry in entries if entry not in whole]
@@ -178,5 +197,4 @@ def write_outputs(entries: list[Entry], config: CompareConfig, device: str) -> s
                 plot_curves(folder / name, panels[name])
         elif is_own(folder / name, "plot"):
             (folder / name).unlink()  # It would show variants that the table no longer has.
-    written = [name for name in REPORT_FILES if (folder / name).exists()]
-    return f"{table.as_text()}\n\nWrote {', '.join(written)} in {folder}"
+    return Comparison(folder, summary, table)

@@ -13,7 +13,7 @@ import torch
 from vca_gen.commands.comparison.checks import check_comparison
 from vca_gen.commands.comparison.divergence import train_unless_diverged
 from vca_gen.commands.comparison.entries import CompareConfig, Entry, entries_of
-from vca_gen.commands.comparison.outputs import write_outputs
+from vca_gen.commands.comparison.outputs import Comparison, write_outputs
 from vca_gen.commands.comparison.race import distance_over_time
 from vca_gen.commands.comparison.scores import score_run
 from vca_gen.commands.comparison.shared_plan import keep_plan, shared_plan
@@ -98,7 +98,8 @@ def _costs(run: Path) -> dict[str, Any]:
     }
 
 
-def compare(config: CompareConfig) -> str | None:
+def run_comparison(config: CompareConfig) -> Comparison | None:
+    """It gives nothing under --no-report."""
     config.load_plugins()
     processes = current_processes()
     with unlogged():
@@ -122,12 +123,11 @@ def compare(config: CompareConfig) -> str | None:
                 raise Diverged(f"{entry.name} diverged with seed {seed}. {error}") from error
             log.warning("%s is left out. %s", entry.name, error)
 
-    def time_and_report() -> str:
+    def time_and_report() -> Comparison:
         for entry in entries:
             if entry.diverged_with is None:
                 log.info("Timing %s", entry.name)
                 entry.costs = _costs(Path(entry.first_run["run"]))
         return write_outputs(entries, config, device_name(processes.device))
 
-    text = processes.on_main(time_and_report) if config.report else "The runs are done."
-    return text if processes.is_main else None
+    return processes.on_main(time_and_report) if config.report else None

@@ -4,9 +4,9 @@ import functools
 import json
 import math
 import os
-import sys
 import threading
 import weakref
+from contextlib import suppress
 from dataclasses import dataclass, field
 from io import FileIO
 from pathlib import Path
@@ -25,8 +25,21 @@ _DTYPES = {"I32": "<i4", "I64": "<i8", "F64": "<f8", "F32": "<f4", "U8": "u1"}
 # The tensor of rows in each kind of file, and the types that it may have.
 _ROW_TYPES = {"moments": ("F32", "U8"), "pixels": ("U8",), "values": ("F32", "F64", "U8")}
 _LONGEST_HEADER = 2**16
+
+
+def _files_that_can_be_open(most: int) -> int:
+    """Found by trying, since no call tells on every system."""
+    handles = [os.open(os.devnull, os.O_RDONLY)]
+    with suppress(OSError):
+        while len(handles) < most:
+            handles.append(os.dup(handles[0]))
+    for handle in handles:
+        os.close(handle)
+    return len(handles)
+
+
 # Opening is slow on a network file system, so files stay open, up to half of the number that a process may have.
-_MOST_KEPT_OPEN = 4096 if sys.platform == "win32" else os.sysconf("SC_OPEN_MAX") // 2
+_MOST_KEPT_OPEN = _files_that_can_be_open(4096) // 2
 _KEPT_OPEN: weakref.WeakSet[FileIO] = weakref.WeakSet()
 # Each byte as a model that works in pixels sees it.
 _PIXEL_VALUES = PlainPixels(1).means(torch.arange(256, dtype=torch.uint8).view(1, 1, 1, -1)).flatten().numpy()

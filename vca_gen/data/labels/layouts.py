@@ -1,7 +1,7 @@
 """What the paths inside a folder or an archive say: which folders only package the set, and which are its classes."""
 
 import logging
-import os
+import posixpath
 import re
 from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
@@ -80,13 +80,13 @@ def _unwrapped(paths: Sequence[str]) -> list[str]:
 
 def shared_folder(paths: Sequence[str]) -> str:
     """The deepest folder that holds all of the paths, with a trailing slash, or an empty string."""
-    folder = os.path.commonpath([os.path.dirname(path) for path in (min(paths), max(paths))])
+    folder = posixpath.commonpath([posixpath.dirname(path) for path in (min(paths), max(paths))])
     return f"{folder}/" if folder else ""
 
 
 def _is_chunk(top: str, path: str, others: Collection[str]) -> bool:
     """Whether a numbered folder is a chunk from img2dataset or EDM2 rather than a class, judged by its files."""
-    stem = os.path.basename(path).partition(".")[0]
+    stem = posixpath.basename(path).partition(".")[0]
     of_img2dataset = f"{top}_stats.json" in others or (stem.isdecimal() and stem.startswith(top) and len(stem) >= 9)
     return top.isdecimal() and len(top) >= 5 and (of_img2dataset or bool(re.fullmatch(rf"img{top}\d{{3}}", stem)))
 
@@ -117,7 +117,7 @@ def layout_of(
     are_parts = are_shards or all(_PART.fullmatch(top) or _is_chunk(top, first_paths[top], others) for top in tops)
     if "" in folders or len(folders) < 2:
         if are_parts:
-            return Layout(list(map(os.path.basename, paths)), in_shards=True)
+            return Layout(list(map(posixpath.basename, paths)), in_shards=True)
         return Layout(paths)
     in_a_series = len({re.sub(r"[\d\W_]", "", top) for top in tops}) == 1 and not _SYNSET.fullmatch(tops[0])
     if inner or are_parts or (archives and in_a_series):
@@ -159,8 +159,8 @@ def refuse_unclear_classes(paths: Sequence[str], where: object) -> None:
 
 def sample_key(path: str) -> str:
     """WebDataset's rule: the files of one sample share their name up to its first dot."""
-    folder, name = os.path.split(path)
-    return os.path.join(folder, name.partition(".")[0])
+    folder, name = posixpath.split(path)
+    return posixpath.join(folder, name.partition(".")[0])
 
 
 def one_picture_each(images: Sequence[str], others: Collection[str], asked: str | None, where: object) -> list[str]:
@@ -171,8 +171,8 @@ def one_picture_each(images: Sequence[str], others: Collection[str], asked: str 
     """
     keys = {name.rpartition(".")[0] for name in others if name.endswith(_SIDECAR_ENDINGS)}
     # Real samples have many sidecars in a folder. A lone note, such as ant.txt beside ant.1.jpg, is not one.
-    in_folder = Counter(map(os.path.dirname, keys))
-    keys = {key for key in keys if in_folder[os.path.dirname(key)] > 1 or f"{key}.cls" in others}
+    in_folder = Counter(map(posixpath.dirname, keys))
+    keys = {key for key in keys if in_folder[posixpath.dirname(key)] > 1 or f"{key}.cls" in others}
     if not keys:
         return list(images)
     samples: dict[str, dict[str, str]] = defaultdict(dict)

@@ -5,6 +5,7 @@ import io
 import lzma
 import mmap
 import os
+import posixpath
 import re
 import tarfile
 import tempfile
@@ -43,7 +44,7 @@ def _tar_entries(file: IO[bytes], start: int, end: int, prefix: str = "") -> Ite
     with tarfile.open(fileobj=file, mode="r:") as archive:
         while member := archive.next():
             archive.members.clear()  # type: ignore[attr-defined]
-            name = prefix + os.path.normpath(member.name)
+            name = prefix + posixpath.normpath(member.name)
             if member.offset_data + member.size > end:
                 raise EOFError(f"it ends in the middle of {name}")
             if member.islnk() or member.issym():

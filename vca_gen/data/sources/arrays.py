@@ -55,8 +55,8 @@ class ArrayImages(ImageSource):
         super().__init__(root, config)
         self._pictures, self.files = pictures, [f"image {index}" for index in range(len(pictures))]
         if labels is None:
-            self.labels, self.class_names, self.named_classes = np.zeros(len(pictures), int), [root.stem], False
-            self.origin = "its own name"
+            self.labels, self.class_names, self.named_classes = np.zeros(len(pictures), int), ["pictures"], False
+            self.origin = "having no labels"
             return
         if len(labels) != len(pictures):
             raise UserError(f"{root} has {len(pictures):,} pictures and {len(labels):,} labels.")

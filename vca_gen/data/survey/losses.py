@@ -1,7 +1,7 @@
 """Finds what would be lost on the way in: pictures that no reader takes, and those that arrive without content."""
 
 import glob
-import os
+import posixpath
 import tarfile
 import zipfile
 from collections import Counter, defaultdict
@@ -38,7 +38,7 @@ def _pictures_in(archive: Path) -> Iterator[tuple[str, bytes]]:
         else:
             with tarfile.open(archive) as tar:
                 for member in tar:
-                    name = os.path.normpath(member.name)
+                    name = posixpath.normpath(member.name)
                     if member.isfile() and has_picture_ending(name) and is_visible(name):
                         yield name, tar.extractfile(member).read()  # type: ignore[union-attr]
 
@@ -51,10 +51,12 @@ def _require_archives_unpacked(source: ImageFolder) -> None:
         return
     by_name = defaultdict(list)
     for name in (*members.names, *members.excluded):
-        by_name[os.path.basename(name)].append(name)
+        by_name[posixpath.basename(name)].append(name)
     for archive in archives:
         tried = list(islice(_pictures_in(source.root / archive), _MEMBERS_TRIED))
-        if tried and not any(content in map(members.read, by_name[os.path.basename(name)]) for name, content in tried):
+        if tried and not any(
+            content in map(members.read, by_name[posixpath.basename(name)]) for name, content in tried
+        ):
             raise UserError(
                 f"{source.root} holds pictures both as files, such as {source.files[0]}, and in {archive}, which would "
                 f"be left out. Unpack it there, or leave one of them out, as with {excluding([glob.escape(archive)])}."

@@ -40,11 +40,12 @@ class _Look(NamedTuple):
     is_grey: bool
     is_flat: bool
     thumbnail: np.ndarray
-    """(8, 8, 3), less its mean."""
+    """(12, 12), in grey and less its mean."""
 
     def repeats(self, other: "_Look") -> bool:
+        """A smaller copy differs more. At one size the test is strict, since two garments can be much alike."""
         difference = np.linalg.norm(self.thumbnail - other.thumbnail)
-        return bool(difference < 0.2 * np.linalg.norm(self.thumbnail))
+        return bool(difference < (0.2 if other.side > self.side else 0.05) * np.linalg.norm(self.thumbnail))
 
 
 class _Part(NamedTuple):
@@ -110,12 +111,12 @@ class _Parts:
         # A mask of class numbers is nearly black, so the steps are of its own range.
         steps = pixels // max(1, int(pixels.max()) // 32) @ [1, 2**8, 2**16]
         counts = np.sort(np.unique(steps, return_counts=True)[1])
-        small = np.asarray(image.resize((8, 8), Image.Resampling.BOX), float)
+        small = np.asarray(image.convert("L").resize((12, 12), Image.Resampling.BICUBIC), float)
         return _Look(
             side=min(self.source.sides(index) or image.size),
             is_grey=bool(np.ptp(pixels, axis=1).max() <= 2),
             is_flat=bool(counts[-_COLOURS_OF_A_MASK:].sum() >= _SHARE_OF_THOSE * len(pixels)),
-            thumbnail=small - small.mean((0, 1)),
+            thumbnail=small - small.mean(),
         )
 
     def parts(self) -> Iterator[_Part]:

@@ -81,8 +81,8 @@ class Survey:
         if usual >= 4 * min(self.sides):
             smallest = self.source.files[min(short_sides, key=short_sides.__getitem__)]
             raise UserError(
-                f"Most pictures of {self.source.root} have {usual} px or more, but a fifth, such as {smallest}, have at "
-                f"most {min(self.sides)}. Leave those out with --exclude, or choose a size with --image-size."
+                f"Most pictures of {self.source.root} have {usual} px or more, but a fifth, such as {smallest}, have "
+                f"at most {min(self.sides)}. Leave those out with --exclude, or choose a size with --image-size."
             )
 
     @functools.cached_property

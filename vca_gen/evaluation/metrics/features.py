@@ -11,11 +11,12 @@ import torch.nn.functional as F
 from pydantic import AfterValidator, BeforeValidator
 from torch import Tensor
 
+from vca_gen.attention.mixer import average_pool
 from vca_gen.evaluation.metrics import resnet
 from vca_gen.evaluation.metrics.filters import RandomFilters
 from vca_gen.evaluation.metrics.pretrained import TIMM, is_timm, load_pretrained, transformers_model
 from vca_gen.evaluation.metrics.resnet import RESNET, load_resnet, sides_for_resnet
-from vca_gen.runtime.devices import computing_in
+from vca_gen.runtime.devices import computing_in, device_for_statistics
 from vca_gen.runtime.errors import UserError, first_line, suggestion
 from vca_gen.runtime.registry import Builder, NoOptions, Registry, digests_behind
 from vca_gen.runtime.settings.base import Settings, UserPath, as_items
@@ -120,7 +121,8 @@ class Extractor:
         with torch.no_grad(), computing_in("fp32", self.device):
             chunk = _CHUNK if self.device.type == "cuda" else _CHUNK // 8
             parts = [self._features(part.to(self.device).expand(-1, 3, -1, -1)) for part in images.split(chunk)]
-        return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+        place = device_for_statistics(self.device)
+        return {name: torch.cat([part[name] for part in parts]).to(place) for name in parts[0]}
 
 
 class Pixels(Extractor):
@@ -130,7 +132,7 @@ class Pixels(Extractor):
     fingerprint = {"name": "pixels", "weights": None, "resize": "area, to 8 x 8"}
 
     def _features(self, rgb: Tensor) -> dict[str, Tensor]:
-        return {"main": F.adaptive_avg_pool2d(rgb / 255, 8).flatten(1)}
+        return {"main": average_pool(rgb / 255, (8, 8)).flatten(1)}
 
 
 class Filters(Extractor):

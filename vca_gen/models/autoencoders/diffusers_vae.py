@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from vca_gen.models.autoencoders.base import Autoencoder, Scaling, to_bytes
-from vca_gen.models.autoencoders.names import SD_SCALE
+from vca_gen.models.autoencoders.names import SD_SCALE, is_stable_diffusion
 from vca_gen.models.autoencoders.tiles import in_tiles
 from vca_gen.models.autoencoders.upsampling import fuse_upsampling
-from vca_gen.runtime.devices import Precision, computing_in
+from vca_gen.runtime.devices import Precision, computing_in, default_device, is_before_ampere
 from vca_gen.runtime.errors import UserError, first_line
 from vca_gen.runtime.storage.fingerprints import digest_tensors
 
@@ -33,6 +33,8 @@ class VAE(Autoencoder):
         self.source, self.network = source, _load_network(source)
         # The original scripts decode with TF32, and some VAEs overflow in half precision.
         self.precision: Precision = "tf32" if precision == "auto" else precision
+        if precision == "auto" and is_stable_diffusion(source) and is_before_ampere(default_device()):
+            self.precision = "fp16"  # It is as accurate for this VAE, and such a card would otherwise use fp32.
         config = self.network.config
         self.channels, self.image_channels = config.latent_channels, config.in_channels
         self.stride = 2 ** (len(config.get("encoder_block_out_channels") or config.block_out_channels) - 1)

@@ -39,7 +39,8 @@ def describe_machine(device: torch.device) -> dict[str, str]:
     if device.type == "cuda":
         gpu = torch.cuda.get_device_properties(device)
         facts["GPU"] = f"sm_{gpu.major}{gpu.minor}, {gpu.total_memory / 2**30:.0f} GiB"
-        facts["driver"] = " ".join(_DRIVER.read_text().splitlines()[0].split()) if _DRIVER.exists() else "unknown"
+        driver = _DRIVER.read_text(encoding="utf-8") if _DRIVER.exists() else "unknown"
+        facts["driver"] = " ".join(driver.splitlines()[0].split())
     else:
         facts["instructions"] = torch.backends.cpu.get_cpu_capability()
         # Nodes of several kinds may share one cache folder, and their best speed-ups differ.

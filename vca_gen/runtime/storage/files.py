@@ -72,6 +72,8 @@ def folder_written_whole(path: Path) -> Iterator[Path]:
     scratch.mkdir(parents=True)
     try:
         yield scratch
+        if path.is_dir():
+            path.rmdir()  # Windows renames onto no folder, not even an empty one.
         scratch.replace(path)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)

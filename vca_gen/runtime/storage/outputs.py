@@ -28,7 +28,7 @@ RUN_HEADING = "# Written by vca-gen at each start. Edits count only when you pas
 RUN_MARK = b"# Written by vca-gen"
 ORIGIN_FILE = ".origin"
 """In a folder of samples: the model that drew them."""
-USUAL_GRID_NAME = r"sample(-\d+)?\.png"
+USUAL_GRID_NAME = r"sample(-\d+)?\.png|walk(-\d+)?\.gif"
 TABLE_MARK = "Written by vca-gen report."
 # Pictures, PDFs and sets of samples carry the tag that `tag_of` gives. JSON files are known by their top-level keys,
 # and a few more kinds by other marks.

@@ -23,9 +23,9 @@ from vca_gen.models.estimates import (
     affordable_steps,
     block_work,
     decoding_seconds,
-    images_that_fit,
     stem_work,
 )
+from vca_gen.runtime.devices import memory_of
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.processes import Processes
 from vca_gen.runtime.settings.image_size import sides_of, size_of
@@ -33,6 +33,7 @@ from vca_gen.runtime.settings.resolver import Origin
 from vca_gen.runtime.storage.files import free_bytes
 from vca_gen.training.config import TrainConfig
 from vca_gen.training.planning.fine_tuning import inherited_flip
+from vca_gen.training.planning.memory import settings_that_fit
 from vca_gen.training.planning.shape import plan_shape
 from vca_gen.training.preparation.own_cache import cache_bytes_each
 from vca_gen.weights.card import ModelCard
@@ -56,7 +57,7 @@ class _Size(NamedTuple):
     """A smaller set would only be copied sooner."""
 
 
-_DEVICES = {"cpu": _Device(15, 32, 64, 32), "cuda": _Device(60, 256, 256, 64)}
+_DEVICES = {"cpu": _Device(15, 32, 64, 32), "cuda": _Device(60, 256, 256, 64), "mps": _Device(60, 128, 256, 32)}
 _SIZES = (
     _Size("Nano", {"depth": 2, "width": 96, "heads": 3}, 0),
     _Size("Nano", {"depth": 4, "width": 96, "heads": 3}, 0),
@@ -209,9 +210,7 @@ class _Planner:
     def model(self) -> None:
         """The largest model that the set, the GPU and the time allow, and the batch."""
         device = self.processes.device
-        is_small_gpu = (
-            device.type == "cuda" and torch.cuda.get_device_properties(device).total_memory < _SMALL_GPU_BYTES
-        )
+        is_small_gpu = device.type != "cpu" and memory_of(device) < _SMALL_GPU_BYTES
         self.choose(global_batch_size=self.device.batch)
         config, batch = self.config, self.config.global_batch_size
         if not self.model_was_named:
@@ -242,10 +241,14 @@ class _Planner:
         ):
             batch *= 2
         self.choose(global_batch_size=max(batch, self.processes.count))
-        if device.type == "cuda":
-            fitting = images_that_fit(self._model(self.config), device)
-            if self.config.global_batch_size > fitting * self.processes.count:
-                self.choose(micro_batch_size=2 ** int(math.log2(fitting)))
+
+    def memory(self) -> None:
+        """How many pictures a GPU takes at a time. It comes after the optimiser is known."""
+        config, processes = self.config, self.processes
+        if processes.device.type != "cpu":
+            images = math.ceil(config.global_batch_size / processes.count)
+            fitting = settings_that_fit(config, self._model(config), images, processes.device)
+            self.choose(**{name: value for name, value in fitting.items() if value})
 
     def recipe(self) -> None:
         """The optimiser, its rate and the rate's fall, and for a flow its times and its prediction."""
@@ -361,5 +364,6 @@ def plan_automatically(
     planner.model()
     planner.length()
     planner.recipe()
+    planner.memory()
     planner.watching()
     return AutomaticPlan(planner.choices, planner.minutes, list(planner.notes()))

@@ -10,7 +10,7 @@ from vca_gen.data.dataset import CONTENT, Dataset, encoded_inputs
 from vca_gen.diffusion.families import objective_for
 from vca_gen.diffusion.objective import Batch
 from vca_gen.models.network import with_inputs
-from vca_gen.runtime.devices import computing_in
+from vca_gen.runtime.devices import computing_in, moved_to
 from vca_gen.runtime.progress import on_a_terminal, progress
 from vca_gen.runtime.seeds import generator_for
 from vca_gen.sampling.denoiser import Denoiser
@@ -36,7 +36,7 @@ def _batches(run: Run, examples: Dataset, indices: list[int], t: Tensor, number:
     size = run.config.images_at_a_time(run.processes.count)
     if examples.autoencoder:
         size = examples.autoencoder.batch_size(examples.image_size, device, size)
-    for piece in stored.with_tensors(each.to(device) for each in stored.tensors()).split(size):
+    for piece in stored.with_tensors(moved_to(each, device) for each in stored.tensors()).split(size):
         data = examples.latents(piece.data, piece.extras["posterior"])
         yield replace(piece, data=data, inputs=encoded_inputs(piece.inputs, examples.autoencoder))
 
@@ -63,7 +63,7 @@ def held_out_loss(run: Run, denoiser: Denoiser, as_trained: bool = False) -> flo
         for batch in progress(batches, desc="held-out loss", unit=" batches", disable=not processes.is_main):
             with computing_in(denoiser.precision, processes.device):
                 losses = objective(with_inputs(denoiser.model, batch.inputs), batch)["loss"]
-            total += losses.double().sum().item()
+            total += losses.cpu().double().sum().item()
         return total
 
     return sum(processes.on_each(my_sum)) / len(chosen)

@@ -1,0 +1,150 @@
+"""Every kind of model goes through every layout and comes back as itself, or the export is refused."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from conftest import save_small_vae
+from helpers import cli, example_inputs, nano, refusal, relative_error, train, write_images
+from safetensors.torch import load_file, save_file
+
+import vca_gen
+from vca_gen import FlowConfig, Pipeline, UserError
+from vca_gen.commands.main import main
+from vca_gen.data.labels.classes import imagenet_classes, match_classes
+from vca_gen.models.config import ConditionInput
+
+NAMES = ["plane", "ship", "/m/truck"]
+KINDS = {
+    "softmax": {"attention": "softmax"},
+    "vca": {},
+    "hydra": {"attention": "hydra"},
+    "rope": {"attention": "softmax", "model_options": {"rope": True}},
+    "oblong pool": {"attention_options": {"pool": [1, 4]}},
+    "two mixers": {"attention": "softmax,efficient"},
+    "stem": {"model_options": {"stem": [8]}, "early_head": 1},
+    "oblong": {"attention": "softmax", "input_size": (4, 16)},
+    "no null class": {"attention": "softmax", "null_class": False},
+    "data prediction": {"attention": "softmax", "name": "SiT-Nano/2"},
+}
+
+
+@pytest.fixture(scope="module")
+def scalar_vae(tmp_path_factory):
+    folder = save_small_vae(tmp_path_factory.mktemp("scalar"))
+    config = folder / "config.json"
+    config.write_text(config.read_text().replace('"shift_factor": 0.2', '"shift_factor": null'))
+    return folder
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_model_comes_back_as_itself_from_every_layout_or_is_refused(kind, scalar_vae, tmp_path_factory):
+    model = nano(**{"in_channels": 5, "num_classes": 3} | KINDS[kind]).eval()
+    flow = FlowConfig(prediction="data") if kind == "data prediction" else None
+    Pipeline.from_model(model, str(scalar_vae), NAMES, flow).save_pretrained("ours.safetensors")
+    own, inputs = vca_gen.load_model("ours.safetensors"), example_inputs(model)
+    save_file(own.state_dict(), "bare.safetensors")
+    written = ["ours.safetensors", "bare.safetensors"]
+    for layout, out in {"original": "original.pt", "diffusers": "pipeline"}.items():
+        if main(["export", "ours.safetensors", "--layout", layout, "--out", out]) == 0:
+            written.append(out)
+        else:
+            assert not Path(out).exists()
+    assert kind != "softmax" or len(written) == 4
+    for name in written:
+        back = vca_gen.load_model(name)
+        assert relative_error(back(*inputs), model(*inputs)) < (0.05 if name == "pipeline" else 1e-6)
+        assert (back.card.flow, back.card.has_null_class) == (own.card.flow, own.card.has_null_class)
+        assert name == "bare.safetensors" or back.card.class_names == NAMES
+    local = str(tmp_path_factory.getbasetemp()).encode()
+    assert not [path for path in Path().rglob("*") if path.is_file() and local in path.read_bytes()]
+
+
+def test_a_diffusers_export_without_our_card_keeps_its_classes(scalar_vae):
+    model = nano(attention="softmax", in_channels=5, num_classes=3)
+    Pipeline.from_model(model, str(scalar_vae), NAMES).save_pretrained("ours.safetensors")
+    cli("export", "ours.safetensors", "--layout", "diffusers", "--out", "pipeline")
+    Path("pipeline/vca-gen.json").unlink()
+    back = vca_gen.load_model("pipeline")
+    assert back.card.class_names == NAMES
+    assert torch.equal(back.y_embedder.embedding_table.weight, model.y_embedder.embedding_table.weight)
+
+
+@pytest.mark.parametrize("kind", ["hydra", "rope", "oblong pool", "two mixers", "stem", "oblong"])
+def test_a_fresh_model_s_bare_tensors_describe_it_and_load_strictly(kind):
+    model = nano(**KINDS[kind]).eval()
+    save_file({f"module.{name}": each.half() for name, each in model.state_dict().items()}, "bare.safetensors")
+    assert vca_gen.load_model("bare.safetensors").config == model.config
+    nano(**KINDS[kind]).load_state_dict(model.state_dict())
+
+
+@pytest.mark.parametrize("path", ["/home/ann/encoder", "~/encoder", "C:\\Users\\ann\\encoder", "../ann/encoder"])
+def test_a_model_that_depends_on_a_local_path_is_exported_only_under_a_public_name(path, capsys):
+    model = nano(in_channels=3, conditions={"text": ConditionInput(size=4, options={"encoder": path})})
+    with pytest.raises(UserError, match="--condition-options encoder="):
+        Pipeline.from_model(model).save_pretrained("shared")
+    torch.save(model.state_dict(), "mine.pt")
+    cli("export", "mine.pt", "--out", "shared.safetensors", "--condition-options", "encoder=ann/encoder")
+    assert vca_gen.load_model("shared.safetensors").config.conditions["text"].options == {"encoder": "ann/encoder"}
+
+
+def test_a_path_on_record_is_cut_to_its_name_at_any_depth(sit_run):
+    card = Pipeline.from_pretrained(sit_run).card.replace(objective_options={"teachers": [{"file": "/home/ann/t.pt"}]})
+    assert card.without_paths().objective_options == {"teachers": [{"file": "t.pt"}]}
+
+
+def test_another_decoder_or_latent_space_is_never_taken_unasked(data, capsys):
+    save_small_vae(Path("vae")), save_small_vae(Path("other"), seed=1)
+    train(data, "run", "--vae", "vae", "--max-steps", 1)
+    draw, file = ["sample", "run", "--num-sampling-steps", 1], "diffusion_pytorch_model.safetensors"
+    assert "another encoder" in refusal(capsys, *draw, "--vae", "other")
+    shutil.copytree("vae", "half")
+    save_file({name: each.half() for name, each in load_file(f"vae/{file}").items()}, f"half/{file}")
+    cli(*draw, "--vae", "half")
+    retrained = {name: each for name, each in load_file(f"other/{file}").items() if name.startswith("decoder.")}
+    save_file({name: each.clone() for name, each in (load_file(f"vae/{file}") | retrained).items()}, f"vae/{file}")
+    assert "no longer holds" in refusal(capsys, *draw)
+    cli(*draw, "--vae", "vae")
+
+
+def test_a_folder_s_name_finds_its_synset():
+    synsets = list(imagenet_classes())
+    names = ["goldfish", "Golden_Retriever", "Carassius auratus", "my cat"]
+    assert match_classes(names, True, synsets, False) == {0: 1, 1: 207, 2: 1}
+    assert match_classes([synsets[1]], True, ["ant hill", "goldfish"], True) == {0: 1}
+
+
+def test_a_fine_tune_says_which_classes_it_drops_and_the_plan_does_not_augment_it(sit_run, capsys):
+    pictures = write_images(Path("new"), {"cat": 4, "bird": 4})
+    train(pictures, "run", "--init-from", sit_run, "--max-steps", 1)
+    assert "2 class(es) that the new model cannot draw (dog, red panda)" in capsys.readouterr().err
+    plan = ["train", "--data-path", pictures, "--dry-run", "--auto", "--max-steps", 4000, "--image-size", 8]
+    cli(*plan)
+    assert "zoom" in capsys.readouterr().out
+    cli(*plan, "--init-from", sit_run, "--trainable", "*.bias")
+    assert "zoom" not in capsys.readouterr().out
+
+
+def test_what_a_plugin_s_constructor_sets_is_kept_and_its_other_layers_start_as_ours():
+    def zeroed(layer):
+        layer.weight.data.zero_()
+        return layer
+
+    @vca_gen.register_attention("gated")
+    class Gated(vca_gen.ProjectedMixer):
+        def __init__(self, site, _options):
+            super().__init__(site.dim, site.num_heads)
+            self.gate = zeroed(torch.nn.Linear(site.dim, 1))
+            torch.nn.init.constant_(self.gate.bias, -3)
+            torch.nn.init.eye_(self.proj.weight)
+
+    mixers = []
+    for attention in ("gated", "softmax"):
+        torch.manual_seed(0)
+        mixers.append(vca_gen.create_model("DiT-Nano/2", attention=attention).blocks[0].attn)
+    gated, softmax = mixers
+    assert (
+        not gated.gate.weight.any() and gated.gate.bias.item() == -3 and torch.equal(gated.proj.weight, torch.eye(64))
+    )
+    assert torch.equal(gated.qkv.weight, softmax.qkv.weight)
