@@ -24,7 +24,7 @@ def _trained(data, name, *flags, **options):
 
 def _drawn(run, labels=(0, 1), **options):
     pipeline = Pipeline.from_pretrained(run)
-    return pipeline(labels, **{"num_steps": 2, "output_type": "np"} | options).images
+    return pipeline(labels, **{"seed": 0, "num_steps": 2, "output_type": "np"} | options).images
 
 
 def diffusion(data, **_):
@@ -113,7 +113,7 @@ def conversion(data, **_):
     short = ["--max-steps", 2, "--fit-steps", 1, "--global-batch-size", 4, "--score-samples", 4, "--preview-steps", 2]
     cli("train", "--config", "to-vca", "--init-from", source, "--run-dir", "run", *short, "--trainable", "*.attn.*")
     assert Path("run/conversion.md").exists()
-    return [Pipeline.from_pretrained("run", guide=str(source))([0], 2, num_steps=2, output_type="np").images]
+    return [Pipeline.from_pretrained("run", guide=str(source))([0], 2, num_steps=2, output_type="np", seed=0).images]
 
 
 FEATURES = [

@@ -25,7 +25,7 @@ def expected(request, tmp_path):
 
 @pytest.mark.parametrize("source", ["run", "export"])
 def test_weights_draw_what_they_drew(expected, source):
-    (image,) = Pipeline.from_pretrained(source)("dog", num_steps=3, sampler="heun").images
+    (image,) = Pipeline.from_pretrained(source)("dog", num_steps=3, sampler="heun", seed=0).images
     assert np.asarray(image).flatten().tolist() == pytest.approx(expected["pixels"], abs=1)
 
 
@@ -61,7 +61,7 @@ def test_a_cache_and_an_export_with_buckets_and_conditions_open(tmp_path):
     cli("train", "--data-path", "cache", "--init-from", "export", "--run-dir", "run", "--flip", *expected["flags"])
     assert logged(Path("run"))[0][1] == pytest.approx(expected["loss"], rel=1e-4)
     (image,) = Pipeline.from_pretrained("export")(
-        0, num_steps=2, sampler="heun", height=4, width=6, condition={"age": 3}
+        0, num_steps=2, sampler="heun", height=4, width=6, condition={"age": 3}, seed=0
     ).images
     assert np.asarray(image).flatten().tolist() == pytest.approx(expected["pixels"], abs=1)
 
@@ -70,7 +70,7 @@ def test_an_automatic_run_opens_with_its_best_weights_and_goes_on(tmp_path):
     shutil.copytree(Path(__file__).parent / "formats" / "v4" / "automatic", tmp_path, dirs_exist_ok=True)
     expected, pipeline = json.loads(Path("expected.json").read_text()), Pipeline.from_pretrained("run")
     assert pipeline.source.name == "best.safetensors" and pipeline.card.scores == pytest.approx(expected["scores"])
-    assert np.asarray(pipeline("dog").images[0]).flatten().tolist() == pytest.approx(expected["pixels"], abs=1)
+    assert np.asarray(pipeline("dog", seed=0).images[0]).flatten().tolist() == pytest.approx(expected["pixels"], abs=1)
     cli("train", "--run-dir", "run", "--data-path", Path("cache").resolve(), "--max-steps", 6)
     assert [loss for _, loss in logged(Path("run"))] == pytest.approx(expected["losses"], rel=1e-3)
 

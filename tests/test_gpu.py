@@ -142,7 +142,7 @@ def test_the_graphed_denoiser_draws_the_same_pictures(images, tmp_path, model, s
     def draw(**options):
         pipeline = Pipeline.from_pretrained(run, **options)
         result = pipeline(
-            [0, 1, 2, 0, 1], 2.0, num_steps=12, sampler=sampler, batch_size=3, guidance_interval=(0.2, 0.8)
+            [0, 1, 2, 0, 1], 2.0, num_steps=12, sampler=sampler, batch_size=3, guidance_interval=(0.2, 0.8), seed=0
         )
         return np.stack(result.images).astype(float)
 

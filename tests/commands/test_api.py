@@ -69,12 +69,12 @@ def test_one_s_own_loop_runs_through_to_a_score(data, monkeypatch):
 def test_a_pipeline_follows_its_live_model_and_leaves_it_alone():
     model = nano("SiT-Nano/2", in_channels=3).train()
     pipeline = Pipeline.from_model(torch.compile(model, backend="eager"))
-    before = pipeline([0], num_steps=2, output_type="latent").images
+    before = pipeline([0], num_steps=2, output_type="latent", seed=0).images
     model.final_layer.linear.bias.data += 1
-    after = pipeline([0], num_steps=2, output_type="latent").images
+    after = pipeline([0], num_steps=2, output_type="latent", seed=0).images
     pipeline.save_pretrained("saved")
     assert model.training and (after - before).mean() == pytest.approx(1, abs=0.3)
-    assert torch.equal(Pipeline.from_pretrained("saved")([0], num_steps=2, output_type="latent").images, after)
+    assert torch.equal(Pipeline.from_pretrained("saved")([0], num_steps=2, output_type="latent", seed=0).images, after)
 
 
 def test_latents_and_generators_are_as_in_diffusers():
@@ -84,7 +84,9 @@ def test_latents_and_generators_are_as_in_diffusers():
     pipeline, shape = Pipeline.from_model(model), (3, 3, 8, 8)
 
     def draw(sampler="euler", **options):
-        return pipeline([0, 1, 2], 1, num_steps=2, sampler=sampler, **{"output_type": "latent"} | options).images
+        return pipeline(
+            [0, 1, 2], 1, num_steps=2, sampler=sampler, **{"seed": 0, "output_type": "latent"} | options
+        ).images
 
     for seeded in (
         lambda: torch.Generator().manual_seed(5),
@@ -155,7 +157,7 @@ def test_a_loaded_model_brings_its_flow_and_its_classes(data):
         no_flip=True,
     )
     pipelines = Pipeline.from_pretrained(run), Pipeline.from_model(vca_gen.load_model(run))
-    assert torch.equal(*(pipeline("dog", num_steps=2, output_type="latent").images for pipeline in pipelines))
+    assert torch.equal(*(pipeline("dog", num_steps=2, output_type="latent", seed=0).images for pipeline in pipelines))
 
 
 @pytest.mark.slow
@@ -163,7 +165,7 @@ def test_the_caller_s_torch_state_changes_no_bit_and_is_left_as_it_was(data):
     def work(name):
         run = train(data, Path(name), "--max-steps", 2)
         return final_state(run) | {
-            "drawn": Pipeline.from_pretrained(run)([0], num_steps=2, output_type="latent").images
+            "drawn": Pipeline.from_pretrained(run)([0], num_steps=2, output_type="latent", seed=0).images
         }
 
     usual = work("usual")

@@ -58,7 +58,7 @@ def test_an_export_holds_no_path(data, vae_folder, tmp_path, flags):
     cli("export", run, "--out", f"out/{flags[0]}", *flags[1:])
     assert not any(b"someone" in content for content in everything("out").values())
     told = {"vae": vae} if "original" in flags else {}
-    assert Pipeline.from_pretrained(f"out/{flags[0]}", **told)([0], num_steps=2).images[0].size == (8, 8)
+    assert Pipeline.from_pretrained(f"out/{flags[0]}", **told)([0], num_steps=2, seed=0).images[0].size == (8, 8)
 
 
 def test_a_name_that_promises_another_format_is_refused(sit_run, data, capsys):

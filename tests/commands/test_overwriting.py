@@ -41,7 +41,10 @@ CHECKPOINT = "run/checkpoints/0000020.safetensors"
         (["sample", "run", "--out", "run/loss.png"], "left alone"),
         (["sample", "run", "--out", "run/samples/0000040.png"], "left alone"),
         (["sample", "run", "--sample-dir", "set/cat"], "holds other files"),
-        (["sample", "run", "--per-class", 170, "--out", "new/g.webp", "--sample-dir", "s"], "16,383 a side"),
+        (
+            ["sample", "run", "--per-class", 170, "--columns", 3, "--out", "new/g.webp", "--sample-dir", "s"],
+            "16,383 a side",
+        ),
         (["inspect", "run", "--out", "set/cat/000.png"], "left alone"),
         (["bench", "--out", "project/config.yaml"], "left alone"),
         (["dataset", "digits", "--out", "set"], "holds other files"),
@@ -107,9 +110,8 @@ def test_a_vae_folder_is_neither_overwritten_nor_swapped_unnoticed(data, tmp_pat
     run = train(data, "run", "--vae", save_small_vae(tmp_path / "mine"), "--max-steps", 1)
     save_small_vae(tmp_path / "project" / "vae", seed=1)
     assert "left alone" in refusal(capsys, "export", run, "--out", "project")
-    for flags, warned in (([], False), (["--vae", "project/vae"], True)):
-        cli("sample", run, "--num-sampling-steps", 1, *flags)
-        assert ("another encoder" in capsys.readouterr().err) == warned
+    cli("sample", run, "--num-sampling-steps", 1)
+    assert "another encoder" in refusal(capsys, "sample", run, "--vae", "project/vae")
     shutil.move("mine", "moved")
     save_small_vae(tmp_path / "mine", seed=1)
     for command in (["sample", run], ["export", run, "--out", "exported"]):

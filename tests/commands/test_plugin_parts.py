@@ -130,7 +130,7 @@ def test_a_method_says_how_it_is_sampled_and_the_card_records_it(data, capsys):
             return {"sampler": "midpoint", "num_sampling_steps": 3}
 
     run = train(data, Path("run"), *MIDPOINT, "--objective", "with-midpoint", "--max-steps", 1, "--sample-every", 1)
-    assert Pipeline.from_pretrained(run)([0]).network_calls == 6 and list((run / "samples").iterdir())
+    assert Pipeline.from_pretrained(run)([0], seed=0).network_calls == 6 and list((run / "samples").iterdir())
     forget("sampler", "midpoint")
     assert "Pass --plugin midpoint_sampler.py" in refusal(capsys, "sample", run)
 
@@ -139,7 +139,9 @@ def test_the_guidance_schedule_is_ordinary_guidance_at_power_zero_and_none_at_pu
     pipeline = Pipeline.from_pretrained(sit_run, plugin=RAMP[1])
 
     def draw(scale, steps, **options):
-        return pipeline([0, 1], scale, num_steps=steps, sampler="euler", output_type="latent", **options).images
+        return pipeline(
+            [0, 1], scale, num_steps=steps, sampler="euler", output_type="latent", **{"seed": 0} | options
+        ).images
 
     assert torch.equal(draw(3, 3, guidance="ramp", guidance_options={"power": 0}), draw(3, 3))
     assert torch.allclose(draw(3, 1, guidance="ramp"), draw(1, 1), atol=1e-5) and not torch.allclose(
@@ -186,7 +188,7 @@ def test_a_plugin_s_autoencoder_goes_from_encode_to_pictures(data):
         train(each, Path(name), "--vae", "blocks", "--max-steps", 2) for each, name in (("cache", "a"), (data, "b"))
     )
     assert same_bits(final_state(cached), final_state(online))
-    assert Pipeline.from_pretrained(cached)([0], num_steps=2).images[0].size == (8, 8)
+    assert Pipeline.from_pretrained(cached)([0], num_steps=2, seed=0).images[0].size == (8, 8)
 
 
 def test_a_part_that_is_defined_again_in_python_is_not_taken_for_the_old_one(data, capsys):

@@ -190,7 +190,7 @@ def test_a_dark_partner_needs_its_white_level_in_training_and_keeps_it_in_sampli
     flags = ["--condition-images", "pairs", "--condition-white-level", white, "--max-steps", 3]
     pipeline = vca_gen.Pipeline.from_pretrained(train("set", "run", *flags))
     with mock.patch.object(pipeline.autoencoder, "means", wraps=pipeline.autoencoder.means) as encoded:
-        pipeline([0], num_steps=1, condition_image="pairs/0001.png")
+        pipeline([0], num_steps=1, condition_image="pairs/0001.png", seed=0)
     assert encoded.call_args.args[0].max() == 255
 
 

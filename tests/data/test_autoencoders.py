@@ -31,7 +31,7 @@ def by_channel(folder):
 @torch.no_grad()
 def assert_decodes_as(source, vae, unscaled, **options):
     pipeline = vca_gen.Pipeline.from_pretrained(source, **options)
-    latents, images = (pipeline([0], 1, num_steps=2, output_type=kind).images for kind in ("latent", "pt"))
+    latents, images = (pipeline([0], 1, num_steps=2, output_type=kind, seed=0).images for kind in ("latent", "pt"))
     expected = AutoencoderKL.from_pretrained(vae).decode(unscaled(latents)).sample
     assert (images - (expected / 2 + 0.5).clamp(0, 1)).abs().max() < 0.01
 
@@ -91,7 +91,7 @@ def test_dc_ae_at_stride_sixteen_with_patch_one(data):
     latents = theirs.encode(IMAGES / 127.5 - 1).latent
     assert relative_error(load_autoencoder("dc").moments(IMAGES), torch.cat([0.3 * latents, 0 * latents], 1)) < 1e-4
     run = train(data, "run", "--vae", "dc", "--image-size", 32, "--max-steps", 1, model="SiT-Nano/1")
-    assert vca_gen.Pipeline.from_pretrained(run)([0], num_steps=1).images[0].size == (32, 32)
+    assert vca_gen.Pipeline.from_pretrained(run)([0], num_steps=1, seed=0).images[0].size == (32, 32)
 
 
 def test_a_hub_subfolder_opens_and_another_class_is_refused(data, vae_folder, tmp_path, monkeypatch, capsys):

@@ -53,7 +53,7 @@ def test_a_cache_trains_as_its_folder_does_and_needs_no_vae(data, vae_folder, tm
     flags += ["--global-batch-size", 8, "--log-every", 1, "--preview-steps", 2]
     cli(*encoding_of(data, vae, "cache"))
     cli("train", "--data-path", data, "--vae", vae, "--image-size", 8, "--run-dir", "online", *flags)
-    assert Pipeline.from_pretrained("online")(["dog"], num_steps=2).images[0].size == (8, 8)
+    assert Pipeline.from_pretrained("online")(["dog"], num_steps=2, seed=0).images[0].size == (8, 8)
     shutil.rmtree(vae)
     cli("train", "--data-path", "cache", "--run-dir", "cached", *flags)
     assert np.allclose(logged(tmp_path / "online"), logged(tmp_path / "cached"), rtol=1e-5)

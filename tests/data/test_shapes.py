@@ -83,7 +83,7 @@ def test_an_oblong_size_goes_through_every_verb(data, vae_folder, capsys):
     )
     assert json.loads(Path("result.json").read_text())["protocol"]["image_size"] == "8x16"
     assert Image.open("drawn/000000.png").size == (16, 8)
-    edited = Pipeline.from_pretrained("exported")([0], image="drawn/000000.png", num_steps=2).images[0]
+    edited = Pipeline.from_pretrained("exported")([0], image="drawn/000000.png", num_steps=2, seed=0).images[0]
     assert edited.size == (16, 8)
     for wrong in ("8x", "8x0", "8x8x8", "wide"):
         assert f"cannot be '{wrong}'" in refusal(capsys, "stats", data, "--image-size", wrong)
@@ -91,12 +91,15 @@ def test_an_oblong_size_goes_through_every_verb(data, vae_folder, capsys):
 
 def test_height_and_width_draw_what_the_flag_does_and_leave_the_pipeline_alone(sit_run):
     pipeline, how = Pipeline.from_pretrained(sit_run), {"num_steps": 2, "output_type": "pt"}
-    before, wide = pipeline([1], **how).images, pipeline([1], height=12, width=24, **how).images
-    assert wide.shape == (1, 3, 12, 24) and pipeline([1], width=16, **how).images.shape == (1, 3, 8, 16)
-    assert torch.equal(wide, Pipeline.from_pretrained(sit_run, image_size="12x24")([1], **how).images)
-    assert torch.equal(before, pipeline([1], **how).images)
+    before, wide = (
+        pipeline([1], **{"seed": 0} | how).images,
+        pipeline([1], height=12, width=24, **{"seed": 0} | how).images,
+    )
+    assert wide.shape == (1, 3, 12, 24) and pipeline([1], width=16, **{"seed": 0} | how).images.shape == (1, 3, 8, 16)
+    assert torch.equal(wide, Pipeline.from_pretrained(sit_run, image_size="12x24")([1], **{"seed": 0} | how).images)
+    assert torch.equal(before, pipeline([1], **{"seed": 0} | how).images)
     with pytest.raises(UserError, match="multiple of 4"):
-        pipeline([1], height=10)
+        pipeline([1], height=10, seed=0)
 
 
 @pytest.mark.parametrize(("size", "multiple"), [(256, 16), (512, 32), (1024, 16), (28, 2), ("256x384", 16), (8, 4)])
@@ -135,7 +138,7 @@ def test_buckets_train_alike_from_images_and_from_a_cache_and_resume(mixed, teac
     tuned = vca_gen.train(init_from=whole, data_path=mixed, run_dir="tuned", max_steps=1, sample_every=0)
     assert vca_gen.load_model(tuned).config.buckets == vca_gen.load_model(whole).config.buckets != []
 
-    assert Pipeline.from_pretrained(whole)([0], num_steps=2).images[0].size == (20, 12)
+    assert Pipeline.from_pretrained(whole)([0], num_steps=2, seed=0).images[0].size == (20, 12)
     quick = ["sample", whole, "--num-sampling-steps", 2, "--image-size"]
     assert "never seen" not in warnings_of(capsys, *quick, "20x12")
     assert "never seen 32 px" in warnings_of(capsys, *quick, 32)

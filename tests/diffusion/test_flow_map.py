@@ -127,7 +127,7 @@ def test_a_converted_sit_starts_unchanged_and_then_needs_no_flag(data, sit_run, 
     cli("evaluate", *HERE, "--ckpt", "exported", "--ref", data, "--features", "pixels", "--num-fid-samples", 4)
     protocol = json.loads(Path("result.json").read_text())["protocol"]
     assert (protocol["sampler"], protocol["network_calls"], protocol["cfg_scale"]) == ("flow-map", 2, 1.5)
-    assert Pipeline.from_pretrained("exported")([0], 1.5, num_steps=1).network_calls == 1
+    assert Pipeline.from_pretrained("exported")([0], 1.5, num_steps=1, seed=0).network_calls == 1
     assert "guidance of 1.5 folded in" in refusal(capsys, "sample", "exported", "--cfg-scale", 4)
     assert "--objective flow-map" in refusal(capsys, "sample", sit_run, "--sampler", "flow-map")
 
@@ -217,7 +217,7 @@ def test_a_flow_map_stays_one_when_it_is_fine_tuned_or_saved_bare(data, sit_run,
     plain = train_arguments(data, "plain", "--init-from", "map", "--objective", "flow", "--max-steps", 1)
     assert "guidance of 1.5" in warnings_of(capsys, *plain)
     torch.save(vca_gen.load_model("map").state_dict(), "bare.pt")
-    bare, whole = (Pipeline.from_pretrained(each)([0], output_type="latent") for each in ("bare.pt", "map"))
+    bare, whole = (Pipeline.from_pretrained(each)([0], output_type="latent", seed=0) for each in ("bare.pt", "map"))
     assert torch.equal(bare.images, whole.images) and bare.network_calls == 2
 
 

@@ -152,7 +152,7 @@ def test_saved_samples_are_the_pipeline_s_and_score_the_same(data, dit_run, tmp_
     assert saved["arr_1"].tolist() == [index % 3 for index in range(14)]
     assert np.array_equal(saved["arr_0"], pixels_of(tmp_path / "pngs"))
     drawn = Pipeline.from_pretrained(dit_run)(
-        saved["arr_1"], cfg_scale=1, num_steps=3, sampler="ddpm", batch_size=4
+        saved["arr_1"], cfg_scale=1, num_steps=3, sampler="ddpm", batch_size=4, seed=0
     ).images
     assert np.array_equal(saved["arr_0"], np.stack(drawn))
     assert scored("--samples", "samples.npz", "--ref", data, "--features", "pixels")["metrics"] == pytest.approx(direct)

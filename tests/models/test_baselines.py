@@ -86,9 +86,9 @@ def test_training_and_editing_follow_the_noise_scale(data, tmp_path):
     assert [logged(tmp_path / "run", key)[0][1] for key in ("loss", "val_loss")] == pytest.approx([100, 100], rel=0.1)
     pipeline, picture = Pipeline.from_pretrained("run"), data / "cat" / "000.png"
     how = {"cfg_scale": 1, "num_steps": 2, "output_type": "latent"}
-    known = pipeline([0], image=picture, strength=0, **how).images
+    known = pipeline([0], image=picture, strength=0, **{"seed": 0} | how).images
     assert torch.allclose(pipeline([0], latents=pipeline.invert(picture, [0], 2), **how).images, known, atol=1e-3)
-    assert torch.allclose(pipeline([0], image=picture, strength=1e-4, **how).images, known, atol=0.01)
+    assert torch.allclose(pipeline([0], image=picture, strength=1e-4, **{"seed": 0} | how).images, known, atol=0.01)
 
 
 @pytest.mark.parametrize("part", [{"class_tokens": 2}, {"bottleneck": 4}, {"conditions": {"v": {"size": 1}}}])

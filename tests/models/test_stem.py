@@ -61,7 +61,10 @@ def test_it_resumes_exactly_grows_and_draws_other_sizes(flags):
     data = write_set("set", {"a": scenes(6), "b": scenes(6, 1)})
     parted = [train(data, Path("parted"), *STEM, *flags, "--max-steps", steps) for steps in (1, 3)][-1]
     assert same_bits(final_state(train(data, Path("whole"), *STEM, *flags, "--max-steps", 3)), final_state(parted))
-    assert vca_gen.Pipeline.from_pretrained(parted)("a", num_steps=2, height=8, width=16).images[0].size == (16, 8)
+    assert vca_gen.Pipeline.from_pretrained(parted)("a", num_steps=2, height=8, width=16, seed=0).images[0].size == (
+        16,
+        8,
+    )
     conditions = flags[-2:] if "set" in flags else []
     grown = train(
         data, "grown", *STEM, "--init-from", parted, "--image-size", 16, "--max-steps", 1, "--lr", 1e-30, *conditions

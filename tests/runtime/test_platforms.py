@@ -163,7 +163,7 @@ def test_a_t4_is_given_what_fits_or_is_told_what_would(monkeypatch):
     for model, own in ((large, config), (largest, config.replace(trainable=["*.bias", "y_embedder.*"]))):
         size, checkpointing = settings_that_fit(own, model, 64, cuda).values()
         assert (
-            StepMemory(own, model, True).peak(size, True, checkpointing)
+            StepMemory(own, model, True).peak(size or 64, bool(size), checkpointing)
             < room_for_a_step(own, model, cuda)
             < 13 * 2**30
         )

@@ -121,7 +121,9 @@ def test_a_model_without_a_null_class_is_drawn_unguided_by_every_command(data, c
     cli("evaluate", "--ckpt", run, "--features", "pixels", "--num-fid-samples", 3, "--num-sampling-steps", 1)
     cli("export", run, "--out", "export")
     pipeline = Pipeline.from_pretrained("export")
-    assert np.array_equal(pipeline([0], num_steps=1).images[0], pipeline([0], num_steps=1, cfg_scale=1).images[0])
+    assert np.array_equal(
+        pipeline([0], num_steps=1, seed=0).images[0], pipeline([0], num_steps=1, cfg_scale=1, seed=0).images[0]
+    )
     assert "without label dropout" in refusal(capsys, "sample", run, "--cfg-scale", 2)
 
 
@@ -129,7 +131,7 @@ def test_a_model_without_a_null_class_is_drawn_unguided_by_every_command(data, c
 def test_a_time_shift_for_sampling_changes_the_samples_and_no_fine_tune(data, sit_run):
     cli("export", sit_run, "--out", "shifted", "--time-shift", 3)
     shifted, plain = (
-        Pipeline.from_pretrained(each)([0], num_steps=3, output_type="latent") for each in ("shifted", sit_run)
+        Pipeline.from_pretrained(each)([0], num_steps=3, output_type="latent", seed=0) for each in ("shifted", sit_run)
     )
     assert not torch.allclose(shifted.images, plain.images)
     for name, source in {"first": "shifted", "second": sit_run}.items():

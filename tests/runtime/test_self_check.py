@@ -226,7 +226,7 @@ def test_a_time_out_or_a_drift_is_tried_again_after_a_day(monkeypatch, doubt):
         (H100, 3000, Speedups(cuda_graph=True)),
         (H100, 400_000, Speedups(compile=True, cuda_graph=True, tiles=BEST)),
         (T4, 3000, Speedups()),  # So slow a card never waits for the host.
-        (T4, 8000, Speedups(compile=True, cuda_graph=True, tiles=BEST)),
+        (T4, 12_000, Speedups(compile=True, cuda_graph=True, tiles=BEST)),
     ],
 )
 def test_a_job_tries_what_its_length_repays_on_its_card(monkeypatch, card, steps, expected):

@@ -111,11 +111,11 @@ def pipeline(request):
 
 
 def drawn(pipeline, labels, **options):
-    return pipeline(labels, **{"num_steps": 4, "output_type": "latent"} | options).images
+    return pipeline(labels, **{"seed": 0, "num_steps": 4, "output_type": "latent"} | options).images
 
 
 def test_a_strength_of_0_is_the_picture_and_of_1_is_plain_sampling(pipeline):
-    (same,) = pipeline("cat", image=picture(), strength=0).images
+    (same,) = pipeline("cat", image=picture(), strength=0, seed=0).images
     assert np.array_equal(same, picture())
     assert torch.equal(drawn(pipeline, [0, 1], image=picture(), strength=1), drawn(pipeline, [0, 1]))
 
@@ -134,11 +134,11 @@ def test_a_padded_batch_gives_the_same_edit_in_as_many_calls(pipeline, monkeypat
     options = {"image": [picture(seed=seed) for seed in range(3)], "mask_image": mask(), "batch_size": 2}
     options |= {"num_steps": 4, "cfg_scale": 1, "output_type": "latent"}
     options["callback_on_step_end"] = lambda _pipeline, _step, _level, tensors: shapes.append(len(tensors["latents"]))
-    plain = pipeline(labels, **options)
+    plain = pipeline(labels, **{"seed": 0} | options)
     for denoiser in pipeline._denoisers.values():
         monkeypatch.setattr(denoiser, "speedups", denoiser.speedups.replace(compile=True))
     with pipeline.model.register_forward_pre_hook(lambda _, inputs: batches.add(len(inputs[0]))):
-        padded = pipeline(labels, **options)
+        padded = pipeline(labels, **{"seed": 0} | options)
     assert torch.allclose(padded.images, plain.images, atol=1e-4) and padded.network_calls == plain.network_calls
     assert shapes == ([2] * 4 + [1] * 4) * 2 and batches == {2}
 
@@ -156,7 +156,7 @@ def test_no_class_and_mixtures_are_the_model_s_own_predictions(sit_run):
     with torch.no_grad():
         cat, dog, no_class = pipeline.model(noise, torch.zeros(3), torch.tensor([0, 1, 3]))
     options = {"latents": noise, "num_steps": 1, "sampler": "euler", "cfg_scale": 1, "output_type": "latent"}
-    found = pipeline(["dog", None, {"cat": 3, 1: 1}], **options)
+    found = pipeline(["dog", None, {"cat": 3, 1: 1}], **{"seed": 0} | options)
     assert torch.allclose(found.images - noise, torch.stack([dog, no_class, 0.75 * cat + 0.25 * dog]), atol=1e-5)
     assert found.labels == [1, None, {0: 0.75, 1: 0.25}] and not torch.allclose(cat, dog, atol=1e-4)
 
@@ -172,7 +172,7 @@ def test_a_callback_can_replace_the_state(pipeline):
 def test_a_flow_map_edits_and_inverts(data, sit_run):
     flags = ["--objective", "flow-map", "--init-from", sit_run, "--max-steps", 1]
     pipeline = Pipeline.from_pretrained(train(data, "map", *flags))
-    found = pipeline({"cat": 1, "dog": 1}, image=picture(), mask_image=mask(), strength=0.7)
+    found = pipeline({"cat": 1, "dog": 1}, image=picture(), mask_image=mask(), strength=0.7, seed=0)
     assert np.array_equal(np.asarray(found.images[0])[:, 3:], np.asarray(picture())[:, 3:]) and found.network_calls == 4
     (back,) = pipeline("cat", latents=pipeline.invert(picture(), "cat", 20), num_steps=20, sampler="heun").images
     assert np.abs(np.asarray(back, int) - picture()).mean() < 2
@@ -203,7 +203,7 @@ def test_bad_input_is_refused_by_its_cause(sit_run, labels, options, cause):
 
 def test_no_class_needs_label_dropout(data):
     with pytest.raises(UserError, match="label dropout"):
-        Pipeline.from_pretrained(train(data, "run", "--max-steps", 1, "--label-dropout", 0))(None, cfg_scale=1)
+        Pipeline.from_pretrained(train(data, "run", "--max-steps", 1, "--label-dropout", 0))(None, cfg_scale=1, seed=0)
 
 
 def test_the_command_keeps_the_user_s_pixels_and_files(data, vae_folder, capsys):
@@ -229,7 +229,7 @@ def test_the_command_keeps_the_user_s_pixels_and_files(data, vae_folder, capsys)
 
 def edited(run, photo, mask):
     pipeline = Pipeline.from_pretrained(run)
-    return pipeline([0], num_steps=2, image=photo, mask_image=mask, output_type="np").images[0]
+    return pipeline([0], num_steps=2, image=photo, mask_image=mask, output_type="np", seed=0).images[0]
 
 
 def test_a_thin_stroke_on_a_large_photo_is_redrawn(sit_run):

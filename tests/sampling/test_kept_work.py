@@ -69,7 +69,9 @@ def test_an_erased_part_is_redrawn_and_the_rest_is_kept(sit_run, erased):
     pixels = np.random.default_rng(0).integers(0, 200, (8, 8, 4), np.uint8)
     pixels[..., 3] = 255
     pixels[erased][..., 3] = 0
-    drawn = np.asarray(Pipeline.from_pretrained(sit_run)("cat", num_steps=2, image=Image.fromarray(pixels)).images[0])
+    drawn = np.asarray(
+        Pipeline.from_pretrained(sit_run)("cat", num_steps=2, image=Image.fromarray(pixels), seed=0).images[0]
+    )
     assert np.array_equal((drawn == pixels[..., :3]).all(2), pixels[..., 3] == 255)
 
 

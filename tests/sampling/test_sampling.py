@@ -24,7 +24,7 @@ def pipelines(sit_run, dit_run):
 def test_an_image_depends_on_the_seed_and_its_number_and_not_on_its_batch(pipelines, sampler):
     def draw(labels, **options):
         pipeline = pipelines["DiT" if sampler.startswith("dd") else "SiT"]
-        return np.stack(pipeline(labels, sampler=sampler, num_steps=4, **options).images).astype(int)
+        return np.stack(pipeline(labels, sampler=sampler, num_steps=4, **{"seed": 0} | options).images).astype(int)
 
     whole = draw([0, 1, 2, 1, 1])
     assert np.abs(draw([2, 1, 2, 1], batch_size=3)[1:] - whole[1:4]).max() <= 1
@@ -43,7 +43,7 @@ def test_an_image_depends_on_the_seed_and_its_number_and_not_on_its_batch(pipeli
 def test_one_network_call_an_evaluation_and_no_idle_unconditional_half(pipelines, options, sizes):
     seen = []
     with pipelines["SiT"].model.register_forward_pre_hook(lambda _, inputs: seen.append(len(inputs[0]))):
-        result = pipelines["SiT"]([0, 1, 2], num_steps=4, **{"sampler": "euler"} | options)
+        result = pipelines["SiT"]([0, 1, 2], num_steps=4, **{"seed": 0, "sampler": "euler"} | options)
     assert seen == sizes and result.network_calls == 4
 
 
@@ -52,7 +52,7 @@ def test_samples_take_their_class_s_colour(data, tmp_path):
     run = train(data, tmp_path / "run", "--max-steps", 200, "--lr", 3e-3, "--attention", "softmax")
     names = ["cat", "dog", "red panda"]
     real = np.array([np.mean([Image.open(path) for path in (data / name).iterdir()], (0, 1, 2)) for name in names])
-    drawn = np.mean(Pipeline.from_pretrained(run)(names, 2, sampler="dopri5").images, (1, 2))
+    drawn = np.mean(Pipeline.from_pretrained(run)(names, 2, sampler="dopri5", seed=0).images, (1, 2))
     assert np.linalg.norm(drawn[:, None] - real, axis=2).argmin(1).tolist() == [0, 1, 2]
 
 
@@ -107,8 +107,8 @@ def test_labels_may_have_commas_between_them_or_inside(tmp_path):
 
 
 def test_diffusers_words_for_the_guidance_and_the_steps_are_taken(pipelines):
-    ours = pipelines["SiT"]([0], cfg_scale=2, num_steps=3, output_type="latent")
-    theirs = pipelines["SiT"]([0], guidance_scale=2, num_inference_steps=3, output_type="latent")
+    ours = pipelines["SiT"]([0], cfg_scale=2, num_steps=3, output_type="latent", seed=0)
+    theirs = pipelines["SiT"]([0], guidance_scale=2, num_inference_steps=3, output_type="latent", seed=0)
     assert torch.equal(ours.images, theirs.images) and theirs.network_calls == 3
     with pytest.raises(ValueError, match="are the same argument"):
         pipelines["SiT"]([0], cfg_scale=2, guidance_scale=3)
@@ -132,7 +132,7 @@ def test_a_call_follows_a_rule_defined_again_and_options_changed_in_place(pipeli
             return conditional
 
     def draw(**options):
-        pipelines["SiT"]([0], num_steps=1, sampler="euler", guidance="noting", **options)
+        pipelines["SiT"]([0], num_steps=1, sampler="euler", guidance="noting", **{"seed": 0} | options)
 
     try:
         for default in (1, 2):
@@ -160,7 +160,9 @@ def test_a_condition_scale_with_no_condition_is_refused_if_typed_and_idle_if_the
     flags = ["--num-sampling-steps", 1, "--class-folders", "--sample-dir", "drawn"]
     assert "no condition is given" in refusal(capsys, "sample", run, *flags, "--condition-scale", 2)
     cli("export", run, "--out", "scaled.safetensors", "--condition-scale", 2)
-    plain, scaled = (Pipeline.from_pretrained(each)([0], num_steps=1).images for each in (run, "scaled.safetensors"))
+    plain, scaled = (
+        Pipeline.from_pretrained(each)([0], num_steps=1, seed=0).images for each in (run, "scaled.safetensors")
+    )
     assert plain == scaled
 
 
@@ -198,6 +200,6 @@ def test_a_model_that_changes_our_output_is_the_one_sampled(change):
 def test_labels_may_be_tensors(sit_run):
     pipeline = Pipeline.from_pretrained(sit_run)
     for labels in (list(torch.tensor([2, 0])), torch.tensor([[2], [0]])):
-        assert pipeline(labels, num_steps=1).labels == [2, 0]
+        assert pipeline(labels, num_steps=1, seed=0).labels == [2, 0]
     with pytest.raises(UserError, match="one class label"):
-        pipeline(torch.zeros(2, 2, dtype=torch.long))
+        pipeline(torch.zeros(2, 2, dtype=torch.long), seed=0)

@@ -61,7 +61,7 @@ def test_near_duplicates_stay_together(images, size):
 
 
 def test_a_picture_in_two_classes_is_on_one_side():
-    by_class = held_out({"a": scenes(40), "b": resaved(scenes(40), 90)})[0].reshape(2, -1)
+    by_class = held_out({"a": scenes(40), "b": resaved(scenes(40), 90)}, labels="folders")[0].reshape(2, -1)
     assert (by_class[0] == by_class[1]).all() and by_class.sum() == 8
 
 

@@ -32,7 +32,7 @@ def test_a_mirror_shows_in_the_samples_only_if_the_model_is_not_told(flags, leak
     Image.fromarray(np.tile(np.uint8([255, 255, 0, 0]), (4, 1))).save("set/left.png")
     shape = ["--image-size", 4, "--channels", 1, "--model-options", "depth=1", "--global-batch-size", 16]
     run = train("set", "run", *shape, *flags, "--lr", 5e-3, "--max-steps", 250, model="SiT-Nano/2")
-    drawn = Pipeline.from_pretrained(run)([0] * 40, 1, num_steps=8, output_type="np").images
+    drawn = Pipeline.from_pretrained(run)([0] * 40, 1, num_steps=8, output_type="np", seed=0).images
     mirrored = (drawn[:, :, 2:].mean((1, 2, 3)) > drawn[:, :, :2].mean((1, 2, 3))).mean()
     assert mirrored > 0.2 if leaks else mirrored == 0
     cli("export", run, "--out", "export.safetensors")

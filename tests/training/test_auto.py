@@ -90,7 +90,7 @@ def test_the_planned_model_suits_what_is_asked_of_it(asked):
 def test_the_plan_follows_the_card_s_speed_and_memory():
     data, named = pictures([(256, 256)] * 2), {"model": "SiT-B/2", "global_batch_size": 256}
     large, small = (chosen(data, "cuda", card, **named) for card in (H100, T4))
-    assert (large.micro_batch_size, small.micro_batch_size) == (128, 32)
+    assert (large.micro_batch_size, small.micro_batch_size) == (None, 64)
     assert small.max_steps < large.max_steps
     assert chosen(data, "cuda", model="SiT-S/2", global_batch_size=256).micro_batch_size is None
 
@@ -253,7 +253,7 @@ def test_class_folders_open_in_torchvision_and_replace_only_themselves(capsys):
     command += ["--class-folders", "--sample-dir", "drawn"]
     cli(*command, "--per-class", 3, "--batch-size", 5)
     drawn = ImageFolder("drawn")
-    assert drawn.classes == ["_.", "a_b-1", "a_b-2", "cat"] and len(drawn) == 12 and not Path("sample.png").exists()
+    assert drawn.classes == ["__", "a_b-1", "a_b-2", "cat"] and len(drawn) == 12 and not Path("sample.png").exists()
     assert np.array_equal(Image.open("drawn/cat/000007.png"), Image.open("flat/000007-cat.png"))
     cli(*command, "--class-labels", "cat")
     assert (ImageFolder("drawn").classes, len(ImageFolder("drawn"))) == (["cat"], 1)

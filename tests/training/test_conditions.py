@@ -71,7 +71,7 @@ def learned(pairs, tmp_path_factory):
 def test_a_model_learns_to_follow_its_picture_and_its_column(pairs, learned):
     pipeline, given = Pipeline.from_pretrained(learned), [pairs / "given" / "a" / f"0{index}.bmp" for index in range(4)]
     how = {"cfg_scale": 1, "num_steps": 8, "output_type": "np", "condition_image": given}
-    drawn = 255 * pipeline([0] * 4, condition={"red_level": [50, 100, 150, 200]}, **how).images
+    drawn = 255 * pipeline([0] * 4, condition={"red_level": [50, 100, 150, 200]}, **{"seed": 0} | how).images
     expected = np.stack([255 - np.asarray(Image.open(path))[:, 2:10, 1] for path in given])
     assert np.abs(drawn[..., 1] - expected).mean() < 20
     assert drawn[..., 0].mean((1, 2)) == pytest.approx([50, 100, 150, 200], abs=20)
@@ -83,7 +83,7 @@ def test_the_command_line_takes_conditions_and_names_a_wrong_one(pairs, learned,
     both = ["--condition", "red level=60", "--condition", "big=yes", "--condition-image", picture]
     cli("sample", learned, *quick, *both, "--condition-scale", 1.5, "--sample-dir", "drawn")
     same = {"condition": {"red level": 60, "big": 1}, "condition_image": picture, "condition_scale": 1.5}
-    image = Pipeline.from_pretrained(learned)(["a"], num_steps=4, **same).images[0]
+    image = Pipeline.from_pretrained(learned)(["a"], num_steps=4, **{"seed": 0} | same).images[0]
     assert np.array_equal(Image.open("drawn/000000-a.png"), image)
     for run, flags, cause in (
         (learned, ["--condition", "bog=1"], "Did you mean 'big'"),
@@ -135,7 +135,7 @@ def test_a_run_is_the_same_from_a_cache_and_after_resuming(pairs, vae_folder, me
         parted = train("cache", Path("parted"), *common, "--max-steps", steps)
     assert same_bits(final_state(parted), final_state(cached))
     assert logged(cached, "val_loss")[0][1] == pytest.approx(logged(whole, "val_loss")[0][1], rel=1e-4)
-    assert Pipeline.from_pretrained(cached)([0], num_steps=2, condition={"big": 1}).images[0].size == (8, 8)
+    assert Pipeline.from_pretrained(cached)([0], num_steps=2, condition={"big": 1}, seed=0).images[0].size == (8, 8)
 
 
 @pytest.mark.slow
@@ -225,7 +225,10 @@ def test_text_is_one_plugin_file(pairs, capsys):
     flags = ["--conditions", "text", "--condition-options", "encoder=encoder", "--labels", pairs / "table.csv"]
     run = train(pairs / "images", "run", *plugin, *flags, "--max-steps", 4, "--lr", 0.01, "--ema-warmup")
     pipeline, how = Pipeline.from_pretrained(run), {"num_steps": 2, "output_type": "latent"}
-    drawn = [pipeline([0], condition={"text": text}, **how).images for text in ("shade", "shade", "other words")]
+    drawn = [
+        pipeline([0], condition={"text": text}, **{"seed": 0} | how).images
+        for text in ("shade", "shade", "other words")
+    ]
     assert torch.equal(drawn[0], drawn[1]) and not torch.equal(drawn[0], drawn[2])
 
 

@@ -99,7 +99,7 @@ def test_two_ranks_convert_as_one_does_and_the_result_grows_and_becomes_a_flow_m
     for config, size in (("grow", 16), ("one-step", 8)):
         flags = ["--config", config, "--image-size", size, "--data-path", data, "--run-dir", config, *SHORT]
         cli("train", "--init-from", "one", *flags)
-        assert Pipeline.from_pretrained(config)("cat", num_steps=2).images[0].size == (size, size)
+        assert Pipeline.from_pretrained(config)("cat", num_steps=2, seed=0).images[0].size == (size, size)
         assert not logged(Path(config), "distil")
 
 
@@ -169,4 +169,4 @@ def test_a_source_that_names_no_vae_is_converted_under_the_one_given(vae_folder)
     ]
     cli(*command)
     cli(*command, "--max-steps", 5)
-    assert Path("run/conversion.md").is_file() and Pipeline.from_pretrained("run")(0).images[0].size == (8, 8)
+    assert Path("run/conversion.md").is_file() and Pipeline.from_pretrained("run")(0, seed=0).images[0].size == (8, 8)

@@ -48,7 +48,7 @@ def test_a_short_run_and_a_short_fine_tune_under_a_paper_s_config_draw_what_they
             "depth=1",
         ]
         source = train(name, f"run-{name}", *flags, *(["--init-from", source] if source else []), model="SiT-Nano/2")
-        drawn = Pipeline.from_pretrained(source)([0] * 4, 1, num_steps=4, output_type="np").images
+        drawn = Pipeline.from_pretrained(source)([0] * 4, 1, num_steps=4, output_type="np", seed=0).images
         assert np.abs(255 * drawn.mean((0, 1, 2)) - colour).max() < 40
 
 

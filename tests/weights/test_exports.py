@@ -26,8 +26,8 @@ SHALLOW = {"depth": 1}
 
 def test_an_export_draws_as_its_flags_said(sit_run, capsys):
     cli("export", sit_run, "--out", "shared", "--sampler", "euler", "--num-sampling-steps", 3, "--cfg-scale", 1.5)
-    expected = Pipeline.from_pretrained(sit_run)([1], 1.5, sampler="euler", num_steps=3, output_type="latent")
-    assert torch.equal(Pipeline.from_pretrained("shared")([1], output_type="latent").images, expected.images)
+    expected = Pipeline.from_pretrained(sit_run)([1], 1.5, sampler="euler", num_steps=3, output_type="latent", seed=0)
+    assert torch.equal(Pipeline.from_pretrained("shared")([1], output_type="latent", seed=0).images, expected.images)
     assert "not for a SiT" in refusal(capsys, "export", sit_run, "--out", "other", "--sampler", "ddim")
 
 
@@ -190,6 +190,8 @@ def hub(monkeypatch):
     with HTTPServer(("127.0.0.1", 0), Handler) as server:
         address = f"http://127.0.0.1:{server.server_port}"
         monkeypatch.setattr("huggingface_hub.constants.ENDPOINT", address)
+        template = address + "/{repo_id}/resolve/{revision}/{filename}"
+        monkeypatch.setattr("huggingface_hub.constants.HUGGINGFACE_CO_URL_TEMPLATE", template)
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
         for name, value in {"HF_TOKEN": "hf_stand_in", "NO_PROXY": "127.0.0.1", "no_proxy": "127.0.0.1"}.items():
             monkeypatch.setenv(name, value)

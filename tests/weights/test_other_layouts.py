@@ -60,7 +60,7 @@ def test_lightning_dit_s_file_with_its_statistics(data, vae_folder, capsys):
         [1] * 5,
         [0.25] * 5,
     )
-    assert pipeline([0], num_steps=2).images[0].size == (8, 8) and fine_tunes(
+    assert pipeline([0], num_steps=2, seed=0).images[0].size == (8, 8) and fine_tunes(
         data, "--vae", vae_folder, "--latent-stats", "latents_stats.pt"
     )
 
@@ -131,7 +131,7 @@ def test_lightning_dit_s_multiplier_is_followed_also_after_convert(vae_folder, n
         ("later", stats | {"vae": vae_folder}),
     ):
         pipeline = Pipeline.from_pretrained(source, **told)
-        latents, images = (pipeline([0], num_steps=2, output_type=kind).images for kind in ("latent", "pt"))
+        latents, images = (pipeline([0], num_steps=2, output_type=kind, seed=0).images for kind in ("latent", "pt"))
         assert (images - decoded_by_hand(vae_folder, latents * std / 0.18215 + mean)).abs().max() < 0.005
 
 
@@ -146,14 +146,16 @@ def test_lightning_dit_s_sampling_is_followed_or_refused_by_name(data, vae_folde
         "guidance_interval": (0, 0.875),
         "output_type": "latent",
     }
-    expected = Pipeline.from_pretrained("theirs.pt", vae=vae_folder, time_shift=1 / 0.3)([1], 6.7, **ours).images
+    expected = Pipeline.from_pretrained("theirs.pt", vae=vae_folder, time_shift=1 / 0.3)(
+        [1], 6.7, **{"seed": 0} | ours
+    ).images
     Path("theirs.yaml").write_text(json.dumps({"data": {"image_size": 8, "latent_norm": False}, "sample": sample}))
     cli("convert", "theirs.pt", "--source-config", "theirs.yaml", "--vae", vae_folder, "--out", "ours")
-    assert torch.equal(Pipeline.from_pretrained("ours")([1], output_type="latent").images, expected)
+    assert torch.equal(Pipeline.from_pretrained("ours")([1], output_type="latent", seed=0).images, expected)
     lightning_file(sample=sample)
     pipeline = Pipeline.from_pretrained("theirs.pt", vae=vae_folder)
-    assert torch.equal(pipeline([1], output_type="latent").images, expected)
-    assert pipeline([1], num_steps=2, sampler="heun").network_calls == 4
+    assert torch.equal(pipeline([1], output_type="latent", seed=0).images, expected)
+    assert pipeline([1], num_steps=2, sampler="heun", seed=0).network_calls == 4
     assert fine_tunes(data, "--vae", vae_folder) and load_model("tuned").card.flow.time_shift == 1
     for sections, named in (
         ({"sample": {"reverse": True}}, "sample.reverse"),
@@ -196,6 +198,6 @@ def test_repa_e_s_latents_are_scaled_by_its_batch_norm_and_need_its_vae(vae_fold
     for source in ("theirs.pt", "ours"):
         assert "a VAE of its own" in refusal(capsys, "sample", source)
         pipeline = Pipeline.from_pretrained(source, vae=vae_folder)
-        latents, images = (pipeline([0], num_steps=2, output_type=kind).images for kind in ("latent", "pt"))
+        latents, images = (pipeline([0], num_steps=2, output_type=kind, seed=0).images for kind in ("latent", "pt"))
         expected = decoded_by_hand(vae_folder, latents * variance.sqrt()[:, None, None] + mean[:, None, None])
         assert (images - expected).abs().max() < 0.005

@@ -89,10 +89,10 @@ def test_the_tiny_decoder_takes_latents_as_the_model_gives_them_and_is_only_for_
     theirs.save_pretrained(hub_folder("madebyollin/taesd"))
     torch.save(dict(nano("SiT-Nano/2", input_size=4).state_dict()), "ours.pt")
     pipeline = Pipeline.from_pretrained("ours.pt", vae="tiny", family="SiT", num_heads=2)
-    latents = pipeline([0], num_steps=2, output_type="latent").images
+    latents = pipeline([0], num_steps=2, output_type="latent", seed=0).images
     expected = (theirs.decode(latents).sample.detach() / 2 + 0.5).clamp(0, 1)
     assert expected.std() > 0.02 and np.allclose(
-        pipeline([0], num_steps=2, output_type="pt").images, expected, atol=3e-3
+        pipeline([0], num_steps=2, output_type="pt", seed=0).images, expected, atol=3e-3
     )
     for command in (
         ["evaluate", "--ckpt", "ours.pt", "--model", "SiT-Nano/2", "--ref", data, "--features", "pixels"],

@@ -39,7 +39,7 @@ def test_growing_starts_from_what_sampling_at_that_size_uses_and_resumes(data, c
     still = Pipeline.from_pretrained(train(data, "still", *grow, "--lr", 1e-30, "--max-steps", 1))
     assert "reset: nothing" in capsys.readouterr().err and still.card.flow.time_shift == 3
     drawn = [
-        each([0], num_steps=3, output_type="latent").images
+        each([0], num_steps=3, output_type="latent", seed=0).images
         for each in (still, Pipeline.from_pretrained(source, image_size=16))
     ]
     assert drawn[0].shape == (1, 3, 16, 16) and torch.allclose(*drawn, atol=1e-5)

@@ -53,10 +53,12 @@ def test_a_model_comes_back_as_itself_from_every_layout_or_is_refused(kind, scal
             assert not Path(out).exists()
     assert kind != "softmax" or len(written) == 4
     for name in written:
-        back = vca_gen.load_model(name)
+        told = {"family": model.config.family, "num_heads": 2, "prediction": own.card.flow.prediction}
+        back = vca_gen.load_model(name, **told if name == "bare.safetensors" else {})
         assert relative_error(back(*inputs), model(*inputs)) < (0.05 if name == "pipeline" else 1e-6)
-        assert (back.card.flow, back.card.has_null_class) == (own.card.flow, own.card.has_null_class)
-        assert name == "bare.safetensors" or back.card.class_names == NAMES
+        assert back.card.flow == own.card.flow
+        if name != "bare.safetensors":
+            assert (back.card.class_names, back.card.has_null_class) == (NAMES, own.card.has_null_class)
     local = str(tmp_path_factory.getbasetemp()).encode()
     assert not [path for path in Path().rglob("*") if path.is_file() and local in path.read_bytes()]
 

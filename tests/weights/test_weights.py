@@ -136,7 +136,7 @@ def test_a_diffusers_pipeline_gives_its_own_outputs(tmp_path, vae_folder):
     ours = load_model("ours")
     inputs = example_inputs(ours)
     assert relative_error(ours(*inputs), theirs(*inputs).sample) < 1e-5
-    assert Pipeline.from_pretrained("ours")([2], num_steps=2).images[0].size == (16, 16)
+    assert Pipeline.from_pretrained("ours")([2], num_steps=2, seed=0).images[0].size == (16, 16)
 
 
 def test_fine_tuning_with_new_classes_size_and_attention(data, tmp_path, capsys):
@@ -169,7 +169,7 @@ def test_fine_tuning_a_foreign_model_resumes_without_it(data, tmp_path, source):
 
 
 def pictures(path):
-    return np.stack(Pipeline.from_pretrained(path).to("cpu")(["red panda", 0], num_steps=3).images)
+    return np.stack(Pipeline.from_pretrained(path).to("cpu")(["red panda", 0], num_steps=3, seed=0).images)
 
 
 def test_an_export_is_the_ema_alone_and_draws_the_same(sit_run, tmp_path, capsys):

@@ -22,7 +22,7 @@ DESCRIPTION = "vca_gen_description:"
 _MOST_DESCRIPTION_BYTES = 2**24
 _SHOWN_BY_THE_TENSORS = {
     "family", "depth", "width", "num_heads", "patch_size", "input_size", "in_channels", "num_classes", "attention",
-    "learn_sigma", "null_class",
+    "learn_sigma", "norm", "mlp", "qk_norm",
 }  # fmt: skip
 # Two sizes of micro-batch, each with and without gradients and on all rows or some, and room to spare.
 _VARIANTS_OF_A_BLOCK = 16
@@ -66,8 +66,8 @@ def _describe(model: "Network", state: dict[str, Tensor], prefix: str, metadata:
     metadata[CONFIG_KEY], unshown = json.dumps(config), {}
     if model.card is not None:
         metadata[CARD_KEY] = model.card.without_paths().model_dump_json(exclude={"model"})
-        unshown = model.card.without_paths().unusual_meaning()
-    if unshown or _needs_describing(model.config):
+        unshown = model.card.without_paths().model_dump(mode="json", include={"flow", "vae", "scaling", "image_size"})
+    if _needs_describing(model.config):
         packed = base64.urlsafe_b64encode(zlib.compress(json.dumps(unshown | {"model": config}).encode()))
         state[f"{prefix}{DESCRIPTION}{packed.decode()}"] = torch.empty(0)
 

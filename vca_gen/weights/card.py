@@ -15,7 +15,7 @@ from vca_gen.data.likeness.pictures import Shapes
 from vca_gen.diffusion.families import PLAIN_NAMES
 from vca_gen.diffusion.flow import FlowConfig
 from vca_gen.models.autoencoders.base import Autoencoder, Scaling
-from vca_gen.models.autoencoders.names import PIXELS, TINY_VAE, UNNAMED_VAE, is_stable_diffusion, usual_vae
+from vca_gen.models.autoencoders.names import PIXELS, TINY_VAE, UNNAMED_VAE, is_stable_diffusion
 from vca_gen.models.autoencoders.registry import require_same_latents
 from vca_gen.models.building import empty_model
 from vca_gen.models.config import ModelConfig
@@ -187,14 +187,6 @@ class ModelCard(Settings):
                         f"The model's {part} has {name}={value}, which no other machine has, and an export holds no "
                         f"path of this one. Give a name that holds everywhere in its place, {mend}."
                     )
-
-    def unusual_meaning(self) -> dict[str, Any]:
-        """The fields that say what the model's output means, if they are not those assumed of a bare state_dict."""
-        usual = usual_vae(self.model.in_channels)[0]
-        has_the_usual_vae = self.vae == usual or is_stable_diffusion(self.vae, usual)
-        if self.flow.meaning() == FlowConfig().meaning() and has_the_usual_vae and not self.scaling:
-            return {}
-        return self.model_dump(mode="json", include={"flow", "vae", "scaling", "image_size"})
 
     @property
     def has_plain_objective(self) -> bool:

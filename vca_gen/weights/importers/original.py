@@ -161,7 +161,7 @@ def _num_heads(width: int, name: str, path: Path) -> int:
 
 
 def _inferred_config(
-    tensors: dict[str, Tensor], path: Path, known: Mapping[str, Any], config: ImportConfig
+    tensors: dict[str, Tensor], path: Path, known: Mapping[str, Any], block: Mapping[str, Any], config: ImportConfig
 ) -> dict[str, Any]:
     """The fields of `ModelConfig` but for the family, from the tensors' names and shapes and from the `known` flags."""
     needed = {PATCH_LAYER: 4, LABEL_TABLE: 2, _HEAD: 2}
@@ -197,7 +197,7 @@ def _inferred_config(
         "learn_sigma": len(tensors[_HEAD]) > patch**2 * channels,
         "attention": attention,
         "attention_options": merge_attention_options(options, config.attention_options),
-        **forks.block_options(tensors),
+        **block,
         **model_changes(known.get("model_options", {})),
     }
 
@@ -231,10 +231,11 @@ def read_original(path: Path, kind: WeightsKind | None, config: ImportConfig) ->
 
     known = config.model_dump(include={"model", "num_classes", "image_size", "model_options"}, exclude_none=True)
     known |= flags
+    block = forks.block_options(tensors)
     shape = (
         described.pop("model", None)
         or recorded_notes(content, CONFIG_KEY)
-        or _inferred_config(tensors, path, known, config)
+        or _inferred_config(tensors, path, known, block, config)
     )
     if flags.get("use_rope"):  # The rotary tables are constants, so a file may lack them.
         shape["rope"] = True
