@@ -298,5 +298,5 @@ def test_the_classifier_is_trained_on_each_way_of_topping_up(run):
             Path("cifar", split), dict.fromkeys(["bicycle", "cloud", "lion", "maple_tree", "sunflower"], 3), 32, seed
         )
     [rows] = tables(run("photographs/unequal_classes.py"))
-    assert [row[1] for row in rows] == ["0", "2", "2", "2"]
+    assert [row[1] for row in rows] == ["0", "2", "2", "2", "2"]
     assert all(0 <= float(each) <= 100 for row in rows for each in row[2].split())

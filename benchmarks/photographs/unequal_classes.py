@@ -60,7 +60,7 @@ def samples_of(flags, pictures, is_balanced):
         unwatched = {"keep_best": False, "sample_every": 0, "val_every": 10**6, "decode_workers": 0}
         length = {"max_minutes": flags.minutes, "max_steps": flags.max_steps, "balance_classes": is_balanced}
         vca_gen.train(data_path=pictures, run_dir=run, auto=True, **length, **unwatched)
-        drawing = ["--cfg-scale", "2", "--num-sampling-steps", "8", "--fill-to", str(flags.sizes[0])]
+        drawing = ["--fill-to", str(flags.sizes[0])]
         command(["sample", str(run), "--class-folders", "--sample-dir", str(filled), *drawing])
     return read(filled, [flags.sizes[0]] * len(CLASSES))
 
@@ -79,6 +79,8 @@ def main(flags):
         "samples": samples_of(flags, pictures, False),
         "samples, under --balance-classes": samples_of(flags, pictures, True),
     }
+    halves = zip(additions["shifted copies"], additions["samples, under --balance-classes"], strict=True)
+    additions["half copies, half those samples"] = [torch.cat([first[::2], second[::2]]) for first, second in halves]
     rows = []
     for name, (more, their_labels) in additions.items():
         found = []

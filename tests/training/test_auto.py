@@ -259,3 +259,19 @@ def test_class_folders_open_in_torchvision_and_replace_only_themselves(capsys):
     assert (ImageFolder("drawn").classes, len(ImageFolder("drawn"))) == (["cat"], 1)
     Image.new("RGB", (8, 8)).save("drawn/cat/mine.png")
     assert "other files" in refusal(capsys, *command)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "steps", "is_balanced"),
+    [((60, 10), 100, True), ((30, 10), 100, False), ((60, 2), 10, False), ((60, 10), 4000, False)],
+)
+def test_unequal_classes_are_balanced_unless_the_smallest_would_be_copied(sizes, steps, is_balanced):
+    data = write_images(Path("unequal"), dict(zip("ab", sizes, strict=True)))
+    assert chosen(data, max_steps=steps).balance_classes == is_balanced
+
+
+def test_more_minutes_give_a_cpu_larger_pictures_with_the_same_patch():
+    data = pictures([(200, 200)] * 2)
+    plans = [chosen(data, max_minutes=minutes) for minutes in (15, 70, 120, 600)]
+    assert [(each.image_size, each.model) for each in plans] == [(side, "SiT-Nano/4") for side in (32, 48, 64, 96)]
+    assert all(each.early_head for each in plans)  # It has one class.

@@ -30,7 +30,7 @@ _PLANNED = (
     | {"epochs": "the plan sets --max-steps"}
     | _each(
         "channels global_batch_size micro_batch_size optimizer lr lr_by_width betas max_grad_norm warmup_steps "
-        "lr_schedule min_lr_ratio logit_mean early_head activation_checkpointing "
+        "lr_schedule min_lr_ratio logit_mean early_head activation_checkpointing balance_classes "
         "time_sampling prediction augment val_share encode keep_best features score_every score_samples preview_steps "
         "sample_every val_every val_samples log_every",
         "planned, or {} in a run with no plan",

@@ -86,7 +86,7 @@ class SampleConfig(OriginalFlags, SamplerConfig, PipelineConfig):
     """Write --sample-dir as one folder for each class, with --per-class images of every class, and no grid."""
     fill_to: int | None = Field(None, gt=0, le=MOST_SAMPLES)
     """With --class-folders: write as many samples of each class as its training set lacks of this number. Copies of
-    training pictures are left out."""
+    training pictures are left out, and there is no guidance unless --cfg-scale asks for it."""
     condition_image: UserPath | None = None
     """For a model trained with --condition-images: the picture to follow. It is scaled and cropped to the size."""
     condition: Annotated[list[str], BeforeValidator(_as_assignments)] = []
@@ -168,6 +168,9 @@ def _write_class_folders(config: SampleConfig, pipeline: Pipeline, weights: Load
     lacking: Counter[int] = Counter()
     samples: Iterator[tuple[int, Tensor]]
     if config.fill_to:
+        # Guided samples look better, but vary less, and a classifier learns less from them.
+        if not (pipeline.card.fixed_guidance or config.guide):
+            config = config.with_layer(Origin.AUTOMATIC, {"cfg_scale": 1})
         try:
             copies = CopyFilter(weights, pipeline.device)
         except UserError as error:

@@ -72,9 +72,10 @@ class Request:
 
 
 def quick_sampling(card: ModelCard) -> dict[str, Any]:
-    """A sampler and its steps that draw well from this model in about 25 network calls."""
+    """A sampler and its steps that draw well from this model in about 25 network calls. The small models with a
+    stem do no better than in half of those."""
     if card.flow.path_type == "linear" and not card.flow.has_singular_end:
-        return {"sampler": "dpmpp", "num_sampling_steps": 25}
+        return {"sampler": "dpmpp", "num_sampling_steps": 12 if card.model.stem else 25}
     return {"sampler": "heun_euler", "num_sampling_steps": 13}
 
 

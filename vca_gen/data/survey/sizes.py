@@ -67,6 +67,12 @@ class Survey:
         height, width = np.quantile(sides, _SHARE_OF_SMALLER, axis=0, method="lower")
         return int(height), int(width)
 
+    @functools.cached_property
+    def class_sizes(self) -> list[int]:
+        """The pictures of each class that has any. Empty where a cache would have to be read to tell."""
+        labels = cast(Dataset, self.cache).by_shape[0].all_labels() if self.source is None else self.source.labels
+        return [] if labels is None else np.unique(labels, return_counts=True)[1].tolist()
+
     @property
     def own_side(self) -> int:
         """The side of the square crop for a job that is asked for no size: the usual one, or the pictures' own."""

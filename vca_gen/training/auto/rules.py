@@ -82,6 +82,8 @@ _FEWEST_STEPS, _STEPS_FOR_A_LARGER_BATCH = 4000, 30_000
 _LARGEST_BATCH, _SMALL_GPU_BYTES = 256, 12 * 2**30
 _MOST_PASSES, _PASSES_THAT_NEED_AUGMENTATION, _PASSES_THAT_REPAY_A_CACHE = 3000, 1000, 3
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _FEWEST_TO_HOLD_OUT = 0.1, 1000, 20
+# Classes are balanced where their sizes differ so much, unless the smallest could then only be copied.
+_UNEQUAL_RATIO, _FEWEST_TO_BALANCE = 5, 10
 FEWEST_TO_LEARN_FROM = 100
 _SAMPLING_STEPS, _SHARE_FOR_SCORES, _SCORES_A_RUN = 8, 0.04, 12
 # A score has at least the first number of samples, unless they would take more than this share of all the time.
@@ -284,6 +286,11 @@ class _Planner:
             is_mirrored = config.flip or (config.flip is None and inherited_flip(None, self.set.class_names))
             can_flip = self.set.cache is None or self.set.cache.can_flip
             self.choose(augment=["shift", "zoom"] if is_mirrored or not can_flip else ["flip", "shift", "zoom"])
+        sizes = self.set.class_sizes
+        if sizes and not config.buckets and max(sizes) >= _UNEQUAL_RATIO * min(sizes):
+            passes_over_the_smallest = self.steps * batch / len(sizes) / min(sizes)
+            if min(sizes) >= _FEWEST_TO_BALANCE and passes_over_the_smallest <= _MOST_PASSES:
+                self.choose(balance_classes=True)
         if count >= _FEWEST_TO_HOLD_OUT:
             self.choose(val_share=min(_HELD_OUT_SHARE, _MOST_HELD_OUT / count))
         can_encode = self.set.cache is None and not (config.buckets or config.skip_broken)
