@@ -52,6 +52,10 @@ def plan_in_words(plan: Plan, steps: int) -> list[str]:
         form = f"latents of {card.vae}"
     ways = [f"{config.optimizer} at a rate of {config.lr:.2g}", f"batch {config.global_batch_size}"]
     ways.append(f"augmented by {', '.join(config.augment)}" if config.augment else "no augmentation")
+    if config.balance_classes:
+        ways.append("every class equally often")
+    if config.micro_batch_size:
+        ways.append(f"{config.micro_batch_size} pictures at a time")
     lines = [
         f"Data: {count:,} pictures in {len(card.class_names):,} class(es). {held_out}.",
         f"Pictures: {card.image_size} px, as {form}{', encoded once into the run' if config.encode else ''}.",
