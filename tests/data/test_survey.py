@@ -229,13 +229,14 @@ def test_a_colour_profile_is_applied(ending, mode):
     )
 
 
-def test_a_damaged_profile_is_ignored_and_a_paper_s_config_keeps_the_stored_pixels():
+def test_a_damaged_profile_is_ignored_and_a_paper_s_config_keeps_the_stored_pixels(capsys):
     Image.new("RGB", (8, 8), (93, 197, 81)).save("a.png", icc_profile=b"not a profile")
     assert open_image("a.png").getpixel((0, 0)) == (93, 197, 81)
     write("{c}/{n}.png")
     cli("train", "--config", "sit-s-2", "--model", "SiT-Nano/4", "--attention", "softmax", "--data-path", "set",
         "--run-dir", "run", *TINY, "--max-steps", 1)  # fmt: skip
-    assert "colour_profiles" not in read_header(checkpoints_in(Path("run/checkpoints"))[0])["training"]["identity"]
+    assert read_header(checkpoints_in(Path("run/checkpoints"))[0])["training"]["identity"]["colour_profiles"] is False
+    assert "colour_profiles was False" in refusal(capsys, "train", "--run-dir", "run", "--colour-profiles")
 
 
 @pytest.mark.parametrize(("header", "end"), [("Bangs,Male,", ""), ("Bangs,Male", ""), ("Bangs;Male;", ";")])
@@ -267,3 +268,35 @@ def test_an_npz_of_splits_is_a_set(names, form):
     for split, first, count in ((None, 0, 6), ("validation", 6, 4)):
         source = surveyed(data_path="set.npz", split=split).source
         assert source.labels.tolist() == [0, 1] * (count // 2) and np.array_equal(source.open(1), pixels[first + 1])
+
+
+def test_a_star_stands_for_no_slash_and_a_leftover_archive_hides_no_mistyped_pattern():
+    write("{c}/{n}.png", classes=("with_mask", "bare"))
+    write("{c}/{n}_mask.png", mask, classes=("with_mask", "bare"))
+    shutil.make_archive("set/bare", "zip", "set/bare")
+    assert surveyed(exclude=["*mask*.png"]).class_sizes == [6, 6]
+    with pytest.raises(UserError, match="matches nothing"):
+        surveyed(exclude=["*mask*.png", "trash"])
+
+
+def test_a_class_that_samples_were_copied_into_stays():
+    write("{c}/{n}.png")
+    Path("set/cat/.origin").write_text("0")
+    assert surveyed().class_names == ["cat", "dog"]
+
+
+def test_tables_that_only_look_like_those_forms_are_not_taken_for_them():
+    write("{c}/{n}.png")
+    rows = [f"{name}/{n}.png,{n % 2},{1 - n % 2}" for name in ("cat", "dog") for n in range(6)]
+    Path("set/metadata.csv").write_text("\n".join(["file_name,indoor,outdoor", *rows]))
+    assert surveyed().class_names == ["cat", "dog"]
+    Path("labels.csv").write_text("\n".join(["photo_ref,label", *rows]))
+    with pytest.raises(UserError, match="Name every column"):
+        surveyed(labels="labels.csv")
+
+
+def test_an_npz_of_zeros_and_ones_is_not_black():
+    np.savez("set.npz", images=np.eye(8, dtype=np.uint8)[None].repeat(4, 0), train_idx=[0, 1], test_idx=[2])
+    with pytest.raises(UserError, match="--image-column"):
+        surveyed(data_path="set.npz")
+    assert surveyed(data_path="set.npz", image_column="images").source.open(0).getpixel((1, 1)) == (255,) * 3

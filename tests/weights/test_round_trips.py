@@ -1,12 +1,15 @@
 """Every kind of model goes through every layout and comes back as itself, or the export is refused."""
 
+import datetime
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from conftest import save_small_vae
-from helpers import cli, example_inputs, nano, refusal, relative_error, train, write_images
+from helpers import ROOT, cli, example_inputs, nano, refusal, relative_error, train, write_images
+from onnxruntime import InferenceSession
 from safetensors.torch import load_file, save_file
 
 import vca_gen
@@ -150,3 +153,52 @@ def test_what_a_plugin_s_constructor_sets_is_kept_and_its_other_layers_start_as_
         not gated.gate.weight.any() and gated.gate.bias.item() == -3 and torch.equal(gated.proj.weight, torch.eye(64))
     )
     assert torch.equal(gated.qkv.weight, softmax.qkv.weight)
+
+
+@pytest.mark.slow
+def test_onnx_holds_a_model_s_internal_guidance_and_each_of_its_buckets():
+    shape = {
+        "in_channels": 3,
+        "early_head": 1,
+        "buckets": [(8, 8), (4, 12)],
+        "model_options": {"stem": [4], "depth": 1},
+    }
+    model = nano("SiT-Nano/2", attention="softmax", **shape).eval()
+    Pipeline.from_model(model).save_pretrained("ours.safetensors")
+    cli("export", "ours.safetensors", "--layout", "onnx", "--out", "onnx", "--internal-guidance", 1.5)
+    _, t, y = example_inputs(model)
+    for name, sides in {"model": (8, 8), "model-4x12": (4, 12)}.items():
+        x = torch.randn(3, 3, *sides)
+        final, _, early = model(x, t, y, early=True)
+        (found,) = InferenceSession(f"onnx/{name}.onnx").run(None, {"x": x.numpy(), "t": t.numpy(), "y": y.numpy()})
+        assert relative_error(torch.from_numpy(found), early + 1.5 * (final - early)) < 1e-4
+
+
+def test_a_training_file_may_hold_whole_random_generators():
+    model = nano(attention="softmax")
+    extras = [np.random.RandomState(0), np.random.default_rng(0), datetime.time(1, 2)]
+    torch.save({"ema": model.state_dict(), "extras": extras}, "theirs.pt")
+    assert torch.equal(vca_gen.load_model("theirs.pt").final_layer.linear.weight, model.final_layer.linear.weight)
+
+
+def test_a_plugin_s_backbone_is_not_reported_as_a_transformer(data, capsys):
+    plugin = ["--plugin", ROOT / "docs" / "examples" / "unet_backbone.py"]
+    train(data, "run", *plugin, "--backbone", "unet", "--max-steps", 1)
+    for scored in (False, True):
+        if scored:
+            cli(
+                "evaluate",
+                "--ckpt",
+                "run",
+                *plugin,
+                "--features",
+                "pixels",
+                "--num-fid-samples",
+                4,
+                "--num-sampling-steps",
+                1,
+            )
+        capsys.readouterr()
+        cli("report", "run")
+        said = capsys.readouterr().out
+        assert "SiT with the backbone unet" in said and "Nano" not in said and "| vca" not in said

@@ -291,10 +291,9 @@ class ImageDataset(Dataset):
             "image_size": config.image_size,
             "vae": self.autoencoder.fingerprint(),
             "exif_rotate": source.decoding.exif_rotate,
+            "colour_profiles": source.decoding.colour_profiles,
             **config.model_dump(include={"split", "image_column"}, exclude_none=True),
         }
-        if source.decoding.colour_profiles:
-            self.fingerprint["colour_profiles"] = True
         if config.white_level not in (None, FULL_RANGE):
             self.fingerprint["white_level"] = config.white_level
         if self.inputs:

@@ -160,6 +160,11 @@ def read_originals(
     if masks is None and strength != 0 and any(erased := [_erased_part(picture) for picture in given]):
         if not all(erased):
             raise UserError("Only some of the pictures have an erased part. Edit them apart, or give masks.")
+        if strength not in (None, 1):
+            raise UserError(
+                "The picture has a transparent part, which could be erased or be its background. To redraw just that "
+                "part, leave out --strength. To edit the whole picture, save it without transparency."
+            )
         log.info("The picture's transparent part is redrawn, and the rest is kept.")
         masks = list(filter(None, erased))
     if strength is None:

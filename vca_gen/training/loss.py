@@ -56,7 +56,7 @@ class RecipeConfig(Settings):
     align_spatial: bool = False
     """Use iREPA's convolutional projector, and normalise the teacher's features over each image."""
     augment: Annotated[list[Augmentation], BeforeValidator(_as_augmentations)] = []
-    """Any of flip, shift and zoom, or none. The model is told of each, so they never show in its samples."""
+    """Any of flip, shift and zoom, or none. The model is told of each, so they hardly show in its samples."""
     distil: float = Field(default=0.0, ge=0, le=1)
     """With --init-from: this share of the loss is the error to the source's own output."""
     route: bool = False

@@ -80,7 +80,6 @@ def _training_to_version_5(path: Path, header: dict[str, Any]) -> None:
     settings, identity = training["settings"], training["identity"]
     header["origin"] = digest_of([str(path.resolve().parent), identity])[:16]
     reading = {name: settings.pop(name) for name in DataConfig.model_fields if name in settings}
-    reading["colour_profiles"] = False
     is_of_the_pictures_alone = not (model.get("conditions") or model.get("buckets"))
     training["data"] = {"reading": reading, "content": identity.get(CONTENT) if is_of_the_pictures_alone else None}
     training["schedule"] = {"length": settings.get("max_steps") or header["card"]["step"]}
@@ -111,6 +110,8 @@ def upgrade(path: Path, header: dict[str, Any]) -> None:
         _separate_sampling_shift(card)
         if header["training"]:
             _training_to_version_5(path, header)
+    if header["training"] and "colour_profiles" not in header["training"]["identity"]:  # It began without them.
+        header["training"]["data"]["reading"].setdefault("colour_profiles", False)
 
 
 def _nesting(header: dict[str, Any]) -> int:

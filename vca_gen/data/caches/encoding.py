@@ -293,7 +293,7 @@ class _Encoder:
         advice = "Choose another --out."
         if recorded.class_names != self.examples.class_names:
             advice += " If its classes were the top folders, pass --labels folders."
-        if changed := differences(before, {"conditions": None} | now):
+        if changed := differences({"colour_profiles": False} | before, {"conditions": None} | now):
             raise OtherCache(f"{self.out} was encoded with other settings: {'; '.join(changed)}. {advice}")
 
 

@@ -226,7 +226,8 @@ class _Decider:
         try:
             column = self._class_column(table)
         except NoLabelColumn:
-            if self.config.input_columns() is not None or not (names := one_hot_classes(table.fields)):
+            has_another_use = self.config.input_columns() is not None or (self.has_class_folders and not self.file)
+            if has_another_use or not (names := one_hot_classes(table.fields)):
                 raise
             return "", names
         return column, class_cells(column, table.fields[column])

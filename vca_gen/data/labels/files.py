@@ -116,7 +116,9 @@ def _with_the_first_column_named(
     has_a_cell_more = all(any(row[len(named) : len(named) + 1]) and not any(row[len(named) + 1 :]) for row in rows)
     if not has_a_cell_more or not named[0] or any(folded(cell) in headings for cell in named):
         return header
-    if delimiter == " " or all(re.fullmatch(r"[-+\d.]*", cell) for row in rows for cell in row[1:]):
+    cells = {cell for row in rows for cell in row[1:]} - {""}
+    ends_in_a_delimiter = len(header) > len(named)
+    if delimiter == " " or cells <= {"1", "-1"} or (ends_in_a_delimiter and cells <= {"1", "0"}):
         return ["file", *named]
     raise UserError(
         f"The header of {where} names {len(named)} columns and its rows fill {len(named) + 1}, so a value could land "

@@ -29,17 +29,15 @@ def as_pictures(array: np.ndarray, where: object) -> np.ndarray:
     if array.ndim != 4 or array.shape[3] not in _CHANNELS or not array.size or array.dtype.kind not in "fiub":
         raise UserError(f"{where} is {array.dtype} {array.shape}. Pictures are (images, height, width, 1, 3 or 4).")
     least, most = array.min(), array.max()
-    if least >= 0 and most <= 1 and array.dtype != np.uint8:
+    if least >= 0 and most <= 1:
         return (255.0 * array).round().astype(np.uint8)
     if least >= 0 and most <= 255 and (array.dtype.kind != "f" or (array == array.round()).all()):
         return array.astype(np.uint8, copy=False)
     raise UserError(f"{where} runs from {least:g} to {most:g}. Give whole numbers up to 255, or floats from 0 to 1.")
 
 
-def _names_of_the_split(path: Path, asked: str | None) -> list[str]:
+def _of_the_split(names: list[str], path: Path, asked: str | None) -> list[str]:
     """The names of the arrays of one split, by default of the training one."""
-    with reading_npz(path) as archive:
-        names = [name.removesuffix(".npy") for name in archive.namelist()]
     splits = sorted(set(filter(None, map(split_named_by, names))))
     if asked or len(splits) > 1:
         names = [name for name in names if is_split(name, asked or "train")]
@@ -75,7 +73,10 @@ class ArrayImages(ImageSource):
         if labels not in (None, NO_LABELS):
             raise UserError(f"{path} holds its own labels, so --labels can only be none.")
         config.refuse_idle(["exclude"], "on arrays")
-        arrays = read_arrays(path, tuple(_names_of_the_split(path, config.split)))
+        with reading_npz(path) as archive:
+            names = [name.removesuffix(".npy") for name in archive.namelist()]
+        is_named_alone = config.image_column in names and not split_named_by(str(config.image_column))
+        arrays = read_arrays(path, tuple(names if is_named_alone else _of_the_split(names, path, config.split)))
 
         def chosen(candidates: list[str], asked: str | None, flag: str) -> str | None:
             found = [name for name in candidates if asked in (None, name)]
@@ -85,7 +86,10 @@ class ArrayImages(ImageSource):
 
         name = chosen([name for name in arrays if arrays[name].ndim > 2], config.image_column, "--image-column")
         if name is None:
-            raise UserError(f"{path} holds no images: it has no array of (images, height, width, channels).")
+            raise UserError(
+                f"{path} holds no images: {', '.join(arrays)} has no (images, height, width, channels). If another "
+                "of its arrays holds them all, name that with --image-column."
+            )
         columns = [each for each in arrays if arrays[each].ndim in (1, 2) and len(arrays[each]) == len(arrays[name])]
         column = None if labels else chosen(columns, config.label_column, "--label-column")
         return cls(path, config, as_pictures(arrays[name], f"{name} in {path}"), arrays[column] if column else None)

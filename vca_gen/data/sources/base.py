@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import IO, Annotated, Any
 
 import numpy as np
@@ -35,6 +35,14 @@ WhiteLevel = Annotated[int, Field(gt=0, le=FULL_RANGE)]
 _IMAGES_SAMPLED = 32
 
 
+def _matches(pattern: str, path: str) -> bool:
+    """Whether the pattern matches the file or a folder above it. As in a shell, a star stands for no slash."""
+    wanted = PurePosixPath(composed(pattern).replace("\\", "/").strip("/")).parts
+    parts = composed(path).split("/")
+    starts = range(len(parts) - len(wanted) + 1)
+    return bool(wanted) and any(all(map(fnmatch.fnmatchcase, parts[start:], wanted)) for start in starts)
+
+
 class ReadConfig(Settings):
     """The settings for reading images and their labels from any container."""
 
@@ -59,11 +67,7 @@ class ReadConfig(Settings):
 
     def excluded_among(self, names: Sequence[str]) -> dict[str, list[str]]:
         """For each pattern of `exclude`, the relative paths that it leaves out."""
-        found = {}
-        for pattern in self.exclude:
-            parts = composed(pattern).replace("\\", "/").removeprefix("./").strip("/")
-            found[pattern] = [name for name in names if fnmatch.fnmatchcase(f"/{composed(name)}/", f"*/{parts}/*")]
-        return found
+        return {pattern: [name for name in names if _matches(pattern, name)] for pattern in self.exclude}
 
     def account_for(self, unused: Sequence[str], total: int, fate: str, mend: str) -> None:
         """Notes a stray image or two that go unused, and raises for more, unless the user has allowed that."""

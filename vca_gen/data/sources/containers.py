@@ -1,5 +1,6 @@
 """Picks the reader for a container of images."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 from vca_gen.data.labels.decision import NO_LABELS, TOP_FOLDERS, is_label_file
@@ -29,7 +30,16 @@ def holds_images(path: Path) -> bool:
         return not {"mu.npy", "provenance.npy", f"{IMAGES}.npy"}.intersection(archive.namelist())
 
 
-def _from_shards(root: Path, files: list[Path], config: ReadConfig, by_class: bool, labels: str | None) -> ImageSource:
+def _refuse_idle_patterns(config: ReadConfig, used: Collection[str], root: Path, by_class: bool) -> None:
+    """A job that reads no classes may have several sets, and a pattern need not suit each."""
+    if by_class and (idle := [pattern for pattern in config.exclude if pattern not in used]):
+        config.refuse_idle(["exclude"], f"with '{idle[0]}', which matches nothing in {root}")
+
+
+def _from_shards(
+    root: Path, files: list[Path], config: ReadConfig, by_class: bool, labels: str | None, used: Collection[str] = ()
+) -> ImageSource:
+    """`used` are the patterns of --exclude that have left out a file beside the shards."""
     # img2dataset writes a parquet index beside each tar.
     indices = {path.with_suffix(".parquet") for path in files if path.suffix == ".tar"}
     shards = [path for path in files if kind_of_shard(path.name) and path not in indices]
@@ -44,11 +54,10 @@ def _from_shards(root: Path, files: list[Path], config: ReadConfig, by_class: bo
     if not is_chosen_by_name and labels != TOP_FOLDERS:
         refuse_gaps(shards)
     if kind_of_shard(shards[0].name) == "parquet":
-        if not root.is_dir():
-            config.refuse_idle(["exclude"], "on the rows of parquet")
+        _refuse_idle_patterns(config, used, root, by_class)
         return ParquetImages(root, shards, config, by_class, labels)
     members = ArchiveMembers(root, shards)
-    members.leave_out(config, must_match=by_class and not root.is_dir())
+    _refuse_idle_patterns(config, {*used, *members.leave_out(config)}, root, by_class)
     return ImageFolder(root, config, by_class, labels, members)
 
 
@@ -83,8 +92,8 @@ def open_images(path: Path, config: ReadConfig, by_class: bool = True, labels: s
     if is_run_folder(path):
         raise UserError(f"{path} is a training run, not a folder of images.")
     members = FolderMembers(path)
-    holds_archives = any(kind_of_shard(name) in ("tar", "zip") for name in members.names)
-    members.leave_out(config, must_match=by_class and not holds_archives)
+    used = members.leave_out(config)
     if shards := _shards_in_folder(members):
-        return _from_shards(path, shards, config, by_class, labels)
+        return _from_shards(path, shards, config, by_class, labels, used)
+    _refuse_idle_patterns(config, used, path, by_class)
     return ImageFolder(path, config, by_class, labels, members)

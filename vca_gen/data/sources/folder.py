@@ -70,7 +70,7 @@ class ImageFolder(ImageSource):
         candidates = [name for name in self.files if re.fullmatch(USUAL_GRID_NAME, name.rpartition("/")[2])]
         if len(unnumbered) <= _MOST_GRIDS:
             candidates += unnumbered
-        grids = {name for name in candidates if is_own(self.root / name, "grid")}
+        grids = {name for name in candidates if is_own(self.root / name, "figure")}
         self.files = [name for name in self.files if name not in grids]
 
     def _check_unreadable(self, names: list[str]) -> None:

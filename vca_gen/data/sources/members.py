@@ -35,14 +35,13 @@ class Members:
     def digests(self, names: Sequence[str]) -> np.ndarray:
         raise NotImplementedError
 
-    def leave_out(self, config: ReadConfig, must_match: bool) -> None:
-        """Applies --exclude. Under `must_match`, a pattern that the user typed must leave something out."""
+    def leave_out(self, config: ReadConfig) -> set[str]:
+        """Applies --exclude, and returns the patterns that left something out."""
         found = config.excluded_among(self.names)
-        if must_match and (idle := [pattern for pattern in found if not found[pattern]]):
-            config.refuse_idle(["exclude"], f"with '{idle[0]}', which matches nothing in {self.root}")
         if excluded := set().union(*found.values()):
             log.info("--exclude leaves out %s file(s) of %s, such as %s", len(excluded), self.root, min(excluded))
             self.names, self.excluded = [name for name in self.names if name not in excluded], sorted(excluded)
+        return {pattern for pattern in found if found[pattern]}
 
     def is_image(self, name: str) -> bool:
         return has_picture_ending(name)

@@ -80,10 +80,15 @@ class _Parts:
         self.paths = [name[len(self.wrapper) :] for name in source.files]
         self.tops = list(map(top_of, self.paths))
         self.look = functools.cache(self._look_at)
-        self.way_on = ". To take every file as an example, pass --labels folders" if knows_classes else ""
+        self.knows_classes = knows_classes
 
     def refuse(self, finding: str, patterns: Sequence[str]) -> None:
-        raise UserError(f"In {self.source.root}, {finding}. Leave those out with {excluding(patterns)}{self.way_on}.")
+        root = self.source.root
+        message = f"In {root}, {finding}. Leave those out with {excluding(patterns)}."
+        if self.knows_classes:
+            inner = f"give {root / self.wrapper} and " if self.wrapper else ""
+            message += f" To take every file as an example, {inner}pass --labels folders."
+        raise UserError(message)
 
     def require_one_split(self) -> None:
         """Looks at the folders that lie side by side, and at the files' names without their numbers."""
@@ -191,6 +196,8 @@ class _Parts:
 
     def require_alike(self) -> None:
         for part in self.parts():
+            if part.is_a_class and not self.knows_classes:
+                continue  # It may be a class of drawings, and a job that reads no classes has no flag to say so.
             if finding := self._finding(part):
                 example = self.source.files[part.indices[0]]
                 self.refuse(f"{len(part.indices):,} files such as {example} {finding}", [part.pattern])

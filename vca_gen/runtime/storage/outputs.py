@@ -28,12 +28,13 @@ RUN_HEADING = "# Written by vca-gen at each start. Edits count only when you pas
 RUN_MARK = b"# Written by vca-gen"
 ORIGIN_FILE = ".origin"
 """In a folder of samples: the model that drew them."""
-USUAL_GRID_NAME = r"sample(-\d+)?\.png|walk(-\d+)?\.gif"
+USUAL_GRID_NAME = r"samples?(-\d+)?\.png|walk(-\d+)?\.gif"
 TABLE_MARK = "Written by vca-gen report."
 # Pictures, PDFs and sets of samples carry the tag that `tag_of` gives. JSON files are known by their top-level keys,
 # and a few more kinds by other marks.
 _JSON_KEYS = {"result": {"metrics", "protocol", "skipped"}, "benchmark": {"rows", "matrix_tflops"}}
 _MARKS = {
+    "picture": rb"vca-gen [a-z' ]+\0",
     # Any grid or plot, as opposed to a single sample.
     "figure": rb"vca-gen [a-z' ]+(?<! image)\0",
     "statistics": rb"\A(?!.*arr_0\.npy).*provenance\.npy",
@@ -85,13 +86,6 @@ def is_run_folder(folder: Path) -> bool:
     return config.is_file() and config.read_bytes().startswith(RUN_MARK)
 
 
-def is_output_folder(folder: Path) -> bool:
-    """Whether a command wrote its samples, or an export with a grid, to the folder."""
-    if (folder / ORIGIN_FILE).is_file():
-        return True
-    return is_own(folder / "samples.png", "card's grid")
-
-
 def run_of(weights: Path) -> Path | None:
     """The run's folder, for that folder itself, its `checkpoints` folder or one of its checkpoints."""
     folder = weights.parent if weights.is_file() else weights
@@ -114,8 +108,9 @@ def require_own(path: Path, flag: str, kind: str) -> None:
 def require_same_model(recorded: str | None, origin: str, path: Path | str, flag: str) -> None:
     """Raises unless the output at `path`, whose record names the model that it came from, came from this `origin`."""
     if recorded != origin:
+        holds = "holds" if recorded else "does not name its model, and may hold"
         raise UserError(
-            f"{flag} {path} holds the work of another model, so it is left alone. Choose another name, or delete it."
+            f"{flag} {path} {holds} the work of another model, so it is left alone. Choose another name, or delete it."
         )
 
 

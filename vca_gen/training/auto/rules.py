@@ -32,7 +32,6 @@ from vca_gen.runtime.settings.image_size import sides_of, size_of
 from vca_gen.runtime.settings.resolver import Origin
 from vca_gen.runtime.storage.files import free_bytes
 from vca_gen.training.config import TrainConfig
-from vca_gen.training.planning.fine_tuning import inherited_flip
 from vca_gen.training.planning.memory import settings_that_fit
 from vca_gen.training.planning.shape import plan_shape
 from vca_gen.training.preparation.own_cache import cache_bytes_each
@@ -283,9 +282,7 @@ class _Planner:
         passes = self.steps * batch / count
         # A trained network is slow to heed what it is told of an augmentation, and until it does that shows.
         if passes >= _PASSES_THAT_NEED_AUGMENTATION and config.backbone == TRANSFORMER and not self.parent:
-            is_mirrored = config.flip or (config.flip is None and inherited_flip(None, self.set.class_names))
-            can_flip = self.set.cache is None or self.set.cache.can_flip
-            self.choose(augment=["shift", "zoom"] if is_mirrored or not can_flip else ["flip", "shift", "zoom"])
+            self.choose(augment=["shift", "zoom"])  # A few samples of a model that is told of mirrors are mirrored.
         sizes = self.set.class_sizes
         if sizes and not config.buckets and max(sizes) >= _UNEQUAL_RATIO * min(sizes):
             passes_over_the_smallest = self.steps * batch / len(sizes) / min(sizes)
