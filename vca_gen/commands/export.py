@@ -82,15 +82,15 @@ def _write(out: Path, pipeline: Pipeline, layout: str) -> Path:
     if layout == "ours":
         pipeline.save_pretrained(out)
         return out if out.suffix == ".safetensors" else out / EXPORT_FILE
-    model = pipeline.to("cpu").model
+    model, weights = pipeline.to("cpu").model, pipeline.exported_weights()
     if layout == "original":
-        model.card = pipeline.exported_card()
+        model.card = weights.card
         export_original(out, model.card, model)
     else:
         writer = export_diffusers if layout == "diffusers" else export_onnx
-        writer(out, pipeline.exported_card(), model, pipeline.autoencoder)
-        write_card_file(out, pipeline.exported_card(), pipeline.origin)
-        write_readme_for(layout, out, pipeline.exported_weights())
+        writer(out, weights.card, model, pipeline.autoencoder)
+        write_card_file(out, weights.card, pipeline.origin)
+        write_readme_for(layout, out, weights)
     return out
 
 

@@ -94,7 +94,9 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     colours = image if image.mode == "CMYK" else image.convert("RGB")
     transform = _to_srgb(profile, colours.mode) if profile else None
-    return transform.apply(colours) if transform else colours.convert("RGB")
+    if transform:
+        return transform.apply(colours)
+    return colours.convert("RGB") if colours.mode == "CMYK" else colours
 
 
 def _background_for(colours: Image.Image, opacity: Image.Image) -> str:

@@ -89,7 +89,7 @@ def fresh_model(config: ModelConfig, seed: int) -> Backbone:
         with _noting_torch_s_defaults() as defaults:
             model = build_network(config)
         if isinstance(model, Backbone):
-            changed = [each for each in model.parameters() if defaults.get(each, _total(each)) != _total(each)]
+            changed = [each for each in model.parameters() if each in defaults and defaults[each] != _total(each)]
             chosen = {each: each.clone() for each in changed}
             model.initialise(seed)
             for parameter, values in chosen.items():

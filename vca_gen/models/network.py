@@ -65,8 +65,9 @@ def _describe(model: "Network", state: dict[str, Tensor], prefix: str, metadata:
     config = model.config.model_dump(mode="json")
     metadata[CONFIG_KEY], unshown = json.dumps(config), {}
     if model.card is not None:
-        metadata[CARD_KEY] = model.card.without_paths().model_dump_json(exclude={"model"})
-        unshown = model.card.without_paths().model_dump(mode="json", include={"flow", "vae", "scaling", "image_size"})
+        card = model.card.without_paths()
+        metadata[CARD_KEY] = card.model_dump_json(exclude={"model"})
+        unshown = card.model_dump(mode="json", include={"flow", "vae", "scaling", "image_size"})
     if _needs_describing(model.config):
         packed = base64.urlsafe_b64encode(zlib.compress(json.dumps(unshown | {"model": config}).encode()))
         state[f"{prefix}{DESCRIPTION}{packed.decode()}"] = torch.empty(0)

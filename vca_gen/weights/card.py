@@ -262,14 +262,16 @@ class LoadedWeights:
             )
         if autoencoder.source == TINY_VAE and not (is_stable_diffusion(self.card.vae) or self.card.vae == TINY_VAE):
             raise UserError(f"--vae tiny decodes Stable Diffusion's latents, and this model has those of {card.vae}.")
-        has_other_encoder = not (autoencoder.is_approximate or autoencoder.has_encoder(card.vae_encoder))
-        has_other_decoder = card.vae_decoder not in (None, autoencoder.decoder_fingerprint())
+        # Each fingerprint hashes half of the VAE, so neither is taken where the VAE's name settles it.
+        is_known = autoencoder.is_approximate or is_stable_diffusion(autoencoder.source, self.card.vae)
+        has_other_encoder = not (is_known or autoencoder.has_encoder(card.vae_encoder))
+        has_other_decoder = not chosen and card.vae_decoder and card.vae_decoder != autoencoder.decoder_fingerprint()
         if not chosen and not is_stable_diffusion(autoencoder.source) and (has_other_encoder or has_other_decoder):
             raise UserError(
                 f"{autoencoder.source} no longer holds the VAE that this model was trained with. Say where that one "
                 "is with --vae, or give this folder there to decode with it as it is now."
             )
-        if chosen and has_other_encoder and not is_stable_diffusion(autoencoder.source, self.card.vae):
+        if chosen and has_other_encoder:
             require_same_latents(autoencoder, self.card.vae, self.card.vae_encoder, self.card.scaling)
         is_usual_vae = not chosen and (autoencoder.source == PIXELS or is_stable_diffusion(autoencoder.source))
         only_size_is_known = self.guessed == {"vae"}

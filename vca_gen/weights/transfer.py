@@ -42,7 +42,8 @@ def transfer(source: LoadedWeights, model: Backbone, class_names: list[str], nam
         found = tensors.get(name, tensors.get(bare_names[name]))
         if name == LABEL_TABLE:
             rows = match_classes(class_names, named_classes, source.card.class_names, source.card.named_classes)
-            dropped = [caption(each) for at, each in enumerate(source.card.class_names) if at not in rows.values()]
+            carried = set(rows.values())
+            dropped = [caption(each) for at, each in enumerate(source.card.class_names) if at not in carried]
             if old.null_class:
                 tensor[:] = source.tensors[name][-1].float()  # A new class starts as no class.
                 rows[len(class_names)] = len(source.card.class_names)

@@ -35,9 +35,8 @@ WhiteLevel = Annotated[int, Field(gt=0, le=FULL_RANGE)]
 _IMAGES_SAMPLED = 32
 
 
-def _matches(pattern: str, path: str) -> bool:
-    """Whether the pattern matches the file or a folder above it. As in a shell, a star stands for no slash."""
-    wanted = PurePosixPath(composed(pattern).replace("\\", "/").strip("/")).parts
+def _matches(wanted: Sequence[str], path: str) -> bool:
+    """Whether a pattern's parts match the file or a folder above it. As in a shell, a star stands for no slash."""
     parts = composed(path).split("/")
     starts = range(len(parts) - len(wanted) + 1)
     return bool(wanted) and any(all(map(fnmatch.fnmatchcase, parts[start:], wanted)) for start in starts)
@@ -67,7 +66,11 @@ class ReadConfig(Settings):
 
     def excluded_among(self, names: Sequence[str]) -> dict[str, list[str]]:
         """For each pattern of `exclude`, the relative paths that it leaves out."""
-        return {pattern: [name for name in names if _matches(pattern, name)] for pattern in self.exclude}
+        found = {}
+        for pattern in self.exclude:
+            wanted = PurePosixPath(composed(pattern).replace("\\", "/").strip("/")).parts
+            found[pattern] = [name for name in names if _matches(wanted, name)]
+        return found
 
     def account_for(self, unused: Sequence[str], total: int, fate: str, mend: str) -> None:
         """Notes a stray image or two that go unused, and raises for more, unless the user has allowed that."""

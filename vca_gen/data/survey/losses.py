@@ -68,16 +68,20 @@ def _require_readable_classes(source: ImageFolder) -> None:
     if not source.by_folders or source.config.skip_broken:
         return
     wrapper = shared_folder([*source.files, *source.others])
-    with_pictures = {top_of(name[len(wrapper) :]) for name in source.members.names if source.members.is_image(name)}
+    others = set(source.others)
+    with_pictures = {top_of(name[len(wrapper) :]) for name in source.members.names if name not in others}
+    if with_pictures == {""}:
+        return
     stems = {Path(name).stem for name in source.files}
     groups = defaultdict(list)
     for name in source.others:
-        if not is_unreadable_picture(name) and top_of(name[len(wrapper) :]) not in {"", *with_pictures}:
-            groups[top_of(name[len(wrapper) :]), Path(name).suffix].append(name)
+        top = top_of(name[len(wrapper) :])
+        if top and top not in with_pictures and not is_unreadable_picture(name):
+            groups[top, Path(name).suffix].append(name)
     fewest = max(3, min(Counter(source.labels.tolist()).values()) // 2)
     for (folder, ending), names in groups.items():
         is_about_the_pictures = 2 * len(names) > len(source) + 1 and {Path(name).stem for name in names} <= stems
-        if len(names) >= fewest and with_pictures != {""} and not is_about_the_pictures:
+        if len(names) >= fewest and not is_about_the_pictures:
             with source.members.open(names[0]) as file:
                 start = file.read(1024)
             if b"\0" in start:  # No text has one.
@@ -115,8 +119,8 @@ def require_nothing_lost(source: ImageSource, headers: Mapping[int, Header]) -> 
             _refuse_files(source, slivers, f"are under {_THINNEST} px across, unlike the rest", "Delete them")
     if source.reads_at_random:
         source.require_white_level()
-        tried = {*evenly_spaced(len(source), _PICTURES_OPENED)}
-        blank = [index for index in sorted(tried) if _arrives_blank(source, index)]
+        tried = evenly_spaced(len(source), _PICTURES_OPENED)
+        blank = [index for index in tried if _arrives_blank(source, index)]
         if len(blank) > max(1, len(tried) // 20):
             fault = f"among {len(tried)} that were opened would be read as one flat colour"
             _refuse_files(source, blank, fault, "See that their first frame shows something in its centre")

@@ -87,7 +87,8 @@ def require_same_latents(other: Autoencoder, name: str, fingerprint: str | None,
         if own.has_encoder(fingerprint) and own.stride == other.stride:
             coarse = torch.rand(1, other.image_channels, 8, 8, generator=generator_for("vae"))
             picture = (255 * F.interpolate(coarse, 8 * own.stride, mode="bilinear")).byte()
-            if (other.means(picture) - own.means(picture)).norm() <= _SAME_LATENTS * own.means(picture).norm():
+            expected = own.means(picture)
+            if (other.means(picture) - expected).norm() <= _SAME_LATENTS * expected.norm():
                 return
     raise UserError(
         f"--vae {other.source} has another encoder than this model was trained on, so it would decode its latents to "

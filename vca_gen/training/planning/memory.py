@@ -9,6 +9,7 @@ import torch
 from vca_gen.models.autoencoders.names import PIXELS, vae_source
 from vca_gen.models.building import empty_model
 from vca_gen.models.config import ModelConfig
+from vca_gen.models.cost import parameter_count
 from vca_gen.models.estimates import activation_bytes
 from vca_gen.runtime.devices import memory_of
 from vca_gen.runtime.errors import UserError
@@ -36,7 +37,7 @@ class StepMemory:
             for name, each in network.named_parameters()
             if each.requires_grad and any(fnmatchcase(name, pattern) for pattern in config.trainable or ["*"])
         }
-        total, count = (sum(each.numel() for each in group) for group in (network.parameters(), trained.values()))
+        total, count = parameter_count(network), sum(each.numel() for each in trained.values())
         hidden = hidden_matrices(trained).values() if config.optimizer == "muon" else []
         of_muon = sum(each.numel() for each in hidden)
         self.model, self.in_half = model, in_half
@@ -61,7 +62,7 @@ class StepMemory:
 def _of_the_other_networks(config: RunConfig, model: ModelConfig) -> float:
     needed = _FEATURE_BYTES + _TEACHER_BYTES * bool(config.teacher_of(model))
     if config.distil:
-        needed += 4 * sum(each.numel() for each in empty_model(model).parameters())
+        needed += 4 * parameter_count(empty_model(model))
     if vae_source(config.vae) != PIXELS:
         needed += _VAE_BYTES + _VAE_BYTES_A_LATENT * math.prod(model.input_size)
     return needed
