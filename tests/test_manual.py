@@ -99,7 +99,7 @@ def stand_ins(teacher):
     with ExitStack() as stack:
         for patch in (
             mock.patch.dict(SIZES, NARROW),
-            mock.patch.dict("vca_gen.weights.importers.original._USUAL_HEADS", {16: 1}),
+            mock.patch.dict("vca_gen.weights.importers.original.USUAL_HEADS", {16: 1}),
             mock.patch.dict(NAMED, clear=True),
             mock.patch.dict(FEATURES, inception=FEATURES["pixels"]),
             mock.patch.object(RemoteFile, "fetch"),

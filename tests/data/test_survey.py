@@ -61,6 +61,8 @@ def other_photo(seed):
         ("train{c}/{n}.png", "test{c}/{n}.png", other_photo),
         ("train_{c}/{n}.png", "test_{c}/{n}.png", other_photo),
         ("{c}/train/{n}.png", "{c}/test/{n}.png", other_photo),
+        ("{c}/train/{n}.png", "{c}/holdout/{n}.png", other_photo),
+        ("{c}/train/{n}.png", "{c}/dev/{n}.png", other_photo),
         ("{c}/Training/{n}.png", "{c}/Validation/{n}.png", other_photo),
         ("{c}/train_{n}.png", "{c}/test_{n}.png", other_photo),
         ("{c}/{n}.png", "test/{c}{n}.png", other_photo),

@@ -30,7 +30,7 @@ def hub_folder(monkeypatch, tmp_path):
 
 @pytest.fixture
 def released_sit(hub_folder, monkeypatch):
-    monkeypatch.setattr("vca_gen.weights.importers.original._USUAL_HEADS", {64: 2})
+    monkeypatch.setattr("vca_gen.weights.importers.original.USUAL_HEADS", {64: 2})
     model, release = nano("SiT-Nano/2", attention="softmax", in_channels=3), RELEASED["SiT-S-2-256"]
     torch.save(dict(model.state_dict()), hub_folder(release.hub_id, release.revision) / "SiT-S-2-256.pt")
     return model.eval()

@@ -84,7 +84,17 @@ def test_a_fresh_model_s_bare_tensors_describe_it_and_load_strictly(kind):
     nano(**KINDS[kind]).load_state_dict(model.state_dict())
 
 
-@pytest.mark.parametrize("path", ["/home/ann/encoder", "~/encoder", "C:\\Users\\ann\\encoder", "../ann/encoder"])
+@pytest.mark.parametrize(
+    "path",
+    [
+        "/home/ann/encoder",
+        "~/encoder",
+        "C:\\Users\\ann\\encoder",
+        "../ann/encoder",
+        "file:///home/ann/encoder",
+        "timm:/home/ann/encoder",
+    ],
+)
 def test_a_model_that_depends_on_a_local_path_is_exported_only_under_a_public_name(path, capsys):
     model = nano(in_channels=3, conditions={"text": ConditionInput(size=4, options={"encoder": path})})
     with pytest.raises(UserError, match="--condition-options encoder="):
@@ -202,3 +212,9 @@ def test_a_plugin_s_backbone_is_not_reported_as_a_transformer(data, capsys):
         cli("report", "run")
         said = capsys.readouterr().out
         assert "SiT with the backbone unet" in said and "Nano" not in said and "| vca" not in said
+
+
+def test_an_unusual_count_of_heads_at_a_usual_width_comes_back():
+    model = nano(attention="softmax", model_options={"width": 384, "heads": 12, "depth": 1})
+    save_file(model.state_dict(), "bare.safetensors")
+    assert vca_gen.load_model("bare.safetensors", family="DiT").config.num_heads == 12

@@ -36,6 +36,8 @@ SIZES = {
     "XL": (28, 1152, 16),
     "H": (32, 1280, 16),
 }
+USUAL_HEADS = {width: heads for _, width, heads in SIZES.values()}
+"""The heads that a bare file of a named size's width is taken to have."""
 _PATCHES = (1, 2, 4, 8, 16, 32)
 MODEL_NAMES = [f"{family}-{size}/{patch}" for family in ("DiT", "SiT") for size in SIZES for patch in _PATCHES]
 ModelName = Annotated[str, AfterValidator(lambda name: respelt(name, MODEL_NAMES))]

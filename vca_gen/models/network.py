@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from vca_gen.models.config import BACKBONES, ModelConfig
+from vca_gen.models.config import BACKBONES, USUAL_HEADS, ModelConfig
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.registry import Builder, NoOptions
 from vca_gen.runtime.settings.base import Settings
@@ -56,6 +56,8 @@ def _needs_describing(config: ModelConfig) -> bool:
     """Whether the names and shapes of the model's tensors would be taken for those of another model."""
     shown = config.model_dump(include=_SHOWN_BY_THE_TENSORS)
     is_square = config.input_size[0] == config.input_size[1]
+    if USUAL_HEADS.get(config.width, config.num_heads) != config.num_heads:
+        return True
     return config.attention not in ("softmax", "vca") or not is_square or config != ModelConfig.parse(shown)
 
 

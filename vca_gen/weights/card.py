@@ -54,7 +54,9 @@ def size_in_shape_of(size: ImageSize, input_size: Sequence[int]) -> ImageSize:
 
 
 def _is_local(text: str) -> bool:
-    """Whether the text is a path from a root or a home folder, or one of several parts that exists here."""
+    """Whether the text is a path from a root or a home folder, or one of several parts that exists here. A word such as
+    timm: or file:// may stand before it."""
+    text = re.sub(r"^(file://|\w{2,}:(?!//))", "", text)
     return bool(re.match(r"[/\\~]|[A-Za-z]:[/\\]|\.\.[/\\]", text)) or ("/" in text and os.path.exists(text))
 
 

@@ -25,6 +25,7 @@ from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.storage.outputs import is_own
 
 _PICTURES_OF_A_PART, _MOST_PARTS, _SIDE_SEEN = 6, 24, 64
+_HELD_OUT = ("test", "val", "dev", "eval", "holdout")
 # In a mask, a few colours cover all but the edges that a resizing or a JPEG has blurred.
 _COLOURS_OF_A_MASK, _SHARE_OF_THOSE = 6, 0.93
 
@@ -60,7 +61,7 @@ def _most(truths: Sequence[bool]) -> bool:
 
 def _held_out_siblings(siblings: set[str]) -> list[str]:
     """Those of the names that are other splits than the training one. A class may well be called bullet train."""
-    held_out = sorted(name for name in siblings if (split_named_by(name) or "")[:3] in ("tes", "val"))
+    held_out = sorted(name for name in siblings if (split_named_by(name) or "").startswith(_HELD_OUT))
     training = [name for name in siblings if any(word.startswith("train") for word in words_of(name))]
     if training and 2 * (len(held_out) + len(training)) > len(siblings) and held_out:
         return [name for name in held_out if name not in training]

@@ -16,8 +16,8 @@ from vca_gen.diffusion.flow_map import BARE_FLOW_MAP
 from vca_gen.models.autoencoders.names import usual_vae
 from vca_gen.models.config import (
     MODEL_NAMES,
-    SIZES,
     TRANSFORMER,
+    USUAL_HEADS,
     Family,
     ModelConfig,
     ModelName,
@@ -49,7 +49,6 @@ from vca_gen.weights.released import RELEASED
 log = logging.getLogger(__name__)
 LABEL_TABLE = "y_embedder.embedding_table.weight"
 _HEAD = "final_layer.linear.weight"
-_USUAL_HEADS = {width: heads for _, width, heads in SIZES.values()}
 
 
 class ImportConfig(FlowConfig):
@@ -155,9 +154,9 @@ def _num_heads(width: int, name: str, path: Path) -> int:
     """The head count of the model of that name, or else of the usual model of that width."""
     if name in MODEL_NAMES and shape_of(name)["width"] == width:
         return shape_of(name)["num_heads"]
-    if width not in _USUAL_HEADS:
+    if width not in USUAL_HEADS:
         raise UserError(f"{path} has the unusual width {width}, so its head count is unknown. Pass --num-heads.")
-    return _USUAL_HEADS[width]
+    return USUAL_HEADS[width]
 
 
 def _inferred_config(
