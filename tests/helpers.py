@@ -126,7 +126,7 @@ def free_port():
 def start(*arguments, launcher=(), **options):
     """Starts vca-gen in a process of its own, on one thread."""
     command = [sys.executable, *launcher, "-m", "vca_gen", *arguments]
-    path = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     environment = os.environ | {"OMP_NUM_THREADS": "1", "PYTHONPATH": path, "GLOO_SOCKET_IFNAME": "lo"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
     return subprocess.Popen([str(word) for word in command], env=environment, **pipes | options)

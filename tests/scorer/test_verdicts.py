@@ -16,8 +16,9 @@ import vca_gen
 from vca_gen.data.images import to_pil
 from vca_gen.evaluation.metrics.features import Pixels
 from vca_gen.evaluation.scorer.scorer import Score
+from vca_gen.training.callbacks.drawing import Way
 from vca_gen.training.callbacks.scorer import RunScorer
-from vca_gen.training.callbacks.verdict import is_better
+from vca_gen.training.callbacks.verdict import nearest_way
 
 pytestmark = pytest.mark.slow
 
@@ -88,8 +89,15 @@ def test_guidance_is_taken_only_where_it_is_clearly_nearer():
         return FRESH // {1: 3, 1.5: 2, 2: 1, 3: 4}[generator.request.cfg_scale]
 
     assert "at a guidance of 2." in verdict_of({"a": scenes(40), "b": scenes(40, 1)}, pool_of)
-    unguided = Score(1.0, 0.1, 0, False)
-    assert not any(is_better(each, unguided) for each in (Score(0.95, 0.1, 0, False), Score(0.1, 0.1, 0.3, True)))
+
+
+@pytest.mark.parametrize(
+    ("distances", "copying", "kept"),
+    [((1, 0.95), None, 1), ((1, 0.1), 2, 1), ((1, 0.94, 0.88, 0.85), None, 3), ((1, 1.01, 0.1), None, 1)],
+)
+def test_small_gains_of_guidance_add_up_and_a_loss_or_a_copy_ends_the_search(distances, copying, kept):
+    tried = ((Way(scale), Score(each, 0.1, 0, scale == copying)) for scale, each in enumerate(distances, 1))
+    assert nearest_way(tried) == Way(kept)
 
 
 def test_the_plan_takes_resnet18_where_it_can_be_had(data, resnet, capsys):

@@ -16,10 +16,12 @@ from helpers import (
     cli,
     everything,
     final_state,
+    finish,
     flip_a_bit,
     logged,
     refusal,
     same_bits,
+    start,
     train,
     train_arguments,
     warnings_of,
@@ -209,3 +211,11 @@ def test_a_shard_is_opened_once_and_a_copy_of_the_cache_reads_the_same(data):
     with mock.patch.object(Path, "open", side_effect=AssertionError("opened again")):
         assert torch.equal(cache.read_batch(*everyone)[0], rows)
     assert torch.equal(pickle.loads(pickle.dumps(cache)).read_batch(*everyone)[0], rows)
+
+
+@pytest.mark.slow
+def test_no_file_of_the_working_folder_runs_in_place_of_a_library(data):
+    for name in ("random", "signal", "socket", "pickle", "tempfile", "threading", "numpy"):
+        Path(f"{name}.py").write_text(f"open('{name}.ran', 'w')")
+    finish(start(*train_arguments(data, "run", "--max-steps", 2, "--decode-workers", 2)))
+    assert not list(Path().glob("*.ran"))

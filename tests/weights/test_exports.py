@@ -15,7 +15,7 @@ import onnxruntime
 import pytest
 import torch
 import yaml
-from helpers import ROOT, cli, everything, example_inputs, nano, refusal, train, write_images
+from helpers import ROOT, cli, everything, example_inputs, nano, randomised, refusal, train, write_images
 from huggingface_hub import ModelCard
 
 import vca_gen
@@ -223,6 +223,30 @@ def test_a_repository_keeps_another_model_and_an_edited_readme(sit_run, dit_run,
     assert "samples.png" not in files
     hub["me/other"] = {"private": True, "files": {"pytorch_model.bin": b"theirs"}}
     assert "another model" in refusal(capsys, "export", sit_run, "--push-to-hub", "me/other")
+
+
+def test_a_model_in_memory_replaces_its_own_export_and_no_other_s_grid_or_repository(hub, capsys):
+    first, second, other = (
+        Pipeline.from_model(randomised(nano(in_channels=3, num_classes=2), seed), class_names=list(names))
+        for seed, names in enumerate(["ab", "ab", "cd"])
+    )
+    for pipeline, name in ((first, "first"), (second, "second"), (second, "first")):
+        pipeline.save_pretrained(f"{name}.safetensors")
+    with pytest.raises(vca_gen.UserError, match="another model"):
+        other.save_pretrained("first.safetensors")
+    for name in ("first", "second", "first"):
+        cli("sample", f"{name}.safetensors", "--num-sampling-steps", 2)
+    assert sorted(path.name for path in Path().glob("*.png")) == ["sample-2.png", "sample.png"]
+    first.push_to_hub("me/model"), second.push_to_hub("me/model")
+    assert "another model" in refusal(capsys, "export", "first.safetensors", "--push-to-hub", "me/model")
+
+
+def test_a_second_upload_keeps_the_user_s_own_grid_and_config(sit_run, hub):
+    cli("export", sit_run, "--push-to-hub", "me/cats", "--num-sampling-steps", 1)
+    own = {"samples.png": b"my picture", "config.json": b"{}"}
+    hub["me/cats"]["files"] |= own
+    cli("export", sit_run, "--push-to-hub", "me/cats", "--num-sampling-steps", 2)
+    assert own.items() <= hub["me/cats"]["files"].items()
 
 
 def test_the_user_s_files_under_an_export_s_names_are_not_uploaded(sit_run, data, hub):

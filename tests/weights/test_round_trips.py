@@ -1,14 +1,30 @@
 """Every kind of model goes through every layout and comes back as itself, or the export is refused."""
 
 import datetime
+import shlex
 import shutil
+import time
+import uuid
+from collections import defaultdict, deque
+from decimal import Decimal
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from conftest import save_small_vae
-from helpers import ROOT, cli, example_inputs, nano, refusal, relative_error, train, write_images
+from helpers import (
+    ROOT,
+    cli,
+    example_inputs,
+    nano,
+    randomised,
+    refusal,
+    relative_error,
+    train,
+    train_arguments,
+    write_images,
+)
 from onnxruntime import InferenceSession
 from safetensors.torch import load_file, save_file
 
@@ -56,11 +72,11 @@ def test_a_model_comes_back_as_itself_from_every_layout_or_is_refused(kind, scal
             assert not Path(out).exists()
     assert kind != "softmax" or len(written) == 4
     for name in written:
-        told = {"family": model.config.family, "num_heads": 2, "prediction": own.card.flow.prediction}
-        back = vca_gen.load_model(name, **told if name == "bare.safetensors" else {})
+        is_bare = (kind, name) == ("softmax", "bare.safetensors")
+        back = vca_gen.load_model(name, **{"family": "DiT", "num_heads": 2} if is_bare else {})
         assert relative_error(back(*inputs), model(*inputs)) < (0.05 if name == "pipeline" else 1e-6)
         assert back.card.flow == own.card.flow
-        if name != "bare.safetensors":
+        if not is_bare:
             assert (back.card.class_names, back.card.has_null_class) == (NAMES, own.card.has_null_class)
     local = str(tmp_path_factory.getbasetemp()).encode()
     assert not [path for path in Path().rglob("*") if path.is_file() and local in path.read_bytes()]
@@ -74,6 +90,68 @@ def test_a_diffusers_export_without_our_card_keeps_its_classes(scalar_vae):
     back = vca_gen.load_model("pipeline")
     assert back.card.class_names == NAMES
     assert torch.equal(back.y_embedder.embedding_table.weight, model.y_embedder.embedding_table.weight)
+    assert vca_gen.load_model("pipeline/transformer").card.class_names == NAMES
+    Path("pipeline/model_index.json").unlink()  # diffusers drops the names when it saves a pipeline again.
+    assert vca_gen.load_model("pipeline").card.class_names == ["0", "1", "2"]
+
+
+def test_a_diffusers_export_notices_another_decoder(scalar_vae, capsys):
+    Pipeline.from_model(nano(attention="softmax", in_channels=5), str(scalar_vae)).save_pretrained("ours.safetensors")
+    cli("export", "ours.safetensors", "--layout", "diffusers", "--out", "pipeline")
+    cli("sample", "pipeline", "--num-sampling-steps", 2)
+    config = Path("pipeline/vae/config.json")
+    config.write_text(config.read_text().replace('"silu"', '"relu"'))
+    assert "no longer holds" in refusal(capsys, "sample", "pipeline", "--num-sampling-steps", 2)
+
+
+def test_no_path_gets_out_through_a_vae_s_notes_or_the_names_of_classes():
+    file, config = save_small_vae(Path("vae")) / "diffusion_pytorch_model.safetensors", Path("vae/config.json")
+    save_file({name: each.clone() for name, each in load_file(file).items()}, file, {"from": "/home/ann/out"})
+    config.write_text(config.read_text().replace("{", '{"source": "/home/ann/vae.ckpt",', 1))
+    names = ["/home/ann/data/wild/cat", "/home/ann/data/tame/cat"]
+    Pipeline.from_model(nano(in_channels=5, num_classes=2), "vae", names).save_pretrained("shared")
+    assert not [path for path in Path("shared").rglob("*.*") if b"ann/" in path.read_bytes()]
+    assert Pipeline.from_pretrained("shared")("tame/cat", num_steps=2).labels == [1]
+
+
+@pytest.mark.parametrize("name", ["model.pt", "checkpoints/model.pt"])
+def test_another_model_under_the_same_file_name_replaces_no_export(name, capsys):
+    Path("checkpoints").mkdir()
+    model, export = nano(in_channels=3), ["export", name, "--out", "shared.safetensors"]
+    torch.save(model.state_dict(), name)
+    cli(*export), cli(*export)
+    torch.save(randomised(model, seed=1).state_dict(), name)
+    assert "another model" in refusal(capsys, *export)
+
+
+def test_an_export_is_no_place_for_a_run(sit_run, data, capsys):
+    cli("export", sit_run, "--out", "shared/model.safetensors")
+    assert "--init-from" in refusal(capsys, *train_arguments(data, "shared", "--max-steps", 1))
+
+
+def test_an_export_names_the_plugin_of_its_guidance(sit_run, capsys):
+    rule = ["--plugin", ROOT / "docs" / "examples" / "guidance_schedule.py", "--guidance", "ramp"]
+    cli("export", sit_run, "--out", "shared", *rule, "--num-sampling-steps", 2)
+    assert "plugin=['guidance_schedule.py']" in Path("shared/README.md").read_text()
+    assert "guidance ramp" in refusal(capsys, "export", sit_run, "--out", "onnx", "--layout", "onnx", *rule)
+
+
+@pytest.mark.parametrize(
+    ("classes", "flags", "needed"),
+    [
+        (["ant", "bee"], [], "y_embedder.embedding_table.weight"),
+        (["cat", "dog"], ["--early-head", 1], "linear.weight"),
+        (["cat", "dog"], ["--condition-images", "new"], "condition"),
+    ],
+)
+def test_a_fine_tune_does_not_freeze_what_is_new_in_it(sit_run, classes, flags, needed, capsys):
+    pictures = write_images(Path("new"), dict.fromkeys(classes, 4))
+    command = train_arguments(
+        pictures, "run", "--init-from", sit_run, "--max-steps", 1, *flags, "--trainable", "*.bias"
+    )
+    patterns = refusal(capsys, *command).partition("Add these to it: ")[2]
+    assert needed in patterns
+    cli(*command, *shlex.split(patterns))
 
 
 @pytest.mark.parametrize("kind", ["hydra", "rope", "oblong pool", "two mixers", "stem", "oblong"])
@@ -120,7 +198,14 @@ def test_another_decoder_or_latent_space_is_never_taken_unasked(data, capsys):
     retrained = {name: each for name, each in load_file(f"other/{file}").items() if name.startswith("decoder.")}
     save_file({name: each.clone() for name, each in (load_file(f"vae/{file}") | retrained).items()}, f"vae/{file}")
     assert "no longer holds" in refusal(capsys, *draw)
+    cli("train", "--run-dir", "run", "--max-steps", 2)
+    assert "no longer holds" in refusal(capsys, *draw)
     cli(*draw, "--vae", "vae")
+    cli("encode", data, "--vae", "other", "--image-size", 8, "--out", "cache")
+    tune = ["train", "--init-from", "run", "--data-path", "cache", "--max-steps", 1, "--dry-run"]
+    assert "--vae" in refusal(capsys, *tune)
+    assert "--distil" in refusal(capsys, *tune, "--vae", "other", "--distil", 1)
+    cli(*tune, "--vae", "other")
 
 
 def test_a_folder_s_name_finds_its_synset():
@@ -128,6 +213,8 @@ def test_a_folder_s_name_finds_its_synset():
     names = ["goldfish", "Golden_Retriever", "Carassius auratus", "my cat"]
     assert match_classes(names, True, synsets, False) == {0: 1, 1: 207, 2: 1}
     assert match_classes([synsets[1]], True, ["ant hill", "goldfish"], True) == {0: 1}
+    assert match_classes(["n02085620-Chihuahua", "n01443537_goldfish"], True, synsets, False) == {0: 151, 1: 1}
+    assert match_classes(["Red_Panda", "a", "BUS"], True, ["A", "a", "red panda", "Bus", "bus"], True) == {0: 2, 1: 1}
 
 
 def test_a_fine_tune_says_which_classes_it_drops_and_the_plan_does_not_augment_it(sit_run, capsys):
@@ -137,7 +224,7 @@ def test_a_fine_tune_says_which_classes_it_drops_and_the_plan_does_not_augment_i
     plan = ["train", "--data-path", pictures, "--dry-run", "--auto", "--max-steps", 4000, "--image-size", 8]
     cli(*plan)
     assert "zoom" in capsys.readouterr().out
-    cli(*plan, "--init-from", sit_run, "--trainable", "*.bias")
+    cli(*plan, "--init-from", sit_run, "--trainable", "*.bias", "y_embedder.*")
     assert "zoom" not in capsys.readouterr().out
 
 
@@ -152,7 +239,8 @@ def test_what_a_plugin_s_constructor_sets_is_kept_and_its_other_layers_start_as_
             super().__init__(site.dim, site.num_heads)
             self.gate = zeroed(torch.nn.Linear(site.dim, 1))
             torch.nn.init.constant_(self.gate.bias, -3)
-            torch.nn.init.eye_(self.proj.weight)
+            self.proj.weight = torch.nn.Parameter(torch.eye(site.dim))
+            self.table = torch.nn.Embedding(3, 4, padding_idx=1)
 
     mixers = []
     for attention in ("gated", "softmax"):
@@ -162,7 +250,7 @@ def test_what_a_plugin_s_constructor_sets_is_kept_and_its_other_layers_start_as_
     assert (
         not gated.gate.weight.any() and gated.gate.bias.item() == -3 and torch.equal(gated.proj.weight, torch.eye(64))
     )
-    assert torch.equal(gated.qkv.weight, softmax.qkv.weight)
+    assert torch.equal(gated.qkv.weight, softmax.qkv.weight) and not gated.table.weight[1].any()
 
 
 @pytest.mark.slow
@@ -184,9 +272,18 @@ def test_onnx_holds_a_model_s_internal_guidance_and_each_of_its_buckets():
         assert relative_error(torch.from_numpy(found), early + 1.5 * (final - early)) < 1e-4
 
 
-def test_a_training_file_may_hold_whole_random_generators():
+def test_a_training_file_may_hold_plain_values_of_many_kinds():
     model = nano(attention="softmax")
-    extras = [np.random.RandomState(0), np.random.default_rng(0), datetime.time(1, 2)]
+    extras = [np.random.RandomState(0), np.random.default_rng(0), datetime.time(1, 2), torch.__version__, range(3)]
+    extras += [
+        defaultdict(list, loss=[1.0]),
+        deque([1, 2], 5),
+        Decimal("0.1"),
+        uuid.uuid4(),
+        time.gmtime(),
+        np.float32,
+        b"",
+    ]
     torch.save({"ema": model.state_dict(), "extras": extras}, "theirs.pt")
     assert torch.equal(vca_gen.load_model("theirs.pt").final_layer.linear.weight, model.final_layer.linear.weight)
 

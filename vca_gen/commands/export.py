@@ -9,10 +9,14 @@ from pydantic import Field
 from vca_gen.diffusion.guidance import GuidanceConfig
 from vca_gen.diffusion.sampling import SamplerConfig
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.registry import plugin_names
 from vca_gen.runtime.settings.base import UserPath
+from vca_gen.runtime.settings.limits import MOST_STRENGTH
+from vca_gen.runtime.storage.files import folder_written_whole
 from vca_gen.sampling.pipeline import Pipeline, PipelineConfig
 from vca_gen.sampling.request import resolve_sampling
 from vca_gen.weights.card import FLOW_SAMPLING, LoadedWeights
+from vca_gen.weights.exporters.export import require_empty
 from vca_gen.weights.exporters.hub import upload
 from vca_gen.weights.exporters.onnx_layout import export_onnx
 from vca_gen.weights.exporters.other_layouts import export_diffusers, export_original
@@ -35,7 +39,7 @@ class ExportConfig(SamplerConfig, LoadConfig):
     """Record this VAE in place of the model's own."""
     condition_options: dict[str, Any] = {}
     """Record these options of a plugin's condition in place of the model's own, such as an encoder's public name."""
-    cfg_scale: float | None = Field(None, gt=0)
+    cfg_scale: float | None = Field(None, gt=0, le=MOST_STRENGTH)
     """The guidance that the file is to draw with."""
     license: str | None = None
     """The licence to state, as the hub names it, such as mit or cc-by-4.0."""
@@ -60,10 +64,16 @@ def _with_defaults(loaded: LoadedWeights, config: ExportConfig) -> LoadedWeights
         resolved = resolve_sampling(config, card, [scale])
         if typed.keys() - {"cfg_scale", *GuidanceConfig.model_fields}:
             typed |= {"sampler": resolved.sampler, "num_sampling_steps": resolved.num_sampling_steps}
+        of_others = {
+            part: plugin for part, plugin in card.plugins.items() if not part.startswith(("sampler ", "guidance "))
+        }
+        card = card.replace(plugins=of_others | plugin_names(resolved.parts()))
     if config.license and "-nc" not in config.license.lower() and "-nc" in (card.base_license or ""):
         base = card.base_model or "another model"
         raise UserError(f"These weights began as {base}, so their --license must keep its {card.base_license}.")
-    return loaded.with_card(sampling=card.sampling | typed, license=config.license or card.license)
+    return loaded.with_card(
+        sampling=card.sampling | typed, plugins=card.plugins, license=config.license or card.license
+    )
 
 
 def _with_condition_options(loaded: LoadedWeights, options: dict[str, Any]) -> LoadedWeights:
@@ -88,9 +98,12 @@ def _write(out: Path, pipeline: Pipeline, layout: str) -> Path:
         export_original(out, model.card, model)
     else:
         writer = export_diffusers if layout == "diffusers" else export_onnx
-        writer(out, weights.card, model, pipeline.autoencoder)
-        write_card_file(out, weights.card, pipeline.origin)
-        write_readme_for(layout, out, weights)
+        require_empty(out, folder=True)
+        with folder_written_whole(out) as scratch:
+            writer(scratch, weights.card, model, pipeline.autoencoder)
+            card = weights.card.replace(vae_decoder=pipeline.autoencoder.decoder_fingerprint())
+            write_card_file(scratch, card, pipeline.origin)
+            write_readme_for(layout, scratch, weights)
     return out
 
 

@@ -7,8 +7,10 @@ import functools
 import io
 import os
 import signal
+import sys
 import threading
 from collections.abc import Sequence
+from unittest import mock
 
 import loky
 import numpy as np
@@ -45,7 +47,10 @@ class Decoders:
     """A pool of decoding processes, which several threads may use at once."""
 
     def __init__(self, count: int) -> None:
-        self._pool = loky.ProcessPoolExecutor(count, initializer=_start_worker, initargs=[os.getpid()])
+        # A new Python would import a threading.py of the working folder. The first task starts every process.
+        with mock.patch.dict(os.environ, PYTHONSAFEPATH="1", PYTHONPATH=os.pathsep.join(filter(None, sys.path))):
+            self._pool = loky.ProcessPoolExecutor(count, initializer=_start_worker, initargs=[os.getpid()])
+            self._pool.submit(os.getpid)
 
     def crops(self, files: Sequence[bytes], decoding: Decoding, size: ImageSize, channels: int) -> np.ndarray | None:
         """The files' uint8 (batch, channels, height, width) crops. None if one of them is broken."""

@@ -12,6 +12,7 @@ from vca_gen.diffusion.flow import AsText
 from vca_gen.diffusion.flow_solvers import TimedFunction
 from vca_gen.runtime.registry import Builder, NoOptions, Registry
 from vca_gen.runtime.settings.base import Settings, as_items
+from vca_gen.runtime.settings.limits import Strength
 
 LabelledNetwork = Callable[..., Tensor]
 """Called as (x, t, labels). Any keywords go on to the model."""
@@ -49,9 +50,9 @@ class GuidanceConfig(Settings):
     """That rule's options, as name=value."""
     guidance_interval: Annotated[tuple[Share, Share], BeforeValidator(as_items)] = (0.0, 1.0)
     """Guide only between these noise levels: 0 is clean and 1 is pure noise."""
-    internal_guidance: float = Field(1.0, ge=0)
+    internal_guidance: Strength = 1.0
     """For a model with an early head: push away from its output by this factor, within the same call. 1 is none."""
-    condition_scale: float = Field(1.0, ge=0)
+    condition_scale: Strength = 1.0
     """For a model with conditions: push away from its output without them by this factor. 1 is none."""
 
     @field_validator("guidance", mode="before")

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat
+from pydantic import Field, PositiveFloat
 
 from vca_gen.diffusion.flow import AsText, FlowConfig
 from vca_gen.runtime.registry import Builder, NoOptions, Registry
 from vca_gen.runtime.settings.base import Settings
+from vca_gen.runtime.settings.limits import Strength
 
 SAMPLERS = Registry("sampler")
 DiffusionForm = Literal["constant", "sbdm", "sigma", "linear", "decreasing", "increasing-decreasing"]
@@ -54,7 +55,7 @@ class SolverConfig(Settings):
     """dopri5: relative tolerance."""
     diffusion_form: DiffusionForm = "sigma"
     """SDE: the form of the diffusion coefficient."""
-    diffusion_norm: NonNegativeFloat = 1.0
+    diffusion_norm: Strength = 1.0
     """SDE: the scale of the diffusion coefficient."""
     last_step: Annotated[Literal["mean", "euler", "tweedie", "none"], AsText] = "mean"
     """SDE: the noiseless last step."""

@@ -11,6 +11,8 @@ from vca_gen.models.config import ModelConfig, model_changes, shape_of
 from vca_gen.models.network import build_network
 from vca_gen.models.transformer import Backbone
 
+_REDRAWN_LAYERS = (torch.nn.Linear, torch.nn.Embedding)
+
 
 def empty_model(config: ModelConfig) -> Backbone:
     """A model whose parameters are on the meta device, for counting and loading."""
@@ -61,19 +63,19 @@ def _total(parameter: torch.Tensor) -> float:
 
 
 @contextmanager
-def _noting_torch_s_defaults() -> Iterator[dict[torch.Tensor, float]]:
-    """Gives the `_total` that each new linear layer's and embedding's parameters have as torch makes them."""
-    defaults: dict[torch.Tensor, float] = {}
+def _noting_torch_s_defaults() -> Iterator[set[float]]:
+    """Gives the `_total` of each parameter of a new linear layer or embedding, as torch makes it."""
+    defaults: set[float] = set()
 
     def noting(reset: Callable[[Any], None]) -> Callable[[torch.nn.Module], None]:
         def reset_and_note(layer: torch.nn.Module) -> None:
             reset(layer)
-            defaults.update({each: _total(each) for each in layer.parameters()})
+            defaults.update(map(_total, layer.parameters(recurse=False)))
 
         return reset_and_note
 
     with ExitStack() as stack:
-        for kind in (torch.nn.Linear, torch.nn.Embedding):
+        for kind in _REDRAWN_LAYERS:
             stack.enter_context(mock.patch.object(kind, "reset_parameters", noting(kind.reset_parameters)))
         yield defaults
 
@@ -89,8 +91,9 @@ def fresh_model(config: ModelConfig, seed: int) -> Backbone:
         with _noting_torch_s_defaults() as defaults:
             model = build_network(config)
         if isinstance(model, Backbone):
-            changed = [each for each in model.parameters() if each in defaults and defaults[each] != _total(each)]
-            chosen = {each: each.clone() for each in changed}
+            layers = [layer for layer in model.modules() if isinstance(layer, _REDRAWN_LAYERS)]
+            redrawn = [each for layer in layers for each in layer.parameters()]
+            chosen = {each: each.clone() for each in redrawn if _total(each) not in defaults}
             model.initialise(seed)
             for parameter, values in chosen.items():
                 parameter.copy_(values)

@@ -69,8 +69,10 @@ def _describe(model: "Network", state: dict[str, Tensor], prefix: str, metadata:
     if model.card is not None:
         card = model.card.without_paths()
         metadata[CARD_KEY] = card.model_dump_json(exclude={"model"})
-        unshown = card.model_dump(mode="json", include={"flow", "vae", "scaling", "image_size"})
-    if _needs_describing(model.config):
+        unshown = card.model_dump(
+            mode="json", include={"flow", "vae", "scaling", "image_size", "class_names", "named_classes"}
+        )
+    if _needs_describing(model.config) or (model.card is not None and model.card.needs_describing):
         packed = base64.urlsafe_b64encode(zlib.compress(json.dumps(unshown | {"model": config}).encode()))
         state[f"{prefix}{DESCRIPTION}{packed.decode()}"] = torch.empty(0)
 

@@ -231,6 +231,8 @@ class Backbone(Network):
             bias = getattr(layer, "bias", None)
             if bias is not None:
                 bias.zero_()
+            if isinstance(layer, nn.Embedding) and layer.padding_idx is not None:
+                layer.weight[layer.padding_idx] = 0
 
     def compile_blocks(self) -> None:
         """Compiles each block in place, so that parameter names stay and equal blocks share one compilation. A stem

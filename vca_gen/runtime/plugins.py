@@ -1,6 +1,7 @@
 """Loads plugins: users' own modules, which register parts by name. Each is identified by a digest of its source."""
 
 import importlib
+import os
 import runpy
 import sys
 import sysconfig
@@ -38,11 +39,12 @@ def _run(name: str) -> list[Path]:
         if name in _LOADED and file and Path(file) in _SOURCES[name]:
             del sys.modules[stale]
     before = set(sys.modules)
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
     if name.endswith(".py"):
         runpy.run_path(name, run_name=f"<plugin {name}>")  # The name tells two files' definitions apart.
         own = [Path(name)]
     else:
-        sys.path.append(str(Path.cwd()))
         module = importlib.import_module(name)
         own = [path for folder in getattr(module, "__path__", []) for path in sorted(Path(folder).rglob("*.py"))]
         own = own or [Path(str(module.__file__))]

@@ -33,6 +33,7 @@ from vca_gen.runtime.settings.image_size import ImageSize, sides_of
 from vca_gen.runtime.settings.limits import MOST_BATCH
 from vca_gen.runtime.settings.resolver import Origin
 from vca_gen.runtime.storage.files import user_path
+from vca_gen.runtime.storage.fingerprints import digest_of
 from vca_gen.sampling.conditions import given_conditions
 from vca_gen.sampling.denoiser import Denoiser, SamplingJob
 from vca_gen.sampling.diffusers_style import (
@@ -164,7 +165,7 @@ class Pipeline:
         told = config.section(FlowConfig).with_layer(Origin.SOURCE, card.flow.model_dump()).part(FlowConfig)
         card = card.replace(flow=flow or FlowConfig.parse(told | card.flow.model_dump(include=set(FLOW_SAMPLING))))
         guessed = frozenset() if live.card and vae is None else GUESSABLE
-        loaded = LoadedWeights(card, tensors_of(live), Path("the model"), "raw", guessed)
+        loaded = LoadedWeights(card, tensors_of(live), Path("the model"), "raw", guessed, recorded_origin="in memory")
         pipeline = cls(sampled_as_told(loaded, config), config).to(live.device)
         pipeline._live = live
         if not is_plain(model):
@@ -197,12 +198,23 @@ class Pipeline:
         Args:
             folder: A folder of its own, or a file that ends in .safetensors.
         """
+        out = user_path(folder)
+        self._export(out, self._origin_at(str(out.resolve())))
+
+    def _origin_at(self, place: str) -> str:
+        """The origin for an export to that folder or repository. A model in memory has no history, so it is known by
+        that place, its architecture and its classes. The loop that trains it can then save over its own export."""
+        if self._live is None:
+            return self.origin
+        return digest_of([place, self.card.model.model_dump(mode="json"), self.class_names])[:16]
+
+    def _export(self, out: Path, origin: str) -> None:
         self._follow_the_live_model()
         if self._custom and not self._custom.agrees_with(self.model):
             raise UserError("An export holds only the inner model, and yours gives other outputs. Save its state_dict.")
-        weights = self.exported_weights()
-        path = export_weights(user_path(folder), weights)
-        if path != user_path(folder):
+        weights = dataclasses.replace(self.exported_weights(), recorded_origin=origin)
+        path = export_weights(out, weights)
+        if path != out:
             with side_job("README"):
                 scores = ShippedScores(weights, default_protocol(weights.card))
                 grid = grid_for_readme(
@@ -220,9 +232,10 @@ class Pipeline:
             repo_id: OWNER/NAME. It is made if it does not exist.
             private: Whether only you may see it.
         """
+        origin = self._origin_at(repo_id)
         with tempfile.TemporaryDirectory() as folder:
-            self.save_pretrained(folder)
-            return upload(Path(folder), repo_id, private, self.origin)
+            self._export(Path(folder), origin)
+            return upload(Path(folder), repo_id, private, origin)
 
     def to(self, device: torch.device | str) -> Self:
         """Moves the model, and returns the pipeline.

@@ -91,6 +91,8 @@ def with_the_model_s_own(asked: SamplerConfig, card: ModelCard, quick: bool) -> 
         if card.fixed_guidance:
             of_its_sampler.add("num_sampling_steps")
         own = {name: value for name, value in own.items() if name not in of_its_sampler}
+    if asked.is_open("guidance"):
+        require_plugins(card.plugins, "guidance")
     if asked.guidance_options:  # They may be for another rule than the card's.
         own.pop("guidance_options", None)
     settings = SamplerConfig.resolve(layers.add(Origin.SOURCE, own))

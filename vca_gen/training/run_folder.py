@@ -18,7 +18,7 @@ from vca_gen.runtime.storage.files import remove_partial_files, write_text
 from vca_gen.runtime.storage.outputs import RUN_CONFIG, RUN_HEADING, is_run_folder
 from vca_gen.training.checkpoints import Checkpoint, Checkpoints
 from vca_gen.training.tracking import EARLIER_METRICS, METRICS, PLOT, read_json_lines
-from vca_gen.weights.native import BEST_FILE, checkpoints_in, step_of
+from vca_gen.weights.native import BEST_FILE, CARD_FILE, EXPORT_FILE, checkpoints_in, step_of
 from vca_gen.weights.posthoc import SNAPSHOTS
 
 log = logging.getLogger(__name__)
@@ -51,6 +51,8 @@ def check_existing_folder(folder: Path) -> None:
         raise UserError(f"--run-dir takes a run's own folder, and {folder} is a file or a folder of checkpoints.")
     if is_cache(folder):
         raise UserError(f"{folder} is a latent cache. Choose another --run-dir.")
+    if not is_run_folder(folder) and any((folder / name).is_file() for name in (EXPORT_FILE, CARD_FILE)):
+        raise UserError(f"{folder} is an export. To train it further, give it as --init-from, with another --run-dir.")
     require_room_for(
         folder, (RUN_CONFIG, METRICS, STARTS, PLOT, "samples", "checkpoints", SNAPSHOTS, BEST_FILE, REFERENCE_FOLDER)
     )

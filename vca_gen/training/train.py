@@ -203,6 +203,8 @@ def _train(asked: Layers, began: float, stack: ExitStack) -> Path:
     run.data_wait = batches.wait
     schedule.start(deadline_of_training(run, began, time.monotonic()), run.trainer.speedups.warms_up)
     run_loop(run.trainer, iter(batches), schedule, callbacks, processes)
+    if int(run.trainer.scaler.skipped) >= schedule.step > 0 and run.trainer.precision != "fp16":
+        raise UserError(f"No step of {run.folder} had a finite loss and gradient, so its model has learned nothing.")
     log.info("Done. See %s, and draw from it with: vca-gen sample --ckpt %s", run.folder / PAGE, run.folder)
     return run.folder
 

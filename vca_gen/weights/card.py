@@ -1,5 +1,6 @@
 """The description that is stored with a model's weights, so that no model flag is ever typed twice."""
 
+import functools
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -10,7 +11,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor
 
-from vca_gen.data.labels.classes import ClassIndex
+from vca_gen.data.labels.classes import ClassIndex, is_imagenet
 from vca_gen.data.likeness.pictures import Shapes
 from vca_gen.diffusion.families import PLAIN_NAMES
 from vca_gen.diffusion.flow import FlowConfig
@@ -25,7 +26,7 @@ from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.registry import require_plugins
 from vca_gen.runtime.settings.base import Settings
 from vca_gen.runtime.settings.image_size import ImageSize, sides_of, size_of
-from vca_gen.runtime.storage.fingerprints import digest_of
+from vca_gen.runtime.storage.fingerprints import digest_of, sha256_of
 from vca_gen.runtime.storage.tensor_files import checksum_of
 
 WeightsKind = Literal["ema", "raw"]
@@ -60,15 +61,27 @@ def _is_local(text: str) -> bool:
     return bool(re.match(r"[/\\~]|[A-Za-z]:[/\\]|\.\.[/\\]", text)) or ("/" in text and os.path.exists(text))
 
 
-def _bare(value: Any) -> Any:
+def without_local_paths(value: Any) -> Any:
     """The value with each local path in it, at any depth, cut down to its last name."""
     if isinstance(value, dict):
-        return {key: _bare(each) for key, each in value.items()}
+        return {key: without_local_paths(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(map(_bare, value))
+        return type(value)(map(without_local_paths, value))
     if isinstance(value, str | os.PathLike) and _is_local(os.fspath(value)):
         return PureWindowsPath(value).name  # It knows both kinds of slash.
     return value
+
+
+def _without_their_folder(class_names: list[str]) -> list[str]:
+    """Where the classes are named by the paths of folders, their names below the folder that they share. A name such
+    as /m/01g317 has too few parts to be taken for one."""
+    paths = [PureWindowsPath(name).parts for name in class_names]
+    if not all(_is_local(name) and len(parts) > 3 for name, parts in zip(class_names, paths, strict=True)):
+        return class_names
+    shared = 0
+    while all(len(parts) > shared + 1 and parts[shared] == paths[0][shared] for parts in paths):
+        shared += 1
+    return ["/".join(parts[shared:]) for parts in paths]
 
 
 def described_card(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -85,7 +98,7 @@ class ModelCard(Settings):
     vae_encoder: str | None = None
     """The fingerprint of the encoder whose latents the model learned."""
     vae_decoder: str | None = None
-    """For a VAE in a folder, whose files may be replaced: the fingerprint of its decoder."""
+    """The fingerprint of the VAE's decoder, whose files may be replaced."""
     scaling: Scaling | None = None
     """The latents' per-channel scaling, or None where it is the VAE's scalar factors."""
     image_size: ImageSize
@@ -174,7 +187,8 @@ class ModelCard(Settings):
         """The card for a file that may be shared. Of a path that is only on record, only its last name is left."""
         records = self.model_dump(mode="json", exclude={"model", "vae", "class_names"})
         vae = UNNAMED_VAE if os.path.isabs(self.vae) else self.vae
-        return self.replace(vae=vae, **{name: bare for name, each in records.items() if (bare := _bare(each)) != each})
+        changed = {name: bare for name, each in records.items() if (bare := without_local_paths(each)) != each}
+        return self.replace(vae=vae, class_names=_without_their_folder(self.class_names), **changed)
 
     def require_shareable_model(self) -> None:
         """Raises if the model itself depends on a path of this machine, which an export could neither hold nor drop."""
@@ -183,12 +197,23 @@ class ModelCard(Settings):
         groups |= {f"condition '{name}'": form.options for name, form in model.conditions.items()}
         for part, options in groups.items():
             for name, value in options.items():
-                if _bare(value) != value:
+                if without_local_paths(value) != value:
                     mend = f"as in --condition-options {name}=OWNER/MODEL" if "'" in part else "and train with that"
                     raise UserError(
                         f"The model's {part} has {name}={value}, which no other machine has, and an export holds no "
                         f"path of this one. Give a name that holds everywhere in its place, {mend}."
                     )
+
+    @property
+    def needs_describing(self) -> bool:
+        """Whether a bare state_dict would draw other pictures, or under ImageNet's names. It is false for a model that
+        the original scripts could run, since they refuse a key that they do not know."""
+        if self.flow.prediction == "data" or self.flow.noise_scale != 1:
+            return True
+        has_usual_latents = (self.vae == PIXELS or is_stable_diffusion(self.vae)) and not self.scaling
+        has_other_names = len(self.class_names) == 1000 and self.named_classes and not is_imagenet(self.class_names)
+        is_as_assumed = self.flow.meaning() == FlowConfig().meaning() and has_usual_latents and not has_other_names
+        return self.model.attention != "softmax" and not is_as_assumed
 
     @property
     def has_plain_objective(self) -> bool:
@@ -232,13 +257,16 @@ class LoadedWeights:
     """The fields of the card that neither the file nor the user stated."""
     recorded_origin: str | None = None
 
-    @property
+    @functools.cached_property
     def origin(self) -> str:
-        """Tells this model from others, and is the same at every step of one run and in its exports."""
+        """Tells this model from others, and is the same at every step of one run and in its exports. A file that is
+        of no run is known by its content, since another model may be saved under its name."""
+        if self.recorded_origin:
+            return self.recorded_origin
         place = self.path.resolve()
-        if place.parent.name == "checkpoints":
-            place = place.parent
-        return self.recorded_origin or digest_of([str(place), self.card.model.description])[:16]
+        if place.parent.name == "checkpoints" and place.name.partition(".")[0].isdecimal():
+            return digest_of([str(place.parent), self.card.model.description])[:16]
+        return sha256_of(place)[:16]
 
     def with_card(self, **changes: Any) -> Self:
         """The same tensors, with these fields of the card changed."""

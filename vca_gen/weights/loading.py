@@ -66,7 +66,7 @@ def _read(path: Path, config: LoadConfig) -> LoadedWeights:
     if (path / EXPORT_FILE).is_file():
         return _read(path / EXPORT_FILE, config)
     if inner := transformer_folder(path):
-        return read_diffusers(path, inner)
+        return read_diffusers(inner)
     raise UserError(f"{path} holds no checkpoint, no {EXPORT_FILE} and no diffusers model.")
 
 

@@ -20,6 +20,28 @@ def _summary(names: list[str]) -> str:
     return ", ".join(dict.fromkeys(layers)) or "nothing"
 
 
+def _fitting(source: LoadedWeights, model: Backbone) -> dict[str, torch.Tensor]:
+    """By their names in `model`, the source's tensors that it takes as they are."""
+    old, new = source.card.model, model.config
+    tensors, starts_afresh = source.tensors | reordered_embedders(source.tensors, old, new), changed_embedders(old, new)
+    fitting = {}
+    for name, tensor in model.tensors().items():
+        found = tensors.get(name, tensors.get(_bare_name(name)))
+        if found is not None and found.shape == tensor.shape and not name.startswith(starts_afresh):
+            fitting[name] = found
+    return fitting
+
+
+def _bare_name(name: str) -> str:
+    """A mixer that wraps another holds it as `inner`, and starts from the weights of the bare one."""
+    return name.replace(".inner", "")
+
+
+def without_a_source(source: LoadedWeights, model: Backbone) -> set[str]:
+    """The names of the layers' tensors that `transfer` leaves as they were initialised."""
+    return model.tensors().keys() - _fitting(source, model).keys() - {LABEL_TABLE, "pos_embed"}
+
+
 @torch.no_grad()
 def transfer(source: LoadedWeights, model: Backbone, class_names: list[str], named_classes: bool = True) -> str:
     """Copies what fits into `model`, and says what was kept, reset and left behind."""
@@ -31,15 +53,10 @@ def transfer(source: LoadedWeights, model: Backbone, class_names: list[str], nam
     if old.stem != new.stem:
         raise UserError(f"{source.path} is a {old.description}, and its stem cannot change. Drop that option.")
     source.check_fit()
-    target = model.tensors()
-    # A mixer that wraps another holds it as `inner`, and starts from the weights of the bare one.
-    bare_names = {name: name.replace(".inner", "") for name in target}
-    starts_afresh = changed_embedders(old, new)
-    tensors = source.tensors | reordered_embedders(source.tensors, old, new)
+    target, fitting = model.tensors(), _fitting(source, model)
     stretches = new.stretched_from or old.stretched_from == new.grid
     kept, reset, dropped = [], [], []
     for name, tensor in target.items():
-        found = tensors.get(name, tensors.get(bare_names[name]))
         if name == LABEL_TABLE:
             rows = match_classes(class_names, named_classes, source.card.class_names, source.card.named_classes)
             carried = set(rows.values())
@@ -58,10 +75,10 @@ def transfer(source: LoadedWeights, model: Backbone, class_names: list[str], nam
                 kept.append(name)
             else:
                 reset.append(name)
-        elif found is None or found.shape != tensor.shape or name.startswith(starts_afresh):
+        elif name not in fitting:
             reset.append(name)
         else:
-            tensor.copy_(found)
+            tensor.copy_(fitting[name])
             kept.append(name)
 
     # A plugin's backbone may have no blocks, and then all of it counts.
@@ -76,7 +93,8 @@ def transfer(source: LoadedWeights, model: Backbone, class_names: list[str], nam
         lines.append("One side has no class names of its own. Equal counts match by position, and synsets by name.")
     if old.grid != new.grid and "pos_embed" in kept:
         lines.append("Its positions are stretched from {} x {} tokens to {} x {}.".format(*old.grid, *new.grid))
-    left = [name for name in source.tensors if name not in target and name not in bare_names.values()]
+    taken = {*target, *map(_bare_name, target)}
+    left = [name for name in source.tensors if name not in taken]
     if dropped:
         left.append(f"{len(dropped):,} class(es) that the new model cannot draw ({first_few(dropped, 5)})")
     lines += [f"kept: {_summary(kept)}", f"reset: {_summary(reset)}", f"left behind: {_summary(left)}"]

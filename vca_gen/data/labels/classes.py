@@ -3,13 +3,15 @@
 import functools
 import numbers
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
 
 from vca_gen.runtime.errors import UserError, first_few, suggestion
 from vca_gen.runtime.settings.names import folded
+
+_MOST_DIGITS = 100
 
 
 @functools.cache
@@ -45,6 +47,11 @@ def _by_other_names(names: Sequence[str], others: Sequence[str]) -> dict[int, in
     return words_and_synsets(names, others) | backwards
 
 
+def _plainly_spelt(name: str) -> str:
+    """The name without its case, or its synset alone where it starts with one, as in n02085620-Chihuahua."""
+    return name[:9] if name[:9] in imagenet_classes() else folded(name)
+
+
 def match_classes(names: Sequence[str], named: bool, others: Sequence[str], others_named: bool) -> dict[int, int]:
     """Maps each index in `names` to the index of the same class in `others`, where there is one.
 
@@ -53,10 +60,12 @@ def match_classes(names: Sequence[str], named: bool, others: Sequence[str], othe
     count as real names.
     """
     if (named or names[0] in imagenet_classes()) and (others_named or others[0] in imagenet_classes()):
-        indices = {name: index for index, name in enumerate(others)}
-        by_name = _by_other_names(names, others) | {
-            at: indices[name] for at, name in enumerate(names) if name in indices
-        }
+        by_name = _by_other_names(names, others)
+        for spelling in (_plainly_spelt, str):  # An exact match wins.
+            spelt = [spelling(name) for name in others]
+            counts = Counter(spelt)
+            indices = {name: index for index, name in enumerate(spelt) if counts[name] == 1 or spelling is str}
+            by_name |= {at: indices[spelling(name)] for at, name in enumerate(names) if spelling(name) in indices}
         if by_name or (named and others_named):
             return by_name
     return {index: index for index in range(len(names))} if len(names) == len(others) else {}
@@ -76,6 +85,8 @@ def _named_by_number(number: int, names: Sequence[str]) -> list[int]:
 
 def _index_of_text(text: str, names: Sequence[str]) -> int:
     """Tries the text as a name, exactly and then loosely, and last as an index."""
+    if len(text) > _MOST_DIGITS and text.strip().removeprefix("-").isdecimal() and text not in names:
+        raise UserError(f"The class {text[:12]}... is out of range: this model has classes 0 to {len(names) - 1}.")
     aliases = [imagenet_classes().get(name, []) for name in names]
     tiers = (
         [index for index, name in enumerate(names) if name == text],

@@ -57,6 +57,8 @@ def transformers_model(source: str, needed_for: str) -> tuple[Any, dict[str, Any
     """A model in transformers' format, and the report of its loading. Nothing in its files chooses code to run."""
     transformers = import_extra("transformers", needed_for)
     transformers.logging.disable_progress_bar()
+    if hasattr(transformers.AutoConfig.from_pretrained(source, trust_remote_code=False), "quantization_config"):
+        raise UserError(f"{source} is quantised, which takes further code to run. Give the model in full precision.")
     # A config.json may name a hub repository as its attention. None overrules that with the library's own choice.
     return transformers.AutoModel.from_pretrained(
         source, use_safetensors=True, trust_remote_code=False, attn_implementation=None, output_loading_info=True

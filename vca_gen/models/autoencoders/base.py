@@ -69,7 +69,7 @@ class Autoencoder:
         return f"encoder {digest_of([self.source, digests_behind([f'autoencoder {self.source}'])])[:12]}"
 
     def decoder_fingerprint(self) -> str | None:
-        """A string that changes with the decoder's weights, where those lie in a folder."""
+        """A string that changes with the decoder's weights and layers. None where they are unknown."""
         return None
 
     def has_encoder(self, fingerprint: str | None) -> bool:

@@ -1,6 +1,5 @@
 """diffusers' AutoencoderKL, of which Stable Diffusion's VAE is one, its AutoencoderDC, and TAESD."""
 
-import os
 import warnings
 from collections.abc import Callable
 from typing import Any, Literal
@@ -14,12 +13,13 @@ from vca_gen.models.autoencoders.tiles import in_tiles
 from vca_gen.models.autoencoders.upsampling import fuse_upsampling
 from vca_gen.runtime.devices import Precision, computing_in, default_device, is_before_ampere
 from vca_gen.runtime.errors import UserError, first_line
-from vca_gen.runtime.storage.fingerprints import digest_tensors
+from vca_gen.runtime.storage.fingerprints import digest_of, digest_tensors
 
 _PIXELS_PER_CHUNK = 32 * 256 * 256
 # Stable Diffusion's decoder takes about 4 GB for this many pixels. A larger image goes through in tiles.
 MOST_UNTILED_PIXELS, TILE_PIXELS, OVERLAP_PIXELS = 1024 * 1024, 768, 128
 _CLASSES = ("AutoencoderKL", "AutoencoderDC", "AutoencoderTiny")
+_UNSEEN_IN_THE_WEIGHTS = ("act_fn", "norm_num_groups", "decoder_act_fns", "decoder_norm_types", "decoder_conv_act_fn")
 # None uses only the config's scalar factors. "config" also uses its per-channel statistics.
 ScalingChoice = Scaling | Literal["config"] | None
 # More at once is slower, since the activations no longer fit the caches.
@@ -64,10 +64,9 @@ class VAE(Autoencoder):
         return self._fingerprint_under(self.scaling)
 
     def decoder_fingerprint(self) -> str | None:
-        if not os.path.isabs(self.source):
-            return None
         tensors = sorted(self.network.state_dict().items())
-        return digest_tensors(each for name, each in tensors if name.startswith(("decoder.", "post_quant_conv.")))[:12]
+        weights = digest_tensors(each for name, each in tensors if name.startswith(("decoder.", "post_quant_conv.")))
+        return digest_of([weights, *map(self.network.config.get, _UNSEEN_IN_THE_WEIGHTS)])[:12]
 
     def has_encoder(self, fingerprint: str | None) -> bool:
         return fingerprint is None or fingerprint in map(self._fingerprint_under, (self.scaling, self._stated, None))

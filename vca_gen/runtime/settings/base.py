@@ -1,6 +1,7 @@
 """The base of every component's frozen settings, and the plain messages for wrong ones."""
 
 import logging
+import math
 import os
 import re
 import types
@@ -27,7 +28,8 @@ from vca_gen.runtime.settings.resolver import Layers, Origin
 from vca_gen.runtime.storage.files import user_path
 
 log = logging.getLogger(__name__)
-
+# Arithmetic on a larger setting would overflow in fp32.
+_LARGEST_NUMBER = 1e30
 
 Group = TypeVar("Group", bound="Settings")
 
@@ -97,6 +99,13 @@ class Settings(BaseModel):
     @classmethod
     def _ordinary_typing(cls, value: Any, info: ValidationInfo) -> Any:
         return _as_typed(value, cls.model_fields[str(info.field_name)].annotation)
+
+    @field_validator("*")
+    @classmethod
+    def _within_reach(cls, value: Any) -> Any:
+        if isinstance(value, float) and _LARGEST_NUMBER < abs(value) < math.inf:
+            raise ValueError(f"the limit is {_LARGEST_NUMBER:g}")
+        return value
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:

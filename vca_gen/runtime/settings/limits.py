@@ -16,6 +16,7 @@ MOST_CLASSES = 1_000_000
 MOST_WORKERS = 256
 MOST_POOL_CELLS = 128 * 128
 MOST_MIXER_SIZE = 4096
+MOST_STRENGTH = 1000
 
 ImageSide = Annotated[int, Field(gt=0, le=MOST_IMAGE_SIDE)]
 BatchSize = Annotated[int, Field(gt=0, le=MOST_BATCH)]
@@ -24,5 +25,7 @@ SamplingSteps = Annotated[int, Field(gt=0, le=MOST_SAMPLING_STEPS)]
 TrainingSteps = Annotated[int, Field(gt=0, le=MOST_TRAINING_STEPS)]
 ClassCount = Annotated[int, Field(gt=0, le=MOST_CLASSES)]
 Workers = Annotated[int, Field(ge=0, le=MOST_WORKERS)]
+Strength = Annotated[float, Field(ge=0, le=MOST_STRENGTH)]
+"""That of a guidance, or of a sampler's noise."""
 # What torch's generators take.
 Seed = Annotated[int, Field(ge=-(2**63), lt=2**64)]

@@ -6,6 +6,7 @@ the stand-ins here.
 
 import argparse
 import types
+from collections.abc import Iterable
 from datetime import date, datetime, time, timedelta, timezone
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
@@ -16,6 +17,12 @@ _NUMBER_CODES = {"b1", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4
 _OF_RANDOM_STATES = (
     "_pickle.__randomstate_ctor", "_pickle.__generator_ctor", "_pickle.__bit_generator_ctor", "_mt19937.MT19937",
     "_pcg64.PCG64", "bit_generator.__pyx_unpickle_SeedSequence", "bit_generator.SeedSequence",
+)  # fmt: skip
+# Plain values that no importer needs, and the types that a defaultdict names as its factory.
+_UNREAD = (
+    *(f"builtins.{name}" for name in ("range", "frozenset", "slice", "bytes", "list", "dict", "int", "float", "str")),
+    "torch.torch_version.TorchVersion", "decimal.Decimal", "fractions.Fraction", "uuid.UUID", "time.struct_time",
+    "pandas._libs.tslibs.timestamps._unpickle_timestamp",
 )  # fmt: skip
 
 
@@ -28,7 +35,7 @@ class _PickledDtype:
 
 
 class UnreadValue:
-    """Stands where a pickle held a NumPy array, such as a random state, or a NumPy value that is no plain number."""
+    """Stands where a pickle held a value that no importer needs, such as a NumPy array or a random state."""
 
     def __init__(self, *_arguments: object) -> None:
         pass
@@ -43,6 +50,14 @@ def _python_number(dtype: _PickledDtype, content: bytes) -> object:
     return np.frombuffer(content, (">" if dtype.is_big_endian else "<") + dtype.code)[0].item()
 
 
+def _python_dict(*_factory: object) -> dict[Any, Any]:
+    return {}
+
+
+def _python_list(items: Iterable[Any] = (), *_most: object) -> list[Any]:
+    return list(items)
+
+
 PLAIN_DATA: list[Any] = [
     *(argparse.Namespace, types.SimpleNamespace, date, datetime, time, timedelta, timezone),
     # Either system's paths are read as pure ones, which every system can make. Python 3.13 moved them.
@@ -52,6 +67,10 @@ PLAIN_DATA: list[Any] = [
         for name in (pure.__name__, pure.__name__.removeprefix("Pure"))
         for module in ("pathlib", "pathlib._local")
     ),
+    (_python_dict, "collections.defaultdict"),
+    (_python_list, "collections.deque"),
+    *((UnreadValue, name) for name in _UNREAD),
+    *((UnreadValue, f"numpy.{np.dtype(code).name}") for code in _NUMBER_CODES),
     (_PickledDtype, "numpy.dtype"),
     (UnreadValue, "numpy.ndarray"),
     *((UnreadValue, f"numpy.random.{name}") for name in _OF_RANDOM_STATES),

@@ -76,6 +76,8 @@ def read_foreign_file(path: Path) -> Any:
     except pickle.UnpicklingError as error:
         blocked = str(error).partition("GLOBAL ")[2].partition(" ")[0]
         reason = f"it holds a {blocked}, which is unsafe to unpickle" if blocked else "it is not a file of tensors"
+        if "Unsupported operand" in str(error):
+            reason += " in pickle's protocol 2, which is the one that torch reads safely"
         raise UserError(f"Refusing {path}: {reason}. Save the bare state_dict where you trust the file.") from None
     except (RuntimeError, EOFError, KeyError, IndexError, UnicodeDecodeError) as error:
         raise UserError(f"{path} is damaged or is not a PyTorch file ({first_line(error)}).") from None

@@ -1,8 +1,9 @@
 """The end of a run under --keep-best: it picks the guidance, draws a grid, and says how good the model is."""
 
 import logging
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from vca_gen.evaluation.scorer.findings import figures_of, findings, looks_real
 from vca_gen.evaluation.scorer.scorer import Report, Score
@@ -25,7 +26,7 @@ from vca_gen.weights.native import BEST_FILE, read_group, read_header, read_nati
 log = logging.getLogger(__name__)
 
 _GRID = "grid.png"
-# Tried in this order, for as long as each is nearer to the real pictures than the one before by its standard error.
+# Tried in this order, for as long as each is nearer to the real pictures than the one before.
 _SCALES, _INTERNAL_FACTORS = (1.0, 1.5, 2.0, 3.0, 4.0), (1.25, 1.5, 1.8)
 _GRID_PICTURES = 40
 _COPIED_EARLIER = "copied_earlier_pictures"
@@ -51,25 +52,34 @@ def _seconds_to_conclude(run: Run, way: Way) -> float:
     return final_score + run.drawer.seconds(_GRID_PICTURES, way.scale, as_shipped=True) + _SECONDS_TO_WRITE
 
 
-def is_better(score: Score, than: Score) -> bool:
-    return not score.is_copying and score.distance + score.error < than.distance
+def nearest_way(tried: Iterator[tuple[Way, Score]]) -> Way | None:
+    """The last of the ways to beat the one that was kept before it by a standard error, without copying. Several small
+    gains may add up to that, so the search goes on while the distance falls. None if none was tried."""
+    kept, to_beat, least = None, math.inf, math.inf
+    for way, score in tried:
+        if kept and (score.is_copying or score.distance >= least):
+            break
+        least = score.distance
+        if score.distance + score.error < to_beat:
+            kept, to_beat = way, score.distance
+    return kept
 
 
 def _best_guidance(run: Run, denoiser: Denoiser) -> Way:
-    """The guidance whose samples are nearest to the real pictures without copying. Any that the time limit leaves no
-    room for is not tried."""
-    scorer, (best, *others) = run.scorer, _ways_to_try(run.plan.card)
-    to_beat = None
-    for way in others:
-        seconds = scorer.seconds(way) + (0 if to_beat else scorer.seconds(best))
-        if run.processes.any(seconds + _seconds_to_conclude(run, way) > run.schedule.seconds_left()) == [True]:
-            break
-        to_beat = to_beat or scorer.judged(scorer.samples(denoiser, best))
-        score = scorer.judged(scorer.samples(denoiser, way))
-        if not is_better(score, to_beat):
-            break
-        best, to_beat = way, score
-    return best
+    """The guidance whose samples are nearest to the real pictures. Any that the time limit leaves no room for is not
+    tried."""
+    scorer, (unguided, *others) = run.scorer, _ways_to_try(run.plan.card)
+
+    def tried() -> Iterator[tuple[Way, Score]]:
+        for way in others:
+            ways = [unguided, way] if way is others[0] else [way]
+            seconds = sum(map(scorer.seconds, ways)) + _seconds_to_conclude(run, way)
+            if run.processes.any(seconds > run.schedule.seconds_left()) == [True]:
+                return
+            for each in ways:
+                yield each, scorer.judged(scorer.samples(denoiser, each))
+
+    return nearest_way(tried()) or unguided
 
 
 def advice(plan: Plan, report: Report, scores: Sequence[tuple[int, Score]]) -> str:

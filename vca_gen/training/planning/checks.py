@@ -9,6 +9,7 @@ from vca_gen.models.config import TRANSFORMER, ModelConfig
 from vca_gen.runtime.errors import UserError
 from vca_gen.training.optimizers import freeze_all_but
 from vca_gen.training.planning.fine_tuning import (
+    require_new_parts_trained,
     require_same_inputs,
     warn_of_other_meaning,
 )
@@ -56,7 +57,9 @@ def check_plan(plan: Plan) -> None:
         config.warn_of_idle(["cfg_scale"], "on a model that is trained without label dropout")
     if plan.start:
         require_same_inputs(plan.start, config, plan.examples)
-        warn_of_other_meaning(plan.start, card)
+        warn_of_other_meaning(plan.start, card, plan.examples)
+        if config.trainable:
+            require_new_parts_trained(plan.start, model, card, config)
     if len(card.trained_classes()) == 1:
         config.warn_of_idle(["balance_classes"], "on a set of one class")
     if not card.model.conditions:

@@ -2,6 +2,8 @@
 
 import dataclasses
 import logging
+import re
+import shlex
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
@@ -9,7 +11,7 @@ import numpy as np
 
 from vca_gen.data.dataset import Dataset
 from vca_gen.data.description import DataDescription, HeldOutPictures
-from vca_gen.data.labels.classes import is_imagenet
+from vca_gen.data.labels.classes import is_imagenet, match_classes
 from vca_gen.data.opening import is_cache, own_caches, rescale
 from vca_gen.data.survey.sizes import Survey
 from vca_gen.diffusion.families import has_flow
@@ -19,6 +21,7 @@ from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
 from vca_gen.models.autoencoders.names import PIXELS, is_stable_diffusion, vae_source
 from vca_gen.models.autoencoders.registry import latent_shape
 from vca_gen.models.config import BlockOptions, ModelConfig
+from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.settings.base import flag
 from vca_gen.runtime.settings.image_size import sides_of, size_of
@@ -28,9 +31,11 @@ from vca_gen.runtime.storage.fingerprints import differences
 from vca_gen.training.config import RunConfig
 from vca_gen.training.optimizers import OPTIMIZERS
 from vca_gen.weights.card import LoadedWeights, ModelCard
+from vca_gen.weights.importers.original import LABEL_TABLE
 from vca_gen.weights.loading import load_weights, run_checkpoints
 from vca_gen.weights.native import newest_whole, read_header
 from vca_gen.weights.resizing import shift_factor
+from vca_gen.weights.transfer import without_a_source
 
 log = logging.getLogger(__name__)
 
@@ -139,7 +144,7 @@ def _scale_alike(first: Scaling, second: Scaling) -> bool:
 
 def require_same_inputs(start: LoadedWeights, config: RunConfig, examples: Dataset) -> None:
     """Raises where the run would, unasked, train the `init_from` model on other latents, or without its conditions."""
-    card, autoencoder = start.card, examples.autoencoder
+    card = start.card
     if (gone := card.model.conditions.keys() - examples.inputs.keys()) and not config.drop_conditions:
         raise UserError(
             f"{start.path} has the condition '{min(gone)}', and this data does not. Give it, as with "
@@ -147,11 +152,39 @@ def require_same_inputs(start: LoadedWeights, config: RunConfig, examples: Datas
         )
     if card.needs_latent_stats and not examples.scaling:
         raise UserError(f"{start.path} lacks the statistics of its latents. Give them as --latent-stats.")
-    is_inherited = (
-        examples.vae == card.vae and config.origin_of("vae") < Origin.USERS_CONFIG and not is_stable_diffusion(card.vae)
-    )
-    if autoencoder and is_inherited and not autoencoder.has_encoder(card.vae_encoder):
-        raise UserError(f"{card.vae} no longer holds the VAE of {start.path}. Say which to train with as --vae.")
+    if _has_other_latents(start, examples) and config.distil:
+        raise UserError(f"{start.path} learned another VAE's latents, so it cannot teach these. Leave out --distil.")
+    if _has_other_latents(start, examples) and config.origin_of("vae") < Origin.USERS_CONFIG:
+        raise UserError(
+            f"{examples.vae} is not the VAE of {start.path}, or no longer holds it. Say which to train with as --vae."
+        )
+
+
+def _has_other_latents(start: LoadedWeights, examples: Dataset) -> bool:
+    """Whether the data is known to come from another encoder than the one that the model learned."""
+    card = start.card
+    if "vae" in start.guessed or is_stable_diffusion(card.vae, examples.vae):
+        return False
+    if examples.autoencoder:
+        return not examples.autoencoder.has_encoder(card.vae_encoder)
+    # A cache's fingerprint covers its scaling too, which `follow_scaling` has changed where the VAE is the same.
+    is_rescaled = examples.vae == card.vae and bool(card.scaling or examples.scaling)
+    return not is_rescaled and None not in (examples.encoder, card.vae_encoder) and examples.encoder != card.vae_encoder
+
+
+def require_new_parts_trained(start: LoadedWeights, model: Backbone, card: ModelCard, config: RunConfig) -> None:
+    """Raises if --trainable has frozen a part of `model` that the source does not fill, and that would stay blank."""
+    fresh = without_a_source(start, model)
+    known = match_classes(card.class_names, card.named_classes, start.card.class_names, start.card.named_classes)
+    if len(card.class_names) > 1 and set(card.trained_classes()) - known.keys():
+        fresh.add(LABEL_TABLE)
+    frozen = [name for name, each in model.named_parameters() if name in fresh and not each.requires_grad]
+    if blank := [name for name in frozen if not (config.fit_steps and ".attn." in name)]:
+        patterns = dict.fromkeys(re.sub(r"(?<=^blocks\.)\d+", "*", name) for name in blank)
+        raise UserError(
+            f"Some classes or layers are new in this model, and --trainable would leave them untrained. "
+            f"Add these to it: {shlex.join(patterns)}"
+        )
 
 
 def follow_scaling(parent: ModelCard, datasets: Iterable[Dataset | None]) -> None:
@@ -162,7 +195,7 @@ def follow_scaling(parent: ModelCard, datasets: Iterable[Dataset | None]) -> Non
             rescale(each, parent.scaling)
 
 
-def warn_of_other_meaning(start: LoadedWeights, card: ModelCard) -> None:
+def warn_of_other_meaning(start: LoadedWeights, card: ModelCard, examples: Dataset) -> None:
     """Warns of each change from the `init_from` model under which its weights still load, but no longer compute what
     they were trained to."""
 
@@ -175,7 +208,9 @@ def warn_of_other_meaning(start: LoadedWeights, card: ModelCard) -> None:
     learned = start.card.fixed_guidance or 1
     if learned not in (1, card.objective_options.get("cfg_scale", 1)):
         changes.append(f"the guidance of {learned:g} that it learned is no longer trained")
-    if start.card.scaling and not (card.scaling and _scale_alike(start.card.scaling, card.scaling)):
+    if _has_other_latents(start, examples):
+        changes.append("the latents are another VAE's")
+    elif start.card.scaling and not (card.scaling and _scale_alike(start.card.scaling, card.scaling)):
         changes.append("the latents are scaled otherwise")
     if changes:
         log.warning("Against %s, %s. The model must first unlearn what it did there.", start.path, "; ".join(changes))

@@ -1,7 +1,6 @@
 """The memory that training takes on a GPU, by counts, and the way to train that fits."""
 
 import math
-from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from vca_gen.runtime.devices import memory_of
 from vca_gen.runtime.errors import UserError
 from vca_gen.training.config import RunConfig
 from vca_gen.training.muon import hidden_matrices
+from vca_gen.training.optimizers import freeze_all_but
 
 # The driver's context and the allocator's gaps take the rest of a card.
 _USABLE_SHARE, _CONTEXT_BYTES = 0.9, 2**29
@@ -32,11 +32,8 @@ class StepMemory:
 
     def __init__(self, config: RunConfig, model: ModelConfig, in_half: bool) -> None:
         network = empty_model(model)
-        trained = {
-            name: each
-            for name, each in network.named_parameters()
-            if each.requires_grad and any(fnmatchcase(name, pattern) for pattern in config.trainable or ["*"])
-        }
+        freeze_all_but(network, config.trainable)
+        trained = {name: each for name, each in network.named_parameters() if each.requires_grad}
         total, count = parameter_count(network), sum(each.numel() for each in trained.values())
         hidden = hidden_matrices(trained).values() if config.optimizer == "muon" else []
         of_muon = sum(each.numel() for each in hidden)

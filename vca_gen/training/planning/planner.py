@@ -225,6 +225,8 @@ def plan_run(asked: Layers, saved: Checkpoint | None, processes: Processes) -> P
     card = card_for(config, stored, model, examples, loss)
     if parent:
         card = card.replace(base_model=parent.base_model, base_license=parent.base_license or parent.license)
+    if saved and saved.card.vae == card.vae and saved.card.vae_decoder:
+        card = card.replace(vae_decoder=saved.card.vae_decoder)  # So that sampling still notices one that has changed.
     if source:
         card = _distil_from(source, card, loss, config)
 

@@ -1,19 +1,19 @@
 """Writes one set of weights, without the training state, for use elsewhere."""
 
-import filecmp
 import json
 import re
-import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import safetensors.torch
+
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.storage.files import atomic_write, read_json_object, write_text
+from vca_gen.runtime.storage.files import atomic_write, read_json_object
 from vca_gen.runtime.storage.fingerprints import sha256_of
 from vca_gen.runtime.storage.outputs import check_output, is_run_folder, require_same_model
-from vca_gen.runtime.storage.tensor_files import DamagedFile, checksum_of
-from vca_gen.weights.card import LoadedWeights
+from vca_gen.runtime.storage.tensor_files import DamagedFile, checksum_of, open_tensors, read_tensors
+from vca_gen.weights.card import LoadedWeights, without_local_paths
 from vca_gen.weights.native import BEST_FILE, EXPORT_FILE, read_header, write_weights
 
 
@@ -23,31 +23,31 @@ def _vae_files(folder: Path) -> list[Path]:
     return [*folder.glob("config.json"), *weights]
 
 
-def shareable_config(path: Path) -> str:
-    """The text of a diffusers config, without the path that diffusers notes in it."""
-    config = read_json_object(path)
-    config.pop("_name_or_path", None)
-    return json.dumps(config, indent=2)
+def shareable_bytes(path: Path) -> bytes:
+    """The content of a VAE's file, without the paths that diffusers or another tool has noted in it."""
+    if path.name == "config.json":
+        config = read_json_object(path)
+        config.pop("_name_or_path", None)
+        return json.dumps(without_local_paths(config), indent=2).encode()
+    if path.suffix == ".safetensors":
+        with open_tensors(path) as file:
+            has_notes = (file.metadata() or {}).keys() - {"format"}
+        if has_notes:
+            return safetensors.torch.save(read_tensors(path), {"format": "pt"})
+    return path.read_bytes()
 
 
 def _copy_vae(source: Path, target: Path, replaces_own: bool) -> None:
-    config = shareable_config(source / "config.json")
-
-    def is_copy(file: Path) -> bool:
-        if file.name == "config.json":
-            return file.read_bytes() == config.encode()
-        return (source / file.name).is_file() and filecmp.cmp(file, source / file.name, shallow=False)
-
+    contents = {file.name: shareable_bytes(file) for file in _vae_files(source)}
     # Equal files are what an interrupted export of this same model left.
-    others = [old for old in target.glob("[!.]*") if not is_copy(old)]
+    others = [old for old in target.glob("[!.]*") if old.is_dir() or old.read_bytes() != contents.get(old.name)]
     if others and not replaces_own:
         raise UserError(f"{target} is not part of an export, so it is left alone. Choose another --out.")
     for old in set(others) & set(_vae_files(target)):
         old.unlink()
-    write_text(target / "config.json", config)
-    for file in set(_vae_files(source)) - {source / "config.json"}:
-        with atomic_write(target / file.name) as scratch:
-            shutil.copyfile(file, scratch)
+    for name, content in contents.items():
+        with atomic_write(target / name) as scratch:
+            scratch.write_bytes(content)
 
 
 def require_folder_name(out: Path) -> None:

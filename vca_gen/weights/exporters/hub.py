@@ -4,8 +4,8 @@ import json
 import logging
 import re
 import tempfile
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from pathlib import Path
 from typing import Any
@@ -44,9 +44,15 @@ def _reason_for(error: Exception) -> str:
     return f"{reason}. Log in with: hf auth login" if needs_login else f"{reason}."
 
 
-def _text_on_the_hub(hub: Any, repo_id: str, name: str) -> str:
+@contextmanager
+def _downloaded(hub: Any, repo_id: str, name: str) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as scratch:
-        return Path(hub.hf_hub_download(repo_id, name, cache_dir=scratch)).read_text("utf-8", errors="replace")
+        yield Path(hub.hf_hub_download(repo_id, name, cache_dir=scratch))
+
+
+def _text_on_the_hub(hub: Any, repo_id: str, name: str) -> str:
+    with _downloaded(hub, repo_id, name) as path:
+        return path.read_text("utf-8", errors="replace")
 
 
 def _require_the_same_model(hub: Any, repo_id: str, files: Collection[str], origin: str) -> None:
@@ -82,14 +88,19 @@ def upload(folder: Path, repo_id: str, private: bool, origin: str) -> str:
         if is_private and not private:
             raise UserError(f"{repo_id} exists and is private. Make it public on the hub, or leave out --no-private.")
         _require_the_same_model(hub, address.repo_id, files, origin)
-        kept, outdated = [], [GRID_FILE] if EXPORT_FILE in files and GRID_FILE in files else None
+        # Our own layout's config.json never changes, so one that is there already is as good, or is the user's.
+        kept = ["config.json"] if {EXPORT_FILE, "config.json"} <= files else []
+        outdated: list[str] = []
+        if GRID_FILE in files:
+            with _downloaded(hub, address.repo_id, GRID_FILE) as grid:
+                (outdated if is_own(grid, "card's grid") else kept).append(GRID_FILE)
         if README in files and _has_users_text(theirs := _text_on_the_hub(hub, address.repo_id, README)):
-            kept = [README]
+            kept.append(README)
             if not (folder / README).is_file() or theirs != (folder / README).read_text("utf-8", errors="replace"):
                 log.warning("The README of %s has your own text, so it stays. See that it still holds.", repo_id)
         hub.upload_folder(
             repo_id=address.repo_id, folder_path=folder, allow_patterns=_own_files(folder), ignore_patterns=kept,
-            delete_patterns=None if (folder / GRID_FILE).exists() else outdated,
+            delete_patterns=None if (folder / GRID_FILE).exists() else outdated or None,
         )  # fmt: skip
     except UserError:
         raise

@@ -17,9 +17,8 @@ from vca_gen.models.autoencoders.names import PIXELS
 from vca_gen.models.config import ModelConfig
 from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.errors import UserError, first_line, import_extra
-from vca_gen.runtime.storage.files import folder_written_whole, write_json
+from vca_gen.runtime.storage.files import write_json
 from vca_gen.weights.card import ModelCard
-from vca_gen.weights.exporters.export import require_empty
 
 
 class _Network(nn.Module):
@@ -73,26 +72,27 @@ def _write(module: nn.Module, inputs: tuple[Any, ...], names: list[str], output:
     exported.save(path)
 
 
-def export_onnx(out: Path, card: ModelCard, model: Backbone, autoencoder: Autoencoder) -> None:
+def export_onnx(folder: Path, card: ModelCard, model: Backbone, autoencoder: Autoencoder) -> None:
     import_extra("onnxscript", "--layout onnx")
-    require_empty(out, folder=True)
     if card.vae != PIXELS and not isinstance(autoencoder, VAE):
         raise UserError(f"The onnx layout cannot hold the plugin's autoencoder '{card.vae}'.")
+    for part in card.plugins:
+        if part.startswith(("sampler ", "guidance ")):
+            raise UserError(f"The onnx layout cannot hold the plugin's {part}. Export with one of ours in its place.")
     config, sampling = card.model, dict(card.sampling)
     factor = sampling.pop("internal_guidance", 1)
-    with folder_written_whole(out) as scratch:
-        for sides in config.input_sizes:
-            x = torch.zeros(2, config.in_channels, *sides)
-            further = _further_inputs(config, tuple(x.shape[1:]))
-            ending = ".onnx" if sides == config.input_size else "-{}x{}.onnx".format(*sides)
-            inputs = x, torch.ones(2), torch.zeros(2, dtype=torch.long), list(further.values())
-            network = _Network(model, list(further), factor)
-            _write(network, inputs, ["x", "t", "y", *further], "output", scratch / f"model{ending}")
-            if isinstance(autoencoder, VAE):
-                _write(_Decoder(autoencoder), (x,), ["latents"], "images", scratch / f"decoder{ending}")
-        facts = card.without_paths().model_dump(
-            mode="json", include={"class_names", "image_size", "license", "base_model", "base_license"}
-        )
-        facts |= {"family": config.family, "shape": [config.in_channels, *config.input_size], "sampling": sampling}
-        facts["can_be_guided"] = card.has_null_class
-        write_json(scratch / "config.json", facts | card.sampling_flow.model_dump())
+    for sides in config.input_sizes:
+        x = torch.zeros(2, config.in_channels, *sides)
+        further = _further_inputs(config, tuple(x.shape[1:]))
+        ending = ".onnx" if sides == config.input_size else "-{}x{}.onnx".format(*sides)
+        inputs = x, torch.ones(2), torch.zeros(2, dtype=torch.long), list(further.values())
+        network = _Network(model, list(further), factor)
+        _write(network, inputs, ["x", "t", "y", *further], "output", folder / f"model{ending}")
+        if isinstance(autoencoder, VAE):
+            _write(_Decoder(autoencoder), (x,), ["latents"], "images", folder / f"decoder{ending}")
+    facts = card.without_paths().model_dump(
+        mode="json", include={"class_names", "image_size", "license", "base_model", "base_license"}
+    )
+    facts |= {"family": config.family, "shape": [config.in_channels, *config.input_size], "sampling": sampling}
+    facts["can_be_guided"] = card.has_null_class
+    write_json(folder / "config.json", facts | card.sampling_flow.model_dump())

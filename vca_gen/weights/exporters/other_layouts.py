@@ -17,9 +17,9 @@ from vca_gen.models.network import take_description
 from vca_gen.models.transformer import Backbone
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.seeds import generator_for
-from vca_gen.runtime.storage.files import atomic_write, folder_written_whole, write_text
+from vca_gen.runtime.storage.files import atomic_write
 from vca_gen.weights.card import ModelCard
-from vca_gen.weights.exporters.export import require_empty, shareable_config
+from vca_gen.weights.exporters.export import require_empty, shareable_bytes
 from vca_gen.weights.importers.from_diffusers import in_diffusers_names
 from vca_gen.weights.importers.original import LABEL_TABLE
 
@@ -72,9 +72,8 @@ def export_original(out: Path, card: ModelCard, model: Backbone) -> None:
         )
     with atomic_write(out) as scratch:
         state = model.state_dict()
-        take_description(
-            state
-        )  # The original scripts refuse a name that they do not know, and the metadata has it all.
+        # The original scripts refuse a name that they do not know, and the metadata has it all.
+        take_description(state)
         torch.save(state, scratch)
 
 
@@ -109,7 +108,7 @@ def _diffusers_transformer(model: Backbone) -> Any:
     return transformer
 
 
-def export_diffusers(out: Path, card: ModelCard, model: Backbone, autoencoder: Autoencoder) -> None:
+def export_diffusers(folder: Path, card: ModelCard, model: Backbone, autoencoder: Autoencoder) -> None:
     from diffusers import DDIMScheduler, DiTPipeline
 
     scalar_vae = (
@@ -125,13 +124,12 @@ def export_diffusers(out: Path, card: ModelCard, model: Backbone, autoencoder: A
         "pixels, or latents that are shifted or scaled by channel": not scalar_vae,
     }
     _check_holds("diffusers", card, reasons)
-    require_empty(out, folder=True)
     assert isinstance(autoencoder, VAE)
-    names = {index: caption(name) for index, name in enumerate(card.class_names)}
+    names = {index: caption(name) for index, name in enumerate(card.without_paths().class_names)}
     pipeline = DiTPipeline(_diffusers_transformer(model), autoencoder.network, DDIMScheduler(clip_sample=False), names)
     pipeline.register_to_config(id2label=names)  # The pipeline uses the names it is given, but does not save them.
     for parameter in autoencoder.network.parameters():
         parameter.data = parameter.data.contiguous()  # safetensors takes no channels-last tensor.
-    with folder_written_whole(out) as scratch:
-        pipeline.save_pretrained(scratch)
-        write_text(scratch / "vae" / "config.json", shareable_config(scratch / "vae" / "config.json"))
+    pipeline.save_pretrained(folder)
+    for config in folder.rglob("config.json"):
+        config.write_bytes(shareable_bytes(config))

@@ -115,6 +115,6 @@ def write_readme(folder: Path, weights: LoadedWeights, grid: Image.Image | None,
         write_json(folder / "config.json", HUB_CONFIG)
     earlier = path.read_text(encoding="utf-8", errors="replace") if path.exists() else _signed("")
     if is_unedited(earlier):
-        write_text(path, _signed(_text(weights, bool(grid), scores, _snippet(weights.card), "vca-gen")))
+        write_text(path, _signed(_text(weights, bool(grid), scores, _snippet(weights.card.without_paths()), "vca-gen")))
     else:
         log.warning("%s has your own text, so it is left as it is. See that it still describes the model.", path)

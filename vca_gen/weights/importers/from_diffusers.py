@@ -95,16 +95,16 @@ def _pipeline_facts(folder: Path, model: ModelConfig) -> dict[str, Any]:
     return facts
 
 
-def _class_names(folder: Path, table: Tensor) -> list[str] | None:
-    """The names that a pipeline has for its classes, unless they are ImageNet's. diffusers wants 1,000 rows in the
-    label table, so a model of fewer classes has the rest filled with the row for no class."""
-    index = folder / "model_index.json"
+def _classes(folder: Path, table: Tensor) -> tuple[int, list[str] | None]:
+    """The number of classes, and any names that a pipeline has for them, unless they are ImageNet's. diffusers wants
+    1,000 rows in the label table, so a model of fewer classes has the rest filled with the row for no class."""
+    own_rows = (table != table[-1]).any(1).nonzero()
+    count, index = int(own_rows.max()) + 1 if len(own_rows) else 0, folder / "model_index.json"
     names = read_json_object(index).get("id2label") if index.is_file() else None
     if not isinstance(names, dict) or not names or (len(names) == 1000 and str(names.get("0")).startswith("tench")):
-        return None
-    is_filled_up = bool((table[len(names) :] == table[-1]).all())
-    count = min(len(names), len(table) - 1) if is_filled_up else len(table) - 1
-    return [names.get(str(label), str(label)) for label in range(count)]
+        return count or len(table) - 1, None
+    count = max(count, min(len(names), len(table) - 1))
+    return count, [names.get(str(label), str(label)) for label in range(count)]
 
 
 def _with_its_own_card(loaded: LoadedWeights, folder: Path) -> LoadedWeights:
@@ -116,11 +116,14 @@ def _with_its_own_card(loaded: LoadedWeights, folder: Path) -> LoadedWeights:
     own, model = ModelCard.parse(stored["card"]), loaded.card.model
     if list(map(caption, own.class_names)) != list(map(caption, loaded.card.class_names)):
         return loaded
-    card = own.replace(model=model.replace(buckets=own.model.buckets), vae=loaded.card.vae, vae_decoder=None)
+    card = own.replace(model=model.replace(buckets=own.model.buckets), vae=loaded.card.vae)
     return replace(loaded, card=card, recorded_origin=stored["origin"])
 
 
-def read_diffusers(folder: Path, inner: Path) -> LoadedWeights:
+def read_diffusers(inner: Path) -> LoadedWeights:
+    """`inner` is the transformer's own folder, which may be a part of a pipeline's."""
+    above = inner.resolve().parent
+    folder = above if inner.resolve().name == "transformer" else inner
     theirs = read_json_object(inner / "config.json")
     if theirs.get("_class_name") not in ("DiTTransformer2DModel", "Transformer2DModel"):
         raise UserError(f"{inner} holds a {theirs.get('_class_name', 'model of another kind')}, not a DiT.")
@@ -154,8 +157,9 @@ def read_diffusers(folder: Path, inner: Path) -> LoadedWeights:
     except KeyError as error:
         raise UserError(f"{inner} is not a whole DiT: it lacks {error}.") from None
     facts, table = _pipeline_facts(folder, model), renamed[LABEL_TABLE]
-    if names := _class_names(folder, table):
-        model, facts["class_names"] = model.replace(num_classes=len(names)), names
-        renamed[LABEL_TABLE] = torch.cat([table[: len(names)], table[-1:]])
+    count, names = _classes(folder, table)
+    model, renamed[LABEL_TABLE] = model.replace(num_classes=count), torch.cat([table[:count], table[-1:]])
+    if names:
+        facts["class_names"] = names
     loaded = LoadedWeights(foreign_card(model, **facts), renamed, files[0], "ema", GUESSABLE.difference(facts))
     return _with_its_own_card(loaded, folder)
