@@ -63,7 +63,7 @@ def test_train_takes_arrays_and_its_run_resumes_without_them(images, labels, nam
     ("images", "labels", "cause"),
     [
         (PIXELS, ["a"], "6 pictures and 1 labels"),
-        (PIXELS / 128 - 1, None, "runs from -1"),
+        (PIXELS / 64 - 2, None, "runs from -"),
         (PIXELS, ["a", None] * 3, "missing"),
     ],
 )

@@ -130,7 +130,7 @@ def test_the_same_images_and_labels_give_the_same_run_from_every_layout(pictures
             assert same_bits(final_state(train(layout, Path(f"run-{seed}"), "--max-steps", 2)), run)
 
 
-def test_archives_that_could_be_classes_or_parts_are_asked_about(pictures):
+def test_archives_thatcould_be_classes_or_parts_are_asked_about(pictures):
     for day, own in (("monday", pictures[::2]), ("friday", pictures[1::2])):
         pack(f"days/{day}.zip", {f"{name}/{day}{at}.png": content for at, (content, name) in enumerate(own)})
     with pytest.raises(UserError, match=r"--labels folders .* --labels subfolders"):

@@ -1,15 +1,19 @@
 """A set is looked at as a whole: what is no example is refused, --exclude leaves it out, and nothing is lost unseen."""
 
+import json
 import re
 import shlex
 import shutil
 import struct
+import zipfile
 from pathlib import Path
 
 import numpy as np
+import pyarrow
 import pytest
 from helpers import TINY, cli, refusal, train, train_arguments
-from PIL import Image, ImageCms
+from PIL import Image, ImageCms, ImageEnhance, ImageFilter, ImageOps
+from pyarrow import parquet
 
 import vca_gen
 from vca_gen.data.images import Decoding, open_image
@@ -47,15 +51,40 @@ def other_photo(seed):
     return photo(seed + 1000)
 
 
+def colour_map(seed):
+    depth = Image.linear_gradient("L").rotate(90 * seed).resize((32, 32))
+    return ImageOps.colorize(depth, "blue", "yellow")
+
+
+def overlay(seed):
+    image = photo(seed)
+    image.paste(Image.blend(image, Image.new("RGB", image.size, "red"), 0.6).crop((4, 4, 18, 20)), (4, 4))
+    return image
+
+
 @pytest.mark.parametrize(
     ("examples", "others", "make"),
     [
         ("{c}/images/{n}.png", "{c}/masks/{n}.png", mask),
         ("{c}/scan ({n}).png", "{c}/scan ({n})_mask.png", mask),
-        ("{c}/img_{n}.png", "{c}/seg_{n}.png", lambda seed: mask(seed, white=2)),
+        ("{c}/img_{n}.png", "{c}/seg_{n}.png", lambda seed: mask(seed, white=3)),
         ("{c}/{n}.jpg", "{c}/{n}.png", mask),
         ("{c}/{n}.png", "{c}/{n}-depth.png", lambda seed: other_photo(seed).convert("L")),
         ("{c}/{n}.png", "{c}/thumbs/{n}.jpg", lambda seed: photo(seed).resize((16, 16))),
+        ("{c}/scan ({n}).png", "{c}/scan ({n})_mask_1.png", mask),
+        ("{c}/{n}_000019_leftImg8bit.png", "{c}/{n}_000019_gtFine_labelIds.png", mask),
+        ("{c}/frames/IMG_{n}.png", "{c}/masks/task-9{n}7.png", mask),
+        ("{c}/rgb/{n}.png", "{c}/depth/{n}.png", colour_map),
+        ("{c}/{n}.png", "{c}/{n}_overlay.png", overlay),
+        ("{c}/images/{n}.png", "{c}/vis/{n}.png", overlay),
+        ("{c}/fox{n}.png", "{c}/fox{n}-16x16.png", lambda seed: photo(seed).resize((16, 16))),
+        ("{c}/{n}.png", "{c}/{n}_20.png", lambda seed: photo(seed).resize((20, 20))),
+        ("{c}/{n}.png", "{c} - Copy/{n}.png", photo),
+        ("{c}/{n}.png", "all/IMG_9{n}{c}7.png", photo),
+        ("colour/{c}{n}.png", "grey/{c}{n}.png", lambda seed: photo(seed).convert("L")),
+        ("{c}/{n}.png", "wandb/run/media/{c}{n}.png", other_photo),
+        ("{c}/{n}.png", "{c}/test/{n}.png", other_photo),
+        ("{c}/{n}.png", "{c}_test/{n}.png", other_photo),
         ("photos/{c}{n}.png", "labels/{c}{n}.png", mask),
         ("{c}/{n}.png", "everything/{c}_{n}.png", photo),
         ("train{c}/{n}.png", "test{c}/{n}.png", other_photo),
@@ -91,6 +120,88 @@ def test_ordinary_sets_pass():
     write("{c}/tuesday/{n}.jpg", other_photo)
     write("{c}/{n}.png", mask, classes=["icons"], first=5000)
     assert surveyed().size == 60
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda image: image,
+        lambda image: ImageEnhance.Brightness(image).enhance(1.4),
+        lambda image: image.filter(ImageFilter.SHARPEN),
+        ImageOps.mirror,
+    ],
+)
+def test_a_user_s_own_versions_are_examples(change):
+    write("{c}/{n}.png")
+    write("{c}/{n}_edited.png", lambda seed: change(photo(seed)))
+    assert surveyed().size == 24
+
+
+def test_a_thumbnail_may_be_cut_square_and_a_banner_is_no_class():
+    write("{c}/{n}.png", lambda seed: photo(seed).resize((64, 36)))
+    write("{c}/small/{n}.png", lambda seed: ImageOps.fit(photo(seed).resize((64, 36)), (20, 20)))
+    write("assets/banner.png", lambda seed: photo(seed).resize((400, 40)), classes=["x"], count=1, first=900)
+    with pytest.raises(UserError, match="--exclude small assets"):
+        surveyed()
+    assert surveyed(exclude=["set/cat/small", Path("set/dog/small").absolute(), "assets"]).size == 12
+
+
+def test_a_table_that_nobody_named_does_not_vouch_for_held_out_pictures():
+    write("{c}/train/{n}.png"), write("{c}/test/{n}.png", other_photo)
+    rows = [f"{path.relative_to('set').as_posix()},{path.parts[1]}" for path in Path("set").rglob("*.png")]
+    Path("set/metadata.csv").write_text("\n".join(["file_name,label", *rows]))
+    with pytest.raises(UserError, match="--exclude test"):
+        surveyed()
+    assert surveyed(labels="set/metadata.csv").size == 24
+    assert {name.split("/")[1] for name in surveyed(split="train").source.files} == {"train"}
+
+
+@pytest.mark.parametrize(
+    ("column", "cells"), [("Usage", ("Training", "PublicTest")), ("is_valid", ("False", "True")), ("is_train", "10")]
+)
+def test_a_column_of_splits_is_known_by_its_cells(column, cells):
+    write("{n}.png", classes=["x"])
+    rows = [f"{n}.png,{'ab'[n % 2]},{cells[n >= 4]}" for n in range(6)]
+    Path("labels.csv").write_text("\n".join([f"file,label,{column}", *rows]))
+    with pytest.raises(UserError, match="--split"):
+        surveyed(labels="labels.csv")
+    assert surveyed(labels="labels.csv", split="train").source.files == [f"{n}.png" for n in range(4)]
+
+
+def test_held_out_pictures_are_surveyed_too(data, capsys):
+    write("{c}/{n}.png"), write("{c}/{n}_mask.png", mask)
+    command = train_arguments(data, "run", "--val-path", "set", "--dry-run")
+    assert "--val-labels" in refusal(capsys, *command)
+    cli(*command, "--exclude", "*_mask.png")
+    assert "set has 12 images" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["Trash", "Papierkorb"])
+def test_takeout_s_bin_is_known_by_its_sidecars(name):
+    write("{c}/{n}.png", classes=("Photos from 2020", name))
+    for path in Path("set").glob("*/*.png"):
+        Path(f"{path}.json").write_text(json.dumps({"title": path.name, "trashed": path.parent.name == name}))
+    with pytest.raises(UserError, match=f"--exclude {name}"):
+        surveyed()
+
+
+@pytest.mark.parametrize(
+    ("make", "said"), [(lambda _: mask(1), "same flat picture"), (None, "cannot be read as images")]
+)
+def test_stand_ins_for_missing_pictures_are_refused(make, said):
+    write("{c}/{n}.png", count=12)
+    write("{c}/9{n}9.png", make or other_photo)
+    for path in [] if make else Path("set").glob("*/9?9.png"):
+        path.write_text("version https://git-lfs.github.com/spec/v1")
+    with pytest.raises(UserError, match=said):
+        surveyed()
+
+
+def test_our_grid_under_any_name_is_no_example(sit_run):
+    write("{c}/{n}.png")
+    cli("sample", sit_run, "--out", "set/cat/attempt.jpg", "--num-sampling-steps", 1)
+    with pytest.raises(UserError, match="--exclude cat/attempt"):
+        surveyed()
 
 
 def test_a_run_records_what_it_excludes_and_a_mistyped_pattern_is_refused(capsys):
@@ -135,6 +246,12 @@ def test_many_small_pictures_make_the_size_a_question(capsys):
     assert "--image-size" in refusal(capsys, "train", "--data-path", "set", "--dry-run")
 
 
+def test_a_class_of_far_smaller_pictures_makes_the_size_a_question(capsys):
+    write("{c}/{n}.png", classes="abcde")
+    write("{c}/{n}.png", lambda seed: photo(seed, 8), classes=["small"], first=900)
+    assert "class 'small'" in refusal(capsys, "train", "--data-path", "set", "--dry-run")
+
+
 @pytest.mark.parametrize("place", ["red/{n}.png", "cat/9{n}9.png"])
 def test_three_colour_pictures_make_a_set_one_of_colour(place):
     write("{c}/{n}.png", lambda seed: photo(seed, 8).convert("L").convert("RGB"), count=200)
@@ -151,6 +268,58 @@ def test_an_archive_beside_the_classes_is_a_leftover_only_if_they_came_out_of_it
     shutil.rmtree("set/bird")
     with pytest.raises(UserError, match=r"--exclude bird\."):
         surveyed()
+
+
+def birds():
+    return np.stack([photo(900 + number) for number in range(6)])
+
+
+def write_zip(path):
+    photo(900).save("bird.png")
+    with zipfile.ZipFile(path, "w") as archive:
+        archive.write("bird.png")
+
+
+@pytest.mark.parametrize(
+    ("name", "pack"),
+    [
+        ("bird.cbz", write_zip),
+        ("bird.7z", lambda path: path.write_bytes(b"7z\xbc\xaf\x27\x1c" + bytes(99))),
+        ("bird.npz", lambda path: np.savez(path, images=birds())),
+        ("bird/all.npy", lambda path: np.save(path, birds())),
+        ("bird/film.mp4", lambda path: path.write_bytes(bytes(99))),
+        ("bird.parquet", lambda path: parquet.write_table(pyarrow.table({"image": [b"\x89PNG"]}), path)),
+        ("bird", lambda path: path.symlink_to("unmounted")),
+    ],
+)
+def test_pictures_that_no_reader_would_take_are_refused(name, pack):
+    write("{c}/{n}.png")
+    Path("set", name).parent.mkdir(exist_ok=True)
+    pack(Path("set", name))
+    with pytest.raises(UserError, match=f"--exclude {name}"):
+        surveyed()
+
+
+def test_documents_features_and_unpacked_archives_beside_the_classes_pass():
+    write("{c}/{n}.png")
+    write_zip("set/notes.docx")
+    with zipfile.ZipFile("set/notes.docx", "a") as document:
+        document.writestr("[Content_Types].xml", "")
+    np.save("set/features.npy", np.zeros((12, 384)))
+    Path("set/cat.rar").write_bytes(b"Rar!" + bytes(99))
+    Path("set/cat/clip.mp4").write_bytes(bytes(99))
+    assert surveyed().size == 12
+
+
+@pytest.mark.parametrize("ending", ["gif", "webp", "png"])
+def test_an_animation_is_one_picture_unless_its_frames_would_be_much_of_the_set(ending):
+    write("{c}/{n}.png")
+    photo(50).save(f"set/cat/film.{ending}", save_all=True, append_images=[photo(51)])
+    assert surveyed().size == 13
+    photo(50).save(f"set/cat/film.{ending}", save_all=True, append_images=[photo(51 + n) for n in range(9)])
+    with pytest.raises(UserError, match="frames after the first"):
+        surveyed()
+    assert surveyed(skip_broken=True).size == 13
 
 
 def test_a_banner_does_not_stand_for_the_archives_beside_it():
@@ -185,7 +354,7 @@ def test_the_pages_of_a_tiff_are_not_lost():
         surveyed()
 
 
-@pytest.mark.parametrize("cause", ["invisible", "off centre", "first frame"])
+@pytest.mark.parametrize("cause", ["invisible", "off centre", "zeros and ones"])
 def test_pictures_that_arrive_blank_are_noticed(cause):
     Path("set").mkdir()
     for number in range(6):
@@ -196,7 +365,7 @@ def test_pictures_that_arrive_blank_are_noticed(cause):
         elif cause == "off centre":
             image.crop((0, 0, 200, 32)).save(f"set/{number}.png")
         else:
-            Image.new("RGB", image.size).save(f"set/{number}.gif", save_all=True, append_images=[image])
+            Image.fromarray(np.asarray(image) // 128).save(f"set/{number}.png")
     with pytest.raises(UserError, match="one flat colour"):
         surveyed()
 
@@ -231,6 +400,15 @@ def test_a_colour_profile_is_applied(ending, mode):
     )
 
 
+def test_a_grey_profile_is_applied():
+    white = struct.pack(">3i", 63190, 65536, 54061)
+    header = struct.pack(">I4xB3x12s12x4s28x12s48x", 192, 2, b"mntrGRAYXYZ ", b"acsp", white)
+    table = struct.pack(">I4s2I4s2I", 2, b"wtpt", 156, 20, b"kTRC", 176, 16)
+    linear = header + table + b"XYZ \0\0\0\0" + white + b"curv" + bytes(12)
+    Image.new("L", (8, 8), 128).save("a.png", icc_profile=linear)
+    assert open_image("a.png").getpixel((0, 0))[0] == pytest.approx(255 * (1.055 * 0.502 ** (1 / 2.4) - 0.055), abs=1)
+
+
 def test_a_damaged_profile_is_ignored_and_a_paper_s_config_keeps_the_stored_pixels(capsys):
     Image.new("RGB", (8, 8), (93, 197, 81)).save("a.png", icc_profile=b"not a profile")
     assert open_image("a.png").getpixel((0, 0)) == (93, 197, 81)
@@ -241,7 +419,9 @@ def test_a_damaged_profile_is_ignored_and_a_paper_s_config_keeps_the_stored_pixe
     assert "colour_profiles was False" in refusal(capsys, "train", "--run-dir", "run", "--colour-profiles")
 
 
-@pytest.mark.parametrize(("header", "end"), [("Bangs,Male,", ""), ("Bangs,Male", ""), ("Bangs;Male;", ";")])
+@pytest.mark.parametrize(
+    ("header", "end"), [("Bangs,Male,", ""), ("Bangs,Male", ""), ("Bangs;Male;", ";"), ("Bangs,Male,Unnamed: 2", "")]
+)
 def test_a_header_that_lacks_the_column_of_names_is_moved_on(header, end):
     write("{n}.png", classes=["x"])
     rows = [header[5].join([f"{n}.png", "1", "1" if n < 2 else "-1"]) + end for n in range(6)]
@@ -270,6 +450,27 @@ def test_an_npz_of_splits_is_a_set(names, form):
     for split, first, count in ((None, 0, 6), ("validation", 6, 4)):
         source = surveyed(data_path="set.npz", split=split).source
         assert source.labels.tolist() == [0, 1] * (count // 2) and np.array_equal(source.open(1), pixels[first + 1])
+
+
+@pytest.mark.parametrize(("names", "yes", "no"), [("abc", 1, -1), ("012", 1, ""), (["arrow", "bow", "target"], 1, 0)])
+def test_a_column_for_each_class_may_have_any_name_and_any_sign_for_no(names, yes, no):
+    write("{n}.png", classes=["x"])
+    rows = [",".join([f"{n}.png", *(str(yes if n % 3 == at else no) for at in range(3))]) for n in range(6)]
+    Path("set/_classes.csv").write_text("\n".join([",".join(["filename", *names]), *rows]))
+    source = surveyed().source
+    assert (source.class_names, source.labels.tolist()) == (list(names), [0, 1, 2] * 2)
+
+
+def test_an_npz_may_hold_names_splits_and_ids_beside_a_row_of_labels():
+    pixels = np.stack([photo(seed, 8) for seed in range(30)])
+    Path("set").mkdir()
+    np.savez(
+        "set/all.npz", images=pixels / 127.5 - 1, y=np.arange(30)[None] % 2, ids=np.arange(30), classes=["cat", "dog"],
+        split=["test"] * 4 + ["train"] * 26,
+    )  # fmt: skip
+    source = surveyed().source
+    assert (source.class_names, source.labels.tolist()) == (["cat", "dog"], [0, 1] * 13)
+    assert np.array_equal(source.open(0), pixels[4])
 
 
 def test_a_star_stands_for_no_slash_and_a_leftover_archive_hides_no_mistyped_pattern():

@@ -64,7 +64,7 @@ def test_each_class_gets_a_folder_that_every_system_can_make():
     assert folder_names(names) == expected
 
 
-@pytest.mark.parametrize("erased", [np.s_[:, 4:], np.s_[2:5, 2:5], np.s_[:1]])
+@pytest.mark.parametrize("erased", [np.s_[:, 4:], np.s_[2:5, 2:5], np.s_[:1], np.s_[:, ::7]])
 def test_an_erased_part_is_redrawn_and_the_rest_is_kept(sit_run, erased):
     pixels = np.random.default_rng(0).integers(0, 200, (8, 8, 4), np.uint8)
     pixels[..., 3] = 255

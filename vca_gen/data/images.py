@@ -29,7 +29,8 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 _ENDINGS = {f".{ending}" for ending in "jpg jpeg jpe jfif pnm png webp bmp gif tif tiff ppm pgm pbm avif".split()}  # noqa: SIM905
 _UNREADABLE_ENDINGS = {
     f".{ending}"
-    for ending in "heic heif hif jxl jp2 j2k psd tga exr hdr svg dcm dng cr2 cr3 nef arw orf raf rw2".split()  # noqa: SIM905
+    for kind in ("heic heif hif jxl jp2 j2k psd xcf tga pcx dds qoi exr hdr svg dcm", "dng cr2 cr3 nef arw orf raf rw2")
+    for ending in kind.split()
 }
 
 
@@ -93,10 +94,12 @@ def _to_srgb(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
 
 def _in_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     colours = image if image.mode == "CMYK" else image.convert("RGB")
+    if profile and profile[16:20] == b"GRAY" and image.mode == "L":  # Its header names the colour space there.
+        colours = image
     transform = _to_srgb(profile, colours.mode) if profile else None
     if transform:
         return transform.apply(colours)
-    return colours.convert("RGB") if colours.mode == "CMYK" else colours
+    return colours if colours.mode == "RGB" else image.convert("RGB")
 
 
 def _background_for(colours: Image.Image, opacity: Image.Image) -> str:
@@ -187,12 +190,16 @@ class Header(NamedTuple):
     has_colour_channels: bool
     pages: int
     """The pages of a TIFF that have its size. A smaller one is only a preview."""
+    frames: int
+    """Those of an animation."""
+    is_our_figure: bool
 
     @classmethod
     def of(cls, image: Image.Image) -> "Header":
-        height, width, orientation = image.height, image.width, 1
+        height, width, orientation, software = image.height, image.width, 1, ""
         with suppress(Exception):  # Damaged EXIF counts as none. A PNG's own getexif would decode all of its pixels.
-            orientation = Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1)
+            exif = Image.Image.getexif(image)
+            orientation, software = exif.get(ExifTags.Base.Orientation, 1), str(exif.get(ExifTags.Base.Software))
         if image.format == "TIFF" or orientation not in range(1, 9):  # Pillow turns a TIFF by itself.
             orientation = 1
         is_sixteen_bit, has_colour_channels, pages = _is_sixteen_bit(image), Image.getmodebase(image.mode) != "L", 1
@@ -200,7 +207,9 @@ class Header(NamedTuple):
             present = image.tell()
             pages = sum(page.size == (width, height) for page in ImageSequence.Iterator(image))
             image.seek(present)
-        return cls(height, width, orientation, is_sixteen_bit, has_colour_channels, pages)
+        frames = getattr(image, "n_frames", 1) if image.format in ("GIF", "WEBP", "PNG", "AVIF") else 1
+        is_our_figure = software.startswith("vca-gen ") and not software.endswith(" image")
+        return cls(height, width, orientation, is_sixteen_bit, has_colour_channels, pages, frames, is_our_figure)
 
     def sides(self, turned: bool = True) -> tuple[int, int]:
         """The height and the width, once it is upright if it is `turned`."""

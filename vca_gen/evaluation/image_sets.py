@@ -65,7 +65,7 @@ class ImageSet:
         if opened is None and holds_images(path):
             opened = open_images(path, config, by_class and not self._recorded, labels)
             if not (self._recorded or labels):
-                require_only_examples(opened, knows_classes=by_class)
+                require_only_examples(opened, labels, knows_classes=by_class)
         self._folder = opened
         if self._folder is not None:
             self._folder.require_white_level()

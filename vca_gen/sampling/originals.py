@@ -48,14 +48,16 @@ def _as_stored(picture: Picture) -> AbstractContextManager[Image.Image]:
 
 
 def _erased_part(picture: Picture) -> Image.Image | None:
-    """A mask of the picture's transparent pixels. None if it has none, or if they reach all four corners, and so are
-    only its background."""
+    """A mask of the picture's transparent pixels. None if it has none, or if they are only the background of a cut-out,
+    which reaches all four corners. A border around a rectangle is there to be filled."""
     with _as_stored(picture) as stored:
         if not stored.has_transparency_data:
             return None
         erased = 255 - np.asarray(stored.convert("RGBA"))[..., 3]
         orientation = Header.of(stored).orientation
-    if erased.max() <= 127 or (erased[[0, 0, -1, -1], [0, -1, 0, -1]] > 127).all():
+    is_kept = erased <= 127
+    is_a_rectangle = is_kept.any() and is_kept.sum() == is_kept.any(0).sum() * is_kept.any(1).sum()
+    if is_kept.all() or not (is_a_rectangle or is_kept[[0, 0, -1, -1], [0, -1, 0, -1]].any()):
         return None
     if orientation != 1:
         raise UserError("The picture has an erased part and an EXIF rotation. Save it upright, with no rotation.")

@@ -30,8 +30,10 @@ from vca_gen.data.labels.layouts import (
     is_split,
     layout_of,
     refuse_unclear_classes,
+    split_named_by,
     top_folders,
     top_of,
+    words_of,
 )
 from vca_gen.data.labels.rows import ImageNames, rows_of_images
 from vca_gen.data.labels.values import Labelling, are_quantities, labelling_of
@@ -44,6 +46,8 @@ from vca_gen.runtime.storage.files import user_path
 log = logging.getLogger(__name__)
 # The words that --labels takes in place of a file.
 NO_LABELS, TOP_FOLDERS, SUBFOLDERS = "none", "folders", "subfolders"
+
+_CELLS_TRIED = 1000
 
 
 class Catalogue(NamedTuple):
@@ -90,8 +94,20 @@ def describe_classes(count: int, class_names: Sequence[str], where: object, orig
     return f"{where} has {count:,} images in {classes}, from {origin}: {names}"
 
 
-def _split_columns(table: LabelTable) -> list[str]:
-    return [name for name in table.fields if folded(name) in SPLIT_COLUMNS]
+def _split_columns(table: LabelTable) -> dict[str, list[str]]:
+    """The columns that give each row's split, with those splits. One is known by its name, by cells that are all names
+    of splits, or as a flag such as is_valid."""
+    found = {}
+    for name, cells in table.fields.items():
+        words, distinct = words_of(name), {str(cell).lower() for cell in cells[:: len(cells) // _CELLS_TRIED + 1]}
+        if folded(name) in SPLIT_COLUMNS:
+            found[name] = [str(cell).lower() for cell in cells]
+        elif words[:1] == ["is"] and (split := split_named_by(name)) and distinct <= {"true", "false", "0", "1"}:
+            other = "test" if split.startswith("train") else "train"
+            found[name] = [split if str(cell).lower() in ("true", "1") else other for cell in cells]
+        elif len(distinct) <= 4 and distinct & {"train", "training"} and all(map(split_named_by, set(map(str, cells)))):
+            found[name] = [str(cell).lower() for cell in cells]
+    return found
 
 
 def _without_inputs(table: LabelTable, candidates: Fields, taken: Sequence[str]) -> Fields:
@@ -157,12 +173,22 @@ class _Decider:
     def _keep_one_split_folder(self) -> None:
         """Where the top folders are splits, keeps the asked one, and looks for the classes inside it."""
         folders = top_folders(self.inner_paths)
-        if not are_splits(folders) or (self.config.split is None and len(folders) == 1):
+        if not are_splits(folders):
+            self._keep_one_split_among_the_classes()
+            return
+        if self.config.split is None and len(folders) == 1:
             return
         first = self.root / next((top for top in sorted(folders) if "train" in top.lower()), min(folders))
         example = f", such as {first}, or pass --split" if first.is_dir() else " with --split"
         self._keep_one_split(list(map(top_of, self.inner_paths)), self.root, example)
         self.inner_paths, self.in_shards = self._layout(below_top(self.inner_paths), archives=False)
+
+    def _keep_one_split_among_the_classes(self) -> None:
+        """Keeps the asked split where each class has a folder for it, as in cat/train or trainA."""
+        if self.config.split:
+            splits = [next(filter(None, map(split_named_by, path.split("/")[-2::-1])), "") for path in self.inner_paths]
+            if all(splits) and len(set(splits)) > 1:
+                self._keep_one_split(splits, self.root, "")
 
     def _read_table(self, has_class_folders: bool) -> LabelTable | None:
         """The user's label file, or else the container's own fields."""
@@ -177,7 +203,7 @@ class _Decider:
         if table.names is None:
             return self.chosen
         rows, absent = rows_of_images(table.names, cells, self.paths, self.root, table.where)
-        for splits in (table.fields[name] for name in _split_columns(table)):
+        for splits in _split_columns(table).values():
             present = {splits[row] for row in rows}
             absent = [row for row in absent if splits[row] in present]
         missing = [table.names[row] for row in absent]
@@ -192,9 +218,8 @@ class _Decider:
 
     def _keep_one_split_of_rows(self, table: LabelTable, rows: list[int], class_column: str | None = None) -> list[int]:
         """Where a column names splits, keeps the asked one. `rows` holds each image's row, as does the result."""
-        for name in _split_columns(table):
-            cells = table.fields[name]
-            splits = [str(cells[row]).lower() for row in rows]
+        for name, cells in _split_columns(table).items():
+            splits = [cells[row] for row in rows]
             if name != class_column and not SPLITS.isdisjoint(splits):
                 places = self._keep_one_split(splits, table.where, " with --split")
                 return [rows[place] for place in places]
@@ -202,7 +227,7 @@ class _Decider:
 
     def _keep_one_split_without_classes(self, table: LabelTable | None) -> None:
         if table and (columns := _split_columns(table)):
-            self._keep_one_split_of_rows(table, self._rows(table, table.fields[columns[0]]))
+            self._keep_one_split_of_rows(table, self._rows(table, next(iter(columns.values()))))
 
     def _decision(self, labelling: Labelling, origin: str, by_folders: bool = True) -> Decision:
         return Decision(self.chosen, labelling, origin, by_folders, self.column)
@@ -223,13 +248,18 @@ class _Decider:
 
     def _class_cells(self, table: LabelTable) -> tuple[str, Sequence[Any]]:
         """The name of the column of classes, and its cells. The name is empty where each class has a column."""
+        has_another_use = self.config.input_columns() is not None or (self.has_class_folders and not self.file)
         try:
             column = self._class_column(table)
         except NoLabelColumn:
-            has_another_use = self.config.input_columns() is not None or (self.has_class_folders and not self.file)
             if has_another_use or not (names := one_hot_classes(table.fields)):
                 raise
             return "", names
+        # One of three or more classes may itself be called label or target.
+        if not (has_another_use or self.config.label_column) and len(set(map(str, table.fields[column]))) <= 2:
+            names = one_hot_classes(table.fields) or []
+            if column in names and len(set(names)) > 2:
+                return "", names
         return column, class_cells(column, table.fields[column])
 
     def _from_table(self, table: LabelTable) -> Decision:

@@ -79,9 +79,11 @@ def _table_of(records: list[dict[str, Any]], asked: str | None, images: ImageNam
 def _first_row_of_data(rows: list[list[str]], headings: set[str], images: ImageNames, where: object) -> int:
     """The index of the first data row: the one after a header with an image column, or the first with an image."""
     for number, row in enumerate(rows):
-        if len(row) > 1 and any(cell in images for cell in row):
+        is_a_header = sum(map(bool, row)) > 1 and any(folded(cell) in headings for cell in row)
+        # A class may be called 0, and so may an image without its ending.
+        if len(row) > 1 and any(cell in images and not (is_a_header and folded(row[0]) in headings) for cell in row):
             return number
-        if sum(map(bool, row)) > 1 and any(folded(cell) in headings for cell in row):
+        if is_a_header:
             return number + 1
     raise UserError(f"{where} needs an image's name and its label on each line. It names none of these images.")
 
@@ -112,6 +114,10 @@ def _with_the_first_column_named(
     header: list[str], rows: list[list[str]], headings: set[str], where: object, delimiter: str
 ) -> list[str]:
     """The header, moved on by one where it lacks the column of names, as that of CelebA's attributes does."""
+    if re.fullmatch(r"Unnamed: \d+", header[-1]):  # What pandas calls the column that such a header leaves over.
+        header = [*header[:-1], ""]
+    if not header[0] and not header[-1] and len(header) > 3 and all(has_picture_ending(row[1]) for row in rows):
+        return ["", *_with_the_first_column_named(header[1:], [row[1:] for row in rows], headings, where, delimiter)]
     named = header[: max(place + 1 for place, cell in enumerate(header) if cell)]
     has_a_cell_more = all(any(row[len(named) : len(named) + 1]) and not any(row[len(named) + 1 :]) for row in rows)
     if not has_a_cell_more or not named[0] or any(folded(cell) in headings for cell in named):
@@ -152,6 +158,8 @@ def _read_text(text: str, asked: str | None, images: ImageNames, where: object) 
     lines = [line for line in io.StringIO(text, newline=None) if line.strip(f' "\n{_DELIMITERS}')]
     headings = {*IMAGE_COLUMNS, folded(asked or "file")}
     delimiter = _delimiter_of(lines, headings, images)
+    if lines and lines[0].startswith("# ") and folded(re.split(r"[\s,;]", lines[0][2:])[0]) in headings:
+        lines[0] = lines[0][2:]  # NumPy writes a header as a comment.
     rows = _split_into_cells(lines, delimiter)
     start = _first_row_of_data(rows, headings, images, where)
     if start == len(rows):

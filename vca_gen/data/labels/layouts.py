@@ -43,9 +43,9 @@ def words_of(name: str) -> list[str]:
 
 
 def split_named_by(name: str) -> str | None:
-    """The word of a folder's or a shard's name that names a split, as `train` does in seg_train and trainset."""
+    """The word of a folder's or a shard's name that names a split, as in seg_train, trainset and xtrain."""
     for word in words_of(name):
-        for form in (word, word.removesuffix("set")):
+        for form in (word, word.removesuffix("set"), word.lstrip("xy")):
             if form in SPLITS | _MORE_SPLITS:
                 return form
     return None

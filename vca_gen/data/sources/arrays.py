@@ -9,19 +9,22 @@ from typing import IO, Self
 import numpy as np
 from PIL import Image
 
+from vca_gen.data.labels.columns import LABEL_COLUMNS, SPLIT_COLUMNS, column_among, could_be_classes
 from vca_gen.data.labels.decision import NO_LABELS
 from vca_gen.data.labels.layouts import is_split, split_named_by
 from vca_gen.data.labels.values import labelling_of
 from vca_gen.data.sources.base import ImageSource, ReadConfig
 from vca_gen.data.sources.npz import read_arrays, reading_npz
 from vca_gen.runtime.errors import UserError
+from vca_gen.runtime.settings.names import folded
 from vca_gen.runtime.storage.fingerprints import digest_array, digest_bytes, digest_of
 
 _CHANNELS = (1, 3, 4)
 
 
 def as_pictures(array: np.ndarray, where: object) -> np.ndarray:
-    """uint8 (images, height, width, channels), from bytes or from floats in [0, 1], with channels first or last."""
+    """uint8 (images, height, width, channels), from bytes or from floats in [0, 1] or [-1, 1], with channels first or
+    last."""
     if array.ndim == 3:
         array = array[..., None]
     if array.ndim == 4 and array.shape[3] not in _CHANNELS and array.shape[1] in _CHANNELS:
@@ -31,19 +34,29 @@ def as_pictures(array: np.ndarray, where: object) -> np.ndarray:
     least, most = array.min(), array.max()
     if least >= 0 and most <= 1:
         return (255.0 * array).round().astype(np.uint8)
+    if -1 <= least < -0.5 and most <= 1 and array.dtype.kind == "f":
+        return (127.5 * array + 127.5).round().astype(np.uint8)
     if least >= 0 and most <= 255 and (array.dtype.kind != "f" or (array == array.round()).all()):
         return array.astype(np.uint8, copy=False)
-    raise UserError(f"{where} runs from {least:g} to {most:g}. Give whole numbers up to 255, or floats from 0 to 1.")
+    raise UserError(
+        f"{where} runs from {least:g} to {most:g}. Give whole numbers up to 255, or floats from 0 or -1 to 1."
+    )
 
 
 def _of_the_split(names: list[str], path: Path, asked: str | None) -> list[str]:
-    """The names of the arrays of one split, by default of the training one."""
+    """The names of the arrays of one split, by default of the training one, and of any that names the classes."""
     splits = sorted(set(filter(None, map(split_named_by, names))))
-    if asked or len(splits) > 1:
-        names = [name for name in names if is_split(name, asked or "train")]
-    if not names:
+    if not asked and len(splits) < 2:
+        return names
+    own = [name for name in names if is_split(name, asked or "train")]
+    if not own:
         raise UserError(f"{path} has no split '{asked or 'train'}'. It has {', '.join(splits) or 'none'}.")
-    return names
+    return own + [name for name in names if "class" in name.lower() and not split_named_by(name)]
+
+
+def _could_be_labels(name: str, values: np.ndarray) -> bool:
+    """False for the pictures' names or numbers."""
+    return values.ndim == 2 or folded(name) in LABEL_COLUMNS or could_be_classes(name, values.tolist())
 
 
 class ArrayImages(ImageSource):
@@ -71,12 +84,14 @@ class ArrayImages(ImageSource):
     @classmethod
     def of_npz(cls, path: Path, config: ReadConfig, labels: str | None) -> Self:
         if labels not in (None, NO_LABELS):
-            raise UserError(f"{path} holds its own labels, so --labels can only be none.")
+            raise UserError(f"The labels of {path} must be an array in that same file, so --labels can only be none.")
         config.refuse_idle(["exclude"], "on arrays")
         with reading_npz(path) as archive:
             names = [name.removesuffix(".npy") for name in archive.namelist()]
         is_named_alone = config.image_column in names and not split_named_by(str(config.image_column))
-        arrays = read_arrays(path, tuple(names if is_named_alone else _of_the_split(names, path, config.split)))
+        if not (is_named_alone or column_among(names, SPLIT_COLUMNS)):
+            names = _of_the_split(names, path, config.split)
+        arrays = read_arrays(path, tuple(names))
 
         def chosen(candidates: list[str], asked: str | None, flag: str) -> str | None:
             found = [name for name in candidates if asked in (None, name)]
@@ -90,9 +105,23 @@ class ArrayImages(ImageSource):
                 f"{path} holds no images: {', '.join(arrays)} has no (images, height, width, channels). If another "
                 "of its arrays holds them all, name that with --image-column."
             )
-        columns = [each for each in arrays if arrays[each].ndim in (1, 2) and len(arrays[each]) == len(arrays[name])]
-        column = None if labels else chosen(columns, config.label_column, "--label-column")
-        return cls(path, config, as_pictures(arrays[name], f"{name} in {path}"), arrays[column] if column else None)
+        pictures = as_pictures(arrays.pop(name), f"{name} in {path}")
+        # MATLAB saves a list as one row.
+        arrays = {key: each[0] if each.shape == (1, len(pictures)) else each for key, each in arrays.items()}
+        columns = {key: each for key, each in arrays.items() if each.ndim in (1, 2) and len(each) == len(pictures)}
+        lists = [
+            each for key, each in arrays.items() if key not in columns and each.ndim == 1 and each.dtype.kind in "SU"
+        ]
+        if split_column := column_among(columns, SPLIT_COLUMNS):
+            splits = columns.pop(split_column).astype(str)
+            is_kept = np.isin(splits, _of_the_split(np.unique(splits).tolist(), path, config.split))
+            pictures, columns = pictures[is_kept], {key: each[is_kept] for key, each in columns.items()}
+        candidates = [key for key, each in columns.items() if config.label_column or _could_be_labels(key, each)]
+        column = None if labels else chosen(candidates, config.label_column, "--label-column")
+        source = cls(path, config, pictures, columns[column] if column else None)
+        if column and not source.named_classes and len(lists) == 1 and len(lists[0]) >= len(source.class_names):
+            source.class_names, source.named_classes = lists[0].astype(str).tolist(), True
+        return source
 
     def _encoded(self, index: int) -> IO[bytes]:
         pixels, file = self._pictures[index], io.BytesIO()

@@ -5,7 +5,7 @@ import functools
 import logging
 import os
 from collections.abc import Callable, Sequence
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 from typing import IO, Annotated, Any
 
 import numpy as np
@@ -35,11 +35,17 @@ WhiteLevel = Annotated[int, Field(gt=0, le=FULL_RANGE)]
 _IMAGES_SAMPLED = 32
 
 
-def _matches(wanted: Sequence[str], path: str) -> bool:
-    """Whether a pattern's parts match the file or a folder above it. As in a shell, a star stands for no slash."""
-    parts = composed(path).split("/")
-    starts = range(len(parts) - len(wanted) + 1)
-    return bool(wanted) and any(all(map(fnmatch.fnmatchcase, parts[start:], wanted)) for start in starts)
+def matched_by(pattern: str, paths: Sequence[str]) -> list[int]:
+    """The places of the paths in which a pattern matches the file or a folder above it. As in a shell, a star stands
+    for no slash."""
+    wanted = PurePosixPath(composed(pattern).replace("\\", "/").strip("/")).parts
+
+    def matches(path: str) -> bool:
+        parts = composed(path).split("/")
+        starts = range(len(parts) - len(wanted) + 1)
+        return any(all(map(fnmatch.fnmatchcase, parts[start:], wanted)) for start in starts)
+
+    return [place for place, path in enumerate(paths) if wanted and matches(path)]
 
 
 class ReadConfig(Settings):
@@ -64,13 +70,20 @@ class ReadConfig(Settings):
     split: str | None = None
     """Read only this split, such as train, of a set whose folders, shards or split column have several."""
 
-    def excluded_among(self, names: Sequence[str]) -> dict[str, list[str]]:
-        """For each pattern of `exclude`, the relative paths that it leaves out."""
+    def excluded_among(self, names: Sequence[str], root: Path) -> dict[str, list[str]]:
+        """For each pattern of `exclude`, the paths from `root` that it leaves out. A pattern may start above them, as
+        one does that a shell has completed."""
         found = {}
         for pattern in self.exclude:
-            wanted = PurePosixPath(composed(pattern).replace("\\", "/").strip("/")).parts
-            found[pattern] = [name for name in names if _matches(wanted, name)]
+            places = matched_by(pattern, names)
+            if not places and len(PurePath(pattern).parts) > 1:
+                places = matched_by(pattern, [f"{root.absolute().as_posix()}/{name}" for name in names])
+            found[pattern] = [names[place] for place in places]
         return found
+
+    def has_another_set(self) -> bool:
+        """Whether these settings also read a second set, which a pattern of `exclude` may be meant for."""
+        return False
 
     def account_for(self, unused: Sequence[str], total: int, fate: str, mend: str) -> None:
         """Notes a stray image or two that go unused, and raises for more, unless the user has allowed that."""

@@ -33,7 +33,8 @@ def holds_images(path: Path) -> bool:
 def _refuse_idle_patterns(config: ReadConfig, used: Collection[str], root: Path, by_class: bool) -> None:
     """A job that reads no classes may have several sets, and a pattern need not suit each."""
     if by_class and (idle := [pattern for pattern in config.exclude if pattern not in used]):
-        config.refuse_idle(["exclude"], f"with '{idle[0]}', which matches nothing in {root}")
+        object_to = config.warn_of_idle if config.has_another_set() else config.refuse_idle
+        object_to(["exclude"], f"with '{idle[0]}', which matches nothing in {root}")
 
 
 def _from_shards(
@@ -96,4 +97,7 @@ def open_images(path: Path, config: ReadConfig, by_class: bool = True, labels: s
     if shards := _shards_in_folder(members):
         return _from_shards(path, shards, config, by_class, labels, used)
     _refuse_idle_patterns(config, used, path, by_class)
+    arrays = [name for name in members.names if name.lower().endswith(".npz")]
+    if len(arrays) == 1 and not any(map(members.is_image, members.names)) and holds_images(path / arrays[0]):
+        return ArrayImages.of_npz(path / arrays[0], config, labels if by_class else NO_LABELS)
     return ImageFolder(path, config, by_class, labels, members)

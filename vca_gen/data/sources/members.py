@@ -37,7 +37,7 @@ class Members:
 
     def leave_out(self, config: ReadConfig) -> set[str]:
         """Applies --exclude, and returns the patterns that left something out."""
-        found = config.excluded_among(self.names)
+        found = config.excluded_among(self.names, self.root)
         if excluded := set().union(*found.values()):
             log.info("--exclude leaves out %s file(s) of %s, such as %s", len(excluded), self.root, min(excluded))
             self.names, self.excluded = [name for name in self.names if name not in excluded], sorted(excluded)

@@ -46,6 +46,12 @@ def _picture_columns(file: Any) -> list[str]:
     return [name for name, kind in kinds.items() if kind.endswith("binary") or re.match(r"struct<.*bytes:", kind)]
 
 
+def holds_pictures(file: IO[bytes]) -> bool:
+    from pyarrow.parquet import ParquetFile
+
+    return bool(_picture_columns(ParquetFile(file)))
+
+
 def _image_column(path: Path, file: Any, asked: str | None) -> str:
     columns = _picture_columns(file)
     if not columns:

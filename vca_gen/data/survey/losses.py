@@ -2,65 +2,50 @@
 
 import glob
 import posixpath
-import tarfile
-import zipfile
+import re
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
-from vca_gen.data.images import BrokenImage, Header, has_content, has_picture_ending, is_unreadable_picture, to_array
+from vca_gen.data.images import BrokenImage, Header, has_content, is_unreadable_picture, to_array
 from vca_gen.data.labels.layouts import shared_folder, top_of
 from vca_gen.data.sources.base import ImageSource
-from vca_gen.data.sources.containers import kind_of_shard
 from vca_gen.data.sources.folder import ImageFolder
-from vca_gen.data.sources.listing import evenly_spaced, is_visible
-from vca_gen.data.sources.members import FolderMembers
+from vca_gen.data.sources.listing import evenly_spaced
+from vca_gen.data.survey.packed import require_nothing_packed
 from vca_gen.data.survey.parts import excluding
 from vca_gen.runtime.errors import UserError
 
-_MEMBERS_TRIED, _PICTURES_OPENED, _SIDE_SEEN = 5, 64, 32
+_PICTURES_OPENED, _SIDE_SEEN = 64, 32
 # A spacer or a rule of a web page is thinner than this.
 _THINNEST = 4
 
 
-def _pictures_in(archive: Path) -> Iterator[tuple[str, bytes]]:
-    """The names and the bytes of an archive's pictures, as far as it can be read."""
-    with suppress(OSError, EOFError, RuntimeError, zipfile.BadZipFile, tarfile.TarError):
-        if archive.suffix.lower() == ".zip":
-            with zipfile.ZipFile(archive) as packed:
-                for name in packed.namelist():
-                    if has_picture_ending(name) and is_visible(name):
-                        yield name, packed.read(name)
-        else:
-            with tarfile.open(archive) as tar:
-                for member in tar:
-                    name = posixpath.normpath(member.name)
-                    if member.isfile() and has_picture_ending(name) and is_visible(name):
-                        yield name, tar.extractfile(member).read()  # type: ignore[union-attr]
-
-
-def _require_archives_unpacked(source: ImageFolder) -> None:
-    """An archive beside the pictures is a leftover only if they came out of it."""
-    members = source.members
-    archives = [name for name in source.others if kind_of_shard(name) in ("zip", "tar")]
-    if not archives or not isinstance(members, FolderMembers):
-        return
-    by_name = defaultdict(list)
-    for name in (*members.names, *members.excluded):
-        by_name[posixpath.basename(name)].append(name)
-    for archive in archives:
-        tried = list(islice(_pictures_in(source.root / archive), _MEMBERS_TRIED))
-        if tried and not any(
-            content in map(members.read, by_name[posixpath.basename(name)]) for name, content in tried
-        ):
+def _require_no_dead_folder(source: ImageFolder) -> None:
+    """A link to nothing, with no ending, is a class on a disk that is not mounted."""
+    for name in source.others:
+        path = source.root / name
+        if not path.suffix and path.is_symlink() and not path.exists():
             raise UserError(
-                f"{source.root} holds pictures both as files, such as {source.files[0]}, and in {archive}, which would "
-                f"be left out. Unpack it there, or leave one of them out, as with {excluding([glob.escape(archive)])}."
+                f"{path} is a link to nothing. Restore what it led to, or pass {excluding([glob.escape(name)])}."
             )
+
+
+def _require_nothing_deleted(source: ImageFolder) -> None:
+    """Google Takeout exports its bin under the name that it has in the user's language, and marks each sidecar."""
+    sidecars = {
+        posixpath.dirname(name): name for name in source.others if name.endswith(".json") and "." in Path(name).stem
+    }
+    for folder in sorted(sidecars.keys() & {posixpath.dirname(name) for name in source.files} - {""}):
+        with suppress(OSError), source.members.open(sidecars[folder]) as file:
+            if re.search(rb'"trashed":\s*true', file.read(2**16)):
+                raise UserError(
+                    f"The pictures in {source.root / folder} were deleted, as {Path(sidecars[folder]).name} says. "
+                    f"Leave them out with {excluding([glob.escape(folder)])}, or move them without the .json files."
+                )
 
 
 def _require_readable_classes(source: ImageFolder) -> None:
@@ -103,17 +88,27 @@ def _refuse_files(source: ImageSource, indices: list[int], fault: str, mend: str
 def _arrives_blank(source: ImageSource, index: int) -> bool:
     with suppress(BrokenImage):  # Training reports it.
         pixels = to_array(source.open(index, 2 * _SIDE_SEEN), _SIDE_SEEN, 3)
-        return bool((pixels == pixels[:, :1, :1]).all()) and has_content(source.opener(index))
+        is_blank = (pixels == pixels[:, :1, :1]).all() or pixels.max() <= 2 or pixels.min() >= 253
+        return bool(is_blank) and has_content(source.opener(index))
     return False
 
 
 def require_nothing_lost(source: ImageSource, headers: Mapping[int, Header]) -> None:
     """Raises if pictures would be left out unasked, or would arrive with nothing in them."""
     if isinstance(source, ImageFolder):
-        _require_archives_unpacked(source)
         _require_readable_classes(source)
+        require_nothing_packed(source)
+        _require_no_dead_folder(source)
+        _require_nothing_deleted(source)
         stacks = [index for index, header in headers.items() if header.pages > 1]
         _refuse_files(source, stacks, "have pages after the first, which would be lost", "Save each page as a file")
+        # A web page's odd animation is one picture. Where its frames would be much of the set, they are the set.
+        films = [index for index, header in headers.items() if header.frames > 1]
+        if 5 * sum(headers[index].frames - 1 for index in films) > len(headers) and not source.config.skip_broken:
+            mend = "Save each frame as a file, pass --skip-broken to take the first alone"
+            _refuse_files(source, films, "have frames after the first, which would be lost", mend)
+        figures = [index for index, header in headers.items() if header.is_our_figure]
+        _refuse_files(source, figures, "are grids or plots that vca-gen drew", "Move them elsewhere")
         if np.median([min(header.sides()) for header in headers.values()]) >= 2 * _THINNEST:
             slivers = [index for index, header in headers.items() if min(header.sides()) < _THINNEST]
             _refuse_files(source, slivers, f"are under {_THINNEST} px across, unlike the rest", "Delete them")
@@ -123,4 +118,9 @@ def require_nothing_lost(source: ImageSource, headers: Mapping[int, Header]) -> 
         blank = [index for index in tried if _arrives_blank(source, index)]
         if len(blank) > max(1, len(tried) // 20):
             fault = f"among {len(tried)} that were opened would be read as one flat colour"
-            _refuse_files(source, blank, fault, "See that their first frame shows something in its centre")
+            _refuse_files(
+                source,
+                blank,
+                fault,
+                "See that their first frame shows something in its centre, give dark ones a --white-level",
+            )

@@ -1,7 +1,7 @@
 """Finds the parts of a set that are no examples of their class: held-out splits, masks, thumbnails and the like.
 
-A part is all the files that have one word, or one folder's name, in their paths. A few of its pictures are compared
-with the rest, and with their namesakes there.
+A part is all the files that have one word, one suffix or one folder's name in their paths. A few of its pictures are
+compared with the rest, and with their namesakes there.
 """
 
 import functools
@@ -9,44 +9,31 @@ import glob
 import os
 import re
 import shlex
-from collections import defaultdict
+import statistics
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
-from PIL import Image
 
 from vca_gen.data.images import BrokenImage
-from vca_gen.data.labels.layouts import shared_folder, split_named_by, top_of, words_of
-from vca_gen.data.sources.base import ImageSource
+from vca_gen.data.labels.decision import TOP_FOLDERS, is_label_file
+from vca_gen.data.labels.layouts import shared_folder, top_of
+from vca_gen.data.sources.base import ImageSource, matched_by
 from vca_gen.data.sources.folder import ImageFolder
 from vca_gen.data.sources.listing import evenly_spaced
+from vca_gen.data.survey.looks import SIDE_SEEN, Look
+from vca_gen.data.survey.namesakes import Namesakes, terms_of
+from vca_gen.data.survey.splits import held_out_patterns
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.storage.outputs import is_own
 
-_PICTURES_OF_A_PART, _MOST_PARTS, _SIDE_SEEN = 6, 24, 64
-_HELD_OUT = ("test", "val", "dev", "eval", "holdout")
-# In a mask, a few colours cover all but the edges that a resizing or a JPEG has blurred.
-_COLOURS_OF_A_MASK, _SHARE_OF_THOSE = 6, 0.93
+_PICTURES_OF_A_PART, _MOST_PARTS, _SIZES_READ = 6, 24, 64
+_FEWEST_PLACEHOLDERS, _NOTABLE_SHARE = 10, 0.05
 
 
 def excluding(patterns: Sequence[str]) -> str:
     return f"--exclude {shlex.join(patterns)}"
-
-
-class _Look(NamedTuple):
-    """What kind of picture one is."""
-
-    side: int
-    is_grey: bool
-    is_flat: bool
-    thumbnail: np.ndarray
-    """(12, 12), in grey and less its mean."""
-
-    def repeats(self, other: "_Look") -> bool:
-        """A smaller copy differs more. At one size the test is strict, since two garments can be much alike."""
-        difference = np.linalg.norm(self.thumbnail - other.thumbnail)
-        return bool(difference < (0.2 if other.side > self.side else 0.05) * np.linalg.norm(self.thumbnail))
 
 
 class _Part(NamedTuple):
@@ -55,158 +42,218 @@ class _Part(NamedTuple):
     is_a_class: bool
 
 
+class _Specimen(NamedTuple):
+    """One picture of a part, and those outside the part that it is compared with."""
+
+    own: int
+    others: list[int]
+    is_paired: bool
+    """Whether the others are its few namesakes, and not just any pictures."""
+
+
 def _most(truths: Sequence[bool]) -> bool:
     return 3 * sum(truths) > 2 * len(truths)
 
 
-def _held_out_siblings(siblings: set[str]) -> list[str]:
-    """Those of the names that are other splits than the training one. A class may well be called bullet train."""
-    held_out = sorted(name for name in siblings if (split_named_by(name) or "").startswith(_HELD_OUT))
-    training = [name for name in siblings if any(word.startswith("train") for word in words_of(name))]
-    if training and 2 * (len(held_out) + len(training)) > len(siblings) and held_out:
-        return [name for name in held_out if name not in training]
-    lowered, found = {name.lower() for name in siblings}, []
-    for name in sorted(siblings):
-        twin = re.sub("test|val(id(ation)?)?", "train", name.lower())
-        if name.lower() in ("test", "testing", "val", "validation") or (twin != name.lower() and twin in lowered):
-            found.append(name)
-    return found
+def _patterns_of(name: str) -> Iterator[str]:
+    """Shell patterns for the files whose names have this one's last suffix, one of its words, or its ending."""
+    stem, ending = os.path.splitext(name)
+    if suffix := re.search(r"\d.*?([-_. ][^-_. ]+)$", stem):
+        yield f"*{glob.escape(suffix[1])}{ending}"
+    for word in reversed(list(re.finditer(r"[^\W\d_]+", stem))):
+        before = stem[: word.start()][-1:]
+        start = "*[0-9]" if before.isdecimal() else f"*{glob.escape(before)}" * bool(before)
+        yield f"{start}{word[0]}*{ending}"
+    yield f"*{ending}"
 
 
 class _Parts:
-    """The parts of one folder or archive."""
+    """The parts of one folder or archive. Each that is found to hold no examples is left out of later comparisons, so
+    that an original is never blamed along with its copy."""
 
-    def __init__(self, source: ImageFolder, knows_classes: bool) -> None:
-        self.source, self.wrapper = source, shared_folder(source.files)
-        self.paths = [name[len(self.wrapper) :] for name in source.files]
-        self.tops = list(map(top_of, self.paths))
+    def __init__(self, source: ImageFolder, paths: Sequence[str]) -> None:
+        self.source, self.paths, self.tops = source, paths, list(map(top_of, paths))
+        self.left_out: set[int] = set()
         self.look = functools.cache(self._look_at)
-        self.knows_classes = knows_classes
-
-    def refuse(self, finding: str, patterns: Sequence[str]) -> None:
-        root = self.source.root
-        message = f"In {root}, {finding}. Leave those out with {excluding(patterns)}."
-        if self.knows_classes:
-            inner = f"give {root / self.wrapper} and " if self.wrapper else ""
-            message += f" To take every file as an example, {inner}pass --labels folders."
-        raise UserError(message)
-
-    def require_one_split(self) -> None:
-        """Looks at the folders that lie side by side, and at the files' names without their numbers."""
-        folders, files = defaultdict(set), defaultdict(set)
-        for path in self.paths:
-            parent, _, name = path.rpartition("/")
-            files[parent].add(re.sub(r"\d+", "*", glob.escape(name)))
-        for parent in files:
-            steps = parent.split("/")
-            for depth, name in enumerate(steps):
-                folders[tuple(steps[:depth])].add(glob.escape(name))
-        found: set[str] = set()
-        for siblings in (*folders.values(), *files.values()):
-            if len(siblings) > 1:
-                found.update(_held_out_siblings(siblings))
-        if found:
-            self.refuse(f"{min(found)} names pictures that are held out from training", sorted(found)[:8])
-
-    def _look_at(self, index: int) -> _Look | None:
-        try:
-            image = self.source.open(index, 2 * _SIDE_SEEN)
-        except BrokenImage:  # Training reports it.
-            return None
-        pixels = np.asarray(image.resize((_SIDE_SEEN,) * 2, Image.Resampling.NEAREST)).reshape(-1, 3)
-        # A mask of class numbers is nearly black, so the steps are of its own range.
-        steps = pixels // max(1, int(pixels.max()) // 32) @ [1, 2**8, 2**16]
-        counts = np.sort(np.unique(steps, return_counts=True)[1])
-        small = np.asarray(image.convert("L").resize((12, 12), Image.Resampling.BICUBIC), float)
-        return _Look(
-            side=min(self.source.sides(index) or image.size),
-            is_grey=bool(np.ptp(pixels, axis=1).max() <= 2),
-            is_flat=bool(counts[-_COLOURS_OF_A_MASK:].sum() >= _SHARE_OF_THOSE * len(pixels)),
-            thumbnail=small - small.mean(),
-        )
-
-    def parts(self) -> Iterator[_Part]:
-        """The largest of the top folders, and of the parts below them."""
-        by_top, by_pattern = defaultdict(list), defaultdict(list)
-        for index, (path, top) in enumerate(zip(self.paths, self.tops, strict=True)):
-            by_top[top].append(index)
-            *folders, name = path.removeprefix(f"{top}/").split("/")
-            stem, ending = os.path.splitext(name)
-            words = (f"*{word}*{ending}" for word in re.findall(r"[^\W\d_]+", stem))
-            for pattern in dict.fromkeys([*map(glob.escape, folders), *words, f"*{ending}"]):
-                by_pattern[pattern].append(index)
-        by_top.pop("", None)
-        for groups in (by_pattern, {glob.escape(top): indices for top, indices in by_top.items()}):
-            sizeable = [name for name, indices in groups.items() if 2 <= len(indices) < len(self.paths)]
-            for name in sorted(sizeable, key=lambda name: -len(groups[name]))[:_MOST_PARTS]:
-                yield _Part(name, groups[name], is_a_class=groups is not by_pattern)
-
-    def _key(self, index: int, word: str = "") -> str:
-        """What a file shares with its namesakes: the numbers in its name, or else the name without that word."""
-        stem = os.path.splitext(os.path.basename(self.paths[index]))[0]
-        numbers = [number.lstrip("0") for number in re.findall(r"\d+", stem)]
-        return "-".join(numbers) if numbers else "".join(words_of(stem.replace(word, "")))
+        self.by_top: dict[str, list[int]] = defaultdict(list)
+        for index, top in enumerate(self.tops):
+            self.by_top[top].append(index)
 
     @functools.cached_property
-    def _by_key(self) -> dict[str, list[int]]:
-        found = defaultdict(list)
-        for index in range(len(self.paths)):
-            found[self._key(index)].append(index)
-        return found
+    def _namesakes(self) -> Namesakes:
+        return Namesakes(self.paths, self.source.digests)
 
-    def _namesakes(self, part: _Part) -> list[tuple[_Look, list[_Look]]]:
-        """For a few of the part's pictures, their looks and those of their namesakes outside it."""
-        inside, word = set(part.indices), "".join(re.findall(r"^\*([^*]+)\*", part.pattern))
-        found = []
+    def _look_at(self, index: int) -> Look | None:
+        try:
+            image = self.source.open(index, 2 * SIDE_SEEN)
+        except BrokenImage:  # Training reports it.
+            return None
+        return Look(image, min(self.source.sides(index) or image.size))
+
+    def _within_classes(self) -> list[_Part]:
+        groups = defaultdict(list)
+        for index, (path, top) in enumerate(zip(self.paths, self.tops, strict=True)):
+            *folders, name = path.removeprefix(f"{top}/").split("/")
+            for pattern in dict.fromkeys([*map(glob.escape, folders), *_patterns_of(name)]):
+                groups[pattern].append(index)
+        parts = [_Part(pattern, indices, False) for pattern, indices in groups.items()]
+        parts = [part for part in parts if 2 <= len(part.indices) < len(self.paths)]
+        return sorted(parts, key=lambda part: -len(part.indices))[: 2 * _MOST_PARTS]
+
+    def _classes(self) -> list[_Part]:
+        """The largest and the smallest top folders. Of two that repeat each other, the first is taken for the copy."""
+        parts = [_Part(glob.escape(top), indices, True) for top, indices in self.by_top.items() if top]
+        parts.sort(key=lambda part: (-len(part.indices), -len(part.pattern)))
+        return parts[:_MOST_PARTS] + parts[_MOST_PARTS:][-_MOST_PARTS:] if len(self.by_top) > 1 else []
+
+    def _specimens(self, part: _Part) -> Iterator[_Specimen]:
+        inside = set(part.indices) | self.left_out
         for place in evenly_spaced(len(part.indices), _PICTURES_OF_A_PART):
             index = part.indices[place]
-            others = [other for other in self._by_key[self._key(index, word)] if other not in inside]
-            if not part.is_a_class:
-                others = [other for other in others if self.tops[other] == self.tops[index]]
-            if own := self.look(index):
-                found.append((own, list(filter(None, map(self.look, others[:_PICTURES_OF_A_PART])))))
-        return found
 
-    def _finding(self, part: _Part) -> str | None:
-        """Why the part holds no examples, if it does not."""
-        source, is_minor = self.source, 2 * len(part.indices) <= len(self.paths)
-        if part.is_a_class and all(is_own(source.root / source.files[index], "figure") for index in part.indices[:3]):
-            return "are figures that vca-gen drew"
-        found = self._namesakes(part)
+            def is_eligible(other: int, top: str = self.tops[index]) -> bool:
+                return other not in inside and (part.is_a_class or self.tops[other] == top)
 
-        def differs(test: Callable[[_Look, _Look], bool]) -> bool:
-            """Whether most of the part's pictures have namesakes, and pass the test against all of those."""
+            others = self._namesakes.of(index, is_eligible)
+            is_paired = 0 < len(others) <= _PICTURES_OF_A_PART
+            others = others or list(filter(is_eligible, self.by_top[self.tops[index]]))
+            yield _Specimen(index, [others[at] for at in evenly_spaced(len(others), _PICTURES_OF_A_PART)], is_paired)
+
+    def _is_marked_copy(self, index: int, other: int) -> bool:
+        """Of the two, the marked one is that whose name adds to the other's, or else that with more colour."""
+        own, theirs = self.look(index), self.look(other)
+        if not (own and theirs) or (added := own.added_colour(theirs)) is None:
+            return False
+        terms, their_terms = terms_of(self.paths[index]), terms_of(self.paths[other])
+        if not any(len(term) > 2 and term.isalpha() for term in terms - their_terms):
+            return False  # The shots of a burst differ in a part too, and only by their numbers.
+        return terms > their_terms or added > 0
+
+    def _unlike_its_namesakes(self, part: _Part) -> str | None:
+        specimens = list(self._specimens(part))
+        looks = [(self.look(each.own), list(filter(None, map(self.look, each.others)))) for each in specimens]
+        found = [(own, others) for own, others in looks if own]
+        is_paired = _most([each.is_paired for each in specimens])
+
+        def beside_all(test: Callable[[Look, Look], bool]) -> bool:
             return _most([bool(others) and all(test(own, each) for each in others) for own, others in found])
 
-        def repeats(at_least: int) -> bool:
-            matches = ([each for each in others if own.repeats(each)] for own, others in found)
-            pairs = zip(found, matches, strict=True)
-            return _most([any(each.side >= at_least * own.side for each in twins) for (own, _), twins in pairs])
+        def beside_one(test: Callable[[Look, Look], bool]) -> bool:
+            return _most([any(test(own, each) for each in others) for own, others in found])
 
         # Classes often number their files alike, so a top folder must stand for the whole of the rest.
-        is_paired = not part.is_a_class or 2 * len(part.indices) >= 0.9 * len(self.paths)
-        if is_paired and differs(lambda own, other: own.is_flat and not other.is_flat):
-            return "have a few flat colours, unlike the pictures of the same names, so they look like masks"
-        if not part.is_a_class and differs(lambda own, other: own.is_grey and not other.is_grey):
-            return "are grey, unlike the pictures of the same names, so they look like depth maps or other labels"
-        if repeats(at_least=2):
+        share = len(part.indices) / len(self.paths)
+        could_be_labels = (is_paired and share >= 0.45) if part.is_a_class else (is_paired or share >= _NOTABLE_SHARE)
+        if could_be_labels and beside_all(lambda own, other: own.is_flat and not other.is_flat):
+            return "have a few flat colours, unlike the pictures beside them, so they look like masks"
+        if beside_one(lambda own, other: 1.5 * own.side <= other.side and own.repeats(other)):
             return "are small copies of other pictures"
-        if part.is_a_class and (is_minor or len(set(self.tops)) > 2) and repeats(at_least=1):
-            return "repeat the pictures of other folders"
+        if part.is_a_class:
+            is_copy = beside_one(
+                lambda own, other: own.side <= other.side and own.is_grey >= other.is_grey and own.repeats(other)
+            )
+            return "repeat the pictures of other folders" if is_copy else None
+        # The signs below are weaker, and a few photographs may show them by chance.
+        if not is_paired or share < _NOTABLE_SHARE or len(found) < 4:
+            return None
+        if beside_all(lambda own, other: own.is_grey and not other.is_grey):
+            return "are grey, unlike the pictures of the same names, so they look like depth maps or other labels"
+        if beside_all(lambda own, other: own.is_smooth_beside(other)):
+            return "have no texture, unlike the pictures of the same names, so they look like labels"
+        if _most([any(self._is_marked_copy(each.own, at) for at in each.others) for each in specimens]):
+            return "are other pictures with something laid over them"
         return None
 
-    def require_alike(self) -> None:
-        for part in self.parts():
-            if part.is_a_class and not self.knows_classes:
-                continue  # It may be a class of drawings, and a job that reads no classes has no flag to say so.
-            if finding := self._finding(part):
-                example = self.source.files[part.indices[0]]
-                self.refuse(f"{len(part.indices):,} files such as {example} {finding}", [part.pattern])
+    def _shapes(self, indices: Sequence[int]) -> np.ndarray:
+        """(pictures, 2): for a few of them, the logarithms of the short side and of the long side over it."""
+        sides = filter(None, (self.source.sides(indices[at]) for at in evenly_spaced(len(indices), _SIZES_READ)))
+        return np.log2([(min(each), max(each) / min(each)) for each in sides]).reshape(-1, 2)
+
+    @functools.cached_property
+    def _usual_class(self) -> tuple[int, int, np.ndarray]:
+        """The size of a typical picture's class, a typical class's depth in folders, and the bounds of most shapes."""
+        size = int(np.median([len(self.by_top[top]) for top in self.tops]))
+        depths = [self.paths[indices[0]].count("/") for top, indices in self.by_top.items() if top]
+        depth = statistics.median_low(depths)
+        common = [index for index, top in enumerate(self.tops) if 4 * len(self.by_top[top]) > size]
+        shapes = self._shapes(common)
+        return size, depth, np.quantile(shapes, [0.02, 0.98], axis=0) if len(shapes) else np.full((2, 2), np.nan)
+
+    def _unlike_the_classes(self, part: _Part) -> str | None:
+        """What is odd in a top folder, such as one that another tool has left beside the classes."""
+        source = self.source
+
+        def are_ours(indices: Sequence[int]) -> bool:
+            tried = (indices[at] for at in evenly_spaced(len(indices), _PICTURES_OF_A_PART))
+            return all(is_own(source.root / source.files[index], "picture") for index in tried)
+
+        another = next(indices for indices in self.by_top.values() if indices is not part.indices)
+        if are_ours(part.indices) and not are_ours(another):
+            return "were drawn by vca-gen"
+        size, depth, (least, most) = self._usual_class
+        if min(self.paths[index].count("/") for index in part.indices) >= depth + 2:
+            return "lie far deeper in folders than the pictures of the other classes"
+        if 4 * len(part.indices) <= size and len(shapes := self._shapes(part.indices)):
+            is_far_off = ((shapes <= least - 1.5) | (shapes >= most + 1.5)).any(1)
+            if is_far_off.all():
+                return "are few, and unlike the pictures of the other classes in size or shape"
+        return None
+
+    def findings(self, knows_classes: bool) -> Iterator[tuple[_Part, str]]:
+        """Each part that holds no examples, with the reason. A top folder may be a class of drawings, and a job that
+        reads no classes has no flag to say so."""
+        for part in (*self._within_classes(), *(self._classes() if knows_classes else ())):
+            if 2 * len(self.left_out.intersection(part.indices)) > len(part.indices):
+                continue
+            finding = self._unlike_its_namesakes(part)
+            if part.is_a_class:
+                finding = self._unlike_the_classes(part) or finding
+            elif finding and len(matched := matched_by(part.pattern, self.paths)) > len(part.indices):
+                finding = self._unlike_its_namesakes(part := part._replace(indices=matched))
+            if finding:
+                self.left_out.update(part.indices)
+                yield part, finding
+
+    def placeholders(self) -> list[int]:
+        """The copies of one flat picture among photographs, which a download has left for those that were gone."""
+        counts = Counter(self.source.digests.tolist())
+        ((digest, count),) = counts.most_common(1)
+        if count < max(_FEWEST_PLACEHOLDERS, len(self.paths) // 100) or 2 * len(counts) < len(self.paths):
+            return []
+        copies, others = (np.flatnonzero((self.source.digests == digest) == same).tolist() for same in (True, False))
+        tried = [copies[0], *(others[at] for at in evenly_spaced(len(others), _PICTURES_OF_A_PART))]
+        is_flat, *are_flat = (bool(look and look.is_flat) for look in map(self.look, tried))
+        return copies if is_flat and not any(are_flat) else []
 
 
-def require_only_examples(source: ImageSource, knows_classes: bool) -> None:
-    """Raises if a set whose files are all taken, with no table to vouch for them, has a part that is no example."""
-    if isinstance(source, ImageFolder) and source.by_folders and not source.is_imagenet:
-        parts = _Parts(source, knows_classes)
-        parts.require_one_split()
-        parts.require_alike()
+def require_only_examples(source: ImageSource, labels: str | None, knows_classes: bool = True) -> None:
+    """Raises if a folder or an archive has a part that is no example. `labels` is the value of --labels, which can
+    vouch for every file. A table that was found unasked vouches for all but held-out ones."""
+    if not isinstance(source, ImageFolder) or source.is_imagenet or is_label_file(labels):
+        return
+    if str(labels).lower() == TOP_FOLDERS:
+        return
+    wrapper = shared_folder(source.files)
+    paths = [name[len(wrapper) :] for name in source.files]
+
+    def refuse(finding: str, mend: str) -> NoReturn:
+        message = f"In {source.root}, {finding}. {mend}."
+        if knows_classes and source.by_folders:
+            inner = f"give {source.root / wrapper} and " if wrapper else ""
+            message += f" To take every file as an example, {inner}pass --labels folders."
+        elif knows_classes:
+            message += " To take every file as an example, name the label file with --labels."
+        raise UserError(message)
+
+    if (source.by_folders or not source.config.split) and (patterns := held_out_patterns(paths)):
+        finding = f"{patterns[0]} names pictures that are held out from training"
+        refuse(finding, f"Leave those out with {excluding(patterns[:_MOST_PARTS])}")
+    if not source.by_folders:
+        return
+    parts = _Parts(source, paths)
+    if found := list(parts.findings(knows_classes)):
+        said = [f"{len(part.indices):,} file(s) such as {source.files[part.indices[0]]} {why}" for part, why in found]
+        refuse("; ".join(said[:3]), f"Leave those out with {excluding([part.pattern for part, _ in found])}")
+    if knows_classes and (copies := parts.placeholders()):
+        finding = f"{len(copies):,} files such as {source.files[copies[0]]} are one and the same flat picture"
+        refuse(finding, "Delete them, if they only stand in for missing ones")

@@ -2,6 +2,7 @@
 
 import functools
 import logging
+from collections import defaultdict
 from contextlib import suppress
 from typing import TypeVar, cast
 
@@ -10,7 +11,6 @@ import numpy as np
 from vca_gen.data.buckets import USUAL_PATCH
 from vca_gen.data.dataset import Dataset, ImageConfig
 from vca_gen.data.images import BrokenImage, Header
-from vca_gen.data.labels.decision import TOP_FOLDERS
 from vca_gen.data.opening import DataConfig, open_cache
 from vca_gen.data.sources.base import ImageSource
 from vca_gen.data.sources.containers import open_images
@@ -43,6 +43,8 @@ class Survey:
         """The images, which the work then need not open again."""
         self.cache = None if isinstance(found, ImageSource) else found
         """The set itself, where it is a latent cache and so has its size and channels already."""
+        self.unreadable: list[int] = []
+        """Those images whose headers were asked for, and could not be read."""
 
     @functools.cached_property
     def headers(self) -> dict[int, Header]:
@@ -53,6 +55,7 @@ class Survey:
         headers = {index: source.header(index) for index in progress(indices, desc="reading sizes")}
         if not any(headers.values()):
             raise UserError(f"No image of {source.root} can be read.")
+        self.unreadable = [index for index, header in headers.items() if header is None]
         return {index: header for index, header in headers.items() if header}
 
     @functools.cached_property
@@ -79,16 +82,32 @@ class Survey:
         return min(USUAL_SIDE, *self.sides)
 
     def require_one_size(self, largest: int) -> None:
-        """Raises if a minority of far smaller pictures would hold the set under the `largest` side of a job."""
-        if self.source is None or 2 * min(self.sides) > largest:
+        """Raises if a minority of far smaller pictures would hold the set under the `largest` side of a job, or if a
+        whole class is far smaller than the rest."""
+        if self.source is None:
+            return
+        self._require_no_class_enlarged(min(largest, *self.sides))
+        if 2 * min(self.sides) > largest:
             return
         short_sides = {index: min(header.sides()) for index, header in self.headers.items()}
-        usual = int(np.quantile(list(short_sides.values()), 0.5, method="lower"))
-        if usual >= 4 * min(self.sides):
+        usual, own = int(np.quantile(list(short_sides.values()), 0.5, method="lower")), min(self.sides)
+        if usual >= 2 * own:
             smallest = self.source.files[min(short_sides, key=short_sides.__getitem__)]
             raise UserError(
                 f"Most pictures of {self.source.root} have {usual} px or more, but a fifth, such as {smallest}, have "
-                f"at most {min(self.sides)}. Leave those out with --exclude, or choose a size with --image-size."
+                f"at most {own}. Leave those out with --exclude, or choose a size with --image-size."
+            )
+
+    def _require_no_class_enlarged(self, side: int) -> None:
+        source, largest = cast(ImageSource, self.source), defaultdict[int, int](int)
+        for index, header in self.headers.items():
+            label = int(source.labels[index])
+            largest[label] = max(largest[label], min(header.sides()))
+        label = min(largest, key=largest.__getitem__)
+        if 4 * largest[label] <= side:
+            raise UserError(
+                f"The pictures of the class '{self.class_names[label]}' in {source.root} have {largest[label]} px, and "
+                f"would be blurred at the others' {side}. Leave it out with --exclude, or give an --image-size."
             )
 
     @functools.cached_property
@@ -117,9 +136,14 @@ def survey(config: ImageConfig, is_new_work: bool = True) -> Survey:
     source = open_images(config.data_path, config, labels=config.labels)
     found = Survey(source)
     if is_new_work and not source.is_imagenet:
-        if str(config.labels).lower() != TOP_FOLDERS:
-            require_only_examples(source, knows_classes=True)
+        require_only_examples(source, config.labels)
         require_nothing_lost(source, found.headers)
+        # Training reports an odd broken image when it gets there, but so many mean that the set is not all here.
+        if len(found.unreadable) > max(5, len(found.headers) // 10) and not config.skip_broken:
+            raise UserError(
+                f"{len(found.unreadable):,} or more files of {source.root} cannot be read as images, such as "
+                f"{source.files[found.unreadable[0]]}. Fetch them again, or pass --skip-broken."
+            )
     return found
 
 

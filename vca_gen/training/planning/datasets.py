@@ -6,13 +6,13 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from pydantic import Field, model_validator
 
-from vca_gen.data.buckets import USUAL_PATCH
 from vca_gen.data.conditions import IMAGE, settings_for
 from vca_gen.data.dataset import CONTENT, Dataset
 from vca_gen.data.description import DataDescription, HeldOutPictures
 from vca_gen.data.held_out import at_random, by_class_and_group
 from vca_gen.data.opening import DataConfig, is_cache, open_examples, own_caches, rescale
 from vca_gen.data.sources.base import ImageSource
+from vca_gen.data.survey.sizes import survey
 from vca_gen.models.autoencoders.diffusers_vae import ScalingChoice
 from vca_gen.models.autoencoders.names import PIXELS
 from vca_gen.models.config import meanings
@@ -48,6 +48,9 @@ class RunDataConfig(DataConfig):
         if self.val_path and self.val_share:
             raise ValueError("Give --val-path or --val-share, not both")
         return self
+
+    def has_another_set(self) -> bool:
+        return self.val_path is not None
 
 
 class RunData(NamedTuple):
@@ -105,7 +108,7 @@ def open_data(
     by_class = earlier is None or earlier.holds_out_by_class
     description = DataDescription.of(whole, reading).replace(holds_out_by_class=by_class)
     if not config.val_share:
-        held_out = open_held_out(config, whole, patch_size)
+        held_out = open_held_out(config, whole, patch_size, is_new=earlier is None)
         if held_out is not None and by_class:
             held_out = _without_training_pictures(held_out, whole)
         return RunData(whole, held_out, description)
@@ -123,8 +126,8 @@ def open_data(
     return RunData(examples, held_out, description)
 
 
-def open_held_out(config: RunDataConfig, examples: Dataset, patch_size: int = USUAL_PATCH) -> Dataset | None:
-    """--val-path, read as the training data is, which may be a cache."""
+def open_held_out(config: RunDataConfig, examples: Dataset, patch_size: int, is_new: bool) -> Dataset | None:
+    """--val-path, read as the training data is, which may be a cache. A new run surveys it."""
     if config.val_path is None:
         return None
     if IMAGE in examples.inputs and not (config.val_condition_images or is_cache(config.val_path)):
@@ -141,12 +144,15 @@ def open_held_out(config: RunDataConfig, examples: Dataset, patch_size: int = US
     }
     if examples.vae == PIXELS:
         like_training["channels"] = examples.shape[0]
+    if config.val_path == config.data_path and config.val_path.suffix == ".npz" and not config.val_split:
+        like_training["split"] = "val"  # Its default is the training one.
     own = {name: like_training.pop(name) for name in ("labels", "split")}
     # The other settings may suit the training data alone, so they are never refused for being idle here.
     shared = config.to_store(DataConfig.model_fields.keys() - own.keys()) | like_training
     reading = DataConfig.derived(shared).with_layer(Origin.TYPED, own)
     with second_set_flags({"--split": "--val-split", "--labels": "--val-labels"}):
-        held_out = open_examples(reading, examples.autoencoder, examples.scaling, patch_size)
+        source = survey(reading).source if is_new else None
+        held_out = open_examples(reading, examples.autoencoder, examples.scaling, patch_size, source)
     if meanings(held_out.inputs) != meanings(examples.inputs):
         raise UserError("--val-path and --data-path must have the same conditions.")
     if own_caches(held_out) and examples.scaling and examples.scaling != held_out.scaling:

@@ -142,7 +142,9 @@ def _open_sets(
     earlier = DataDescription.parse(saved.training["data"]) if saved else None
     if source and not config.data_path:
         examples = _source_samples(config, source, saved, scaling, processes)
-        data = RunData(examples, open_held_out(config, examples, cell), DataDescription(reading=reading))
+        data = RunData(
+            examples, open_held_out(config, examples, cell, is_new=not saved), DataDescription(reading=reading)
+        )
     else:
         of_the_source = None if saved else held_out_by_the_source(config)
         data = open_data(config, reading, earlier, of_the_source, scaling, cell, found.source if found else None)
