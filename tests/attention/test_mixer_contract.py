@@ -70,7 +70,10 @@ def test_blocks_compile_whole_and_share_one_graph(variant):
 @every_variant
 def test_saves_and_loads(variant, tmp_path):
     model = model_with(variant)
-    export_weights(tmp_path, LoadedWeights(foreign_card(model.config), model.state_dict(), tmp_path, "ema"))
+    export_weights(
+        tmp_path,
+        LoadedWeights(foreign_card(model.config), model.state_dict(), tmp_path, "ema", recorded_origin="a test"),
+    )
     inputs = example_inputs(model)
     assert torch.equal(vca_gen.load_model(tmp_path)(*inputs), model(*inputs))
 

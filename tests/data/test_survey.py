@@ -82,7 +82,8 @@ def overlay(seed):
         ("{c}/{n}.png", "{c} - Copy/{n}.png", photo),
         ("{c}/{n}.png", "all/IMG_9{n}{c}7.png", photo),
         ("colour/{c}{n}.png", "grey/{c}{n}.png", lambda seed: photo(seed).convert("L")),
-        ("{c}/{n}.png", "wandb/run/media/{c}{n}.png", other_photo),
+        ("{c}/{n}.png", "{c}_mask/{n}.png", mask),
+        ("{c}/maskless_{n}.png", "{c}/mask_{n}.png", mask),
         ("{c}/{n}.png", "{c}/test/{n}.png", other_photo),
         ("{c}/{n}.png", "{c}_test/{n}.png", other_photo),
         ("photos/{c}{n}.png", "labels/{c}{n}.png", mask),
@@ -166,6 +167,27 @@ def test_a_column_of_splits_is_known_by_its_cells(column, cells):
     with pytest.raises(UserError, match="--split"):
         surveyed(labels="labels.csv")
     assert surveyed(labels="labels.csv", split="train").source.files == [f"{n}.png" for n in range(4)]
+    assert surveyed(labels="labels.csv", split="all").size == 6
+    assert survey(DataConfig(data_path="set", labels="labels.csv"), is_new_work=False).size == 6
+
+
+def test_the_flags_of_several_splits_are_read_together():
+    write("{n}.png", classes=["x"])
+    rows = [f"{n}.png,{'ab'[n % 2]},{int(n in (2, 3))},{int(n > 3)},{n % 2}" for n in range(6)]
+    Path("labels.csv").write_text("\n".join(["file,label,is_val,is_test,is_extra_large", *rows]))
+    for split, first in {"train": 0, "validation": 2, "test": 4}.items():
+        assert surveyed(labels="labels.csv", split=split).source.files == [f"{first}.png", f"{first + 1}.png"]
+
+
+def test_a_tool_s_deep_folder_is_no_class_and_a_camera_s_is():
+    write("{c}/{n}.png", classes=("cat", "dog", "test_tube", "tube"), count=12)
+    write("{c}/DCIM/100CANON/{n}.png", classes=["bee"], count=12, first=900)
+    write("{c}/{n}.png", lambda seed: photo(seed, 128), classes=["rare"], count=3, first=2000)
+    write("cat/screenshot{n}00.png", mask, classes=["x"], count=3)
+    assert surveyed().size == 66
+    write("wandb/run/media/{n}.png", other_photo, classes=["x"], count=3)
+    with pytest.raises(UserError, match="--exclude wandb"):
+        surveyed()
 
 
 def test_held_out_pictures_are_surveyed_too(data, capsys):
@@ -284,6 +306,8 @@ def write_zip(path):
     ("name", "pack"),
     [
         ("bird.cbz", write_zip),
+        ("2.zip", write_zip),
+        ("bird.zip", lambda path: path.write_bytes(b"PK\3\4 and then cut short")),
         ("bird.7z", lambda path: path.write_bytes(b"7z\xbc\xaf\x27\x1c" + bytes(99))),
         ("bird.npz", lambda path: np.savez(path, images=birds())),
         ("bird/all.npy", lambda path: np.save(path, birds())),
@@ -305,7 +329,7 @@ def test_documents_features_and_unpacked_archives_beside_the_classes_pass():
     write_zip("set/notes.docx")
     with zipfile.ZipFile("set/notes.docx", "a") as document:
         document.writestr("[Content_Types].xml", "")
-    np.save("set/features.npy", np.zeros((12, 384)))
+    np.save("set/features.npy", np.zeros((12, 197, 384)))
     Path("set/cat.rar").write_bytes(b"Rar!" + bytes(99))
     Path("set/cat/clip.mp4").write_bytes(bytes(99))
     assert surveyed().size == 12

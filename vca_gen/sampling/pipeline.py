@@ -50,7 +50,7 @@ from vca_gen.sampling.live_model import LiveModel, backbone_in, card_of, is_plai
 from vca_gen.sampling.originals import Pictures, read_originals
 from vca_gen.sampling.readme_samples import default_protocol, grid_for_readme
 from vca_gen.sampling.request import Request, check_guide, resolve_sampling
-from vca_gen.weights.card import FLOW_SAMPLING, GUESSABLE, LoadedWeights, ModelCard, is_stale
+from vca_gen.weights.card import FLOW_SAMPLING, GUESSABLE, IN_MEMORY, LoadedWeights, ModelCard, is_stale
 from vca_gen.weights.exporters.export import export_weights
 from vca_gen.weights.exporters.hub import upload
 from vca_gen.weights.exporters.readme import write_readme
@@ -165,7 +165,7 @@ class Pipeline:
         told = config.section(FlowConfig).with_layer(Origin.SOURCE, card.flow.model_dump()).part(FlowConfig)
         card = card.replace(flow=flow or FlowConfig.parse(told | card.flow.model_dump(include=set(FLOW_SAMPLING))))
         guessed = frozenset() if live.card and vae is None else GUESSABLE
-        loaded = LoadedWeights(card, tensors_of(live), Path("the model"), "raw", guessed, recorded_origin="in memory")
+        loaded = LoadedWeights(card, tensors_of(live), IN_MEMORY, "raw", guessed, recorded_origin="in memory")
         pipeline = cls(sampled_as_told(loaded, config), config).to(live.device)
         pipeline._live = live
         if not is_plain(model):

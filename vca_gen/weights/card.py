@@ -32,6 +32,8 @@ from vca_gen.runtime.storage.tensor_files import checksum_of
 WeightsKind = Literal["ema", "raw"]
 GUESSABLE = frozenset({"vae", "image_size"})
 """The fields of a card that have to be assumed where another tool's file does not state them."""
+IN_MEMORY = Path("the model")
+"""Stands for the file of a model that has none."""
 USUAL_CFG_SCALE = 4.0
 FLOW_SAMPLING = ("time_shift", "sample_eps")
 """The settings of a flow that sampling may change, since they do not alter what the model's output means."""

@@ -55,7 +55,7 @@ def group_alike(first: Sequence[Any], second: Sequence[Any]) -> bool:
     return len(pairs) == len({one for one, _ in pairs}) == len({other for _, other in pairs})
 
 
-def could_be_classes(column: str, values: Sequence[Any]) -> bool:
+def _could_be_classes(column: str, values: Sequence[Any]) -> bool:
     if folded(column) in _NEVER_CLASSES:
         return False
     return len(values) <= _MOST_CLASSES_OF_ONE or len(set(map(str, values))) < len(values)
@@ -76,7 +76,7 @@ def label_column(fields: Fields, marked: Collection[str], where: object, by_elim
                 "The classes of %s come from '%s'. --label-column would take %s.", where, named, _listed(differing)
             )
         return named
-    candidates = list(marked) or [column for column in fields if could_be_classes(column, fields[column])]
+    candidates = list(marked) or [column for column in fields if _could_be_classes(column, fields[column])]
     if len(candidates) == 1 and (marked or by_elimination):
         if not marked and len(fields) > 1:
             log.info("No column of %s is named as the class. '%s' is the only one that could be.", where, candidates[0])

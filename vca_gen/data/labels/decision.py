@@ -12,7 +12,6 @@ import numpy as np
 from vca_gen.data.labels.classes import caption, imagenet_classes
 from vca_gen.data.labels.columns import (
     LABEL_COLUMNS,
-    SPLIT_COLUMNS,
     Fields,
     NoLabelColumn,
     asked_column,
@@ -33,9 +32,9 @@ from vca_gen.data.labels.layouts import (
     split_named_by,
     top_folders,
     top_of,
-    words_of,
 )
 from vca_gen.data.labels.rows import ImageNames, rows_of_images
+from vca_gen.data.labels.split_columns import ALL_SPLITS, implied_splits, named_split_columns
 from vca_gen.data.labels.values import Labelling, are_quantities, labelling_of
 from vca_gen.data.sources.base import ReadConfig
 from vca_gen.data.sources.listing import composed
@@ -46,8 +45,6 @@ from vca_gen.runtime.storage.files import user_path
 log = logging.getLogger(__name__)
 # The words that --labels takes in place of a file.
 NO_LABELS, TOP_FOLDERS, SUBFOLDERS = "none", "folders", "subfolders"
-
-_CELLS_TRIED = 1000
 
 
 class Catalogue(NamedTuple):
@@ -82,6 +79,8 @@ class Decision(NamedTuple):
     by_folders: bool
     column: Any
     """A function from a column's name to each chosen image's cell in it. None for a job that reads no columns."""
+    mixed_splits: list[str]
+    """The splits that a table implies among the chosen images, where none was asked for. The survey asks about them."""
 
 
 def is_label_file(labels: str | None) -> bool:
@@ -92,22 +91,6 @@ def describe_classes(count: int, class_names: Sequence[str], where: object, orig
     names = first_few([caption(name) for name in class_names], 5)
     classes = "1 class" if len(class_names) == 1 else f"{len(class_names):,} classes"
     return f"{where} has {count:,} images in {classes}, from {origin}: {names}"
-
-
-def _split_columns(table: LabelTable) -> dict[str, list[str]]:
-    """The columns that give each row's split, with those splits. One is known by its name, by cells that are all names
-    of splits, or as a flag such as is_valid."""
-    found = {}
-    for name, cells in table.fields.items():
-        words, distinct = words_of(name), {str(cell).lower() for cell in cells[:: len(cells) // _CELLS_TRIED + 1]}
-        if folded(name) in SPLIT_COLUMNS:
-            found[name] = [str(cell).lower() for cell in cells]
-        elif words[:1] == ["is"] and (split := split_named_by(name)) and distinct <= {"true", "false", "0", "1"}:
-            other = "test" if split.startswith("train") else "train"
-            found[name] = [split if str(cell).lower() in ("true", "1") else other for cell in cells]
-        elif len(distinct) <= 4 and distinct & {"train", "training"} and all(map(split_named_by, set(map(str, cells)))):
-            found[name] = [str(cell).lower() for cell in cells]
-    return found
 
 
 def _without_inputs(table: LabelTable, candidates: Fields, taken: Sequence[str]) -> Fields:
@@ -137,6 +120,7 @@ class _Decider:
         self.file = user_path(str(labels)) if is_label_file(labels) else None
         self.word = labels if labels and not self.file else None
         self.used_split = self.used_column = self.has_counted_rows = False
+        self.mixed_splits: list[str] = []
         self.chosen, self.paths = list(range(len(catalogue.paths))), list(catalogue.paths)
         self.inner_paths, self.in_shards = self._layout(self.paths, catalogue.archives)
         self._keep_one_split_folder()
@@ -185,7 +169,7 @@ class _Decider:
 
     def _keep_one_split_among_the_classes(self) -> None:
         """Keeps the asked split where each class has a folder for it, as in cat/train or trainA."""
-        if self.config.split:
+        if self.config.split not in (None, ALL_SPLITS):
             splits = [next(filter(None, map(split_named_by, path.split("/")[-2::-1])), "") for path in self.inner_paths]
             if all(splits) and len(set(splits)) > 1:
                 self._keep_one_split(splits, self.root, "")
@@ -203,7 +187,7 @@ class _Decider:
         if table.names is None:
             return self.chosen
         rows, absent = rows_of_images(table.names, cells, self.paths, self.root, table.where)
-        for splits in _split_columns(table).values():
+        for splits in named_split_columns(table.fields).values():
             present = {splits[row] for row in rows}
             absent = [row for row in absent if splits[row] in present]
         missing = [table.names[row] for row in absent]
@@ -218,19 +202,31 @@ class _Decider:
 
     def _keep_one_split_of_rows(self, table: LabelTable, rows: list[int], class_column: str | None = None) -> list[int]:
         """Where a column names splits, keeps the asked one. `rows` holds each image's row, as does the result."""
-        for name, cells in _split_columns(table).items():
+        if self.config.split == ALL_SPLITS:
+            self.used_split = True
+            return rows
+        for name, cells in named_split_columns(table.fields).items():
             splits = [cells[row] for row in rows]
             if name != class_column and not SPLITS.isdisjoint(splits):
-                places = self._keep_one_split(splits, table.where, " with --split")
-                return [rows[place] for place in places]
+                return [rows[place] for place in self._keep_one_split(splits, table.where, " with --split")]
+        if not self.used_split and (implied := implied_splits(table.fields, class_column)):
+            splits = [implied[row] for row in rows]
+            if self.config.split:
+                return [rows[place] for place in self._keep_one_split(splits, table.where, "")]
+            self.mixed_splits = sorted(set(splits))
         return rows
 
     def _keep_one_split_without_classes(self, table: LabelTable | None) -> None:
-        if table and (columns := _split_columns(table)):
-            self._keep_one_split_of_rows(table, self._rows(table, next(iter(columns.values()))))
+        if table is None:
+            return
+        cells = next(iter(named_split_columns(table.fields).values()), None)
+        if cells is None and self.config.split:
+            cells = implied_splits(table.fields, None)
+        if cells:
+            self._keep_one_split_of_rows(table, self._rows(table, cells))
 
     def _decision(self, labelling: Labelling, origin: str, by_folders: bool = True) -> Decision:
-        return Decision(self.chosen, labelling, origin, by_folders, self.column)
+        return Decision(self.chosen, labelling, origin, by_folders, self.column, self.mixed_splits)
 
     def _one_class(self, name: str) -> Labelling:
         return Labelling(np.zeros(len(self.chosen), int), [name], False)

@@ -9,7 +9,7 @@ from typing import IO, Self
 import numpy as np
 from PIL import Image
 
-from vca_gen.data.labels.columns import LABEL_COLUMNS, SPLIT_COLUMNS, column_among, could_be_classes
+from vca_gen.data.labels.columns import IMAGE_COLUMNS, INDEX_COLUMNS, SPLIT_COLUMNS, column_among
 from vca_gen.data.labels.decision import NO_LABELS
 from vca_gen.data.labels.layouts import is_split, split_named_by
 from vca_gen.data.labels.values import labelling_of
@@ -51,12 +51,18 @@ def _of_the_split(names: list[str], path: Path, asked: str | None) -> list[str]:
     own = [name for name in names if is_split(name, asked or "train")]
     if not own:
         raise UserError(f"{path} has no split '{asked or 'train'}'. It has {', '.join(splits) or 'none'}.")
-    return own + [name for name in names if "class" in name.lower() and not split_named_by(name)]
+    return own + [name for name in names if _names_classes(name) and not split_named_by(name)]
 
 
 def _could_be_labels(name: str, values: np.ndarray) -> bool:
-    """False for the pictures' names or numbers."""
-    return values.ndim == 2 or folded(name) in LABEL_COLUMNS or could_be_classes(name, values.tolist())
+    """False for the pictures' own names or numbers."""
+    if values.ndim == 2 or len(np.unique(values)) < len(values):
+        return True
+    return folded(name).removesuffix("s") not in (*IMAGE_COLUMNS, *INDEX_COLUMNS)
+
+
+def _names_classes(name: str) -> bool:
+    return "class" in name.lower() or folded(name) in ("labelnames", "targetnames", "categories")
 
 
 class ArrayImages(ImageSource):
@@ -109,10 +115,8 @@ class ArrayImages(ImageSource):
         # MATLAB saves a list as one row.
         arrays = {key: each[0] if each.shape == (1, len(pictures)) else each for key, each in arrays.items()}
         columns = {key: each for key, each in arrays.items() if each.ndim in (1, 2) and len(each) == len(pictures)}
-        lists = [
-            each for key, each in arrays.items() if key not in columns and each.ndim == 1 and each.dtype.kind in "SU"
-        ]
-        if split_column := column_among(columns, SPLIT_COLUMNS):
+        lists = [each for key, each in arrays.items() if key not in columns and _names_classes(key) and each.ndim == 1]
+        if (split_column := column_among(columns, SPLIT_COLUMNS)) and columns[split_column].dtype.kind in "SU":
             splits = columns.pop(split_column).astype(str)
             is_kept = np.isin(splits, _of_the_split(np.unique(splits).tolist(), path, config.split))
             pictures, columns = pictures[is_kept], {key: each[is_kept] for key, each in columns.items()}

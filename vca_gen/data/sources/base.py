@@ -68,7 +68,8 @@ class ReadConfig(Settings):
     image_column: str | None = None
     """The column that holds the images or their names. For WebDataset, the ending of the picture, such as rgb.png."""
     split: str | None = None
-    """Read only this split, such as train, of a set whose folders, shards or split column have several."""
+    """Read only this split, such as train, of a set whose folders, shards or split column have several. all takes
+    every row of a table."""
 
     def excluded_among(self, names: Sequence[str], root: Path) -> dict[str, list[str]]:
         """For each pattern of `exclude`, the paths from `root` that it leaves out. A pattern may start above them, as
@@ -113,6 +114,8 @@ class ImageSource:
     """Where the classes came from, as words that follow "from"."""
     column: Callable[[str], Sequence[Any]]
     """Gives each image's cell in the named column of the label file, the parquet shards or the sidecars."""
+    mixed_splits: Sequence[str] = ()
+    """As in `Decision`."""
     by_folders = False
     """Whether the folders give the classes, so that no table vouches for each image."""
     reads_at_random = True

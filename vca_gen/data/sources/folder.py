@@ -59,7 +59,7 @@ class ImageFolder(ImageSource):
         self.files = [pictures[index] for index in decision.chosen]
         self.origin, self.by_folders = decision.origin, decision.by_folders
         self.labels, self.class_names, self.named_classes = decision.labelling
-        self.column = decision.column
+        self.column, self.mixed_splits = decision.column, decision.mixed_splits
         if self.by_folders and others:
             log.info("Passing over %d file(s) in %s that are not images, such as %s", len(others), root, others[0])
 

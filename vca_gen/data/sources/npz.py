@@ -50,18 +50,14 @@ def read_arrays(path: Path, names: tuple[str, ...]) -> dict[str, np.ndarray]:
     return arrays
 
 
-def _array_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+def array_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """The shape of the array in an .npy file, whether it is column-major, and its type."""
     reader = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
     return reader(file)
 
 
-def array_shape(file: IO[bytes]) -> tuple[int, ...]:
-    """The shape of the array in an .npy file."""
-    return _array_header(file)[0]
-
-
 def _read_header(file: IO[bytes], archive: zipfile.ZipFile, path: Path) -> tuple[int, ...]:
-    shape, column_major, dtype = _array_header(file)
+    shape, column_major, dtype = array_header(file)
     if dtype != np.uint8 or column_major or len(shape) < 3 or shape[3:] not in ((), (1,), (3,)) or 0 in shape:
         raise UserError(
             f"{IMAGES} in {path} is {dtype} {shape}. It must be row-major uint8 (images, height, width, 3)."

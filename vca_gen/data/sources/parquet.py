@@ -187,7 +187,7 @@ class ParquetImages(ImageSource):
         self._rows, self.origin = np.array(decision.chosen), decision.origin
         self.files = [rows[row] for row in decision.chosen]
         self.labels, self.class_names, self.named_classes = decision.labelling
-        self.column = decision.column
+        self.column, self.mixed_splits = decision.column, decision.mixed_splits
         self._read_group = functools.lru_cache(_GROUPS_KEPT)(_read_group)
         self._lock = threading.Lock()  # Threads that want the same group would each read it.
 

@@ -9,14 +9,15 @@ SIDE_SEEN = 64
 _CELLS, _CELL = 4, 8
 # In a mask, a few colours cover all but the edges that a resizing or a JPEG has blurred.
 _COLOURS_OF_A_MASK, _SHARE_OF_THOSE = 6, 0.93
+_SHARE_IN_A_PHOTOGRAPH = 0.75
 _LEVELS_OF_A_MARK = 24
 # Nine in ten of CIFAR's photographs have more texture than this.
 _SMOOTH = 0.033
 
 
-def _thumbnail(image: Image.Image) -> np.ndarray:
-    """(12, 12), in grey and less its mean."""
-    small = np.asarray(image.convert("L").resize((12, 12), Image.Resampling.BICUBIC), float)
+def _thumbnail(image: Image.Image, in_grey: bool) -> np.ndarray:
+    """(12, 12), or (12, 12, 3) in colour, less its mean."""
+    small = np.asarray((image.convert("L") if in_grey else image).resize((12, 12), Image.Resampling.BICUBIC), float)
     return small - small.mean()
 
 
@@ -36,8 +37,11 @@ class Look:
         steps = pixels // max(1, int(pixels.max()) // 32) @ [1, 2**8, 2**16]
         counts = np.sort(np.unique(steps, return_counts=True)[1])
         self.is_grey = bool(np.ptp(pixels, axis=1).max() <= 2)
-        self.is_flat = bool(counts[-_COLOURS_OF_A_MASK:].sum() >= _SHARE_OF_THOSE * len(pixels))
-        self._thumbnails = _thumbnail(image), _thumbnail(ImageOps.fit(image, (min(image.size),) * 2))
+        flat_share = counts[-_COLOURS_OF_A_MASK:].sum() / len(pixels)
+        self.is_flat, self.is_rich = bool(flat_share >= _SHARE_OF_THOSE), bool(flat_share < _SHARE_IN_A_PHOTOGRAPH)
+        self.is_blank, self._colour_count = len(counts) == 1, len(counts)
+        square = ImageOps.fit(image, (min(image.size),) * 2)
+        self._views = [each.resize((24, 24), Image.Resampling.BICUBIC) for each in (image, square)]
         self._colours = np.asarray(image.resize((_CELLS * _CELL,) * 2, Image.Resampling.BICUBIC), float)
 
     @functools.cached_property
@@ -52,9 +56,14 @@ class Look:
         detail = np.abs(self._detail[self._detail != 0])
         return float(np.median(detail) / self._colours.mean(2).std()) if len(detail) else 0.0
 
+    def is_flat_beside(self, other: "Look") -> bool:
+        """Whether it is flat and the other is not. A small scan on black is flat too, but has far more tones."""
+        has_fewer_tones = not self.is_blank and self._colour_count <= 3 and other._colour_count >= 16
+        return self.is_flat and (not other.is_flat or has_fewer_tones)
+
     def is_smooth_beside(self, other: "Look") -> bool:
         """Whether it lacks the texture that the other, a photograph, has. A mask's hard edges are no texture."""
-        return not other.is_flat and self.side >= other.side and self._texture < min(_SMOOTH, other._texture / 3)
+        return not other.is_flat and self.side >= other.side and self._texture < min(_SMOOTH, other._texture / 2)
 
     def _adjustments(self) -> np.ndarray:
         """(pixels, terms), of which a version with other tones or sharpness, or a slight shift or zoom, is a sum."""
@@ -68,11 +77,15 @@ class Look:
         return terms.reshape(-1, terms.shape[2])
 
     def repeats(self, other: "Look") -> bool:
-        """Whether it shows all of the other, or its central square. A smaller copy differs more. At one size the test
-        is strict, since two garments can be much alike."""
-        tolerance = 0.2 if other.side > self.side else 0.05
-        pairs = zip(self._thumbnails, other._thumbnails, strict=True)
-        return any(np.linalg.norm(own - theirs) < tolerance * np.linalg.norm(own) for own, theirs in pairs)
+        """Whether it shows all of the other, or its central square, in its colours or in grey. A smaller copy differs
+        more. At one size the test is strict, since two garments can be much alike."""
+        is_smaller = self.side < other.side
+        tolerance = 0.2 if is_smaller else 0.05
+        for views in zip(self._views, other._views, strict=True):
+            own, theirs = (_thumbnail(view, self.is_grey or is_smaller) for view in views)
+            if np.linalg.norm(own - theirs) < tolerance * np.linalg.norm(own - own.mean((0, 1))):
+                return True
+        return False
 
     def added_colour(self, other: "Look") -> float | None:
         """Where it is the other with something laid over a part: how much more saturated it is there, in levels. None

@@ -5,42 +5,27 @@ import mimetypes
 import posixpath
 import tarfile
 import zipfile
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import suppress
 from itertools import islice
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from vca_gen.data.images import has_picture_ending
+from vca_gen.data.sources.containers import kind_of_shard
 from vca_gen.data.sources.folder import ImageFolder
-from vca_gen.data.sources.listing import is_visible
-from vca_gen.data.sources.npz import array_shape
+from vca_gen.data.sources.listing import evenly_spaced, is_visible
+from vca_gen.data.sources.npz import array_header
 from vca_gen.data.sources.parquet import holds_pictures
 from vca_gen.data.survey.parts import excluding
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.storage.outputs import RUN_CONFIG, is_own
 
-_MEMBERS_TRIED, _FILES_OF_AN_ENDING = 5, 20
+_MEMBERS_TRIED, _FILES_OF_AN_ENDING = 16, 20
 # How 7-Zip's, RAR's and Zstandard's files start. Python cannot look into them.
 _SEALED = (b"7z\xbc\xaf", b"Rar!", b"\x28\xb5\x2f\xfd")
 # A zip with one of these is a document or one of our runs, whose pictures are no examples.
 _OF_NO_SET = ("[Content_Types].xml", "mimetype", RUN_CONFIG)
-
-
-def _pictures_in(file: IO[bytes], is_zip: bool) -> Iterator[tuple[str, bytes]]:
-    """The names and the bytes of a zip's or a tar's pictures, as far as it can be read."""
-    with suppress(OSError, EOFError, RuntimeError, zipfile.BadZipFile, tarfile.TarError):
-        if is_zip:
-            with zipfile.ZipFile(file) as packed:
-                names = packed.namelist()
-                if not any(posixpath.basename(name) in _OF_NO_SET for name in names):
-                    yield from ((name, packed.read(name)) for name in names if _is_picture(name))
-        else:
-            with tarfile.open(fileobj=file) as tar:
-                for member in tar:
-                    if member.isfile() and _is_picture(name := posixpath.normpath(member.name)):
-                        yield name, tar.extractfile(member).read()  # type: ignore[union-attr]
 
 
 def _is_picture(name: str) -> bool:
@@ -48,61 +33,93 @@ def _is_picture(name: str) -> bool:
 
 
 def _is_a_stack_of_pictures(array: IO[bytes]) -> bool:
-    shape = array_shape(array)
-    return len(shape) in (3, 4) and shape[0] > 1 and sum(side >= 8 for side in shape[1:]) == 2
+    """Floats of three axes are more often a network's features."""
+    shape, _, dtype = array_header(array)
+    has_two_sides = sum(side >= 8 for side in shape[1:]) == 2
+    return (len(shape) == 4 or (len(shape) == 3 and dtype.kind == "u")) and shape[0] > 1 and has_two_sides
 
 
-def _holds_arrays_of_pictures(file: IO[bytes], name: str) -> bool:
-    ending = Path(name).suffix.lower()
-    with suppress(OSError, ValueError, zipfile.BadZipFile):
-        if ending == ".npz":
-            with zipfile.ZipFile(file) as arrays:
-                return any(_is_a_stack_of_pictures(arrays.open(each)) for each in arrays.namelist())
-        if ending == ".npy":
-            return _is_a_stack_of_pictures(file)
-        return ending == ".parquet" and holds_pictures(file)
-    return False
+def _holds_arrays_of_pictures(file: IO[bytes], ending: str) -> bool:
+    if ending == ".npz":
+        with zipfile.ZipFile(file) as arrays:
+            return any(_is_a_stack_of_pictures(arrays.open(each)) for each in arrays.namelist())
+    return _is_a_stack_of_pictures(file) if ending == ".npy" else holds_pictures(file)
 
 
-def _candidates(source: ImageFolder) -> list[str]:
-    """A few of the other files of each ending, but for those that are named after one picture."""
-    stems, by_ending = {Path(name).stem for name in source.files}, defaultdict(list)
+class _Leftovers:
+    """Tells a file that holds pictures of its own from a leftover, out of which the set's pictures came."""
+
+    def __init__(self, source: ImageFolder) -> None:
+        self.source, self.by_name, self.folders = source, defaultdict(list), {source.root.resolve().name}
+        for name in (*source.members.names, *source.members.excluded):
+            self.by_name[posixpath.basename(name)].append(name)
+            self.folders.update(name.split("/")[:-1])
+        self.folders_with_pictures = {posixpath.dirname(name) for name in source.files}
+
+    def _has(self, member: str, content: bytes) -> bool:
+        return content in map(self.source.members.read, self.by_name[posixpath.basename(member)])
+
+    def _zip_is_lost(self, file: IO[bytes]) -> bool:
+        with zipfile.ZipFile(file) as archive:
+            names = archive.namelist()
+            if any(posixpath.basename(name) in _OF_NO_SET for name in names):
+                return False
+            names = [name for name in names if _is_picture(name) or kind_of_shard(name) in ("zip", "tar")]
+            tried = [names[at] for at in evenly_spaced(len(names), _MEMBERS_TRIED)]
+            # A few pictures may have been deleted since it was unpacked.
+            return 4 * sum(self._has(name, archive.read(name)) for name in tried) < 3 * len(tried)
+
+    def _tar_is_lost(self, file: IO[bytes]) -> bool:
+        with tarfile.open(fileobj=file) as tar:
+            pictures = (each for each in tar if each.isfile() and _is_picture(posixpath.normpath(each.name)))
+            tried = islice(pictures, _MEMBERS_TRIED)
+            found = [self._has(each.name, cast(IO[bytes], tar.extractfile(each)).read()) for each in tried]
+        return 4 * sum(found) < 3 * len(found)
+
+    def is_lost(self, name: str) -> bool:
+        """A file that cannot be looked into is a leftover if a folder has its name."""
+        source, ending = self.source, Path(name).suffix.lower()
+        is_unpacked = posixpath.basename(name).partition(".")[0] in self.folders
+        if (mimetypes.guess_type(name)[0] or "").startswith("video/"):
+            is_alone = posixpath.dirname(name) not in self.folders_with_pictures
+            return source.by_folders and name.count("/") == 1 and is_alone
+        try:
+            with source.members.open(name) as file:
+                start = file.read(4)
+                file.seek(0)
+                if ending in (".npz", ".npy", ".parquet"):
+                    is_ours = is_own(source.root / name, "samples")
+                    return not (is_unpacked or is_ours) and _holds_arrays_of_pictures(file, ending)
+                if start == b"PK\3\4":
+                    return self._zip_is_lost(file)
+                if start.startswith(_SEALED):
+                    return not is_unpacked
+                return kind_of_shard(name) == "tar" and self._tar_is_lost(file)
+        except Exception:  # zipfile, tarfile, each codec and each reader of arrays has errors of its own.
+            return not is_unpacked and (kind_of_shard(name) in ("zip", "tar") or ".zip." in name)
+
+
+def _candidates(source: ImageFolder) -> Iterator[str]:
+    """Every archive, and a few of the other files of each ending but for those that are named after one picture."""
+    pictures, counts = {posixpath.splitext(name)[0] for name in source.files}, Counter[str]()
+    stems = set(map(posixpath.basename, pictures))
     for name in source.others:
-        if Path(name).stem not in stems:
-            by_ending[Path(name).suffix].append(name)
-    return [name for names in by_ending.values() for name in names[:_FILES_OF_AN_ENDING]]
+        stem, ending = posixpath.splitext(name)
+        is_a_sidecar = stem in pictures or ("/" in name and posixpath.basename(stem) in stems)
+        counts[ending] += not is_a_sidecar
+        if (
+            kind_of_shard(name)
+            or ending in (".7z", ".rar")
+            or (not is_a_sidecar and counts[ending] <= _FILES_OF_AN_ENDING)
+        ):
+            yield name
 
 
 def require_nothing_packed(source: ImageFolder) -> None:
-    """Raises for a file that holds pictures of its own. It is only a leftover if the set's pictures came out of it,
-    which its content shows, or else its name."""
-    members, candidates = source.members, _candidates(source)
-    if not candidates:
-        return
-    by_name, folders = defaultdict(list), {source.root.resolve().name}
-    for name in (*members.names, *members.excluded):
-        by_name[posixpath.basename(name)].append(name)
-        folders.update(name.split("/")[:-1])
-    with_pictures = {posixpath.dirname(name) for name in source.files}
-    for name in candidates:
-        is_unpacked = posixpath.basename(name).partition(".")[0] in folders
-        with suppress(OSError), members.open(name) as file:
-            start = file.read(4)
-            file.seek(0)
-            if start.startswith(_SEALED):
-                is_lost = not is_unpacked
-            elif (mimetypes.guess_type(name)[0] or "").startswith("video/"):
-                is_lost = source.by_folders and name.count("/") == 1 and posixpath.dirname(name) not in with_pictures
-            elif _holds_arrays_of_pictures(file, name):
-                is_lost = not is_unpacked and not is_own(source.root / name, "samples")
-            else:
-                file.seek(0)
-                tried = list(islice(_pictures_in(file, start.startswith(b"PK")), _MEMBERS_TRIED))
-                files = ((content, by_name[posixpath.basename(member)]) for member, content in tried)
-                is_lost = bool(tried) and not any(content in map(members.read, names) for content, names in files)
-            if is_lost:
-                raise UserError(
-                    f"{source.root} holds pictures as files, such as {source.files[0]}, and also {name}, whose "
-                    "pictures would be left out. Unpack it there, give it alone, or pass "
-                    f"{excluding([glob.escape(name)])}."
-                )
+    """Raises for a file whose pictures are not among the set's."""
+    candidates = list(_candidates(source))
+    if candidates and (name := next(filter(_Leftovers(source).is_lost, candidates), None)):
+        raise UserError(
+            f"{source.root} holds pictures as files, such as {source.files[0]}, and also {name}, whose pictures would "
+            f"be left out. Unpack it there, give it alone, or pass {excluding([glob.escape(name)])}."
+        )

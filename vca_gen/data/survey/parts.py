@@ -30,6 +30,8 @@ from vca_gen.runtime.storage.outputs import is_own
 
 _PICTURES_OF_A_PART, _MOST_PARTS, _SIZES_READ = 6, 24, 64
 _FEWEST_PLACEHOLDERS, _NOTABLE_SHARE = 10, 0.05
+# Fewer flat pictures than this, with no partners, are an album's screenshots or clip art.
+_SHARE_OF_UNPAIRED_MASKS = 0.25
 
 
 def excluding(patterns: Sequence[str]) -> str:
@@ -47,12 +49,16 @@ class _Specimen(NamedTuple):
 
     own: int
     others: list[int]
-    is_paired: bool
-    """Whether the others are its few namesakes, and not just any pictures."""
+    namesakes: int
+    """The number of files whose names are as near to its own as those of the others. Of many, they are just any."""
 
 
 def _most(truths: Sequence[bool]) -> bool:
     return 3 * sum(truths) > 2 * len(truths)
+
+
+def _any_like(character: str) -> str:
+    return "[0-9]" if character.isdecimal() else glob.escape(character)
 
 
 def _patterns_of(name: str) -> Iterator[str]:
@@ -61,9 +67,10 @@ def _patterns_of(name: str) -> Iterator[str]:
     if suffix := re.search(r"\d.*?([-_. ][^-_. ]+)$", stem):
         yield f"*{glob.escape(suffix[1])}{ending}"
     for word in reversed(list(re.finditer(r"[^\W\d_]+", stem))):
-        before = stem[: word.start()][-1:]
-        start = "*[0-9]" if before.isdecimal() else f"*{glob.escape(before)}" * bool(before)
-        yield f"{start}{word[0]}*{ending}"
+        if word.start():
+            yield f"*{_any_like(stem[word.start() - 1])}{word[0]}*{ending}"
+        else:
+            yield f"{word[0]}{_any_like(stem[word.end() :][:1])}*{ending}"
     yield f"*{ending}"
 
 
@@ -73,7 +80,7 @@ class _Parts:
 
     def __init__(self, source: ImageFolder, paths: Sequence[str]) -> None:
         self.source, self.paths, self.tops = source, paths, list(map(top_of, paths))
-        self.left_out: set[int] = set()
+        self.is_left_out, self._top_numbers = np.zeros(len(paths), bool), np.unique(self.tops, return_inverse=True)[1]
         self.look = functools.cache(self._look_at)
         self.by_top: dict[str, list[int]] = defaultdict(list)
         for index, top in enumerate(self.tops):
@@ -107,17 +114,18 @@ class _Parts:
         return parts[:_MOST_PARTS] + parts[_MOST_PARTS:][-_MOST_PARTS:] if len(self.by_top) > 1 else []
 
     def _specimens(self, part: _Part) -> Iterator[_Specimen]:
-        inside = set(part.indices) | self.left_out
+        is_outside = ~self.is_left_out
+        is_outside[part.indices] = False
+        top = self.tops[part.indices[0]]
+        # A folder such as cat_masks belongs to cat.
+        if part.is_a_class and (stem := re.sub(r"[-_ ]+[^-_ ]+$", "", top)) != top and stem in self.by_top:
+            is_outside &= self._top_numbers == self._top_numbers[self.by_top[stem][0]]
         for place in evenly_spaced(len(part.indices), _PICTURES_OF_A_PART):
-            index = part.indices[place]
-
-            def is_eligible(other: int, top: str = self.tops[index]) -> bool:
-                return other not in inside and (part.is_a_class or self.tops[other] == top)
-
+            index, is_eligible = part.indices[place], is_outside
+            if not part.is_a_class:
+                is_eligible = is_outside & (self._top_numbers == self._top_numbers[index])
             others = self._namesakes.of(index, is_eligible)
-            is_paired = 0 < len(others) <= _PICTURES_OF_A_PART
-            others = others or list(filter(is_eligible, self.by_top[self.tops[index]]))
-            yield _Specimen(index, [others[at] for at in evenly_spaced(len(others), _PICTURES_OF_A_PART)], is_paired)
+            yield _Specimen(index, [others[at] for at in evenly_spaced(len(others), _PICTURES_OF_A_PART)], len(others))
 
     def _is_marked_copy(self, index: int, other: int) -> bool:
         """Of the two, the marked one is that whose name adds to the other's, or else that with more colour."""
@@ -133,7 +141,7 @@ class _Parts:
         specimens = list(self._specimens(part))
         looks = [(self.look(each.own), list(filter(None, map(self.look, each.others)))) for each in specimens]
         found = [(own, others) for own, others in looks if own]
-        is_paired = _most([each.is_paired for each in specimens])
+        is_paired = _most([0 < each.namesakes <= _PICTURES_OF_A_PART for each in specimens])
 
         def beside_all(test: Callable[[Look, Look], bool]) -> bool:
             return _most([bool(others) and all(test(own, each) for each in others) for own, others in found])
@@ -141,18 +149,23 @@ class _Parts:
         def beside_one(test: Callable[[Look, Look], bool]) -> bool:
             return _most([any(test(own, each) for each in others) for own, others in found])
 
-        # Classes often number their files alike, so a top folder must stand for the whole of the rest.
         share = len(part.indices) / len(self.paths)
-        could_be_labels = (is_paired and share >= 0.45) if part.is_a_class else (is_paired or share >= _NOTABLE_SHARE)
-        if could_be_labels and beside_all(lambda own, other: own.is_flat and not other.is_flat):
+        if part.is_a_class:
+            # Classes often number their files alike, and one may be of drawings. So a top folder must stand for the
+            # whole of the rest, or each of its files for just one among several folders'.
+            has_partners = len(self.by_top) > 2 and _most([each.namesakes == 1 for each in specimens])
+            are_masks = (has_partners or (is_paired and share >= 0.45)) and beside_all(
+                lambda own, other: own.is_flat and not own.is_blank and other.is_rich
+            )
+        else:
+            are_masks = (is_paired or share >= _SHARE_OF_UNPAIRED_MASKS) and beside_all(Look.is_flat_beside)
+        if are_masks:
             return "have a few flat colours, unlike the pictures beside them, so they look like masks"
         if beside_one(lambda own, other: 1.5 * own.side <= other.side and own.repeats(other)):
             return "are small copies of other pictures"
         if part.is_a_class:
-            is_copy = beside_one(
-                lambda own, other: own.side <= other.side and own.is_grey >= other.is_grey and own.repeats(other)
-            )
-            return "repeat the pictures of other folders" if is_copy else None
+            is_copy = beside_one(lambda own, other: own.side <= other.side and own.repeats(other))
+            return "repeat the pictures of other folders" if is_copy and len(found) > 2 else None
         # The signs below are weaker, and a few photographs may show them by chance.
         if not is_paired or share < _NOTABLE_SHARE or len(found) < 4:
             return None
@@ -191,10 +204,13 @@ class _Parts:
         if are_ours(part.indices) and not are_ours(another):
             return "were drawn by vca-gen"
         size, depth, (least, most) = self._usual_class
-        if min(self.paths[index].count("/") for index in part.indices) >= depth + 2:
-            return "lie far deeper in folders than the pictures of the other classes"
+        is_deep = min(self.paths[index].count("/") for index in part.indices) >= depth + 2
+        if is_deep and 2 * len(part.indices) <= size:
+            return "are few, and lie far deeper in folders than the pictures of the other classes"
         if 4 * len(part.indices) <= size and len(shapes := self._shapes(part.indices)):
-            is_far_off = ((shapes <= least - 1.5) | (shapes >= most + 1.5)).any(1)
+            # A rare class may well come from a better camera, but not one of a picture or two.
+            is_far_off = (shapes[:, 0] <= least[0] - 1.5) | (shapes[:, 1] >= most[1] + 1.5)
+            is_far_off |= (shapes[:, 0] >= most[0] + 1.5) & (len(part.indices) <= 2)
             if is_far_off.all():
                 return "are few, and unlike the pictures of the other classes in size or shape"
         return None
@@ -203,7 +219,7 @@ class _Parts:
         """Each part that holds no examples, with the reason. A top folder may be a class of drawings, and a job that
         reads no classes has no flag to say so."""
         for part in (*self._within_classes(), *(self._classes() if knows_classes else ())):
-            if 2 * len(self.left_out.intersection(part.indices)) > len(part.indices):
+            if self.is_left_out[part.indices].mean() > 0.5:
                 continue
             finding = self._unlike_its_namesakes(part)
             if part.is_a_class:
@@ -211,7 +227,7 @@ class _Parts:
             elif finding and len(matched := matched_by(part.pattern, self.paths)) > len(part.indices):
                 finding = self._unlike_its_namesakes(part := part._replace(indices=matched))
             if finding:
-                self.left_out.update(part.indices)
+                self.is_left_out[part.indices] = True
                 yield part, finding
 
     def placeholders(self) -> list[int]:

@@ -136,6 +136,11 @@ def survey(config: ImageConfig, is_new_work: bool = True) -> Survey:
     source = open_images(config.data_path, config, labels=config.labels)
     found = Survey(source)
     if is_new_work and not source.is_imagenet:
+        if len(source.mixed_splits) > 1:
+            splits = ", ".join(source.mixed_splits)
+            raise UserError(
+                f"The table of {source.root} has the splits {splits}. Give one with --split, or --split all."
+            )
         require_only_examples(source, config.labels)
         require_nothing_lost(source, found.headers)
         # Training reports an odd broken image when it gets there, but so many mean that the set is not all here.

@@ -7,13 +7,14 @@ from collections.abc import Sequence
 
 from vca_gen.data.labels.layouts import split_named_by, words_of
 
+_TRAINING = {"train", "training", "trainset", "trainval", "traindata"}
 _HELD_OUT = ("test", "val", "dev", "eval", "holdout")
 
 
 def _held_out_siblings(siblings: set[str]) -> list[str]:
     """Those of the names that are other splits than the training one. A class may well be called bullet train."""
     held_out = sorted(name for name in siblings if (split_named_by(name) or "").startswith(_HELD_OUT))
-    training = [name for name in siblings if any(word.startswith("train") for word in words_of(name))]
+    training = [name for name in siblings if _TRAINING.intersection(words_of(name))]
     if training and 2 * (len(held_out) + len(training)) > len(siblings) and held_out:
         return [name for name in held_out if name not in training]
     lowered, found = {name.lower() for name in siblings}, []
@@ -21,7 +22,7 @@ def _held_out_siblings(siblings: set[str]) -> list[str]:
         # As testA stands beside trainA, and cat_test beside cat.
         twins = {
             re.sub("test|val(id(ation)?)?", "train", name.lower()),
-            re.sub(r"[-_](test|val(idation)?)$|^(test|val(idation)?)[-_]", "", name.lower()),
+            re.sub(r"[-_](test|val(idation)?)$", "", name.lower()),
         }
         if name.lower() in ("test", "testing", "val", "validation") or lowered & twins - {name.lower()}:
             found.append(name)

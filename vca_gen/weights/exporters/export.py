@@ -13,7 +13,7 @@ from vca_gen.runtime.storage.files import atomic_write, read_json_object
 from vca_gen.runtime.storage.fingerprints import sha256_of
 from vca_gen.runtime.storage.outputs import check_output, is_run_folder, require_same_model
 from vca_gen.runtime.storage.tensor_files import DamagedFile, checksum_of, open_tensors, read_tensors
-from vca_gen.weights.card import LoadedWeights, without_local_paths
+from vca_gen.weights.card import IN_MEMORY, LoadedWeights, ModelCard, without_local_paths
 from vca_gen.weights.native import BEST_FILE, EXPORT_FILE, read_header, write_weights
 
 
@@ -68,6 +68,14 @@ def require_empty(out: Path, folder: bool) -> None:
         raise UserError(f"{out} exists, and is left alone. Delete it, or choose another --out.")
 
 
+def _is_of_the_same_loop(header: dict[str, Any], weights: LoadedWeights) -> bool:
+    """Whether a model in memory has the architecture and the classes of an export that came from no run."""
+    card, own = header["card"], weights.card.without_paths()
+    if weights.path != IN_MEMORY or card["step"] is not None or "raw" not in header["crc32"]:
+        return False
+    return card["class_names"] == own.class_names and ModelCard.parse(card).model == own.model
+
+
 def _earlier_export(path: Path, weights: LoadedWeights) -> dict[str, Any] | None:
     """The header of the export that would be replaced. Raises unless it came from the same model."""
     if not (path.exists() and path.stat().st_size):
@@ -78,7 +86,7 @@ def _earlier_export(path: Path, weights: LoadedWeights) -> dict[str, Any] | None
     if header is None or header["training"]:
         raise UserError(f"{path} exists and is not a whole export, so it is left alone. Choose another --out.")
     checksum = checksum_of({name: each.cpu().contiguous() for name, each in weights.tensors.items()})
-    if checksum not in header["crc32"].values():
+    if checksum not in header["crc32"].values() and not _is_of_the_same_loop(header, weights):
         require_same_model(header["origin"], weights.origin, path, "--out")
     return header
 
