@@ -138,6 +138,13 @@ def test_a_user_s_own_versions_are_examples(change):
     assert surveyed().size == 24
 
 
+@pytest.mark.parametrize("count", range(6, 30, 5))
+def test_the_pictures_that_alternate_with_their_masks_are_not_blamed_with_them(count):
+    write("{c}/{n}-z.png", count=count), write("{c}/{n}-mask.png", mask, count=count), write("{c}/{n}.jpg", other_photo)
+    with pytest.raises(UserError, match=r"--exclude '\*-mask.png'\. "):
+        surveyed()
+
+
 def test_a_thumbnail_may_be_cut_square_and_a_banner_is_no_class():
     write("{c}/{n}.png", lambda seed: photo(seed).resize((64, 36)))
     write("{c}/small/{n}.png", lambda seed: ImageOps.fit(photo(seed).resize((64, 36)), (20, 20)))
@@ -483,6 +490,9 @@ def test_a_column_for_each_class_may_have_any_name_and_any_sign_for_no(names, ye
     Path("set/_classes.csv").write_text("\n".join([",".join(["filename", *names]), *rows]))
     source = surveyed().source
     assert (source.class_names, source.labels.tolist()) == (list(names), [0, 1, 2] * 2)
+    Path("set/_classes.csv").write_text("\n".join([",".join(["filename", *names]), *rows[:5], "5.png,1,1,0"]))
+    with pytest.raises(UserError, match=r"the row of 5\.png"):
+        surveyed()
 
 
 def test_an_npz_may_hold_names_splits_and_ids_beside_a_row_of_labels():

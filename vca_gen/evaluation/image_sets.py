@@ -16,7 +16,7 @@ from vca_gen.data.likeness.pictures import Batches, Pictures, Shapes, numbered_d
 from vca_gen.data.sources import npz
 from vca_gen.data.sources.base import ImageSource, ReadConfig
 from vca_gen.data.sources.containers import holds_images, open_images
-from vca_gen.data.survey.parts import require_only_examples
+from vca_gen.data.survey.examples import require_only_examples
 from vca_gen.data.survey.sizes import Survey
 from vca_gen.runtime.errors import UserError
 from vca_gen.runtime.progress import progress

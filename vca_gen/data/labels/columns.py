@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from vca_gen.runtime.errors import UserError, suggestion
@@ -87,12 +88,20 @@ def label_column(fields: Fields, marked: Collection[str], where: object, by_elim
     )
 
 
-def one_hot_classes(fields: Fields) -> list[str] | None:
-    """Each row's class, where every class has a column of 0 and 1 and each row has a single 1."""
-    texts = {name: [str(cell).removesuffix(".0").lower() for cell in cells] for name, cells in fields.items()}
-    columns = [name for name in texts if set(texts[name]) <= {"0", "1", "-1", "", "false", "true"}]
-    rows = zip(*(texts[name] for name in columns), strict=True)
-    marked = [[name for name, cell in zip(columns, row, strict=True) if cell in ("1", "true")] for row in rows]
-    if len(columns) < 2 or any(len(names) != 1 for names in marked):
-        return None
-    return [name for (name,) in marked]
+def as_flag(cell: Any) -> bool | None:
+    """True for 1 or yes in any spelling, False for 0, -1, no or an empty cell, and None for anything else."""
+    text = str("" if cell is None else cell).strip().lower()
+    with suppress(ValueError):
+        return {1.0: True, 0.0: False, -1.0: False}.get(float(text))
+    return {"true": True, "yes": True, "false": False, "no": False, "": False}.get(text)
+
+
+def one_hot_classes(fields: Fields) -> list[str | None] | None:
+    """Each row's class, where every class has a column of 0 and 1. It is None for a row without a single 1, and the
+    result is None where most rows are so."""
+    flags = {name: list(map(as_flag, cells)) for name, cells in fields.items()}
+    columns = [name for name in flags if 5 * flags[name].count(None) <= len(flags[name])]
+    classes: list[str | None] = []
+    for row in zip(*(flags[name] for name in columns), strict=True):
+        classes.append(columns[row.index(True)] if row.count(True) == 1 and None not in row else None)
+    return classes if len(columns) > 1 and 2 * classes.count(None) < len(classes) else None

@@ -245,18 +245,28 @@ class _Decider:
     def _class_cells(self, table: LabelTable) -> tuple[str, Sequence[Any]]:
         """The name of the column of classes, and its cells. The name is empty where each class has a column."""
         has_another_use = self.config.input_columns() is not None or (self.has_class_folders and not self.file)
+        could_be_one_hot = not (has_another_use or self.config.label_column)
         try:
             column = self._class_column(table)
         except NoLabelColumn:
-            if has_another_use or not (names := one_hot_classes(table.fields)):
+            if not (could_be_one_hot and (names := one_hot_classes(table.fields))):
                 raise
-            return "", names
+            return "", self._one_class_each(names, table)
         # One of three or more classes may itself be called label or target.
-        if not (has_another_use or self.config.label_column) and len(set(map(str, table.fields[column]))) <= 2:
+        if could_be_one_hot and len(set(map(str, table.fields[column]))) <= 2:
             names = one_hot_classes(table.fields) or []
-            if column in names and len(set(names)) > 2:
-                return "", names
+            if column in names and len(set(names) - {None}) > 2 and 5 * names.count(None) < len(names):
+                return "", self._one_class_each(names, table)
         return column, class_cells(column, table.fields[column])
+
+    def _one_class_each(self, names: list[str | None], table: LabelTable) -> list[str | None]:
+        if None in names:
+            row = (table.names or self.catalogue.paths)[names.index(None)]
+            raise NoLabelColumn(
+                f"{table.where} has a column for each class, but the row of {row} does not have a single 1 among "
+                "zeros. Give each image one class, or name one column with --label-column."
+            )
+        return names
 
     def _from_table(self, table: LabelTable) -> Decision:
         where = table.where

@@ -1,6 +1,6 @@
 """The columns of a table that say which split each row is in."""
 
-from vca_gen.data.labels.columns import SPLIT_COLUMNS, Fields
+from vca_gen.data.labels.columns import SPLIT_COLUMNS, Fields, as_flag
 from vca_gen.data.labels.layouts import SPLITS, split_named_by, words_of
 from vca_gen.runtime.settings.names import folded
 
@@ -19,8 +19,8 @@ def implied_splits(fields: Fields, class_column: str | None) -> list[str] | None
     for name in (name for name in fields if name != class_column):
         cells, words = fields[name], words_of(name)
         distinct = {str(cell).lower() for cell in cells[:: len(cells) // _CELLS_TRIED + 1]}
-        if len(words) == 2 and words[0] == "is" and words[1] in SPLITS and distinct <= {"true", "false", "0", "1"}:
-            flags[words[1]] = [str(cell).lower() in ("true", "1") for cell in cells]
+        if len(words) == 2 and words[0] == "is" and words[1] in SPLITS and None not in map(as_flag, distinct):
+            flags[words[1]] = list(map(as_flag, cells))
         elif distinct & {"train", "training"} and all(map(split_named_by, set(map(str, cells)))):
             return [str(cell).lower() for cell in cells]
     if not flags:

@@ -15,8 +15,8 @@ from vca_gen.data.opening import DataConfig, open_cache
 from vca_gen.data.sources.base import ImageSource
 from vca_gen.data.sources.containers import open_images
 from vca_gen.data.sources.listing import evenly_spaced
+from vca_gen.data.survey.examples import require_only_examples
 from vca_gen.data.survey.losses import require_nothing_lost
-from vca_gen.data.survey.parts import require_only_examples
 from vca_gen.models.autoencoders.names import PIXELS
 from vca_gen.models.autoencoders.registry import latent_shape
 from vca_gen.runtime.errors import UserError
