@@ -46,6 +46,7 @@ TINY = {
     "measure_vae.py": "{vae} --side 32",
     "photographs/race.py": "out cifar --kinds fashion --counts 10 --max-steps 1 --workers 0 --judge {teacher} "
     "--judge-side 16 --judge-samples 2 --contenders planned unet-muon",
+    "photographs/augmentation.py": "out cifar --count 9 --samples 4 --max-steps 1",
     "photographs/step_rate.py": "run",
     "photographs/unequal_classes.py": "out cifar --sizes 3 3 3 2 2 --max-steps 1 --classifier-steps 2",
     "photographs/scorer_costs.py": "out cifar --kinds fashion --counts 20 --max-steps 1",
@@ -300,3 +301,9 @@ def test_the_classifier_is_trained_on_each_way_of_topping_up(run):
     [rows] = tables(run("photographs/unequal_classes.py"))
     assert [row[1] for row in rows] == ["0", "2", "2", "2", "2"]
     assert all(0 <= float(each) <= 100 for row in rows for each in row[2].split())
+
+
+def test_what_augmentation_shows_and_gains(run):
+    write_images(Path("cifar/train"), dict.fromkeys(["apple", "sunflower", "castle"], 3), 8)
+    [rows] = tables(run("photographs/augmentation.py"))
+    assert [row[0] for row in rows] == ["none", "shift zoom"] and all(0 <= float(row[1]) <= 1 for row in rows)

@@ -42,8 +42,7 @@ def judged_run(flags, kind, count):
         }
 
     def of_step(step):
-        # Without augmentation, the runs on the smallest sets come to copy.
-        unwatched = {"keep_best": False, "sample_every": 0, "val_every": 10**6, "compile": False, "augment": []}
+        unwatched = {"keep_best": False, "sample_every": 0, "val_every": 10**6, "compile": False}
         given = {"data_path": written_set(flags, kind, count), "run_dir": run, "decode_workers": 0}
         plain = {
             "model": "SiT-Nano/4",

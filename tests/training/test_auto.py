@@ -67,8 +67,15 @@ def test_the_size_follows_the_pictures_and_never_enlarges(sizes, device, size, v
 def test_grey_pictures_get_one_channel_and_a_flag_beats_every_rule():
     data = pictures([(16, 16)] * 30, "L")
     usual = chosen(data)
-    assert (usual.channels, usual.val_share, usual.keep_best) == (1, 0.1, True) and usual.augment
-    own = {"model": "DiT-Nano/8", "lr": 0.5, "augment": [], "global_batch_size": 3, "epochs": 2, "keep_best": False}
+    assert (usual.channels, usual.val_share, usual.keep_best) == (1, 0.1, True) and not usual.augment
+    own = {
+        "model": "DiT-Nano/8",
+        "lr": 0.5,
+        "augment": ["zoom"],
+        "global_batch_size": 3,
+        "epochs": 2,
+        "keep_best": False,
+    }
     config = chosen(data, **own)
     assert (
         config.model_dump().items()

@@ -217,15 +217,10 @@ def test_a_folder_s_name_finds_its_synset():
     assert match_classes(["Red_Panda", "a", "BUS"], True, ["A", "a", "red panda", "Bus", "bus"], True) == {0: 2, 1: 1}
 
 
-def test_a_fine_tune_says_which_classes_it_drops_and_the_plan_does_not_augment_it(sit_run, capsys):
+def test_a_fine_tune_says_which_classes_it_drops(sit_run, capsys):
     pictures = write_images(Path("new"), {"cat": 4, "bird": 4})
     train(pictures, "run", "--init-from", sit_run, "--max-steps", 1)
     assert "2 class(es) that the new model cannot draw (dog, red panda)" in capsys.readouterr().err
-    plan = ["train", "--data-path", pictures, "--dry-run", "--auto", "--max-steps", 4000, "--image-size", 8]
-    cli(*plan)
-    assert "zoom" in capsys.readouterr().out
-    cli(*plan, "--init-from", sit_run, "--trainable", "*.bias", "y_embedder.*")
-    assert "zoom" not in capsys.readouterr().out
 
 
 def test_what_a_plugin_s_constructor_sets_is_kept_and_its_other_layers_start_as_ours():

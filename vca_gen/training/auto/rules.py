@@ -79,7 +79,7 @@ _MOST_THREADS_THAT_HELP = 4
 # A model is chosen only if the time allows it this many steps, and a batch is doubled only if it leaves these.
 _FEWEST_STEPS, _STEPS_FOR_A_LARGER_BATCH = 4000, 30_000
 _LARGEST_BATCH, _SMALL_GPU_BYTES = 256, 12 * 2**30
-_MOST_PASSES, _PASSES_THAT_NEED_AUGMENTATION, _PASSES_THAT_REPAY_A_CACHE = 3000, 1000, 3
+_MOST_PASSES, _PASSES_THAT_REPAY_A_CACHE = 3000, 3
 _HELD_OUT_SHARE, _MOST_HELD_OUT, _FEWEST_TO_HOLD_OUT = 0.1, 1000, 20
 # Classes are balanced where their sizes differ so much, unless the smallest could then only be copied.
 _UNEQUAL_RATIO, _FEWEST_TO_BALANCE = 5, 10
@@ -279,10 +279,6 @@ class _Planner:
         self.steps = self.config.total_steps(count)
         if config.max_minutes:
             self.steps = min(self.steps, affordable)
-        passes = self.steps * batch / count
-        # A trained network is slow to heed what it is told of an augmentation, and until it does that shows.
-        if passes >= _PASSES_THAT_NEED_AUGMENTATION and config.backbone == TRANSFORMER and not self.parent:
-            self.choose(augment=["shift", "zoom"])  # A few samples of a model that is told of mirrors are mirrored.
         sizes = self.set.class_sizes
         if sizes and not config.buckets and max(sizes) >= _UNEQUAL_RATIO * min(sizes):
             passes_over_the_smallest = self.steps * batch / len(sizes) / min(sizes)
@@ -291,7 +287,7 @@ class _Planner:
         if count >= _FEWEST_TO_HOLD_OUT:
             self.choose(val_share=min(_HELD_OUT_SHARE, _MOST_HELD_OUT / count))
         can_encode = self.set.cache is None and not (config.buckets or config.skip_broken)
-        if can_encode and passes >= _PASSES_THAT_REPAY_A_CACHE:
+        if can_encode and self.steps * batch / count >= _PASSES_THAT_REPAY_A_CACHE:
             needed = count * cache_bytes_each((self.channels, *self.input_size), self.config.vae)
             self.choose(encode=2 * needed < free_bytes(config.run_dir or config.results_dir))
 

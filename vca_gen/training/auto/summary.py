@@ -51,7 +51,8 @@ def plan_in_words(plan: Plan, steps: int) -> list[str]:
     else:
         form = f"latents of {card.vae}"
     ways = [f"{config.optimizer} at a rate of {config.lr:.2g}", f"batch {config.global_batch_size}"]
-    ways.append(f"augmented by {', '.join(config.augment)}" if config.augment else "no augmentation")
+    if config.augment:
+        ways.append(f"augmented by {', '.join(config.augment)}")
     if config.balance_classes:
         ways.append("every class equally often")
     if config.micro_batch_size:

@@ -1,7 +1,7 @@
-"""Augmentation that does not leak into the samples (Karras et al., arXiv 2206.00364).
+"""Augmentation that the model is told of (Karras et al., arXiv 2206.00364).
 
 The model is told how each example was mirrored, shifted and zoomed. Sampling tells it nothing, and so asks for a
-picture that was left as it is.
+picture that was left as it is. A small warp is much like none, so a little of it still shows in the samples.
 """
 
 from collections.abc import Collection, Sequence
