@@ -1,6 +1,8 @@
 """The real facebook/dinov2-small, on patches of scikit-learn's two photographs."""
 
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,7 +11,8 @@ from helpers import cli, refusal, relative_error
 from PIL import Image, ImageFilter
 from sklearn.datasets import load_sample_images
 
-from vca_gen.evaluation.metrics.features import Dinov2
+from vca_gen.evaluation.metrics.features import Dinov2, load_dinov2
+from vca_gen.runtime.errors import UserError
 
 MODEL = "facebook/dinov2-small"
 
@@ -61,3 +64,10 @@ def test_the_distance_rises_with_blur_and_noise(extractor, tmp_path, capsys):
     assert f"FD-DINOv2-6 ({MODEL})" in capsys.readouterr().out
     mismatch = ["evaluate", "--samples", "real.npz", "--ref", "stats.npz", "--features", "pixels"]
     assert "--features dinov2" in refusal(capsys, *mismatch)
+
+
+def test_a_quantised_model_is_refused_before_it_is_loaded(teacher):
+    config = shutil.copytree(teacher, Path("quantised")) / "config.json"
+    config.write_text(config.read_text().replace("{", '{"quantization_config": {"load_in_8bit": true},', 1))
+    with pytest.raises(UserError, match="quantised, which"):
+        load_dinov2("quantised", "--dinov2-model")

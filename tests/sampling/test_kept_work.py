@@ -1,15 +1,18 @@
 """sample never replaces another model's work, goes on after a kill, and redraws only what was erased."""
 
+from collections import Counter
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
-from helpers import cli, everything, refusal
+import torch
+from helpers import cli, everything, refusal, train_arguments
 from PIL import Image
 
 from vca_gen import Pipeline
 from vca_gen.commands.main import main
+from vca_gen.sampling import topping_up
 from vca_gen.sampling.generator import ImageGenerator
 from vca_gen.sampling.sample_folder import folder_names
 
@@ -77,3 +80,38 @@ def test_an_erased_part_is_redrawn_and_the_rest_is_kept(sit_run, erased):
 
 def test_an_export_takes_no_guidance_of_zero(sit_run, capsys):
     assert "cfg_scale" in refusal(capsys, "export", sit_run, "--out", "shared", "--cfg-scale", 0)
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ["export", "--out", "shared", "--cfg-scale", 1e30],
+        ["export", "--out", "shared", "--sampler", "sde", "--diffusion-norm", 1e20],
+        ["sample", "--cfg-scale", 1e308],
+        ["sample", "--class-labels", "9" * 5000],
+    ],
+)
+def test_a_number_beyond_reach_is_refused_before_anything_is_written(sit_run, command, capsys):
+    said = refusal(capsys, *command, "--ckpt", sit_run)
+    assert ("limit" in said or "out of range" in said) and not list(Path().glob("s*"))
+
+
+def test_a_run_without_one_finite_step_is_not_done(data, capsys):
+    command = train_arguments(data, "run", "--max-steps", 2, "--cosine-weight", 1e30)
+    assert "learned nothing" in refusal(capsys, *command)
+
+
+def test_slow_samples_are_handed_on_before_their_whole_round_is_drawn(monkeypatch):
+    monkeypatch.setattr(topping_up, "_SECONDS_AT_RISK", -1)
+    drawn = []
+
+    def draw(labels, _number):
+        for label in labels:
+            drawn.append(label)
+            yield torch.full((1, 3, 2, 2), label)
+
+    samples = topping_up.new_samples(
+        Counter({0: 2, 1: 1}), draw, mock.Mock(are_new=lambda images: [True] * len(images))
+    )
+    assert next(samples)[0] == 0 and drawn == [0]
+    assert [(label, int(image.max())) for label, image in samples] == [(0, 0), (1, 1)]

@@ -9,8 +9,8 @@ import os
 import signal
 import sys
 import threading
-from collections.abc import Sequence
-from unittest import mock
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import loky
 import numpy as np
@@ -43,14 +43,28 @@ def _crops(files: Sequence[bytes], decoding: Decoding, size: ImageSize, channels
         return None
 
 
+@contextmanager
+def _with_our_own_path() -> Iterator[None]:
+    """Gives any Python that starts in it this one's path. It would otherwise import a threading.py of the working
+    folder. The pool's own `env` would not reach the process that tracks its resources."""
+    changes = {"PYTHONSAFEPATH": "1", "PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
+    before = {name: os.environ[name] for name in changes if name in os.environ}
+    os.environ.update(changes)
+    try:
+        yield
+    finally:
+        for name in changes:
+            del os.environ[name]
+        os.environ.update(before)
+
+
 class Decoders:
     """A pool of decoding processes, which several threads may use at once."""
 
     def __init__(self, count: int) -> None:
-        # A new Python would import a threading.py of the working folder. The first task starts every process.
-        with mock.patch.dict(os.environ, PYTHONSAFEPATH="1", PYTHONPATH=os.pathsep.join(filter(None, sys.path))):
+        with _with_our_own_path():
             self._pool = loky.ProcessPoolExecutor(count, initializer=_start_worker, initargs=[os.getpid()])
-            self._pool.submit(os.getpid)
+            self._pool.submit(os.getpid)  # The first task starts every process.
 
     def crops(self, files: Sequence[bytes], decoding: Decoding, size: ImageSize, channels: int) -> np.ndarray | None:
         """The files' uint8 (batch, channels, height, width) crops. None if one of them is broken."""

@@ -3,7 +3,7 @@
 import functools
 import numbers
 import unicodedata
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from pathlib import Path
 from typing import Any
@@ -47,9 +47,16 @@ def _by_other_names(names: Sequence[str], others: Sequence[str]) -> dict[int, in
     return words_and_synsets(names, others) | backwards
 
 
-def _plainly_spelt(name: str) -> str:
-    """The name without its case, or its synset alone where it starts with one, as in n02085620-Chihuahua."""
-    return name[:9] if name[:9] in imagenet_classes() else folded(name)
+def _by_plain_spelling(names: Sequence[str], others: Sequence[str]) -> dict[int, int]:
+    """Matches names in any case, and one such as n02085620-Chihuahua by its synset, where only one other fits."""
+
+    def plain(name: str) -> str:
+        return name[:9] if name[:9] in imagenet_classes() else folded(name)
+
+    fitting = defaultdict(list)
+    for index, name in enumerate(others):
+        fitting[plain(name)].append(index)
+    return {at: fitting[plain(name)][0] for at, name in enumerate(names) if len(fitting[plain(name)]) == 1}
 
 
 def match_classes(names: Sequence[str], named: bool, others: Sequence[str], others_named: bool) -> dict[int, int]:
@@ -60,12 +67,9 @@ def match_classes(names: Sequence[str], named: bool, others: Sequence[str], othe
     count as real names.
     """
     if (named or names[0] in imagenet_classes()) and (others_named or others[0] in imagenet_classes()):
-        by_name = _by_other_names(names, others)
-        for spelling in (_plainly_spelt, str):  # An exact match wins.
-            spelt = [spelling(name) for name in others]
-            counts = Counter(spelt)
-            indices = {name: index for index, name in enumerate(spelt) if counts[name] == 1 or spelling is str}
-            by_name |= {at: indices[spelling(name)] for at, name in enumerate(names) if spelling(name) in indices}
+        indices = {name: index for index, name in enumerate(others)}
+        exact = {at: indices[name] for at, name in enumerate(names) if name in indices}
+        by_name = _by_other_names(names, others) | _by_plain_spelling(names, others) | exact
         if by_name or (named and others_named):
             return by_name
     return {index: index for index in range(len(names))} if len(names) == len(others) else {}

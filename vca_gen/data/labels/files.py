@@ -79,11 +79,14 @@ def _table_of(records: list[dict[str, Any]], asked: str | None, images: ImageNam
 def _first_row_of_data(rows: list[list[str]], headings: set[str], images: ImageNames, where: object) -> int:
     """The index of the first data row: the one after a header with an image column, or the first with an image."""
     for number, row in enumerate(rows):
-        is_a_header = sum(map(bool, row)) > 1 and any(folded(cell) in headings for cell in row)
-        # A class may be called 0, and so may an image without its ending.
-        if len(row) > 1 and any(cell in images and not (is_a_header and folded(row[0]) in headings) for cell in row):
+        # After a heading, a cell such as 0 is a class's column, though an image may have that name too.
+        if (
+            len(row) > 1
+            and (row[0] in images or folded(row[0]) not in headings)
+            and any(cell in images for cell in row)
+        ):
             return number
-        if is_a_header:
+        if sum(map(bool, row)) > 1 and any(folded(cell) in headings for cell in row):
             return number + 1
     raise UserError(f"{where} needs an image's name and its label on each line. It names none of these images.")
 
@@ -116,7 +119,8 @@ def _with_the_first_column_named(
     """The header, moved on by one where it lacks the column of names, as that of CelebA's attributes does."""
     if re.fullmatch(r"Unnamed: \d+", header[-1]):  # What pandas calls the column that such a header leaves over.
         header = [*header[:-1], ""]
-    if not header[0] and not header[-1] and len(header) > 3 and all(has_picture_ending(row[1]) for row in rows):
+    has_an_index = not header[0] and all(len(row) > 1 and has_picture_ending(row[1]) for row in rows)
+    if has_an_index and not header[-1] and len(header) > 3:
         return ["", *_with_the_first_column_named(header[1:], [row[1:] for row in rows], headings, where, delimiter)]
     named = header[: max(place + 1 for place, cell in enumerate(header) if cell)]
     has_a_cell_more = all(any(row[len(named) : len(named) + 1]) and not any(row[len(named) + 1 :]) for row in rows)

@@ -36,15 +36,16 @@ def _require_no_dead_folder(source: ImageFolder) -> None:
 
 def _require_nothing_deleted(source: ImageFolder) -> None:
     """Google Takeout exports its bin under the name that it has in the user's language, and marks each sidecar."""
-    sidecars = {
-        posixpath.dirname(name): name for name in source.others if name.endswith(".json") and "." in Path(name).stem
-    }
+    sidecars = defaultdict(list)
+    for name in source.others:
+        if name.endswith(".json") and "." in Path(name).stem:
+            sidecars[posixpath.dirname(name)].append(name)
     for folder in sorted(sidecars.keys() & {posixpath.dirname(name) for name in source.files} - {""}):
-        with suppress(OSError), source.members.open(sidecars[folder]) as file:
-            if re.search(rb'"trashed":\s*true', file.read(2**16)):
+        with suppress(OSError):
+            if all(re.search(rb'"trashed":\s*true', source.members.read(name)) for name in sidecars[folder][:8]):
                 raise UserError(
-                    f"The pictures in {source.root / folder} were deleted, as {Path(sidecars[folder]).name} says. "
-                    f"Leave them out with {excluding([glob.escape(folder)])}, or move them without the .json files."
+                    f"The pictures in {source.root / folder} were deleted, as the .json files beside them say. Leave "
+                    f"them out with {excluding([glob.escape(folder)])}, or remove those files to keep them."
                 )
 
 
@@ -118,9 +119,5 @@ def require_nothing_lost(source: ImageSource, headers: Mapping[int, Header]) -> 
         blank = [index for index in tried if _arrives_blank(source, index)]
         if len(blank) > max(1, len(tried) // 20):
             fault = f"among {len(tried)} that were opened would be read as one flat colour"
-            _refuse_files(
-                source,
-                blank,
-                fault,
-                "See that their first frame shows something in its centre, give dark ones a --white-level",
-            )
+            mend = "See that their first frame shows something in its centre, give dark ones a --white-level"
+            _refuse_files(source, blank, fault, mend)

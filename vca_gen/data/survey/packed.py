@@ -19,13 +19,13 @@ from vca_gen.data.sources.npz import array_header
 from vca_gen.data.sources.parquet import holds_pictures
 from vca_gen.data.survey.parts import excluding
 from vca_gen.runtime.errors import UserError
-from vca_gen.runtime.storage.outputs import RUN_CONFIG, is_own
+from vca_gen.runtime.storage.outputs import RUN_CONFIG, RUN_MARK, is_own
 
 _MEMBERS_TRIED, _FILES_OF_AN_ENDING = 16, 20
 # How 7-Zip's, RAR's and Zstandard's files start. Python cannot look into them.
 _SEALED = (b"7z\xbc\xaf", b"Rar!", b"\x28\xb5\x2f\xfd")
-# A zip with one of these is a document or one of our runs, whose pictures are no examples.
-_OF_NO_SET = ("[Content_Types].xml", "mimetype", RUN_CONFIG)
+# A zip with one of these is an office document or a book, whose pictures are no examples.
+_OF_A_DOCUMENT = {"[Content_Types].xml", "mimetype"}
 
 
 def _is_picture(name: str) -> bool:
@@ -62,7 +62,8 @@ class _Leftovers:
     def _zip_is_lost(self, file: IO[bytes]) -> bool:
         with zipfile.ZipFile(file) as archive:
             names = archive.namelist()
-            if any(posixpath.basename(name) in _OF_NO_SET for name in names):
+            configs = (archive.read(name) for name in names if posixpath.basename(name) == RUN_CONFIG)
+            if _OF_A_DOCUMENT.intersection(names) or any(each.startswith(RUN_MARK) for each in configs):
                 return False
             names = [name for name in names if _is_picture(name) or kind_of_shard(name) in ("zip", "tar")]
             tried = [names[at] for at in evenly_spaced(len(names), _MEMBERS_TRIED)]
