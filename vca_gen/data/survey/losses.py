@@ -121,3 +121,13 @@ def require_nothing_lost(source: ImageSource, headers: Mapping[int, Header]) -> 
             fault = f"among {len(tried)} that were opened would be read as one flat colour"
             mend = "See that their first frame shows something in its centre, give dark ones a --white-level"
             _refuse_files(source, blank, fault, mend)
+
+
+def require_few_broken(source: ImageSource, headers: Mapping[int, Header | None]) -> None:
+    """Training reports an odd broken image when it gets there, but many mean that the set is not all here."""
+    broken = [index for index, header in headers.items() if header is None]
+    if len(broken) > max(5, (len(headers) - len(broken)) // 10) and not source.config.skip_broken:
+        raise UserError(
+            f"{len(broken):,} or more files of {source.root} cannot be read as images, such as "
+            f"{source.files[broken[0]]}. Fetch them again, or pass --skip-broken."
+        )

@@ -6,7 +6,7 @@ import posixpath
 import tarfile
 import zipfile
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 from typing import IO, cast
@@ -56,8 +56,11 @@ class _Leftovers:
             self.folders.update(name.split("/")[:-1])
         self.folders_with_pictures = {posixpath.dirname(name) for name in source.files}
 
-    def _has(self, member: str, content: bytes) -> bool:
-        return content in map(self.source.members.read, self.by_name[posixpath.basename(member)])
+    def _lacks_many(self, members: Iterable[tuple[str, bytes]]) -> bool:
+        """Whether the set lacks over a quarter of these files. A few may have been deleted since they were unpacked."""
+        read = self.source.members.read
+        found = [content in map(read, self.by_name[posixpath.basename(name)]) for name, content in members]
+        return 4 * sum(found) < 3 * len(found)
 
     def _zip_is_lost(self, file: IO[bytes]) -> bool:
         with zipfile.ZipFile(file) as archive:
@@ -67,15 +70,13 @@ class _Leftovers:
                 return False
             names = [name for name in names if _is_picture(name) or kind_of_shard(name) in ("zip", "tar")]
             tried = [names[at] for at in evenly_spaced(len(names), _MEMBERS_TRIED)]
-            # A few pictures may have been deleted since it was unpacked.
-            return 4 * sum(self._has(name, archive.read(name)) for name in tried) < 3 * len(tried)
+            return self._lacks_many((name, archive.read(name)) for name in tried)
 
     def _tar_is_lost(self, file: IO[bytes]) -> bool:
         with tarfile.open(fileobj=file) as tar:
             pictures = (each for each in tar if each.isfile() and _is_picture(posixpath.normpath(each.name)))
             tried = islice(pictures, _MEMBERS_TRIED)
-            found = [self._has(each.name, cast(IO[bytes], tar.extractfile(each)).read()) for each in tried]
-        return 4 * sum(found) < 3 * len(found)
+            return self._lacks_many((each.name, cast(IO[bytes], tar.extractfile(each)).read()) for each in tried)
 
     def is_lost(self, name: str) -> bool:
         """A file that cannot be looked into is a leftover if a folder has its name."""

@@ -16,7 +16,7 @@ from vca_gen.data.sources.base import ImageSource
 from vca_gen.data.sources.containers import open_images
 from vca_gen.data.sources.listing import evenly_spaced
 from vca_gen.data.survey.examples import require_only_examples
-from vca_gen.data.survey.losses import require_nothing_lost
+from vca_gen.data.survey.losses import require_few_broken, require_nothing_lost
 from vca_gen.models.autoencoders.names import PIXELS
 from vca_gen.models.autoencoders.registry import latent_shape
 from vca_gen.runtime.errors import UserError
@@ -43,20 +43,23 @@ class Survey:
         """The images, which the work then need not open again."""
         self.cache = None if isinstance(found, ImageSource) else found
         """The set itself, where it is a latent cache and so has its size and channels already."""
-        self.unreadable: list[int] = []
-        """Those images whose headers were asked for, and could not be read."""
 
     @functools.cached_property
-    def headers(self) -> dict[int, Header]:
-        """Those of evenly spaced images, after that of the first of each class, by their indices."""
+    def sampled_headers(self) -> dict[int, Header | None]:
+        """Those of evenly spaced images, after that of the first of each class, by their indices. A broken image has
+        None."""
         source = cast(ImageSource, self.source)
         firsts = np.unique(source.labels, return_index=True)[1][:_MOST_HEADERS].tolist()
         indices = dict.fromkeys([*firsts, *evenly_spaced(len(source), _MOST_HEADERS)])
         headers = {index: source.header(index) for index in progress(indices, desc="reading sizes")}
         if not any(headers.values()):
             raise UserError(f"No image of {source.root} can be read.")
-        self.unreadable = [index for index, header in headers.items() if header is None]
-        return {index: header for index, header in headers.items() if header}
+        return headers
+
+    @functools.cached_property
+    def headers(self) -> dict[int, Header]:
+        """Those of them that could be read."""
+        return {index: header for index, header in self.sampled_headers.items() if header}
 
     @functools.cached_property
     def sides(self) -> tuple[int, int]:
@@ -143,12 +146,7 @@ def survey(config: ImageConfig, is_new_work: bool = True) -> Survey:
             )
         require_only_examples(source, config.labels)
         require_nothing_lost(source, found.headers)
-        # Training reports an odd broken image when it gets there, but so many mean that the set is not all here.
-        if len(found.unreadable) > max(5, len(found.headers) // 10) and not config.skip_broken:
-            raise UserError(
-                f"{len(found.unreadable):,} or more files of {source.root} cannot be read as images, such as "
-                f"{source.files[found.unreadable[0]]}. Fetch them again, or pass --skip-broken."
-            )
+        require_few_broken(source, found.sampled_headers)
     return found
 
 

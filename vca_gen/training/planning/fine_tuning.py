@@ -152,9 +152,11 @@ def require_same_inputs(start: LoadedWeights, config: RunConfig, examples: Datas
         )
     if card.needs_latent_stats and not examples.scaling:
         raise UserError(f"{start.path} lacks the statistics of its latents. Give them as --latent-stats.")
-    if _has_other_latents(start, examples) and config.distil:
+    if not _has_other_latents(start, examples):
+        return
+    if config.distil:
         raise UserError(f"{start.path} learned another VAE's latents, so it cannot teach these. Leave out --distil.")
-    if _has_other_latents(start, examples) and config.origin_of("vae") < Origin.USERS_CONFIG:
+    if config.origin_of("vae") < Origin.USERS_CONFIG:
         raise UserError(
             f"{examples.vae} is not the VAE of {start.path}, or no longer holds it. Say which to train with as --vae."
         )
@@ -182,7 +184,7 @@ def require_new_parts_trained(start: LoadedWeights, model: Backbone, card: Model
     if blank := [name for name in frozen if not (config.fit_steps and ".attn." in name)]:
         patterns = dict.fromkeys(re.sub(r"(?<=^blocks\.)\d+", "*", name) for name in blank)
         raise UserError(
-            f"Some classes or layers are new in this model, and --trainable would leave them untrained. "
+            "Some classes or layers are new in this model, and --trainable would leave them untrained. "
             f"Add these to it: {shlex.join(patterns)}"
         )
 

@@ -10,6 +10,7 @@ import numpy as np
 from vca_gen.data.dataset import Dataset
 from vca_gen.diffusion.families import OBJECTIVES, PLAIN_NAMES
 from vca_gen.diffusion.sampling import SamplerConfig
+from vca_gen.models.autoencoders.names import is_stable_diffusion
 from vca_gen.models.autoencoders.registry import load_autoencoder
 from vca_gen.models.config import ConditionInput, ModelConfig
 from vca_gen.runtime.errors import UserError
@@ -55,6 +56,8 @@ def _class_counts(examples: Dataset) -> dict[str, list[int]]:
 
 
 def _decoder_of(examples: Dataset) -> str | None:
+    if is_stable_diffusion(examples.vae):  # Its name settles it, so nothing would read the hash.
+        return None
     if examples.autoencoder:
         return examples.autoencoder.decoder_fingerprint()
     with suppress(UserError):  # Training from a cache does not need its VAE.
