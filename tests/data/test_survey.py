@@ -86,6 +86,9 @@ def overlay(seed):
         ("{c}/maskless_{n}.png", "{c}/mask_{n}.png", mask),
         ("{c}/{n}.png", "{c}/test/{n}.png", other_photo),
         ("{c}/{n}.png", "{c}_test/{n}.png", other_photo),
+        ("{c}/{n}.png", "{c} test/{n}.png", other_photo),
+        ("{c}/{n}.png", "test_{c}/{n}.png", other_photo),
+        ("{c}/{n}.png", "{c}/{n}_ov.png", overlay),
         ("photos/{c}{n}.png", "labels/{c}{n}.png", mask),
         ("{c}/{n}.png", "everything/{c}_{n}.png", photo),
         ("train{c}/{n}.png", "test{c}/{n}.png", other_photo),
@@ -165,7 +168,13 @@ def test_a_table_that_nobody_named_does_not_vouch_for_held_out_pictures():
 
 
 @pytest.mark.parametrize(
-    ("column", "cells"), [("Usage", ("Training", "PublicTest")), ("is_valid", ("False", "True")), ("is_train", "10")]
+    ("column", "cells"),
+    [
+        ("Usage", ("Training", "PublicTest")),
+        ("is_valid", ("False", "True")),
+        ("is_train", "10"),
+        ("is_training_image", "10"),
+    ],
 )
 def test_a_column_of_splits_is_known_by_its_cells(column, cells):
     write("{n}.png", classes=["x"])

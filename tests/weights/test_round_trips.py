@@ -104,11 +104,13 @@ def test_a_diffusers_export_notices_another_decoder(scalar_vae, capsys):
     assert "no longer holds" in refusal(capsys, "sample", "pipeline", "--num-sampling-steps", 2)
 
 
-def test_no_path_gets_out_through_a_vae_s_notes_or_the_names_of_classes():
+@pytest.mark.parametrize("home", ["/home/ann", "~ann"])
+@pytest.mark.parametrize("note", ["/home/ann/vae.ckpt", "made from /home/ann/vae.ckpt"])
+def test_no_path_gets_out_through_a_vae_s_notes_or_the_names_of_classes(home, note):
     file, config = save_small_vae(Path("vae")) / "diffusion_pytorch_model.safetensors", Path("vae/config.json")
     save_file({name: each.clone() for name, each in load_file(file).items()}, file, {"from": "/home/ann/out"})
-    config.write_text(config.read_text().replace("{", '{"source": "/home/ann/vae.ckpt",', 1))
-    names = ["/home/ann/data/wild/cat", "/home/ann/data/tame/cat"]
+    config.write_text(config.read_text().replace("{", f'{{"source": "{note}",', 1))
+    names = [f"{home}/wild/cat", f"{home}/tame/cat"]
     Pipeline.from_model(nano(in_channels=5, num_classes=2), "vae", names).save_pretrained("shared")
     assert not [path for path in Path("shared").rglob("*.*") if b"ann/" in path.read_bytes()]
     assert Pipeline.from_pretrained("shared")("tame/cat", num_steps=2).labels == [1]

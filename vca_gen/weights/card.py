@@ -78,7 +78,10 @@ def _without_their_folder(class_names: list[str]) -> list[str]:
     """Where the classes are named by the paths of folders, their names below the folder that they share. A name such
     as /m/01g317 has too few parts to be taken for one."""
     paths = [PureWindowsPath(name).parts for name in class_names]
-    if not all(_is_local(name) and len(parts) > 3 for name, parts in zip(class_names, paths, strict=True)):
+    if not all(
+        _is_local(name) and len(parts) > (2 if name[0] == "~" else 3)
+        for name, parts in zip(class_names, paths, strict=True)
+    ):
         return class_names
     shared = 0
     while all(len(parts) > shared + 1 and parts[shared] == paths[0][shared] for parts in paths):

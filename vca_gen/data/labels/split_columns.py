@@ -19,7 +19,8 @@ def implied_splits(fields: Fields, class_column: str | None) -> list[str] | None
     for name in (name for name in fields if name != class_column):
         cells, words = fields[name], words_of(name)
         distinct = {str(cell).lower() for cell in cells[:: len(cells) // _CELLS_TRIED + 1]}
-        if len(words) == 2 and words[0] == "is" and words[1] in SPLITS and None not in map(as_flag, distinct):
+        is_a_flag = len(words) > 1 and words[0] == "is" and words[2:] in ([], ["image"], ["set"])
+        if is_a_flag and words[1] in SPLITS and None not in map(as_flag, distinct):
             flags[words[1]] = list(map(as_flag, cells))
         elif distinct & {"train", "training"} and all(map(split_named_by, set(map(str, cells)))):
             return [str(cell).lower() for cell in cells]

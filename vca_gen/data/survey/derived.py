@@ -65,7 +65,7 @@ class DerivedParts:
         if not (own and theirs) or (added := own.added_colour(theirs)) is None:
             return False
         terms, their_terms = terms_of(self.files.paths[index]), terms_of(self.files.paths[other])
-        if not any(len(term) > 2 and term.isalpha() for term in terms - their_terms):
+        if not any(len(term) > 1 and term.isalpha() for term in terms - their_terms):
             return False  # The shots of a burst differ in a part too, and only by their numbers.
         return terms > their_terms or added > 0
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from vca_gen.data.labels.layouts import split_named_by, words_of
 
 _TRAINING = {"train", "training", "trainset", "trainval", "traindata"}
+_SPLIT_AFFIX = re.compile(r"^(test|val(idation)?)[-_ ]|[-_ ](test|val(idation)?)$")
 _HELD_OUT = ("test", "val", "dev", "eval", "holdout")
 
 
@@ -26,7 +27,10 @@ def _held_out_siblings(siblings: set[str]) -> list[str]:
         }
         if name.lower() in ("test", "testing", "val", "validation") or lowered & twins - {name.lower()}:
             found.append(name)
-    return found
+    # One such pair may be two classes, as test tube and tube are, but hardly two pairs.
+    marked = [name for name in sorted(siblings) if _SPLIT_AFFIX.search(name.lower())]
+    paired = [name for name in marked if _SPLIT_AFFIX.sub("", name.lower()) in lowered]
+    return found + paired if len(paired) > 1 else found
 
 
 def held_out_patterns(paths: Sequence[str]) -> list[str]:

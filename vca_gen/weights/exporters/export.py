@@ -13,7 +13,7 @@ from vca_gen.runtime.storage.files import atomic_write, read_json_object
 from vca_gen.runtime.storage.fingerprints import sha256_of
 from vca_gen.runtime.storage.outputs import check_output, is_run_folder, require_same_model
 from vca_gen.runtime.storage.tensor_files import DamagedFile, checksum_of, open_tensors, read_tensors
-from vca_gen.weights.card import IN_MEMORY, LoadedWeights, ModelCard, without_local_paths
+from vca_gen.weights.card import IN_MEMORY, LoadedWeights, ModelCard
 from vca_gen.weights.native import BEST_FILE, EXPORT_FILE, read_header, write_weights
 
 
@@ -28,7 +28,9 @@ def shareable_bytes(path: Path) -> bytes:
     if path.name == "config.json":
         config = read_json_object(path)
         config.pop("_name_or_path", None)
-        return json.dumps(without_local_paths(config), indent=2).encode()
+        # No setting of a layer has a slash, and a note may have a path anywhere in its text.
+        settings = {key: each for key, each in config.items() if not re.search(r"/|\\\\", json.dumps(each))}
+        return json.dumps(settings, indent=2).encode()
     if path.suffix == ".safetensors":
         with open_tensors(path) as file:
             has_notes = (file.metadata() or {}).keys() - {"format"}
